@@ -1,0 +1,129 @@
+"""Every exception that the package raises, or asks its users to raise."""
+
+from typing import Any
+
+
+class AgentsError(Exception):
+    """The base of all of them."""
+
+
+class ConfigurationError(AgentsError, ValueError):
+    """An agent, tool, client or composition cannot work as it was put together."""
+
+
+class UsageError(AgentsError, RuntimeError):
+    """A call was made at a time, or in a place, where it cannot work."""
+
+
+class InputError(AgentsError, ValueError):
+    """A run was refused because of its input or its keywords."""
+
+
+class OutputError(AgentsError):
+    """A model, tool or skill did not give a usable result."""
+
+
+class ProviderError(AgentsError):
+    """A model call failed. `retryable` says whether the same call may work later."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        retryable: bool = False,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+class BudgetExceededError(AgentsError):
+    """A run reached a limit, whose name is `limit`."""
+
+    def __init__(self, message: str, *, limit: str = "") -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
+class DeadlineExceededError(AgentsError):
+    """A run took longer than its `timeout=`."""
+
+
+class RunCancelledError(AgentsError):
+    """The run was cancelled before it had an answer."""
+
+    def __init__(self, message: str, *, partial_text: str = "") -> None:
+        super().__init__(message)
+        self.partial_text = partial_text
+
+
+class RunSuspendedError(AgentsError):
+    """The run waits for answers to its `pending` items."""
+
+    def __init__(self, message: str, *, pending: tuple[Any, ...] = ()) -> None:
+        super().__init__(message)
+        self.pending = pending
+
+
+class DisconnectedError(AgentsError):
+    """An iterator's subscription ended early. Subscribe again after `last_seq`."""
+
+    def __init__(self, message: str, *, last_seq: int = 0, reason: str = "") -> None:
+        super().__init__(message)
+        self.last_seq = last_seq
+        self.reason = reason
+
+
+class GuardrailError(AgentsError):
+    """A guardrail blocked the turn's input or output."""
+
+    def __init__(
+        self, message: str, *, guardrail: str = "", phase: str = "", reason: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.guardrail = guardrail
+        self.phase = phase
+        self.reason = reason
+
+
+class ToolError(AgentsError):
+    """Raise this in a tool: the model is told the message, and the turn goes on."""
+
+
+class Deny(AgentsError):
+    """Raise this in tool middleware: the tool does not run, and the model is told why."""
+
+
+class Block(AgentsError):
+    """Raise this in a guardrail, with the reason, to stop the turn."""
+
+
+class StoreError(AgentsError):
+    """The store could not be opened, read or written, or a value cannot be stored."""
+
+
+class ClaimLostError(StoreError):
+    """The run no longer holds its thread, so it may write nothing more."""
+
+
+class TenantMismatchError(AgentsError):
+    """The thread belongs to another tenant."""
+
+
+class ThreadNotFoundError(AgentsError, LookupError):
+    """No thread has that id."""
+
+
+class ThreadStateError(AgentsError):
+    """The thread is in no state for that call."""
+
+
+class ThreadBusyError(ThreadStateError):
+    """Another run holds the thread."""
+
+
+class AnswerError(InputError):
+    """An answer does not fit what the thread is waiting for. Nothing was changed."""

@@ -1,0 +1,3 @@
+from agents_sync.events.usage import Usage
+
+__all__ = ["Usage"]

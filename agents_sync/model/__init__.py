@@ -1,0 +1,39 @@
+"""Messages, replies and the `ModelClient` interface. Nothing here does I/O."""
+
+from agents_sync.model.cancel import CancelToken
+from agents_sync.model.chunks import (
+    ArgumentsChunk,
+    CallFinishedChunk,
+    CallStartedChunk,
+    EndChunk,
+    FinishReason,
+    LlmChunk,
+    LlmResponse,
+    TextChunk,
+    ThinkingChunk,
+)
+from agents_sync.model.client import LlmRequest, ModelClient, Price, ToolSpec
+from agents_sync.model.messages import Message, Part, Text, Thinking, ToolCall, ToolResult
+
+__all__ = [
+    "ArgumentsChunk",
+    "CallFinishedChunk",
+    "CallStartedChunk",
+    "CancelToken",
+    "EndChunk",
+    "FinishReason",
+    "LlmChunk",
+    "LlmRequest",
+    "LlmResponse",
+    "Message",
+    "ModelClient",
+    "Part",
+    "Price",
+    "Text",
+    "TextChunk",
+    "Thinking",
+    "ThinkingChunk",
+    "ToolCall",
+    "ToolResult",
+    "ToolSpec",
+]

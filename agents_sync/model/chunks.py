@@ -1,0 +1,113 @@
+"""A model's reply, whole and in pieces, and the way from each form to the other."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from agents_sync.errors import ProviderError
+from agents_sync.events import Usage
+from agents_sync.model.messages import Message, Part, Text, Thinking, ToolCall
+
+# "pause" asks for the reply to be sent back, so that the model can go on with it.
+FinishReason = Literal["stop", "tool_calls", "length", "content_filter", "refusal", "pause"]
+
+
+@dataclass(frozen=True, slots=True)
+class LlmResponse:
+    message: Message
+    usage: Usage | None = None
+    finish_reason: FinishReason = "stop"
+
+
+@dataclass(frozen=True, slots=True)
+class TextChunk:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkingChunk:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStartedChunk:
+    call_id: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ArgumentsChunk:
+    call_id: str
+    delta_json: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallFinishedChunk:
+    call: ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class EndChunk:
+    """The last chunk of a whole reply.
+
+    `content` replaces what the other chunks add up to. Give it when the reply has more than
+    they can say, such as signed thinking or an order of blocks.
+    """
+
+    usage: Usage | None = None
+    finish_reason: FinishReason = "stop"
+    content: tuple[Part, ...] | None = None
+
+
+LlmChunk = (
+    TextChunk | ThinkingChunk | CallStartedChunk | ArgumentsChunk | CallFinishedChunk | EndChunk
+)
+
+
+def new_call_id() -> str:
+    return f"call_{os.urandom(8).hex()}"
+
+
+def with_call_ids(response: LlmResponse) -> LlmResponse:
+    """The reply with an id made up for each call that has none, or shares one."""
+    taken = {""}
+    content = []
+    for part in response.message.content:
+        if isinstance(part, ToolCall):
+            part = replace(part, id=new_call_id()) if (part.id or "") in taken else part
+            taken.add(part.id)
+        content.append(part)
+    return replace(response, message=replace(response.message, content=tuple(content)))
+
+
+def to_chunks(response: LlmResponse) -> Iterator[LlmChunk]:
+    """A whole reply as a stream: its text in one chunk, and each call in three."""
+    message = with_call_ids(response).message
+    if message.thinking:
+        yield ThinkingChunk(message.thinking)
+    if message.text:
+        yield TextChunk(message.text)
+    for call in message.tool_calls:
+        yield CallStartedChunk(call.id, call.name)
+        yield ArgumentsChunk(call.id, call.arguments)
+        yield CallFinishedChunk(call)
+    yield EndChunk(response.usage, response.finish_reason, message.content)
+
+
+def from_chunks(chunks: Iterable[LlmChunk]) -> LlmResponse:
+    """The reply that a stream adds up to. One with no `EndChunk` was cut short, and raises."""
+    pieces = list(chunks)
+    end = pieces[-1] if pieces else None
+    if not isinstance(end, EndChunk):
+        raise ProviderError("The model's stream ended before its reply did.", retryable=True)
+    content = end.content
+    if content is None:
+        thinking = "".join([piece.text for piece in pieces if type(piece) is ThinkingChunk])
+        text = "".join([piece.text for piece in pieces if type(piece) is TextChunk])
+        content = (
+            *([Thinking(thinking)] if thinking else []),
+            *([Text(text)] if text else []),
+            *[piece.call for piece in pieces if type(piece) is CallFinishedChunk],
+        )
+    return LlmResponse(Message("assistant", content), end.usage, end.finish_reason)

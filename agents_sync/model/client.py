@@ -1,0 +1,67 @@
+"""All that an agent knows of a provider."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from agents_sync.events import Usage
+from agents_sync.model.cancel import CancelToken
+from agents_sync.model.chunks import LlmChunk, LlmResponse, to_chunks
+from agents_sync.model.messages import Message
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class LlmRequest:
+    """One model call.
+
+    `output_schema` is a JSON Schema with an object at its root. With `allow_tools` false the
+    model must answer now; `tools` are still listed, since earlier messages may name them.
+    A client that blocks should stop when `cancel` is cancelled.
+    """
+
+    messages: tuple[Message, ...]
+    system: str = ""
+    tools: tuple[ToolSpec, ...] = ()
+    output_schema: dict[str, Any] | None = None
+    allow_tools: bool = True
+    cancel: CancelToken = field(default_factory=CancelToken, compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    """The cost of a million tokens, in any one currency. `cached_input` defaults to `input`."""
+
+    input: float
+    output: float
+    cached_input: float | None = None
+
+    def of(self, usage: Usage) -> float:
+        cached = self.input if self.cached_input is None else self.cached_input
+        return (
+            (usage.input_tokens - usage.cached_tokens) * self.input
+            + usage.cached_tokens * cached
+            + usage.output_tokens * self.output
+        ) / 1e6
+
+
+class ModelClient(ABC):
+    """A model. Only `chat` is needed. Any number of threads may call one client at once."""
+
+    model: str = ""
+    price: Price | None = None
+
+    @abstractmethod
+    def chat(self, request: LlmRequest) -> LlmResponse:
+        """Block until the whole reply is there."""
+
+    def chat_stream(self, request: LlmRequest) -> Iterator[LlmChunk]:
+        """Yield the reply as it comes, an `EndChunk` last. A generator left early is closed."""
+        yield from to_chunks(self.chat(request))
