@@ -1,0 +1,66 @@
+"""What holds for every test in tests/, compat_tests/ and live_tests/."""
+
+import os
+import re
+import sys
+import threading
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+ROOT = Path(__file__).parent
+
+# Last on the path: `support` can be imported, and an installed agents_sync still comes first.
+sys.path.append(str(ROOT))
+
+pytest_plugins = ["pytester", "support.provider_server"]
+if (ROOT / "support" / "postgres.py").exists():
+    pytest_plugins.append("support.postgres")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+DEVELOPERS_SETTINGS = re.compile(
+    r"(OPENAI|AZURE_OPENAI|ANTHROPIC|OLLAMA|OTEL)_.*|.*_API_KEY|.*_PROXY|MODEL", re.IGNORECASE
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--installed",
+        action="store_true",
+        help="refuse to run if agents_sync comes from the source tree",
+    )
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("--installed"):
+        import agents_sync
+
+        if Path(agents_sync.__file__).parent.samefile(ROOT / "agents_sync"):
+            raise pytest.UsageError("--installed: agents_sync was imported from the source tree.")
+
+
+@pytest.fixture(autouse=True)
+def no_thread_leaks():
+    """Fail a test if a thread that it started outlives it by more than a few seconds."""
+    from support.waiting import assert_threads_end
+
+    before = threading.enumerate()
+    yield
+    assert_threads_end(before)
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(no_thread_leaks, monkeypatch):
+    """Hide the developer's keys, hosts and proxies, from subprocesses too."""
+    for name in list(os.environ):
+        if DEVELOPERS_SETTINGS.fullmatch(name):
+            monkeypatch.delenv(name)
