@@ -1,0 +1,47 @@
+"""A semaphore that serves threads in the order they came."""
+
+import threading
+from collections import deque
+
+
+class Gate:
+    """Lets `places` threads in at once.
+
+    With a plain lock, a thread that has just left can get back in ahead of those asleep. Among
+    hundreds of runs, the one that renews the leases could then wait until they had run out.
+    """
+
+    def __init__(self, places: int = 1) -> None:
+        # Guards _free and _waiting. A place passes straight to the first waiter, so _free is
+        # above zero only while nobody waits.
+        self._lock = threading.Lock()
+        self._free = places
+        self._waiting: deque[threading.Lock] = deque()
+
+    def __enter__(self) -> None:
+        turn = threading.Lock()
+        turn.acquire()
+        with self._lock:
+            if self._free:
+                self._free -= 1
+                return
+            self._waiting.append(turn)
+        try:
+            turn.acquire()
+        except BaseException:  # Ctrl-C or a killed greenlet must not take a place with it.
+            with self._lock:
+                if turn in self._waiting:
+                    self._waiting.remove(turn)
+                else:
+                    self._pass_on()
+            raise
+
+    def __exit__(self, *exc_info: object) -> None:
+        with self._lock:
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        if self._waiting:
+            self._waiting.popleft().release()
+        else:
+            self._free += 1

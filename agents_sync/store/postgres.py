@@ -1,0 +1,198 @@
+"""A store in PostgreSQL, which any number of machines may share.
+
+Its pool has no thread. The only one is the listener's, which runs while someone watches.
+"""
+
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeVar
+
+from agents_sync.errors import ConfigurationError
+from agents_sync.store import forks, rules
+from agents_sync.store.gate import Gate
+from agents_sync.store.schema import Dialect, Sql
+from agents_sync.store.sql import SqlStore
+from agents_sync.store.watchers import Watcher, tell
+
+if TYPE_CHECKING:
+    from agents_sync.store.postgres_connection import Connection
+    from agents_sync.store.postgres_listener import Listener
+
+T = TypeVar("T")
+
+CHANNEL = "agents_sync"
+
+
+class PostgresStore(SqlStore, forks.ForkAware):
+    """Keeps threads in the database at `url`, whose tables are created on first use.
+
+    It opens up to `max_connections`, and one more while watched. `timeout` is how many seconds
+    a call waits for a lock, or for a server that has gone away to come back.
+    """
+
+    notifies = True
+
+    _dialect = Dialect(
+        now="date_part('epoch', clock_timestamp())",
+        for_update="FOR UPDATE",
+        serial="BIGINT GENERATED ALWAYS AS IDENTITY",
+        columns="""SELECT relname::text, attname::text
+            FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid
+            JOIN pg_namespace ON relnamespace = pg_namespace.oid
+            WHERE starts_with(relname, 'agents_sync_') AND nspname = current_schema()""",
+        own_tables={
+            "agents_sync_receipts": """(
+                id TEXT PRIMARY KEY, written_at TIMESTAMPTZ NOT NULL DEFAULT now()
+            )"""
+        },
+    )
+
+    def __init__(self, url: str, *, max_connections: int = 8, timeout: float = 15.0) -> None:
+        try:
+            from agents_sync.store.postgres_connection import Server
+        except ImportError as error:
+            raise ConfigurationError(
+                "The PostgreSQL store needs psycopg 3. Install this package's `postgres` extra, "
+                'or run: pip install "psycopg[binary]"'
+            ) from error
+        if not isinstance(max_connections, int) or max_connections < 1:
+            raise ConfigurationError(f"max_connections must be 1 or more, not {max_connections!r}.")
+        self._timeout = rules.check_timeout(timeout)
+        self._server = Server(url, self._dialect, timeout)
+        self._max_connections = max_connections
+        self._closed = False
+        self._worked_at: float | None = None
+        self._start_afresh()
+        self._follow_forks()
+
+    def _start_afresh(self) -> None:
+        self._pid = os.getpid()
+        self._places = Gate(self._max_connections)
+        # Guards _closed and what follows, so that nothing joins a store after its close.
+        self._lock = threading.Lock()
+        self._idle: list[Connection] = []
+        self._watchers: dict[object, Watcher] = {}
+        self._listener: Listener | None = None
+
+    def __repr__(self) -> str:
+        return f"<PostgresStore {self._server.address}>"
+
+    def watch(self, changed: Watcher) -> Callable[[], None]:
+        from agents_sync.store.postgres_listener import Listener
+
+        key = object()
+        self._notice_fork()
+        with self._lock:
+            if self._closed:
+                raise rules.closed()
+            self._listener = self._listener or Listener(self._server, CHANNEL, self._changed)
+            self._watchers[key] = changed
+
+        def stop() -> None:
+            with self._lock:
+                self._watchers.pop(key, None)
+                if self._listener and not self._watchers:
+                    self._listener.stop()
+                    self._listener = None
+
+        return stop
+
+    def close(self) -> None:
+        self._notice_fork()
+        with self._lock:
+            self._closed = True
+            listener, self._listener = self._listener, None
+            watchers, self._watchers = self._watchers, {}
+        self._close_idle()
+        if listener:
+            listener.stop()
+            listener.join()
+        tell(watchers.values(), None)
+
+    def _announce(self, sql: Sql, thread_id: str) -> None:
+        sql.run("SELECT pg_notify(?, ?)", [CHANNEL, thread_id])
+
+    def _changed(self, thread_id: str | None) -> None:
+        with self._lock:
+            watchers = list(self._watchers.values())
+        tell(watchers, thread_id)
+
+    def _read(self, work: Callable[[Sql], T]) -> T:
+        return self._persist(work)
+
+    def _write(self, work: Callable[[Sql], T], *, erase: bool = False) -> T:
+        # A connection can break after the server has committed and before it has said so. Each
+        # write therefore leaves a receipt, which tells its next attempt that the last one worked.
+        receipt = os.urandom(16).hex()
+        results: list[T] = []
+
+        def transact(connection: "Connection") -> T:
+            if connection.begin(receipt):
+                results.append(work(connection))
+            connection.commit(receipt)
+            return results[-1]
+
+        return self._persist(transact, in_doubt=lambda: bool(results))
+
+    def _persist(
+        self, work: Callable[["Connection"], T], in_doubt: Callable[[], bool] = lambda: False
+    ) -> T:
+        """Try until the server answers. One that never has is more likely a wrong URL."""
+        from agents_sync.store import postgres_connection as driver
+
+        self._notice_fork()
+        started, pause = time.monotonic(), 0.01
+        with self._places:
+            # Time spent in a queue that was moving is not time spent without a server.
+            deadline = max(started, self._worked_at or 0) + self._timeout
+            while True:
+                try:
+                    with self._borrow() as connection:
+                        result = work(connection)
+                    self._worked_at = time.monotonic()
+                    return result
+                except driver.Error as error:
+                    if not (
+                        driver.may_pass(error) and self._worked_at and time.monotonic() < deadline
+                    ):
+                        raise self._server.explain(error, in_doubt()) from error
+                self._close_idle()  # What broke one has most likely broken them all.
+                time.sleep(random.uniform(0, pause))
+                pause = min(pause * 2, 0.5)
+
+    @contextmanager
+    def _borrow(self) -> Iterator["Connection"]:
+        with self._lock:
+            if self._closed:
+                raise rules.closed()
+            connection = self._idle.pop() if self._idle else None
+        if connection is None:
+            connection = self._server.connect()
+            self._worked_at = self._worked_at or time.monotonic()
+        try:
+            yield connection
+        finally:
+            sound = connection.reset()
+            with self._lock:
+                if keep := sound and not self._closed:
+                    self._idle.append(connection)
+            if not keep:
+                connection.close()
+
+    def _close_idle(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
+
+    def _notice_fork(self) -> None:
+        if self._pid != os.getpid():  # Servers written in C may fork without Python's hooks.
+            self._after_fork_in_child()
+
+    def _after_fork_in_child(self) -> None:
+        forks.inherited.append((self._idle, self._listener))
+        self._start_afresh()

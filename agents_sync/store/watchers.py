@@ -1,0 +1,17 @@
+"""Telling those who watch a store."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+Watcher = Callable[[str | None], None]
+
+log = logging.getLogger("agents_sync.store")
+
+
+def tell(watchers: Iterable[Watcher], thread_id: str | None) -> None:
+    """Call with no lock held. The change is already made, so a watcher cannot fail it."""
+    for changed in watchers:
+        try:
+            changed(thread_id)
+        except Exception:
+            log.exception("A watcher of the store raised.")
