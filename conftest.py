@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent
 # Last on the path: `support` can be imported, and an installed agents_sync still comes first.
 sys.path.append(str(ROOT))
 
-pytest_plugins = ["pytester", "support.provider_server"]
+pytest_plugins = ["support.provider_server"]
 if (ROOT / "support" / "postgres.py").exists():
     pytest_plugins.append("support.postgres")
 
