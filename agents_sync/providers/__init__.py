@@ -1,0 +1,30 @@
+"""Clients for OpenAI and compatible servers, Anthropic and Ollama. They start no thread."""
+
+from agents_sync.errors import ConfigurationError
+from agents_sync.model import ModelClient
+from agents_sync.providers.anthropic import AnthropicClient
+from agents_sync.providers.ollama import OllamaClient
+from agents_sync.providers.openai import OpenAIClient
+
+__all__ = ["AnthropicClient", "OllamaClient", "OpenAIClient", "client_for"]
+
+_CLIENTS: dict[str, type[OpenAIClient | AnthropicClient | OllamaClient]] = {
+    "openai": OpenAIClient,
+    "anthropic": AnthropicClient,
+    "ollama": OllamaClient,
+}
+
+
+def client_for(spec: str, base_url: str | None = None) -> ModelClient:
+    """The client for "openai:MODEL", "anthropic:MODEL" or "ollama:MODEL".
+
+    Its key, and its address unless `base_url` is given, come from the environment.
+    """
+    provider, _, model = spec.partition(":") if isinstance(spec, str) else ("", "", "")
+    client = _CLIENTS.get(provider.strip().lower())
+    if client is None or not model.strip():
+        raise ConfigurationError(
+            f"{spec!r} does not name a provider and a model. "
+            'Write "openai:MODEL", "anthropic:MODEL" or "ollama:MODEL".'
+        )
+    return client(model, base_url=base_url)

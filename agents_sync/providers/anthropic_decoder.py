@@ -1,0 +1,152 @@
+"""Replies of Anthropic's Messages API."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from agents_sync.events import Usage
+from agents_sync.model import (
+    ArgumentsChunk,
+    FinishReason,
+    LlmChunk,
+    Part,
+    Text,
+    TextChunk,
+    Thinking,
+    ThinkingChunk,
+)
+from agents_sync.providers.decoder import Call, Decoder, arguments_text, count, string
+from agents_sync.providers.faults import Fault, reported
+from agents_sync.providers.history import arguments_object
+
+_REASONS: dict[str, FinishReason] = {
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "refusal",
+    "pause_turn": "pause",
+}
+# The kind of block that each delta belongs in, which also names the field with its text.
+_DELTAS = {"text_delta": "text", "thinking_delta": "thinking"}
+
+
+@dataclass(slots=True)
+class _Block:
+    kind: str
+    start: dict[str, Any]
+    pieces: list[str] = field(default_factory=list)
+    signature: list[str] = field(default_factory=list)
+    call: Call | None = None
+
+
+class AnthropicDecoder(Decoder):
+    def __init__(self, server: str = "") -> None:
+        super().__init__(server)
+        self._blocks: list[_Block] = []
+        self._by_index: dict[object, _Block] = {}
+        self._counts: dict[str, Any] = {}
+
+    def feed(self, frame: dict[str, Any]) -> Iterator[LlmChunk]:
+        kind = frame.get("type")
+        if kind == "content_block_delta":
+            if chunk := self._delta(frame.get("index"), frame["delta"]):
+                yield chunk
+        elif kind == "content_block_start":
+            yield from self._open(frame.get("index"), frame["content_block"])
+        elif kind == "content_block_stop":
+            if block := self._by_index.get(frame.get("index")):
+                yield from self._close(block)
+        elif kind == "message_start":
+            self._count(frame["message"].get("usage"))
+        elif kind == "message_delta":
+            self._count(frame.get("usage"))
+            self._stop((frame.get("delta") or {}).get("stop_reason"))
+        elif kind == "message_stop":
+            self.reason, self.ended = self.reason or "stop", True
+        elif kind == "error" or frame.get("error"):
+            raise reported(frame)
+        elif kind == "message":  # The whole reply at once.
+            self._count(frame.get("usage"))
+            self._stop(frame.get("stop_reason") or "end_turn")
+            for index, start in enumerate(frame["content"]):
+                yield from self._open(index, start)
+                yield from self._close(self._blocks[-1])
+
+    def _open(self, index: object, start: dict[str, Any]) -> Iterator[LlmChunk]:
+        block = self._add(index, start)
+        if block.kind == "tool_use":
+            block.call = Call(name=string(start.get("name")), pieces=block.pieces)
+            yield self.start(block.call, start.get("id"))
+        elif block.kind in ("text", "thinking") and (text := string(start.get(block.kind))):
+            block.pieces.append(text)
+            yield TextChunk(text) if block.kind == "text" else ThinkingChunk(text)
+
+    def _add(self, index: object, start: dict[str, Any]) -> _Block:
+        block = self._by_index[index] = _Block(string(start["type"]), start)
+        self._blocks.append(block)
+        return block
+
+    def _delta(self, index: object, delta: dict[str, Any]) -> LlmChunk | None:
+        kind = delta["type"]
+        if name := _DELTAS.get(kind):
+            block = self._by_index.get(index)
+            if block is None or block.kind != name:  # Some imitators start no block.
+                block = self._add(index, {"type": name})
+            if text := string(delta.get(name)):
+                block.pieces.append(text)
+                return TextChunk(text) if name == "text" else ThinkingChunk(text)
+        elif kind == "signature_delta":
+            self._by_index[index].signature.append(string(delta.get("signature")))
+        elif kind == "input_json_delta" and (text := string(delta.get("partial_json"))):
+            block = self._by_index[index]
+            if block.kind in ("text", "thinking"):
+                raise TypeError(f"tool input in a {block.kind} block")
+            block.pieces.append(text)
+            if block.call:
+                return ArgumentsChunk(block.call.id, text)
+        return None
+
+    def _close(self, block: _Block) -> Iterator[LlmChunk]:
+        if block.call and not block.pieces and block.start.get("input"):
+            block.pieces.append(arguments_text(block.start["input"]))
+            yield ArgumentsChunk(block.call.id, block.pieces[0])
+
+    def _stop(self, reason: Any) -> None:
+        if reason == "schema_enforcement_failed":
+            what = "could not make its reply fit the schema"
+            raise Fault(what, reason, "Try again, or simplify the type.", retryable=True)
+        if reason:
+            self.reason = _REASONS.get(reason, "stop")
+
+    def _count(self, usage: dict[str, Any] | None) -> None:
+        if not usage:
+            return
+        counts = self._counts
+        counts.update({name: value for name, value in usage.items() if value is not None})
+        cached = count(counts.get("cache_read_input_tokens"))
+        written = count(counts.get("cache_creation_input_tokens"))
+        self.usage = Usage(
+            count(counts.get("input_tokens")) + written + cached,
+            count(counts.get("output_tokens")),
+            cached,
+        )
+
+    def flush(self) -> Iterator[LlmChunk]:
+        for block in self._blocks:
+            yield from self._close(block)
+
+    def content(self) -> Iterator[Part]:
+        for block in self._blocks:
+            text = "".join(block.pieces)
+            if block.call:
+                yield block.call.whole()
+            elif block.kind == "text":
+                yield from [Text(text)] if text else []
+            elif block.kind == "thinking":
+                signature = "".join(block.signature) or string(block.start.get("signature"))
+                yield Thinking(text, self._own({"signature": signature}) if signature else None)
+            else:  # Redacted thinking, or a server's own tool: of use only to be sent back.
+                streamed = {"input": arguments_object(text) or {}} if text else {}
+                yield Thinking("", self._own({"block": block.start | streamed}))
+
+    def _own(self, data: dict[str, Any]) -> dict[str, Any]:
+        return {"anthropic": {"server": self.server, **data}}

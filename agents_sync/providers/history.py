@@ -1,0 +1,109 @@
+"""Making any conversation acceptable to any provider, whoever wrote it and however it ended."""
+
+import re
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_core import from_json
+
+from agents_sync.model import Message, Part, Text, Thinking, ToolCall, ToolResult
+from agents_sync.model.messages import _UNFINISHED
+
+CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+@dataclass(slots=True)
+class Entry:
+    """What one side said before the other spoke, and the results of its calls, in order."""
+
+    role: str
+    parts: list[Part]
+    calls: list[ToolCall]
+    results: list[ToolResult]
+
+    @property
+    def text(self) -> str:
+        return "".join([part.text for part in self.parts if type(part) is Text])
+
+
+def entries(messages: Iterable[Message], call_id: re.Pattern[str] = CALL_ID) -> list[Entry]:
+    """The conversation with no empty message, and no side speaking twice in a row.
+
+    Each call has a valid name, exactly one result, and an id that fits `call_id` and is unique
+    in the conversation. The same messages always give the same ids, so prompt caches hold.
+    """
+    found: list[Entry] = []
+    for message in messages:
+        if message.role == "tool":
+            if found and found[-1].calls:
+                found[-1].results += message.tool_results
+            continue
+        if message.role not in ("user", "assistant"):
+            raise ValueError(f"a message has the role {message.role!r}")
+        calls, worth_sending = [], False
+        for part in message.content:
+            if type(part) is Text:
+                worth_sending = worth_sending or bool(part.text.strip())
+            elif type(part) is ToolCall:
+                calls.append(part)
+            elif type(part) is Thinking:  # A paused reply may hold nothing but a server's block.
+                worth_sending = worth_sending or _is_server_block(part)
+        if not (calls or worth_sending):
+            continue
+        if found and found[-1].role == message.role and not found[-1].calls:
+            found[-1].parts += [Text("\n\n"), *message.content]
+            found[-1].calls = calls
+        else:
+            found.append(Entry(message.role, list(message.content), calls, []))
+    taken: set[str] = set()
+    for entry in found:
+        if entry.calls:
+            _pair(entry, call_id, taken)
+    return found
+
+
+def _is_server_block(part: Thinking) -> bool:
+    return "block" in (part.provider_data or {}).get("anthropic", ())
+
+
+def _pair(entry: Entry, shape: re.Pattern[str], taken: set[str]) -> None:
+    waiting: dict[str, list[ToolResult]] = {}
+    for result in reversed(entry.results):
+        waiting.setdefault(result.call_id, []).append(result)
+    entry.results = []
+    for position, call in enumerate(entry.calls):
+        results = waiting.get(call.id)
+        entry.results.append(
+            results.pop() if results else ToolResult(call.id, call.name, _UNFINISHED, is_error=True)
+        )
+        new_id, name = call.id, call.name
+        while new_id in taken or not shape.fullmatch(new_id):
+            new_id = f"c{zlib.crc32(f'{len(taken)} {new_id!a}'.encode()):08x}"
+        taken.add(new_id)
+        if not _TOOL_NAME.fullmatch(name):  # The model invented it.
+            name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
+        if new_id != call.id or name != call.name:
+            entry.calls[position] = replace(call, id=new_id, name=name)
+
+
+def arguments_object(text: str) -> dict[str, Any] | None:
+    """A call's arguments, if they are a JSON object."""
+    try:
+        value = from_json(text, allow_inf_nan=False)
+    except (ValueError, TypeError):  # TypeError is for a lone surrogate.
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def result_text(result: ToolResult) -> str:
+    """Some servers refuse an empty result, and models misread one."""
+    return result.content if result.content.strip() else "(no output)"
+
+
+def own_data(part: Thinking | ToolCall, protocol: str, server: str) -> dict[str, Any]:
+    """What this server asked to get back with a part. Any other might refuse it."""
+    data = part.provider_data.get(protocol) if part.provider_data else None
+    return data if data and data.get("server", server) == server else {}

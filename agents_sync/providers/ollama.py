@@ -1,0 +1,157 @@
+"""Requests and replies of Ollama's own chat API."""
+
+from collections.abc import Iterator
+from typing import Any, Unpack
+from urllib.parse import SplitResult
+
+from agents_sync.events import Usage
+from agents_sync.model import (
+    ArgumentsChunk,
+    LlmChunk,
+    LlmRequest,
+    Part,
+    Text,
+    TextChunk,
+    Thinking,
+    ThinkingChunk,
+    ToolCall,
+    ToolSpec,
+)
+from agents_sync.providers import schema
+from agents_sync.providers.client import Endpoint, HttpClient, Options, checked_model, present
+from agents_sync.providers.decoder import Call, Decoder, arguments_text, count, string
+from agents_sync.providers.faults import reported
+from agents_sync.providers.history import Entry, arguments_object, entries, own_data, result_text
+from agents_sync.providers.settings import (
+    check_number,
+    check_type,
+    checked_key,
+    checked_url,
+    variable,
+    with_path,
+)
+
+
+class OllamaDecoder(Decoder):
+    json_lines = True
+
+    def __init__(self, server: str = "") -> None:
+        super().__init__(server)
+        self._text: list[str] = []
+        self._thinking: list[str] = []
+
+    def feed(self, frame: dict[str, Any]) -> Iterator[LlmChunk]:
+        if frame.get("error"):
+            raise reported(frame)
+        if message := frame.get("message"):
+            if thought := message.get("thinking"):
+                self._thinking.append(string(thought))
+                yield ThinkingChunk(thought)
+            if text := message.get("content"):
+                self._text.append(string(text))
+                yield TextChunk(text)
+            for wire in message.get("tool_calls") or ():
+                call = Call(name=string(wire["function"].get("name")))
+                yield self.start(call, wire.get("id"))
+                if arguments := arguments_text(wire["function"].get("arguments")):
+                    call.pieces.append(arguments)
+                    yield ArgumentsChunk(call.id, arguments)
+        if frame.get("done") or frame.get("done_reason"):
+            self.ended = True
+            self.reason = "length" if frame.get("done_reason") == "length" else "stop"
+            if "eval_count" in frame or "prompt_eval_count" in frame:
+                cached = count(frame.get("prompt_eval_cached_count"))
+                prompt = max(count(frame.get("prompt_eval_count")), cached)
+                self.usage = Usage(prompt, count(frame.get("eval_count")), cached)
+
+    def content(self) -> Iterator[Part]:
+        if self._thinking:
+            yield Thinking("".join(self._thinking), {"ollama": {"server": self.server}})
+        if self._text:
+            yield Text("".join(self._text))
+        yield from [call.whole() for call in self._calls.values()]
+
+
+class OllamaClient(HttpClient):
+    """A model served by Ollama. `base_url` takes the same forms as OLLAMA_HOST."""
+
+    _decoder = OllamaDecoder
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        think: bool | str | None = None,
+        num_ctx: int | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        check_type("think", think, bool | str, 'True, False or a level such as "low"')
+        if num_ctx is not None:
+            check_number("num_ctx", num_ctx, 1, whole=True)
+        key = checked_key(api_key, "OLLAMA_API_KEY")
+        endpoint = Endpoint(
+            with_path(_base(base_url), "/api/chat"),
+            {"authorization": f"Bearer {key}"} if key else {},
+            "OLLAMA_API_KEY",
+            if_down="Start Ollama with `ollama serve`, or set OLLAMA_HOST.",
+            if_not_found=f"Run `ollama pull {checked_model(model)}`, or check the address.",
+        )
+        super().__init__(model, endpoint, **options)
+        self._think = think
+        self._num_ctx = num_ctx
+
+    def _body(self, request: LlmRequest, stream: bool) -> dict[str, Any]:
+        tools = request.tools if request.allow_tools else ()
+        messages = [{"role": "system", "content": request.system}] if request.system else []
+        for entry in entries(request.messages):
+            messages += self._messages(entry)
+        limits = {"num_predict": self._max_tokens, "num_ctx": self._num_ctx, "stop": self._stop}
+        return {
+            "model": self.model,
+            "messages": messages,
+            "stream": stream,
+            "tools": [_tool(tool) for tool in tools] or None,
+            "format": None if tools else request.output_schema,  # Its grammar rules out calls.
+            "think": self._think,
+            "options": present({**self._sampling, **limits}) or None,
+        }
+
+    def _messages(self, entry: Entry) -> Iterator[dict[str, Any]]:
+        message: dict[str, Any] = {"role": entry.role, "content": entry.text}
+        for part in entry.parts:
+            if type(part) is Thinking and own_data(part, "ollama", self._server):
+                message["thinking"] = message.get("thinking", "") + part.text
+        if entry.calls:
+            message["tool_calls"] = [_tool_call(call) for call in entry.calls]
+        yield message
+        for call, result in zip(entry.calls, entry.results, strict=True):
+            content = result_text(result)
+            yield {"role": "tool", "tool_name": call.name, "content": content}
+
+
+def _base(base_url: str | None) -> SplitResult:
+    """Ollama's rule: only an address with no scheme defaults to port 11434."""
+    check_type("base_url", base_url, str, "a string")
+    source = "OLLAMA_HOST" if base_url is None else "base_url"
+    address = (variable(source) or "" if base_url is None else base_url).strip()
+    if "://" not in address:
+        host, slash, path = address.partition("/")
+        if not host or host.startswith(":"):
+            host = f"127.0.0.1{host}"
+        if host.endswith("]") or ":" not in host.rpartition("@")[2]:
+            host += ":11434"
+        address = f"http://{host}{slash}{path}"
+    return checked_url(source, address)
+
+
+def _tool(tool: ToolSpec) -> dict[str, Any]:
+    # Ollama drops `$ref` from a property, which would leave the model guessing.
+    parameters = schema.rooted(schema.inlined(tool.parameters))
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _tool_call(call: ToolCall) -> dict[str, Any]:
+    return {"function": {"name": call.name, "arguments": arguments_object(call.arguments) or {}}}

@@ -1,0 +1,142 @@
+"""JSON Schemas as each provider takes them. The agent validates against the original."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Schema = dict[str, Any]
+
+_MAPS = ("properties", "$defs", "definitions")
+_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
+_SINGLES = ("items", "additionalProperties")
+_STRUCTURE = {"type", "enum", "const", "required", "$ref", "anyOf", "title", "description"}
+_STRUCTURE |= {*_MAPS, *_SINGLES}
+_INEXPRESSIBLE = {"allOf", "prefixItems", "patternProperties", "not", "if"}
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+
+
+class _Inexpressible(Exception):
+    """No closed schema accepts the same values."""
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """The subset of JSON Schema that a provider can enforce while it generates."""
+
+    constraints: tuple[str, ...]
+    recursion: bool
+    optional_fields: bool
+
+
+OPENAI = Grammar(
+    ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems"),
+    recursion=True,
+    optional_fields=False,
+)
+ANTHROPIC = Grammar((), recursion=False, optional_fields=True)
+
+
+def strict(schema: Schema, grammar: Grammar, *, may_require: bool = True) -> Schema | None:
+    """The schema within `grammar`, or `None` if it has no such form.
+
+    Constraints that the provider cannot enforce move into descriptions. Where the grammar has
+    no optional fields they become required, unless `may_require` is false.
+    """
+
+    def close(node: Any) -> Schema:
+        if not isinstance(node, dict) or not _INEXPRESSIBLE.isdisjoint(node):
+            raise _Inexpressible
+        node = {"anyOf" if k == "oneOf" else k: v for k, v in node.items() if k != "discriminator"}
+        if node.keys().isdisjoint(("type", "$ref", "anyOf", "enum", "const")):
+            raise _Inexpressible
+        if node.get("type") == "array" and "items" not in node:
+            raise _Inexpressible
+        if any(isinstance(value, dict | list) for value in node.get("enum", ())):
+            raise _Inexpressible
+        is_object = node.get("type") == "object" or "properties" in node
+        if node.pop("additionalProperties", is_object and "properties" not in node) is not False:
+            raise _Inexpressible  # A mapping, whose keys cannot be listed.
+        closed = _with_children(_described(node, grammar), close)
+        if is_object:
+            names = list(closed.setdefault("properties", {}))
+            closed["additionalProperties"] = False
+            if not grammar.optional_fields:
+                if not may_require and set(names) != set(closed.get("required", ())):
+                    raise _Inexpressible
+                closed["required"] = names
+        if "$ref" in closed and len(closed) > 1:  # A reference may have no siblings.
+            closed["anyOf"] = [{"$ref": closed.pop("$ref")}]
+        return closed
+
+    if not grammar.recursion and "$defs" in inlined(schema):
+        return None
+    try:
+        root = rooted(schema)
+        return None if "anyOf" in root or "oneOf" in root else close(root)
+    except _Inexpressible:
+        return None
+
+
+def rooted(schema: Schema) -> Schema:
+    """The schema with an object at its root, where pydantic puts a recursive type's `$ref`."""
+    root = {**_target(schema, schema.get("$ref")), **schema}
+    root.pop("$ref", None)
+    return root if "type" in root else {"type": "object", "properties": {}, **root}
+
+
+def inlined(schema: Schema) -> Schema:
+    """The schema with references written out. `$defs` stays only if a type is recursive."""
+    if "$defs" not in schema:
+        return schema
+    recursive = False
+
+    def expand(node: Any, within: tuple[str, ...]) -> Any:
+        nonlocal recursive
+        if not isinstance(node, dict):
+            return node
+        reference = node.get("$ref", "")
+        if reference in within:
+            recursive = True
+        elif target := _target(schema, reference):
+            siblings = {key: value for key, value in node.items() if key != "$ref"}
+            return expand(target | siblings, (*within, reference))
+        return _with_children(node, lambda child: expand(child, within))
+
+    root: Schema = expand({key: value for key, value in schema.items() if key != "$defs"}, ())
+    return {**root, "$defs": schema["$defs"]} if recursive else root
+
+
+def with_instruction(system: str, schema: Schema) -> str:
+    """The system prompt, asking in words for a schema that the provider cannot enforce."""
+    wish = "Give your final answer as JSON alone, with no code fence, fitting this JSON Schema:"
+    return f"{system}\n\n{wish}\n{json.dumps(schema, ensure_ascii=False)}".lstrip()
+
+
+def _target(schema: Schema, reference: str | None) -> Schema:
+    target: Schema = schema.get("$defs", {}).get((reference or "").removeprefix("#/$defs/"), {})
+    return target
+
+
+def _with_children(node: Schema, change: Callable[[Any], Any]) -> Schema:
+    changed = dict(node)
+    for key, value in node.items():
+        if key in _MAPS:
+            changed[key] = {name: change(child) for name, child in value.items()}
+        elif key in _LISTS:
+            changed[key] = [change(child) for child in value]
+        elif key in _SINGLES:
+            changed[key] = change(value)
+    return changed
+
+
+def _described(node: Schema, grammar: Grammar) -> Schema:
+    kept, notes = {}, []
+    for key, value in node.items():
+        if key in _STRUCTURE or key in grammar.constraints or key == "format" and value in _FORMATS:
+            kept[key] = value
+        else:
+            notes.append(f"{key}: {json.dumps(value, ensure_ascii=False)}")
+    if notes:
+        kept["description"] = f"{kept.get('description', '')} ({', '.join(notes)})".lstrip()
+    return kept
