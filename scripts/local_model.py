@@ -148,6 +148,15 @@ def import_model(model: Model, ollama: Path, home: Path, downloads: Path) -> Non
         if subprocess.call(command, cwd=downloads, env=settings(url, home), stdout=sys.stderr):
             raise SetupError(f"Ollama could not import the model. See {home / 'ollama.log'}.")
     shutil.rmtree(downloads)
+    drop_unused_blobs(home / "models")
+
+
+def drop_unused_blobs(models: Path) -> None:
+    """An import leaves its inputs behind, which can be four times the size of the model."""
+    (manifest,) = [path.read_text() for path in models.glob("manifests/**/latest")]
+    for blob in models.glob("blobs/sha256-*"):
+        if blob.name.removeprefix("sha256-") not in manifest:
+            blob.unlink()
 
 
 def settings(url: str, home: Path) -> dict[str, str]:
