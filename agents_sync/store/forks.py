@@ -9,7 +9,7 @@ inherited: list[object] = []
 
 
 class ForkAware:
-    """Once `follow_forks` has been called, the other methods run around every fork."""
+    """Once `_follow_forks` has been called, the other methods run around every fork."""
 
     def _follow_forks(self) -> None:
         with _lock:

@@ -70,7 +70,7 @@ class MemoryStore(Store, ForkAware):
     def threads(self, tenant_id: str | None) -> list[ThreadRow]:
         with self._open():
             rows = [t.row() for t in self._by_id.values() if t.tenant_id == tenant_id]
-        return sorted(reversed(rows), key=lambda row: row.updated_at, reverse=True)
+        return sorted(rows, key=lambda row: row.updated_at, reverse=True)
 
     def claim(self, thread_id: str, tenant_id: str | None, lease: float, *, create: bool) -> Claim:
         with self._open():

@@ -52,6 +52,9 @@ class Connection:
     def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None:
         self._raw.cursor().executemany(statement.replace("?", "%s").encode(), rows)
 
+    def padding(self, text: str) -> None:
+        return None
+
     def prepare(self, dialect: Dialect, place: str) -> None:
         """Check or create the tables, and sweep up the receipts of connections long gone."""
         self.run(self._begin)
@@ -68,11 +71,11 @@ class Connection:
 
         If that one is still under way, the INSERT waits to see how it ends.
         """
-        cursor = self._raw.execute(
+        script = (
             f"{self._begin}; DELETE FROM agents_sync_receipts WHERE id = '{self._spent_receipt}'; "
-            f"INSERT INTO agents_sync_receipts VALUES ('{receipt}') ON CONFLICT DO NOTHING".encode(),
-            prepare=False,
+            f"INSERT INTO agents_sync_receipts VALUES ('{receipt}') ON CONFLICT DO NOTHING"
         )
+        cursor = self._raw.execute(script.encode(), prepare=False)
         while cursor.nextset():
             pass
         return cursor.rowcount == 1

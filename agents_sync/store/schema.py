@@ -8,6 +8,7 @@ from agents_sync.errors import StoreError
 
 VERSION = 1
 
+# Content is always a row's last column, and follows its padding: see `Sql.padding`.
 _TABLES = {
     "agents_sync_schema": "(agents_sync_version INTEGER NOT NULL)",
     "agents_sync_threads": """(
@@ -21,6 +22,7 @@ _TABLES = {
         lease_until DOUBLE PRECISION NOT NULL DEFAULT 0,
         cancel_requested INTEGER NOT NULL DEFAULT 0,
         updated_at DOUBLE PRECISION NOT NULL,
+        padding BYTEA,
         head TEXT
     )""",
     "agents_sync_events": """(
@@ -28,16 +30,17 @@ _TABLES = {
         PRIMARY KEY (thread, seq)
     )""",
     "agents_sync_messages": """(
-        thread BIGINT NOT NULL, seq BIGINT NOT NULL, body TEXT NOT NULL,
+        thread BIGINT NOT NULL, seq BIGINT NOT NULL, padding BYTEA, body TEXT NOT NULL,
         PRIMARY KEY (thread, seq)
     )""",
     # A task's key can be longer than PostgreSQL will index, so its digest stands in.
     "agents_sync_tasks": """(
-        thread BIGINT NOT NULL, digest TEXT NOT NULL, task_key TEXT NOT NULL, body TEXT NOT NULL,
+        thread BIGINT NOT NULL, digest TEXT NOT NULL, task_key TEXT NOT NULL,
+        padding BYTEA, body TEXT NOT NULL,
         PRIMARY KEY (thread, digest)
     )""",
     "agents_sync_requests": """(
-        thread BIGINT NOT NULL, request_id TEXT NOT NULL, body TEXT NOT NULL,
+        thread BIGINT NOT NULL, request_id TEXT NOT NULL, padding BYTEA, body TEXT NOT NULL,
         PRIMARY KEY (thread, request_id)
     )""",
 }
@@ -49,6 +52,9 @@ class Sql(Protocol):
     def run(self, statement: str, parameters: Sequence[object] = (), /) -> list[Any]: ...
 
     def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None: ...
+
+    def padding(self, text: str) -> bytes | None:
+        """What must come before `text` in its row, for the database to be able to erase it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

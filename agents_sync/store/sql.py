@@ -17,6 +17,7 @@ from agents_sync.store.schema import Dialect, Sql
 T = TypeVar("T")
 
 _THREAD = "(SELECT id FROM agents_sync_threads WHERE incarnation = ?)"
+_REPLACE = "DO UPDATE SET padding = excluded.padding, body = excluded.body"
 _BATCH = 500  # Incarnations in one statement; older SQLite takes 999 parameters.
 _MAX_INTEGER = 2**63 - 1
 
@@ -116,10 +117,12 @@ class SqlStore(Store):
             rules.check_sequence(thread.last_seq, write)
             sql.run(
                 "UPDATE agents_sync_threads SET last_seq = ?, message_count = ?, "
-                "head = coalesce(?, head), lease_until = ?, updated_at = ? WHERE id = ?",
+                "padding = coalesce(?, padding), head = coalesce(?, head), "
+                "lease_until = ?, updated_at = ? WHERE id = ?",
                 [
                     thread.last_seq + len(write.events),
                     thread.message_count + len(write.messages),
+                    None if write.head is None else sql.padding(write.head),
                     write.head,
                     0.0 if write.release else thread.now + claim.lease,
                     thread.now,
@@ -219,23 +222,23 @@ def _write_content(sql: Sql, thread: _Thread, write: Write) -> None:
     if write.messages:
         numbered = enumerate(write.messages, thread.message_count + 1)
         sql.run_many(
-            "INSERT INTO agents_sync_messages VALUES (?, ?, ?)",
-            [(thread.id, seq, body) for seq, body in numbered],
+            "INSERT INTO agents_sync_messages VALUES (?, ?, ?, ?)",
+            [(thread.id, seq, sql.padding(body), body) for seq, body in numbered],
         )
     if write.clear_tasks:
         sql.run("DELETE FROM agents_sync_tasks WHERE thread = ?", [thread.id])
     if write.tasks:
         sql.run_many(
-            "INSERT INTO agents_sync_tasks VALUES (?, ?, ?, ?) "
-            "ON CONFLICT (thread, digest) DO UPDATE SET body = excluded.body",
+            "INSERT INTO agents_sync_tasks VALUES (?, ?, ?, ?, ?) "
+            f"ON CONFLICT (thread, digest) {_REPLACE}",
             [
-                (thread.id, hashlib.sha256(key.encode()).hexdigest(), key, body)
+                (thread.id, hashlib.sha256(key.encode()).hexdigest(), key, sql.padding(body), body)
                 for key, body in write.tasks.items()
             ],
         )
     if write.requests:
         sql.run_many(
-            "INSERT INTO agents_sync_requests VALUES (?, ?, ?) "
-            "ON CONFLICT (thread, request_id) DO UPDATE SET body = excluded.body",
-            [(thread.id, request_id, body) for request_id, body in write.requests.items()],
+            "INSERT INTO agents_sync_requests VALUES (?, ?, ?, ?) "
+            f"ON CONFLICT (thread, request_id) {_REPLACE}",
+            [(thread.id, key, sql.padding(body), body) for key, body in write.requests.items()],
         )

@@ -14,7 +14,8 @@ T = TypeVar("T")
 
 Error = sqlite3.Error
 
-_LOG_PAGES = 256  # The log is folded into the database at 1 MB; SQLite's default is 4 MB.
+_PAGE_BYTES = 1024  # For a new file. Each piece of content takes whole pages.
+_LOG_BYTES = 2**20  # The log is folded into the database at this size; SQLite's default is 4 MB.
 
 _DAMAGED = "is damaged, or is not a SQLite database. Check the path, or restore it from a backup"
 _REMEDIES = {
@@ -22,7 +23,7 @@ _REMEDIES = {
     sqlite3.SQLITE_IOERR: "could not be read or written. Check the disk, its free space and quota",
     sqlite3.SQLITE_CORRUPT: _DAMAGED,
     sqlite3.SQLITE_NOTADB: _DAMAGED,
-    sqlite3.SQLITE_CANTOPEN: "cannot be opened. It must be a file, in a writable folder that exists",
+    sqlite3.SQLITE_CANTOPEN: "cannot be opened. Name a file in an existing, writable folder",
     sqlite3.SQLITE_READONLY: "is read-only. Let this user write to both the file and its folder",
     sqlite3.SQLITE_TOOBIG: "cannot hold so large a value. Keep large results elsewhere",
 }
@@ -33,12 +34,41 @@ class Connection:
         self.pid = os.getpid()
         self._raw = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
         self._raw.create_function("agents_sync_now", 0, time.time)
+        self._page_bytes = _PAGE_BYTES
+        self._encoding = "UTF-8"
+
+    def prepare(self, dialect: Dialect, place: str, fsync: bool) -> None:
+        """Check or create the tables, and set the connection up."""
+        self.run(f"PRAGMA page_size = {_PAGE_BYTES}")
+        # Before any write, since even the journal mode of a database that we refuse must stay.
+        ready = schema.is_ready(self, dialect, place)
+        if self.run("PRAGMA journal_mode = WAL") != [("wal",)]:
+            raise StoreError(f"{place} cannot have a write-ahead log. Put it on a local disk.")
+        self.run(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
+        self.run(f"PRAGMA fullfsync = {int(fsync)}")  # Or macOS leaves it in the drive's cache.
+        self.run("PRAGMA secure_delete = ON")
+        if not ready:
+            self.transact(lambda sql: schema.create(sql, dialect, place))
+        [(self._page_bytes,)] = self.run("PRAGMA page_size")
+        [(self._encoding,)] = self.run("PRAGMA encoding")
+        self.run(f"PRAGMA wal_autocheckpoint = {_LOG_BYTES // self._page_bytes}")
+        self.run(f"PRAGMA journal_size_limit = {2 * _LOG_BYTES}")
 
     def run(self, statement: str, parameters: Sequence[object] = (), /) -> list[Any]:
         return self._raw.execute(statement, parameters).fetchall()
 
     def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None:
         self._raw.executemany(statement, rows)
+
+    def padding(self, text: str) -> bytes:
+        """Enough to push all of `text` out of the table's B-tree, onto overflow pages.
+
+        secure_delete alone is not enough. When SQLite rebalances a tree, it leaves old copies of
+        the rows that it moved, and deleting a row does not find those. Overflow pages are never
+        moved. The sums are those of https://www.sqlite.org/fileformat2.html.
+        """
+        kept_in_tree = (self._page_bytes - 12) * 32 // 255 - 23
+        return bytes(kept_in_tree + -len(text.encode(self._encoding)) % (self._page_bytes - 4))
 
     def transact(self, work: Callable[[Sql], T]) -> T:
         with self._raw:  # Commits, or rolls back.
@@ -57,17 +87,7 @@ class Connection:
 def connect(path: str, dialect: Dialect, place: str, fsync: bool) -> Connection:
     connection = Connection(path)
     try:
-        # First, since even the journal mode of a database that we refuse must stay as it is.
-        ready = schema.is_ready(connection, dialect, place)
-        if connection.run("PRAGMA journal_mode = WAL") != [("wal",)]:
-            raise StoreError(f"{place} cannot have a write-ahead log. Put it on a local disk.")
-        connection.run(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
-        connection.run(f"PRAGMA fullfsync = {int(fsync)}")  # Or macOS leaves it in the drive.
-        connection.run("PRAGMA secure_delete = ON")
-        connection.run(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
-        connection.run(f"PRAGMA journal_size_limit = {2 * _LOG_PAGES * 4096}")
-        if not ready:
-            connection.transact(lambda sql: schema.create(sql, dialect, place))
+        connection.prepare(dialect, place, fsync)
     except BaseException:
         connection.close()
         raise
