@@ -3,6 +3,7 @@
 Its pool has no thread. The only one is the listener's, which runs while someone watches.
 """
 
+import math
 import os
 import random
 import threading
@@ -145,10 +146,12 @@ class PostgresStore(SqlStore, forks.ForkAware):
         from agents_sync.store import postgres_connection as driver
 
         self._notice_fork()
-        started, pause = time.monotonic(), 0.01
+        queued_at, deadline, pause = time.monotonic(), math.inf, 0.01
         with self._places:
-            # Time spent in a queue that was moving is not time spent without a server.
-            deadline = max(started, self._worked_at or 0) + self._timeout
+            # A queue that moves is worth waiting in. In one that does not, each call would
+            # otherwise wait out the time-outs of all those ahead of it.
+            if time.monotonic() - max(queued_at, self._worked_at or 0) > self._timeout:
+                raise self._server.stalled()
             while True:
                 try:
                     with self._borrow() as connection:
@@ -156,9 +159,9 @@ class PostgresStore(SqlStore, forks.ForkAware):
                     self._worked_at = time.monotonic()
                     return result
                 except driver.Error as error:
-                    if not (
-                        driver.may_pass(error) and self._worked_at and time.monotonic() < deadline
-                    ):
+                    deadline = min(deadline, time.monotonic() + self._timeout)
+                    in_time = self._worked_at is not None and time.monotonic() < deadline
+                    if not (in_time and driver.may_pass(error)):
                         raise self._server.explain(error, in_doubt()) from error
                 self._close_idle()  # What broke one has most likely broken them all.
                 time.sleep(random.uniform(0, pause))

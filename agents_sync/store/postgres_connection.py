@@ -134,6 +134,12 @@ class Server:
             raise
         return connection
 
+    def stalled(self) -> StoreError:
+        return StoreError(
+            f"{self._place} has completed no call for {self._timeout:g} s. Check that the server "
+            "is running, and that no transaction holds its agents_sync tables."
+        )
+
     def explain(self, error: psycopg.Error, in_doubt: bool = False) -> StoreError:
         if error.sqlstate in _REMEDIES:
             remedy = _REMEDIES[error.sqlstate]

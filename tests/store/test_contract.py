@@ -1,0 +1,28 @@
+import pytest
+
+from agents_sync.store import MemoryStore, Write, open_store
+from agents_sync.testing.store_contract import StoreContract
+
+
+class TestMemory(StoreContract):
+    @pytest.fixture
+    def store(self):
+        with MemoryStore() as store:
+            yield store
+
+    def test_a_watcher_may_read_and_cannot_fail_a_commit(self, store, caplog):
+        seen = []
+        store.watch(lambda thread_id: 1 / 0)
+        claim = store.claim("t", None, 600, create=True)
+        stop = store.watch(lambda thread_id: seen.append(store.thread(thread_id).last_seq))
+        store.commit(claim, Write(events=[(1, "1")]))
+        stop()
+        assert seen == [1]
+        assert "ZeroDivisionError" in caplog.text
+
+
+class TestDatabases(StoreContract):
+    @pytest.fixture
+    def store(self, url):
+        with open_store(url) as store:
+            yield store

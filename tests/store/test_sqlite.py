@@ -1,0 +1,211 @@
+import random
+import re
+import sqlite3
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from agents_sync.errors import StoreError
+from agents_sync.store import SqliteStore, Write
+from support.processes import run_python
+from support.waiting import PATIENCE, wait_until
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "runs.db"
+
+
+def claim(store, name="t"):
+    return store.claim(name, None, 600, create=True)
+
+
+def messages(store):
+    return store.content(store.thread("t").incarnation).messages
+
+
+def rival(path):
+    return closing(sqlite3.connect(path, isolation_level=None))
+
+
+def on_disk(path):
+    # In another process: closing the file in this one would drop SQLite's locks on it.
+    return subprocess.check_output(["cat", *path.parent.iterdir()])
+
+
+@pytest.mark.parametrize("setup", ["", "page_size = 4096", "encoding = 'UTF-16le'"])
+def test_erased_and_deleted_content_is_in_no_file(path, setup):
+    """Rows of mixed sizes, coming and going, make SQLite move the survivors between pages."""
+    if setup:
+        with rival(path) as connection:
+            connection.executescript(f"PRAGMA {setup}; CREATE TABLE mine (n)")
+    choose = random.Random(1).choice
+
+    def text(marker):
+        return f"<{marker}>" * choose([1, 5, 20, 60, 150])
+
+    def markers():
+        return set(re.findall(r"<(\w+\d)>", on_disk(path).replace(b"\0", b"").decode("latin-1")))
+
+    with SqliteStore(path) as store:
+        claims = {n: claim(store, str(n)) for n in range(30)}
+        for _ in range(900):
+            n = choose(range(30))
+            store.commit(
+                claims[n],
+                Write(
+                    messages=[text(f"m{n}")],
+                    tasks={choose("abcdefghi"): text(f"task{n}")},
+                    requests={choose("abc"): text(f"m{n}")},
+                    head=text(f"m{n}"),
+                ),
+            )
+        left = markers()
+        assert len(left) == 60
+        for n in range(0, 30, 2):
+            store.commit(claims[n], Write(clear_tasks=True, erase=True))
+            store.delete(claims[n + 1].thread.incarnation)
+            left -= {f"task{n}", f"task{n + 1}", f"m{n + 1}"}
+            assert markers() == left
+
+
+def test_erasing_that_a_reader_holds_up_is_finished_by_a_later_write(path, caplog):
+    with SqliteStore(path, timeout=0.05) as store, rival(path) as reader:
+        held = claim(store)
+        store.commit(held, Write(tasks={"k": '"secret"'}))
+        reader.executescript("BEGIN; SELECT * FROM agents_sync_tasks")
+        store.commit(held, Write(clear_tasks=True, erase=True))
+        assert "stays on disk" in caplog.text
+        assert b"secret" in on_disk(path)
+        reader.rollback()
+        store.commit(held, Write())
+        assert b"secret" not in on_disk(path)
+
+
+def test_bytes_grow_linearly_and_stay_small(path):
+    def add_turns(store):
+        for _ in range(100):
+            held = claim(store)
+            for n in range(1, 6):
+                write = Write(
+                    events=[(held.thread.last_seq + n, "e" * 250)],
+                    messages=["m" * 200] * 4 * (n == 5),
+                    tasks={str(n): "t" * 400},
+                    clear_tasks=n == 1,
+                    release=n == 5,
+                )
+                store.commit(held, write)
+
+    sizes = []
+    for _ in range(3):
+        with SqliteStore(path) as store:
+            add_turns(store)
+            with_log = len(on_disk(path))
+        sizes.append(path.stat().st_size)
+        assert with_log - sizes[-1] < 1_200_000
+    assert sizes[0] < 800_000
+    assert sizes[2] - sizes[1] == pytest.approx(sizes[1] - sizes[0], rel=0.05)
+
+
+@pytest.mark.parametrize(("fsync", "level"), [(False, 1), (True, 2)])
+def test_fsync_chooses_the_synchronous_level(path, fsync, level):
+    with SqliteStore(path, fsync=fsync) as store:
+        assert store._query("PRAGMA synchronous", []) == [(level,)]
+
+
+def test_a_locked_database_is_explained_and_still_read(path):
+    with SqliteStore(path, timeout=0.05) as store, rival(path) as other:
+        held = claim(store)
+        store.commit(held, Write(messages=["1"]))
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(StoreError, match="runs.db stayed locked for 0.05 s. End the"):
+            store.commit(held, Write(messages=["2"]))
+        other.rollback()
+        store.commit(held, Write(messages=["3"]))
+        assert messages(store) == ["1", "3"]
+
+
+def test_a_writer_waits_for_a_lock_while_reads_go_on(path):
+    with SqliteStore(path, timeout=PATIENCE) as store, ThreadPoolExecutor() as pool:
+        held = claim(store)
+        with rival(path) as other:
+            other.execute("BEGIN IMMEDIATE")
+            commit = pool.submit(store.commit, held, Write(messages=["1"]))
+            wait_until(lambda: not store._writers._free)
+            assert messages(store) == []
+        commit.result()
+        assert messages(store) == ["1"]
+
+
+def test_a_full_database_loses_nothing(path):
+    with SqliteStore(path) as store:
+        held = claim(store)
+        store.commit(held, Write(messages=["1"]))
+        store._query("PRAGMA max_page_count = 100", [])  # Gives a full disk's error code.
+        with pytest.raises(StoreError, match="disk is full. Free some space"):
+            store.commit(held, Write(messages=["2", "2" * 500_000]))
+        store.commit(held, Write(messages=["3"]))
+        assert messages(store) == ["1", "3"]
+
+
+def test_a_write_that_the_system_refuses_loses_nothing(path):
+    code = """
+        import resource, sys
+        from agents_sync.errors import StoreError
+        from agents_sync.store import SqliteStore, Write
+        store = SqliteStore(sys.argv[1])
+        held = store.claim("t", None, 600, create=True)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+        try:
+            for n in range(100):
+                store.commit(held, Write(messages=["1" * 10_000]))
+        except StoreError as error:
+            print(n, error)
+    """
+    count, error = run_python(code, path).stdout.split(" ", 1)
+    assert "free space" in error
+    with SqliteStore(path) as store:
+        assert len(messages(store)) == int(count) > 0
+
+
+@pytest.mark.parametrize("kept", [0, 100, 8192])
+def test_a_corrupt_file_is_explained_untouched_and_can_be_restored(path, kept):
+    with SqliteStore(path) as store:
+        store.commit(claim(store), Write(messages=["1"]))
+    sound = path.read_bytes()
+    damaged = sound[:kept].ljust(len(sound), b"\xa5")
+    path.write_bytes(damaged)
+    with SqliteStore(path) as store:
+        with pytest.raises(StoreError, match="damaged.*backup"):
+            messages(store)
+        assert path.read_bytes() == damaged
+        path.write_bytes(sound)
+        assert messages(store) == ["1"]
+
+
+@pytest.mark.parametrize("name", [".", "missing/runs.db"])
+def test_a_path_that_cannot_be_opened(tmp_path, name):
+    with SqliteStore(tmp_path / name) as store, pytest.raises(StoreError, match="writable folder"):
+        store.thread("t")
+
+
+def test_a_fork_that_skips_pythons_hooks_is_refused(path):
+    code = """
+        import ctypes, os, sys
+        from agents_sync.errors import StoreError
+        from agents_sync.store import SqliteStore
+        store = SqliteStore(sys.argv[1])
+        store.thread("t")
+        if not ctypes.PyDLL(None).fork():
+            try:
+                store.thread("t")
+            except StoreError as error:
+                print(error)
+            store.close()
+            os._exit(0)
+        os.wait()
+        store.claim("t", None, 600, create=True)
+    """
+    assert "only after the fork" in run_python(code, path).stdout
