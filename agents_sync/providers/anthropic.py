@@ -68,7 +68,7 @@ class AnthropicClient(HttpClient):
                 output_format = {"type": "json_schema", "schema": closed}
             else:
                 system = schema.with_instruction(system, request.output_schema)
-        messages = self._messages(entries(request.messages))
+        messages = self._messages(entries(request.messages, server_blocks=True))
         # With a budget, the API refuses to go on with a turn that did not begin by thinking.
         barred = self._thinking.get("type") == "enabled" and _began_unthinking(messages)
         return {
@@ -124,7 +124,7 @@ class AnthropicClient(HttpClient):
                     yield {"type": "thinking", "thinking": part.text, "signature": signature}
 
 
-def _locate(base_url: str | None, api_key: str | None, has_credentials: bool) -> Endpoint:
+def _locate(base_url: str | None, api_key: str | None, signed: bool) -> Endpoint:
     source = "base_url"
     if base_url is None:
         source = "ANTHROPIC_BASE_URL"
@@ -135,7 +135,7 @@ def _locate(base_url: str | None, api_key: str | None, has_credentials: bool) ->
         headers["x-api-key"] = key
     elif token := checked_key(api_key, "ANTHROPIC_AUTH_TOKEN"):
         headers["authorization"] = f"Bearer {token}"
-    elif base.hostname == "api.anthropic.com" and not has_credentials:
+    elif base.hostname == "api.anthropic.com" and not signed:
         raise missing_key(base.hostname, "ANTHROPIC_API_KEY")
     return Endpoint(with_path(base, "/v1/messages"), headers, "ANTHROPIC_API_KEY")
 

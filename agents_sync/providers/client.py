@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypedDict
 from urllib.parse import SplitResult, parse_qsl, unquote
 
+from pydantic_core import PydanticSerializationError, to_json
+
 from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.model import EndChunk, LlmChunk, LlmRequest, LlmResponse, ModelClient, Price
 from agents_sync.model.chunks import from_chunks
@@ -187,13 +189,12 @@ class HttpClient(ModelClient):
     def _encode(self, request: LlmRequest, stream: bool) -> tuple[dict[str, Any], bytes]:
         try:
             body = _merged(self._body(request, stream), self._extra_body)
-            text = json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+            return body, _serialised(body)
         except (AttributeError, TypeError, ValueError, RecursionError) as error:
             raise ProviderError(
                 f"The request for {self.model} cannot be sent: {error}. It must be an LlmRequest "
                 "with Message objects, and schemas that are plain JSON."
             ) from error
-        return body, text.encode(errors="replace")
 
     def _remedy(self, status: int) -> str:
         if status in (401, 403):
@@ -218,6 +219,13 @@ def json_copy(name: str, value: Any) -> Any:
         return json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError) as error:
         raise ConfigurationError(f"{name} must be plain JSON: {error}.") from error
+
+
+def _serialised(body: dict[str, Any]) -> bytes:
+    try:
+        return to_json(body, inf_nan_mode="null")
+    except PydanticSerializationError:  # Lone surrogates, as in an undecodable file name.
+        return json.dumps(body, ensure_ascii=False).encode(errors="replace")
 
 
 def _headers(endpoint: Endpoint, extra: Mapping[str, str]) -> dict[str, str]:

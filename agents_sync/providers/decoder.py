@@ -69,8 +69,8 @@ class Decoder(ABC):
                     yield from self.feed(frame)
                 if self.ended:
                     break
-            yield from self._finish()
-        except (AttributeError, LookupError, TypeError) as error:
+            yield from self.finish()
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise malformed(f"JSON of an unexpected shape ({error})") from None
 
     def start(self, call: Call, wanted_id: Any) -> CallStartedChunk:
@@ -80,7 +80,7 @@ class Decoder(ABC):
         self._calls[call.id] = call
         return CallStartedChunk(call.id, call.name)
 
-    def _finish(self) -> Iterator[LlmChunk]:
+    def finish(self) -> Iterator[LlmChunk]:
         # Calls finish only here, so none comes out of a reply that later fails.
         if self.reason is None:
             raise cut_short()

@@ -16,6 +16,10 @@ MAX_NESTING = 200  # The JSON parser's own limit.
 
 DONE = object()  # The frame that stands for `data: [DONE]`.
 
+_BOM = b"\xef\xbb\xbf"
+_BLANK_LINES = (b"\n\n", b"\n\r", b"\r\r")  # The second is the middle of CRLF CRLF.
+_SSE_STARTS = (b":", b"data", b"event", b"id", b"retry", b"error:")
+_PLAIN_EVENT = re.compile(rb"(?:event: (?!error)\w+\n)?data: (\{.*)")
 _ERROR_FIELD = re.compile(rb"(?<![^\r\n])error:")
 _INDENTED_JSON = re.compile(rb"[{\[]\s*[\r\n]")
 _HIGH, _LOW = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
@@ -23,37 +27,33 @@ _SURROGATES = rf'(?P<sound>\\\\|{_HIGH}{_LOW})|(?P<last>{_HIGH}(?="))|(?P<first>
 
 
 class Frames:
-    """The frames of one body. Servers mislabel bodies, so the first bytes decide the format."""
+    """The frames of one body. Servers mislabel bodies, so its first line decides the format."""
 
     def __init__(self, reads: Iterable[bytes], *, json_lines: bool) -> None:
         self._reads = reads
         self._json_lines = json_lines
-        self._unframed = 0  # Bytes read since the last frame.
+        self._unframed = 0  # Bytes read since the last frame ended.
         self._half = ""  # The first half of a surrogate pair that ended a string.
 
     def __iter__(self) -> Iterator[Any]:
-        blocks = self._whole_lines()
-        for block in blocks:
-            if first := block.removeprefix(b"\xef\xbb\xbf").lstrip():
-                break
-        else:
+        reads = self._within_limits()
+        head = _first_line(reads)
+        body = chain([head], reads)
+        if not head:
             raise cut_short()
-        body = chain([first], blocks)
-        if first.startswith(b"<"):
-            raise malformed(page_summary(first.decode(errors="replace")))
-        if not first.startswith((b"{", b"[")):
-            return self._events(body, first)
-        if self._json_lines and not _INDENTED_JSON.match(first):
+        if head.startswith(b"<"):
+            raise malformed(page_summary(head.decode(errors="replace")))
+        if not head.startswith((b"{", b"[")):
+            return self._events(body, head)
+        if self._json_lines and not _INDENTED_JSON.match(head):
             return self._lines(body)
-        document = self._parse(b"".join(body).decode(errors="replace"))
+        document = self._parse(b"".join(body))
         if isinstance(document, list) and len(document) == 1:  # Gemini wraps errors so.
             document = document[0]
         return iter([document])
 
-    def _whole_lines(self) -> Iterator[bytes]:
-        """The body in blocks that end where a line does, within the limits."""
+    def _within_limits(self) -> Iterator[bytes]:
         total = 0
-        partial: list[bytes] = []
         for data in self._reads:
             total += len(data)
             self._unframed += len(data)
@@ -62,48 +62,63 @@ class Frames:
             if total > MAX_REPLY_BYTES:
                 what = f"sent a reply over the limit of {MAX_REPLY_BYTES >> 20} MiB"
                 raise Fault(what, remedy="Set max_tokens to bound it.")
-            if end := max(data.rfind(b"\n"), data.rfind(b"\r")) + 1:
-                yield b"".join([*partial, data[:end]])
-                partial.clear()
-            if end < len(data):
-                partial.append(data[end:])
-        yield b"".join(partial)
+            yield data
 
-    def _events(self, blocks: Iterable[bytes], first: bytes) -> Iterator[Any]:
-        # Some llama.cpp builds report failure in a field named `error`, which SSE ignores.
-        standard = (
-            _ERROR_FIELD.sub(b"event: error\ndata:", block) if b"error:" in block else block
-            for block in blocks
-        )
-        event = None
-        for event in SSEClient(standard).events():
-            self._unframed = 0
-            data = event.data
-            if event.event == "error":
-                raise reported(self._parse(data) if data.startswith("{") else data)
-            if data.startswith("{"):
-                yield self._parse(data)
-            elif data.strip() == "[DONE]":
-                yield DONE
-            elif data.strip() and event.event == "message":  # Named events may be mere pings.
-                yield self._parse(data)
-        if event is None and not first.startswith((b":", b"data", b"event", b"id", b"retry")):
-            raise malformed(first.decode(errors="replace"))
+    def _bursts(self, reads: Iterable[bytes], ends: tuple[bytes, ...]) -> Iterator[bytes]:
+        """After each read, all that has arrived up to the last of `ends`. Then the rest."""
+        buffer = bytearray()
+        for data in reads:
+            start, end = max(len(buffer) - 1, 0), 0
+            buffer += data
+            for mark in ends:
+                if (found := buffer.rfind(mark, start)) >= 0:
+                    start = end = found + len(mark)
+            if end:
+                burst = bytes(buffer[:end])
+                del buffer[:end]
+                self._unframed = len(buffer)
+                yield burst
+        yield bytes(buffer)
 
-    def _lines(self, blocks: Iterable[bytes]) -> Iterator[Any]:
-        for block in blocks:
-            for line in block.decode(errors="replace").split("\n"):
-                if line and not line.isspace():
-                    self._unframed = 0
+    def _lines(self, reads: Iterable[bytes]) -> Iterator[Any]:
+        for burst in self._bursts(reads, (b"\n",)):
+            for line in burst.split(b"\n"):
+                if line.strip():
                     yield self._parse(line)
 
-    def _parse(self, text: str) -> Any:
+    def _events(self, reads: Iterable[bytes], head: bytes) -> Iterator[Any]:
+        framed = False
+        for burst in self._bursts(reads, _BLANK_LINES):
+            for text in burst.split(b"\n\n"):
+                # An event that is one line of JSON needs no parser, which would double its cost.
+                if (plain := _PLAIN_EVENT.fullmatch(text)) and b"\r" not in text:
+                    framed = True
+                    yield self._parse(plain[1])
+                elif text:
+                    for frame in self._any_events(text):
+                        framed = True
+                        yield frame
+        if not (framed or head.startswith(_SSE_STARTS)):
+            raise malformed(head.decode(errors="replace"))
+
+    def _any_events(self, text: bytes) -> Iterator[Any]:
+        # Some llama.cpp builds report failure in a field named `error`, which SSE ignores.
+        for event in SSEClient([_ERROR_FIELD.sub(b"event: error\ndata:", text)]).events():
+            data = event.data.strip()
+            if event.event == "error":
+                raise reported(self._parse(data.encode()) if data.startswith("{") else data)
+            if data == "[DONE]":
+                yield DONE
+            elif data.startswith("{") or (data and event.event == "message"):  # Else a ping.
+                yield self._parse(data.encode())
+
+    def _parse(self, data: bytes) -> Any:
+        try:
+            return from_json(data)
+        except ValueError:
+            text = self._mend_surrogates(data.decode(errors="replace"))
         try:
             return from_json(text)
-        except ValueError:
-            mended = self._mend_surrogates(text)
-        try:
-            return from_json(mended)
         except ValueError as error:
             if "recursion limit" in str(error):
                 raise Fault(f"sent JSON nested over the limit of {MAX_NESTING} levels") from None
@@ -122,3 +137,15 @@ class Frames:
             return match["sound"] or "\ufffd"
 
         return re.sub(f"{_SURROGATES}|{_HIGH}|{_LOW}", mend, text)
+
+
+def _first_line(reads: Iterator[bytes]) -> bytes:
+    """The body from its first visible byte to the end of that line, and maybe further."""
+    head = bytearray()
+    for data in reads:
+        head += data
+        if b"\n" in data or b"\r" in data:
+            head = head.removeprefix(_BOM).lstrip()
+            if b"\n" in head or b"\r" in head:
+                break
+    return bytes(head.removeprefix(_BOM).lstrip())

@@ -9,10 +9,10 @@ from typing import Any
 from pydantic_core import from_json
 
 from agents_sync.model import Message, Part, Text, Thinking, ToolCall, ToolResult
-from agents_sync.model.messages import _UNFINISHED
 
 CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_NO_RESULT = "This call has no result. It may or may not have run."
 
 
 @dataclass(slots=True)
@@ -29,11 +29,14 @@ class Entry:
         return "".join([part.text for part in self.parts if type(part) is Text])
 
 
-def entries(messages: Iterable[Message], call_id: re.Pattern[str] = CALL_ID) -> list[Entry]:
+def entries(
+    messages: Iterable[Message], call_id: re.Pattern[str] = CALL_ID, *, server_blocks: bool = False
+) -> list[Entry]:
     """The conversation with no empty message, and no side speaking twice in a row.
 
     Each call has a valid name, exactly one result, and an id that fits `call_id` and is unique
     in the conversation. The same messages always give the same ids, so prompt caches hold.
+    `server_blocks` keeps a paused reply of Anthropic's that has neither text nor calls.
     """
     found: list[Entry] = []
     for message in messages:
@@ -49,7 +52,7 @@ def entries(messages: Iterable[Message], call_id: re.Pattern[str] = CALL_ID) -> 
                 worth_sending = worth_sending or bool(part.text.strip())
             elif type(part) is ToolCall:
                 calls.append(part)
-            elif type(part) is Thinking:  # A paused reply may hold nothing but a server's block.
+            elif server_blocks and type(part) is Thinking:
                 worth_sending = worth_sending or _is_server_block(part)
         if not (calls or worth_sending):
             continue
@@ -77,7 +80,7 @@ def _pair(entry: Entry, shape: re.Pattern[str], taken: set[str]) -> None:
     for position, call in enumerate(entry.calls):
         results = waiting.get(call.id)
         entry.results.append(
-            results.pop() if results else ToolResult(call.id, call.name, _UNFINISHED, is_error=True)
+            results.pop() if results else ToolResult(call.id, call.name, _NO_RESULT, is_error=True)
         )
         new_id, name = call.id, call.name
         while new_id in taken or not shape.fullmatch(new_id):

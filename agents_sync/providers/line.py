@@ -40,6 +40,12 @@ class Grip:
         if self.is_cut:
             self.cut()
 
+    def set_timeout(self, seconds: float) -> None:
+        """For the reads that remain of this reply."""
+        if self._socket is not None:
+            with suppress(OSError):
+                self._socket.settimeout(seconds)
+
     def cut(self) -> None:
         self.is_cut = True
         # In a forked child, a shutdown would end the parent's connection too.
@@ -75,9 +81,10 @@ class _BurstResponse(http.client.HTTPResponse):
 class _Connection(HTTPConnection):
     response_class = _BurstResponse
 
-    def __init__(self, *args: Any, grip: Grip, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, grip: Grip, send_timeout: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._grip = grip
+        self._send_timeout = send_timeout
         self._twin: socket.socket | None = None
 
     def connect(self) -> None:
@@ -88,6 +95,12 @@ class _Connection(HTTPConnection):
         finally:
             if self._twin is not None:
                 self._twin.close()
+
+    def request(self, *args: Any, **kwargs: Any) -> None:
+        if self.sock is None:
+            self.connect()
+        self.timeout = self._send_timeout  # Or a long upload would get only the time to connect.
+        super().request(*args, **kwargs)
 
     def _new_conn(self) -> socket.socket:
         failure = OSError("the name has no address")
@@ -140,10 +153,11 @@ class _TlsConnection(_Connection, HTTPSConnection):
 class Line(HTTPAdapter):
     """An adapter with one connection to one server, used by one request at a time."""
 
-    def __init__(self, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, tls: ssl.SSLContext | None, send_timeout: float) -> None:
         self.grip = Grip()
         self.idle_since = 0.0
         self._tls = tls
+        self._send_timeout = send_timeout
         self._pool: Any = None
         super().__init__(pool_connections=1, pool_maxsize=1)
 
@@ -153,7 +167,7 @@ class Line(HTTPAdapter):
     def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
         if self._pool is None:
             pool: Any = super().get_connection_with_tls_context(*args, **kwargs)
-            pool.conn_kw["grip"] = self.grip
+            pool.conn_kw.update(grip=self.grip, send_timeout=self._send_timeout)
             pool.ConnectionCls = _Connection
             if pool.scheme == "https":
                 pool.conn_kw["ssl_context"] = self._tls

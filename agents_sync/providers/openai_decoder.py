@@ -82,12 +82,12 @@ class OpenAIDecoder(Decoder):
             elif "message" in choice and "delta" not in choice:
                 self.reason = "stop"
 
-    def _finish(self) -> Iterator[LlmChunk]:
+    def finish(self) -> Iterator[LlmChunk]:
         if self.ended and not self._answered:
             raise malformed("an end marker with no reply before it")
         if self.ended or self.reason:
             self.reason = "refusal" if self._refused else self.reason or "stop"
-        return super()._finish()
+        return super().finish()
 
     def _delta(self, delta: dict[str, Any]) -> Iterator[LlmChunk]:
         details = delta.get("reasoning_details")
@@ -155,7 +155,7 @@ class OpenAIDecoder(Decoder):
             if wire_id and wire_id == call.wire_id and text == "".join(call.pieces):
                 text = ""  # The same call, sent once more.
             else:
-                call, name = None, name or call.name
+                name, call = name or call.name, None
         if call is None:
             call = _Call()
             self._order.append(call)
@@ -178,6 +178,8 @@ class OpenAIDecoder(Decoder):
     def _continued(self, index: Any, wire_id: Any, name: str) -> _Call | None:
         """The call that a fragment adds to. Neither its index nor its id can be relied on."""
         call = self._by_id.get((index, wire_id))
+        if call is None and not name:
+            call = self._by_id.get((None, wire_id))
         if call is None:
             latest = self._order[-1] if self._order else None
             call = latest if index is None else self._by_index.get(index)

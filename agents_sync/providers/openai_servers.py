@@ -54,9 +54,9 @@ _BY_DOMAIN = {
 
 
 def locate(
-    model: str, base_url: str | None, api_key: str | None, has_credentials: bool
+    model: str, base_url: str | None, api_key: str | None, signed: bool
 ) -> tuple[Endpoint, Dialect]:
-    """The server that the arguments, or else the environment, name."""
+    """The server that the arguments or the environment name. `signed` requests need no key."""
     source = "base_url"
     if base_url is None:
         source = "OPENAI_BASE_URL"
@@ -73,7 +73,7 @@ def locate(
     if not names or source == "OPENAI_BASE_URL":
         names = tuple(dict.fromkeys([*names, "OPENAI_API_KEY"]))
     key = checked_key(api_key, *names)
-    if dialect.key_variables and not (key or has_credentials):
+    if dialect.key_variables and not (key or signed):
         raise missing_key(host, names[0])
 
     headers = {}

@@ -48,7 +48,7 @@ def strict(schema: Schema, grammar: Grammar, *, may_require: bool = True) -> Sch
         if not isinstance(node, dict) or not _INEXPRESSIBLE.isdisjoint(node):
             raise _Inexpressible
         node = {"anyOf" if k == "oneOf" else k: v for k, v in node.items() if k != "discriminator"}
-        if node.keys().isdisjoint(("type", "$ref", "anyOf", "enum", "const")):
+        if node.keys().isdisjoint(("type", "$ref", "anyOf")):
             raise _Inexpressible
         if node.get("type") == "array" and "items" not in node:
             raise _Inexpressible
@@ -133,7 +133,8 @@ def _with_children(node: Schema, change: Callable[[Any], Any]) -> Schema:
 def _described(node: Schema, grammar: Grammar) -> Schema:
     kept, notes = {}, []
     for key, value in node.items():
-        if key in _STRUCTURE or key in grammar.constraints or key == "format" and value in _FORMATS:
+        enforced = value in _FORMATS if key == "format" else key in grammar.constraints
+        if enforced or key in _STRUCTURE:
             kept[key] = value
         else:
             notes.append(f"{key}: {json.dumps(value, ensure_ascii=False)}")

@@ -15,14 +15,14 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import requests
-from requests import certs, utils
+from requests import utils
 from urllib3.exceptions import HTTPError
 from urllib3.util import create_urllib3_context
 
 from agents_sync.errors import ConfigurationError
 from agents_sync.model import CancelToken
 from agents_sync.providers.faults import Fault
-from agents_sync.providers.line import Line
+from agents_sync.providers.line import Grip, Line
 from agents_sync.providers.settings import checked_url, variable
 
 MAX_IDLE_LINES = 64
@@ -36,14 +36,16 @@ _ERROR_BYTES = 65536
 class Reply:
     """A response whose headers have come."""
 
-    def __init__(self, raw: Any) -> None:
+    def __init__(self, raw: Any, grip: Grip) -> None:
         self.status: int = raw.status
         self.headers = raw.headers
         self._raw = raw
+        self._grip = grip
 
     def reads(self) -> Iterator[bytes]:
         """The body as it arrives. `iter_content` would hold back one that ends by closing."""
-        while data := self._raw.read1(_READ_BYTES, decode_content=True):
+        compressed = "content-encoding" in self.headers
+        while data := self._raw.read1(_READ_BYTES, decode_content=compressed):
             yield data
 
     def error_text(self) -> str:
@@ -52,18 +54,14 @@ class Reply:
 
     def finish(self) -> None:
         """Read on to the body's end, which frees the connection, unless the server holds it."""
-        if self._socket():
+        if self._raw.connection and self._raw.connection.sock:
             self._rest(_END_GRACE_SECONDS)
-
-    def _socket(self) -> Any:
-        return self._raw.connection and self._raw.connection.sock
 
     def _rest(self, seconds: float) -> bytes:
         rest = bytearray()
         deadline = time.monotonic() + seconds
+        self._grip.set_timeout(seconds)
         with suppress(HTTPError, OSError):
-            if sock := self._socket():
-                sock.settimeout(seconds)
             for data in self.reads():
                 rest += data
                 if len(rest) > _ERROR_BYTES or time.monotonic() > deadline:
@@ -113,7 +111,7 @@ class Transport:
         try:
             with cancel.on_cancel(line.grip.cut):
                 raw = line.send(request, True, self._timeouts, proxies=self._proxies).raw
-                yield Reply(raw)
+                yield Reply(raw, line.grip)
         except (HTTPError, OSError) as error:
             raise self._fault(error, replying=raw is not None) from None
         finally:
@@ -140,7 +138,7 @@ class Transport:
                 return line, idle
             line.close()
             _close_all(idle)  # The others are older.
-        return Line(self._tls), idle
+        return Line(self._tls, self._timeouts[1]), idle
 
     def _give_back(self, line: Line, idle: deque[Line]) -> None:
         if line.grip.is_cut or len(idle) >= MAX_IDLE_LINES:
@@ -171,7 +169,7 @@ class Transport:
             what, quote, remedy = f"took no connection within {connect:g} s", "", self._if_down
         elif isinstance(root, TimeoutError):
             what, quote = "timed out", ""
-            remedy = f"Try again, or raise idle_timeout ({idle:g} s) or connect_timeout."
+            remedy = f"Raise idle_timeout ({idle:g} s) or connect_timeout ({connect:g} s)."
         elif replying:
             what, remedy = "broke off its reply", "Try again."
         else:
@@ -191,7 +189,7 @@ def _close_all(lines: deque[Line]) -> None:
 
 def _tls_context(bundle: str | os.PathLike[str] | None) -> ssl.SSLContext:
     names = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
-    path = os.fspath(bundle or variable(*names) or certs.where())
+    path = os.fspath(bundle or variable(*names) or utils.DEFAULT_CA_BUNDLE_PATH)
     try:
         return _trusting(path, os.stat(path).st_mtime_ns)
     except OSError as error:
