@@ -87,8 +87,8 @@ class HttpClient(ModelClient):
         check_number("max_retries", max_retries, 0, whole=True)
         check_type("stop", stop, Sequence, "a string or a list of strings")
         stops = [stop] if isinstance(stop, str) else list(stop or ())
-        for each in stops:
-            check_type("Each item of stop", each, str, "a string")
+        if not all(isinstance(each, str) for each in stops):
+            raise ConfigurationError("stop must be a string or a list of strings.")
         check_type("extra_headers", extra_headers, Mapping, "a dict")
         check_type("extra_body", extra_body, Mapping, "a dict")
         check_type("price", price, Price, "a Price")

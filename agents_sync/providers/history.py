@@ -54,6 +54,8 @@ def entries(
                 calls.append(part)
             elif server_blocks and type(part) is Thinking:
                 worth_sending = worth_sending or _is_server_block(part)
+            elif not isinstance(part, Part):
+                raise TypeError(f"a message's content holds a {type(part).__name__}")
         if not (calls or worth_sending):
             continue
         if found and found[-1].role == message.role and not found[-1].calls:

@@ -72,7 +72,7 @@ def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
         if not isinstance(name, str) or not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
             raise ConfigurationError("A name in extra_headers is not a valid header name.")
         if not isinstance(value, str) or not re.fullmatch(r"[ -~]*", value.strip()):
-            raise ConfigurationError(f"The header {name} must be one line of ASCII text.")
+            raise ConfigurationError(f"{name} in extra_headers must be one line of ASCII text.")
     return {name.lower(): value.strip() for name, value in headers.items()}
 
 

@@ -234,9 +234,10 @@ def test_an_endless_event_is_refused(protocol, start, filler):
         list(DECODERS[protocol]().decode(reads))
 
 
-def test_an_endless_reply_is_refused():
+def test_an_endless_reply_is_refused(monkeypatch):
+    monkeypatch.setattr(framing, "MAX_REPLY_BYTES", 2**20)
     reads = itertools.repeat(b": " + b"x" * 60000 + b"\n\n")
-    with pytest.raises(ProviderError, match="limit of 128 MiB"):
+    with pytest.raises(ProviderError, match="reply over the limit of 1 MiB"):
         list(DECODERS["openai"]().decode(reads))
 
 

@@ -1,4 +1,4 @@
-"""One client among many threads, across a fork, and under gevent. Each in a process of its own."""
+"""One client among many threads, across a fork and under gevent, each in its own process."""
 
 import subprocess
 import sys

@@ -1,0 +1,175 @@
+"""Addresses, keys and options. Requests go to a mock, never to the hosts named here."""
+
+import re
+
+import pytest
+import responses
+
+from agents_sync.errors import ConfigurationError, ProviderError
+from agents_sync.model import Price
+from agents_sync.providers import AnthropicClient, OllamaClient, OpenAIClient, client_for
+from tests.providers.frames import hello
+
+CLIENTS = [OpenAIClient, AnthropicClient, OllamaClient]
+AZURE = "https://mine.openai.azure.com"
+
+
+@pytest.fixture
+def env(monkeypatch):
+    return lambda **values: [monkeypatch.setenv(name, value) for name, value in values.items()]
+
+
+def sent(client):
+    with responses.RequestsMock() as mock:
+        mock.post(re.compile(".*"), status=400)
+        with pytest.raises(ProviderError):
+            client.chat(hello())
+        return mock.calls[0].request
+
+
+def test_client_for(env):
+    env(OPENAI_API_KEY="a", ANTHROPIC_API_KEY="b")
+    made = [client_for(s) for s in ("openai:ft:a:B", " Anthropic : c\n", "OLLAMA:llama3.2:1b")]
+    assert [type(client) for client in made] == CLIENTS
+    assert [client.model for client in made] == ["ft:a:B", "c", "llama3.2:1b"]
+    assert sent(client_for("ollama:m", "box")).url == "http://box:11434/api/chat"
+
+
+@pytest.mark.parametrize("spec", ["gpt-4o", "llama3.2:1b", "openai: ", "", None])
+def test_client_for_says_what_it_wants(spec):
+    with pytest.raises(ConfigurationError, match='Write "openai:MODEL"'):
+        client_for(spec)
+
+
+@pytest.mark.parametrize(
+    ("host", "base"),
+    [
+        ("", "http://127.0.0.1:11434"),
+        ("box", "http://box:11434"),
+        ("[::1]", "http://[::1]:11434"),
+        (":9000", "http://127.0.0.1:9000"),
+        ("box:9000/llm/\n", "http://box:9000/llm"),
+        ("http://box", "http://box"),
+        ("HTTPS://box/api/", "https://box"),
+    ],
+)
+def test_ollama_host(env, host, base):
+    env(OLLAMA_HOST=host, OLLAMA_API_KEY="k")
+    request = sent(OllamaClient("m"))
+    assert (request.url, request.headers["Authorization"]) == (f"{base}/api/chat", "Bearer k")
+
+
+@pytest.mark.parametrize("tail", ["", "/", "/v1", "/v1/messages/ "])
+def test_anthropic_base_url(env, tail):
+    env(ANTHROPIC_BASE_URL=f"http://box/a{tail}")
+    request = sent(AnthropicClient("m"))
+    assert request.url == "http://box/a/v1/messages"
+    assert request.headers["anthropic-version"] == "2023-06-01"
+
+
+def test_anthropic_key_or_else_token(env):
+    env(ANTHROPIC_API_KEY="", ANTHROPIC_AUTH_TOKEN="t")
+    assert sent(AnthropicClient("m")).headers["Authorization"] == "Bearer t"
+    env(ANTHROPIC_API_KEY="k")
+    headers = sent(AnthropicClient("m")).headers
+    assert (headers["x-api-key"], headers.get("Authorization")) == ("k", None)
+
+
+def test_openai_variables(env):
+    env(OPENAI_API_KEY="k\r\n", OPENAI_ORG_ID="o", OPENAI_PROJECT_ID="p")
+    request = sent(OpenAIClient("m", extra_headers={"OpenAI-Project": "q"}))
+    assert request.url == "https://api.openai.com/v1/chat/completions"
+    names = ("Authorization", "OpenAI-Organization", "OpenAI-Project")
+    assert [request.headers[name] for name in names] == ["Bearer k", "o", "q"]
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("https://generativelanguage.googleapis.com/v1beta/openai/", "GOOGLE_API_KEY"),
+        ("https://api.deepseek.com", "DEEPSEEK_API_KEY"),
+        ("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
+        ("https://API.groq.com/openai/v1", "GROQ_API_KEY"),
+        ("https://api.mistral.ai/v1", "MISTRAL_API_KEY"),
+    ],
+)
+def test_a_known_server_gets_its_own_key_and_not_openais(env, url, name):
+    env(OPENAI_API_KEY="openai")
+    with pytest.raises(ConfigurationError, match="needs an API key"):
+        OpenAIClient("m", base_url=url)
+    env(OPENAI_BASE_URL=url)
+    assert sent(OpenAIClient("m")).headers["Authorization"] == "Bearer openai"
+    env(**{name: "own"})
+    assert sent(OpenAIClient("m", base_url=url)).headers["Authorization"] == "Bearer own"
+
+
+def test_azure(env):
+    env(AZURE_OPENAI_ENDPOINT=f"{AZURE}/", AZURE_OPENAI_API_KEY="k")
+    assert sent(OpenAIClient("d")).url == f"{AZURE}/openai/v1/chat/completions"
+    env(OPENAI_API_VERSION="2")
+    request = sent(OpenAIClient("d"))
+    assert request.url == f"{AZURE}/openai/deployments/d/chat/completions?api-version=2"
+    assert (request.headers["api-key"], request.headers.get("Authorization")) == ("k", None)
+    url = f"{AZURE}/openai/deployments/e/chat/completions?api-version=3"
+    assert sent(OpenAIClient("d", base_url=url)).url == url
+
+
+@pytest.mark.parametrize("client", [OpenAIClient, AnthropicClient])
+def test_only_a_hosted_api_needs_a_key(client):
+    with pytest.raises(ConfigurationError, match=r"Set \w+_API_KEY, or pass api_key="):
+        client("m")
+    assert sent(client("m", extra_headers={"Authorization": "a"})).headers["Authorization"] == "a"
+    assert "Authorization" not in sent(client("m", base_url="http://box")).headers
+
+
+def test_a_login_in_the_url_and_a_price():
+    client = OllamaClient("m", base_url="me:p%40ss@box", price=Price(1, 2))
+    request = sent(client)
+    assert request.url == "http://box:11434/api/chat"
+    assert request.headers["Authorization"] == "Basic bWU6cEBzcw=="
+    assert client.price == Price(1, 2)
+    with pytest.raises(ConfigurationError, match="only one can be sent"):
+        OllamaClient("m", base_url="me:p%40ss@box", api_key="k")
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("model", " "),
+        ("model", None),
+        ("api_key", "hush\nhush"),
+        ("api_key", "“hush”"),
+        ("api_key", b"hush"),
+        ("base_url", "ftp://me:hush@box"),
+        ("base_url", "http://box:hush"),
+        ("base_url", "http://.box"),
+        ("base_url", 80),
+        ("temperature", "0.5"),
+        ("top_p", float("nan")),
+        ("max_tokens", 1.5),
+        ("max_retries", -1),
+        ("idle_timeout", None),
+        ("connect_timeout", float("inf")),
+        ("stop", [1]),
+        ("stop", [None]),
+        ("price", 3),
+        ("extra_headers", [("a", "hush")]),
+        ("extra_headers", {"a": "hush\r\nb: c"}),
+        ("extra_headers", {"a: hush": ""}),
+        ("extra_body", {"a": object()}),
+        ("proxy", "socks5://me:hush@box"),
+        ("ca_bundle", "missing.pem"),
+    ],
+)
+def test_a_bad_setting_is_named_and_no_secret_is(client, name, value):
+    with pytest.raises(ConfigurationError, match=name) as caught:
+        client(**{"model": "m", "api_key": "k", "base_url": "https://box", name: value})
+    assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("budget", "limit"), [(100, None), (2000, 2000)])
+def test_a_thinking_budget_must_fit(budget, limit):
+    thinking = {"type": "enabled", "budget_tokens": budget}
+    with pytest.raises(ConfigurationError, match="budget_tokens"):
+        AnthropicClient("m", api_key="k", thinking=thinking, max_tokens=limit)
