@@ -67,7 +67,7 @@ class AnthropicDecoder(Decoder):
         elif kind == "message":  # The whole reply at once.
             self._count(frame.get("usage"))
             self._stop(frame.get("stop_reason") or "end_turn")
-            for index, start in enumerate(frame["content"]):
+            for index, start in enumerate(frame["content"] or ()):  # Ollama may send null.
                 yield from self._open(index, start)
                 yield from self._close(self._blocks[-1])
 

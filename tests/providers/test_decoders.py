@@ -215,6 +215,11 @@ def test_anthropic_keeps_what_only_the_start_says():
     assert (reply.message.text, reply.usage) == ("a", Usage(7, 3, 2))
 
 
+def test_anthropic_whole_reply_with_null_content():
+    reply = decode("anthropic", b'{"type":"message","content":null,"stop_reason":"max_tokens"}')
+    assert (reply.message.content, reply.finish_reason) == ((), "length")
+
+
 def test_ollama_last_line_holds_content_and_may_lack_done():
     message = {"content": "a", "thinking": "t", "tool_calls": [{"function": {"name": "f"}}]}
     last = {"message": message, "done_reason": "length", "eval_count": 2}
