@@ -59,7 +59,7 @@ class Message:
 
     role: Literal["user", "assistant", "tool"]
     content: tuple[Part, ...]
-    agent: str | None = None
+    agent: str | None = field(default=None, compare=False)
 
     @classmethod
     def user(cls, text: str) -> "Message":

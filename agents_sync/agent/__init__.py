@@ -1,0 +1,1 @@
+"""`Agent` and its loop. The public names are in `agents_sync`."""

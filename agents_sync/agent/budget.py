@@ -1,0 +1,84 @@
+"""Limits on a turn."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from agents_sync.compose.checks import check_limit
+from agents_sync.errors import BudgetExceededError, ConfigurationError
+from agents_sync.runtime.job import check_seconds
+from agents_sync.runtime.scope import Scope
+from agents_sync.runtime.watchdog import watchdog
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """What one agent, with those it hands off to, may use in a turn. `None` is no limit.
+
+    `max_tokens` counts its subagents' tokens too, and is checked after each model call.
+    `max_duration` is in seconds, and starts afresh in each run. `max_depth` is how deep
+    subagents may nest, and `max_parallel` how many tools or subagents of one reply run at once.
+    """
+
+    max_model_calls: int | None = 25
+    max_tool_calls: int | None = 100
+    max_tokens: int | None = None
+    max_duration: float | None = None
+    max_handoffs: int = 10
+    max_depth: int = 5
+    max_parallel: int = 16
+
+    def __post_init__(self) -> None:
+        for name in ("max_handoffs", "max_depth", "max_parallel"):
+            check_limit(name, getattr(self, name))
+        for name in ("max_model_calls", "max_tool_calls", "max_tokens"):
+            if getattr(self, name) not in (None, 0):
+                check_limit(name, getattr(self, name))
+        if self.max_duration is not None:
+            check_seconds("max_duration", self.max_duration, ConfigurationError)
+
+    def _exceeded(self, agent: str, limit: str) -> BudgetExceededError:
+        return BudgetExceededError(
+            f"{agent!r} reached its limit of {limit}={getattr(self, limit)}. "
+            f"If the work needs more, pass budget=Budget({limit}=...).",
+            limit=limit,
+        )
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What has been spent of one agent's budget. A replay counts it up again."""
+
+    budget: Budget
+    scope: Scope
+    max_model_calls: int = 0
+    max_tool_calls: int = 0
+    max_handoffs: int = 0
+
+    def spend(self, limit: str, amount: int) -> "Ledger":
+        spent = getattr(self, limit) + amount
+        self._check(limit, spent)
+        return replace(self, **{limit: spent})
+
+    def check_tokens(self) -> None:
+        if usage := self.scope.usage:
+            self._check("max_tokens", usage.total_tokens)
+
+    def _check(self, limit: str, spent: int) -> None:
+        allowed = getattr(self.budget, limit)
+        if allowed is not None and spent > allowed:
+            raise self.budget._exceeded(self.scope.agent_id, limit)
+
+
+@contextmanager
+def within_duration(budget: Budget, scope: Scope) -> Iterator[None]:
+    """Fail the whole run if the block outlasts `max_duration`."""
+    if budget.max_duration is None:
+        yield
+        return
+    error = budget._exceeded(scope.agent_id, "max_duration")
+    cancel_timer = watchdog.after(budget.max_duration, lambda: scope.owner.fail(error))
+    try:
+        yield
+    finally:
+        cancel_timer()

@@ -1,0 +1,87 @@
+"""Other agents, offered to a model as tools."""
+
+import re
+import time
+from typing import TYPE_CHECKING, Any
+
+from agents_sync.agent.budget import Budget
+from agents_sync.agent.parameters import Arguments
+from agents_sync.agent.tools import Tool
+from agents_sync.compose.runnable import Runnable
+from agents_sync.errors import InputError, ToolError
+from agents_sync.events import SubagentEnded, SubagentStarted
+from agents_sync.runtime.answers import Suspension
+from agents_sync.runtime.scope import Scope
+
+if TYPE_CHECKING:
+    from agents_sync.agent.agent import Agent
+
+
+def _tool_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", text)[:64]
+
+
+class Handoff(Tool):
+    """Calling it only records the choice. The loop then passes the conversation on."""
+
+    def __init__(self, target: "Agent[Any, Any]") -> None:
+        name = _tool_name(f"transfer_to_{target.name}")
+        description = f"Pass this conversation to {target.name}. {target.description}".strip()
+        super().__init__(name, description, Arguments(name, {}, {}))
+        self.target = target
+
+    def call(self, scope: Scope, arguments: dict[str, Any]) -> str:
+        return f"{self.target.name} has the conversation now."
+
+
+class Sibling(Tool):
+    """An absorbed runnable. Its events are part of the stream."""
+
+    concurrent = True
+
+    def __init__(self, member: Runnable[Any, Any], budget: Budget) -> None:
+        name = _tool_name(member.name)
+        description = member.description or f"Give a task to {member.name}, and get its report."
+        said = {"task": "All that it needs to know: it cannot see this conversation."}
+        super().__init__(
+            name, description, Arguments(name, {"task": (member.input_type, ...)}, said)
+        )
+        self.member = member
+        self._budget = budget
+
+    def call(self, scope: Scope, arguments: dict[str, Any]) -> Any:
+        if scope.depth >= self._budget.max_depth:
+            raise self._budget._exceeded(scope.agent_id, "max_depth")
+        try:
+            task = self.member._accept(arguments["task"])
+        except InputError as error:
+            raise ToolError(str(error)) from error
+        child = scope.place(self.member.name)
+        child.depth += 1
+        return self._run(scope, child, task)
+
+    def _run(self, scope: Scope, child: Scope, task: object) -> Any:
+        return child.enter(self.member, task)
+
+
+class Subagent(Sibling):
+    """A child whose live events only reach those who ask for them."""
+
+    def _run(self, scope: Scope, child: Scope, task: object) -> Any:
+        call = {"child": self.member.name, "task_id": scope.in_task().id}
+        child.parents = ((scope, self.member.name), *scope.parents)
+        scope.send(SubagentStarted, **call)
+        began, status = time.monotonic(), "cancelled"
+        try:
+            report = child.enter(self.member, task)
+            status = "completed"
+        except Suspension:
+            status = "suspended"
+            raise
+        except Exception:
+            status = "failed"
+            raise
+        finally:
+            duration = time.monotonic() - began
+            scope.record(SubagentEnded, **call, status=status, duration=duration, usage=child.usage)
+        return report

@@ -1,0 +1,50 @@
+"""Checks that pass, rewrite or block a turn's input and output."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from agents_sync.compose.signatures import Hook, hook, name_of
+from agents_sync.errors import Block, GuardrailError, OutputError
+from agents_sync.events import GuardrailBlocked
+from agents_sync.runtime.scope import Scope
+
+
+@dataclass(frozen=True)
+class Guardrail:
+    name: str
+    phase: Literal["input", "output"]
+    check: Hook
+
+    def apply(self, scope: Scope, value: Any) -> Any:
+        try:
+            with scope.user_code():
+                result = self.check(scope, value)
+        except Block as block:
+            scope.record(GuardrailBlocked, guardrail=self.name, phase=self.phase)
+            raise GuardrailError(
+                f"Guardrail {self.name!r} blocked the {self.phase}: {block}",
+                guardrail=self.name,
+                phase=self.phase,
+                reason=str(block),
+            ) from block
+        if isinstance(result, bool) and not isinstance(value, bool):
+            raise OutputError(
+                f"Guardrail {self.name!r} returned {result}. Return the value, or None, to pass "
+                "it; return another to rewrite it; raise Block(reason) to stop."
+            )
+        return value if result is None else result
+
+
+def guardrails(
+    phase: Literal["input", "output"], functions: Iterable[Callable[..., Any]]
+) -> tuple[Guardrail, ...]:
+    return tuple(Guardrail(name_of(f), phase, hook(f"An {phase} guardrail", f)) for f in functions)
+
+
+def apply_all(
+    checks: Sequence[Guardrail], scope: Scope, value: Any, validate: Callable[[object], Any]
+) -> Any:
+    for guardrail in checks:
+        value = validate(guardrail.apply(scope, value))
+    return value

@@ -1,0 +1,190 @@
+"""Functions that a model may call."""
+
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial, wraps
+from typing import Any, TypeVar, cast, overload
+
+from agents_sync.agent.middleware import ToolInvocation
+from agents_sync.agent.parameters import Arguments, read_docstring, read_parameter
+from agents_sync.compose.signatures import hook, is_context, name_of
+from agents_sync.errors import ConfigurationError, ToolError
+from agents_sync.model import CancelToken, ToolSpec
+from agents_sync.model.cancel import Interrupted
+from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.fan_out import GaveUp, on_workers
+from agents_sync.runtime.job import check_seconds
+from agents_sync.runtime.scope import Scope
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+ErrorHandler = Callable[[Exception, ToolInvocation], str]
+Approval = bool | Callable[[ToolInvocation], bool] | Callable[[ToolInvocation, RunContext], bool]
+
+
+@dataclass(frozen=True)
+class _Options:
+    name: str | None = None
+    description: str | None = None
+    on_error: ErrorHandler | None = None
+    timeout: float | None = None
+    needs_approval: Approval = False
+
+
+@overload
+def tool(
+    function: F,
+    /,
+    *,
+    name: str | None = ...,
+    description: str | None = ...,
+    on_error: ErrorHandler | None = ...,
+    timeout: float | None = ...,
+    needs_approval: Approval = ...,
+) -> F: ...
+
+
+@overload
+def tool(
+    *,
+    name: str | None = ...,
+    description: str | None = ...,
+    on_error: ErrorHandler | None = ...,
+    timeout: float | None = ...,
+    needs_approval: Approval = ...,
+) -> Callable[[F], F]: ...
+
+
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    on_error: ErrorHandler | None = None,
+    timeout: float | None = None,
+    needs_approval: Approval = False,
+) -> Any:
+    """Give a tool options. It stays a function, and the original is not changed.
+
+    `on_error(exception, call)` returns text for the model, or raises. After `timeout` seconds the
+    model is told, and the tool is left to end by itself. `needs_approval` is a flag or a function
+    of the call.
+    """
+    if timeout is not None:
+        check_seconds("A tool's timeout", timeout, ConfigurationError)
+    options = _Options(name, description, on_error, timeout, needs_approval)
+
+    def decorate(function: Any) -> Any:
+        if not callable(function):
+            raise ConfigurationError(f"tool() takes a function and keywords, not {function!r}.")
+
+        @wraps(function)
+        def decorated(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        decorated.__name__ = name_of(function)
+        decorated.__doc__ = inspect.getdoc(getattr(function, "func", function))
+        cast(Any, decorated)._agents_sync_options = options
+        return decorated
+
+    return decorate if function is None else decorate(function)
+
+
+class Tool(ABC):
+    """Whatever a model can call: a function, a subagent or a handoff."""
+
+    on_error: ErrorHandler | None = None
+    #: Whether a call may have to wait for approval.
+    gated = False
+    #: Whether neighbouring calls of such tools run at once.
+    concurrent = False
+
+    def __init__(self, name: str, description: str, arguments: Arguments) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+            raise ConfigurationError(
+                f"A tool's name is 1 to 64 ASCII letters, digits, '_' or '-'; {name!r} is not. "
+                "Use tool(function, name=...)."
+            )
+        self.name = name
+        self.arguments = arguments
+        self.spec = ToolSpec(name, description, arguments.schema)
+
+    def needs_approval(self, scope: Scope, call: ToolInvocation) -> bool:
+        return False
+
+    @abstractmethod
+    def call(self, scope: Scope, arguments: dict[str, Any]) -> Any: ...
+
+
+class FunctionTool(Tool):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise ConfigurationError(
+                f"A tool is a function, not a {type(function).__name__}. "
+                "An agent belongs in subagents=."
+            )
+        options: _Options = getattr(function, "_agents_sync_options", _Options())
+        name = options.name or name_of(function)
+        inner = inspect.unwrap(function)
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise ConfigurationError(
+                f"Tool {name!r} is a generator. Return a value, and report with ctx.progress()."
+            )
+        # What a partial has bound is the developer's: the model neither sees nor overrides it.
+        bound = inner.keywords if isinstance(inner, partial) else {}
+        parameters = [
+            p for p in inspect.signature(function).parameters.values() if p.name not in bound
+        ]
+        self._contexts = [p.name for p in parameters if is_context(p)]
+        fields = {
+            p.name: read_parameter(name, function, p) for p in parameters if not is_context(p)
+        }
+        description, descriptions = read_docstring(function)
+        super().__init__(
+            name, options.description or description, Arguments(name, fields, descriptions)
+        )
+        self._function = function
+        self._timeout = options.timeout
+        approval = options.needs_approval
+        self._predicate = None if isinstance(approval, bool) else hook("needs_approval", approval)
+        self.gated = approval is not False
+        self.on_error = options.on_error
+
+    def needs_approval(self, scope: Scope, call: ToolInvocation) -> bool:
+        return bool(self._predicate(scope, call)) if self._predicate else self.gated
+
+    def call(self, scope: Scope, arguments: dict[str, Any]) -> Any:
+        with scope.user_code():
+            if self._timeout is None:
+                return self._call(scope, arguments)
+            try:
+                job = lambda token: self._call(replace(scope, token=token), arguments)  # noqa: E731
+                return on_workers(scope.owner, scope.token, [job], timeout=self._timeout)[0]
+            except GaveUp:
+                scope.token.check()
+                raise ToolError(f"{self.name} timed out after {self._timeout:g} s.") from None
+
+    def _call(self, scope: Scope, arguments: dict[str, Any]) -> Any:
+        result = self._function(**arguments, **dict.fromkeys(self._contexts, scope))
+        if inspect.iscoroutine(result):
+            return on_workers(scope.owner, scope.token, [partial(_await, result)])[0]
+        return result
+
+
+def _await(coroutine: Coroutine[Any, Any, Any], token: CancelToken) -> Any:
+    """Run an async tool in a loop of its own, where cancelling the run cancels its task."""
+    import asyncio
+
+    async def main() -> Any:
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(coroutine)
+        with token.on_cancel(lambda: loop.call_soon_threadsafe(task.cancel)):
+            return await task
+
+    with suppress(asyncio.CancelledError):
+        return asyncio.run(main())
+    raise Interrupted if token.cancelled else ToolError("The tool's own task was cancelled.")

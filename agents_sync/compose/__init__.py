@@ -1,0 +1,1 @@
+"""`Runnable` and the operators over it. The public names are in `agents_sync`."""

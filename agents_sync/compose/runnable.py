@@ -1,0 +1,255 @@
+"""Anything that can be run, and all the ways to run it."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from copy import copy
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, Unpack
+
+from typing_extensions import TypeVar
+
+from agents_sync.codec import Codec, codec_for, explain
+from agents_sync.compose.checks import check_name
+from agents_sync.errors import AnswerError, ConfigurationError, InputError, OutputError
+from agents_sync.events import Pending
+from agents_sync.model import Message
+from agents_sync.runtime.answers import Answer
+from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.job import Job
+from agents_sync.runtime.run import Run
+from agents_sync.runtime.runtime import Runtime, default_runtime
+from agents_sync.runtime.scope import Scope
+from agents_sync.runtime.session import Session
+from agents_sync.runtime.subscription import AnyListener
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+IN_contra = TypeVar("IN_contra", contravariant=True, default=str)
+OUT_co = TypeVar("OUT_co", covariant=True, default=str)
+NEXT = TypeVar("NEXT")
+
+
+class ContinueOptions(TypedDict, total=False):
+    tenant_id: str | None
+    timeout: float | None
+    context: Any
+
+
+class TurnOptions(ContinueOptions, total=False):
+    thread_id: str | None
+    history: Sequence[Message] | None
+    request_id: str | None
+
+
+class Runnable(ABC, Generic[IN_contra, OUT_co]):
+    """An agent, operator or graph. It keeps no state, so it serves any number of threads at once.
+
+    To write one, call `__init__` and define `run`.
+    """
+
+    _screens = False
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        input_type: "TypeForm[IN_contra]" = str,  # type: ignore[assignment]
+        output_type: "TypeForm[OUT_co]" = str,  # type: ignore[assignment]
+        members: Sequence["Runnable[Any, Any]"] = (),
+        description: str = "",
+        runtime: Runtime | None = None,
+    ) -> None:
+        self.name = check_name(f"A {type(self).__name__}", name)
+        self.description = description
+        self._input: Codec[Any] = codec_for(input_type)
+        self._output: Codec[Any] = codec_for(output_type)
+        self._members = runnables(self.name, members)
+        self._runtime = _checked_runtime(runtime)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}: {self._input.name} -> {self._output.name}>"
+
+    @property
+    def input_type(self) -> Any:
+        return self._input.form
+
+    @property
+    def output_type(self) -> Any:
+        return self._output.form
+
+    @property
+    def members(self) -> Sequence["Runnable[Any, Any]"]:
+        """The runnables that this one may run."""
+        return self._members
+
+    @property
+    def runtime(self) -> Runtime:
+        """Its own runtime or else the first that a member has. Only the outermost's is used."""
+        return next((each._runtime for each in self._walk() if each._runtime), default_runtime)
+
+    @abstractmethod
+    def run(self, ctx: RunContext, input: IN_contra, /) -> OUT_co:
+        """Plain blocking code, which the runtime calls; others call `invoke` or `ctx.run`.
+
+        Resuming and recovering call it again from the top. So whatever has an effect, or might
+        come out differently, belongs in `ctx.task`, `ctx.run` or `ctx.run_all`.
+        """
+
+    # Running
+
+    def _new_run(self, kind: Literal["new", "resume", "recover"], **fields: Any) -> Run:
+        allowed = (TurnOptions if kind == "new" else ContinueOptions).__optional_keys__
+        options = fields.pop("options")
+        for keyword in options.keys() - allowed:
+            raise TypeError(f"Unknown keyword {keyword!r}. Use: {', '.join(sorted(allowed))}.")
+        return Run(self.runtime._engine, Job(member=self, kind=kind, **fields, **options))
+
+    def invoke(self, input: IN_contra, **options: Unpack[TurnOptions]) -> OUT_co:
+        """Run a turn in this thread, tools included, and return its output."""
+        output: OUT_co = self._new_run("new", input=input, options=options).invoke()
+        return output
+
+    async def ainvoke(self, input: IN_contra, **options: Unpack[TurnOptions]) -> OUT_co:
+        """Run a turn on a worker. Cancelling the task cancels the run."""
+        return await self.session(input, **options)
+
+    def session(self, input: IN_contra, **options: Unpack[TurnOptions]) -> Session[OUT_co]:
+        """A turn that has not yet started."""
+        return Session(self._new_run("new", input=input, options=options))
+
+    def stream(
+        self, input: IN_contra, *listeners: AnyListener, **options: Unpack[TurnOptions]
+    ) -> Session[OUT_co]:
+        """Start a turn, and give its events to each listener, on a thread of its own."""
+        return self.session(input, **options).start(*listeners)
+
+    def resume(
+        self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]
+    ) -> OUT_co:
+        """Answer some or all of what a suspended thread waits for, and go on in this thread."""
+        run = self._new_run("resume", thread_id=thread_id, answers=answers, options=options)
+        output: OUT_co = run.invoke()
+        return output
+
+    def resume_session(
+        self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]
+    ) -> Session[OUT_co]:
+        run = self._new_run("resume", thread_id=thread_id, answers=answers, options=options)
+        return Session(run)
+
+    def recover(self, thread_id: str, **options: Unpack[ContinueOptions]) -> OUT_co:
+        """Go on here after a failure, cancellation or crash. No finished task is repeated."""
+        output: OUT_co = self._new_run("recover", thread_id=thread_id, options=options).invoke()
+        return output
+
+    def recover_session(
+        self, thread_id: str, **options: Unpack[ContinueOptions]
+    ) -> Session[OUT_co]:
+        return Session(self._new_run("recover", thread_id=thread_id, options=options))
+
+    # Composing
+
+    def with_runtime(self, runtime: Runtime) -> Self:
+        """A copy that runs in `runtime`."""
+        other = copy(self)
+        other._runtime = _checked_runtime(runtime)
+        return other
+
+    def then(self, other: "Runnable[OUT_co, NEXT]") -> "Runnable[IN_contra, NEXT]":
+        """Give this one's output to `other`."""
+        from agents_sync.compose.pipeline import Pipeline
+
+        steps = self.members if type(self) is Pipeline and self.name == "pipeline" else [self]
+        return Pipeline(*steps, other, runtime=self._runtime)
+
+    def __or__(self, other: "Runnable[OUT_co, NEXT]") -> "Runnable[IN_contra, NEXT]":
+        return self.then(other)
+
+    def wrap(
+        self: "Runnable[IN_contra, str]", student: "Runnable[IN_contra, NEXT]"
+    ) -> "Runnable[IN_contra, NEXT]":
+        """Give both the input, and use this one's text as the student's prompt for that call."""
+        from agents_sync.compose.wrap import Wrap
+
+        return Wrap(self, student)
+
+    # What the runtime asks
+
+    def _accept(self, value: object) -> Any:
+        try:
+            accepted = self._input.validate(value)
+        except ValueError as error:
+            raise InputError(
+                f"{self.name!r} takes {self._input.name}, and this {type(value).__name__} is not "
+                f"one: {explain(error)}"
+            ) from error
+        if self.input_type is str and not accepted.strip():
+            raise InputError(f"The query for {self.name!r} is blank. Give it some text.")
+        return accepted
+
+    def _screen(self, scope: Scope, value: Any) -> Any:
+        """Pass, rewrite or block the input, before anything of it is stored."""
+        return value
+
+    def _deliver(self, value: object) -> OUT_co:
+        try:
+            output: OUT_co = self._output.validate(value)
+        except ValueError as error:
+            raise OutputError(
+                f"{self.name!r} must give {self._output.name}, and its {type(value).__name__} is "
+                f"not one: {explain(error)}"
+            ) from error
+        return output
+
+    def _walk(self) -> Iterator["Runnable[Any, Any]"]:
+        """This and all within it, depth first, each once."""
+        seen, stack = set(), [self]
+        while stack:
+            each: Runnable[Any, Any] = stack.pop()
+            if id(each) not in seen:
+                seen.add(id(each))
+                yield each
+                stack += reversed(each.members)
+
+    def _layout(self) -> object:
+        """Whatever else, beside its name and members, decides the keys of this one's tasks."""
+        return type(self).__name__
+
+    def _shape(self) -> str:
+        """Changes when a stored turn could no longer be replayed. Prompts and tools may change."""
+        outlines = {
+            repr((each.name, each._layout(), [member.name for member in each.members]))
+            for each in self._walk()
+        }
+        return hashlib.sha256(repr((self.name, sorted(outlines))).encode()).hexdigest()[:16]
+
+    def _edit_faults(self, item: Pending, arguments: Any) -> list[str]:
+        """For each tool of its own that `item` may mean: what is wrong with `arguments`, or ""."""
+        return []
+
+    def _check_edit(self, item: Pending, arguments: Any) -> None:
+        faults = [fault for each in self._walk() for fault in each._edit_faults(item, arguments)]
+        if faults and all(faults):
+            raise AnswerError(f"The edited arguments do not fit {item.tool_name}: {faults[0]}")
+
+
+def _checked_runtime(runtime: object) -> Runtime | None:
+    if not isinstance(runtime, Runtime | None):
+        raise ConfigurationError(
+            f"runtime must be a Runtime, such as Runtime('sqlite:///runs.db'), not a "
+            f"{type(runtime).__name__}."
+        )
+    return runtime
+
+
+def runnables(owner: str, members: Sequence[object]) -> tuple[Runnable[Any, Any], ...]:
+    checked = []
+    for member in members:
+        if not isinstance(member, Runnable):
+            raise ConfigurationError(
+                f"The members of {owner!r} must be agents, operators or graphs, not a "
+                f"{type(member).__name__}. For plain code, use Skill(implemented_by=)."
+            )
+        checked.append(member)
+    return tuple(checked)

@@ -1,0 +1,121 @@
+"""Events that make up a thread's log. Apart from `UserEvent`, none holds content."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from agents_sync.events.base import DurableEvent
+from agents_sync.events.usage import Usage
+
+ToolOutcome = Literal["succeeded", "errored", "denied", "rejected", "needs_approval", "asked"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunStarted(DurableEvent):
+    name = "agent.run_started"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResumed(DurableEvent):
+    name = "agent.run_resumed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecovered(DurableEvent):
+    name = "agent.run_recovered"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCallCompleted(DurableEvent):
+    """`attempts` is 0 when middleware answered by itself, and for a hook's own call."""
+
+    name = "agent.model_call_completed"
+    task_id: str = ""
+    model: str
+    attempts: int
+    tool_calls: int
+    duration: float = 0.0
+    usage: Usage | None = None
+    estimated_cost: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolExecuted(DurableEvent):
+    name = "agent.tool_executed"
+    task_id: str = ""
+    call_id: str
+    tool_name: str
+    duration: float
+    outcome: ToolOutcome
+
+
+@dataclass(frozen=True, kw_only=True)
+class HandedOff(DurableEvent):
+    name = "agent.handed_off"
+    source: str
+    target: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuardrailBlocked(DurableEvent):
+    name = "agent.guardrail_blocked"
+    guardrail: str
+    phase: Literal["input", "output"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubagentEnded(DurableEvent):
+    name = "agent.subagent_ended"
+    task_id: str = ""
+    child: str
+    status: Literal["completed", "failed", "suspended", "cancelled"]
+    duration: float
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskFailed(DurableEvent):
+    """`task` is the task's key, and `error_type` the name of the exception's class."""
+
+    name = "agent.task_failed"
+    task_id: str = ""
+    task: str
+    error_type: str
+
+
+class RunEnded(DurableEvent):
+    """One of its kinds ends each run, unless the run crashed or lost its claim."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunCompleted(RunEnded):
+    name = "agent.run_completed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSuspended(RunEnded):
+    name = "agent.run_suspended"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFailed(RunEnded):
+    name = "agent.run_failed"
+    error_type: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunCancelled(RunEnded):
+    name = "agent.run_cancelled"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunTimedOut(RunEnded):
+    name = "agent.run_timed_out"
+
+
+@dataclass(frozen=True, kw_only=True)
+class UserEvent(DurableEvent):
+    """A user's own durable event. Its payload is stored as it is."""
+
+    name: str
+    version: int
+    payload: Any

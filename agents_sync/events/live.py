@@ -1,0 +1,116 @@
+"""Events that show a run as it happens."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from agents_sync.events.base import Event, LiveEvent
+from agents_sync.events.usage import Usage
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkillStarted(LiveEvent):
+    name = "agent.skill_started"
+    skill_name: str
+    effective_prompt: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkillCompleted(LiveEvent):
+    """`usage` is that of the turn's model calls so far, at or under this `path`."""
+
+    name = "agent.skill_completed"
+    skill_name: str
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCallStarted(LiveEvent):
+    """A later `attempt` under the same `task_id` replaces the text of the earlier ones."""
+
+    name = "agent.model_call_started"
+    task_id: str = ""
+    attempt: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Token(LiveEvent):
+    name = "agent.token"
+    task_id: str = ""
+    skill_name: str = ""
+    text: str
+    attempt: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThinkingDelta(LiveEvent):
+    name = "agent.thinking_delta"
+    task_id: str = ""
+    skill_name: str = ""
+    text: str
+    attempt: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCallStarted(LiveEvent):
+    name = "agent.tool_call_started"
+    task_id: str = ""
+    skill_name: str = ""
+    call_id: str
+    tool_name: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCallArgumentsDelta(LiveEvent):
+    name = "agent.tool_call_arguments_delta"
+    task_id: str = ""
+    call_id: str
+    delta_json: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCallReady(LiveEvent):
+    """The arguments are valid. Middleware and approval come next."""
+
+    name = "agent.tool_call_ready"
+    task_id: str = ""
+    call_id: str
+    tool_name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCallFinished(LiveEvent):
+    """`result` is the returned value as JSON data or, if `is_error`, what the model is told."""
+
+    name = "agent.tool_call_finished"
+    task_id: str = ""
+    call_id: str
+    tool_name: str
+    arguments: dict[str, Any]
+    result: Any
+    is_error: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubagentStarted(LiveEvent):
+    name = "agent.subagent_started"
+    task_id: str = ""
+    child: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nested(LiveEvent):
+    """A subagent's live event, for consumers that ask with `nested=True`."""
+
+    name = "agent.nested"
+    child: str
+    event: Event
+
+
+@dataclass(frozen=True, kw_only=True)
+class UserProgress(LiveEvent):
+    """A user's own live event."""
+
+    name: str
+    version: int
+    payload: Any

@@ -1,0 +1,115 @@
+"""How a stream ends, and the notices that it may carry."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, final
+
+from agents_sync.errors import DisconnectedError, RunCancelledError, RunSuspendedError
+from agents_sync.events.base import DurableEvent, Event, LiveEvent, Notice, Outcome
+from agents_sync.events.usage import Usage
+
+OUT_co = TypeVar("OUT_co", covariant=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pending:
+    """What a suspended run waits for: a tool's approval, or the reply to a `question`."""
+
+    id: str
+    kind: Literal["approval", "question"]
+    agent_id: str
+    path: tuple[str, ...] = ()
+    call_id: str | None = None
+    tool_name: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+    question: Any = None
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class Completed(Outcome, Generic[OUT_co]):
+    """`usage` covers the whole turn, earlier runs of it included."""
+
+    name = "agent.completed"
+    output: OUT_co
+    usage: Usage | None = None
+    finish_reason: str = "stop"
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class Failed(Outcome):
+    name = "agent.failed"
+    cause: BaseException
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class Suspended(Outcome):
+    name = "agent.suspended"
+    pending: tuple[Pending, ...]
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class Cancelled(Outcome):
+    """`partial_text` is what the latest model call had written."""
+
+    name = "agent.cancelled"
+    partial_text: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LiveGap(Notice):
+    """Stands in the place of `dropped` live events for which the consumer had no room."""
+
+    name = "agent.live_gap"
+    dropped: int
+
+
+class DisconnectReason(StrEnum):
+    LAGGING = "lagging"
+    LISTENER_FAILED = "listener_failed"
+    REPLAY_FAILED = "replay_failed"
+    TENANT_MISMATCH = "tenant_mismatch"
+    THREAD_DELETED = "thread_deleted"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Disconnected(Notice):
+    """A subscription's last event. Subscribing again after `last_seq` loses nothing durable."""
+
+    name = "agent.disconnected"
+    last_seq: int
+    reason: DisconnectReason
+    error: BaseException | None = None
+
+
+#: Anything in a session's stream. Matching `Completed` on it gives a typed output.
+StreamEvent: TypeAlias = (
+    LiveEvent | DurableEvent | Notice | Completed[OUT_co] | Failed | Suspended | Cancelled
+)
+
+
+def error_of(event: Event) -> BaseException | None:
+    """The exception that stands for a last event, unless it brings an answer."""
+    match event:
+        case Failed(cause=cause):
+            return cause
+        case Cancelled(partial_text=text):
+            return RunCancelledError("The run was cancelled.", partial_text=text)
+        case Suspended(pending=pending):
+            return RunSuspendedError(
+                f"The run waits for {len(pending)} answer(s). See this error's `pending`, "
+                "then call resume(thread_id, answers).",
+                pending=pending,
+            )
+        case Disconnected(last_seq=last_seq, reason=reason):
+            error = DisconnectedError(
+                f"The subscription ended after event {last_seq}: {reason}.",
+                last_seq=last_seq,
+                reason=reason,
+            )
+            error.__cause__ = event.error
+            return error
+    return None

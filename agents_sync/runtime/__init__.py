@@ -1,0 +1,1 @@
+"""Runs, their tasks and their consumers. The public names are in `agents_sync`."""

@@ -1,0 +1,109 @@
+"""What running code can see and do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from agents_sync.model import ModelClient
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+    from agents_sync.runtime.job import Member
+
+T = TypeVar("T")
+IN = TypeVar("IN")
+OUT = TypeVar("OUT")
+
+
+class RunContext(ABC):
+    """Given to tools, skills, hooks and `Runnable.run`. The runtime makes it."""
+
+    #: The running agent's name, and its place in the composition.
+    agent_id: str
+    path: tuple[str, ...]
+
+    @property
+    @abstractmethod
+    def context(self) -> Any:
+        """What the caller passed as `context=`. It is never stored."""
+
+    @property
+    @abstractmethod
+    def run_id(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def thread_id(self) -> str | None: ...
+
+    @property
+    @abstractmethod
+    def tenant_id(self) -> str | None: ...
+
+    @property
+    @abstractmethod
+    def cancelled(self) -> bool:
+        """Whether this code should stop. Slow tools should look now and then."""
+
+    @property
+    @abstractmethod
+    def idempotency_key(self) -> str:
+        """The same each time this task runs, and different for every other task and turn."""
+
+    @abstractmethod
+    def sleep(self, seconds: float) -> None:
+        """Like `time.sleep`, but a cancellation unwinds the task at once, leaving no result."""
+
+    @abstractmethod
+    def ask(self, question: object) -> Any:
+        """Suspend the run until someone replies.
+
+        The task then starts again from its top, and this call returns the reply.
+        """
+
+    @abstractmethod
+    def emit(self, name: str, version: int, payload: object) -> None:
+        """Add a durable event to the current task. It vanishes if the task fails."""
+
+    @abstractmethod
+    def progress(self, name: str, version: int, payload: object) -> None:
+        """Send a live event. Any thread may; it blocks while the owner's buffer is full."""
+
+    @abstractmethod
+    def accounted(self, client: ModelClient) -> ModelClient:
+        """`client`, with its calls counted in this run's usage and cancelled with the run."""
+
+    @abstractmethod
+    def task(self, name: str, work: Callable[["RunContext"], T], result_type: "TypeForm[T]") -> T:
+        """Do `work` once in this turn: on resuming or recovering, return its stored result.
+
+        The task is known by `name`, and by how many of that name came before it here.
+        """
+
+    @abstractmethod
+    def run(
+        self,
+        member: "Member[IN, OUT]",
+        input: IN,
+        *,
+        history: bool = False,
+        prompt: str | None = None,
+    ) -> OUT:
+        """Run a `Runnable` as part of this run, in this thread. It is known by its position.
+
+        With `history` it reads the conversation so far. `prompt` replaces its agents' own.
+        """
+
+    @abstractmethod
+    def run_all(
+        self, members: Sequence[tuple["Member[Any, OUT]", Any]], *, history: bool = False
+    ) -> list[OUT]:
+        """Run `(runnable, input)` pairs at once, and return their outputs in that order.
+
+        A failure cancels the rest. A suspension lets them go as far as they can.
+        """
+
+    @abstractmethod
+    def skill(self, name: str) -> AbstractContextManager[None]:
+        """Put `SkillStarted` before a block and, if it succeeds, `SkillCompleted` after it."""

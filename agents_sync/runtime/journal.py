@@ -1,0 +1,116 @@
+"""A turn's task results and durable events: committed together, then published."""
+
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from agents_sync.codec import Storable
+from agents_sync.events import DurableEvent, ModelCallCompleted, Outcome, RunEnded, Usage
+from agents_sync.model import Message
+from agents_sync.model.cancel import Interrupted
+from agents_sync.runtime.feed import Feed
+
+T = TypeVar("T")
+Path = tuple[str, ...]
+
+
+def new_id() -> str:
+    return os.urandom(12).hex()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A task's result, its stored form, and what it adds to the conversation."""
+
+    value: Any
+    stored: Any = None
+    said: Sequence[Message] = ()
+
+
+class Journal:
+    """The journal of a run without a thread. `ThreadJournal` adds the store."""
+
+    stored = False
+
+    def __init__(self, feed: Feed, history: Sequence[Message] = ()) -> None:
+        self.turn_id = new_id()
+        self.history = tuple(history)
+        self._feed = feed
+        # Guards all below. It is the run's own, and is held across the write, so that events are
+        # numbered, committed and published in one order however many workers commit.
+        self._lock = threading.Lock()
+        self._seq = 0
+        self._closed = False
+        self._deferred: list[DurableEvent] = []
+        self._results: dict[str, Any] = {}
+        self._usage: dict[Path, Usage] = {}
+        self.said: list[Message] = []
+
+    def entry(self, value: T, codec: Storable[T], said: Sequence[Message] = ()) -> Entry:
+        return Entry(value, said=said)
+
+    def recall(self, key: str, codec: Storable[T]) -> tuple[T] | None:
+        """A finished task's result."""
+        return (self._results[key],) if key in self._results else None
+
+    def usage(self, path: Path = ()) -> Usage | None:
+        """What the turn has used at or under `path`."""
+        return self._usage.get(path)
+
+    def defer(self, events: Sequence[DurableEvent]) -> None:
+        """Have the next commit carry these, so that they share its fate."""
+        with self._lock:
+            self._count(events)
+            self._deferred += events
+
+    def commit(self, events: Sequence[DurableEvent], entries: Mapping[str, Entry]) -> None:
+        with self._lock:
+            if self._closed:
+                raise Interrupted
+            self._count(events)
+            numbered = self._number(events)
+            self._write(numbered, entries)
+            for key, entry in entries.items():
+                self._results[key] = entry.value
+                self.said += entry.said
+            self._publish(numbered)
+
+    def close(self, last: RunEnded, outcome: Outcome, answer: Entry | None) -> None:
+        """Make the run's last commit, unless it has been made."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                numbered = self._number([last])
+                self.said += answer.said if answer else ()
+                self._write_last(numbered, outcome, answer)
+                self._publish(numbered)
+
+    def _count(self, events: Sequence[DurableEvent]) -> None:
+        for event in events:
+            if isinstance(event, ModelCallCompleted) and event.usage:
+                for depth in range(len(event.path) + 1):
+                    path = event.path[:depth]
+                    self._usage[path] = event.usage + self._usage.get(path)
+
+    def _number(self, events: Sequence[DurableEvent]) -> list[DurableEvent]:
+        now = time.time()
+        return [
+            replace(event, seq=seq, time=event.time or now)
+            for seq, event in enumerate([*self._deferred, *events], self._seq + 1)
+        ]
+
+    def _publish(self, events: Sequence[DurableEvent]) -> None:
+        self._seq += len(events)
+        self._deferred.clear()
+        self._feed.send_durable(events)
+
+    def _write(self, events: Sequence[DurableEvent], entries: Mapping[str, Entry]) -> None:
+        """Without a thread, there is nowhere to write."""
+
+    def _write_last(
+        self, events: Sequence[DurableEvent], outcome: Outcome, answer: Entry | None
+    ) -> None:
+        """Without a thread, there is nowhere to write."""

@@ -1,0 +1,98 @@
+"""What the runtime keeps in a store, beside events. Every name here is part of the format."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+from agents_sync.codec import decode
+from agents_sync.errors import StoreError
+from agents_sync.events import DurableEvent, Event, Pending, Usage
+from agents_sync.model import Message, Text, Thinking, ToolCall, ToolResult
+from agents_sync.store.base import Store, ThreadRow
+
+TurnState = Literal["running", "completed", "suspended", "failed", "cancelled", "blocked"]
+
+_PAGE = 256
+_PARTS: dict[str, Any] = {
+    "text": Text,
+    "thinking": Thinking,
+    "tool_call": ToolCall,
+    "tool_result": ToolResult,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """A thread's latest turn. A copy is kept under the turn's `request_id`, if it has one."""
+
+    state: TurnState
+    turn_id: str
+    run_id: str
+    agent_id: str
+    shape: str
+    seq_before_turn: int
+    request_id: str | None = None
+    pending: tuple[Pending, ...] = ()
+    output: Any = None
+    usage: Usage | None = None
+    finish_reason: str = "stop"
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise StoreError(
+            "A stored record cannot be read: it is damaged, or from a newer release. "
+            "Upgrade, or restore the database from a backup."
+        ) from error
+
+
+def read_head(text: str | None) -> Head | None:
+    with _reading():
+        return None if text is None else decode(Head, json.loads(text))
+
+
+def read_message(data: dict[str, Any]) -> Message:
+    """Every turn reads the whole history, and `decode` is too slow for that."""
+    parts = tuple([_PARTS[part["kind"]](**part) for part in data["content"]])
+    return Message(data["role"], parts, data["agent"])
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A thread's finished turns, its current turn's results, and what that turn has said."""
+
+    history: tuple[Message, ...]
+    results: Mapping[str, Any]
+    said: tuple[Message, ...]
+    last_order: int
+
+
+def read_contents(store: Store, row: ThreadRow) -> Contents:
+    content = store.content(row.incarnation)
+    with _reading():
+        history = json.loads(f"[{','.join(content.messages)}]")
+        tasks = {key: json.loads(text) for key, text in content.tasks.items()}
+        in_order = sorted(tasks.values(), key=lambda task: task["order"])
+        return Contents(
+            history=tuple(map(read_message, history)),
+            results={key: task["result"] for key, task in tasks.items()},
+            said=tuple(read_message(message) for task in in_order for message in task["said"]),
+            last_order=in_order[-1]["order"] if in_order else 0,
+        )
+
+
+def read_page(store: Store, incarnation: str, after_seq: int) -> list[DurableEvent]:
+    texts = store.events(incarnation, after_seq, _PAGE)
+    with _reading():
+        return [cast(DurableEvent, Event.from_json(text)) for text in texts]
+
+
+def read_events(store: Store, incarnation: str, after_seq: int) -> Iterator[DurableEvent]:
+    while page := read_page(store, incarnation, after_seq):
+        yield from page
+        after_seq = page[-1].seq

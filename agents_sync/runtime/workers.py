@@ -1,0 +1,71 @@
+"""Operating-system threads. All are daemons, and each ends when it has nothing left to do."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar, copy_context
+
+WorkerContext = Callable[[], AbstractContextManager[object]]
+
+logger = logging.getLogger("agents_sync")
+
+ambient_contexts: ContextVar[tuple[WorkerContext, ...]] = ContextVar("ambient", default=())
+
+
+@contextmanager
+def worker_context(factory: WorkerContext) -> Iterator[None]:
+    """Runs started within this block enter `factory()` on their workers, like the runtime's own."""
+    reset = ambient_contexts.set((*ambient_contexts.get(), factory))
+    try:
+        yield
+    finally:
+        ambient_contexts.reset(reset)
+
+
+def spawn(role: str, target: Callable[[], object]) -> threading.Thread:
+    """Start a thread that has the caller's context variables."""
+    thread = threading.Thread(
+        target=copy_context().run, args=(target,), name=f"agents_sync-{role}", daemon=True
+    )
+    thread.start()
+    return thread
+
+
+class Background:
+    """A thread that calls `step` until it returns `None`, and that `poke` brings back.
+
+    `step` must not raise. It returns how many seconds may pass before its next call.
+    """
+
+    def __init__(self, role: str, step: Callable[[], float | None]) -> None:
+        self._name = f"agents_sync-{role}"
+        self._step = step
+        self._poked = threading.Event()
+        # Guards _running. The thread leaves only if not poked, in one hold, so a poke never
+        # goes to a thread that has already decided to end.
+        self._lock = threading.Lock()
+        self._running = False
+
+    def poke(self) -> None:
+        with self._lock:
+            self._poked.set()
+            if not self._running:
+                threading.Thread(target=self._loop, name=self._name, daemon=True).start()
+                self._running = True
+
+    def wake(self) -> None:
+        """Have `step` called now, if the thread is running."""
+        self._poked.set()
+
+    def _loop(self) -> None:
+        while True:
+            self._poked.clear()
+            delay = self._step()
+            if delay is not None:
+                self._poked.wait(min(delay, threading.TIMEOUT_MAX))
+                continue
+            with self._lock:
+                if not self._poked.is_set():
+                    self._running = False
+                    return

@@ -1,0 +1,19 @@
+"""For testing agents without a model, and stores of your own."""
+
+from typing import TYPE_CHECKING
+
+from agents_sync.testing.scripted import ScriptedModel, call
+
+if TYPE_CHECKING:
+    from agents_sync.testing.store_contract import StoreContract as StoreContract
+
+# StoreContract is left out, so that `import *` does not need pytest.
+__all__ = ["ScriptedModel", "call"]
+
+
+def __getattr__(name: str) -> object:
+    if name == "StoreContract":
+        from agents_sync.testing.store_contract import StoreContract
+
+        return StoreContract
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
