@@ -19,11 +19,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 OLLAMA = "ollama 0.24.* cpu*"
+# Kills its own process group when its stdin closes, so Ollama ends even if we are killed.
+SERVE = 'exec 3<&0; (read _ <&3; kill -s KILL 0) & exec "$0" serve'
 MODELFILE = Path(__file__).with_name("Modelfile")
 FILES = (
     "config.json",
@@ -178,27 +180,23 @@ def serving(ollama: Path, home: Path) -> Iterator[str]:
     url = f"http://127.0.0.1:{address[1]}"
     log = home / "ollama.log"
     with log.open("w") as output:
-        # In a session of its own, Ollama survives a Ctrl-C that only cancels a turn, and can
-        # be killed together with the runners that it starts.
+        # In a session of its own, Ollama survives a Ctrl-C that only cancels a turn, and its
+        # process group holds only it and its runners.
         server = subprocess.Popen(
-            [ollama, "serve"],
+            ["sh", "-c", SERVE, ollama],
             env=settings(url, home),
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             start_new_session=True,
         )
-    try:
+    with server:  # Closes the pipe, and waits.
         deadline = time.monotonic() + 60
         while not listening(address):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise SetupError(f"Ollama did not start. See {log}.")
             time.sleep(0.05)
         yield url
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 def listening(address: tuple[str, int]) -> bool:

@@ -95,6 +95,14 @@ def test_a_signal_from_the_terminal_stops_the_server(start, ending):
     wait_until(lambda: not is_up(url))
 
 
+def test_the_server_ends_even_if_the_script_is_killed(start):
+    with start("import os; print(os.environ['OLLAMA_HOST']); input()") as run:
+        url = run.stdout.readline().strip()
+        assert is_up(url)
+        os.killpg(run.pid, signal.SIGKILL)
+    wait_until(lambda: not is_up(url))
+
+
 def test_the_server_outlives_a_ctrl_c_that_the_command_survives(start):
     code = """
         import os, signal
