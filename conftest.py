@@ -14,9 +14,7 @@ ROOT = Path(__file__).parent
 # Last on the path: `support` can be imported, and an installed agents_sync still comes first.
 sys.path.append(str(ROOT))
 
-pytest_plugins = ["support.provider_server"]
-if (ROOT / "support" / "postgres.py").exists():
-    pytest_plugins.append("support.postgres")
+pytest_plugins = ["support.postgres", "support.provider_server"]
 
 hypothesis.settings.register_profile(
     "seeded",
