@@ -2,6 +2,8 @@
 
 import re
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from agents_sync.agent.budget import Budget
@@ -10,6 +12,7 @@ from agents_sync.agent.tools import Tool
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import InputError, ToolError
 from agents_sync.events import SubagentEnded, SubagentStarted
+from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.scope import Scope
 
@@ -50,15 +53,23 @@ class Sibling(Tool):
         self._budget = budget
 
     def call(self, scope: Scope, arguments: dict[str, Any]) -> Any:
-        if scope.depth >= self._budget.max_depth:
-            raise self._budget._exceeded(scope.agent_id, "max_depth")
+        own: Callable[[int], None] = partial(self._check_depth, scope)
+        checks = (*scope.depth_checks, own)
+        for index, check in enumerate(checks):
+            check(len(checks) - index)
         try:
             task = self.member._accept(arguments["task"])
         except InputError as error:
             raise ToolError(str(error)) from error
         child = scope.place(self.member.name)
-        child.depth += 1
+        child.depth_checks = checks
         return self._run(scope, child, task)
+
+    def _check_depth(self, scope: Scope, levels: int) -> None:
+        """Fail the whole run: were a handler to swallow the error, a cycle would only go wider."""
+        if levels > self._budget.max_depth:
+            scope.owner.fail(self._budget._exceeded(scope.agent_id, "max_depth"))
+            raise Interrupted
 
     def _run(self, scope: Scope, child: Scope, task: object) -> Any:
         return child.enter(self.member, task)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from enum import Enum
+from functools import partial
 from typing import Any, Literal, Union, get_args, get_origin
 
 from typing_extensions import is_typeddict
@@ -10,7 +11,7 @@ from agents_sync.codec import codec_for, type_name
 from agents_sync.compose.checks import check_flow, common_input
 from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, runnables
 from agents_sync.compose.signatures import cases, fits
-from agents_sync.errors import ConfigurationError
+from agents_sync.errors import ConfigurationError, OutputError
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.runtime import Runtime
 
@@ -37,6 +38,7 @@ class Branch(Runnable[IN_contra, OUT_co]):
         self._routes = [(_key_type(key), route) for key, route in routes.items()]
         if otherwise:
             self._routes.append((Any, otherwise))
+        self._keys = {index: key for index, (key, _) in enumerate(self._routes)}
         self._check_routes(source, pass_input)
         outputs: Any = Union[tuple(way.output_type for way in ways)]  # noqa: UP007
         super().__init__(
@@ -62,61 +64,85 @@ class Branch(Runnable[IN_contra, OUT_co]):
             if fits(key, given) and not pass_input:
                 check_flow(source.name, key, route)
         for case in cases(given):
-            matching = [
-                pair for pair in self._routes if fits(object if case is Any else case, pair[0])
-            ]
+            kind = object if case is Any else case
+            matching = {index: key for index, key in self._keys.items() if fits(kind, key)}
             if not matching:
                 raise ConfigurationError(
                     f"{source.name!r} may give {type_name(case)}, which has no route. "
                     "Add one, or otherwise=."
                 )
             if not pass_input:
-                check_flow(source.name, case, _narrowest(matching))
+                check_flow(source.name, case, self._routes[_narrowest(matching)][1])
 
     def _layout(self) -> object:
         return "Branch", [_label(key) for key, _ in self._routes], self._pass_input
 
     def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
         value = ctx.run(self.members[0], input, history=True)
-        route = _narrowest([pair for pair in self._routes if _matches(value, pair[0])])
+        # Recorded, since a value that has been stored may no longer show which key it matched.
+        _, route = self._routes[ctx.task("route", partial(self._choose, value), int)]
         with ctx.skill("branch"):
             passed = input if self._pass_input else value
             output: OUT_co = ctx.run(route, passed, history=self._pass_input)
         return output
 
+    def _choose(self, value: object, task: RunContext) -> int:
+        matching = {index: key for index, key in self._keys.items() if _matches(value, key)}
+        if not matching:
+            raise OutputError(
+                f"{self.name!r} gave a {type(value).__name__} that fits none of its routes. "
+                "Add one, or otherwise=."
+            )
+        return _narrowest(matching)
+
 
 def _key_type(key: object) -> Any:
-    is_value = key is None or isinstance(key, str | int | bytes | Enum)
-    return Literal[key] if is_value and key is not None else type(None) if is_value else key
+    if key is None:
+        return type(None)
+    if isinstance(key, str | int | bytes | Enum):
+        return Literal[key]
+    return object if key is Any else key
 
 
-def _label(key: Any) -> list[str]:
+def _label(key: Any) -> str:
     """Names a key alike in every process, whatever its module is called there."""
-    return [
-        repr(get_args(case)) if get_origin(case) is Literal else case.__name__
-        for case in cases(key)
-    ]
+    labels = []
+    for case in cases(key):
+        if get_origin(case) is Literal:
+            (value,) = get_args(case)
+            labels.append(f".{value.name}" if isinstance(value, Enum) else repr(value))
+        else:
+            name = getattr(case, "__name__", type(case).__name__)
+            labels.append(f"{name}[{','.join(map(_label, get_args(case)))}]")
+    return "|".join(sorted(labels))
 
 
-def _narrowest(matching: list[tuple[Any, Runnable[Any, Any]]]) -> Runnable[Any, Any]:
-    best, route = matching[0]
-    for key, other in matching[1:]:
-        if key is not Any and fits(key, best) and not fits(best, key):
-            best, route = key, other
-    return route
+def _narrowest(keys: Mapping[int, Any]) -> int:
+    best, *others = keys
+    for index in others:
+        key = keys[index]
+        if key is not Any and fits(key, keys[best]) and not fits(keys[best], key):
+            best = index
+    return best
 
 
-def _matches(value: object, key: Any) -> bool:
+def _matches(value: Any, key: Any) -> bool:
     if key is Any:
         return True
-    if len(members := cases(key)) > 1:
-        return any(_matches(value, member) for member in members)
-    if get_origin(key) is Literal:
-        (wanted,) = get_args(key)
-        return isinstance(value, type(wanted)) and value == wanted
-    if isinstance(key, type) and not is_typeddict(key):
-        return isinstance(value, (int, float) if key is float else key)
+    return any(_is_case(value, case) for case in cases(key))
+
+
+def _is_case(value: Any, case: Any) -> bool:
+    if get_origin(case) is Literal:
+        (wanted,) = get_args(case)
+        same_kind = isinstance(value, bool) == isinstance(wanted, bool)  # True == 1
+        return same_kind and isinstance(value, type(wanted)) and value == wanted
+    if isinstance(case, type) and not is_typeddict(case):
+        return isinstance(value, (int, float) if case is float else case)
     try:
-        return bool(codec_for(key).validate(value) == value)
+        valid = codec_for(case).validate(value)
     except ValueError:
         return False
+    if is_typeddict(case):  # one that extends it has more keys
+        return isinstance(value, dict) and all(value.get(name) == valid[name] for name in valid)
+    return bool(valid == value)

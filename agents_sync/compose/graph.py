@@ -29,9 +29,6 @@ class _FunctionNode(Runnable[Any, Any]):
         self._node = node
         self._function = function
 
-    def _accept(self, value: object) -> Any:
-        return value  # the graph's state has been checked, and may well be blank text
-
     def run(self, ctx: RunContext, input: Any) -> Any:
         with ctx.skill(self._node):
             return ctx.task("node", partial(self._call, input), self.output_type)
@@ -50,6 +47,9 @@ class Graph(Runnable[S, S]):
     An edge is a node's name, a list of names, or a function of the state that returns either or
     `None`. The nodes of one step run at once, each on its own copy of the state, and
     `join(before, results)` gets their results in the order of `nodes`.
+
+    A node waits for those that lead to it by fixed edges. Where a route's target is to wait for
+    the other branches too, name it in `defer`: it then runs when nothing else is ready.
     """
 
     def __init__(
@@ -59,6 +59,7 @@ class Graph(Runnable[S, S]):
         edges: Mapping[str, Edge[S]] | None = None,
         *,
         start: str | Sequence[str] | None = None,
+        defer: Targets = None,
         join: Callable[[S, list[S]], S] = merge,
         max_steps: int = 25,
         name: str = "graph",
@@ -98,8 +99,23 @@ class Graph(Runnable[S, S]):
             if not callable(edge)
         }
         self._downstream = _downstream([*self._start, *nodes], self._edges)
+        self._deferred = self._names(defer, "defer names", ConfigurationError)
+        self._check_reach()
+        if not callable(join):
+            raise ConfigurationError(f"join must be a function, not a {type(join).__name__}.")
         self._join = join
         self._max_steps = check_limit("max_steps", max_steps)
+
+    def _check_reach(self) -> None:
+        reached = list(self._start)
+        for name in reached:
+            targets = self._nodes if name in self._routes else self._edges.get(name, ())
+            reached += [target for target in targets if target not in reached]
+        if lost := [name for name in self._nodes if name not in reached]:
+            raise ConfigurationError(
+                f"Nothing leads to node {lost[0]!r} of {self.name!r}. Add an edge to it, or name "
+                "it in start=."
+            )
 
     def _names(self, targets: object, subject: str, error: type[Exception]) -> list[str]:
         several = isinstance(targets, list | tuple | set | frozenset)
@@ -119,6 +135,7 @@ class Graph(Runnable[S, S]):
             self._start,
             sorted(self._edges.items()),
             sorted(self._routes),
+            self._deferred,
         )
 
     def run(self, ctx: RunContext, input: S) -> S:
@@ -126,6 +143,7 @@ class Graph(Runnable[S, S]):
         for step in range(self._max_steps):
             # A node waits while another that is ready still leads to it: that makes it a join.
             now = [n for n in ready if not any(n in self._downstream[other] for other in ready)]
+            now = [name for name in now if name not in self._deferred] or now
             pairs = [(self._nodes[name], deepcopy(state)) for name in now]
             results = ctx.run_all(pairs, history=step == 0)
             if len(results) == 1:
@@ -152,7 +170,7 @@ class Graph(Runnable[S, S]):
         return self._deliver(self._join(before, results))
 
     def _route(self, name: str, state: S, task: RunContext) -> list[str]:
-        targets = self._routes[name](task, state)
+        targets = self._routes[name](task, deepcopy(state))  # a replay would not repeat a change
         return self._names(targets, f"The route from {name!r} chose", OutputError)
 
 

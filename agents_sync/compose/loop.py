@@ -57,4 +57,4 @@ class Loop(Runnable[IN_contra, OUT_co]):
 
     def _next(self, output: object, task: RunContext) -> Any:
         value = self._next_input(task, output)
-        return None if value is None else self._body._accept(value)
+        return None if value is None else self._body._receive(value)

@@ -11,16 +11,50 @@ from agents_sync.runtime.runtime import Runtime
 
 A = TypeVar("A")
 B = TypeVar("B")
+C = TypeVar("C")
+
+_Step = Runnable[Any, Any]
+_Many = tuple[_Step, _Step, _Step, _Step, _Step, *tuple[_Step, ...]]
 
 
 class Pipeline(Runnable[IN_contra, OUT_co]):
-    """Each step's output is the next one's input. `a | b | c` makes one."""
+    """Each step's output is the next one's input. `a | b | c` makes one.
+
+    A type checker follows up to four steps here, and any number joined by `|`.
+    """
 
     @overload
     def __init__(
         self,
-        first: Runnable[IN_contra, A],
-        last: Runnable[A, OUT_co],
+        a: Runnable[IN_contra, A],
+        b: Runnable[A, OUT_co],
+        /,
+        *,
+        name: str = ...,
+        description: str = ...,
+        runtime: Runtime | None = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        a: Runnable[IN_contra, A],
+        b: Runnable[A, B],
+        c: Runnable[B, OUT_co],
+        /,
+        *,
+        name: str = ...,
+        description: str = ...,
+        runtime: Runtime | None = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        a: Runnable[IN_contra, A],
+        b: Runnable[A, B],
+        c: Runnable[B, C],
+        d: Runnable[C, OUT_co],
         /,
         *,
         name: str = ...,
@@ -31,7 +65,18 @@ class Pipeline(Runnable[IN_contra, OUT_co]):
     @overload
     def __init__(
         self: "Pipeline[Any, Any]",
-        *steps: Runnable[Any, Any],
+        *steps: *_Many,
+        name: str = ...,
+        description: str = ...,
+        runtime: Runtime | None = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        a: Runnable[IN_contra, OUT_co],
+        /,
+        *,
         name: str = ...,
         description: str = ...,
         runtime: Runtime | None = ...,
@@ -39,7 +84,7 @@ class Pipeline(Runnable[IN_contra, OUT_co]):
 
     def __init__(
         self,
-        *steps: Runnable[Any, Any],
+        *steps: Any,
         name: str = "pipeline",
         description: str = "",
         runtime: Runtime | None = None,
@@ -63,3 +108,10 @@ class Pipeline(Runnable[IN_contra, OUT_co]):
             for index, step in enumerate(self.members):
                 value = ctx.run(step, value, history=index == 0)
         return cast(OUT_co, value)
+
+    def _layout(self) -> object:
+        return "Pipeline"
+
+
+class Chain(Pipeline[Any, Any]):
+    """What `|` makes, and a further `|` lengthens. A pipeline that was spelt out stays one step."""

@@ -1,8 +1,7 @@
 """Anything that can be run, and all the ways to run it."""
 
-import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from copy import copy
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, Unpack
 
@@ -10,6 +9,7 @@ from typing_extensions import TypeVar
 
 from agents_sync.codec import Codec, codec_for, explain
 from agents_sync.compose.checks import check_name
+from agents_sync.compose.structure import shape, walk
 from agents_sync.errors import AnswerError, ConfigurationError, InputError, OutputError
 from agents_sync.events import Pending
 from agents_sync.model import Message
@@ -49,6 +49,8 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
     """
 
     _screens = False
+    #: Whether a model reads the input, which therefore cannot be blank even within a run.
+    _needs_query = False
 
     def __init__(
         self,
@@ -86,7 +88,7 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
     @property
     def runtime(self) -> Runtime:
         """Its own runtime or else the first that a member has. Only the outermost's is used."""
-        return next((each._runtime for each in self._walk() if each._runtime), default_runtime)
+        return next((each._runtime for each in walk(self) if each._runtime), default_runtime)
 
     @abstractmethod
     def run(self, ctx: RunContext, input: IN_contra, /) -> OUT_co:
@@ -158,10 +160,10 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
 
     def then(self, other: "Runnable[OUT_co, NEXT]") -> "Runnable[IN_contra, NEXT]":
         """Give this one's output to `other`."""
-        from agents_sync.compose.pipeline import Pipeline
+        from agents_sync.compose.pipeline import Chain
 
-        steps = self.members if type(self) is Pipeline and self.name == "pipeline" else [self]
-        return Pipeline(*steps, other, runtime=self._runtime)
+        steps = self.members if isinstance(self, Chain) else [self]
+        return Chain(*steps, other, runtime=self._runtime)
 
     def __or__(self, other: "Runnable[OUT_co, NEXT]") -> "Runnable[IN_contra, NEXT]":
         return self.then(other)
@@ -177,16 +179,33 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
     # What the runtime asks
 
     def _accept(self, value: object) -> Any:
+        """Check a query: a turn's input, or the task that a model has written for this one."""
+        accepted = self._validated(value)
+        if self._is_blank(accepted):
+            raise InputError(f"The query for {self.name!r} is blank. Give it some text.")
+        return accepted
+
+    def _receive(self, value: object) -> Any:
+        """Check what another member passes on. Between pieces of code, blank text is a value."""
+        received = self._validated(value)
+        if self._needs_query and self._is_blank(received):
+            raise OutputError(
+                f"What ran before {self.name!r} gave it blank text, which its model cannot "
+                "answer. Have that step give some text, or route around it with a Branch."
+            )
+        return received
+
+    def _is_blank(self, value: Any) -> bool:
+        return self.input_type is str and not value.strip()
+
+    def _validated(self, value: object) -> Any:
         try:
-            accepted = self._input.validate(value)
+            return self._input.validate(value)
         except ValueError as error:
             raise InputError(
                 f"{self.name!r} takes {self._input.name}, and this {type(value).__name__} is not "
                 f"one: {explain(error)}"
             ) from error
-        if self.input_type is str and not accepted.strip():
-            raise InputError(f"The query for {self.name!r} is blank. Give it some text.")
-        return accepted
 
     def _screen(self, scope: Scope, value: Any) -> Any:
         """Pass, rewrite or block the input, before anything of it is stored."""
@@ -202,34 +221,20 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
             ) from error
         return output
 
-    def _walk(self) -> Iterator["Runnable[Any, Any]"]:
-        """This and all within it, depth first, each once."""
-        seen, stack = set(), [self]
-        while stack:
-            each: Runnable[Any, Any] = stack.pop()
-            if id(each) not in seen:
-                seen.add(id(each))
-                yield each
-                stack += reversed(each.members)
-
     def _layout(self) -> object:
         """Whatever else, beside its name and members, decides the keys of this one's tasks."""
         return type(self).__name__
 
     def _shape(self) -> str:
         """Changes when a stored turn could no longer be replayed. Prompts and tools may change."""
-        outlines = {
-            repr((each.name, each._layout(), [member.name for member in each.members]))
-            for each in self._walk()
-        }
-        return hashlib.sha256(repr((self.name, sorted(outlines))).encode()).hexdigest()[:16]
+        return shape(self)
 
     def _edit_faults(self, item: Pending, arguments: Any) -> list[str]:
         """For each tool of its own that `item` may mean: what is wrong with `arguments`, or ""."""
         return []
 
     def _check_edit(self, item: Pending, arguments: Any) -> None:
-        faults = [fault for each in self._walk() for fault in each._edit_faults(item, arguments)]
+        faults = [fault for each in walk(self) for fault in each._edit_faults(item, arguments)]
         if faults and all(faults):
             raise AnswerError(f"The edited arguments do not fit {item.tool_name}: {faults[0]}")
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from enum import Enum
+from enum import Enum, Flag
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from typing_extensions import is_typeddict
@@ -85,7 +85,8 @@ def cases(form: Any) -> list[Any]:
         return [case for member in members for case in cases(member)]
     if get_origin(form) is Literal:
         return [Literal[value] for value in get_args(form)]
-    if form is bool or (isinstance(form, type) and issubclass(form, Enum)):
+    is_enum = isinstance(form, type) and issubclass(form, Enum) and not issubclass(form, Flag)
+    if form is bool or (is_enum and len(form)):
         return [Literal[value] for value in ((True, False) if form is bool else form)]
     return [form]
 

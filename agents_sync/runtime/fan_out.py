@@ -2,10 +2,13 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
 from agents_sync.model import CancelToken
+from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.workers import spawn
 
@@ -22,13 +25,51 @@ class GaveUp(Exception):
     """The workers outlasted their time, and have been left to end by themselves."""
 
 
+class _Room:
+    """How many more jobs may run at once under one fan-out, those of inner fan-outs included."""
+
+    def __init__(self, run: "Run", free: int, outer: "_Room | None") -> None:
+        self.run = run
+        self.free = free
+        self._rooms: tuple[_Room, ...] = (self, *outer._rooms) if outer else (self,)
+        # Guards `free` of all rooms under one outermost, since a place is taken in several at once.
+        self._lock: threading.Lock = outer._lock if outer else threading.Lock()
+
+    @contextmanager
+    def places(self, wanted: int) -> Iterator[int]:
+        """Take as many as are free. It never waits, so parents cannot starve their children."""
+        with self._lock:
+            taken = min(wanted, *[room.free for room in self._rooms])
+            for room in self._rooms:
+                room.free -= taken
+        try:
+            yield taken
+        finally:
+            with self._lock:
+                for room in self._rooms:
+                    room.free += taken
+
+
+_room: ContextVar[_Room | None] = ContextVar("room", default=None)
+
+
 def fan_out(
     run: "Run", token: CancelToken, jobs: Sequence[Work[T]], limit: int = MAX_WORKERS
 ) -> list[T]:
-    """Do the jobs, `limit` at a time. A lone one needs no worker."""
-    if len(jobs) == 1:
-        return [jobs[0](token)]
-    return on_workers(run, token, jobs, limit)
+    """Do the jobs, `limit` at a time with all that they fan out to. A lone one needs no worker.
+
+    One job always has a place: that of the caller, which only waits.
+    """
+    outer = _room.get()
+    room = _Room(run, limit - 1, outer if outer and outer.run is run else None)
+    reset = _room.set(room)
+    try:
+        if len(jobs) < 2:
+            return [job(token) for job in jobs]
+        with room.places(len(jobs) - 1) as more:
+            return on_workers(run, token, jobs, 1 + more)
+    finally:
+        _room.reset(reset)
 
 
 def on_workers(
@@ -45,11 +86,18 @@ def on_workers(
     suspensions: dict[int, Suspension] = {}
     failures: list[BaseException] = []
 
+    def fail(error: BaseException) -> None:
+        failures.append(error)  # before cancelling, so that it precedes what cancelling causes
+        token.cancel()
+
     def do(index: int, job: Work[T]) -> None:
         try:
             results[index] = job(token)
         except Suspension as suspension:
             suspensions[index] = suspension
+        except BaseException as error:
+            fail(error)  # now: a worker context may be slow to exit, or swallow the error
+            raise
 
     def work() -> None:
         while not failures:
@@ -61,8 +109,7 @@ def on_workers(
                 with run.on_worker():
                     do(index, job)
             except BaseException as error:
-                failures.append(error)
-                token.cancel()
+                fail(error)
 
     workers: list[threading.Thread] = []
     with parent.on_cancel(token.cancel):
@@ -80,7 +127,7 @@ def on_workers(
         token.cancel()
         raise GaveUp
     if failures:
-        raise failures[0]
+        raise next((each for each in failures if not isinstance(each, Interrupted)), failures[0])
     if suspensions:
         raise Suspension(item for _, each in sorted(suspensions.items()) for item in each.pending)
     return [results[index] for index in range(len(jobs))]

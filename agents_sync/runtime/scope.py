@@ -17,10 +17,12 @@ from agents_sync.model import CancelToken, Message, ModelClient
 from agents_sync.runtime.accounting import Accounted
 from agents_sync.runtime.admission import ANSWER, INPUT_TASK, answer_key
 from agents_sync.runtime.answers import Answer, Suspension
+from agents_sync.runtime.bracket import Bracket
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.fan_out import fan_out
 from agents_sync.runtime.job import Member
-from agents_sync.runtime.journal import Entry, Path, new_id
+from agents_sync.runtime.journal import Entry, Path
+from agents_sync.runtime.task import Task
 
 if TYPE_CHECKING:
     from agents_sync.runtime.run import Run
@@ -30,26 +32,6 @@ IN = TypeVar("IN")
 OUT = TypeVar("OUT")
 
 _PENDING = Record(Pending)
-
-
-@dataclass
-class Task:
-    """What one execution of a task has gathered, to be committed with its result."""
-
-    key: str
-    id: str = field(default_factory=new_id)
-    events: list[DurableEvent] = field(default_factory=list)
-    said: list[Message] = field(default_factory=list)
-    #: Whether an earlier execution suspended, and has been answered.
-    resumed: bool = False
-    questions: int = 0
-    waits_for: Pending | None = None
-    #: What a `Pending` says of the tool call that this task is, if it is one.
-    call: dict[str, Any] = field(default_factory=dict)
-
-    def own_events(self) -> list[DurableEvent]:
-        """Those that are true even if the task does not finish, such as tokens spent."""
-        return [event for event in self.events if not isinstance(event, events.UserEvent)]
 
 
 @dataclass(eq=False, repr=False)
@@ -68,7 +50,10 @@ class Scope(RunContext):
     prompt: str | None = None
     #: For each subagent that this is within, innermost first: its parent's scope and its name.
     parents: tuple[tuple["Scope", str], ...] = ()
-    depth: int = 0
+    #: For each agent that has delegated on the way here, outermost first: its check on how many
+    #: levels lie below it.
+    depth_checks: tuple[Callable[[int], None], ...] = ()
+    bracket: Bracket | None = None
     #: How many members, and tasks of each name, have begun here.
     begun: dict[str, int] = field(default_factory=dict)
 
@@ -103,6 +88,10 @@ class Scope(RunContext):
     def usage(self) -> events.Usage | None:
         return self.owner.journal.usage(self.path)
 
+    @property
+    def depth(self) -> int:
+        return len(self.depth_checks)
+
     def sleep(self, seconds: float) -> None:
         self.token.sleep(seconds)
 
@@ -112,6 +101,8 @@ class Scope(RunContext):
     # Events
 
     def send(self, kind: Callable[..., LiveEvent], /, **fields: Any) -> None:
+        if self.bracket and not self.bracket.opened:
+            self.bracket.open()
         event = kind(agent_id=self.agent_id, run_id=self.owner.id, path=self.path, **fields)
         for parent, child in self.parents:
             where = {"agent_id": parent.agent_id, "run_id": self.owner.id, "path": parent.path}
@@ -137,9 +128,21 @@ class Scope(RunContext):
 
     @contextmanager
     def skill(self, name: str) -> Iterator[None]:
-        self.send(events.SkillStarted, skill_name=name, effective_prompt=self.prompt)
-        yield
-        self.send(events.SkillCompleted, skill_name=name, usage=self.usage)
+        outside = replace(self)
+        bracket = self.bracket = Bracket(
+            lambda: outside.send(
+                events.SkillStarted, skill_name=name, effective_prompt=self.prompt
+            ),
+            outside.bracket,
+        )
+        try:
+            if self.owner.job.kind == "new":
+                bracket.open()
+            yield
+            if bracket.opened or not bracket.replayed:
+                self.send(events.SkillCompleted, skill_name=name, usage=self.usage)
+        finally:
+            self.bracket = outside.bracket
 
     # Tasks
 
@@ -199,6 +202,8 @@ class Scope(RunContext):
         task = Task("/".join(prefix))
         journal = self.owner.journal
         if found := journal.recall(task.key, codec):
+            if self.bracket:
+                self.bracket.note_replay()
             return found[0]
         waiting = journal.recall(f"{task.key}?", _PENDING)
         if waiting and not journal.recall(answer_key(waiting[0].id), ANSWER):
@@ -206,6 +211,8 @@ class Scope(RunContext):
         task.resumed = bool(waiting)
         if task.key != INPUT_TASK:  # stored even if cancelled, or there is nothing to recover
             self.token.check()
+        if self.bracket:
+            self.bracket.open()
         scope = replace(self, prefix=prefix, current=task, prompt=None, begun={})
         try:
             entry = journal.entry(work(scope), codec, task.said)
@@ -269,7 +276,7 @@ class Scope(RunContext):
     def enter(self, member: Member[Any, OUT], input: object) -> OUT:
         """Run a member in this scope, which is its own, checking both of its boundaries."""
         self.token.check()
-        value = member._accept(input)
+        value = member._receive(input)
         if member._screens:
             value = self.perform(
                 INPUT_TASK, lambda task: member._screen(task, value), member._input

@@ -1,0 +1,52 @@
+"""A runnable and all within it, seen as a graph that may have cycles."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from agents_sync.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from agents_sync.compose.runnable import Runnable
+
+MAX_NESTING = 500
+
+
+def walk(root: "Runnable[Any, Any]") -> Iterator["Runnable[Any, Any]"]:
+    """`root` and all within it, depth first, each once."""
+    seen: dict[int, Runnable[Any, Any]] = {}  # keeps each alive, so that no id is used twice
+    stack = [(root, 0)]
+    while stack:
+        each, depth = stack.pop()
+        if id(each) in seen:
+            continue
+        if depth > MAX_NESTING:
+            raise ConfigurationError(
+                f"{each.name!r} lies more than {MAX_NESTING} deep in {root.name!r}. A function in "
+                "handoffs= or subagents= must return an agent that exists, not make a new one."
+            )
+        seen[id(each)] = each
+        yield each
+        stack += [(member, depth + 1) for member in reversed(each.members)]
+
+
+def shape(root: "Runnable[Any, Any]") -> str:
+    """A digest of each place's name and layout. Stored threads hold it, so it must not change.
+
+    Each round folds the members' digests into their owner's, until that tells no more runnables
+    apart. So cycles are harmless, and one object in two places equals two that are alike.
+    """
+    found = list(walk(root))
+    digests = {id(each): _digest(each.name, each._layout()) for each in found}
+    while True:
+        kinds = len(set(digests.values()))
+        digests = {
+            id(each): _digest(*[digests[id(part)] for part in [each, *each.members]])
+            for each in found
+        }
+        if len(set(digests.values())) == kinds:
+            return _digest(digests[id(root)], sorted(set(digests.values())))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
