@@ -1,0 +1,241 @@
+"""What is measured. Each work runs in a fresh process, which is also the way to profile one:
+
+python benchmarks/works.py agents_sync token
+"""
+
+import argparse
+import asyncio
+import inspect
+import itertools
+import json
+import math
+import random
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, nullcontext
+from functools import partial
+from typing import NamedTuple
+
+from contenders import BUILDERS, FLOOR, OURS, PEERS, our_client
+from replay import End, Script, serving, status
+
+#: Each figure's key, label and unit, in the order of the table. Less is always better.
+FIGURES = {
+    "token": ("Per token", "µs"),
+    "anthropic": ("Per token, Anthropic stream", "µs"),
+    "ollama": ("Per token, Ollama stream", "µs"),
+    "listener": ("Per token, 1 listener", "µs"),
+    "listeners": ("Per token, 8 listeners", "µs"),
+    "async": ("Per token, async for", "µs"),
+    "turn": ("Turn with one tool call", "ms"),
+    "cold": ("Import and first turn", "ms"),
+    "crowd.cpu": ("200 streams: CPU per token", "µs"),
+    "crowd.late": ("200 streams: p99 lateness", "ms"),
+    "crowd.memory": ("200 streams: peak memory", "MB"),
+    "stored.time": ("Stored turn, mean of 100", "ms"),
+    "fsync.time": ("Stored turn, with fsync=True", "ms"),
+    "stored.size": ("Stored after 100 turns", "MB"),
+    "long.size": ("Stored after 1,000 turns", "MB"),
+    "cancel.p50": ("Cancel to socket closed: p50", "ms"),
+    "cancel.p99": ("Cancel to socket closed: p99", "ms"),
+    "crowd_cancel.p50": ("Cancel among 200 streams: p50", "ms"),
+    "crowd_cancel.p99": ("Cancel among 200 streams: p99", "ms"),
+}
+
+
+class Trial(NamedTuple):
+    contender: str
+    url: str
+    small: bool
+
+    def size(self, full):
+        return math.ceil(full / 20) if self.small else full
+
+
+class Driver:
+    """Runs a contender's turns, and checks that every token arrives."""
+
+    def __init__(self, trial, **options):
+        self._turn = BUILDERS[trial.contender](trial.url, **options)
+        self._loop = asyncio.new_event_loop()
+        self._copies = options.get("listeners", 1)
+        self.seen = []
+
+    def run(self, scripts, together=1):
+        """Play each script `together` times at once. Returns the wall and the CPU seconds."""
+        turn, seen = self._turn, []
+
+        def on_text(text):
+            seen.append((text, time.monotonic()))
+
+        async def gather(prompt):
+            await asyncio.gather(*(turn(prompt, on_text) for _ in range(together)))
+
+        prompts = [script.prompt() for script in scripts]
+        began, cpu_began = time.perf_counter(), time.process_time()
+        for prompt in prompts:
+            if inspect.iscoroutinefunction(turn):
+                self._loop.run_until_complete(gather(prompt))
+            elif together == 1:
+                turn(prompt, on_text)
+            else:
+                with ThreadPoolExecutor(together) as pool:
+                    list(pool.map(turn, [prompt] * together, [on_text] * together))
+        spent = time.perf_counter() - began, time.process_time() - cpu_began
+        words = sum(len(text.split()) for text, _ in seen)
+        expected = sum(script.tokens for script in scripts) * together * self._copies
+        if words != expected:
+            raise RuntimeError(f"{words} tokens arrived, not {expected}.")
+        self.seen = seen
+        return spent
+
+
+def percentile(values, percent):
+    """By nearest rank."""
+    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
+
+
+def peak_megabytes():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def per_token(trial, **options):
+    """Two replies of 5,000 tokens, sent with no pause, each token a chunk of its own."""
+    driver, script = Driver(trial, **options), Script(tokens=trial.size(5000))
+    driver.run([Script(tokens=trial.size(1000))])
+    wall, _ = driver.run([script] * 2)
+    return wall / (2 * script.tokens) * 1e6
+
+
+def per_turn(trial):
+    """Two model calls, one tool call and 20 tokens."""
+    driver, script, turns = Driver(trial), Script(tokens=20, rounds=1), trial.size(50)
+    driver.run([script] * 2)
+    wall, _ = driver.run([script] * turns)
+    return wall / turns * 1e3
+
+
+def cold(trial):
+    began = time.perf_counter()
+    Driver(trial).run([Script()])
+    return (time.perf_counter() - began) * 1e3
+
+
+def crowd(trial):
+    """200 replies at once, each of 100 tokens at 20 a second."""
+    driver = Driver(trial)
+    driver.run([Script(tokens=20)])
+    _, cpu = driver.run([Script(tokens=trial.size(100), gap_ms=50)], together=trial.size(200))
+    late = [at - float(sent) for text, at in driver.seen for sent in text.split()]
+    return {
+        "cpu": cpu / len(late) * 1e6,
+        "late": percentile(late, 99) * 1e3,
+        "memory": peak_megabytes(),
+    }
+
+
+def stored(trial, turns, **options):
+    """One conversation in SQLite. Its first turn, which makes the tables, is not timed."""
+    import sqlite3
+
+    first, *rest = (Script(tokens=20, rounds=1, turn=n + 1) for n in range(trial.size(turns)))
+    with tempfile.TemporaryDirectory() as folder:
+        driver = Driver(trial, db=f"{folder}/runs.db", **options)
+        driver.run([first])
+        wall, _ = driver.run(rest)
+        # Pages, not files: a write-ahead log's size says when it was last emptied, and no more.
+        with closing(sqlite3.connect(f"{folder}/runs.db")) as db:
+            pages = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+            [(size,)] = db.execute(pages)
+    return {"time": wall / len(rest) * 1e3, "size": size / 1e6}
+
+
+def cancel(trial, others):
+    """From just before `cancel()` until the server, in its own process, sees the socket close.
+
+    The cancelled reply has sent a token and stalled. The `others` send 20 tokens a second each.
+    """
+    from agents_sync import Agent, Token
+
+    agent = Agent("a", model=our_client(trial.url))
+    tags = itertools.count(time.monotonic_ns())  # The server outlives this process.
+    pauses, asked_at = random.Random(0), {}
+
+    def begin(script):
+        session = agent.session(script.prompt())
+        events = session.iter_events()
+        next(event for event in events if isinstance(event, Token))
+        return session, events
+
+    with ThreadPoolExecutor(others + 1) as pool, ExitStack() as stack:
+        for _ in range(trial.size(others)):
+            session, events = begin(Script(tokens=10**6, gap_ms=pauses.randint(49, 51)))
+            stack.enter_context(session)
+            pool.submit(list, events)
+        for tag in itertools.islice(tags, trial.size(300)):
+            session, events = begin(Script(end=End.STALL, tag=tag))
+            time.sleep(pauses.uniform(0.002, 0.01))  # Lets the worker block in its read.
+            asked_at[str(tag)] = time.monotonic()
+            session.cancel()
+        time.sleep(0.5)
+        server = status(trial.url)
+    if server["replying"] != trial.size(others):
+        raise RuntimeError(f"{server['replying']} streams were open, not {trial.size(others)}.")
+    delays = [server["left_at"][tag] - at for tag, at in asked_at.items()]
+    return {"p50": percentile(delays, 50) * 1e3, "p99": percentile(delays, 99) * 1e3}
+
+
+class Work(NamedTuple):
+    measure: Callable[[Trial], float | dict[str, float]]
+    contenders: tuple[str, ...] = (OURS,)
+    repeats: bool = True
+
+
+ALL = (FLOOR, OURS, *PEERS)
+WORKS = {
+    "token": Work(per_token, ALL),
+    "anthropic": Work(partial(per_token, protocol="anthropic"), (FLOOR, OURS)),
+    "ollama": Work(partial(per_token, protocol="ollama"), (FLOOR, OURS)),
+    "listener": Work(partial(per_token, listeners=1)),
+    "listeners": Work(partial(per_token, listeners=8)),
+    "async": Work(partial(per_token, bridge=True)),
+    "turn": Work(per_turn, ALL),
+    "cold": Work(cold, ALL),
+    "crowd": Work(crowd, ALL),
+    "stored": Work(partial(stored, turns=100), (OURS, "openai_agents", "langgraph", "agno")),
+    # The peers leave SQLite waiting for the disk at each commit. By default, we do not.
+    "fsync": Work(partial(stored, turns=100, fsync=True)),
+    # A peer's turn grows with its history, so that 1,000 would take many minutes.
+    "long": Work(partial(stored, turns=1000), repeats=False),
+    "cancel": Work(partial(cancel, others=0)),
+    "crowd_cancel": Work(partial(cancel, others=200)),
+}
+
+
+def measure(name, trial):
+    found = WORKS[name].measure(trial)
+    if not isinstance(found, dict):
+        return {name: found}
+    return {key: value for part, value in found.items() if (key := f"{name}.{part}") in FIGURES}
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Run one work, and print its figures as JSON.")
+    parser.add_argument("contender", choices=BUILDERS)
+    parser.add_argument("work", choices=WORKS)
+    parser.add_argument("--url", help="a replay server that is already running")
+    parser.add_argument("--small", action="store_true")
+    args = parser.parse_args()
+    if args.contender not in WORKS[args.work].contenders:
+        parser.error(f"{args.work} is for {', '.join(WORKS[args.work].contenders)}")
+    with nullcontext(args.url) if args.url else serving() as url:
+        print(json.dumps(measure(args.work, Trial(args.contender, url, args.small))))
+
+
+if __name__ == "__main__":
+    main()
