@@ -69,7 +69,7 @@ class EventType(Generic[T]):
             return None
         try:
             return (self._codec.parse(json.dumps(event.payload), strict=True),)
-        except ValueError:
+        except (ValueError, TypeError):
             return None
 
     def _dump(self, value: T) -> object:

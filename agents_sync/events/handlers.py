@@ -61,19 +61,21 @@ class EventHandlers(Generic[R_co]):
                 "For a whole family of events, use otherwise()."
             )
         handlers = copy(self)
-        handlers._routes = {**self._routes, (kind.name, kind.version): (kind, handler)}
+        handlers._routes = {**self._routes, (kind.name, kind.version): (kind, _checked(handler))}
         return handlers
 
     def on_child(self, child: str, handler: Callable[[Event], S]) -> "EventHandlers[R_co | S]":
         """Also pass the live events of the subagent named `child`, unwrapped, to `handler`."""
+        if not isinstance(child, str):
+            raise ConfigurationError(f"on_child takes the subagent's name, not {child!r}.")
         handlers = copy(self)
-        handlers._children = {**self._children, child: handler}
+        handlers._children = {**self._children, child: _checked(handler)}
         return handlers
 
     def otherwise(self, handler: Callable[[Event], S]) -> "EventHandlers[R_co | S]":
         """Handle notices, and whatever else is unmatched or cannot be decoded."""
         handlers = copy(self)
-        handlers._otherwise = handler
+        handlers._otherwise = _checked(handler)
         return handlers
 
     def dispatch(self, event: Event) -> R_co | None:
@@ -98,6 +100,10 @@ class EventHandlers(Generic[R_co]):
                 return (handler(found[0]),)
         return (self._otherwise(event),) if self._otherwise else ()
 
+    def _handlers(self) -> list[Callable[[Any], Any]]:
+        routed = [handler for _, handler in self._routes.values()]
+        return [*routed, *self._children.values(), *filter(None, [self._otherwise])]
+
     def _wants(self, event: Event, nested: bool) -> bool:
         """Whether an event is worth room in a queue. Naming a child asks for its events."""
         if (event.name, event.version) in self._routes:
@@ -105,3 +111,12 @@ class EventHandlers(Generic[R_co]):
         if isinstance(event, Nested):
             return event.child in self._children or (nested and self._otherwise is not None)
         return self._otherwise is not None
+
+
+def _checked(handler: Callable[[T], S]) -> Callable[[T], S]:
+    if not callable(handler):
+        raise ConfigurationError(
+            f"A handler is a function of one argument, not a {type(handler).__name__}. "
+            "Pass it without calling it."
+        )
+    return handler

@@ -33,7 +33,7 @@ class Feed:
             if self.outcome:
                 mailbox.end(self.outcome)
             else:
-                self._ending_with_run.append(mailbox)
+                self._ending_with_run = [*_open(self._ending_with_run), mailbox]
 
     def follow(self, mailbox: Mailbox, seq_before_run: int) -> None:
         """The same for a mailbox that follows the whole thread, and so outlives the run."""
@@ -43,14 +43,14 @@ class Feed:
 
     def _join(self, mailbox: Mailbox, seq_before_run: int) -> None:
         mailbox.put_backlog(self._log[-1].seq if self._log else seq_before_run)
-        self._mailboxes = (*[other for other in self._mailboxes if not other.closed], mailbox)
+        self._mailboxes = (*_open(self._mailboxes), mailbox)
 
     def send_live(self, event: LiveEvent, token: CancelToken) -> None:
         """Blocks while a blocking consumer is full. Sends nothing once `token` is cancelled."""
         if not self._mailboxes:
             return
         for mailbox in self._mailboxes:
-            if not mailbox.make_room(token):
+            if not mailbox.room.make(token):
                 self._on_stall()
         with self._lock:
             if not token.cancelled and self.outcome is None:
@@ -73,3 +73,7 @@ class Feed:
                     mailbox.end(outcome)
                 self._ending_with_run.clear()
         self.ended.set()
+
+
+def _open(mailboxes: Sequence[Mailbox]) -> list[Mailbox]:
+    return [mailbox for mailbox in mailboxes if not mailbox.closed]

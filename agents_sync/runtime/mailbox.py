@@ -1,15 +1,15 @@
 """One consumer's bounded queue. Iterators, listeners and the async bridge all read from one.
 
-Producers call the methods of the first half, from any thread. One consumer takes items from the
-buffer and turns each into events with `open`.
+Producers call the methods of the first half, from any thread, and one consumer those of the
+second. Live events that arrive while the consumer is busy share one item of the queue, so a
+burst costs one hand-over, and a lone event still goes at once.
 """
 
 import queue
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import (
@@ -21,27 +21,15 @@ from agents_sync.events import (
     LiveGap,
     Outcome,
 )
-from agents_sync.model import CancelToken
+from agents_sync.runtime.room import Room
 
 Overflow = Literal["block", "drop"]
 
 #: Gives the next durable events after a `seq`; none means that they are gone.
 Fetch = Callable[[int], Sequence[DurableEvent]]
 
-#: How long a run waits for a blocking consumer that takes nothing, before it is cancelled.
-STALL_SECONDS = 300.0
-
-# A burst can fill a mailbox before its consumer has been given the interpreter at all. So a
-# producer that finds a dropping mailbox full lets the consumer run, but only while that consumer
-# is as quick as this, per event, or has yet to be scheduled. A slower one forfeits that.
-_QUICK_SECONDS = 50e-6
-_UNSCHEDULED_SECONDS = 1.0
-
-
-class Buffer(Protocol):
-    def put_nowait(self, item: Any, /) -> None: ...
-
-    def get(self) -> Any: ...
+#: Wakes a consumer. It must not block or raise.
+Ring = Callable[[None], object]
 
 
 class Source(Protocol):
@@ -67,135 +55,117 @@ class Policy:
 
     @property
     def slots(self) -> int:
-        """The most items ever queued: the events, two markers before each, and the end.
+        """The most items ever queued: the events, and two others before each.
 
-        A blocking consumer is bounded by its producers' waiting instead, which can be lifted.
+        A stream that is never disconnected is bounded by its producers' waiting instead.
         """
-        if self.overflow == "block" or self.durable is None:
-            return 0
-        return 3 * (self.live + self.durable + 1) + 1
+        return 0 if self.durable is None else 3 * (self.live + self.durable + 1)
 
 
-@dataclass
+@dataclass(slots=True)
+class _Burst:
+    source: Source
+    events: list[LiveEvent]
+
+
+@dataclass(slots=True)
 class _Gap:
     source: Source
-    dropped: int = 0
+    dropped: int
 
 
-@dataclass
+@dataclass(slots=True)
 class _Backlog:
     """Durable events up to `seq`, which the consumer fetches when it gets here."""
 
     seq: int
 
 
-_END = object()
+_Item = _Burst | _Gap | _Backlog | DurableEvent
+_Ending = Outcome | tuple[DisconnectReason, BaseException | None] | None
+_LAGGING = (DisconnectReason.LAGGING, None)
 
 
 class Mailbox:
     def __init__(self, policy: Policy, fetch: Fetch, after_seq: int = 0) -> None:
         self._policy = policy
         self._fetch = fetch
-        self.slots = policy.slots
-        self._buffer: Buffer = queue.Queue(self.slots)
         self._drops = policy.overflow == "drop"
-        self._waited_for = True
-        # Guards all that producers write, and _tail. A marker is the tail, and may grow, only
-        # until something is queued behind it or the consumer takes it: so order is kept.
+        self.room = Room(policy.live, drops=self._drops)
+        # Guards all below but the last two. _tail is the buffer's last item, or None if it is
+        # empty, and only that item may grow: so order is kept. The consumer finds the buffer
+        # empty and leaves its _ring in one hold: so no wake-up is missed.
         self._lock = threading.Lock()
-        self._tail: _Gap | _Backlog | None = None
-        self._ending: Outcome | tuple[DisconnectReason, BaseException | None] | None = None
+        self._buffer: queue.Queue[_Item] = queue.Queue(policy.slots)
+        self._tail: _Item | None = None
+        self._ring: Ring | None = None
+        self._ending: _Ending = None
         self._promised = after_seq
-        self._live_in = self._durable_in = 0
-        self.closed = False
-        # Written by the consumer alone. A producer sets _wake_at before it checks the level,
-        # and the consumer lowers the level before it checks _wake_at: so no wake-up is missed.
-        self._live_out = self._durable_out = 0
-        self._room = threading.Condition(self._lock)
-        self._wake_at = -1
-        self._idle = False
+        self._durable_waiting = 0
+        self.closed = False  # nothing more goes in
+        self.over = False  # nothing more comes out
         self.last_seq = after_seq
-        self.over = False
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     # Producers
 
-    def make_room(self, token: CancelToken) -> bool:
-        """Wait as the policy says, if live room is full. False if the consumer has stalled."""
-        room = self._policy.live
-        if self._live_in - self._live_out < room or not self._waited_for:
-            return True
-        if not self._drops:
-            return self._wait_for_level(room - 1, STALL_SECONDS, token)
-        limit = time.monotonic() + _UNSCHEDULED_SECONDS
-        while not self._wait_for_level(room // 2, _QUICK_SECONDS * room / 2, token):
-            if not self._idle or time.monotonic() > limit:
-                self._waited_for = False
-        return True
-
-    def _wait_for_level(self, level: int, seconds: float, token: CancelToken) -> bool:
-        def ready() -> bool:
-            self._wake_at = level
-            low = self._live_in - self._live_out <= level
-            return low or token.cancelled or not self._waited_for
-
-        with token.on_cancel(self._wake), self._room:
-            taken = self._live_out
-            # Other producers may take the room first; that is no stall.
-            return self._room.wait_for(ready, seconds) or (
-                not self._drops and self._live_out > taken
-            )
-
-    def _wake(self) -> None:
-        with self._room:
-            self._wake_at = -1
-            self._room.notify_all()
-
-    def lift(self) -> None:
-        """Never hold a producer up again."""
-        self._waited_for = False
-        self._wake()
-
     def put_live(self, event: LiveEvent, source: Source) -> None:
+        """Never blocks: make `room` first."""
         if not self._policy.wants(event):
             return
         with self._lock:
             if self.closed:
                 return
-            if self._drops and self._live_in - self._live_out >= self._policy.live:
-                if not isinstance(self._tail, _Gap):
-                    self._tail = _Gap(source)
-                    self._buffer.put_nowait(self._tail)
-                self._tail.dropped += 1
+            room, tail = self.room, self._tail
+            if self._drops and room.given - room.taken >= room.size:
+                if type(tail) is _Gap and tail.source is source:
+                    tail.dropped += 1
+                else:
+                    self._put(_Gap(source, 1))
             else:
-                self._live_in += 1
-                self._tail = None
-                self._buffer.put_nowait((event, source))
+                room.given += 1
+                if type(tail) is _Burst and tail.source is source:
+                    tail.events.append(event)
+                else:
+                    self._put(_Burst(source, [event]))
 
     def put_durable(self, event: DurableEvent) -> None:
         with self._lock:
-            if event.seq > self._promised and self._take_durable_room(event.seq):
-                self._tail = None
-                self._buffer.put_nowait(event)
+            if event.seq > self._promised and not self.closed:
+                self._put_promise(event)
 
     def put_backlog(self, seq: int) -> None:
         """Promise every durable event up to `seq`. However many, they take the room of one."""
         with self._lock:
             if seq <= self._promised or self.closed:
                 return
-            if isinstance(self._tail, _Backlog):
+            if type(self._tail) is _Backlog:
                 self._tail.seq = self._promised = seq
-            elif self._take_durable_room(seq, slack=1):
-                self._tail = _Backlog(seq)
-                self._buffer.put_nowait(self._tail)
+            else:
+                self._put_promise(_Backlog(seq), slack=1)
 
-    def _take_durable_room(self, seq: int, slack: int = 0) -> bool:
-        room = self._policy.durable
-        if room is not None and self._durable_in - self._durable_out >= room + slack:
-            self._close((DisconnectReason.LAGGING, None))
-        if not self.closed:
-            self._durable_in += 1
-            self._promised = seq
-        return not self.closed
+    def _put_promise(self, item: DurableEvent | _Backlog, slack: int = 0) -> None:
+        limit = self._policy.durable
+        if limit is not None and self._durable_waiting >= limit + slack:
+            self._close(_LAGGING)
+        else:
+            self._durable_waiting += 1
+            self._promised = item.seq
+            self._put(item)
+
+    def _put(self, item: _Item) -> None:
+        try:
+            self._buffer.put_nowait(item)
+        except queue.Full:
+            self._close(_LAGGING)
+        else:
+            self._tail = item
+            self._wake()
+
+    def _wake(self) -> None:
+        if ring := self._ring:
+            self._ring = None
+            ring(None)
 
     def end(self, outcome: Outcome) -> None:
         with self._lock:
@@ -204,7 +174,7 @@ class Mailbox:
     def disconnect(self, reason: DisconnectReason, error: BaseException | None = None) -> None:
         """End after what is queued. Any reason outranks lagging, which invites a retry."""
         with self._lock:
-            if self._ending == (DisconnectReason.LAGGING, None):
+            if self._ending is _LAGGING:
                 self._ending = (reason, error)
             self._close((reason, error))
 
@@ -214,56 +184,70 @@ class Mailbox:
             self.over = True
             self._close(None)
 
-    def _close(
-        self, ending: Outcome | tuple[DisconnectReason, BaseException | None] | None
-    ) -> None:
+    def _close(self, ending: _Ending) -> None:
         if not self.closed:
             self.closed = True
             self._ending = ending
-            self._waited_for = False
-            self._room.notify_all()
-            self._buffer.put_nowait(_END)
+            self.room.lift()
+            self._wake()
 
     # The consumer
 
-    def use_buffer(self, buffer: Buffer) -> None:
-        """Move to another kind of buffer, with all that is queued."""
+    def poll(self, ring: Ring) -> Iterator[Event] | None:
+        """The next item's events. If there is none, `ring` is called once when there is."""
         with self._lock:
-            old, self._buffer = self._buffer, buffer
-            while isinstance(old, queue.Queue) and not old.empty():
-                buffer.put_nowait(old.get_nowait())
+            if self.over:
+                return iter(())
+            if self._tail is None:
+                if self.closed:
+                    return self._open_ending()
+                self._ring = ring
+                self.room.slow = False
+                return None
+            try:
+                item = self._buffer.get_nowait()
+            except BaseException:
+                # Ctrl-C can leave a Queue locked for ever. No producer must touch it again.
+                self.over = True
+                self._close(None)
+                raise
+            if item is self._tail:
+                self._tail = None
+            if type(item) is _Burst:
+                return self._open_burst(item)
+            if isinstance(item, DurableEvent | _Backlog):
+                self._durable_waiting -= 1
+        return self._open(item)
+
+    def take(self) -> Iterator[Event]:
+        """Block for the next item, and give its events."""
+        while (events := self.poll(self._bell.put)) is None:
+            self.room.asleep = True
+            self._bell.get()
+            self.room.asleep = False
+        return events
 
     def __iter__(self) -> Iterator[Event]:
         """Block for each event, up to the last one."""
         while not self.over:
-            self._idle = True
-            item = self._buffer.get()
-            self._idle = False
-            yield from self.open(item)
+            yield from self.take()
 
-    def open(self, item: Any) -> Iterable[Event]:
-        """The events that an item of the buffer stands for."""
-        if type(item) is not tuple:
-            return self._open_slowly(item)
-        self._live_out += 1
-        if self._live_in - self._live_out <= self._wake_at:
-            self._wake()
-        return () if item[1].muted or self.over else item[:1]
+    def _open_burst(self, burst: _Burst) -> Iterator[Event]:
+        for event in burst.events:
+            self.room.take()
+            if not (burst.source.muted or self.over):
+                yield event
 
-    def _open_slowly(self, item: Any) -> Iterator[Event]:
-        with self._lock:
-            if self._tail is item:
-                self._tail = None
+    def _open(self, item: _Item) -> Iterator[Event]:
         if isinstance(item, DurableEvent):
-            self._durable_out += 1
             yield from self._durable([item], item.seq)
         elif isinstance(item, _Backlog):
-            self._durable_out += 1
             yield from self._catch_up(item.seq)
-        elif isinstance(item, _Gap):
-            if not item.source.muted and not self.over:
-                yield LiveGap(dropped=item.dropped)
-        elif isinstance(self._ending, tuple):
+        elif isinstance(item, _Gap) and not (item.source.muted or self.over):
+            yield LiveGap(dropped=item.dropped)
+
+    def _open_ending(self) -> Iterator[Event]:
+        if isinstance(self._ending, tuple):
             yield from self._last(self.disconnection(*self._ending))
         elif self._ending:
             yield from self._last(self._ending)

@@ -1,16 +1,15 @@
 """One run, from admission to its outcome. Blocking calls and sessions both come through here.
 
-`execute` runs in the caller's thread, or on the one worker that `start` makes for it. Any other
-thread may `stop` the run.
+It executes in the caller of `invoke`, or on the one worker that `start` makes for it. Any other
+thread may `cancel` or `fail` it.
 """
 
 import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -23,15 +22,14 @@ from agents_sync.model.cancel import Interrupted
 from agents_sync.model.messages import well_formed
 from agents_sync.runtime import admission
 from agents_sync.runtime.answers import Suspension
+from agents_sync.runtime.ending import Ending, last_event
 from agents_sync.runtime.engine import Engine
 from agents_sync.runtime.feed import Feed
 from agents_sync.runtime.job import Job
 from agents_sync.runtime.journal import Entry, Journal, new_id
 from agents_sync.runtime.scope import run_turn
-from agents_sync.runtime.subscription import current_subscription
-from agents_sync.runtime.watchdog import watchdog
-from agents_sync.runtime.workers import ambient_contexts, logger, spawn
-from agents_sync.store.base import Claim, Standing
+from agents_sync.runtime.tenure import Tenure
+from agents_sync.runtime.workers import ambient_contexts, enclosing_runs, logger, spawn, within
 
 E = TypeVar("E", bound=events.RunEvent)
 
@@ -45,9 +43,6 @@ _GRACE_SECONDS = 1.0
 
 _OPENING = {"new": events.RunStarted, "resume": events.RunResumed, "recover": events.RunRecovered}
 
-# The runs whose code is making the current call, innermost last.
-_enclosing: ContextVar[tuple["Run", ...]] = ContextVar("enclosing", default=())
-
 
 class Run:
     def __init__(self, engine: Engine, job: Job) -> None:
@@ -56,84 +51,95 @@ class Run:
         self.token = CancelToken()
         self.feed = Feed(on_stall=self._stalled)
         self.journal = Journal(self.feed)
+        self.ending = Ending(self.feed)
         self.finished = threading.Event()  # set once the claim is free
-        self.refusal: BaseException | None = None
         self.partial_text: list[str] = []
         self.finish_reason = "stop"
         self.in_user_code: set[object] = set()
         self.stragglers: list[threading.Thread] = []
         self._engine = engine
+        self._pid = os.getpid()
         self._worker_contexts = engine.worker_contexts
         self._on_worker = False
-        self._claim: Claim | None = None
+        self._admitted = False
+        self._error_at_start: BaseException | None = None
+        self._tenure: Tenure | None = None
         self._answers: Mapping[str, Entry] = {}
         self._deadline: DeadlineExceededError | None = None
-        # Guards the three below. Cancelling, timing out, losing the claim, failing and completing
-        # race for _ending, and the first wins. Whoever sets _finishing makes the last commit.
-        self._lock = threading.Lock()
-        self._ending: tuple[Outcome, Entry | None] | None = None
-        self._finishing = False
-        self._timers: list[Callable[[], None]] = []
 
     def stamp(self, event: E) -> E:
         return replace(event, agent_id=self.job.member.name, run_id=self.id)
 
     @property
     def stopping(self) -> bool:
-        return self._ending is not None
+        return self.ending.outcome is not None
+
+    @property
+    def refusal(self) -> BaseException | None:
+        """Why the run never began, unless it was cancelled first."""
+        outcome = self.ending.outcome
+        refused = isinstance(outcome, Failed) and outcome.cause is self._error_at_start
+        return self._error_at_start if refused else None
 
     @property
     def inherited(self) -> bool:
         """Whether this process is a fork of the one that made the run."""
-        return self._engine.pid != os.getpid()
+        return self._pid != os.getpid()
 
     @property
     def is_caller(self) -> bool:
         """Whether the current call comes from the run's own code, which must not wait for it."""
-        return self in _enclosing.get() and current_subscription() is None
+        return self in enclosing_runs.get()
 
     # Beginning
 
     def invoke(self) -> Any:
         """Run in this thread. From inside another run, it is cancelled with that one."""
-        self.admit()
-        with ExitStack() as stack:
-            if not current_subscription():
-                for outer in _enclosing.get()[-1:]:
-                    if not outer.stopping:
-                        stack.enter_context(outer.token.on_cancel(self.cancel))
+        outer = [run for run in enclosing_runs.get()[-1:] if not (run.stopping or run.inherited)]
+        with outer[0].token.on_cancel(self.cancel) if outer else nullcontext():
+            try:
+                self._admit()
+            except BaseException as error:
+                self._refuse(error)
+                raise
             self._execute()
         self.feed.ended.wait()
         return self.result()
 
-    def start(self, *, admitted: bool) -> None:
-        """Run on a worker. If it is not yet `admitted`, a refusal becomes the outcome."""
-        if self._finishing:
-            return
+    def start(self, prepare: Callable[[], object], *, blocking: bool) -> None:
+        """Admit, `prepare`, then run on a worker. If any of the three raises, nothing runs.
+
+        If not `blocking`, admission is left to the worker, and its refusal is only the outcome.
+        """
         self._on_worker = True
-        try:
-            spawn("worker", self._execute if admitted else self._admit_and_execute)
-        except RuntimeError as error:
-            self._settle(Failed(cause=error))
-            self.finish()
+        # Ctrl-C can interrupt a spawn that has succeeded. Whoever takes this has the run to end.
+        duty = threading.Lock()
 
-    def _admit_and_execute(self) -> None:
-        with suppress(BaseException):  # a refusal is in `refusal`, and in the outcome
-            self.admit()
-        self._execute()
+        def work() -> None:
+            if duty.acquire(blocking=False):
+                try:
+                    if not blocking:
+                        self._admit()
+                except BaseException as error:
+                    self._refuse(error)
+                self._execute()
 
-    def admit(self) -> None:
-        """Check the job and claim its thread, or raise. Blocks on the store."""
-        self._worker_contexts += ambient_contexts.get()
         try:
-            self._engine.add(self)
-            self._admit(self.job)
+            if blocking:
+                self._admit()
+            prepare()
+            spawn("worker", work)
         except BaseException as error:
-            self.refusal = error
-            self.skip(Failed(cause=error))
+            if duty.acquire(blocking=False):
+                self._refuse(error)
+            self.cancel()
             raise
 
-    def _admit(self, job: Job) -> None:
+    def _admit(self) -> None:
+        """Check the job and claim its thread, or raise. Blocks on the store, but writes nothing."""
+        job = self.job
+        self._worker_contexts += ambient_contexts.get()
+        self._engine.add(self)
         job.check_ids()
         if job.thread_id is None:
             self.job = replace(job, input=job.accept())
@@ -144,47 +150,47 @@ class Run:
             if isinstance(admitted, Outcome):
                 self.skip(admitted)
                 return
+            self._tenure = Tenure(self, storage, admitted.claim)
             self.job, self.journal, self._answers = admitted.job, admitted.journal, admitted.answers
-            self._claim = claim = admitted.claim
-            storage.holders[claim.thread.incarnation] = self
-            storage.followers.run_began(claim.thread, self.feed)
-            storage.leases.keep(claim, self._claim_changed)
+            self._tenure.begin()
         self.journal.defer([self.stamp(_OPENING[self.job.kind]())])
         if job.timeout is not None:
             self._deadline = error = DeadlineExceededError(
                 f"The run took longer than its timeout of {job.timeout:g} s."
             )
-            self._after(job.timeout, lambda: self.fail(error))
+            self.ending.after(job.timeout, lambda: self.fail(error))
+        self._admitted = True
+
+    def _refuse(self, error: BaseException) -> None:
+        self._error_at_start = error
+        self.skip(Cancelled() if isinstance(error, KeyboardInterrupt) else Failed(cause=error))
 
     def skip(self, outcome: Outcome) -> None:
-        """End without running: the outcome is the only event."""
+        """End without running: the outcome is the only event, and the thread is as it was."""
         self._settle(outcome)
-        self._finishing = True
-        self._let_go(self.stamp(outcome))
+        if first := self.ending.close():
+            try:
+                if self._tenure:
+                    self._tenure.give_back()
+            finally:
+                self._let_go(first)
 
     # Running
 
-    @contextmanager
-    def on_worker(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for factory in self._worker_contexts:
-                stack.enter_context(factory())
-            yield
+    def on_worker(self) -> AbstractContextManager[None]:
+        return within(self._worker_contexts)
 
     def _execute(self) -> None:
-        if self._finishing:
+        if self.ending.closing:
             return
-        reset = _enclosing.set((*_enclosing.get(), self))
+        reset = enclosing_runs.set((*enclosing_runs.get(), self))
         try:
-            with self.on_worker() if self._on_worker else ExitStack():
+            with self.on_worker() if self._on_worker else nullcontext():
                 if self.job.kind != "new":
                     self.commit([], self._answers)
                 answer = run_turn(self)
-            usage = self.journal.usage()
-            completed = Completed(
-                output=answer.value, usage=usage, finish_reason=self.finish_reason
-            )
-            self._settle(completed, answer)
+            usage, reason = self.journal.usage(), self.finish_reason
+            self._settle(Completed(output=answer.value, usage=usage, finish_reason=reason), answer)
         except Suspension as suspension:
             self._settle(self._suspended(suspension))
         except Interrupted:
@@ -196,7 +202,7 @@ class Run:
         except BaseException as error:
             self._settle(Failed(cause=error))
         finally:
-            _enclosing.reset(reset)
+            enclosing_runs.reset(reset)
             self._finish_after_stragglers()
 
     def _suspended(self, suspension: Suspension) -> Outcome:
@@ -219,37 +225,22 @@ class Run:
     # Stopping
 
     def cancel(self) -> None:
-        self._stop(Cancelled(partial_text="".join(self.partial_text)))
+        if not self.stopping:
+            self._stop(Cancelled(partial_text="".join(self.partial_text)))
 
     def fail(self, error: BaseException) -> None:
         self._stop(Failed(cause=error))
+
+    def lose_claim(self) -> None:
+        if self._tenure:
+            self._tenure.lose()
 
     def _stalled(self) -> None:
         logger.warning("Cancelling run %s: a consumer has long left its buffer full", self.id)
         self.cancel()
 
-    def _claim_changed(self, standing: Standing) -> None:
-        if standing == "cancel_requested":
-            self.cancel()
-        elif not self._finishing:
-            self.lose_claim()
-
-    def lose_claim(self) -> None:
-        self.fail(
-            ClaimLostError(
-                f"The run lost its claim on thread {self.job.thread_id!r}: its lease ran out, or "
-                "the thread was deleted. Recover the thread, and consider a longer lease=."
-            )
-        )
-        self._leave_thread()
-
     def _settle(self, outcome: Outcome, answer: Entry | None = None) -> bool:
-        with self._lock:
-            if self._ending is not None:
-                return False
-            self.feed.muted = isinstance(outcome, Cancelled)
-            self._ending = (self.stamp(outcome), answer)
-            return True
+        return self.ending.settle(self.stamp(outcome), answer)
 
     def _stop(self, outcome: Outcome) -> None:
         """Never blocks: it shuts the sockets down, and the run unwinds in its own threads."""
@@ -263,47 +254,46 @@ class Run:
         """Send the outcome of a run that cannot unwind. It keeps its claim until it does."""
 
         def look() -> None:
-            if self._finishing or self._ending is None:
-                return
             if not self.in_user_code and time.monotonic() < limit:
                 self._give_up_at(limit)
             elif self.job.thread_id is None:
                 self.finish()
-            else:
-                self.feed.end(self._ending[0])
+            elif not self.ending.closing:
+                self._send_outcome_early()
 
-        self._after(_TOOL_GRACE_SECONDS, look)
+        self.ending.after(_TOOL_GRACE_SECONDS, look)
 
-    def _after(self, seconds: float, callback: Callable[[], object]) -> None:
-        with self._lock:
-            if not self._finishing:
-                self._timers.append(watchdog.after(seconds, callback))
+    def _send_outcome_early(self) -> None:
+        if outcome := self.ending.outcome:
+            self.feed.end(outcome)
 
     # Ending
 
     def _finish_after_stragglers(self) -> None:
         """Ctrl-C can leave workers behind. The claim waits for them; the caller barely does."""
 
-        def join(seconds: float | None) -> bool:
+        def join() -> None:
             for worker in self.stragglers:
-                worker.join(seconds)
-                if worker.is_alive():
-                    return False
+                worker.join()
             self.finish()
-            return True
 
-        if not join(_TOOL_GRACE_SECONDS):
-            spawn("worker", lambda: join(None))
+        if any(worker.is_alive() for worker in self.stragglers):
+            with suppress(RuntimeError):  # with no thread to wait in, the outcome comes first
+                spawn("worker", join).join(_TOOL_GRACE_SECONDS)
+                return
+        self.finish()
 
     def finish(self) -> None:
         """Make the last commit, free the claim and send the outcome. Only the first call acts."""
-        with self._lock:
-            if self._finishing or self._ending is None:
-                return
-            self._finishing = True
-            outcome, answer = self._ending
+        if not self._admitted:  # the claim may be on its way: whoever gets it must free it
+            self._send_outcome_early()
+            return
+        outcome = self.ending.close()
+        if outcome is None:
+            return
         try:
-            self.journal.close(self.stamp(self._last_event(outcome)), outcome, answer)
+            last = self.stamp(last_event(outcome, self._deadline))
+            self.journal.close(last, outcome, self.ending.answer)
         except BaseException as error:
             if isinstance(outcome, Completed | Suspended):
                 outcome = self.stamp(Failed(cause=error))
@@ -314,33 +304,14 @@ class Run:
         finally:
             self._let_go(outcome)
 
-    def _last_event(self, outcome: Outcome) -> events.RunEnded:
-        match outcome:
-            case Completed():
-                return events.RunCompleted()
-            case Suspended():
-                return events.RunSuspended()
-            case Failed(cause=cause) if cause is self._deadline:
-                return events.RunTimedOut()
-            case Failed(cause=cause):
-                return events.RunFailed(error_type=type(cause).__name__)
-        return events.RunCancelled()
-
-    def _leave_thread(self) -> None:
-        if claim := self._claim:
-            storage = self._engine.storage
-            storage.leases.drop(claim)
-            storage.followers.run_ended(claim.thread.thread_id, self.feed)
-            if storage.holders.get(claim.thread.incarnation) is self:
-                storage.holders.pop(claim.thread.incarnation, None)
-
     def _let_go(self, outcome: Outcome) -> None:
-        for cancel_timer in self._timers:
-            cancel_timer()
-        self._leave_thread()
-        self._engine.remove(self)
-        self.feed.end(outcome)
-        self.finished.set()
+        try:
+            if self._tenure:
+                self._tenure.end()
+        finally:
+            self._engine.remove(self)
+            self.feed.end(outcome)
+            self.finished.set()
 
     def wait_until_free(self) -> None:
         if not self.is_caller and not self.inherited and not self.finished.wait(PATIENCE_SECONDS):

@@ -1,12 +1,12 @@
 """The views of one run: iterators, listeners, a result, and their async forms."""
 
+import sys
 import threading
-import time
 import warnings
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator
 from typing import Any, Generic, Literal, Self, TypeVar, overload
 
-from agents_sync.errors import ConfigurationError, UsageError
+from agents_sync.errors import ConfigurationError, InputError
 from agents_sync.events import (
     Cancelled,
     Completed,
@@ -14,22 +14,22 @@ from agents_sync.events import (
     EventHandlers,
     EventType,
     Failed,
-    Outcome,
     StreamEvent,
     Suspended,
-    Token,
     Usage,
 )
 from agents_sync.model import Message
 from agents_sync.model.messages import well_formed
-from agents_sync.runtime.mailbox import Mailbox, Overflow, Policy
+from agents_sync.runtime.audience import Audience
+from agents_sync.runtime.collector import put_off
+from agents_sync.runtime.mailbox import Overflow, Policy
 from agents_sync.runtime.run import PATIENCE_SECONDS, Run, warn_still_held
-from agents_sync.runtime.stream import Stream, View
+from agents_sync.runtime.stream import Stream, View, text_view
 from agents_sync.runtime.subscription import (
     CAPACITY,
     AnyListener,
     Subscription,
-    current_subscription,
+    awaiting_result,
     listener_policy,
     wanted,
 )
@@ -39,6 +39,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
 
+Kind = type[A] | EventType[A]
 Status = Literal["new", "running", "completed", "failed", "suspended", "cancelled"]
 
 _STATUS: dict[type, Status] = {
@@ -59,13 +60,7 @@ class Session(Generic[OUT_co]):
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        # Guards all below. A listener that comes before the start gets its dispatcher from
-        # whoever starts the run, so a session that never starts leaves no thread.
-        self._lock = threading.Lock()
-        self._started = False
-        self._subscriptions: list[Subscription] = []
-        self._owner: Mailbox | None = None
-        self._result_wanted = False
+        self._audience = Audience(run)
 
     def __repr__(self) -> str:
         return f"<Session {self.run_id} of {self._run.job.member.name!r}: {self.status}>"
@@ -80,7 +75,8 @@ class Session(Generic[OUT_co]):
 
     @property
     def status(self) -> Status:
-        return _STATUS.get(type(self._run.feed.outcome), "running" if self._started else "new")
+        unfinished: Status = "running" if self._audience.started else "new"
+        return _STATUS.get(type(self._run.feed.outcome), unfinished)
 
     @property
     def usage(self) -> Usage | None:
@@ -93,37 +89,7 @@ class Session(Generic[OUT_co]):
         """The turn's messages so far, fit to add to a `history=` however the run ended."""
         return list(well_formed(self._run.journal.said))
 
-    # Starting
-
-    def _take_start(self) -> list[Subscription] | None:
-        """For the one caller that is to start the run: the listeners that wait for it."""
-        if self._run.inherited:
-            raise UsageError("This session belongs to the process that this one was forked from.")
-        with self._lock:
-            first, self._started = not self._started, True
-            return list(self._subscriptions) if first else None
-
-    def _start(self, blocking: bool = True, joining: Sequence[Subscription] = ()) -> None:
-        """If not `blocking`, admission is left to the worker."""
-        run = self._run
-        waiting = self._take_start()
-        if waiting is None:
-            if run.refusal:
-                raise run.refusal
-            return
-        try:
-            if blocking:
-                run.admit()
-        except BaseException:
-            for subscription in joining:
-                subscription.cancel()
-            raise
-        finally:
-            try:
-                for subscription in waiting:
-                    subscription._start()
-            finally:
-                run.start(admitted=blocking)
+    # Listeners
 
     def start(
         self,
@@ -134,10 +100,8 @@ class Session(Generic[OUT_co]):
     ) -> Self:
         """Subscribe the listeners, then begin, so that they miss nothing."""
         policies = [listener_policy(each, capacity, overflow, nested) for each in listeners]
-        self._start(joining=list(map(self._subscribe, listeners, policies)))
+        self._audience.start(joining=list(map(self._audience.subscribe, listeners, policies)))
         return self
-
-    # Listeners
 
     def subscribe(
         self,
@@ -152,41 +116,31 @@ class Session(Generic[OUT_co]):
 
         It is called on a thread of its own. This does not start the run.
         """
+        if type(after_seq) is not int or after_seq < 0:
+            raise InputError(f"after_seq is an event's seq, or 0 for all; not {after_seq!r}.")
         policy = listener_policy(listener, capacity, overflow, nested)
-        return self._subscribe(listener, policy, after_seq)
-
-    def _subscribe(self, listener: AnyListener, policy: Policy, after_seq: int = 0) -> Subscription:
-        subscription = Subscription(self._mailbox(policy, after_seq), listener)
-        with self._lock:
-            self._subscriptions.append(subscription)
-            started = self._started
-        if started:
-            subscription._start()
-        return subscription
-
-    def _mailbox(self, policy: Policy, after_seq: int = 0) -> Mailbox:
-        mailbox = Mailbox(policy, self._run.feed.fetch, after_seq)
-        self._run.feed.subscribe(mailbox)
-        return mailbox
-
-    @overload
-    def observe(self, handlers: EventHandlers[A], /, *, nested: bool = ...) -> Stream[A]: ...
-
-    @overload
-    def observe(self, a: type[A] | EventType[A], /) -> Stream[A]: ...
-
-    @overload
-    def observe(self, a: type[A] | EventType[A], b: type[B] | EventType[B], /) -> Stream[A | B]: ...
+        return self._audience.subscribe(listener, policy, after_seq)
 
     @overload
     def observe(
-        self, a: type[A] | EventType[A], b: type[B] | EventType[B], c: type[C] | EventType[C], /
+        self, handlers: EventHandlers[A], /, *, capacity: int = ..., nested: bool = ...
+    ) -> Stream[A]: ...
+
+    @overload
+    def observe(self, a: Kind[A], /, *, capacity: int = ...) -> Stream[A]: ...
+
+    @overload
+    def observe(self, a: Kind[A], b: Kind[B], /, *, capacity: int = ...) -> Stream[A | B]: ...
+
+    @overload
+    def observe(
+        self, a: Kind[A], b: Kind[B], c: Kind[C], /, *, capacity: int = ...
     ) -> Stream[A | B | C]: ...
 
     @overload
-    def observe(self, *kinds: type[Event] | EventType[Any]) -> Stream[Any]: ...
+    def observe(self, *kinds: type[Event] | EventType[Any], capacity: int = ...) -> Stream[Any]: ...
 
-    def observe(self, *kinds: Any, nested: bool = False) -> Stream[Any]:
+    def observe(self, *kinds: Any, capacity: int = CAPACITY, nested: bool = False) -> Stream[Any]:
         """A subscription as an iterator, sync or async, of chosen events, payloads or results.
 
         Reading it starts the run if nothing else has. Leaving it never cancels the run, and it
@@ -200,8 +154,9 @@ class Session(Generic[OUT_co]):
         else:
             for kind in kinds:
                 handlers = handlers.on(kind, lambda value: value)
-        mailbox = self._mailbox(Policy(CAPACITY, CAPACITY, "drop", wanted(nested, handlers)))
-        return Stream(self._run, mailbox, self._start, handlers._results, owns_run=False)
+        policy = Policy(capacity, capacity, "drop", wanted(nested, handlers))
+        mailbox = self._audience.mailbox(policy)
+        return Stream(self._audience, mailbox, handlers._results, owns_run=False)
 
     # The owner's stream
 
@@ -210,16 +165,7 @@ class Session(Generic[OUT_co]):
     ) -> Stream[Any]:
         size = _BUFFER_SIZE.get(overflow, 1) if size is None else size
         policy = Policy(size, CAPACITY if overflow == "drop" else None, overflow, wanted(nested))
-        with self._lock:
-            if self._owner:
-                raise UsageError(
-                    "A session's events can be iterated only once. "
-                    "For another consumer, use observe() or subscribe()."
-                )
-            self._owner = self._mailbox(policy)
-            if self._result_wanted:
-                self._owner.lift()
-        return Stream(self._run, self._owner, self._start, view, owns_run=True)
+        return Stream(self._audience, self._audience.owners_mailbox(policy), view, owns_run=True)
 
     def iter_events(
         self, *, buffer_size: int | None = None, overflow: Overflow = "block", nested: bool = False
@@ -229,7 +175,7 @@ class Session(Generic[OUT_co]):
         With `buffer_size` (64) live events waiting, the provider is not read. With
         `overflow="drop"` the run goes on, and those past `buffer_size` (256) become a `LiveGap`.
         """
-        return self._own(buffer_size, overflow, nested)._started()
+        return self._own(buffer_size, overflow, nested)._begin()
 
     def aiter_events(
         self, *, buffer_size: int | None = None, overflow: Overflow = "block", nested: bool = False
@@ -245,46 +191,36 @@ class Session(Generic[OUT_co]):
 
         A text answer that was not streamed comes as one piece.
         """
-        return self._own(buffer_size, "block", False, _text_view(self._run.result))._started()
+        return self._own(buffer_size, "block", False, text_view(self._run.result))._begin()
+
+    def aiter_text(self, *, buffer_size: int | None = None) -> Stream[str]:
+        """The same for `async for`. It starts at the first read, and never blocks the loop."""
+        return self._own(buffer_size, "block", False, text_view(self._run.result))
 
     # The result
-
-    def _want_result(self) -> None:
-        if self._run.is_caller and not self._run.feed.outcome:
-            raise UsageError("A run's own tool or hook cannot wait for that run's result.")
-        with self._lock:
-            self._result_wanted = True
-            if self._owner:
-                self._owner.lift()
 
     def result(self, timeout: float | None = None) -> OUT_co:
         """Start, block until the end, and return the output or raise what stands for the outcome.
 
-        Listeners get 5 s to finish. `timeout` raises `TimeoutError` and leaves the run going.
+        If the run has not ended within `timeout`, this raises `TimeoutError` and leaves it going.
+        Once it has, listeners get 5 s to finish. Ctrl-C cancels the run.
         """
-        self._start()
-        self._want_result()
-        listener = current_subscription()
+        self._audience.want_result()
+        seconds = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
         try:
-            if listener:
-                listener._note(awaits_result=True)
-            ended = self._run.feed.ended.wait(timeout)
-            if ended and not self._listeners_done(PATIENCE_SECONDS):
-                _warn_of_listeners()
+            self._audience.start()
+            with awaiting_result():
+                if not self._run.feed.ended.wait(seconds):
+                    raise TimeoutError(
+                        f"The run has no result after {timeout:g} s. It is still going."
+                    )
+                if not self._audience.listeners_done(PATIENCE_SECONDS):
+                    _warn_of_listeners()
         except KeyboardInterrupt:
             self._run.cancel()
             raise
-        finally:
-            if listener:
-                listener._note(awaits_result=False)
-        if not ended:
-            raise TimeoutError(f"The run has no result after {timeout:g} s. It is still going.")
         output: OUT_co = self._run.result()
         return output
-
-    def _listeners_done(self, seconds: float) -> bool:
-        limit = time.monotonic() + seconds
-        return all(each.wait(limit - time.monotonic()) for each in list(self._subscriptions))
 
     def __await__(self) -> Generator[Any, None, OUT_co]:
         return self._aresult().__await__()
@@ -292,11 +228,13 @@ class Session(Generic[OUT_co]):
     async def _aresult(self) -> OUT_co:
         from agents_sync.runtime.bridge import until
 
-        self._want_result()
-        mailbox = self._mailbox(Policy(1, None, "block", lambda event: False))
-        await anext(Stream(self._run, mailbox, self._start, lambda event: (), owns_run=True), None)
-        if not await until(lambda: self._listeners_done(0), PATIENCE_SECONDS):
-            _warn_of_listeners()
+        audience = self._audience
+        audience.want_result()
+        only_outcome = audience.mailbox(Policy(1, 1, "drop", lambda event: False), sys.maxsize)
+        with awaiting_result():
+            await anext(Stream(audience, only_outcome, lambda event: (), owns_run=True), None)
+            if not await until(lambda: audience.listeners_done(0), PATIENCE_SECONDS):
+                _warn_of_listeners()
         output: OUT_co = self._run.result()
         return output
 
@@ -307,16 +245,10 @@ class Session(Generic[OUT_co]):
 
         With `wait`, block until the thread's claim is free; after 5 s, warn and return.
         """
-        if self._run.inherited:
-            return
-        waiting = self._take_start()
-        if waiting is not None:
-            self._run.skip(Cancelled())
-            for subscription in waiting:
-                subscription._start()
-        self._run.cancel()
-        if wait:
-            self._run.wait_until_free()
+        if not self._run.inherited and not put_off(self._audience.cancel):
+            self._audience.cancel()
+            if wait:
+                self._run.wait_until_free()
 
     def __enter__(self) -> Self:
         return self
@@ -327,27 +259,14 @@ class Session(Generic[OUT_co]):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *exc_info: object) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
         from agents_sync.runtime.bridge import until
 
         self.cancel(wait=False)
+        if kind in (GeneratorExit, KeyboardInterrupt) or self._run.is_caller:
+            return  # a coroutine that is being closed may not wait, and the others should not
         if not await until(self._run.finished.is_set, PATIENCE_SECONDS):
             warn_still_held(self.thread_id)
-
-
-def _text_view(result: Callable[[], object]) -> View:
-    streamed = False
-
-    def view(event: Event) -> Iterable[str]:
-        nonlocal streamed
-        if type(event) is Token:
-            streamed = True
-            return (event.text,)
-        if isinstance(event, Outcome) and isinstance(output := result(), str) and not streamed:
-            return (output,)
-        return ()
-
-    return view
 
 
 def _warn_of_listeners() -> None:

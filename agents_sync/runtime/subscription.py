@@ -1,21 +1,30 @@
 """A listener on its own dispatcher thread, which ends after the subscription's last event."""
 
+import atexit
 import inspect
+import os
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from agents_sync.errors import ConfigurationError
-from agents_sync.events import DisconnectReason, Event, EventHandlers, Nested
+from agents_sync.events import DisconnectReason, Event, EventHandlers, Listener, Nested
+from agents_sync.runtime.collector import put_off
 from agents_sync.runtime.mailbox import Mailbox, Overflow, Policy
-from agents_sync.runtime.workers import logger, spawn
+from agents_sync.runtime.workers import enclosing_runs, logger, spawn
 
 AnyListener = Callable[[Any], object]
 
 #: How many live events, and how many durable ones, may wait for a listener.
 CAPACITY = 1024
 
+_EXIT_SECONDS = 0.5
+_LAST_CALL_SECONDS = 0.1
+
 _dispatching = threading.local()
+_active: set["Subscription"] = set()
 
 
 def wanted(nested: bool, listener: object = None) -> Callable[[Event], bool]:
@@ -32,7 +41,12 @@ def listener_policy(
         raise ConfigurationError(
             f"A listener is a function of one event, or a Listener instance, not {listener!r}."
         )
-    if inspect.iscoroutinefunction(listener):
+    calls = [listener, type(listener).__call__]
+    if isinstance(listener, Listener):
+        calls += [listener.on_event, listener.on_complete, listener.on_error]
+    elif isinstance(listener, EventHandlers):
+        calls += listener._handlers()
+    if any(map(inspect.iscoroutinefunction, calls)):
         raise ConfigurationError(
             "A listener runs on a thread of its own, so it cannot be `async def`. "
             "Use `async for event in session` instead."
@@ -49,6 +63,9 @@ class Subscription:
         self._mailbox = mailbox
         self._listener = listener
         self._on_end = on_end
+        # Taken once and for ever, by the dispatcher or by whoever finds that there will be none.
+        self._duty = threading.Lock()
+        self._started = False
         self._changed = threading.Condition()  # guards the next two
         self._done = False
         self._awaits_result = False
@@ -60,7 +77,10 @@ class Subscription:
 
     def cancel(self) -> None:
         """Deliver nothing more. Does not block, so a call under way may still be running."""
-        self._mailbox.leave()
+        if not put_off(self.cancel):
+            self._mailbox.leave()
+            if self._duty.acquire(blocking=False):
+                self._finish()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the listener has had its last event. False if `timeout` came first.
@@ -81,29 +101,39 @@ class Subscription:
         self.cancel()
 
     def _note(self, *, awaits_result: bool = False, done: bool = False) -> None:
-        if awaits_result:
-            self._mailbox.lift()
         with self._changed:
             self._awaits_result, self._done = awaits_result, done
             self._changed.notify_all()
 
     def _start(self) -> None:
+        """Give it its dispatcher, unless it has one or has been cancelled."""
+        if self._started or self._duty.locked():
+            return
+        self._started = True
         try:
+            _active.add(self)
             spawn("dispatcher", self._dispatch)
-        except RuntimeError:
-            self._finish()
+        except BaseException:
+            self.cancel()
             raise
+        finally:
+            if self._done:  # it was cancelled just before it was added
+                _active.discard(self)
 
     def _dispatch(self) -> None:
+        if not self._duty.acquire(blocking=False):
+            return
         _dispatching.subscription = self
+        enclosing_runs.set(())  # a listener is no part of the run that subscribed it
         mailbox = self._mailbox
         try:
             for event in mailbox:
-                if (error := self._deliver(event)) and not mailbox.over:
+                if (error := self._deliver(event)) is not None and not mailbox.over:
                     mailbox.leave()
                     self._deliver(mailbox.disconnection(DisconnectReason.LISTENER_FAILED, error))
                     break
         finally:
+            mailbox.leave()
             self._finish()
 
     def _deliver(self, event: Event) -> BaseException | None:
@@ -115,11 +145,52 @@ class Subscription:
         return None
 
     def _finish(self) -> None:
-        self._mailbox.leave()
-        self._on_end()
-        self._note(done=True)
+        try:
+            self._on_end()
+        finally:
+            self._note(done=True)
+            _active.discard(self)
 
 
 def current_subscription() -> Subscription | None:
     """The subscription whose listener is making this call, if any."""
     return getattr(_dispatching, "subscription", None)
+
+
+@contextmanager
+def awaiting_result() -> Iterator[None]:
+    """If a listener is making this call, neither runs nor other listeners wait for it meanwhile."""
+    subscription = current_subscription()
+    if subscription is None:
+        yield
+        return
+    subscription._mailbox.room.lift()
+    subscription._note(awaits_result=True)
+    try:
+        yield
+    finally:
+        subscription._note(awaits_result=False)
+        subscription._mailbox.room.lower()
+
+
+@atexit.register
+def _at_exit() -> None:
+    """After the runtimes have closed, let listeners hear their last events, then silence them.
+
+    Python aborts if it shuts down while a daemon thread is printing.
+    """
+    subscriptions = list(_active)
+
+    def wait(seconds: float) -> None:
+        limit = time.monotonic() + seconds
+        for subscription in subscriptions:
+            subscription.wait(limit - time.monotonic())
+
+    wait(_EXIT_SECONDS)
+    for subscription in subscriptions:
+        subscription.cancel()
+    wait(_LAST_CALL_SECONDS)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_active.clear)

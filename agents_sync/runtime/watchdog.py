@@ -29,14 +29,21 @@ class Watchdog:
         self._thread = Background("watchdog", self._step)
 
     def after(self, seconds: float, callback: Callable[[], object]) -> Callable[[], None]:
-        """Call `callback` in `seconds`, unless the returned function is called first."""
+        """Call `callback` in `seconds`, unless the returned function is called first.
+
+        Raises `RuntimeError`, and sets no timer, if the thread cannot start.
+        """
         number = next(self._numbers)
         with self._lock:
             self._callbacks[number] = callback
             heapq.heappush(self._due, (time.monotonic() + seconds, number))
             is_next = self._due[0][1] == number
-        if is_next:
-            self._thread.poke()
+        if is_next or not self._thread.running:
+            try:
+                self._thread.poke()
+            except BaseException:
+                self._cancel(number)
+                raise
         return lambda: self._cancel(number)
 
     def _cancel(self, number: int) -> None:

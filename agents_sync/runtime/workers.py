@@ -2,15 +2,22 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from agents_sync.runtime.run import Run
 
 WorkerContext = Callable[[], AbstractContextManager[object]]
 
 logger = logging.getLogger("agents_sync")
 
 ambient_contexts: ContextVar[tuple[WorkerContext, ...]] = ContextVar("ambient", default=())
+
+#: The runs whose code is making the current call, innermost last.
+enclosing_runs: ContextVar[tuple["Run", ...]] = ContextVar("enclosing", default=())
 
 
 @contextmanager
@@ -21,6 +28,22 @@ def worker_context(factory: WorkerContext) -> Iterator[None]:
         yield
     finally:
         ambient_contexts.reset(reset)
+
+
+@contextmanager
+def within(factories: Iterable[WorkerContext]) -> Iterator[None]:
+    """Enter each context. They see what the block raises, but cannot swallow it."""
+    raised: list[BaseException] = []
+    with ExitStack() as stack:
+        try:
+            for factory in factories:
+                stack.enter_context(factory())
+            yield
+        except BaseException as error:
+            raised.append(error)
+            raise
+    if raised:
+        raise raised.pop()
 
 
 def spawn(role: str, target: Callable[[], object]) -> threading.Thread:
@@ -42,17 +65,17 @@ class Background:
         self._name = f"agents_sync-{role}"
         self._step = step
         self._poked = threading.Event()
-        # Guards _running. The thread leaves only if not poked, in one hold, so a poke never
+        # Guards running. The thread leaves only if not poked, in one hold, so a poke never
         # goes to a thread that has already decided to end.
         self._lock = threading.Lock()
-        self._running = False
+        self.running = False
 
     def poke(self) -> None:
         with self._lock:
             self._poked.set()
-            if not self._running:
+            if not self.running:
                 threading.Thread(target=self._loop, name=self._name, daemon=True).start()
-                self._running = True
+                self.running = True
 
     def wake(self) -> None:
         """Have `step` called now, if the thread is running."""
@@ -67,5 +90,5 @@ class Background:
                 continue
             with self._lock:
                 if not self._poked.is_set():
-                    self._running = False
+                    self.running = False
                     return

@@ -1,0 +1,61 @@
+"""How a run ends: the one slot that every cause races for, and the timers that may fill it."""
+
+import threading
+from collections.abc import Callable
+
+from agents_sync import events
+from agents_sync.events import Cancelled, Completed, Failed, Outcome, Suspended
+from agents_sync.runtime.feed import Feed
+from agents_sync.runtime.journal import Entry
+from agents_sync.runtime.watchdog import watchdog
+
+
+class Ending:
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        # Guards all below. Cancelling, timing out, losing the claim, failing and completing race
+        # for `outcome`, and the first wins. Whoever then sets `closing` makes the last commit.
+        self._lock = threading.Lock()
+        self.outcome: Outcome | None = None
+        self.answer: Entry | None = None
+        self.closing = False
+        self._timers: list[Callable[[], None]] = []
+
+    def settle(self, outcome: Outcome, answer: Entry | None = None) -> bool:
+        """Whether this one won. A cancellation mutes live events before anyone can see it."""
+        with self._lock:
+            if self.outcome is not None:
+                return False
+            self._feed.muted = isinstance(outcome, Cancelled)
+            self.answer, self.outcome = answer, outcome
+            return True
+
+    def close(self) -> Outcome | None:
+        """The outcome, for the one caller that is to finish the run."""
+        with self._lock:
+            if self.closing or self.outcome is None:
+                return None
+            self.closing = True
+        while self._timers:
+            self._timers.pop()()
+        return self.outcome
+
+    def after(self, seconds: float, callback: Callable[[], object]) -> None:
+        """Have the watchdog call `callback`, unless the run is closing by then."""
+        with self._lock:
+            if not self.closing:
+                self._timers.append(watchdog.after(seconds, callback))
+
+
+def last_event(outcome: Outcome, deadline: BaseException | None) -> events.RunEnded:
+    """The durable event for an outcome. Another run's `DeadlineExceededError` is a mere failure."""
+    match outcome:
+        case Completed():
+            return events.RunCompleted()
+        case Suspended():
+            return events.RunSuspended()
+        case Failed(cause=cause) if cause is deadline:
+            return events.RunTimedOut()
+        case Failed(cause=cause):
+            return events.RunFailed(error_type=type(cause).__name__)
+    return events.RunCancelled()
