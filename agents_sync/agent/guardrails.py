@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from agents_sync.compose.signatures import Hook, hook, name_of
-from agents_sync.errors import Block, GuardrailError, OutputError
+from agents_sync.errors import Block, GuardrailError, OutputError, UsageError
 from agents_sync.events import GuardrailBlocked
+from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.scope import Scope
 
 
@@ -22,12 +23,20 @@ class Guardrail:
                 result = self.check(scope, value)
         except Block as block:
             scope.record(GuardrailBlocked, guardrail=self.name, phase=self.phase)
-            raise GuardrailError(
+            error = GuardrailError(
                 f"Guardrail {self.name!r} blocked the {self.phase}: {block}",
                 guardrail=self.name,
                 phase=self.phase,
                 reason=str(block),
-            ) from block
+            )
+            scope.owner.journal.blocks.append(error)
+            raise error from block
+        except Suspension:
+            # What it checks is not stored yet: an input would be gone, and an answer another.
+            raise UsageError(
+                f"Guardrail {self.name!r} cannot wait for a person. Ask in a tool, or in a later "
+                "step of a pipeline."
+            ) from None
         if isinstance(result, bool) and not isinstance(value, bool):
             raise OutputError(
                 f"Guardrail {self.name!r} returned {result}. Return the value, or None, to pass "

@@ -9,6 +9,7 @@ from agents_sync.compose.checks import check_limit
 from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.model import LlmRequest, LlmResponse, ModelClient
 from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.workers import logger
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -83,12 +84,13 @@ class Retry(Middleware):
     """Calls the model again after a `ProviderError`, even one in the middle of a reply.
 
     `attempts` includes the first. The wait doubles from `delay` seconds, unless the provider
-    names one. An HTTP status that cannot get better, such as 401, is not retried.
+    names one. An HTTP status that cannot get better, such as 401, is not retried, and nor is
+    an error that asks for a wait of over two minutes.
     """
 
     def __init__(self, attempts: int = 3, *, delay: float = 0.5) -> None:
-        if not isinstance(delay, int | float) or not delay >= 0:
-            raise ConfigurationError(f"delay must be 0 or more seconds, not {delay!r}.")
+        if not isinstance(delay, int | float) or not 0 <= delay <= _LONGEST_WAIT:
+            raise ConfigurationError(f"delay is 0 to {_LONGEST_WAIT:g} seconds, not {delay!r}.")
         self._attempts = check_limit("attempts", attempts)
         self._delay = delay
 
@@ -122,6 +124,7 @@ class Fallback(Middleware):
         for client in self._clients:
             try:
                 return call_next(call)
-            except ProviderError:
+            except ProviderError as error:
+                logger.info("Falling back to %r: %s", client.model, error)
                 call = replace(call, client=client)
         return call_next(call)

@@ -72,6 +72,10 @@ def checked_answers(
         except ValueError as error:
             raise AnswerError(f"The answer to {item.id} has no JSON form: {error}") from error
         if answer.kind == "edit":
+            if not isinstance(value, dict):
+                raise AnswerError(
+                    f"Answer.edit takes the arguments as a dict, not a {type(value).__name__}."
+                )
             check_edit(item, value)
         checked.append(Answer(answer.id, answer.kind, value))
     return checked

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from agents_sync.errors import ConfigurationError, UsageError
 from agents_sync.runtime.followers import Followers
 from agents_sync.runtime.leases import Leases
+from agents_sync.runtime.thread_journal import ThreadJournal
 from agents_sync.runtime.workers import WorkerContext
-from agents_sync.store.base import Store
+from agents_sync.store.base import Store, ThreadRow
 
 if TYPE_CHECKING:
     from agents_sync.runtime.run import Run
@@ -25,6 +26,13 @@ class Storage:
         self.followers = Followers(store, poll_interval, watch)
         #: The local run that holds each incarnation. Only its holder writes an entry.
         self.holders: dict[str, Run] = {}
+
+    def holder(self, row: ThreadRow) -> "Run | None":
+        """The local run whose claim `row` shows, and not an earlier or a later one."""
+        run = self.holders.get(row.incarnation)
+        if run and isinstance(run.journal, ThreadJournal) and run.journal.claim.fence == row.fence:
+            return run
+        return None
 
 
 class Engine:

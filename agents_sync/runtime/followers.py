@@ -2,12 +2,12 @@
 
 Nothing here reads events. A mailbox is only told how far the log goes, and its own dispatcher
 fetches a page at a time, so a long log or a slow listener costs no memory and delays no run.
-One watch thread lives while anyone is subscribed.
+Only a fresh read of the thread's row decides what a follower is told: a run's or a deleter's
+own copy may be of a thread that is long gone. One watch thread lives while anyone is subscribed.
 """
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 from agents_sync.errors import StoreError
@@ -26,31 +26,28 @@ class _Follower:
     def __init__(self, store: Store, tenant_id: str | None, policy: Policy, after_seq: int) -> None:
         self._store = store
         self._tenant_id = tenant_id
-        self._incarnation = ""
+        self.incarnation = ""
         self.mailbox = Mailbox(policy, self._fetch, after_seq)
 
     def _fetch(self, after_seq: int) -> Sequence[DurableEvent]:
-        return read_page(self._store, self._incarnation, after_seq)
+        return read_page(self._store, self.incarnation, after_seq)
 
     def show(self, row: ThreadRow | None, local: tuple[ThreadRow, Feed] | None) -> None:
         """Bind to the first incarnation seen, if it is the tenant's, and never to another."""
         if row and row.tenant_id != self._tenant_id:
             self.mailbox.disconnect(DisconnectReason.TENANT_MISMATCH)
-        elif self._incarnation and (row is None or row.incarnation != self._incarnation):
+        elif self.incarnation and (row is None or row.incarnation != self.incarnation):
             self.mailbox.disconnect(DisconnectReason.THREAD_DELETED)
         elif row:
-            self._incarnation = row.incarnation
-            if local and local[0].incarnation == row.incarnation:
+            self.incarnation = row.incarnation
+            if local:
                 # The store may be ahead of the live events; the feed keeps both in order.
                 local[1].follow(self.mailbox, local[0].last_seq)
             else:
                 self.mailbox.put_backlog(row.last_seq)
 
-
-@dataclass
-class _Topic:
-    followers: list[_Follower] = field(default_factory=list)
-    sightings: int = 0
+    def fail(self, error: Exception) -> None:
+        self.mailbox.disconnect(DisconnectReason.REPLAY_FAILED, error)
 
 
 class Followers:
@@ -60,12 +57,13 @@ class Followers:
         self._watch = watch
         self._thread = Background("watch", self._step)
         self._unwatch: Callable[[], None] | None = None
-        # Guards the three below. A row read from the store counts only if its topic has had no
-        # sighting meanwhile: else an old "no such thread" could pass for a deletion.
+        # Guards all below, and each follower's incarnation. A follower and a run each sign in
+        # before they refresh, so whichever comes second brings the two together.
         self._lock = threading.Lock()
-        self._topics: dict[str, _Topic] = {}
-        self._local_runs: dict[str, tuple[ThreadRow, Feed]] = {}
+        self._followers: dict[str, list[_Follower]] = {}
+        self._local_runs: dict[str, dict[Feed, ThreadRow]] = {}
         self._changed: set[str | None] = set()
+        self._closed = False
 
     def subscribe(
         self,
@@ -77,72 +75,83 @@ class Followers:
     ) -> Subscription:
         follower = _Follower(self._store, tenant_id, policy, after_seq)
         with self._lock:
-            self._topics.setdefault(thread_id, _Topic()).followers.append(follower)
-        self._refresh(thread_id)
+            self._followers.setdefault(thread_id, []).append(follower)
+            if self._closed:
+                follower.fail(_closed())
         on_end = partial(self._unsubscribe, thread_id, follower)
+        try:
+            self.refresh(thread_id)
+            if self._watch:
+                self._thread.poke()
+        except BaseException:
+            on_end()
+            raise
         subscription = Subscription(follower.mailbox, listener, on_end)
         subscription._start()
-        if self._watch:
-            self._thread.poke()
         return subscription
 
     def _unsubscribe(self, thread_id: str, follower: _Follower) -> None:
         with self._lock:
-            topic = self._topics[thread_id]
-            topic.followers.remove(follower)
-            if not topic.followers:
-                del self._topics[thread_id]
-        self._thread.wake()
+            self._followers[thread_id].remove(follower)
+            if not self._followers[thread_id]:
+                del self._followers[thread_id]
+            idle = not self._followers
+        if idle:
+            self._thread.wake()
 
     def run_began(self, row: ThreadRow, feed: Feed) -> None:
+        """Blocks on the store, if the thread is followed."""
         with self._lock:
-            self._local_runs[row.thread_id] = (row, feed)
-            self._show(row.thread_id, row)
+            self._local_runs.setdefault(row.thread_id, {})[feed] = row
+        self.refresh(row.thread_id)
 
     def run_ended(self, thread_id: str, feed: Feed) -> None:
         with self._lock:
-            if self._local_runs.get(thread_id, (None, None))[1] is feed:
+            runs = self._local_runs.get(thread_id, {})
+            if runs.pop(feed, None) and not runs:
                 del self._local_runs[thread_id]
-        self._notice(thread_id)  # another process may have written while the run was followed
-
-    def deleted(self, row: ThreadRow) -> None:
-        with self._lock:
-            local = self._local_runs.get(row.thread_id)
-            reused = local and local[0].incarnation != row.incarnation
-            if not reused:
-                self._show(row.thread_id, None)
+        self._notice(thread_id)  # a commit that seemed to fail may have been made
 
     def close(self) -> None:
         with self._lock:
-            for thread_id in self._topics:
-                self._fail(thread_id, StoreError("The runtime was closed."))
+            self._closed = True
+            for followers in self._followers.values():
+                for follower in followers:
+                    follower.fail(_closed())
 
-    def _show(self, thread_id: str, row: ThreadRow | None) -> None:
-        if topic := self._topics.get(thread_id):
-            topic.sightings += 1
-            for follower in topic.followers:
-                follower.show(row, self._local_runs.get(thread_id))
+    def refresh(self, thread_id: str) -> None:
+        """Read the thread's row and tell its followers, if it has any.
 
-    def _fail(self, thread_id: str, error: Exception) -> None:
-        for follower in self._topics.get(thread_id, _Topic()).followers:
-            follower.mailbox.disconnect(DisconnectReason.REPLAY_FAILED, error)
-
-    def _refresh(self, thread_id: str) -> None:
-        while topic := self._topics.get(thread_id):
-            sightings = topic.sightings
+        A read can be overtaken. So it counts only for those who were there before it and are
+        still bound as they were: an old "no such thread" must not pass for a deletion. A new
+        binding may itself be old news, so another read follows it.
+        """
+        while thread_id in self._followers:
+            with self._lock:
+                before = {each: each.incarnation for each in self._followers.get(thread_id, ())}
             try:
                 row = self._store.thread(thread_id)
             except Exception as error:
-                with self._lock:
-                    self._fail(thread_id, error)
+                for follower in before:
+                    follower.fail(error)
                 return
             with self._lock:
-                if self._topics.get(thread_id) is topic and topic.sightings == sightings:
-                    self._show(thread_id, row)
+                local = self._local_run(row) if row else None
+                for follower, incarnation in before.items():
+                    if follower.incarnation == incarnation:
+                        follower.show(row, local)
+                if all(each.incarnation == incarnation for each, incarnation in before.items()):
                     return
 
+    def _local_run(self, row: ThreadRow) -> tuple[ThreadRow, Feed] | None:
+        """The run of this runtime that has the thread's latest claim."""
+        for feed, claimed in self._local_runs.get(row.thread_id, {}).items():
+            if claimed.same_claim(row):
+                return claimed, feed
+        return None
+
     def _notice(self, thread_id: str | None) -> None:
-        if self._watch and (thread_id is None or thread_id in self._topics):
+        if self._watch and (thread_id is None or thread_id in self._followers):
             with self._lock:
                 self._changed.add(thread_id)
             self._thread.wake()
@@ -150,7 +159,7 @@ class Followers:
     def _step(self) -> float | None:
         with self._lock:
             changed, self._changed = self._changed, set()
-            followed = list(self._topics)
+            followed = [] if self._closed else list(self._followers)
         if not followed:
             if self._unwatch:
                 self._unwatch()
@@ -165,5 +174,9 @@ class Followers:
         notified = self._store.notifies and self._unwatch is not None
         for thread_id in followed:
             if not notified or None in changed or thread_id in changed:
-                self._refresh(thread_id)
+                self.refresh(thread_id)
         return _UNTIL_NOTIFIED if notified else self._poll_interval
+
+
+def _closed() -> StoreError:
+    return StoreError("The runtime was closed. Subscribe again, on a new one, after last_seq.")

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from agents_sync.codec import Storable
-from agents_sync.events import DurableEvent, ModelCallCompleted, Outcome, RunEnded, Usage
+from agents_sync.errors import GuardrailError
+from agents_sync.events import DurableEvent, Failed, ModelCallCompleted, Outcome, RunEnded, Usage
 from agents_sync.model import Message
 from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.feed import Feed
@@ -38,6 +39,8 @@ class Journal:
     def __init__(self, feed: Feed, history: Sequence[Message] = ()) -> None:
         self.turn_id = new_id()
         self.history = tuple(history)
+        #: What this run's own guardrails raised. Another run's block is an error like any other.
+        self.blocks: list[GuardrailError] = []
         self._feed = feed
         # Guards all below. It is the run's own, and is held across the write, so that events are
         # numbered, committed and published in one order however many workers commit.
@@ -59,6 +62,9 @@ class Journal:
     def usage(self, path: Path = ()) -> Usage | None:
         """What the turn has used at or under `path`."""
         return self._usage.get(path)
+
+    def is_block(self, error: BaseException) -> bool:
+        return any(error is block for block in self.blocks)
 
     def defer(self, events: Sequence[DurableEvent]) -> None:
         """Have the next commit carry these, so that they share its fate."""
@@ -85,8 +91,14 @@ class Journal:
                 self._closed = True
                 numbered = self._number([last])
                 self.said += answer.said if answer else ()
+                if self._block_in(outcome):
+                    self.said = []
                 self._write_last(numbered, outcome, answer)
                 self._publish(numbered)
+
+    def _block_in(self, outcome: Outcome) -> GuardrailError | None:
+        cause = outcome.cause if isinstance(outcome, Failed) else None
+        return next((block for block in self.blocks if block is cause), None)
 
     def _count(self, events: Sequence[DurableEvent]) -> None:
         for event in events:

@@ -5,30 +5,36 @@ One thread lives while any claim is held. It is not the watchdog, because it wai
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from agents_sync.runtime.workers import Background, logger
 from agents_sync.store.base import Claim, Standing, Store
 
 
+@dataclass
+class _Holder:
+    on_change: Callable[[Standing], None]
+    renewed_at: float = field(default_factory=time.monotonic)
+
+
 class Leases:
     def __init__(self, store: Store, lease: float, poll_interval: float) -> None:
         self._store = store
-        self._renew_interval = lease / 3
-        self._interval = min(poll_interval, self._renew_interval)
-        self._next_look = self._next_renewal = 0.0
-        self._lock = threading.Lock()  # guards _held
-        self._held: dict[Claim, Callable[[Standing], None]] = {}
+        self._lease = lease
+        self._interval = min(poll_interval, lease / 3)
+        self._lock = threading.Lock()  # guards the two below
+        self._held: dict[Claim, _Holder] = {}
+        self._next_look = 0.0
         self._thread = Background("leases", self._step)
 
     def keep(self, claim: Claim, on_change: Callable[[Standing], None]) -> None:
         """Renew `claim` until it is dropped, and report whenever it is no longer just held."""
         with self._lock:
             first = not self._held
-            self._held[claim] = on_change
+            self._held[claim] = _Holder(on_change)
             if first:
                 self._next_look = time.monotonic() + self._interval
-                self._next_renewal = time.monotonic() + self._renew_interval
         if first:
             self._thread.poke()
 
@@ -42,24 +48,29 @@ class Leases:
     def _step(self) -> float | None:
         now = time.monotonic()
         with self._lock:
-            held = dict(self._held)
-        if not held:
-            return None
-        if now >= self._next_look:
+            if not self._held:
+                return None
+            if now < self._next_look:
+                return self._next_look - now
             self._next_look = now + self._interval
-            self._look(held, now)
-        return max(0.0, self._next_look - time.monotonic())
+            held = dict(self._held)
+        self._look(held, now)
+        return 0.0
 
-    def _look(self, held: dict[Claim, Callable[[Standing], None]], now: float) -> None:
-        renew = now + self._interval > self._next_renewal
+    def _look(self, held: Mapping[Claim, _Holder], now: float) -> None:
+        oldest = min(holder.renewed_at for holder in held.values())
+        renew = now + self._interval - oldest > self._lease / 3
         try:
             standings = self._store.standing(list(held), renew=renew)
         except Exception as error:
-            # The lease outlasts a short failure, and every commit checks it anyway.
+            # A lease outlasts a short failure. After a long one, another run may have the thread.
             logger.warning("Could not check or renew %d claim(s): %s", len(held), error)
+            for holder in held.values():
+                if time.monotonic() - holder.renewed_at > self._lease:
+                    holder.on_change("lost")
             return
-        if renew:
-            self._next_renewal = now + self._renew_interval
-        for on_change, standing in zip(held.values(), standings, strict=True):
+        for holder, standing in zip(held.values(), standings, strict=True):
+            if renew:
+                holder.renewed_at = now
             if standing != "held":
-                on_change(standing)
+                holder.on_change(standing)

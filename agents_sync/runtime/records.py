@@ -1,16 +1,16 @@
 """What the runtime keeps in a store, beside events. Every name here is part of the format."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
-from agents_sync.codec import decode
+from agents_sync.codec import decode, encode
 from agents_sync.errors import StoreError
 from agents_sync.events import DurableEvent, Event, Pending, Usage
 from agents_sync.model import Message, Text, Thinking, ToolCall, ToolResult
-from agents_sync.store.base import Store, ThreadRow
+from agents_sync.store.base import Store, ThreadRow, Write
 
 TurnState = Literal["running", "completed", "suspended", "failed", "cancelled", "blocked"]
 
@@ -38,6 +38,27 @@ class Head:
     output: Any = None
     usage: Usage | None = None
     finish_reason: str = "stop"
+    #: The guardrail's name and its phase.
+    blocked_by: tuple[str, str] | None = None
+
+
+def record(value: object) -> str:
+    try:
+        return encode(value)
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise StoreError(
+            "A message or a result cannot be stored, since part of it has no JSON form. "
+            "A model client's provider_data must be plain data."
+        ) from error
+
+
+def head_write(head: Head) -> Write:
+    text = record({name: value for name, value in vars(head).items() if value not in (None, ())})
+    return Write(head=text, requests={head.request_id: text} if head.request_id else {})
+
+
+def task_record(order: int, result: object, said: Sequence[Message]) -> str:
+    return record({"order": order, "result": result, "said": said})
 
 
 @contextmanager
@@ -52,8 +73,17 @@ def _reading() -> Iterator[None]:
 
 
 def read_head(text: str | None) -> Head | None:
+    """Every turn reads one, so `decode` is kept for the rare part."""
+    if text is None:
+        return None
     with _reading():
-        return None if text is None else decode(Head, json.loads(text))
+        data = json.loads(text)
+        data["pending"] = tuple([decode(Pending, item) for item in data.get("pending", ())])
+        if "usage" in data:
+            data["usage"] = Usage(**data["usage"])
+        if "blocked_by" in data:
+            data["blocked_by"] = tuple(data["blocked_by"])
+        return Head(**data)
 
 
 def read_message(data: dict[str, Any]) -> Message:
@@ -73,6 +103,8 @@ class Contents:
 
 
 def read_contents(store: Store, row: ThreadRow) -> Contents:
+    if row.head is None:  # it comes with a thread's first commit
+        return Contents((), {}, (), 0)
     content = store.content(row.incarnation)
     with _reading():
         history = json.loads(f"[{','.join(content.messages)}]")

@@ -1,6 +1,7 @@
 """Where runs run and threads are kept."""
 
 import atexit
+import math
 import os
 import time
 import weakref
@@ -50,6 +51,8 @@ class Runtime:
     ) -> None:
         check_seconds("lease", lease, ConfigurationError)
         check_seconds("poll_interval", poll_interval, ConfigurationError)
+        if lease == math.inf:
+            raise ConfigurationError("lease must be finite, or a crashed run would never let go.")
         if not isinstance(store, Store | str | None):
             raise ConfigurationError(
                 f"store is a Store or a URL such as 'sqlite:///runs.db', not a "
@@ -67,7 +70,7 @@ class Runtime:
         _runtimes.add(self)
 
     def _begin(self) -> None:
-        storage = Storage(self._store, *self._timing) if self._store else None
+        storage = Storage(self._store, *self._timing) if self._store is not None else None
         self._engine = Engine(storage, self._worker_context)
         _engines.add(self._engine)
 
@@ -135,8 +138,8 @@ class Runtime:
     def cancel(self, thread_id: str, *, tenant_id: str | None = None, wait: bool = True) -> bool:
         """Cancel the thread's run, in any process, or its suspended or interrupted turn.
 
-        Returns whether there was one. With `wait`, it blocks until the thread is free; after
-        5 s, it warns and returns.
+        Returns whether there was one. A run that begins meanwhile is left alone. With `wait`, it
+        blocks until the cancelled run has let go; after 5 s, it warns and returns.
         """
         row = self._find(thread_id, tenant_id)
         return row is not None and cancel_thread(self._engine.storage, row, wait)
@@ -147,10 +150,11 @@ class Runtime:
         if row is None:
             return False
         storage = self._engine.storage
+        storage.followers.refresh(thread_id)  # those still waiting for it must learn it was there
         storage.store.delete(row.incarnation)
         if run := storage.holders.get(row.incarnation):
             run.lose_claim()
-        storage.followers.deleted(row)
+        storage.followers.refresh(thread_id)
         return True
 
     def close(self, timeout: float = 5.0) -> None:
@@ -159,7 +163,7 @@ class Runtime:
         Thread subscriptions are disconnected. A store that was given as a URL is closed.
         """
         _stop_runs([self._engine], timeout)
-        if self._store:
+        if self._store is not None:
             self._engine.storage.followers.close()
             if self._owns_store:
                 self._store.close()

@@ -1,18 +1,19 @@
 """The journal of a run that holds a stored thread."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from agents_sync.codec import Storable, encode
-from agents_sync.errors import GuardrailError, StoreError, ThreadStateError
-from agents_sync.events import Cancelled, Completed, DurableEvent, Failed, Outcome, Suspended
+from agents_sync.codec import Storable
+from agents_sync.errors import ClaimLostError, StoreError, ThreadStateError
+from agents_sync.events import Cancelled, Completed, DurableEvent, Outcome, Suspended
 from agents_sync.model import Message
 from agents_sync.model.messages import well_formed
 from agents_sync.runtime.feed import Feed
 from agents_sync.runtime.journal import Entry, Journal
-from agents_sync.runtime.records import Contents, Head, read_events
+from agents_sync.runtime.records import Contents, Head, head_write, read_events, record, task_record
 from agents_sync.store.base import Claim, Store, Write
 
 T = TypeVar("T")
@@ -37,14 +38,13 @@ class ThreadJournal(Journal):
         unfinished = well_formed(contents.said) if new else ()
         super().__init__(feed, contents.history + unfinished)
         self.turn_id = head.turn_id
+        self.claim = claim
         self._store = store
-        self._claim = claim
+        self._pid = os.getpid()
         self._head = head
         self._seq = claim.thread.last_seq
-        self._opening = Write(
-            messages=[encode(message) for message in unfinished],
-            clear_tasks=new,
-            **self._head_changes(head),
+        self._opening = replace(
+            head_write(head), messages=list(map(record, unfinished)), clear_tasks=new
         )
         self._earlier = {} if new else contents.results
         self._order = 0 if new else contents.last_order
@@ -67,42 +67,50 @@ class ThreadJournal(Journal):
                 "code that began this turn, or start a new turn."
             ) from error
 
-    def _head_changes(self, head: Head) -> dict[str, Any]:
-        text = encode(head)
-        return {"head": text, "requests": {head.request_id: text} if head.request_id else {}}
-
     def _write(self, events: Sequence[DurableEvent], entries: Mapping[str, Entry]) -> None:
+        self._check_process()
         tasks = {}
         for key, entry in entries.items():
             self._order += 1
-            tasks[key] = encode({"order": self._order, "result": entry.stored, "said": entry.said})
+            tasks[key] = task_record(self._order, entry.stored, entry.said)
         self._send(replace(self._opening, tasks=tasks), events)
 
     def _write_last(
         self, events: Sequence[DurableEvent], outcome: Outcome, answer: Entry | None
     ) -> None:
-        write = replace(self._opening, release=True)
-        match outcome:
-            case Completed(usage=usage, finish_reason=reason) if answer:
-                head = replace(self._head, state="completed", output=answer.stored)
-                head = replace(head, usage=usage, finish_reason=reason)
-                said = [encode(message) for message in well_formed(self.said)]
-                write = replace(write, messages=[*write.messages, *said], clear_tasks=True)
-            case Suspended(pending=pending):
-                head = replace(self._head, state="suspended", pending=pending)
-            case Failed(cause=GuardrailError()):
-                head = replace(self._head, state="blocked")
-                write = replace(write, clear_tasks=True, erase=True)
-            case _:
-                cancelled = isinstance(outcome, Cancelled)
-                head = replace(self._head, state="cancelled" if cancelled else "failed")
+        self._check_process()
         try:
-            self._send(replace(write, **self._head_changes(head)), events)
+            self._send(self._ending(outcome, answer), events)
         except BaseException:
-            release(self._store, self._claim)
+            release(self._store, self.claim)
             raise
+
+    def _ending(self, outcome: Outcome, answer: Entry | None) -> Write:
+        head, said = self._head, list(self._opening.messages)
+        if isinstance(outcome, Completed) and answer:
+            head = replace(head, state="completed", output=answer.stored, usage=outcome.usage)
+            head = replace(head, finish_reason=outcome.finish_reason)
+            said += map(record, well_formed(self.said))
+        elif isinstance(outcome, Suspended):
+            head = replace(head, state="suspended", pending=outcome.pending)
+        elif block := self._block_in(outcome):
+            head = replace(head, state="blocked", blocked_by=(block.guardrail, block.phase))
+        else:
+            head = replace(head, state="cancelled" if isinstance(outcome, Cancelled) else "failed")
+        return replace(
+            head_write(head),
+            messages=said,
+            clear_tasks=self._opening.clear_tasks or head.state in ("completed", "blocked"),
+            erase=head.state == "blocked",
+            release=True,
+        )
+
+    def _check_process(self) -> None:
+        """A tool's forked child has a copy of the claim, and may unwind through the run."""
+        if os.getpid() != self._pid:
+            raise ClaimLostError("This run belongs to the process that this one was forked from.")
 
     def _send(self, write: Write, events: Sequence[DurableEvent]) -> None:
         numbered = [(event.seq, event.to_json()) for event in events]
-        self._store.commit(self._claim, replace(write, events=numbered))
+        self._store.commit(self.claim, replace(write, events=numbered))
         self._opening = Write()

@@ -4,25 +4,27 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from agents_sync.errors import ThreadBusyError, ThreadNotFoundError
-from agents_sync.events import Cancelled, Pending, RunCancelled
+from agents_sync.errors import TenantMismatchError, ThreadBusyError, ThreadNotFoundError
+from agents_sync.events import Pending, RunCancelled
 from agents_sync.runtime.engine import Storage
-from agents_sync.runtime.feed import Feed
 from agents_sync.runtime.journal import new_id
-from agents_sync.runtime.records import TurnState, read_contents, read_head
+from agents_sync.runtime.records import TurnState, head_write, read_head
 from agents_sync.runtime.run import PATIENCE_SECONDS, warn_still_held
-from agents_sync.runtime.thread_journal import ThreadJournal, release
-from agents_sync.store.base import ThreadRow
+from agents_sync.runtime.thread_journal import release
+from agents_sync.store.base import Store, ThreadRow
 
 ThreadState = TurnState | Literal["new", "interrupted"]
+
+_LOOK_SECONDS = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
 class ThreadStatus:
     """A thread as of one moment.
 
-    `state` is "interrupted" if its run crashed, or its lease ran out. `output` is the latest
-    turn's, as JSON data, once that is "completed". `run_id` and `agent_id` are the latest run's.
+    `state` is "interrupted" if its run crashed, or its lease ran out, and "new" if its first
+    run crashed before storing anything. `output` is the latest turn's, as JSON data, once that
+    is "completed". `run_id` and `agent_id` are those of the latest run that stored anything.
     """
 
     thread_id: str
@@ -57,67 +59,56 @@ def status_of(row: ThreadRow) -> ThreadStatus:
 
 
 def cancel_thread(storage: Storage, row: ThreadRow, wait: bool) -> bool:
-    """Stop the thread's run, wherever it is, or drop a turn that no run holds."""
+    """Stop the run that `row` shows, wherever it is, or drop the turn that it left.
+
+    Every step names that run's claim, so none can reach a later run or another incarnation.
+    """
     if not row.held:
-        return _cancel_turn(storage, row)
-    if run := storage.holders.get(row.incarnation):
+        return _drop_turn(storage, row)
+    if run := storage.holder(row):
         run.cancel()
         if wait:
             run.wait_until_free()
     else:
-        storage.store.request_cancel(row.incarnation)
-        if wait and not _wait_until_free(storage, row):
-            warn_still_held(row.thread_id)
-    if wait:
-        _cancel_turn(storage, row)  # the run may have suspended or crashed first
+        storage.store.request_cancel(row.incarnation, row.fence)
+        if wait:
+            _wait_until_free(storage.store, row)
+    now = storage.store.thread(row.thread_id)
+    if now and now.same_claim(row) and not now.held:
+        _drop_turn(storage, now)  # the run may have suspended or crashed first
     return True
 
 
-def _wait_until_free(storage: Storage, row: ThreadRow) -> bool:
+def _wait_until_free(store: Store, row: ThreadRow) -> None:
     limit = time.monotonic() + PATIENCE_SECONDS
-    while time.monotonic() < limit:
-        now = storage.store.thread(row.thread_id)
-        if now is None or now.incarnation != row.incarnation or not now.held:
-            return True
-        if (head := read_head(now.head)) and _ended_since(row, head.run_id):
-            return True
-        time.sleep(storage.poll_interval / 10)
-    return False
+    while (now := store.thread(row.thread_id)) and now.same_claim(row) and now.held:
+        if time.monotonic() > limit:
+            warn_still_held(row.thread_id)
+            return
+        time.sleep(_LOOK_SECONDS)
 
 
-def _ended_since(row: ThreadRow, run_id: str) -> bool:
-    """Whether the run that was under way in `row` has given way to another."""
-    head = read_head(row.head)
-    return head is not None and head.state == "running" and head.run_id != run_id
-
-
-def _cancel_turn(storage: Storage, row: ThreadRow) -> bool:
-    store = storage.store
-    now = store.thread(row.thread_id)
-    if now is None or status_of(now).state not in ("suspended", "interrupted"):
+def _drop_turn(storage: Storage, row: ThreadRow) -> bool:
+    """Cancel a suspended or interrupted turn, unless anything has happened since `row`."""
+    store, head = storage.store, read_head(row.head)
+    if head is None or head.state not in ("running", "suspended"):
         return False
     try:
         claim = store.claim(row.thread_id, row.tenant_id, storage.lease, create=False)
-    except (ThreadBusyError, ThreadNotFoundError):
+    except (ThreadBusyError, ThreadNotFoundError, TenantMismatchError):
         return False
-    feed = Feed(on_stall=lambda: None)
+    if not claim.thread.same_log(row):
+        release(store, claim)
+        return False
+    # An interrupted run gets the end that it lacks. A suspended one has had its own.
+    run_id = head.run_id if head.state == "running" else new_id()
+    seq = row.last_seq + 1
+    event = RunCancelled(agent_id=head.agent_id, run_id=run_id, seq=seq, time=time.time())
+    write = head_write(replace(head, state="cancelled", run_id=run_id, pending=()))
     try:
-        head = read_head(claim.thread.head)
-        if head is None or head.state not in ("running", "suspended"):
-            release(store, claim)
-            return False
-        # An interrupted run gets the end that it lacks. A suspended one has had its own.
-        head = replace(
-            head, run_id=head.run_id if head.state == "running" else new_id(), pending=()
-        )
-        contents = read_contents(store, claim.thread)
-        journal = ThreadJournal(feed, store, claim, head, contents, new=False)
+        store.commit(claim, replace(write, events=[(seq, event.to_json())], release=True))
     except BaseException:
         release(store, claim)
         raise
-    storage.followers.run_began(claim.thread, feed)
-    try:
-        journal.close(RunCancelled(agent_id=head.agent_id, run_id=head.run_id), Cancelled(), None)
-    finally:
-        storage.followers.run_ended(row.thread_id, feed)
+    storage.followers.refresh(row.thread_id)
     return True

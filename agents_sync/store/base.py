@@ -17,15 +17,27 @@ Standing = Literal["held", "cancel_requested", "lost"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ThreadRow:
-    """A thread as of one moment. `held` means that a claim's lease has not run out."""
+    """A thread as of one moment.
+
+    `fence` is that of its latest claim, and `held` means that this claim still stands.
+    """
 
     thread_id: str
     tenant_id: str | None
     incarnation: str
     last_seq: int
     head: str | None
+    fence: int
     held: bool
     updated_at: float
+
+    def same_claim(self, other: "ThreadRow") -> bool:
+        """Whether no claim came between the two moments."""
+        return (self.incarnation, self.fence) == (other.incarnation, other.fence)
+
+    def same_log(self, other: "ThreadRow") -> bool:
+        """Whether no event came between the two moments. A new head comes with an event."""
+        return (self.incarnation, self.last_seq) == (other.incarnation, other.last_seq)
 
     def check_tenant(self, tenant_id: str | None) -> None:
         if tenant_id != self.tenant_id:
@@ -37,11 +49,15 @@ class ThreadRow:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Claim:
-    """The right to write to a thread. `fence` goes up with each claim on an incarnation."""
+    """The right to write to a thread, which is shown as it was once claimed."""
 
     thread: ThreadRow
-    fence: int
     lease: float
+
+    @property
+    def fence(self) -> int:
+        """Goes up with each claim on an incarnation."""
+        return self.thread.fence
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -110,8 +126,8 @@ class Store(ABC):
         """How each claim stands. With `renew`, those not lost get a new lease."""
 
     @abstractmethod
-    def request_cancel(self, incarnation: str) -> None:
-        """Ask the current holder, if there is one, to stop."""
+    def request_cancel(self, incarnation: str, fence: int) -> None:
+        """Ask the holder of the claim with this `fence` to stop. No other claim may hear of it."""
 
     @abstractmethod
     def delete(self, incarnation: str) -> None:

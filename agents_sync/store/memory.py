@@ -40,6 +40,7 @@ class _Thread:
             incarnation=self.incarnation,
             last_seq=len(self.events),
             head=self.head,
+            fence=self.fence,
             held=self.held,
             updated_at=self.updated_at,
         )
@@ -84,7 +85,7 @@ class MemoryStore(Store, ForkAware):
             thread.fence += 1
             thread.lease_until = time.monotonic() + lease
             thread.cancel_requested = False
-            claim = Claim(thread=thread.row(), fence=thread.fence, lease=lease)
+            claim = Claim(thread=thread.row(), lease=lease)
         if claim.fence == 1:
             self._changed(thread_id)
         return claim
@@ -121,9 +122,10 @@ class MemoryStore(Store, ForkAware):
                     thread.lease_until = time.monotonic() + claim.lease
         return standings
 
-    def request_cancel(self, incarnation: str) -> None:
+    def request_cancel(self, incarnation: str, fence: int) -> None:
         with self._open():
-            if thread := self._by_incarnation.get(incarnation):
+            thread = self._by_incarnation.get(incarnation)
+            if thread and thread.fence == fence:
                 thread.cancel_requested = True
 
     def delete(self, incarnation: str) -> None:

@@ -45,6 +45,7 @@ class _Thread(NamedTuple):
             incarnation=self.incarnation,
             last_seq=self.last_seq,
             head=self.head,
+            fence=self.fence,
             held=self.lease_until > self.now,
             updated_at=self.updated_at,
         )
@@ -104,7 +105,7 @@ class SqlStore(Store):
                 "SET fence = fence + 1, lease_until = ?, cancel_requested = 0 WHERE id = ?",
                 [thread.now + lease, thread.id],
             )
-            return Claim(thread=replace(row, held=True), fence=thread.fence + 1, lease=lease)
+            return Claim(thread=replace(row, fence=row.fence + 1, held=True), lease=lease)
 
         return self._write(work)
 
@@ -158,9 +159,12 @@ class SqlStore(Store):
 
         return self._write(work) if renew else self._read(work)
 
-    def request_cancel(self, incarnation: str) -> None:
-        statement = "UPDATE agents_sync_threads SET cancel_requested = 1 WHERE incarnation = ?"
-        self._write(lambda sql: sql.run(statement, [incarnation]))
+    def request_cancel(self, incarnation: str, fence: int) -> None:
+        statement = (
+            "UPDATE agents_sync_threads SET cancel_requested = 1 "
+            "WHERE incarnation = ? AND fence = ?"
+        )
+        self._write(lambda sql: sql.run(statement, [incarnation, fence]))
 
     def delete(self, incarnation: str) -> None:
         def work(sql: Sql) -> None:

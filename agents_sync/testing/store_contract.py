@@ -173,7 +173,7 @@ class StoreContract:
         old = _claim(store, "a")
         store.commit(old, Write(release=True))
         a, b = _claim(store, "a"), _claim(store, "b")
-        store.request_cancel(b.thread.incarnation)
+        store.request_cancel(b.thread.incarnation, b.fence)
         store.commit(b, _FULL)
         gone = [replace(a, thread=replace(a.thread, incarnation=f"{n:032}")) for n in range(1200)]
         expected = ["cancel_requested", "lost", *["lost"] * len(gone), "held"]
@@ -182,10 +182,13 @@ class StoreContract:
 
     def test_a_cancel_does_not_reach_the_next_claim(self, store: Store) -> None:
         claim = _claim(store)
-        store.request_cancel(claim.thread.incarnation)
+        store.request_cancel(claim.thread.incarnation, claim.fence)
         store.commit(claim, Write(release=True))
-        store.request_cancel(claim.thread.incarnation)
-        assert store.standing([_claim(store)], renew=False) == ["held"]
+        assert _row(store).fence == claim.fence
+        later = _claim(store)
+        store.request_cancel(claim.thread.incarnation, claim.fence)
+        assert store.standing([later], renew=False) == ["held"]
+        assert _row(store).fence == later.fence
 
     def test_a_deleted_thread_never_reaches_its_successor(self, store: Store) -> None:
         other, old = _claim(store, "other"), _claim(store, tenant="a")
@@ -196,7 +199,7 @@ class StoreContract:
         new = _claim(store, tenant="b")
         assert (new.thread.last_seq, new.thread.head, _all_of(store, new)) == (0, None, _NOTHING)
         store.commit(new, _FULL)
-        store.request_cancel(old.thread.incarnation)
+        store.request_cancel(old.thread.incarnation, old.fence)
         store.delete(old.thread.incarnation)
         assert _all_of(store, old) == _NOTHING
         assert store.standing([new], renew=False) == ["held"]
@@ -287,7 +290,7 @@ class StoreContract:
             lambda: _claim(store, "new"),
             lambda: store.commit(claim, _FULL),
             lambda: store.standing([claim], renew=True),
-            lambda: store.request_cancel(incarnation),
+            lambda: store.request_cancel(incarnation, claim.fence),
             lambda: store.delete(incarnation),
             lambda: store.events(incarnation, 0, 1),
             lambda: store.content(incarnation),
