@@ -17,7 +17,8 @@ class Budget:
 
     `max_tokens` counts its subagents' tokens too, and is checked after each model call.
     `max_duration` is in seconds, and starts afresh in each run. `max_depth` is how deep
-    subagents may nest, and `max_parallel` how many tools or subagents of one reply run at once.
+    subagents may nest below this agent, and `max_parallel` how many tools and subagents run at
+    once under one of its replies, at all depths together.
     """
 
     max_model_calls: int | None = 25
@@ -32,8 +33,11 @@ class Budget:
         for name in ("max_handoffs", "max_depth", "max_parallel"):
             check_limit(name, getattr(self, name))
         for name in ("max_model_calls", "max_tool_calls", "max_tokens"):
-            if getattr(self, name) not in (None, 0):
-                check_limit(name, getattr(self, name))
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < 0):
+                raise ConfigurationError(
+                    f"{name} must be a whole number from 0, or None for no limit, not {value!r}."
+                )
         if self.max_duration is not None:
             check_seconds("max_duration", self.max_duration, ConfigurationError)
 

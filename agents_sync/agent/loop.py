@@ -1,6 +1,6 @@
 """Model, tools, model again: until there is an answer, or another agent takes over."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -125,7 +125,7 @@ class Driver:
         prompt = self.prompt if given_prompt is None or self.aside else given_prompt
         request = LlmRequest(
             messages,
-            system=prompt if isinstance(prompt, str) else to_text(prompt(task)),
+            system=prompt if isinstance(prompt, str) else _written(prompt, task),
             tools=tuple([tool.spec for tool in self.toolbox.tools.values()]),
             output_schema=self.output.schema,
             # Some servers can hold a reply to a schema only if it may call no tool.
@@ -182,6 +182,16 @@ class Driver:
             raise OutputError(
                 f"An output guardrail must return a {self.output.codec.name}: {explain(error)}"
             ) from error
+
+
+def _written(prompt: Callable[[Scope], object], task: Scope) -> str:
+    with task.user_code():
+        text = prompt(task)
+    if not isinstance(text, str):
+        raise OutputError(
+            f"The prompt function of {task.agent_id!r} must return text, not {type(text).__name__}."
+        )
+    return text
 
 
 def _retries(faults: Sequence[Message]) -> int:

@@ -10,13 +10,15 @@ from agents_sync.agent.middleware import Middleware, ModelCall, chain
 from agents_sync.errors import OutputError
 from agents_sync.model import (
     ArgumentsChunk,
+    CallFinishedChunk,
     CallStartedChunk,
+    EndChunk,
     LlmChunk,
     LlmResponse,
     TextChunk,
     ThinkingChunk,
 )
-from agents_sync.model.chunks import from_chunks, to_chunks, with_call_ids
+from agents_sync.model.chunks import CallIds, checked, from_chunks, to_chunks, with_call_ids
 from agents_sync.runtime.accounting import account
 from agents_sync.runtime.scope import Scope
 
@@ -33,21 +35,22 @@ class Attempts:
         self._number = 0
         self._chunks: list[LlmChunk] = []
         self._text: list[str] = []
+        self._ids = CallIds()
         self._open_calls: dict[str, str] = {}
 
     def call(self, middleware: Sequence[Middleware], call: ModelCall) -> LlmResponse:
         began = time.monotonic()
         layers = [each.wrap_model for each in middleware]
-        response = _checked(chain(layers, self._scope, self._attempt)(call), "Model middleware")
+        response = with_call_ids(chain(layers, self._scope, self._attempt)(call))
         # Middleware may have answered by itself, or changed the calls: show what will happen.
         self._abandon_calls(keep={call.id for call in response.message.tool_calls})
-        shown = set(self._open_calls)
-        for chunk in to_chunks(response):
-            if isinstance(chunk, CallStartedChunk | ArgumentsChunk):
-                if chunk.call_id not in shown:
-                    self._show(chunk)
-            elif not self._chunks:
-                self._show(chunk)
+        if not self._chunks:
+            self._show(ThinkingChunk(response.message.thinking))
+            self._show(TextChunk(response.message.text))
+        for made in response.message.tool_calls:
+            if made.id not in self._open_calls:
+                self._start_call(made.id, made.name)
+                self._arguments(made.id, made.arguments)
         if not self._number:
             account(self._scope, call.client, response, 0, began)
         return response
@@ -59,12 +62,13 @@ class Attempts:
         self._number += 1
         self._chunks = chunks = []
         self._text = []
+        self._ids = CallIds()
         self._send(events.ModelCallStarted, attempt=self._number)
         request = replace(call.request, cancel=token)
         if self._streaming:
             stream = call.client.chat_stream(request)
         else:
-            stream = to_chunks(_checked(call.client.chat(request), type(call.client).__name__))
+            stream = to_chunks(call.client.chat(request))
         try:
             for chunk in stream:
                 if token.cancelled:
@@ -77,7 +81,7 @@ class Attempts:
         finally:
             if isinstance(stream, Generator):
                 stream.close()
-        response = from_chunks(chunks)
+        response = self._ids.apply(checked(from_chunks(chunks)))
         account(scope, call.client, response, self._number, began)
         return response
 
@@ -90,12 +94,23 @@ class Attempts:
                 attempt, skill = self._number or 1, self._skill_name
                 self._send(events.ThinkingDelta, skill_name=skill, text=chunk.text, attempt=attempt)
         elif type(chunk) is CallStartedChunk:
-            self._open_calls[chunk.call_id] = chunk.name
-            call = {"call_id": chunk.call_id, "tool_name": chunk.name}
-            self._send(events.ToolCallStarted, skill_name=self._skill_name, **call)
+            self._start_call(self._ids.start(chunk.call_id), chunk.name)
         elif type(chunk) is ArgumentsChunk:
-            delta = {"call_id": chunk.call_id, "delta_json": chunk.delta_json}
-            self._send(events.ToolCallArgumentsDelta, **delta)
+            self._arguments(self._ids.latest(chunk.call_id), chunk.delta_json)
+        elif type(chunk) not in (CallFinishedChunk, EndChunk):
+            raise OutputError(
+                "A model client's chat_stream must yield chunks, such as TextChunk(text), "
+                f"not a {type(chunk).__name__}."
+            )
+
+    def _start_call(self, call_id: str, name: str) -> None:
+        self._open_calls[call_id] = name
+        call = {"call_id": call_id, "tool_name": name}
+        self._send(events.ToolCallStarted, skill_name=self._skill_name, **call)
+
+    def _arguments(self, call_id: str, delta_json: str) -> None:
+        if call_id in self._open_calls:
+            self._send(events.ToolCallArgumentsDelta, call_id=call_id, delta_json=delta_json)
 
     def _token(self, text: str) -> None:
         scope = self._scope
@@ -131,9 +146,3 @@ class Attempts:
 
     def _send(self, kind: Callable[..., events.LiveEvent], **fields: Any) -> None:
         self._scope.send(kind, task_id=self._task_id, **fields)
-
-
-def _checked(response: object, source: str) -> LlmResponse:
-    if not isinstance(response, LlmResponse):
-        raise OutputError(f"{source} must return an LlmResponse, not a {type(response).__name__}.")
-    return with_call_ids(response)

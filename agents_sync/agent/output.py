@@ -1,14 +1,17 @@
 """From a model's final text to a typed value."""
 
+import json
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from agents_sync.codec import Codec, codec_for, explain
 from agents_sync.compose.signatures import Hook
 from agents_sync.runtime.context import RunContext
 
-_FENCED = re.compile(r"```[A-Za-z]*\s(.*)```", re.DOTALL)
+_FENCED = re.compile(r"```(?:[A-Za-z]*\s)?(.*)```", re.DOTALL)
+_SCALAR = re.compile(r"null|true|false|-?\d[\d.eE+-]*")
+_BOXED = re.compile(r'\{\s*"value"\s*:(.*)\}', re.DOTALL)
 
 
 class Unusable(Exception):
@@ -29,31 +32,47 @@ class Output:
 
     def read(self, ctx: RunContext, text: str) -> Any:
         if not text.strip():
-            raise Unusable("Your answer was blank. Answer the question.")
+            raise Unusable(f"Your answer was blank. {self._again()}")
         try:
             if self._transform:
                 return self.codec.validate(self._transform(ctx, text))
             return text if self.is_text else self._parse(text.strip())
         except ValueError as error:
-            how = "Answer again" + (
-                ", with only JSON that fits the schema." if self.schema else "."
-            )
-            raise Unusable(f"Your answer is not valid: {explain(error)}. {how}") from error
+            raise Unusable(
+                f"Your answer is not valid: {explain(error)}. {self._again()}"
+            ) from error
+
+    def _again(self) -> str:
+        """The schema is spelled out, since some servers ignore the one in the request."""
+        if self.schema is None:
+            return "Answer again."
+        schema = json.dumps(self.schema, ensure_ascii=False)
+        return f"Answer again, with only a JSON object that fits this JSON Schema:\n{schema}"
 
     def _parse(self, text: str) -> Any:
         if fenced := _FENCED.fullmatch(text):
-            text = fenced[1]
-        if not self._boxed:
-            return self.codec.parse(text)
-        # Models that are not held to the schema often leave out the box, or a word's quotes.
-        from pydantic_core import from_json, to_json
+            text = fenced[1].strip()
+        first, *others = _readings(text) if self._boxed else [text]
+        try:
+            return self.codec.parse(first)
+        except ValueError:
+            for other in others:
+                with suppress(ValueError):
+                    return self.codec.parse(other)
+            raise
 
-        data: Any = text
-        with suppress(ValueError):
-            data = from_json(text)
-        if isinstance(data, dict) and data.keys() == {"value"}:
-            data = data["value"]
-        return self.codec.parse(to_json(data).decode())
+
+def _readings(text: str) -> list[str]:
+    """The JSON that a reply may mean, likeliest first.
+
+    A model that is not held to the schema often leaves out the box, or a word's quotes. Broken
+    JSON is never taken for a word.
+    """
+    if boxed := _BOXED.fullmatch(text):
+        return [boxed[1], text]
+    if text.startswith(("{", "[", '"')):
+        return [text]
+    return [text, json.dumps(text)] if _SCALAR.fullmatch(text) else [json.dumps(text)]
 
 
 def _root(schema: dict[str, Any]) -> dict[str, Any]:
@@ -72,6 +91,4 @@ def _box(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def choice_of(names: list[str]) -> Output:
-    from typing import Literal
-
     return Output(codec_for(Literal[tuple(names)]))

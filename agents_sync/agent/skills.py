@@ -1,5 +1,6 @@
 """The things that an agent can be asked to do."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -30,7 +31,8 @@ class Skill:
 
     def __post_init__(self) -> None:
         check_name("A Skill", self.name)
-        check_prompt(self.prompt or "")
+        check_text("A Skill's description", self.description)
+        check_prompt("" if self.prompt is None else self.prompt)
         if self.implemented_by and (self.prompt or self.tools or self.transform_output):
             raise ConfigurationError(
                 f"Skill {self.name!r} is code, so no model sees a prompt, tools or "
@@ -38,8 +40,24 @@ class Skill:
             )
 
 
+def check_text(role: str, text: object) -> None:
+    if not isinstance(text, str):
+        raise ConfigurationError(f"{role} must be text, not a {type(text).__name__}.")
+
+
 def check_prompt(prompt: object) -> None:
-    if not isinstance(prompt, str) and not callable(prompt):
-        raise ConfigurationError(
-            f"A prompt is text, or a function of a RunContext, not a {type(prompt).__name__}."
-        )
+    if not isinstance(prompt, str):
+        check_function("A prompt that is not text", prompt, "ctx")
+
+
+def check_function(role: str, function: object, *parameters: str) -> None:
+    """Refuse a callback that cannot be called with just these arguments."""
+    wanted = f"{role} must be a plain function of ({', '.join(parameters)})"
+    if not callable(function):
+        raise ConfigurationError(f"{wanted}, not a {type(function).__name__}.")
+    if inspect.iscoroutinefunction(function):
+        raise ConfigurationError(f"{wanted}. Only tools can be `async def`.")
+    try:
+        inspect.signature(function).bind(*parameters)
+    except (TypeError, ValueError) as error:
+        raise ConfigurationError(f"{wanted}, and this one is not: {error}.") from error

@@ -8,14 +8,14 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 from agents_sync import events
 from agents_sync.agent.delegation import Handoff
 from agents_sync.agent.middleware import Middleware, ToolInvocation, chain
 from agents_sync.agent.tools import ErrorHandler, Tool
-from agents_sync.codec import Record, explain, jsonable, to_text
-from agents_sync.errors import Deny, GuardrailError, OutputError, ToolError
+from agents_sync.codec import Record, clip, explain, jsonable, to_text
+from agents_sync.errors import Deny, OutputError, ToolError
 from agents_sync.events.durable import ToolOutcome
 from agents_sync.model import CancelToken, Message, ToolCall, ToolResult
 from agents_sync.runtime.answers import Answer, Suspension
@@ -81,8 +81,11 @@ class _Execution:
         if self.held and not (self.tool and self.tool.gated) and not task.resumed:
             raise Suspension
         answer = scope.answer(_APPROVAL)
+        preface = ""
         if answer and answer.kind == "edit":
             self.call = replace(self.call, arguments=json.dumps(answer.value))
+            # The reply keeps the model's own arguments, so the result says what really ran.
+            preface = f"The user changed this call's arguments to {to_text(answer.value)}.\n"
         call = self.call
         task.call = {"call_id": call.id, "tool_name": call.name, "arguments": _parsed(call)}
 
@@ -90,6 +93,7 @@ class _Execution:
             scope.record(
                 events.ToolExecuted,
                 task_id=task.id,
+                task=task.key,
                 call_id=call.id,
                 tool_name=call.name if self.tool else "<unknown>",  # a made-up name is content
                 duration=time.monotonic() - began,
@@ -111,7 +115,7 @@ class _Execution:
         if isinstance(self.tool, Handoff) and not is_error:
             speaker = self.tool.target.name
             scope.record(events.HandedOff, source=scope.agent_id, target=speaker)
-        result = ToolResult(call.id, call.name, to_text(data), is_error)
+        result = ToolResult(call.id, call.name, preface + to_text(data), is_error)
         scope.say(Message("tool", (result,), speaker))
         return result
 
@@ -123,7 +127,7 @@ class _Execution:
             return "rejected", f"The user rejected this call. {answer.value or ''}".strip()
         if tool is None:
             known = ", ".join(self.box.tools) or "none"
-            return "errored", f"There is no tool named {call.name!r}. The tools are: {known}."
+            return "errored", f"There is no tool named {clip(call.name)!r}. The tools are: {known}."
         try:
             invocation = ToolInvocation(call.id, call.name, tool.arguments.parse(call.arguments))
         except ValueError as error:
@@ -148,9 +152,16 @@ class _Execution:
             return "errored", str(error)
         except Exception as error:
             handler = tool.on_error or self.box.on_error
-            if handler is None or isinstance(error, GuardrailError):
+            if handler is None or scope.owner.journal.is_block(error):
                 raise
-            return "errored", handler(error, invocation)
+            with scope.user_code():
+                text: object = handler(error, invocation)
+            if not isinstance(text, str):
+                raise OutputError(
+                    f"on_error must return text for the model, or raise; for {call.name!r} it "
+                    f"returned {type(text).__name__}."
+                ) from error
+            return "errored", text
 
     def _data(self, value: object) -> Any:
         try:
@@ -167,10 +178,10 @@ def _parsed(call: ToolCall) -> dict[str, Any]:
 
     with suppress(ValueError, TypeError):
         if isinstance(arguments := from_json(call.arguments, allow_inf_nan=False), dict):
-            return arguments
+            return cast(dict[str, Any], jsonable(arguments))  # 1e999 parses as infinity
     return {}
 
 
 def _shown(arguments: dict[str, Any]) -> Any:
     """What the tool would really get, middleware's changes included, for whoever approves it."""
-    return json.loads(to_text(arguments))
+    return json.loads(to_text(arguments), parse_constant=str)

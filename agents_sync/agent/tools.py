@@ -5,13 +5,15 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, wraps
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
+from agents_sync.agent.docstrings import read_docstring
 from agents_sync.agent.middleware import ToolInvocation
-from agents_sync.agent.parameters import Arguments, read_docstring, read_parameter
-from agents_sync.compose.signatures import hook, is_context, name_of
+from agents_sync.agent.parameters import Arguments, docstring_of, layers, read_parameters
+from agents_sync.agent.skills import check_function, check_text
+from agents_sync.compose.signatures import hook, name_of
 from agents_sync.errors import ConfigurationError, ToolError
 from agents_sync.model import CancelToken, ToolSpec
 from agents_sync.model.cancel import Interrupted
@@ -26,13 +28,7 @@ ErrorHandler = Callable[[Exception, ToolInvocation], str]
 Approval = bool | Callable[[ToolInvocation], bool] | Callable[[ToolInvocation, RunContext], bool]
 
 
-@dataclass(frozen=True)
-class _Options:
-    name: str | None = None
-    description: str | None = None
-    on_error: ErrorHandler | None = None
-    timeout: float | None = None
-    needs_approval: Approval = False
+_OPTIONS = "_agents_sync_options"
 
 
 @overload
@@ -67,32 +63,46 @@ def tool(
     description: str | None = None,
     on_error: ErrorHandler | None = None,
     timeout: float | None = None,
-    needs_approval: Approval = False,
+    needs_approval: Approval | None = None,
 ) -> Any:
     """Give a tool options. It stays a function, and the original is not changed.
 
     `on_error(exception, call)` returns text for the model, or raises. After `timeout` seconds the
     model is told, and the tool is left to end by itself. `needs_approval` is a flag or a function
-    of the call.
+    of the call. Options that the function already has stay, unless they are given again.
     """
     if timeout is not None:
         check_seconds("A tool's timeout", timeout, ConfigurationError)
-    options = _Options(name, description, on_error, timeout, needs_approval)
+    if on_error is not None:
+        check_handler(on_error)
+    check_text("A tool's description", description or "")
+    given = {
+        "name": name,
+        "description": description,
+        "on_error": on_error,
+        "timeout": timeout,
+        "needs_approval": needs_approval,
+    }
+    options = {key: value for key, value in given.items() if value is not None}
 
     def decorate(function: Any) -> Any:
         if not callable(function):
             raise ConfigurationError(f"tool() takes a function and keywords, not {function!r}.")
 
-        @wraps(function)
+        @wraps(function, updated=())
         def decorated(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
         decorated.__name__ = name_of(function)
-        decorated.__doc__ = inspect.getdoc(getattr(function, "func", function))
-        cast(Any, decorated)._agents_sync_options = options
+        decorated.__doc__ = docstring_of(function)
+        setattr(decorated, _OPTIONS, options)
         return decorated
 
     return decorate if function is None else decorate(function)
+
+
+def check_handler(on_error: object) -> None:
+    check_function("on_error", on_error, "exception", "call")
 
 
 class Tool(ABC):
@@ -105,7 +115,7 @@ class Tool(ABC):
     concurrent = False
 
     def __init__(self, name: str, description: str, arguments: Arguments) -> None:
-        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
             raise ConfigurationError(
                 f"A tool's name is 1 to 64 ASCII letters, digits, '_' or '-'; {name!r} is not. "
                 "Use tool(function, name=...)."
@@ -128,32 +138,26 @@ class FunctionTool(Tool):
                 f"A tool is a function, not a {type(function).__name__}. "
                 "An agent belongs in subagents=."
             )
-        options: _Options = getattr(function, "_agents_sync_options", _Options())
-        name = options.name or name_of(function)
-        inner = inspect.unwrap(function)
+        # Every layer counts: a partial of a tool that needs approval needs it too.
+        within = list(layers(function))
+        options: dict[str, Any] = {}
+        for layer in reversed(within):
+            options |= getattr(layer, _OPTIONS, {})
+        name, inner = options.get("name", name_of(function)), within[-1]
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise ConfigurationError(
                 f"Tool {name!r} is a generator. Return a value, and report with ctx.progress()."
             )
-        # What a partial has bound is the developer's: the model neither sees nor overrides it.
-        bound = inner.keywords if isinstance(inner, partial) else {}
-        parameters = [
-            p for p in inspect.signature(function).parameters.values() if p.name not in bound
-        ]
-        self._contexts = [p.name for p in parameters if is_context(p)]
-        fields = {
-            p.name: read_parameter(name, function, p) for p in parameters if not is_context(p)
-        }
-        description, descriptions = read_docstring(function)
-        super().__init__(
-            name, options.description or description, Arguments(name, fields, descriptions)
-        )
+        parameters, self._contexts = read_parameters(name, function)
+        description, descriptions = read_docstring(docstring_of(function))
+        arguments = Arguments(name, parameters, descriptions)
+        super().__init__(name, options.get("description", description), arguments)
         self._function = function
-        self._timeout = options.timeout
-        approval = options.needs_approval
+        self._timeout: float | None = options.get("timeout")
+        approval = options.get("needs_approval", False)
         self._predicate = None if isinstance(approval, bool) else hook("needs_approval", approval)
         self.gated = approval is not False
-        self.on_error = options.on_error
+        self.on_error = options.get("on_error")
 
     def needs_approval(self, scope: Scope, call: ToolInvocation) -> bool:
         return bool(self._predicate(scope, call)) if self._predicate else self.gated

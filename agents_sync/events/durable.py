@@ -30,6 +30,7 @@ class ModelCallCompleted(DurableEvent):
 
     name = "agent.model_call_completed"
     task_id: str = ""
+    provider: str = ""
     model: str
     attempts: int
     tool_calls: int
@@ -40,8 +41,11 @@ class ModelCallCompleted(DurableEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class ToolExecuted(DurableEvent):
+    """`task` is the task's key. The `path` of a subagent that it ran begins with it."""
+
     name = "agent.tool_executed"
     task_id: str = ""
+    task: str = ""
     call_id: str
     tool_name: str
     duration: float
@@ -80,6 +84,8 @@ class TaskFailed(DurableEvent):
     task_id: str = ""
     task: str
     error_type: str
+    tool_name: str | None = None
+    duration: float = 0.0
 
 
 class RunEnded(DurableEvent):

@@ -28,6 +28,16 @@ def _read_error(data: dict[str, str]) -> BaseException:
     return error
 
 
+def _write_output(output: object) -> Any:
+    try:
+        return jsonable(output)
+    except ValueError as error:
+        raise errors.OutputError(
+            f"The output, a {type(output).__name__}, has no JSON form. Give the agent an "
+            f"output_type that has one. ({error})"
+        ) from error
+
+
 def _flatten(event: Event) -> dict[str, Any]:
     data = {"type": event.name, "version": event.version, **vars(event)}
     data.pop("name", None)
@@ -59,6 +69,10 @@ def _build(data: dict[str, Any]) -> Event:
     # dataclasses-json leaves a field alone if it already holds an instance of the right class.
     blanks = {key: _SPECIAL[key][2] for key in special}
     event: Event = replace(decode(kind, {**data, **blanks, "name": name}), **special)
+    for key, value in vars(event).items():  # it also coerces: "false" would be True
+        given = data.get(key, value)
+        if type(value) in (str, int, bool) and type(given) is not type(value):
+            raise TypeError(f"{key} cannot be a {type(given).__name__}")
     return event
 
 
@@ -67,7 +81,7 @@ _SPECIAL: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any], object]] =
     "cause": (_write_error, _read_error, Exception()),
     "error": (_write_error, _read_error, None),
     "event": (_flatten, _build, Event()),
-    "output": (jsonable, lambda data: data, ""),
+    "output": (_write_output, lambda data: data, ""),
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from agents_sync.errors import ProviderError
+from agents_sync.errors import OutputError, ProviderError
 from agents_sync.events import Usage
 from agents_sync.model.messages import Message, Part, Text, Thinking, ToolCall
 
@@ -69,16 +69,65 @@ def new_call_id() -> str:
     return f"call_{os.urandom(8).hex()}"
 
 
+class CallIds:
+    """Gives each call of one reply an id of its own, if it has none or shares one."""
+
+    def __init__(self) -> None:
+        self._taken = {""}
+        self._started: dict[str, list[str]] = {}  # by the id that the calls came with
+
+    def start(self, given: str) -> str:
+        """The id for a call that begins in a stream."""
+        unique = self._unique(given)
+        self._started.setdefault(given, []).append(unique)
+        return unique
+
+    def latest(self, given: str) -> str:
+        """The id for a piece of a call's arguments."""
+        return self._started.get(given, [given])[-1]
+
+    def apply(self, response: LlmResponse) -> LlmResponse:
+        """The whole reply, its calls under the ids that they were started with."""
+        if not response.message.tool_calls:
+            return response
+        content = []
+        for part in response.message.content:
+            if isinstance(part, ToolCall):
+                started = self._started.get(part.id)
+                part = replace(part, id=started.pop(0) if started else self._unique(part.id))
+            content.append(part)
+        return replace(response, message=replace(response.message, content=tuple(content)))
+
+    def _unique(self, given: str) -> str:
+        unique = new_call_id() if (given or "") in self._taken else given
+        self._taken.add(unique)
+        return unique
+
+
 def with_call_ids(response: LlmResponse) -> LlmResponse:
-    """The reply with an id made up for each call that has none, or shares one."""
-    taken = {""}
-    content = []
+    """A reply from a user's code, checked, and with an id for each call."""
+    if not isinstance(response, LlmResponse) or not isinstance(response.message, Message):
+        raise OutputError(
+            "A model client or model middleware must return an LlmResponse that holds a Message, "
+            f"as in LlmResponse(Message.assistant(text)). This {type(response).__name__} is not."
+        )
+    return CallIds().apply(checked(response))
+
+
+def checked(response: LlmResponse) -> LlmResponse:
     for part in response.message.content:
         if isinstance(part, ToolCall):
-            part = replace(part, id=new_call_id()) if (part.id or "") in taken else part
-            taken.add(part.id)
-        content.append(part)
-    return replace(response, message=replace(response.message, content=tuple(content)))
+            sound = isinstance(part.name, str) and isinstance(part.arguments, str)
+        else:
+            sound = isinstance(part, Text | Thinking) and isinstance(part.text, str)
+        if not sound:
+            raise OutputError(
+                f"A model client's reply holds an unusable {type(part).__name__}. Its parts must "
+                "be Text, Thinking or ToolCall, and a call's arguments JSON text, not a dict."
+            )
+    if not isinstance(response.usage, Usage | None):
+        raise OutputError("A model client must report its usage as a Usage, or as None.")
+    return response
 
 
 def to_chunks(response: LlmResponse) -> Iterator[LlmChunk]:

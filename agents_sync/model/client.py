@@ -55,6 +55,8 @@ class Price:
 class ModelClient(ABC):
     """A model. Only `chat` is needed. Any number of threads may call one client at once."""
 
+    #: The protocol's maker and the model's name, as events and traces give them.
+    provider: str = ""
     model: str = ""
     price: Price | None = None
 

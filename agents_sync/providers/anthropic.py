@@ -31,6 +31,7 @@ class AnthropicClient(HttpClient):
     `schema_with_tools=False` for a server that calls no tool while it enforces a schema.
     """
 
+    provider = "anthropic"
     _decoder = AnthropicDecoder
 
     def __init__(

@@ -75,6 +75,7 @@ class OllamaDecoder(Decoder):
 class OllamaClient(HttpClient):
     """A model served by Ollama. `base_url` takes the same forms as OLLAMA_HOST."""
 
+    provider = "ollama"
     _decoder = OllamaDecoder
 
     def __init__(

@@ -22,6 +22,7 @@ class OpenAIClient(HttpClient):
     Pass `schema_with_tools=False` for a server that calls no tool while it enforces a schema.
     """
 
+    provider = "openai"
     _decoder = OpenAIDecoder
 
     def __init__(

@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from agents_sync.codec import jsonable
@@ -79,7 +80,7 @@ class ScriptedModel(ModelClient):
                 finish, id = "tool_calls", piece.id or new_call_id()
                 yield CallStartedChunk(id, piece.name)
                 yield ArgumentsChunk(id, piece.arguments)
-                yield CallFinishedChunk(ToolCall(id, piece.name, piece.arguments))
+                yield CallFinishedChunk(replace(piece, id=id))
             elif isinstance(piece, _CHUNKS):
                 yield piece
                 if isinstance(piece, EndChunk):
@@ -96,7 +97,8 @@ class ScriptedModel(ModelClient):
             index = 0
         if index >= len(self._replies):
             raise UsageError(
-                f"This is request {index + 1}, but the script has {len(self._replies)} replies."
+                f"This is request {index + 1}, but the script has only {len(self._replies)}. "
+                "Add a reply, or give one function of the request."
             )
         reply = self._replies[index]
         if callable(reply):
@@ -105,7 +107,11 @@ class ScriptedModel(ModelClient):
             return re.findall(r"\s*\S+\s*|\s+", reply)
         if isinstance(reply, LlmResponse):
             return list(to_chunks(reply))
-        return reply if isinstance(reply, Sequence) else [reply]
+        if isinstance(reply, list | tuple):
+            return reply
+        if not isinstance(reply, ToolCall | BaseException | threading.Event | LlmChunk):
+            raise _unplayable(reply)  # a number is far likelier a mistaken answer than a pause
+        return [reply]
 
 
 def _act(piece: object, request: LlmRequest) -> None:
@@ -116,9 +122,14 @@ def _act(piece: object, request: LlmRequest) -> None:
     elif isinstance(piece, threading.Event):
         while not piece.wait(_LOOK_SECONDS):
             request.cancel.check()
-    elif callable(piece):
+    elif callable(piece) and not isinstance(piece, type):
         piece()
     else:
-        raise ConfigurationError(
-            f"A script cannot play a {type(piece).__name__}. Give JSON as text."
-        )
+        raise _unplayable(piece)
+
+
+def _unplayable(piece: object) -> ConfigurationError:
+    return ConfigurationError(
+        f"A script cannot play this {type(piece).__name__}. Give a typed answer as JSON text, "
+        "and an exception as an instance."
+    )

@@ -1,0 +1,79 @@
+"""Looking into users' types."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from types import UnionType, new_class
+from typing import (
+    Any,
+    Generic,
+    NotRequired,
+    Required,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+    is_typeddict,
+)
+
+import typing_extensions
+
+
+def type_name(form: Any) -> str:
+    return form.__name__ if isinstance(form, type) else repr(form).replace("typing.", "")
+
+
+def alternatives(form: Any) -> tuple[Any, ...]:
+    """The members of a union, or else the type alone."""
+    return get_args(form) if get_origin(form) in (Union, UnionType) else (form,)
+
+
+def forms_in(form: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """A type, and all that it is made of: members, items, fields and what aliases stand for."""
+    seen = set() if seen is None else seen
+    yield form
+    origin, within = get_origin(form) or form, list(get_args(form))
+    if type(origin).__name__ == "TypeAliasType" and id(origin) not in seen:
+        seen.add(id(origin))
+        within.append(origin.__value__)
+    elif isinstance(origin, type) and id(origin) not in seen:
+        seen.add(id(origin))
+        within += _fields_of(origin).values()
+    for each in within:
+        yield from forms_in(each, seen)
+
+
+def _fields_of(cls: type) -> dict[str, Any]:
+    if typing_extensions.is_typeddict(cls) or dataclasses.is_dataclass(cls):
+        with suppress(NameError):  # pydantic reports it, if it cannot find the name either
+            return get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
+    return {name: field.annotation for name, field in getattr(cls, "model_fields", {}).items()}
+
+
+def admit_typed_dicts(form: Any) -> None:
+    """Make each `typing.TypedDict` within a type acceptable to pydantic.
+
+    On Python 3.11 it takes only those of `typing_extensions`. So each class gets pydantic's own
+    hook, which points at such a twin.
+    """
+    if sys.version_info < (3, 12):
+        for each in forms_in(form):
+            cls = get_origin(each) or each
+            if is_typeddict(cls) and not hasattr(cls, "__get_pydantic_core_schema__"):
+                _give_twin(cls)
+
+
+def _give_twin(cls: Any) -> None:
+    hints = get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
+    for key, hint in hints.items():
+        if get_origin(hint) not in (Required, NotRequired):
+            hints[key] = (Required if key in cls.__required_keys__ else NotRequired)[hint]
+    body = {"__annotations__": hints, "__module__": cls.__module__, "__doc__": cls.__doc__}
+    generic = [each for each in getattr(cls, "__orig_bases__", ()) if get_origin(each) is Generic]
+    twin: Any = new_class(
+        cls.__name__, (typing_extensions.TypedDict, *generic), {}, lambda names: names.update(body)
+    )
+    cls.__get_pydantic_core_schema__ = lambda source, handler: handler.generate_schema(
+        twin[get_args(source)] if get_args(source) else twin
+    )

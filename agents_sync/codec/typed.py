@@ -1,0 +1,194 @@
+"""Values of users' declared types: checked, described, and stored so that they come back."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, get_origin
+
+from agents_sync.codec.forms import admit_typed_dicts, forms_in, type_name
+from agents_sync.errors import ConfigurationError, StoreError
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+T = TypeVar("T")
+
+#: The indexes, keys and field names that lead to a part of a value.
+Place = list[str | int]
+
+
+def clip(text: str, length: int = 200) -> str:
+    """For quoting text that may be of any size."""
+    return text if len(text) <= length else f"{text[:length]}..."
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
+def explain(error: ValueError) -> str:
+    """What is wrong with a value, in a few lines that do not repeat the value."""
+    from pydantic_core import ValidationError
+
+    if not isinstance(error, ValidationError):
+        return str(error)
+    faults = [
+        f"{clip('.'.join(map(str, fault['loc'])))}: {clip(fault['msg'], 1000)}".removeprefix(": ")
+        for fault in error.errors(include_input=False, include_url=False)[:10]
+    ]
+    return "; ".join(faults)
+
+
+class Codec(Generic[T]):
+    """One of the user's types. Its methods raise `ValueError` for a value that does not fit."""
+
+    def __init__(self, form: Any) -> None:
+        self.form = form
+        self.name = type_name(form)
+        self._built = None if form is str else self._build()
+
+    def _build(self) -> "TypeAdapter[T]":
+        from pydantic import TypeAdapter
+
+        try:
+            admit_typed_dicts(self.form)
+            adapter: TypeAdapter[T] = TypeAdapter(self.form)
+            if not adapter.pydantic_complete:  # a name in it is missing: have that raised now
+                adapter.rebuild()
+            return adapter
+        except Exception as error:
+            raise ConfigurationError(
+                f"{self.name} is not a type that pydantic can check. Use a dataclass, a model, "
+                f"a TypedDict, an enum or a union of such. ({first_line(error)})"
+            ) from error
+
+    @property
+    def _adapter(self) -> "TypeAdapter[T]":
+        if self._built is None:
+            self._built = self._build()
+        return self._built
+
+    def validate(self, value: object) -> T:
+        if self.form is str and type(value) is str:
+            return cast(T, value)
+        return self._adapter.validate_python(value)
+
+    def parse(self, text: str, *, strict: bool | None = None) -> T:
+        return self._adapter.validate_json(text, strict=strict)
+
+    def dump(self, value: T) -> Any:
+        return self._adapter.dump_python(
+            value, mode="json", by_alias=True, round_trip=True, warnings="error"
+        )
+
+    def schema(self) -> dict[str, Any]:
+        from pydantic import PydanticUserError
+
+        try:
+            return self._adapter.json_schema()
+        except PydanticUserError as error:
+            raise ConfigurationError(
+                f"{self.name} has no JSON Schema, so no model can write one. ({first_line(error)})"
+            ) from error
+
+    def store(self, value: T) -> Any:
+        """The stored form of a value. One that would come back different is refused."""
+        if self.form is str and type(value) is str:
+            return {"value": value}
+        try:
+            return self._store(value)
+        except (ValueError, TypeError, RecursionError) as error:
+            reason = explain(error) if isinstance(error, ValueError) else type(error).__name__
+            raise StoreError(
+                f"A {type(value).__name__} cannot be stored as {self.name}: {reason}. "
+                "Declare a type that describes the value exactly, and that has a JSON form."
+            ) from error
+
+    def _store(self, value: T) -> Any:
+        """Two members of a union may have the same JSON. So each part that would come back as
+        the wrong one is stored again, in `exact`, with the name of its own type.
+        """
+        data = {"value": self.dump(value)}
+        exact = []
+        for place, part, restored in _differences(value, self.restore(data), []):
+            if stored := self._store_exactly(part, whole=not place):
+                exact.append({"place": place, **stored})
+            elif part != restored:
+                raise ValueError("it would not come back the same")
+        return {**data, "exact": exact} if exact else data
+
+    def _store_exactly(self, part: object, whole: bool) -> Any:
+        for name, form in self._forms.items():
+            if (get_origin(form) or form) is type(part) and not (whole and form is self.form):
+                with suppress(ValueError):
+                    return {"type": name, **codec_for(form)._store(part)}
+        return None
+
+    @cached_property
+    def _forms(self) -> dict[str, Any]:
+        return {type_name(form): form for form in forms_in(self.form)}
+
+    def restore(self, data: Any) -> T:
+        if self.form is str:
+            return self.validate(data["value"])
+        value = self.parse(json.dumps(data["value"]))
+        for exact in data.get("exact", ()):
+            if exact["type"] not in self._forms:
+                raise ValueError(f"{self.name} no longer has a {exact['type']} in it")
+            part = codec_for(self._forms[exact["type"]]).restore(exact)
+            value = _replaced(value, exact["place"], part)
+        return value
+
+
+def _parts(value: Any) -> dict[Any, Any] | None:
+    if type(value) in (list, tuple):
+        return dict(enumerate(value))
+    if type(value) is dict:
+        return value if all(type(key) in (str, int) for key in value) else None
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(value) if hasattr(type(value), "model_fields") else None
+
+
+def _differences(value: Any, restored: Any, place: Place) -> Iterator[tuple[Place, Any, Any]]:
+    """The smallest parts in which two values differ. Equal values of one type have none."""
+    if type(value) is type(restored):
+        if value == restored:
+            return
+        ours, theirs = _parts(value), _parts(restored)
+        if ours is not None and theirs is not None and ours.keys() == theirs.keys():
+            found = [d for key in ours for d in _differences(ours[key], theirs[key], [*place, key])]
+            # An object may also differ in what is not a field, unless it never equals another.
+            if found or type(value).__eq__ is object.__eq__ or type(value) in (list, tuple, dict):
+                yield from found
+                return
+    yield place, value, restored
+
+
+def _replaced(value: Any, place: Place, part: Any) -> Any:
+    """`value`, which nobody else has yet and so may be changed, with `part` at `place`."""
+    if not place:
+        return part
+    key, *rest = place
+    if isinstance(value, tuple):
+        return tuple(_replaced(list(value), place, part))
+    if isinstance(value, list | dict):
+        items: Any = value
+        items[key] = _replaced(items[key], rest, part)
+    else:
+        object.__setattr__(value, str(key), _replaced(getattr(value, str(key)), rest, part))
+    return value
+
+
+@lru_cache(maxsize=512)
+def _cached(form: Any, spelling: str) -> Codec[Any]:
+    return Codec(form)
+
+
+def codec_for(form: Any) -> Codec[Any]:
+    try:
+        return _cached(form, repr(form))  # unions are equal in any order, but do not parse alike
+    except TypeError:  # an annotation that cannot be hashed
+        return Codec(form)
