@@ -3,17 +3,23 @@
 from collections.abc import Mapping
 from enum import Enum
 from functools import partial
+from itertools import product
+from math import prod
+from types import GenericAlias
 from typing import Any, Literal, Union, get_args, get_origin
 
 from typing_extensions import is_typeddict
 
 from agents_sync.codec import codec_for, type_name
-from agents_sync.compose.checks import check_flow, common_input
+from agents_sync.compose.checks import check_container, check_flow, common_input
 from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, runnables
 from agents_sync.compose.signatures import cases, fits
 from agents_sync.errors import ConfigurationError, OutputError
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.runtime import Runtime
+
+#: A tuple with more combinations than this counts as one case.
+MAX_COMBINATIONS = 256
 
 
 class Branch(Runnable[IN_contra, OUT_co]):
@@ -33,6 +39,7 @@ class Branch(Runnable[IN_contra, OUT_co]):
         description: str = "",
         runtime: Runtime | None = None,
     ) -> None:
+        check_container("routes", routes, dict)
         ways = [*routes.values(), *([otherwise] if otherwise else [])]
         members = runnables("a Branch", [source, *ways])
         self._routes = [(_key_type(key), route) for key, route in routes.items()]
@@ -56,14 +63,16 @@ class Branch(Runnable[IN_contra, OUT_co]):
         for key, route in self._routes:
             if key is Any:
                 continue
-            if not any(fits(key, case) or fits(case, key) for case in [given, *cases(given)]):
+            if not any(
+                fits(key, case) or fits(case, key) for case in [given, *_combinations(given)]
+            ):
                 raise ConfigurationError(
                     f"{source.name!r} gives {type_name(given)}, so the route for "
                     f"{type_name(key)} to {route.name!r} could never be taken."
                 )
             if fits(key, given) and not pass_input:
                 check_flow(source.name, key, route)
-        for case in cases(given):
+        for case in _combinations(given):
             kind = object if case is Any else case
             matching = {index: key for index, key in self._keys.items() if fits(kind, key)}
             if not matching:
@@ -94,6 +103,19 @@ class Branch(Runnable[IN_contra, OUT_co]):
                 "Add one, or otherwise=."
             )
         return _narrowest(matching)
+
+
+def _combinations(form: Any) -> list[Any]:
+    """Each case of a type. A tuple, such as a Parallel's, is split by the cases of its items."""
+    found = []
+    for case in cases(form):
+        is_fixed = get_origin(case) is tuple and ... not in get_args(case)
+        items = [_combinations(item) for item in get_args(case)] if is_fixed else []
+        if items and prod(map(len, items)) <= MAX_COMBINATIONS:
+            found += [GenericAlias(tuple, each) for each in product(*items)]
+        else:
+            found.append(case)
+    return found
 
 
 def _key_type(key: object) -> Any:
@@ -137,6 +159,9 @@ def _is_case(value: Any, case: Any) -> bool:
         (wanted,) = get_args(case)
         same_kind = isinstance(value, bool) == isinstance(wanted, bool)  # True == 1
         return same_kind and isinstance(value, type(wanted)) and value == wanted
+    if get_origin(case) is tuple and ... not in (items := get_args(case)) and items:
+        same_length = isinstance(value, tuple) and len(value) == len(items)
+        return same_length and all(map(_matches, value, items))
     if isinstance(case, type) and not is_typeddict(case):
         return isinstance(value, (int, float) if case is float else case)
     try:

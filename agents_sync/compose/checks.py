@@ -1,6 +1,6 @@
 """What is refused at construction."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from agents_sync.codec import type_name
@@ -34,6 +34,13 @@ def common_input(members: Sequence["Runnable[Any, Any]"]) -> Any:
                 f"{narrowest._input.name}, but both get the same input. Give them one input_type."
             )
     return narrowest.input_type
+
+
+def check_container(keyword: str, value: object, kind: type[list[Any] | dict[Any, Any]]) -> None:
+    if not isinstance(value, Mapping if kind is dict else Sequence):
+        raise ConfigurationError(
+            f"{keyword} must be a {kind.__name__}, not a {type(value).__name__}."
+        )
 
 
 def check_limit(name: str, value: object) -> int:

@@ -5,7 +5,7 @@ from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from agents_sync.compose.checks import check_flow, check_limit, check_name
+from agents_sync.compose.checks import check_container, check_flow, check_limit, check_name
 from agents_sync.compose.merge import merge
 from agents_sync.compose.runnable import Runnable
 from agents_sync.compose.signatures import Hook, hook
@@ -66,6 +66,7 @@ class Graph(Runnable[S, S]):
         description: str = "",
         runtime: Runtime | None = None,
     ) -> None:
+        check_container("nodes", nodes, dict)
         if not nodes:
             raise ConfigurationError("A Graph needs at least one node.")
         self._nodes: dict[str, Runnable[Any, Any]] = {
@@ -86,6 +87,7 @@ class Graph(Runnable[S, S]):
             check_flow(name, state_type, node)
             check_flow(node.name, node.output_type, self)
         edges = edges or {}
+        check_container("edges", edges, dict)
         self._names(list(edges), "An edge starts at", ConfigurationError)
         self._start = self._names(start or next(iter(nodes)), "start is", ConfigurationError)
         self._routes = {

@@ -6,7 +6,7 @@ from types import GenericAlias
 from typing import Any, TypeVar, cast, overload
 
 from agents_sync.codec import to_text
-from agents_sync.compose.checks import check_flow, common_input
+from agents_sync.compose.checks import check_container, check_flow, common_input
 from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, runnables
 from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.context import RunContext
@@ -103,6 +103,7 @@ class Forum(Runnable[IN_contra, OUT_co]):
         description: str = "",
         runtime: Runtime | None = None,
     ) -> None:
+        check_container("members", members, list)
         everyone = runnables(name, [*members, captain])
         if len(everyone) < 2:
             raise ConfigurationError("A Forum needs at least one member beside its captain.")

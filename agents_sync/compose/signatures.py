@@ -122,7 +122,12 @@ def _class_fits(given: Any, wanted: Any) -> bool:
     if (given, wanted) == (int, float):
         return True
     if is_typeddict(wanted):  # issubclass refuses these: they match by their keys
-        return is_typeddict(given) and wanted.__required_keys__ <= given.__required_keys__
+        if not is_typeddict(given) or not wanted.__required_keys__ <= given.__required_keys__:
+            return False
+        have, need = given.__annotations__, wanted.__annotations__
+        pairs = [(have[key], need[key]) for key in have.keys() & need.keys()]
+        # Only plain classes are compared: other annotations may be text, or refer back to these.
+        return all(fits(*pair) for pair in pairs if all(type(each) is type for each in pair))
     try:
         return issubclass(given, wanted)
     except TypeError:  # not two classes

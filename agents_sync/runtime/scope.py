@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from agents_sync import events
 from agents_sync.codec import Record, Storable, codec_for, jsonable, to_text
-from agents_sync.errors import GuardrailError, InputError, UsageError
+from agents_sync.errors import InputError, UsageError
 from agents_sync.events import DurableEvent, LiveEvent, Nested, Pending
 from agents_sync.events.event_type import check_identity
 from agents_sync.model import CancelToken, Message, ModelClient
@@ -185,7 +185,7 @@ class Scope(RunContext):
         return position
 
     def task(self, name: str, work: Callable[[RunContext], T], result_type: Any) -> T:
-        if not re.fullmatch(r"[^\W\d][\w.-]{0,99}", name):
+        if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w.-]{0,99}", name):
             raise UsageError(f"A task's name is a word such as 'fetch-page', not {name!r}.")
 
         def guarded(scope: Scope) -> T:
@@ -214,6 +214,7 @@ class Scope(RunContext):
         if self.bracket:
             self.bracket.open()
         scope = replace(self, prefix=prefix, current=task, prompt=None, begun={})
+        began = time.monotonic()
         try:
             entry = journal.entry(work(scope), codec, task.said)
         except Suspension:
@@ -222,9 +223,15 @@ class Scope(RunContext):
             self.owner.commit(task.own_events(), entries)
             raise
         except BaseException as error:
-            if isinstance(error, Exception) and not isinstance(error, GuardrailError):
-                kind = type(error).__name__
-                scope.record(events.TaskFailed, task_id=task.id, task=task.key, error_type=kind)
+            if isinstance(error, Exception) and not journal.is_block(error):
+                scope.record(
+                    events.TaskFailed,
+                    task_id=task.id,
+                    task=task.key,
+                    error_type=type(error).__name__,
+                    tool_name=task.call.get("tool_name"),
+                    duration=time.monotonic() - began,
+                )
             journal.defer(task.own_events())
             raise
         self.owner.commit(list(task.events), {task.key: entry})

@@ -1,0 +1,41 @@
+"""A branch picks the kind of reply, and a pipeline streams a draft and then its edit.
+
+MODEL=ollama:llama3.2 python examples/support_desk.py
+"""
+
+import os
+from typing import Literal
+
+from agents_sync import Agent, Branch, Skill, SkillStarted, Token
+
+MODEL = os.environ.get("MODEL", "ollama:llama3.2")
+
+
+def sort(message: str) -> Literal["refund", "question"]:
+    return "refund" if "refund" in message.casefold() else "question"
+
+
+def refund(message: str) -> str:
+    return "We have opened a refund request."
+
+
+sorter = Agent(
+    "sorter",
+    skills=[Skill("sort", implemented_by=sort)],
+    output_type=Literal["refund", "question"],
+)
+refunds = Agent("refunds", skills=[Skill("refund", implemented_by=refund)])
+writer = Agent("writer", model=MODEL, prompt="Answer the customer's question.")
+editor = Agent("editor", model=MODEL, prompt="Rewrite this as one friendly sentence.")
+
+desk = Branch(sorter, {"refund": refunds, "question": writer | editor}, pass_input=True)
+
+for message in "I want a refund.", "Do I need an umbrella in Oslo?":
+    session = desk.session(message)
+    for event in session.iter_events():
+        match event:
+            case SkillStarted():
+                print(f"\n{'  ' * len(event.path)}{event.agent_id}: ", end="")
+            case Token(text=text):
+                print(text, end="", flush=True)
+    print(f"\n=> {session.result()}")
