@@ -13,7 +13,6 @@ import struct
 import subprocess
 import sys
 import time
-import uuid
 from contextlib import contextmanager, suppress
 from enum import IntEnum
 from pathlib import Path
@@ -46,11 +45,12 @@ class Script(NamedTuple):
     #: With a gap, each token is its own send time, so that a client can tell how late it came.
     gap_ms: int = 0
     rounds: int = 0
-    #: In how many bytes, sent 16 at a time, to pad each call's arguments.
+    #: How many bytes to add to each call's arguments, which are sent 16 at a time.
     padding: int = 0
     end: int = End.FINISH
-    #: Before the end, wait until this many replies are waiting.
+    #: Before the end, wait until this many replies are waiting. They then end `apart_ms` apart.
     meet: int = 0
+    apart_ms: int = 0
     #: Refuse the request unless it has this many prompts, so that nobody sends less history.
     turn: int = 0
     #: If the client leaves before the end, `status` has the time under this number.
@@ -62,10 +62,6 @@ class Script(NamedTuple):
 
 class FullOpenAI(OpenAI):
     """With the time, and an id for each reply, which some peers rely on."""
-
-    def __init__(self, model):
-        super().__init__(model)
-        self.id = uuid.uuid4().hex
 
     def frame(self, **fields):
         return super().frame(id=self.id, created=1, **fields)
@@ -131,13 +127,16 @@ class Connection(asyncio.Protocol):
             message = f"Turn {script.turn} came with {prompts} prompts."
             self.send_whole(b"400 Bad Request", writer.error(message))
             return
-        self.tag = script.tag
+        self.tag, results = script.tag, asked.count(KEY.upper().encode())
+        # Unique within a conversation only. Random ids would slowly fill the JSON parser's cache
+        # of strings, which the soak could not tell from a leak.
+        writer.id = f"reply-{prompts}-{results}".ljust(32, "x")
         send = self.transport.write
         send(_HEAD % writer.content_type.encode() + chunked(writer.start()))
-        if asked.count(KEY.upper().encode()) < script.rounds:
+        if results < script.rounds:
             arguments = json.dumps({"key": KEY + "." * script.padding})
             pieces = [arguments[at : at + 16] for at in range(0, len(arguments), 16)]
-            send(chunked(writer.write(Call("lookup", *pieces))))
+            send(chunked(writer.write(Call("lookup", *pieces, id=f"call_{writer.id}"))))
             await self.end(writer, End.FINISH)
             return
         if script.gap_ms:
@@ -148,7 +147,8 @@ class Connection(asyncio.Protocol):
             first = chunked(writer.write(WORD))  # It may open a block, so it is not repeated.
             send(first + chunked(writer.write(WORD)) * (script.tokens - 1))
         if script.meet:
-            await self.server.meetings.setdefault(script.meet, asyncio.Barrier(script.meet)).wait()
+            meeting = self.server.meetings.setdefault(script.meet, asyncio.Barrier(script.meet))
+            await asyncio.sleep(await meeting.wait() * script.apart_ms / 1000)
         await self.end(writer, script.end)
 
     async def end(self, writer, how):

@@ -117,6 +117,7 @@ def main():
     with serving() as url:
         for name, (case, size) in CASES.items():
             size = size // 50 if args.small else size
+            print(name, file=sys.stderr)
             costs = []
             for each in (size, size * FACTOR):
                 with case(url, each) as turn:

@@ -24,9 +24,10 @@ from soak_runs import STORES, WAYS, PlannedError, Rig, Violation, draw
 
 DRIVERS = 16
 WARM_UP_RUNS = 200
+SETTLE_SECONDS = 10
 #: Memory is counted in the interpreter's blocks, about one an object: the C allocator keeps the
 #: pages that it has been given. Caches that are still filling may add this many.
-SPARE_BLOCKS = 2000
+SPARE_BLOCKS = 1000
 
 
 class Soak(logging.Handler):
@@ -95,6 +96,8 @@ class Soak(logging.Handler):
         for client in self.rig.clients.values():
             client.close()
         descriptors = len(os.listdir("/dev/fd"))
+        # The interpreter keeps up to 4,096 attribute names alive. The call was renamed in 3.13.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         gc.collect()
         return {
             "open replies": replies,
@@ -105,7 +108,7 @@ class Soak(logging.Handler):
 
     def settle(self, limits):
         """Give what is ending time to end, and report what then exceeds its limit."""
-        give_up = time.monotonic() + min(self.patience, 10)
+        give_up = time.monotonic() + SETTLE_SECONDS
         while True:
             used = self.in_use()
             over = [name for name, limit in limits.items() if used[name] > limit]
@@ -117,23 +120,29 @@ class Soak(logging.Handler):
         print("  at rest: " + ", ".join(f"{count} {name}" for name, count in used.items()))
         return used
 
-    def run(self, sessions, runs, random):
+    def run(self, sessions, apart_ms, runs, random):
         at_rest = {"open replies": 0, "threads": threading.active_count()}
         # Lazy imports, caches and the database's files come first.
         self.play("warm-up", conversations(random, WARM_UP_RUNS), DRIVERS)
         limits = self.settle(at_rest) | at_rest
         limits["memory blocks"] += SPARE_BLOCKS
-        self.play("at once", crowd(random, sessions), sessions)
+        self.play("at once", crowd(random, sessions, apart_ms), sessions)
         self.settle(limits)
         self.play("faults", conversations(random, runs), DRIVERS)
         self.settle(limits)
 
 
-def crowd(random, sessions):
-    """The server ends none of these replies until all of them are open."""
+def crowd(random, sessions, apart_ms):
+    """The server ends none of these replies until all of them are open.
+
+    It then ends them one by one. Ending a thousand in one instant is past a limit of CPython:
+    each thread that waits for the GIL wakes every 5 ms to ask for it, and little else gets done.
+    """
     ways = [way for way in WAYS if way != "break"]
     for _ in range(sessions):
-        yield [draw(random, random.choice(STORES), ["none"], ways, meet=sessions)]
+        yield [
+            draw(random, random.choice(STORES), ["none"], ways, meet=sessions, apart_ms=apart_ms)
+        ]
 
 
 def conversations(random, runs):
@@ -148,6 +157,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="200 sessions and 1,000 runs")
     parser.add_argument("--sessions", type=int, help="how many at once (1,000)")
+    parser.add_argument("--apart-ms", type=int, default=15, help="between the ends of those")
     parser.add_argument("--runs", type=int, help="how many with faults (20,000)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--patience", type=float, default=90, help="seconds before a run has hung")
@@ -169,16 +179,17 @@ def main():
             "no stray error", "".join(traceback.format_exception(caught.exc_value))
         )
         try:
-            soak.run(args.sessions, args.runs, Random(args.seed))
+            soak.run(args.sessions, args.apart_ms, args.runs, Random(args.seed))
         except Violation as violation:
             soak.problem(*violation.args)
+        problems = list(soak.problems)  # Closing under runs that have hung only adds noise.
 
-    for check, count in Counter(check for check, _ in soak.problems).items():
+    for check, count in Counter(check for check, _ in problems).items():
         print(f"FAILED {check}: {count} time(s)")
-        for seen in [seen for name, seen in soak.problems if name == check][:3]:
+        for seen in [seen for name, seen in problems if name == check][:3]:
             print(f"  {seen}")
-    print(f"Seed {args.seed}: {'failed' if soak.problems else 'passed'}.")
-    return bool(soak.problems)
+    print(f"Seed {args.seed}: {'failed' if problems else 'passed'}.")
+    return bool(problems)
 
 
 if __name__ == "__main__":

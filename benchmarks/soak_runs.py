@@ -75,7 +75,7 @@ class Plan(NamedTuple):
     deadline: float
 
 
-def draw(random, store, faults=tuple(FAULTS), ways=WAYS, meet=0):
+def draw(random, store, faults=tuple(FAULTS), ways=WAYS, **script_fields):
     while True:
         way, fault = random.choice(ways), random.choice(faults)
         # Only through its thread can a blocking call be cancelled, or listened to.
@@ -84,7 +84,7 @@ def draw(random, store, faults=tuple(FAULTS), ways=WAYS, meet=0):
             break
     # Some replies are longer than an iterator's buffer, so that the run has to wait for room.
     tokens = random.choice((1, 3, 10, 30, 150))
-    script = Script(tokens, rounds=random.randrange(2), end=FAULTS[fault][0], meet=meet)
+    script = Script(tokens, rounds=random.randrange(2), end=FAULTS[fault][0], **script_fields)
     at, commit = random.randint(1, tokens + 3), random.randint(1, 3 + 2 * script.rounds)
     deadline = random.uniform(0.001, 0.1)
     return Plan(random.choice(PROTOCOLS), way, store, fault, script, at, commit, deadline)
@@ -119,7 +119,9 @@ class Rig(ExitStack):
             "memory": self.enter_context(failing(MemoryStore, self.countdowns)()),
             "sqlite": self.enter_context(failing(SqliteStore, self.countdowns)(f"{folder}/db")),
         }
-        self.runtimes = {name: self.enter_context(Runtime(each)) for name, each in stores.items()}
+        self.runtimes = {name: Runtime(store) for name, store in stores.items()}
+        for runtime in self.runtimes.values():
+            self.callback(runtime.close, 0)  # Any run that is left has hung.
         self.clients = {
             (protocol, impatient): self.enter_context(our_client(url, protocol, **options))
             for protocol in PROTOCOLS
@@ -137,7 +139,8 @@ class Rig(ExitStack):
     def play(self, plan, thread_id):
         """Returns the name of the outcome, or raises `Violation`."""
         runtime = self.runtimes[plan.store]
-        after_seq = len(runtime.events(thread_id)) if thread_id else 0
+        earlier = runtime.events(thread_id) if thread_id else []
+        after_seq = earlier[-1].seq if earlier else 0
         if plan.fault == "store error":
             self.countdowns[thread_id] = plan.commit
         try:
@@ -146,8 +149,9 @@ class Rig(ExitStack):
             self.countdowns.pop(thread_id, None)
         check_outcome(plan, outcome, streams)
         if thread_id:
-            check_log(plan, kind(outcome), runtime.events(thread_id), after_seq)
-            state = runtime.status(thread_id).state if runtime.events(thread_id) else None
+            log = runtime.events(thread_id)
+            check_log(plan, kind(outcome), log, after_seq)
+            state = runtime.status(thread_id).state if log else None
             require(state != "running", "claim freed", state)
         return kind(outcome)
 
