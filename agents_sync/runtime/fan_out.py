@@ -25,32 +25,39 @@ class GaveUp(Exception):
     """The workers outlasted their time, and have been left to end by themselves."""
 
 
-class _Room:
+class _Quota:
     """How many more jobs may run at once under one fan-out, those of inner fan-outs included."""
 
-    def __init__(self, run: "Run", free: int, outer: "_Room | None") -> None:
+    def __init__(self, run: "Run", free: int, outer: "_Quota | None") -> None:
         self.run = run
         self.free = free
-        self._rooms: tuple[_Room, ...] = (self, *outer._rooms) if outer else (self,)
-        # Guards `free` of all rooms under one outermost, since a place is taken in several at once.
+        self._quotas: tuple[_Quota, ...] = (self, *outer._quotas) if outer else (self,)
+        # Guards `free` of all quotas under one outermost, since a place is taken in several at once.
         self._lock: threading.Lock = outer._lock if outer else threading.Lock()
 
     @contextmanager
     def places(self, wanted: int) -> Iterator[int]:
         """Take as many as are free. It never waits, so parents cannot starve their children."""
         with self._lock:
-            taken = min(wanted, *[room.free for room in self._rooms])
-            for room in self._rooms:
-                room.free -= taken
+            taken = min(wanted, *[quota.free for quota in self._quotas])
+            for quota in self._quotas:
+                quota.free -= taken
         try:
             yield taken
         finally:
             with self._lock:
-                for room in self._rooms:
-                    room.free += taken
+                for quota in self._quotas:
+                    quota.free += taken
 
 
-_room: ContextVar[_Room | None] = ContextVar("room", default=None)
+_quota: ContextVar[_Quota | None] = ContextVar("quota", default=None)
+_job: ContextVar[tuple["Run", CancelToken] | None] = ContextVar("job", default=None)
+
+
+def token_here(run: "Run") -> CancelToken:
+    """What stops the calling code: its job's token on one of `run`'s workers, or the run's own."""
+    job = _job.get()
+    return job[1] if job and job[0] is run else run.token
 
 
 def fan_out(
@@ -60,16 +67,16 @@ def fan_out(
 
     One job always has a place: that of the caller, which only waits.
     """
-    outer = _room.get()
-    room = _Room(run, limit - 1, outer if outer and outer.run is run else None)
-    reset = _room.set(room)
+    outer = _quota.get()
+    quota = _Quota(run, limit - 1, outer if outer and outer.run is run else None)
+    reset = _quota.set(quota)
     try:
         if len(jobs) < 2:
             return [job(token) for job in jobs]
-        with room.places(len(jobs) - 1) as more:
+        with quota.places(len(jobs) - 1) as more:
             return on_workers(run, token, jobs, 1 + more)
     finally:
-        _room.reset(reset)
+        _quota.reset(reset)
 
 
 def on_workers(
@@ -100,6 +107,7 @@ def on_workers(
             raise
 
     def work() -> None:
+        _job.set((run, token))  # in the worker's own copy of the context
         while not failures:
             try:
                 index, job = waiting.popleft()

@@ -282,3 +282,13 @@ def test_a_run_begun_by_a_member_has_limits_of_its_own():
     meet = code("meet", lambda text: str(barrier.wait()))
     inner = code("inner", lambda text: "".join(sorted(Parallel(meet, meet).invoke(text))))
     assert Parallel(inner, *[code("filler")] * 64).invoke("q")[0] == "01"
+
+
+def test_a_failure_cancels_a_run_that_another_member_began():
+    begun = threading.Event()
+    stalled = says("stalled", [begun.set, PATIENCE, "Too late."])
+    answers = []
+    caller = code("caller", lambda text: answers.append(stalled.invoke(text)))
+    with pytest.raises(ValueError, match="the cause"):
+        Parallel(caller, failing(ValueError("the cause"), begun)).invoke("q")
+    assert not answers
