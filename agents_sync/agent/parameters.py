@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import SimpleNamespace
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, Optional, get_type_hints
 
 from agents_sync.codec import admit_typed_dicts, first_line
 from agents_sync.compose.signatures import is_context
@@ -97,6 +97,8 @@ class Arguments:
         try:
             for field, name in self._names.items():
                 form, default = parameters[name]
+                if default is None and not hasattr(form, "__metadata__"):
+                    form = Optional[form]  # noqa: UP045 - `n: int = None` shows null as its default
                 admit_typed_dicts(form)
                 fields[field] = (Annotated[form, Field(alias=name)], default)
             self._model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)

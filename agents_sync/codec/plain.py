@@ -5,6 +5,7 @@ dataclasses-json coerces silently, so it only ever reads what `encode` wrote.
 
 import dataclasses
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar, cast
@@ -15,7 +16,7 @@ T = TypeVar("T")
 def _json(value: object, **options: Any) -> str:
     from pydantic_core import to_jsonable_python
 
-    plain = partial(to_jsonable_python, **options)
+    plain: Callable[[object], Any] = partial(to_jsonable_python, **options)
     with suppress(UnicodeEncodeError):  # pydantic refuses a key such as an undecodable file name
         value = plain(value)
     try:

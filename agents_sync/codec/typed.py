@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 #: The indexes, keys and field names that lead to a part of a value.
-Place = list[str | int]
+_Place = list[str | int]
 
 
 def clip(text: str, length: int = 200) -> str:
@@ -111,17 +111,22 @@ class Codec(Generic[T]):
         the wrong one is stored again, in `exact`, with the name of its own type.
         """
         data = {"value": self.dump(value)}
-        exact = []
-        for place, part, restored in _differences(value, self.restore(data), []):
-            if stored := self._store_exactly(part, whole=not place):
-                exact.append({"place": place, **stored})
-            elif part != restored:
-                raise ValueError("it would not come back the same")
-        return {**data, "exact": exact} if exact else data
+        differences = list(_differences(value, self.restore(data), []))
+        exact = [
+            {"place": place, **stored}
+            for place, part, restored in differences
+            if type(part) is not type(restored) and (stored := self._store_exactly(part))
+        ]
+        if exact:
+            data["exact"] = exact
+            differences = list(_differences(value, self.restore(data), []))
+        if any(part != restored for _, part, restored in differences):
+            raise ValueError("it would not come back the same")
+        return data
 
-    def _store_exactly(self, part: object, whole: bool) -> Any:
+    def _store_exactly(self, part: object) -> Any:
         for name, form in self._forms.items():
-            if (get_origin(form) or form) is type(part) and not (whole and form is self.form):
+            if (get_origin(form) or form) is type(part):
                 with suppress(ValueError):
                     return {"type": name, **codec_for(form)._store(part)}
         return None
@@ -149,10 +154,12 @@ def _parts(value: Any) -> dict[Any, Any] | None:
         return value if all(type(key) in (str, int) for key in value) else None
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return dict(value) if hasattr(type(value), "model_fields") else None
+    if fields := getattr(type(value), "model_fields", None):
+        return {name: getattr(value, name) for name, field in fields.items() if not field.exclude}
+    return None
 
 
-def _differences(value: Any, restored: Any, place: Place) -> Iterator[tuple[Place, Any, Any]]:
+def _differences(value: Any, restored: Any, place: _Place) -> Iterator[tuple[_Place, Any, Any]]:
     """The smallest parts in which two values differ. Equal values of one type have none."""
     if type(value) is type(restored):
         if value == restored:
@@ -161,13 +168,14 @@ def _differences(value: Any, restored: Any, place: Place) -> Iterator[tuple[Plac
         if ours is not None and theirs is not None and ours.keys() == theirs.keys():
             found = [d for key in ours for d in _differences(ours[key], theirs[key], [*place, key])]
             # An object may also differ in what is not a field, unless it never equals another.
-            if found or type(value).__eq__ is object.__eq__ or type(value) in (list, tuple, dict):
+            kind: Any = type(value)
+            if found or kind.__eq__ is object.__eq__ or kind in (list, tuple, dict):
                 yield from found
                 return
     yield place, value, restored
 
 
-def _replaced(value: Any, place: Place, part: Any) -> Any:
+def _replaced(value: Any, place: _Place, part: Any) -> Any:
     """`value`, which nobody else has yet and so may be changed, with `part` at `place`."""
     if not place:
         return part

@@ -35,6 +35,10 @@ class Row(TypedDict):
     value: int
 
 
+class Thread(TypedDict):
+    replies: "list[Thread]"
+
+
 class Mood(enum.Enum):
     GLAD = "glad"
 
@@ -49,6 +53,7 @@ Pet = Annotated[Cat | Dog, Field(discriminator="kind")]
         (Point, '```JSON\r\n{"x": 1}\r\n```\r\n', Point(1)),
         (Point, '```{"x": 1}```', Point(1)),
         (Tree, '{"children": [{"children": []}]}', Tree([Tree([])])),
+        (Thread, '{"replies": [{"replies": []}]}', {"replies": [{"replies": []}]}),
         (Row, '{"value": 1}', {"value": 1}),
         (list[Row], '{"value": [{"value": 1}]}', [{"value": 1}]),
         (list[Tree], '[{"children": []}]', [Tree([])]),

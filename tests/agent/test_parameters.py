@@ -175,6 +175,13 @@ def test_defaults_and_fields():
     assert use(search, query="q", page=1, limit=11)[1].is_error
 
 
+def test_a_default_of_none_may_be_written_out():
+    def page(n: int = None):  # noqa: RUF013
+        return [n]
+
+    assert use(page, n=None)[1].content == "[null]"
+
+
 def test_a_parameter_may_have_a_name_that_pydantic_keeps():
     def odd(model_config: int, _private: int, schema: int, title: int, field0: int):
         return [model_config, _private, schema, title, field0]
