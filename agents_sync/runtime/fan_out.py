@@ -32,7 +32,7 @@ class _Quota:
         self.run = run
         self.free = free
         self._quotas: tuple[_Quota, ...] = (self, *outer._quotas) if outer else (self,)
-        # Guards `free` of all quotas under one outermost, since a place is taken in several at once.
+        # Guards `free` of all quotas under one outermost: a place is taken in several at once.
         self._lock: threading.Lock = outer._lock if outer else threading.Lock()
 
     @contextmanager
