@@ -4,14 +4,8 @@ import os
 import sys
 from dataclasses import dataclass
 
-from agents_sync import (
-    Agent,
-    AgentsError,
-    ModelCallCompleted,
-    Token,
-    ToolCallFinished,
-    ToolCallReady,
-)
+from agents_sync import Agent, AgentsError
+from agents_sync.cli import live_show
 
 QUESTION = "What is the weather in Oslo?"
 
@@ -28,27 +22,10 @@ def get_weather(city: str) -> str:
     return f"It is 7 degrees Celsius in {city}, with light rain."  # Call a weather service here.
 
 
-def show(text: str) -> None:
-    """Print a model's text at once, without the control codes that it might hold."""
-    print("".join(c for c in text if c.isprintable() or c == "\n"), end="", flush=True)
-
-
 def main(model: str) -> None:
     agent = Agent("forecaster", model=model, tools=[get_weather], output_type=Weather)
-    print(f"Asking {model}: {QUESTION}\n", flush=True)
-    with agent.session(QUESTION) as session:
-        for event in session.iter_events():
-            match event:
-                case ToolCallReady(tool_name=name, arguments=arguments):
-                    show(f"calls {name} with {arguments}\n")
-                case ToolCallFinished(result=result):
-                    show(f"  -> {result}\n\n")
-                case Token(text=text):
-                    show(text)
-                case ModelCallCompleted(tool_calls=0):
-                    show("\n\n")
-        print(repr(session.result()))
-        print(session.usage)
+    print(f"Model: {model}\n")
+    live_show(agent, QUESTION)  # Without the question, this is a chat.
 
 
 if __name__ == "__main__":

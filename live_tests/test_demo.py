@@ -12,4 +12,4 @@ def test_the_model_calls_the_tool_and_gives_a_typed_answer(large_model, tmp_path
     demo = ROOT / "examples" / "demo.py"
     shown = run_python(RUN, demo, env=large_model.environ, cwd=tmp_path, timeout=600).stdout
     # Only the tool knows that it is 7 degrees.
-    assert re.search(r"(?s)calls get_weather.*Oslo.*\nWeather\(city='Oslo', celsius=7,", shown)
+    assert re.search(r"(?s)✓ get_weather.*Oslo.*\nWeather\(city='Oslo', celsius=7,", shown)

@@ -1,0 +1,4 @@
+from agents_sync.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="agents-sync")

@@ -1,0 +1,67 @@
+"""The terminal: `live_show`, and the `agents-sync` command.
+
+rich and prompt_toolkit are imported by whatever draws, so `--help` and `run` start without them.
+"""
+
+from typing import Any, TypeVar, overload
+
+from agents_sync.cli.commands import main
+from agents_sync.compose.runnable import Runnable
+from agents_sync.errors import ConfigurationError
+
+__all__ = ["live_show", "main"]
+
+IN = TypeVar("IN")
+OUT = TypeVar("OUT")
+
+
+@overload
+def live_show(
+    runnable: Runnable[Any, Any],
+    /,
+    *,
+    thread_id: str | None = None,
+    tenant_id: str | None = None,
+    timeout: float | None = None,
+    context: Any = None,
+) -> None: ...
+
+
+@overload
+def live_show(
+    runnable: Runnable[IN, OUT],
+    input: IN,
+    /,
+    *,
+    thread_id: str | None = None,
+    tenant_id: str | None = None,
+    timeout: float | None = None,
+    context: Any = None,
+) -> OUT: ...
+
+
+def live_show(
+    runnable: Runnable[Any, Any],
+    input: Any = ...,
+    /,
+    *,
+    thread_id: str | None = None,
+    tenant_id: str | None = None,
+    timeout: float | None = None,
+    context: Any = None,
+) -> Any:
+    """Chat with `runnable` in the terminal, and block until the user leaves.
+
+    Given an `input`, show that one turn instead, and return or raise as `invoke` does. Without a
+    `thread_id`, the conversation is kept in memory. `timeout` applies to each run.
+    """
+    from agents_sync.cli.chat import Chat
+    from agents_sync.cli.target import conversation
+
+    if not isinstance(runnable, Runnable):
+        raise ConfigurationError(
+            f"live_show takes an agent, an operator or a graph, not a {type(runnable).__name__}."
+        )
+    with conversation(runnable, None, thread_id, tenant_id, timeout, context) as talk:
+        chat = Chat(talk)
+        return chat.repl() if input is ... else chat.once(input)

@@ -1,0 +1,141 @@
+"""One turn for a script. Nothing written to a pipe can be taken back, so only the answer is."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import Any, TextIO
+
+from agents_sync.agent.agent import Agent
+from agents_sync.cli.pipes import on_hangup, read_input, write
+from agents_sync.cli.target import Conversation
+from agents_sync.cli.text import cut_short_text, error_text, harmless, pending_text
+from agents_sync.codec import to_text
+from agents_sync.compose.pipeline import Pipeline
+from agents_sync.compose.runnable import Runnable
+from agents_sync.errors import AgentsError, InputError
+from agents_sync.events import (
+    Cancelled,
+    Completed,
+    Event,
+    Failed,
+    ModelCallStarted,
+    Pending,
+    Suspended,
+    Token,
+)
+
+Path = tuple[str, ...]
+
+
+def whole_prompt(words: Sequence[str]) -> str:
+    """The arguments, a blank line, and whatever is piped in."""
+    typed = " ".join(words)
+    try:
+        typed.encode()
+    except UnicodeEncodeError as error:
+        raise InputError("The prompt is not text in this terminal's encoding.") from error
+    piped = "" if sys.stdin is None or sys.stdin.isatty() else read_input(sys.stdin.read)
+    parts = [part for part in (typed, piped.rstrip("\n")) if part.strip()]
+    if not parts:
+        raise InputError("There is no prompt. Give one as an argument, or pipe one in.")
+    return "\n\n".join(parts)
+
+
+def answering_path(runnable: Runnable[Any, Any]) -> Path | None:
+    """The place of the agent whose tokens are known, beforehand, to be the answer."""
+    if type(runnable).run is Pipeline.run:
+        within = answering_path(runnable.members[-1])
+        return None if within is None else (str(len(runnable.members) - 1), *within)
+    return () if type(runnable) is Agent and runnable._speaker.streams_only_its_answer else None
+
+
+class _AnswerWriter:
+    """Streams the tokens at `path`, and at the end writes whatever the answer still lacks."""
+
+    def __init__(self, out: TextIO, path: Path | None) -> None:
+        self._out = out
+        self._path = path
+        self._written: list[str] = []
+        self._blank = ""  # held back, since a blank answer is asked for again
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Token(path=self._path, text=text):
+                if self._written or text.strip():
+                    self._write(self._blank + text)
+                    self._blank = ""
+                else:
+                    self._blank += text
+            case ModelCallStarted(path=self._path):
+                self._blank = ""
+                if self._written:
+                    self._path = None
+            case Completed(output=output):
+                self._finish(to_text(output))
+            case Failed() | Cancelled() | Suspended():
+                self._end_line()
+
+    def _write(self, text: str) -> None:
+        if text:
+            self._written.append(text)
+            write(self._out, harmless(text))
+
+    def _end_line(self) -> None:
+        if self._written and not self._written[-1].endswith("\n"):
+            self._write("\n")
+
+    def _finish(self, answer: str) -> None:
+        written = "".join(self._written)
+        is_answer = answer.startswith(written)
+        if not is_answer:
+            self._end_line()
+        self._write(answer.removeprefix(written))
+        self._end_line()
+        if not is_answer:
+            raise AgentsError(
+                "The model began its answer again, so the output starts with text that is not "
+                "part of it. With --no-stream, that cannot happen."
+            )
+
+
+def run_once(talk: Conversation, prompt: str, *, as_json: bool, stream: bool) -> None:
+    """Returns only if the turn completed, and the output is all that it should be."""
+    if pending := talk.status().pending:
+        raise _waiting(talk, pending)
+    out = sys.stdout
+    answer = _AnswerWriter(out, answering_path(talk.runnable) if stream else None)
+    session = talk.turn(talk.read(prompt))
+    with (
+        redirect_stdout(sys.stderr),  # what a tool prints is not the answer
+        on_hangup(out, lambda: session.cancel(wait=False)) as gone,
+    ):
+        try:
+            for event in session.iter_events(nested=as_json):
+                if as_json:
+                    write(out, f"{event.to_json()}\n")
+                else:
+                    answer(event)
+        finally:
+            session.cancel(wait=False)
+    match event:
+        case Completed(finish_reason=reason) if reason != "stop":
+            write(sys.stderr, f"Warning: {cut_short_text(reason)}\n")
+        case Failed(cause=cause):
+            raise AgentsError(error_text(cause)) from cause
+        case Suspended(pending=pending):
+            raise _waiting(talk, pending)
+        case Cancelled():
+            raise BrokenPipeError if gone.is_set() else AgentsError("The run was cancelled.")
+
+
+def _waiting(talk: Conversation, pending: Sequence[Pending]) -> AgentsError:
+    items = "".join(f"\n  {pending_text(item)}" for item in pending)
+    if talk.stored:
+        return AgentsError(
+            f"Thread {talk.thread_id!r} waits for an answer:{items}\n"
+            "To give it, run `agents-sync chat` with the same agent, store and thread."
+        )
+    return AgentsError(
+        f"The run needs an answer, which `run` cannot ask for:{items}\n"
+        "Use `agents-sync chat`, or pass --store and --thread and answer it later."
+    )

@@ -1,0 +1,143 @@
+"""The `agents-sync` command: its flags, and how each way of ending becomes an exit status."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import click
+
+from agents_sync.cli.answer import run_once, whole_prompt
+from agents_sync.cli.pipes import prepare_streams
+from agents_sync.cli.target import Conversation, choose_runnable, conversation, existing_store
+from agents_sync.cli.text import error_text
+from agents_sync.errors import ConfigurationError, InputError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# As a shell reports death by these signals.
+_INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        prepare_streams()
+        # Unwinding, where the default would not, cancels the run and frees its thread.
+        before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(_TERMINATED))
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except KeyboardInterrupt:
+            sys.exit(_INTERRUPTED)
+        except BrokenPipeError:
+            # Or Python would complain when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(_PIPE_CLOSED)
+        except (ConfigurationError, InputError) as error:
+            raise click.UsageError(error_text(error)) from error
+        except Exception as error:
+            raise click.ClickException(error_text(error)) from error
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+
+@click.group("agents-sync", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="agents-sync-runtime")
+def main() -> None:
+    """Talk to an agent, run it from a script, or look at its stored runs."""
+
+
+def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            option(command)
+        return command
+
+    return decorate
+
+
+_STORE_HELP = "sqlite:///runs.db, or postgresql://..."
+_tenant = click.option("--tenant", metavar="ID", help="The tenant that owns the thread.")
+_talking = _options(
+    click.option("--model", metavar="PROVIDER:NAME", help="openai:, anthropic: or ollama:NAME."),
+    click.option("--base-url", metavar="URL", help="Where the --model is served."),
+    click.option("--system", metavar="TEXT", help="A system prompt for the --model."),
+    click.option("--agent", metavar="MODULE:ATTRIBUTE", help="Your own runnable, in its place."),
+    click.option("--store", metavar="URL", help=_STORE_HELP),
+    click.option("--thread", metavar="ID", help="The stored conversation to start or continue."),
+    _tenant,
+    click.option("--timeout", metavar="SECONDS", type=float, help="A limit for each run."),
+)
+_looking = _options(
+    click.option("--store", metavar="URL", required=True, help=_STORE_HELP),
+    _tenant,
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line."),
+)
+
+
+@contextmanager
+def _conversation(
+    model: str | None,
+    base_url: str | None,
+    system: str | None,
+    agent: str | None,
+    store: str | None,
+    thread: str | None,
+    tenant: str | None,
+    timeout: float | None,
+) -> Iterator[Conversation]:
+    runnable = choose_runnable(model, base_url, system, agent)
+    with conversation(runnable, store, thread, tenant, timeout) as talk:
+        yield talk
+
+
+@main.command()
+@_talking
+def chat(**flags: Any) -> None:
+    """Talk to a model or an agent, and watch it work."""
+    from agents_sync.cli.chat import Chat
+
+    with _conversation(**flags) as talk:
+        Chat(talk).repl()
+
+
+@main.command()
+@click.argument("prompt", nargs=-1)
+@_talking
+@click.option("--json", "as_json", is_flag=True, help="Print each event as a line of JSON.")
+@click.option("--no-stream", is_flag=True, help="Print nothing until the answer is whole.")
+def run(prompt: tuple[str, ...], as_json: bool, no_stream: bool, **flags: Any) -> None:
+    """Run one turn, and print only its answer.
+
+    Piped input is added to PROMPT. The exit status is 0 for an answer, 1 for a run that gave
+    none, 2 for wrong usage and 130 for Ctrl-C.
+    """
+    if flags["store"] is not None and flags["thread"] is None:
+        raise click.UsageError("--store needs a --thread to keep the turn in.")
+    with _conversation(**flags) as talk:
+        run_once(talk, whole_prompt(prompt), as_json=as_json, stream=not no_stream)
+
+
+@main.command()
+@_looking
+def threads(store: str, tenant: str | None, as_json: bool) -> None:
+    """List a tenant's threads, the latest first."""
+    from agents_sync.cli.inspector import list_threads
+
+    with existing_store(store) as runtime:
+        list_threads(runtime, tenant, as_json=as_json)
+
+
+@main.command()
+@click.argument("thread")
+@_looking
+@click.option("-f", "--follow", is_flag=True, help="Go on to show new events, until Ctrl-C.")
+def log(thread: str, store: str, tenant: str | None, as_json: bool, follow: bool) -> None:
+    """Show a timeline of a thread's runs."""
+    from agents_sync.cli.inspector import show_log
+
+    with existing_store(store) as runtime:
+        show_log(runtime, thread, tenant, as_json=as_json, follow=follow)

@@ -1,0 +1,79 @@
+"""Standard input and output, when they are not a terminal."""
+
+import io
+import os
+import select
+import stat
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from agents_sync.errors import InputError
+
+MAX_INPUT_CHARACTERS = 4_000_000
+
+
+def prepare_streams() -> None:
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def read_input(read: Callable[[int], str]) -> str:
+    """The result of stdin's `read` or `readline`, within the limit."""
+    try:
+        text = read(MAX_INPUT_CHARACTERS + 1)
+    except UnicodeDecodeError as error:
+        raise InputError("Standard input is not UTF-8 text. Convert it, as with iconv.") from error
+    if len(text) > MAX_INPUT_CHARACTERS:
+        raise InputError(
+            f"Standard input has more than {MAX_INPUT_CHARACTERS:,} characters. Send a part of it."
+        )
+    return text
+
+
+def write(out: TextIO, text: str) -> None:
+    out.write(text)
+    out.flush()
+
+
+@contextmanager
+def on_hangup(out: TextIO, stop: Callable[[], object]) -> Iterator[threading.Event]:
+    """If `out` is a pipe and its reader leaves, set the event and call `stop`.
+
+    A write would notice too, but the next one may be minutes away. The watching thread ends with
+    the block.
+    """
+    gone = threading.Event()
+    if not hasattr(select, "poll") or not _is_pipe(out):
+        yield gone
+        return
+    wake, waker = os.pipe()
+    poll = select.poll()
+    poll.register(out, 0)  # errors and hang-ups are reported without being asked for
+    poll.register(wake, select.POLLIN)
+
+    def watch() -> None:
+        if wake not in dict(poll.poll()):
+            gone.set()
+            stop()
+
+    watcher = threading.Thread(target=watch, name="agents_sync-pipe", daemon=True)
+    watcher.start()
+    try:
+        yield gone
+    finally:
+        os.write(waker, b".")
+        watcher.join()
+        os.close(wake)
+        os.close(waker)
+
+
+def _is_pipe(out: TextIO) -> bool:
+    try:
+        return stat.S_ISFIFO(os.fstat(out.fileno()).st_mode)
+    except io.UnsupportedOperation:
+        return False

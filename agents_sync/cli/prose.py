@@ -1,0 +1,125 @@
+"""Markdown that is still being written, at a cost that is linear in its length."""
+
+from collections.abc import Iterator
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from rich.console import Console, RenderableType
+from rich.markdown import Markdown
+from rich.text import Text
+
+from agents_sync.cli.text import harmless
+
+# rich leaves out HTML, such as the end of `List<int>`, images' addresses and references'
+# definitions. With those rules off, they stay text.
+_PARSER = (
+    MarkdownIt("commonmark", {"html": False})
+    .enable(["table", "strikethrough"])
+    .disable(["image", "reference"])
+)
+_PREVIEW_SCREENS = 2
+
+
+def _walk(tokens: list[Token]) -> Iterator[Token]:
+    for token in tokens:
+        yield token
+        yield from _walk(token.children or [])
+
+
+def lines_of(console: Console, renderable: RenderableType) -> list[Text]:
+    """As it would be printed, without padding or blank lines around it."""
+    lines = []
+    for segments in console.render_lines(renderable, pad=False):
+        line = Text.assemble(*[(each.text, each.style or "") for each in segments])
+        line.rstrip()
+        lines.append(line)
+    filled = [index for index, line in enumerate(lines) if line]
+    return lines[filled[0] : filled[-1] + 1] if filled else []
+
+
+def markdown_lines(console: Console, source: str, style: str = "") -> list[Text]:
+    """A link shows its address, and is never a terminal hyperlink that could hide it."""
+    markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False, style=style or "none")
+    markdown.parsed = _PARSER.parse(harmless(source))
+    for token in _walk(markdown.parsed):
+        token.content = harmless(token.content)  # again: parsing decodes `&#x202e;` and `%1b`
+        if token.type == "softbreak":
+            token.type = "hardbreak"
+    return lines_of(console, markdown)
+
+
+class Prose:
+    """One stretch of a model's text. All that fits the screen stays open to being withdrawn."""
+
+    def __init__(self, console: Console, style: str = "") -> None:
+        self.style = style
+        self._console = console
+        self._width, height = console.size
+        self._screenful = self._width * height
+        self._raw: list[str] = []
+        self._open: list[str] = []  # what has not been printed
+        self._recent = ""  # the end of that, no more than a preview needs
+        self._cells = 0  # roughly how much of a screen it would fill
+        self._look_at = self._screenful // 2
+        self._preview: list[Text] | None = None
+        self._is_json: bool | None = None
+        self.partly_printed = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self._raw)
+
+    def add(self, text: str) -> None:
+        self._raw.append(text)
+        if self._is_json is None and text.strip():
+            self._is_json = text.lstrip().startswith("{")
+        self._keep(harmless(text))
+
+    def _keep(self, text: str) -> None:
+        self._open.append(text)
+        self._preview = None
+        self._recent = (self._recent + text)[-_PREVIEW_SCREENS * self._screenful :]
+        self._cells += len(text) + self._width * text.count("\n")
+
+    def preview(self) -> list[Text]:
+        if self._preview is None:
+            self._preview = self._draft()
+        return self._preview
+
+    def _draft(self) -> list[Text]:
+        """A block too long to format for every frame shows its end, plain, until it is whole."""
+        if self._cells <= _PREVIEW_SCREENS * self._screenful:
+            return self._lines(self._recent)
+        end = "\n".join(self._recent.split("\n")[-self._console.height :])
+        return lines_of(self._console, Text(end, self.style))
+
+    def overflow(self) -> list[Text]:
+        """The lines of the finished blocks, to be printed, once the text grows tall."""
+        if self._cells < self._look_at or self._is_json:
+            return []
+        source = "".join(self._open)
+        # An unfinished line can seem to start a block: "1" is a paragraph until ". " follows.
+        blocks = _PARSER.parse(source[: source.rfind("\n") + 1])
+        starts = [each.map[0] for each in blocks if each.map and not each.level]
+        rest = source.split("\n", starts[-1])[-1] if len(starts) > 1 else source
+        lines = self._take(source[: len(source) - len(rest)], rest)
+        # Waiting for growth in proportion keeps the parsing of one endless block linear.
+        self._look_at = max(self._screenful // 2, self._cells * 5 // 4)
+        return lines
+
+    def finish(self) -> list[Text]:
+        return self._take("".join(self._open), "")
+
+    def _take(self, finished: str, rest: str) -> list[Text]:
+        lines = self._lines(finished)
+        self.partly_printed |= bool(lines)
+        self._open, self._recent, self._cells = [], "", 0
+        self._keep(rest)
+        return lines
+
+    def _lines(self, source: str) -> list[Text]:
+        if self._is_json:
+            lines = lines_of(self._console, Text(source, self.style))
+        else:
+            lines = markdown_lines(self._console, source, self.style)
+        return [Text(), *lines] if lines and self.partly_printed else lines

@@ -1,0 +1,29 @@
+"""Adding up model calls."""
+
+from dataclasses import dataclass
+
+from agents_sync.events import ModelCallCompleted, Usage
+
+
+@dataclass
+class Spending:
+    """Each is `None` until some call reports it."""
+
+    usage: Usage | None = None
+    cost: float | None = None
+
+    def add(self, call: ModelCallCompleted) -> "Spending":
+        if call.usage:
+            self.usage = call.usage + self.usage
+        if call.estimated_cost is not None:
+            self.cost = call.estimated_cost + (self.cost or 0)
+        return self
+
+    def words(self) -> list[str]:
+        parts = []
+        if usage := self.usage:
+            cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+            parts.append(f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out")
+        if (cost := self.cost) is not None:
+            parts.append(f"${cost:.4f}" if cost >= 0.001 else f"${cost:.6f}")
+        return parts

@@ -1,0 +1,153 @@
+"""What a command works on: the runnable, the store and the thread."""
+
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+from agents_sync.agent.agent import Agent
+from agents_sync.cli.text import error_text
+from agents_sync.codec import codec_for, explain
+from agents_sync.compose.runnable import ContinueOptions, Runnable
+from agents_sync.errors import ConfigurationError, InputError, ThreadNotFoundError
+from agents_sync.providers import client_for
+from agents_sync.runtime.answers import Answer
+from agents_sync.runtime.job import check_seconds
+from agents_sync.runtime.runtime import Runtime
+from agents_sync.runtime.session import Session
+from agents_sync.runtime.threads import ThreadStatus
+from agents_sync.store import MemoryStore, SqliteStore, open_store
+
+
+def choose_runnable(
+    model: str | None, base_url: str | None, system: str | None, agent: str | None
+) -> Runnable[Any, Any]:
+    if model is not None and agent is None:
+        return Agent("assistant", model=client_for(model, base_url), prompt=system or "")
+    if agent is None or model is not None:
+        raise ConfigurationError("Give one of --model PROVIDER:NAME and --agent MODULE:ATTRIBUTE.")
+    if base_url is not None or system is not None:
+        raise ConfigurationError("--base-url and --system go with --model. An --agent has its own.")
+    return _imported(agent)
+
+
+def _imported(spec: str) -> Runnable[Any, Any]:
+    module, _, attribute = spec.strip().rpartition(":")
+    module = re.sub(r"[/\\]", ".", os.path.normpath(module).removesuffix(".py"))
+    if not all(word.isidentifier() for word in f"{module}.{attribute}".split(".")):
+        raise ConfigurationError(
+            f"--agent takes MODULE:ATTRIBUTE, such as myapp.agents:helper, for a module that "
+            f"Python can import from this folder; not {spec!r}."
+        )
+    sys.path.insert(0, os.getcwd())
+    try:
+        with redirect_stdout(sys.stderr):
+            found = pkgutil.resolve_name(f"{module}:")
+    except Exception as error:
+        raise ConfigurationError(f"Cannot import {module!r}. {error_text(error)}") from error
+    for name in attribute.split("."):
+        if not hasattr(found, name):
+            raise ConfigurationError(f"{module!r} has no attribute {attribute!r}.")
+        found = getattr(found, name)
+    if not isinstance(found, Runnable):
+        raise ConfigurationError(
+            f"{spec} is a {type(found).__name__}. Name an agent, an operator or a graph."
+        )
+    return found
+
+
+@contextmanager
+def existing_store(url: str) -> Iterator[Runtime]:
+    """For looking only: a mistyped path must not leave an empty database behind."""
+    with open_store(url) as store:
+        if isinstance(store, MemoryStore):
+            raise ConfigurationError("A memory store is empty in a new process. Name a database.")
+        if isinstance(store, SqliteStore) and not os.path.isfile(store._path):
+            raise ConfigurationError(f"There is no database at {store._path!r}. Check --store.")
+        with Runtime(store) as runtime:
+            yield runtime
+
+
+def new_thread_id() -> str:
+    return f"chat-{os.urandom(6).hex()}"
+
+
+@dataclass
+class Conversation:
+    """A runnable on a thread. Unless it is `stored`, the thread ends with the process."""
+
+    runnable: Runnable[Any, Any]
+    thread_id: str
+    stored: bool
+    options: ContinueOptions
+
+    def read(self, text: str) -> Any:
+        """The input that `text` stands for: JSON of the input type, or else the text itself."""
+        codec = codec_for(self.runnable.input_type)
+        if codec.form is str:
+            return text
+        try:
+            return codec.parse(text)
+        except ValueError as error:
+            try:
+                return codec.validate(text)
+            except ValueError:
+                raise InputError(
+                    f"{self.runnable.name!r} takes {codec.name}, written as JSON: {explain(error)}"
+                ) from error
+
+    def turn(self, input: object) -> Session[Any]:
+        return self.runnable.session(input, thread_id=self.thread_id, **self.options)
+
+    def resume(self, answers: Sequence[Answer]) -> Session[Any]:
+        return self.runnable.resume_session(self.thread_id, answers, **self.options)
+
+    def recover(self) -> Session[Any]:
+        return self.runnable.recover_session(self.thread_id, **self.options)
+
+    def cancel(self) -> None:
+        self.runnable.runtime.cancel(self.thread_id, tenant_id=self.options["tenant_id"])
+
+    def status(self) -> ThreadStatus:
+        try:
+            return self.runnable.runtime.status(self.thread_id, tenant_id=self.options["tenant_id"])
+        except ThreadNotFoundError:
+            return ThreadStatus(thread_id=self.thread_id, state="new")
+
+
+@contextmanager
+def conversation(
+    runnable: Runnable[Any, Any],
+    store: str | None,
+    thread_id: str | None,
+    tenant_id: str | None,
+    timeout: float | None,
+    context: object = None,
+) -> Iterator[Conversation]:
+    """A thread in `store`, or a named one in the runnable's own store, or else one in memory."""
+    if timeout is not None:
+        check_seconds("timeout", timeout, InputError)
+    stored = store is not None or thread_id is not None
+    with ExitStack() as stack:
+        if store is not None or thread_id is None:
+            url = "memory://" if store is None else store
+            runtime = Runtime(url, worker_context=runnable.runtime._worker_context)
+            stack.callback(runtime.close, 0)
+            runnable = runnable.with_runtime(runtime)
+        options = ContinueOptions(tenant_id=tenant_id, timeout=timeout, context=context)
+        thread_id = new_thread_id() if thread_id is None else thread_id
+        talk = Conversation(runnable, thread_id, stored, options)
+        try:
+            talk.status()  # a bad id, store or tenant is refused before anything is typed
+        except ConfigurationError as error:
+            if store is not None:
+                raise
+            raise ConfigurationError(
+                f"Thread {thread_id!r} needs a store. Pass --store sqlite:///runs.db, or give "
+                f"{runnable.name!r} a Runtime that has one."
+            ) from error
+        yield talk

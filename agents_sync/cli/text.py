@@ -1,0 +1,77 @@
+"""Values as text that cannot drive a terminal."""
+
+import json
+import os
+import re
+import traceback
+from typing import Any
+
+from agents_sync.errors import AgentsError
+from agents_sync.events import Pending
+
+# C0 controls but tab and newline, DEL, C1 controls, line and paragraph separators, the controls
+# that reorder text, and surrogates. Each is dealt with alone, so it does not matter where a
+# sequence is cut into tokens.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _escaped(character: str) -> str:
+    """JSON's spelling, so that JSON stays valid and means the same."""
+    return "\\u007f" if character == "\x7f" else json.dumps(character)[1:-1]
+
+
+def harmless(text: str) -> str:
+    """`text` with carriage returns removed, and other controls spelled out, as in `\\u001b`."""
+    return _UNSAFE.sub(lambda found: _escaped(found[0]), text.replace("\r", ""))
+
+
+def one_line(value: object, limit: int = 200) -> str:
+    """Text or JSON data on one line, cut at `limit` characters."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    line = " ".join(harmless(text[:limit]).split())
+    return f"{line}…" if len(text) > limit else line
+
+
+def call_text(name: str, arguments: dict[str, Any]) -> str:
+    """A tool call in full, with whatever is invisible spelled out."""
+    pairs = [
+        f"{key if key.isidentifier() else json.dumps(key)}={json.dumps(value, ensure_ascii=False)}"
+        for key, value in arguments.items()
+    ]
+    text = f"{name}({', '.join(pairs)})"
+    return "".join([each if each.isprintable() else _escaped(each) for each in text])
+
+
+def pending_text(item: Pending) -> str:
+    """Never shortened, since someone decides by it."""
+    if item.kind == "approval":
+        what = f"wants to call {call_text(item.tool_name or '', item.arguments)}"
+    elif isinstance(item.question, str):
+        what = f"asks: {item.question}"
+    else:
+        what = f"asks: {json.dumps(item.question, ensure_ascii=False)}"
+    return harmless(f"{item.agent_id} {what}")
+
+
+def error_text(error: BaseException) -> str:
+    """Our errors explain themselves. Anyone else's gets its type, and where it was raised."""
+    if isinstance(error, AgentsError):
+        return harmless(str(error))
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    for frame in traceback.extract_tb(error.__traceback__)[-1:]:
+        if not frame.filename.startswith("<"):
+            text += f" ({os.path.basename(frame.filename)}, line {frame.lineno})"
+    return harmless(text)
+
+
+def duration_text(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms" if seconds >= 0.001 else "<1 ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    return "{} min {} s".format(*divmod(round(seconds), 60))
+
+
+def cut_short_text(finish_reason: str) -> str:
+    cause = "the token limit" if finish_reason == "length" else one_line(finish_reason)
+    return f"The answer was cut short ({cause})."

@@ -1,0 +1,80 @@
+"""A turn's messages, as the conventions' attributes."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from agents_sync import events
+from agents_sync.events import DurableEvent
+from agents_sync.model import Message, Text, Thinking, ToolCall, ToolResult
+from agents_sync.runtime.runtime import Runtime
+
+_READS = 5
+
+
+def _part(part: Text | Thinking | ToolCall | ToolResult) -> dict[str, Any]:
+    match part:
+        case Text():
+            return {"type": "text", "content": part.text}
+        case Thinking():
+            return {"type": "reasoning", "content": part.text}
+        case ToolResult():
+            return {"type": "tool_call_response", "id": part.call_id, "response": part.content}
+        case ToolCall():
+            arguments: Any = part.arguments
+            with suppress(ValueError, RecursionError):
+                arguments = json.loads(arguments)
+            return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": arguments}
+
+
+def content_attributes(messages: Sequence[Message], finish_reason: str | None) -> dict[str, str]:
+    """With a `finish_reason`, the last message is the answer. All before it is input."""
+    data = [{"role": each.role, "parts": list(map(_part, each.content))} for each in messages]
+    attributes = {}
+    if data and finish_reason:
+        answer = {**data.pop(), "finish_reason": finish_reason}
+        attributes["gen_ai.output.messages"] = json.dumps([answer])
+    if data:
+        attributes["gen_ai.input.messages"] = json.dumps(data)
+    return attributes
+
+
+def stored_turn(
+    runtime: Runtime, thread_id: str, tenant_id: str | None, run: Sequence[DurableEvent]
+) -> list[Message]:
+    """The messages of a run's turn, though others may have followed. If in doubt, none."""
+
+    def rest_of_log() -> list[DurableEvent]:
+        return runtime.events(thread_id, after_seq=run[-1].seq - 1, tenant_id=tenant_id)
+
+    log = rest_of_log()
+    for _ in range(_READS):  # until the log stands still around a read of the history
+        history = runtime.history(thread_id, tenant_id=tenant_id)
+        before, log = log, rest_of_log()
+        if log == before:
+            break
+    if log != before or log[:1] != [run[-1]]:
+        return []
+    turns: list[list[DurableEvent]] = [list(run)]
+    for event in log[1:]:
+        if isinstance(event, events.RunStarted):
+            turns.append([])
+        turns[-1].append(event)
+    kept = list(map(_has_query, turns))
+    queries = [index for index, message in enumerate(history) if message.role == "user"]
+    if not kept[0] or None in kept or kept.count(True) > len(queries):
+        return []
+    start, end, *_ = [*queries[-kept.count(True) :], len(history)]
+    return history[start:end]
+
+
+def _has_query(turn: Sequence[DurableEvent]) -> bool | None:
+    """Whether a turn left its one user message in the history, if its events can tell."""
+    for event in turn:
+        match event:
+            case events.RunFailed(error_type="GuardrailError") | events.TaskFailed(task="input"):
+                return False
+    stopped = isinstance(turn[-1], events.RunCancelled | events.RunTimedOut)
+    # Stopped with nothing done: either in an input guardrail, or in the first model call.
+    return None if stopped and len(turn) <= 2 else True

@@ -1,0 +1,132 @@
+"""The REPL in a real pseudo-terminal, against a provider on a real socket."""
+
+import re
+import textwrap
+
+import pytest
+
+from support.provider_server import Call, Cut, Hold, HttpError, Think
+from support.terminal import COMMAND, Terminal
+from support.waiting import PATIENCE
+
+APP = """
+    import os, time
+    from agents_sync import Agent, Retry, RunContext, tool
+
+    @tool(needs_approval=True)
+    def pay(amount: int) -> str:
+        return f"paid {amount}"
+
+    def slow(ctx: RunContext) -> str:
+        print("a tool's own print")
+        while not os.path.exists("go"):
+            ctx.sleep(0.01)
+        return "finished"
+
+    helper = Agent("helper", model="ollama:m", tools=[pay, slow], middleware=[Retry()])
+"""
+
+
+@pytest.fixture
+def terminal(provider_server, tmp_path):
+    (tmp_path / "app.py").write_text(textwrap.dedent(APP))
+
+    def open_terminal(*args, env=None, **size):
+        command = [*COMMAND, *(args or ["chat"]), "--agent", "app:helper"]
+        return Terminal(command, env=provider_server.environ | (env or {}), cwd=tmp_path, **size)
+
+    return open_terminal
+
+
+def test_markdown_streams_and_neither_ctrl_c_nor_a_failure_ends_the_repl(terminal, provider_server):
+    provider_server.reply(Think("Pondering."), "Some **bold** words", Hold())
+    provider_server.reply(HttpError(400, "Bad request."))
+    provider_server.reply("Still here.")
+    with terminal() as user:
+        user.enter("one")
+        user.expect("Pondering.\nSome bold words")
+        row = next(y for y, line in enumerate(user.screen.display) if "Some bold" in line)
+        assert [user.screen.buffer[row][x].bold for x in (0, 5)] == [False, True]
+        user.send("\x03")
+        assert provider_server.requests[0].closed.wait(PATIENCE)
+        user.expect("Cancelled.")
+        user.enter("two")
+        user.expect("Bad request.")
+        user.prompt()
+        user.send("\x03")
+        user.expect("/quit leaves")
+        user.enter("three")
+        user.expect("Still here.")
+        user.prompt()
+        user.send("\x04")
+        assert user.status() == 0
+        assert user.text.count("Some bold words") == 1
+        assert "Traceback" not in user.text and not user.screen.cursor.hidden
+
+
+def test_tools_run_in_view_and_approvals_are_inline(terminal, provider_server, tmp_path):
+    provider_server.reply(Call("slow", {}))
+    provider_server.reply(Call("pay", {"amount": 5}))
+    provider_server.reply("Done.")
+    provider_server.reply(Call("pay", {"amount": 6}))
+    provider_server.reply("Fresh.")
+    with terminal() as user:
+        user.enter("go")
+        user.wait(lambda shown: re.search(r"[⠀-⣿] slow\(\) .*s\n", shown) and "own print" in shown)
+        (tmp_path / "go").touch()
+        user.enter("y", "Approve? [y/n/e]")
+        user.enter("again")
+        user.prompt("Approve? [y/n/e]")
+        user.send("\x03")
+        user.enter("new")
+        user.expect("Fresh.")
+        user.enter("/quit")
+        assert user.status() == 0
+        assert "✓ slow()" in user.text and "paid 5\nDone." in user.text
+        assert "paid 6" not in user.text and not re.search("[⠀-⣿]", user.text)
+
+
+def test_a_new_attempt_wipes_the_text(terminal, provider_server):
+    provider_server.reply("First try.\n\nMore of it.", hold := Hold(), Cut())
+    provider_server.reply("Second try.")
+    with terminal() as user:
+        user.enter("go")
+        user.expect("More of it.")
+        hold.event.set()
+        user.expect("Second try.")
+        user.prompt()
+        assert "↻ attempt 2" in user.text and "First try" not in user.text
+
+
+def test_an_answer_taller_than_the_screen_is_left_exactly_once(terminal, provider_server):
+    paragraphs = [f"para{n}\n\n" for n in range(30)]
+    code = ["```\n", *[f"code{n}\n" for n in range(60)]]
+    provider_server.reply(*paragraphs, one := Hold(), *code, two := Hold(), "```\nend0")
+    with terminal(rows=10) as user:
+        user.enter("go")
+        user.expect("para29")
+        one.event.set()
+        user.expect("code59")
+        two.event.set()
+        user.expect("end0")
+        user.prompt()
+        words = re.findall(r"(?:para|code|end)\d+", user.text)
+        assert words == [each.strip() for each in [*paragraphs, *code[1:], "end0"]]
+
+
+@pytest.mark.parametrize("args", [["chat"], ["run", "go"]])
+def test_escape_sequences_are_text_and_no_color_is_respected(terminal, provider_server, args):
+    tail = "\n\n# Title\n\n[a](http://x.test) `b`\n\n```python\nx = 1\n```\n\nEnd."
+    provider_server.reply("\x1b", "]0;owned\x07 \x1b", "[2J \x9b31m", tail)
+    with terminal(*args, env={"NO_COLOR": "1"}) as user:
+        if args == ["chat"]:
+            user.enter("go")
+            user.expect("End.")
+            user.enter("/quit")
+        assert user.status() == 0  # `run` did not wait for a terminal's input
+        assert "\\u001b]0;owned\\u0007 \\u001b[2J \\u009b31m" in user.text
+        assert user.screen.title == "" and "\x1b]" not in user.raw
+        codes = {
+            code for each in re.findall(r"\x1b\[([\d;]*)m", user.raw) for code in each.split(";")
+        }
+        assert codes <= {"", "0", "1", "2", "3", "4"}
