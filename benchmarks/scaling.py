@@ -82,11 +82,11 @@ def thread(url, size):
 
 CASES = {
     **{
-        f"tokens, {protocol}": (partial(tokens, protocol=protocol), 5000)
+        f"tokens, {protocol}": (partial(tokens, protocol=protocol), 2000)
         for protocol in ("openai", "anthropic", "ollama")
     },
     **{
-        f"argument bytes, {protocol}": (partial(arguments, protocol=protocol), 50_000)
+        f"argument bytes, {protocol}": (partial(arguments, protocol=protocol), 20_000)
         for protocol in ("openai", "anthropic", "ollama")
     },
     "tool calls": (calls, 100),

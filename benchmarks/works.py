@@ -14,6 +14,7 @@ import resource
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, nullcontext
@@ -168,17 +169,23 @@ def cancel(trial, others):
 
     def begin(script):
         session = agent.session(script.prompt())
-        events = session.iter_events()
-        next(event for event in events if isinstance(event, Token))
-        return session, events
+        return session, session.iter_events()
+
+    def first_token(events):
+        return next(event for event in events if isinstance(event, Token))
 
     with ThreadPoolExecutor(others + 1) as pool, ExitStack() as stack:
+        streams = []
         for _ in range(trial.size(others)):
             session, events = begin(Script(tokens=10**6, gap_ms=pauses.randint(49, 51)))
             stack.enter_context(session)
-            pool.submit(list, events)
-        for tag in itertools.islice(tags, trial.size(300)):
+            streams.append(events)
+        for events in streams:
+            first_token(events)
+            pool.submit(deque, events, maxlen=0)
+        for tag in itertools.islice(tags, trial.size(200)):
             session, events = begin(Script(end=End.STALL, tag=tag))
+            first_token(events)
             time.sleep(pauses.uniform(0.002, 0.01))  # Lets the worker block in its read.
             asked_at[str(tag)] = time.monotonic()
             session.cancel()

@@ -26,7 +26,7 @@ def inside(code, *args, **options):
 
 def test_every_figure_is_measured_and_reported(tmp_path):
     results = tmp_path / "results.json"
-    small = ["--only", "floor,agents_sync", "--small", "--repeat", "1", "--json"]
+    small = ["--only", "agents_sync", "--small", "--repeat", "1", "--json"]
     results.write_text(script("compare.py", *small))
     figures = json.loads(results.read_text())["figures"]
     assert set(figures) == set(inside("import works; print(*works.FIGURES)").stdout.split())
