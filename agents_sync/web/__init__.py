@@ -1,0 +1,5 @@
+"""Runs as server-sent events. The adapters are `agents_sync.web.flask` and `.django`."""
+
+from agents_sync.web.reveal import Reveal
+
+__all__ = ["Reveal"]

@@ -1,0 +1,142 @@
+"""Django: a streaming response for a view of your own, and ready urls. Both for WSGI and ASGI."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Unpack
+
+from django.conf import settings
+from django.core.exceptions import PermissionDenied
+from django.db import connections, transaction
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
+from django.middleware.csrf import CsrfViewMiddleware
+from django.urls import URLPattern, re_path
+from django.utils.asyncio import async_unsafe
+from django.views.decorators.csrf import csrf_exempt
+
+from agents_sync.compose.runnable import Runnable
+from agents_sync.runtime.session import Session
+from agents_sync.web.body import Body
+from agents_sync.web.replies import Refusal, Reply, forbidden, or_refusal
+from agents_sync.web.reveal import Reveal
+from agents_sync.web.routes import METHODS, Request, RouteOptions, Routes
+from agents_sync.web.streams import GRACE_SECONDS, HEARTBEAT_SECONDS, NOTHING_MORE, Streams, Visit
+
+__all__ = ["sse_response", "urls"]
+
+# The longest delay that a browser's timer can hold: 24 days.
+_NEVER_RECONNECT = b"retry: 2147483647\n\n"
+
+
+@async_unsafe(
+    "sse_response blocks on the store. Call it in a sync view, or use "
+    "`await sync_to_async(sse_response)(session, request)`."
+)
+def sse_response(
+    session: Session[Any],
+    request: HttpRequest | None = None,
+    *,
+    heartbeat: float = HEARTBEAT_SECONDS,
+    grace: float | None = GRACE_SECONDS,
+    reveal: Reveal = NOTHING_MORE,
+) -> HttpResponseBase:
+    """Start the session and stream it, or give its refusal as JSON. Call it in a sync view.
+
+    The run is cancelled once no browser has watched it for `grace` seconds. A `request` with
+    Last-Event-ID starts nothing: it gets what it missed. Without `request`, coming back would run
+    the turn again, so EventSource is told not to.
+    """
+    visit = Visit("POST", None, _closing_connections)
+    if request is not None:
+        last_event_id = request.headers.get("Last-Event-ID")
+        visit = Visit(request.method or "", last_event_id, _closing_connections)
+    reply = or_refusal(partial(Streams(heartbeat, grace, reveal).run, session, visit))
+    if request is None and isinstance(reply.body, Body):
+        reply.body.opening = _NEVER_RECONNECT
+    return _response(reply, request)
+
+
+def urls(
+    agent: Runnable[Any, Any], *, name: str = "agent", **options: Unpack[RouteOptions]
+) -> tuple[list[URLPattern], str]:
+    """The ready routes, for `include`, in the namespace `name`.
+
+    `authorize(request, thread_id)` gives the tenant's id, or None to refuse. Every POST must pass
+    Django's CSRF check, with or without its middleware.
+    """
+    routes = Routes(agent, **options)
+
+    def view(route: str, request: HttpRequest, thread_id: str, **_: object) -> HttpResponseBase:
+        if _fails_csrf(request):
+            advice = "The CSRF check failed. Send the page's token in the X-CSRFToken header."
+            return _response(Refusal(403, "cross_site", advice).reply, request)
+        length = request.headers.get("Content-Length", "")
+        neutral = Request(
+            method=request.method or "",
+            last_event_id=request.headers.get("Last-Event-ID"),
+            worker_context=_closing_connections,
+            native=request,
+            media_type=request.content_type or "",
+            content_length=int(length) if length.isdecimal() and len(length) < 20 else 0,
+            read=request.read,
+        )
+        try:
+            return _response(routes.handle(route, thread_id, neutral), request)
+        except PermissionDenied:
+            return _response(forbidden().reply, request)
+
+    def view_of(route: str) -> Any:
+        # The middleware's refusal is a page, so the view makes the same check itself.
+        made: Any = csrf_exempt(partial(view, route))
+        # A run's tools could not see what the request's transaction wrote, and might wait for it.
+        for alias in settings.DATABASES:
+            made = transaction.non_atomic_requests(alias)(made)
+        return made
+
+    patterns = [
+        re_path(rf"^(?P<thread_id>[^/]+)/{route}/?\Z", view_of(route), name=route)
+        for route in METHODS
+    ]
+    return patterns, name
+
+
+def _fails_csrf(request: HttpRequest) -> bool:
+    def unexempt(request: HttpRequest) -> HttpResponse:
+        return HttpResponse()
+
+    return CsrfViewMiddleware(unexempt).process_view(request, unexempt, (), {}) is not None
+
+
+@contextmanager
+def _closing_connections() -> Iterator[None]:
+    """Each worker is a new thread, with connections that no end of a request will close."""
+    try:
+        yield
+    finally:
+        connections.close_all()
+
+
+def _response(reply: Reply, request: HttpRequest | None) -> HttpResponseBase:
+    if isinstance(reply.body, bytes):
+        return HttpResponse(reply.body, status=reply.status, headers=dict(reply.headers))
+    for connection in connections.all(initialized_only=True):
+        if not connection.in_atomic_block:
+            connection.close()  # or else it would lie idle until the stream ends
+    return _EventStream(reply.body, hasattr(request, "scope"), dict(reply.headers))
+
+
+class _EventStream(StreamingHttpResponse):
+    """Django reads to its end, before it sends a byte, an iterator of the other server's kind."""
+
+    def __init__(self, body: Body, is_asgi: bool, headers: dict[str, str]) -> None:
+        super().__init__(aiter(body) if is_asgi else body, headers=headers)
+        self._body = body
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        # With no request to go by, the body was taken for a WSGI one.
+        unwrapped = getattr(self, "_iterator", None) is self._body
+        return aiter(self._body) if unwrapped else super().__aiter__()
+
+    def close(self) -> None:
+        self._body.close()
+        super().close()

@@ -1,0 +1,108 @@
+"""Flask: a streaming response for a view of your own, and a blueprint of ready routes."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any, Unpack
+from urllib.parse import urlsplit
+
+from flask import Blueprint, Flask, Response, current_app, request
+from werkzeug.exceptions import Forbidden
+
+from agents_sync.compose.runnable import Runnable
+from agents_sync.errors import ConfigurationError
+from agents_sync.runtime.session import Session
+from agents_sync.web.replies import Refusal, Reply, forbidden, or_refusal
+from agents_sync.web.reveal import Reveal
+from agents_sync.web.routes import METHODS, Request, RouteOptions, Routes
+from agents_sync.web.streams import GRACE_SECONDS, HEARTBEAT_SECONDS, NOTHING_MORE, Streams, Visit
+
+__all__ = ["blueprint", "sse_response"]
+
+_ALL_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
+
+
+def sse_response(
+    session: Session[Any],
+    *,
+    heartbeat: float = HEARTBEAT_SECONDS,
+    grace: float | None = GRACE_SECONDS,
+    reveal: Reveal = NOTHING_MORE,
+) -> Response:
+    """Start the session and stream it, or give its refusal as JSON. Call it in a view.
+
+    The run is cancelled once no browser has watched it for `grace` seconds. A request with
+    Last-Event-ID starts nothing: it gets what it missed. Tools run in an app context.
+    """
+    visit = Visit(request.method, request.headers.get("Last-Event-ID"), _app().app_context)
+    return _response(or_refusal(partial(Streams(heartbeat, grace, reveal).run, session, visit)))
+
+
+def blueprint(
+    agent: Runnable[Any, Any],
+    *,
+    name: str = "agent",
+    trusted_origins: Collection[str] = (),
+    **options: Unpack[RouteOptions],
+) -> Blueprint:
+    """The ready routes. `authorize(request, thread_id)` gives the tenant's id, or None to refuse.
+
+    A browser's POST from another origin is refused, unless that is one of `trusted_origins`.
+    """
+    routes = Routes(agent, **options)
+    trusted = {_origin(each) for each in trusted_origins}
+
+    def view(route: str, thread_id: str, **_: object) -> Response:
+        if request.method == "POST" and _is_cross_site(trusted):
+            advice = "This request came from another site. The server must trust its origin."
+            return _response(Refusal(403, "cross_site", advice).reply)
+        request.max_content_length = routes.max_body + 1
+        neutral = Request(
+            method=request.method,
+            last_event_id=request.headers.get("Last-Event-ID"),
+            worker_context=_app().app_context,
+            native=request._get_current_object(),  # type: ignore[attr-defined]
+            media_type=request.mimetype,
+            content_length=request.content_length or 0,
+            read=lambda size: request.get_data()[:size],
+        )
+        try:
+            return _response(routes.handle(route, thread_id, neutral))
+        except Forbidden:
+            return _response(forbidden().reply)
+
+    made = Blueprint(name, __name__)
+    for route in METHODS:
+        rule = f"/<thread_id>/{route}"
+        made.add_url_rule(
+            rule, route, partial(view, route), methods=_ALL_METHODS, strict_slashes=False
+        )
+    return made
+
+
+def _app() -> Flask:
+    app: Flask = current_app._get_current_object()  # type: ignore[attr-defined]
+    return app
+
+
+def _response(reply: Reply) -> Response:
+    return Response(reply.body, reply.status, dict(reply.headers))
+
+
+def _origin(text: str) -> str:
+    url = urlsplit(text.strip().lower())
+    if not url.scheme or not url.netloc or url.path.strip("/"):
+        raise ConfigurationError(
+            "trusted_origins is a list of origins, such as ['https://app.example.com']; "
+            f"{text!r} is not one."
+        )
+    return f"{url.scheme}://{url.netloc}"
+
+
+def _is_cross_site(trusted: Collection[str]) -> bool:
+    """A page can set neither header. A request that has neither is from no browser."""
+    origin = request.headers.get("Origin", "").lower()
+    if origin in trusted:
+        return False
+    if site := request.headers.get("Sec-Fetch-Site"):
+        return site not in ("same-origin", "none")
+    return bool(origin) and origin.partition("://")[2] != request.host.lower()

@@ -1,0 +1,90 @@
+"""What the core hands an adapter, and which errors are the request's fault."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from agents_sync import errors
+from agents_sync.codec import encode
+from agents_sync.runtime.workers import logger
+
+if TYPE_CHECKING:
+    from agents_sync.web.body import Body
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    body: "bytes | Body" = b""
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+def json_reply(data: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Reply:
+    own = {
+        "Content-Type": "application/json",
+        "Cache-Control": "no-store",
+        "X-Content-Type-Options": "nosniff",
+    }
+    return Reply(status, encode(data).encode(), {**own, **(headers or {})})
+
+
+class Refusal(Exception):
+    """Its message goes to the browser."""
+
+    def __init__(
+        self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.reply = json_reply({"error": code, "message": message}, status, headers)
+
+
+def forbidden() -> Refusal:
+    return Refusal(403, "forbidden", "You may not use this thread. Sign in, or use another.")
+
+
+def or_refusal(work: Callable[[], Reply]) -> Reply:
+    """Any error but a refusal is the application's, and is left to its framework."""
+    try:
+        return work()
+    except Refusal as refusal:
+        return refusal.reply
+    except errors.AgentsError as error:
+        if known := _refusal_for(error):
+            return known.reply
+        raise
+
+
+def _refusal_for(error: errors.AgentsError) -> Refusal | None:
+    """An error's own message may quote a validator or a database, so each gets a new one."""
+    match error:
+        case errors.AnswerError():
+            advice = "An answer does not fit what the thread waits for. See its status."
+            return Refusal(400, "bad_answer", advice)
+        case errors.InputError():
+            return Refusal(400, "bad_request", _input_fault(error))
+        case errors.TenantMismatchError():
+            return forbidden()
+        case errors.ThreadNotFoundError():
+            return Refusal(404, "not_found", "There is no such thread. Start a turn on it first.")
+        case errors.ThreadBusyError():
+            return Refusal(409, "busy", "The thread has a run under way. Follow it, or cancel it.")
+        case errors.ThreadStateError():
+            logger.info("A request was refused: %s", error)
+            return Refusal(
+                409, "wrong_state", "The thread is in no state for that. See its status."
+            )
+        case errors.StoreError():
+            logger.error("A request failed in the store", exc_info=error)
+            advice = "The server cannot reach its store. Try again."
+            return Refusal(503, "unavailable", advice, {"Retry-After": "1"})
+    return None
+
+
+def _input_fault(error: errors.InputError) -> str:
+    from pydantic_core import ValidationError
+
+    if error.__cause__ is None:
+        return str(error)  # the library's own words, about an id or a blank query
+    faults = error.__cause__.errors()[:10] if isinstance(error.__cause__, ValidationError) else []
+    places = [f"{'.'.join(map(str, ['input', *each['loc']]))}: {each['type']}" for each in faults]
+    return f"The input is not of the agent's type. {'; '.join(places)}".strip()

@@ -1,0 +1,172 @@
+"""What a browser may see. An event or a field that is not named here stays on the server."""
+
+import json
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agents_sync import events
+from agents_sync.errors import ConfigurationError
+from agents_sync.events import DurableEvent, Event, EventType, Pending, RunEvent
+from agents_sync.model import Message, ToolCall, ToolResult
+from agents_sync.runtime.threads import ThreadStatus
+
+Json = dict[str, Any]
+
+_TEXT = ("task_id", "attempt", "text")
+_CALL = ("task_id", "call_id", "tool_name")
+_FIELDS: dict[type, tuple[str, ...]] = {
+    events.SkillStarted: ("skill_name",),
+    events.SkillCompleted: ("skill_name",),
+    events.ModelCallStarted: ("task_id", "attempt"),
+    events.Token: _TEXT,
+    events.ThinkingDelta: _TEXT,
+    events.ToolCallStarted: _CALL,
+    events.ToolCallReady: _CALL,
+    events.ToolCallFinished: (*_CALL, "is_error"),
+    events.SubagentStarted: ("task_id", "child"),
+    events.UserProgress: ("payload",),
+    events.RunStarted: (),
+    events.RunResumed: (),
+    events.RunRecovered: (),
+    events.ModelCallCompleted: ("task_id", "tool_calls"),
+    events.ToolExecuted: (*_CALL, "outcome"),
+    events.HandedOff: ("source", "target"),
+    events.GuardrailBlocked: ("phase",),
+    events.SubagentEnded: ("task_id", "child", "status"),
+    events.TaskFailed: ("task_id", "error_type"),
+    events.RunCompleted: (),
+    events.RunSuspended: (),
+    events.RunFailed: ("error_type",),
+    events.RunCancelled: (),
+    events.RunTimedOut: (),
+    events.UserEvent: ("payload",),
+    events.Completed: ("finish_reason",),
+    events.Failed: (),
+    events.Suspended: (),
+    events.Cancelled: (),  # its partial text may be one that was withheld
+    events.Disconnected: ("reason",),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reveal:
+    """What the browser gets beyond the model's text and the names of the tools that it calls.
+
+    `arguments` and `results` are tools' names, or `True` for every tool. `events` are your own
+    event types, or their names. `thinking` is the model's reasoning, which may quote the prompt.
+    """
+
+    arguments: bool | Collection[str] = False
+    results: bool | Collection[str] = False
+    events: Collection[EventType[Any] | str] = ()
+    thinking: bool = False
+
+    def __post_init__(self) -> None:
+        for keyword in ("arguments", "results", "events"):
+            given = getattr(self, keyword)
+            if keyword == "events" or not isinstance(given, bool):
+                object.__setattr__(self, keyword, _names(keyword, given))
+
+
+def _names(keyword: str, given: object) -> frozenset[str]:
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        names = [each.name if isinstance(each, EventType) else each for each in given]
+        if all(isinstance(name, str) for name in names):
+            return frozenset(names)
+    raise ConfigurationError(f"Reveal({keyword}=) takes a list of names, not {given!r}.")
+
+
+def _covers(tools: bool | Collection[str], name: str | None) -> bool:
+    return tools if isinstance(tools, bool) else name in tools
+
+
+def event_json(event: Event, reveal: Reveal, teachers: Collection[str] = ()) -> Json | None:
+    """An event as the browser gets it, if it does. What `teachers` write is a prompt."""
+    fields = _FIELDS.get(type(event))
+    if fields is None:
+        return None
+    data: Json = {"type": event.name, "version": event.version}
+    if isinstance(event, RunEvent):
+        data.update(agent_id=event.agent_id, run_id=event.run_id, path=event.path)
+    if isinstance(event, DurableEvent):
+        data.update(seq=event.seq, time=event.time)
+    for field in fields:
+        data[field] = getattr(event, field)
+
+    match event:
+        case events.Token():
+            return None if event.agent_id in teachers else data
+        case events.ThinkingDelta():
+            return data if reveal.thinking and event.agent_id not in teachers else None
+        case events.UserEvent() | events.UserProgress():
+            return data if event.name in reveal.events else None
+        case events.ToolCallReady() if _covers(reveal.arguments, event.tool_name):
+            data["arguments"] = event.arguments
+        # The result of a call that failed is, as a rule, an exception's message.
+        case events.ToolCallFinished(is_error=False) if _covers(reveal.results, event.tool_name):
+            data["result"] = event.result
+        case events.Completed():
+            data["output"] = event.to_dict()["output"]
+        case events.Failed():
+            data["error_type"] = type(event.cause).__name__
+        case events.Suspended():
+            data["pending"] = [_pending(item, reveal) for item in event.pending]
+    return data
+
+
+def _pending(item: Pending, reveal: Reveal) -> Json:
+    fields = ("id", "kind", "agent_id", "call_id", "tool_name")
+    data = {field: getattr(item, field) for field in fields}
+    if item.kind == "question":
+        data["question"] = item.question
+    if item.kind == "approval" or _covers(reveal.arguments, item.tool_name):
+        data["arguments"] = item.arguments
+    return data
+
+
+def status_json(status: ThreadStatus, reveal: Reveal) -> Json:
+    return {
+        "thread_id": status.thread_id,
+        "state": status.state,
+        "run_id": status.run_id,
+        "pending": [_pending(item, reveal) for item in status.pending],
+        "output": status.output,
+    }
+
+
+def history_json(messages: Sequence[Message], reveal: Reveal) -> Json:
+    shown: list[Json] = []
+    for message in messages:
+        if message.role == "tool":
+            shown += [_result(result, reveal) for result in message.tool_results]
+            continue
+        data: Json = {"role": message.role, "text": message.text}
+        if message.tool_calls:
+            data["tool_calls"] = [_call(call, reveal) for call in message.tool_calls]
+        if reveal.thinking and message.thinking:
+            data["thinking"] = message.thinking
+        shown.append(data)
+    return {"messages": shown}
+
+
+def _call(call: ToolCall, reveal: Reveal) -> Json:
+    data: Json = {"call_id": call.id, "tool_name": call.name}
+    if _covers(reveal.arguments, call.name):
+        try:
+            data["arguments"] = json.loads(call.arguments, parse_constant=str)
+        except (ValueError, RecursionError):
+            pass  # the model wrote them badly, and its result says so
+    return data
+
+
+def _result(result: ToolResult, reveal: Reveal) -> Json:
+    data: Json = {
+        "role": "tool",
+        "call_id": result.call_id,
+        "tool_name": result.name,
+        "is_error": result.is_error,
+    }
+    if _covers(reveal.results, result.name) and not result.is_error:
+        data["result"] = result.content
+    return data

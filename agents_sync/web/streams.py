@@ -1,0 +1,185 @@
+"""From a session to a response: start it, or find the run that the browser already began."""
+
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from agents_sync.errors import ConfigurationError, GuardrailError, ThreadBusyError
+from agents_sync.events import Disconnected, DurableEvent, Event, Failed, Outcome
+from agents_sync.runtime.session import Session
+from agents_sync.runtime.workers import WorkerContext, logger, worker_context
+from agents_sync.web.body import Body, Source
+from agents_sync.web.follower import Follower
+from agents_sync.web.frames import Cursor, frame
+from agents_sync.web.grace import Grace
+from agents_sync.web.replies import Refusal, Reply
+from agents_sync.web.reveal import Reveal, event_json
+from agents_sync.web.threads import Thread, Turn
+from agents_sync.web.window import Access, Reader, Window, windows
+
+HEARTBEAT_SECONDS = 5.0
+GRACE_SECONDS = 15.0
+NOTHING_MORE = Reveal()
+
+_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-store, no-transform",
+    # Compressing middleware would hold frames back, and leaves alone what names an encoding.
+    "Content-Encoding": "identity",
+    "X-Accel-Buffering": "no",
+    "X-Content-Type-Options": "nosniff",
+}
+# The one status at which EventSource stops reconnecting without a fuss.
+_NOTHING_TO_SEND = Reply(204, headers={"Cache-Control": "no-store"})
+
+
+@dataclass(frozen=True)
+class Visit:
+    """What a stream needs to know of its request."""
+
+    method: str
+    last_event_id: str | None
+    worker_context: WorkerContext
+
+
+@dataclass(frozen=True)
+class Streams:
+    heartbeat: float
+    grace: float | None
+    reveal: Reveal
+
+    def __post_init__(self) -> None:
+        if not _is_seconds(self.heartbeat) or not self.heartbeat:
+            raise ConfigurationError(
+                f"heartbeat is a positive number of seconds, not {self.heartbeat!r}."
+            )
+        if self.grace is not None and not _is_seconds(self.grace):
+            raise ConfigurationError(
+                f"grace is a number of seconds, or None never to cancel; not {self.grace!r}."
+            )
+        if not isinstance(self.reveal, Reveal):
+            raise ConfigurationError(
+                f"reveal is a Reveal, such as Reveal(arguments=True), not {self.reveal!r}."
+            )
+
+    def run(
+        self, session: Session[Any], visit: Visit, slots: threading.Semaphore | None = None
+    ) -> Reply:
+        """Start the session, unless the request comes back for an earlier run. Blocks on the store.
+
+        The run takes one of the `slots` until it has an outcome.
+        """
+        if not isinstance(session, Session):
+            raise ConfigurationError(
+                f"Give a session, as from agent.session(query), not a {type(session).__name__}."
+            )
+        turn, cursor = Turn.of(session), Cursor.parse(visit.last_event_id)
+        access = Access(session.thread_id, turn.tenant_id, self.reveal)
+        if visit.method == "HEAD":
+            return Reply(200, headers=_HEADERS)
+        if cursor:
+            return self._come_back(turn, access, cursor)
+        try:
+            return self._reply(Reader(self._start(session, turn, access, visit, slots)))
+        except (ThreadBusyError, Refusal):
+            if turn.thread and turn.thread.is_running(turn.request_id):
+                return self.follow(turn.thread, None)
+            raise
+
+    def follow(self, thread: Thread, cursor: Cursor | None) -> Reply:
+        return self._reply(Follower(thread, cursor, self.reveal, self.grace))
+
+    def _come_back(self, turn: Turn, access: Access, cursor: Cursor) -> Reply:
+        if cursor.position is None:
+            return _NOTHING_TO_SEND
+        if turn.thread:
+            return self.follow(turn.thread, cursor)
+        if window := windows.find(cursor.run_id, access):
+            return self._reply(Reader(window, cursor))
+        raise Refusal(404, "not_found", "That run is gone, or is in another process. Ask again.")
+
+    def _reply(self, source: Source) -> Reply:
+        if source.over:
+            return _NOTHING_TO_SEND
+        return Reply(200, Body(source, self.heartbeat), _HEADERS)
+
+    def _start(
+        self,
+        session: Session[Any],
+        turn: Turn,
+        access: Access,
+        visit: Visit,
+        slots: threading.Semaphore | None,
+    ) -> Window:
+        mark = turn.thread.mark if turn.thread else None
+        grace = Grace(self.grace, partial(session.cancel, wait=False), mark)
+        window = Window(session.run_id, access, grace)
+        if slots and not slots.acquire(blocking=False):
+            advice = "The server is at its limit of runs. Try again shortly."
+            raise Refusal(429, "too_many_runs", advice, {"Retry-After": "1"})
+        # A refused session may or may not give its listener an outcome, so either frees the slot.
+        release = _once(slots.release if slots else lambda: None)
+        windows.add(window)
+        try:
+            with worker_context(visit.worker_context):
+                # The listener only appends to the window, so blocking on it costs the run nothing.
+                session.start(_Recorder(window, turn, release), overflow="block")
+        except BaseException:
+            windows.discard(window)
+            release()
+            raise
+        grace.begin()
+        return window
+
+
+@dataclass(frozen=True)
+class _Recorder:
+    """The run's listener."""
+
+    window: Window
+    turn: Turn
+    release: Callable[[], None]
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Outcome | Disconnected):
+            self._end(event)
+        else:
+            data = event_json(event, self.window.access.reveal, self.turn.teachers)
+            self.window.add(data, event.seq if isinstance(event, DurableEvent) else None)
+
+    def _end(self, event: Outcome | Disconnected) -> None:
+        window, reveal = self.window, self.window.access.reveal
+        try:
+            data = event_json(event, reveal)
+        except Exception as error:  # the output has no JSON form; the stream must still end
+            event = Failed(cause=error, run_id=window.run_id)
+            data = event_json(event, reveal)
+        cursor = Cursor(window.run_id, window.seq, None) if isinstance(event, Outcome) else None
+        cause = event.cause if isinstance(event, Failed) else None
+        if isinstance(cause, GuardrailError) or cursor is None:
+            windows.discard(window)  # its text is blocked, or not the whole run's
+        elif cause and window.seq:  # with no events, it was refused, and its view has the error
+            logger.error("Run %s failed", window.run_id, exc_info=cause)
+        self.release()  # first, so that the browser's next request finds the slot free
+        window.grace.end()
+        window.end(frame(data or {}, cursor))
+        windows.retire(window)
+        if self.turn.thread and window.seq:
+            self.turn.thread.mark.take()
+
+
+def _once(action: Callable[[], object]) -> Callable[[], None]:
+    unused = threading.Lock()
+
+    def call() -> None:
+        if unused.acquire(blocking=False):
+            action()
+
+    return call
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, int | float) and type(value) is not bool and 0 <= value < math.inf

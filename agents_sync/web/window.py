@@ -1,0 +1,191 @@
+"""A run's latest frames, kept in memory for the browsers that read them or will come back.
+
+The run's dispatcher writes, and never waits for a browser. Each response has its own `Reader`.
+"""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+from typing import NamedTuple
+
+from agents_sync.web.frames import Cursor, frame, gap
+from agents_sync.web.grace import Grace
+from agents_sync.web.reveal import Json, Reveal
+
+#: The most that a window holds, beside the run's durable frames and its outcome.
+WINDOW_BYTES = 2 << 20
+#: The windows of ended runs are kept this long, and this many bytes of them.
+KEPT_SECONDS = 60.0
+KEPT_BYTES = 32 << 20
+
+
+class Access(NamedTuple):
+    """Whose frames they are, and what is in them. A reader must have the same."""
+
+    thread_id: str | None
+    tenant_id: str | None
+    reveal: Reveal
+
+
+class _Frame(NamedTuple):
+    position: int
+    seq: int | None  # if it is durable
+    data: bytes
+
+
+class Window:
+    def __init__(self, run_id: str, access: Access, grace: Grace) -> None:
+        self.run_id = run_id
+        self.access = access
+        self.grace = grace
+        # Guards all below. A reader finds nothing new and leaves its waker in one hold, so it
+        # misses no wake-up.
+        self._lock = threading.Lock()
+        self._recent: deque[_Frame] = deque()
+        self._durable: list[_Frame] = []
+        self._wakers: set[Callable[[], object]] = set()
+        self._position = 0
+        self._last = b""
+        self.seq = 0
+        self.size = 0
+
+    @property
+    def ended(self) -> bool:
+        return bool(self._last)
+
+    def add(self, data: Json | None, seq: int | None) -> None:
+        """`data` is `None` for an event that no browser sees. Only the dispatcher calls this."""
+        if data is None:
+            self.seq = seq or self.seq
+            return
+        position = self._position + 1
+        new = _Frame(position, seq, frame(data, Cursor(self.run_id, seq or self.seq, position)))
+        with self._lock:
+            self._position, self.seq = position, seq or self.seq
+            if seq:
+                self._durable.append(new)
+            self._recent.append(new)
+            self.size += len(new.data)
+            while self.size > WINDOW_BYTES:
+                self.size -= len(self._recent.popleft().data)
+        self._wake()
+
+    def end(self, last: bytes) -> None:
+        with self._lock:
+            self._last = last
+            self.size += len(last)
+        self._wake()
+
+    def _wake(self) -> None:
+        with self._lock:
+            wakers, self._wakers = self._wakers, set()
+        for wake in wakers:
+            wake()
+
+    def read(
+        self, position: int, seq: int, wake: Callable[[], object]
+    ) -> tuple[list[bytes], int, bool]:
+        """The frames after `position`, the position that they reach, and whether they end the run.
+
+        A negative `position` is a browser that has had the log up to `seq` from the store. What
+        it has of the live frames is unknown, so it goes on from now and gets none twice.
+        """
+        with self._lock:
+            behind = self._position - position if position >= 0 else 0
+            recent = list(islice(reversed(self._recent), max(behind, 0)))[::-1]
+            chunks = []
+            if position < 0 or behind > len(recent):
+                edge = self._position - len(recent)
+                missed = [
+                    each
+                    for each in self._durable
+                    if position < each.position <= edge and (each.seq or 0) > seq
+                ]
+                dropped = None if position < 0 else edge - position - len(missed)
+                chunks = [gap(dropped)] if dropped != 0 else []
+                recent = missed + recent
+            chunks += [each.data for each in recent]
+            if self._last:
+                chunks.append(self._last)
+            elif not chunks:
+                self._wakers.add(wake)
+            return chunks, self._position, self.ended
+
+
+class Reader:
+    """One response's place in a window. It counts as a watcher from its first read."""
+
+    poll = None
+
+    def __init__(self, window: Window, cursor: Cursor | None = None) -> None:
+        self._window = window
+        self._position = self._seq = 0
+        if cursor and cursor.run_id == window.run_id:
+            self._position, self._seq = cursor.position or -1, cursor.seq
+        self._arrived = self._closed = False
+        self.over = False
+
+    def take(self, wake: Callable[[], object]) -> bytes:
+        if not self._arrived:
+            self._arrived = True
+            self._window.grace.arrive(self)
+            if self._closed:  # meanwhile, from another thread
+                self._window.grace.leave(self)
+        chunks, self._position, ended = self._window.read(self._position, self._seq, wake)
+        if ended:
+            self.over = True
+        return b"".join(chunks)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = self.over = True
+            self._window.grace.leave(self)
+
+
+class Windows:
+    """This process's windows, by run. Ended ones leave as others come and go: it has no timer."""
+
+    def __init__(self) -> None:
+        self.clear()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.clear)
+
+    def clear(self) -> None:
+        self._lock = threading.Lock()  # guards all below
+        self._by_run: dict[str, Window] = {}
+        self._ended: deque[tuple[float, str, int]] = deque()
+        self._ended_bytes = 0
+
+    def add(self, window: Window) -> None:
+        with self._lock:
+            self._sweep()
+            self._by_run[window.run_id] = window
+
+    def find(self, run_id: str, access: Access) -> Window | None:
+        with self._lock:
+            self._sweep()
+            window = self._by_run.get(run_id)
+        return window if window and window.access == access else None
+
+    def discard(self, window: Window) -> None:
+        with self._lock:
+            self._by_run.pop(window.run_id, None)
+
+    def retire(self, window: Window) -> None:
+        with self._lock:
+            self._ended.append((time.monotonic(), window.run_id, window.size))
+            self._ended_bytes += window.size
+            self._sweep()
+
+    def _sweep(self) -> None:
+        oldest = time.monotonic() - KEPT_SECONDS
+        while self._ended and (self._ended_bytes > KEPT_BYTES or self._ended[0][0] < oldest):
+            _, run_id, size = self._ended.popleft()
+            self._ended_bytes -= size
+            self._by_run.pop(run_id, None)
+
+
+windows = Windows()
