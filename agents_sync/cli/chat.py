@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rich.text import Text
 
 from agents_sync.cli.display import Display
-from agents_sync.cli.pipes import read_input
+from agents_sync.cli.pipes import read_input, write
 from agents_sync.cli.screen import Screen
 from agents_sync.cli.target import Conversation, new_thread_id
 from agents_sync.cli.text import error_text, harmless, one_line, pending_text
@@ -153,16 +153,20 @@ class Chat:
         """A line from the user. Raises `EOFError` when there are no more."""
         if sys.stdin is None:
             raise EOFError
-        if sys.stdin.isatty() and sys.stdout.isatty():
+        is_typed = sys.stdin.isatty()
+        if is_typed and sys.stdout.isatty() and not self._screen.console.is_dumb_terminal:
             if self._editor is None:
                 from prompt_toolkit import PromptSession
 
                 self._editor = PromptSession()
             return self._editor.prompt([("bold", prompt)])
+        if is_typed:
+            write(sys.stdout, prompt)
         line = read_input(sys.stdin.readline)
         if not line:
             raise EOFError
-        self._echo(prompt, line.rstrip())
+        if not is_typed:
+            self._echo(prompt, line.rstrip())
         return line
 
     def _echo(self, prompt: str, text: str) -> None:

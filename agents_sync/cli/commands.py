@@ -45,7 +45,6 @@ class _Commands(click.Group):
 
 
 @click.group("agents-sync", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="agents-sync-runtime")
 def main() -> None:
     """Talk to an agent, run it from a script, or look at its stored runs."""
 

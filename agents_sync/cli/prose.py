@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
-from rich.console import Console, RenderableType
-from rich.markdown import Markdown
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.markdown import Markdown, TableElement
+from rich.table import Table
 from rich.text import Text
 
 from agents_sync.cli.text import harmless
@@ -18,6 +19,20 @@ _PARSER = (
     .disable(["image", "reference"])
 )
 _PREVIEW_SCREENS = 2
+
+
+class _FoldingTable(TableElement):
+    """rich would cut a long word in a cell, such as an address, short."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in table.columns if isinstance(table, Table) else ():
+                column.overflow = "fold"
+            yield table
+
+
+class _Markdown(Markdown):
+    elements = {**Markdown.elements, "table_open": _FoldingTable}
 
 
 def _walk(tokens: list[Token]) -> Iterator[Token]:
@@ -39,8 +54,10 @@ def lines_of(console: Console, renderable: RenderableType) -> list[Text]:
 
 def markdown_lines(console: Console, source: str, style: str = "") -> list[Text]:
     """A link shows its address, and is never a terminal hyperlink that could hide it."""
-    markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False, style=style or "none")
+    markdown = _Markdown("", code_theme="ansi_dark", hyperlinks=False, style=style or "none")
     markdown.parsed = _PARSER.parse(harmless(source))
+    if any(token.level >= _PARSER.options["maxNesting"] - 1 for token in markdown.parsed):
+        return lines_of(console, Text(harmless(source), style))  # the parser has skipped the rest
     for token in _walk(markdown.parsed):
         token.content = harmless(token.content)  # again: parsing decodes `&#x202e;` and `%1b`
         if token.type == "softbreak":

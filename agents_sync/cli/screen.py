@@ -30,7 +30,7 @@ class Screen:
     def print(self, lines: Iterable[Text]) -> None:
         """Long lines are left for the terminal to wrap."""
         if lines := list(lines):
-            with self.lock:
+            with self.lock, self.console:  # in one write, so that nothing flickers
                 self._update()
                 self.console.print(Text("\n").join(lines), soft_wrap=True, end="\n")
 
@@ -56,13 +56,12 @@ class Screen:
             lines = frame(rows)[-rows:]
             for line in lines:
                 line.no_wrap, line.overflow = True, "ellipsis"
-            live.update(Group(*lines))
+            live.update(Group(*lines), refresh=True)
 
         def redraw() -> None:
             while not over.wait(_FRAME_SECONDS):
                 with self.lock:
                     update()
-                    live.refresh()
 
         painter = threading.Thread(target=redraw, name="agents_sync-screen", daemon=True)
         with live:

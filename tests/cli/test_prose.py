@@ -64,6 +64,20 @@ def test_markdown_hides_nothing_and_drives_nothing(source, shown):
     assert not any(getattr(span.style, "link", None) for line in lines for span in line.spans)
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        f"| a | b |\n|---|---|\n| {'Z' * 90} | c |",
+        ">" * 25 + " Z\n\nZ",
+        "".join(f"{'  ' * depth}- Z\n" for depth in range(12)) + "\nZ",
+        f"```\n{'Z' * 90}\n```",
+    ],
+    ids=["wide cell", "deep quote", "deep list", "wide code"],
+)
+def test_no_text_is_lost(source):
+    assert plain(streamed(source, 5)).count("Z") == source.count("Z")
+
+
 BLOCKS = [
     "# Title\n",
     "Some *words* here.\n",

@@ -11,7 +11,7 @@ from support.waiting import PATIENCE
 
 APP = """
     import os, time
-    from agents_sync import Agent, Retry, RunContext, tool
+    from agents_sync import Agent, Parallel, Retry, RunContext, tool
 
     @tool(needs_approval=True)
     def pay(amount: int) -> str:
@@ -24,6 +24,7 @@ APP = """
         return "finished"
 
     helper = Agent("helper", model="ollama:m", tools=[pay, slow], middleware=[Retry()])
+    both = Parallel(helper, helper)
 """
 
 
@@ -31,8 +32,8 @@ APP = """
 def terminal(provider_server, tmp_path):
     (tmp_path / "app.py").write_text(textwrap.dedent(APP))
 
-    def open_terminal(*args, env=None, **size):
-        command = [*COMMAND, *(args or ["chat"]), "--agent", "app:helper"]
+    def open_terminal(*args, env=None, agent="helper", **size):
+        command = [*COMMAND, *(args or ["chat"]), "--agent", f"app:{agent}"]
         return Terminal(command, env=provider_server.environ | (env or {}), cwd=tmp_path, **size)
 
     return open_terminal
@@ -112,6 +113,28 @@ def test_an_answer_taller_than_the_screen_is_left_exactly_once(terminal, provide
         user.prompt()
         words = re.findall(r"(?:para|code|end)\d+", user.text)
         assert words == [each.strip() for each in [*paragraphs, *code[1:], "end0"]]
+
+
+def test_a_dumb_terminal_gets_plain_lines(terminal, provider_server):
+    provider_server.reply("Some **words**.")
+    with terminal(env={"TERM": "dumb"}) as user:
+        user.enter("go")
+        user.expect("› go\n\n● helper\nSome words.")
+        user.enter("/quit")
+        assert user.status() == 0 and "\x1b" not in user.raw
+
+
+def test_agents_that_write_at_once_are_both_in_view(terminal, provider_server):
+    hold = Hold()
+    for word in ("left", "right"):
+        provider_server.reply(*[f"{word}{n}\n" for n in range(30)], hold)
+    with terminal(agent="both", rows=12) as user:
+        user.enter("go")
+        user.wait(lambda shown: "left29" in shown and "right29" in shown)
+        hold.event.set()
+        user.prompt()
+        for word in ("left", "right"):
+            assert re.findall(rf"{word}(\d+)", user.text) == [str(n) for n in range(30)]
 
 
 @pytest.mark.parametrize("args", [["chat"], ["run", "go"]])
