@@ -18,7 +18,7 @@ class Audience:
         # Guards all below. A listener that comes before the start gets its dispatcher from
         # whoever starts the run, so a session that never starts leaves no thread.
         self._lock = threading.Lock()
-        self.started = False
+        self._starter: object = None
         self._subscriptions: list[Subscription] = []
         self._owner: Mailbox | None = None
         self._result_wanted = False
@@ -62,11 +62,15 @@ class Audience:
 
     # Starting and stopping
 
-    def _take_start(self) -> list[Subscription] | None:
-        """For the one caller that is to start the run: the listeners that wait for it."""
+    @property
+    def started(self) -> bool:
+        return self._starter is not None
+
+    def _take_start(self, caller: object) -> bool:
+        """True for the one caller that is to start the run, and the listeners that wait for it."""
         with self._lock:
-            first, self.started = not self.started, True
-            return self._subscriptions if first else None
+            self._starter = self._starter or caller
+            return self._starter is caller
 
     def start(self, *, blocking: bool = True, joining: Sequence[Subscription] = ()) -> None:
         """Start the run unless it has started, or raise its refusal, which `joining` do not hear.
@@ -74,32 +78,37 @@ class Audience:
         If not `blocking`, admission is left to the worker.
         """
         self.check_process()
-        waiting = self._take_start()
-        if waiting is None:
-            if refusal := self.run.refusal:
-                raise refusal
-            return
-
-        def start_listeners() -> None:
-            for subscription in waiting:
-                subscription._start()
-
+        caller = object()
         try:
-            self.run.start(start_listeners, blocking=blocking)
-        except BaseException:
-            for subscription in joining:
-                subscription.cancel()
-            _tell(waiting)
+            if self._take_start(caller):
+                self.run.start(self._start_listeners, blocking=blocking)
+            elif refusal := self.run.refusal:
+                raise refusal
+        except BaseException as error:
+            if self._starter is caller:
+                self.run.abandon(error)
+                for subscription in joining:
+                    subscription.cancel()
+                self._tell_listeners()
             raise
 
     def cancel(self) -> None:
         """Does not wait. A run that has not started never will."""
-        waiting = self._take_start()
-        if waiting is None:
-            self.run.cancel()
-        else:
+        if self._take_start(object()):
             self.run.skip(Cancelled())
-            _tell(waiting)
+            self._tell_listeners()
+        else:
+            self.run.cancel()
+
+    def _start_listeners(self) -> None:
+        for subscription in self._subscriptions:
+            subscription._start()
+
+    def _tell_listeners(self) -> None:
+        """Let them hear of a run that never began, as far as threads are to be had."""
+        for subscription in self._subscriptions:
+            with suppress(RuntimeError):
+                subscription._start()
 
     # The result
 
@@ -116,10 +125,3 @@ class Audience:
     def listeners_done(self, seconds: float) -> bool:
         limit = time.monotonic() + seconds
         return all(each.wait(limit - time.monotonic()) for each in self._subscriptions)
-
-
-def _tell(subscriptions: Sequence[Subscription]) -> None:
-    """Let listeners hear of a run that never began, as far as threads are to be had."""
-    for subscription in subscriptions:
-        with suppress(RuntimeError):
-            subscription._start()

@@ -36,12 +36,14 @@ class Ending:
             if self.closing or self.outcome is None:
                 return None
             self.closing = True
+            return self.outcome
+
+    def cancel_timers(self) -> None:
         while self._timers:
             self._timers.pop()()
-        return self.outcome
 
     def after(self, seconds: float, callback: Callable[[], object]) -> None:
-        """Have the watchdog call `callback`, unless the run is closing by then."""
+        """Have the watchdog call `callback`, unless the run has ended by then."""
         with self._lock:
             if not self.closing:
                 self._timers.append(watchdog.after(seconds, callback))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from agents_sync.events import DurableEvent, LiveEvent, Outcome
 from agents_sync.model import CancelToken
+from agents_sync.runtime.latch import Latch
 from agents_sync.runtime.mailbox import Mailbox
 
 
@@ -20,7 +21,7 @@ class Feed:
         self._ending_with_run: list[Mailbox] = []
         self._log: list[DurableEvent] = []
         self.outcome: Outcome | None = None
-        self.ended = threading.Event()
+        self.ended = Latch()
         self.muted = False
 
     def fetch(self, after_seq: int) -> Sequence[DurableEvent]:

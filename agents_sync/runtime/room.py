@@ -28,8 +28,9 @@ class Room:
         self.slow = False  # set by a producer whose turns ran out; cleared on catching up
         self._lifts = 0
         # Guards _lifts and _wake_at. A producer sets _wake_at before it checks the level, and the
-        # consumer lowers the level before it checks _wake_at: so no wake-up is missed.
-        self._lock = threading.Lock()
+        # consumer lowers the level before it checks _wake_at: so no wake-up is missed. It is
+        # re-entrant since a signal handler may cancel the run while the consumer holds it.
+        self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._wake_at = -1
 

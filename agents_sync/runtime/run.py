@@ -24,10 +24,12 @@ from agents_sync.runtime import admission
 from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.ending import Ending, last_event
 from agents_sync.runtime.engine import Engine
+from agents_sync.runtime.fan_out import token_here
 from agents_sync.runtime.feed import Feed
 from agents_sync.runtime.job import Job
 from agents_sync.runtime.journal import Entry, Journal, new_id
-from agents_sync.runtime.scope import run_turn
+from agents_sync.runtime.latch import Latch
+from agents_sync.runtime.outermost import run_turn
 from agents_sync.runtime.tenure import Tenure
 from agents_sync.runtime.workers import ambient_contexts, enclosing_runs, logger, spawn, within
 
@@ -52,7 +54,7 @@ class Run:
         self.feed = Feed(on_stall=self._stalled)
         self.journal = Journal(self.feed)
         self.ending = Ending(self.feed)
-        self.finished = threading.Event()  # set once the claim is free
+        self.finished = Latch()  # set once the claim is free
         self.partial_text: list[str] = []
         self.finish_reason = "stop"
         self.in_user_code: set[object] = set()
@@ -61,6 +63,7 @@ class Run:
         self._pid = os.getpid()
         self._worker_contexts = engine.worker_contexts
         self._on_worker = False
+        self._duty = threading.Lock()  # taken for ever, by the worker or else by `abandon`
         self._admitted = False
         self._error_at_start: BaseException | None = None
         self._tenure: Tenure | None = None
@@ -96,7 +99,7 @@ class Run:
     def invoke(self) -> Any:
         """Run in this thread. From inside another run, it is cancelled with that one."""
         outer = [run for run in enclosing_runs.get()[-1:] if not (run.stopping or run.inherited)]
-        with outer[0].token.on_cancel(self.cancel) if outer else nullcontext():
+        with token_here(outer[0]).on_cancel(self.cancel) if outer else nullcontext():
             try:
                 self._admit()
             except BaseException as error:
@@ -107,16 +110,13 @@ class Run:
         return self.result()
 
     def start(self, prepare: Callable[[], object], *, blocking: bool) -> None:
-        """Admit, `prepare`, then run on a worker. If any of the three raises, nothing runs.
+        """Admit, `prepare`, then run on a worker. If this raises, `abandon` must follow.
 
         If not `blocking`, admission is left to the worker, and its refusal is only the outcome.
         """
-        self._on_worker = True
-        # Ctrl-C can interrupt a spawn that has succeeded. Whoever takes this has the run to end.
-        duty = threading.Lock()
 
         def work() -> None:
-            if duty.acquire(blocking=False):
+            if self._duty.acquire(blocking=False):
                 try:
                     if not blocking:
                         self._admit()
@@ -124,16 +124,17 @@ class Run:
                     self._refuse(error)
                 self._execute()
 
-        try:
-            if blocking:
-                self._admit()
-            prepare()
-            spawn("worker", work)
-        except BaseException as error:
-            if duty.acquire(blocking=False):
-                self._refuse(error)
-            self.cancel()
-            raise
+        self._on_worker = True
+        if blocking:
+            self._admit()
+        prepare()
+        spawn("worker", work)
+
+    def abandon(self, error: BaseException) -> None:
+        """End a run whose start raised. Ctrl-C may have come after its worker began."""
+        if self._duty.acquire(blocking=False):
+            self._refuse(error)
+        self.cancel()
 
     def _admit(self) -> None:
         """Check the job and claim its thread, or raise. Blocks on the store, but writes nothing."""
@@ -254,11 +255,13 @@ class Run:
         """Send the outcome of a run that cannot unwind. It keeps its claim until it does."""
 
         def look() -> None:
+            if self.ending.closing:
+                return
             if not self.in_user_code and time.monotonic() < limit:
                 self._give_up_at(limit)
             elif self.job.thread_id is None:
                 self.finish()
-            elif not self.ending.closing:
+            else:
                 self._send_outcome_early()
 
         self.ending.after(_TOOL_GRACE_SECONDS, look)
@@ -305,13 +308,19 @@ class Run:
             self._let_go(outcome)
 
     def _let_go(self, outcome: Outcome) -> None:
-        try:
+        def let_go() -> None:
             if self._tenure:
                 self._tenure.end()
-        finally:
+            self.ending.cancel_timers()
             self._engine.remove(self)
             self.feed.end(outcome)
             self.finished.set()
+
+        try:
+            let_go()
+        except KeyboardInterrupt:
+            let_go()  # each step can be repeated, and a program may go on after Ctrl-C
+            raise
 
     def wait_until_free(self) -> None:
         if not self.is_caller and not self.inherited and not self.finished.wait(PATIENCE_SECONDS):

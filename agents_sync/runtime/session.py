@@ -1,7 +1,6 @@
 """The views of one run: iterators, listeners, a result, and their async forms."""
 
 import sys
-import threading
 import warnings
 from collections.abc import Generator
 from typing import Any, Generic, Literal, Self, TypeVar, overload
@@ -38,6 +37,7 @@ OUT_co = TypeVar("OUT_co", covariant=True)
 A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
+E = TypeVar("E", bound=Event)
 
 Kind = type[A] | EventType[A]
 Status = Literal["new", "running", "completed", "failed", "suspended", "cancelled"]
@@ -127,7 +127,10 @@ class Session(Generic[OUT_co]):
     ) -> Stream[A]: ...
 
     @overload
-    def observe(self, a: Kind[A], /, *, capacity: int = ...) -> Stream[A]: ...
+    def observe(self, a: type[E], /, *, capacity: int = ...) -> Stream[E]: ...
+
+    @overload
+    def observe(self, a: EventType[A], /, *, capacity: int = ...) -> Stream[A]: ...
 
     @overload
     def observe(self, a: Kind[A], b: Kind[B], /, *, capacity: int = ...) -> Stream[A | B]: ...
@@ -206,11 +209,10 @@ class Session(Generic[OUT_co]):
         Once it has, listeners get 5 s to finish. Ctrl-C cancels the run.
         """
         self._audience.want_result()
-        seconds = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
         try:
             self._audience.start()
             with awaiting_result():
-                if not self._run.feed.ended.wait(seconds):
+                if not self._run.feed.ended.wait(timeout):
                     raise TimeoutError(
                         f"The run has no result after {timeout:g} s. It is still going."
                     )

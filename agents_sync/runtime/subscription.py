@@ -12,6 +12,7 @@ from typing import Any, Self
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import DisconnectReason, Event, EventHandlers, Listener, Nested
 from agents_sync.runtime.collector import put_off
+from agents_sync.runtime.latch import waitable
 from agents_sync.runtime.mailbox import Mailbox, Overflow, Policy
 from agents_sync.runtime.workers import enclosing_runs, logger, spawn
 
@@ -63,10 +64,10 @@ class Subscription:
         self._mailbox = mailbox
         self._listener = listener
         self._on_end = on_end
-        # Taken once and for ever, by the dispatcher or by whoever finds that there will be none.
+        # Taken once and for ever, by one dispatcher or by whoever finds that there will be none.
         self._duty = threading.Lock()
-        self._started = False
-        self._changed = threading.Condition()  # guards the next two
+        self._lock = threading.Lock()  # guards _done and _awaits_result
+        self._changed = threading.Condition(self._lock)
         self._done = False
         self._awaits_result = False
 
@@ -88,10 +89,10 @@ class Subscription:
         Listeners do not wait for one that is itself waiting for a run's result.
         """
         caller = current_subscription()
-        with self._changed:
+        with self._lock:
             return self._changed.wait_for(
                 lambda: self._done or caller is self or bool(caller and self._awaits_result),
-                timeout,
+                None if timeout is None else waitable(timeout),
             )
 
     def __enter__(self) -> Self:
@@ -101,15 +102,14 @@ class Subscription:
         self.cancel()
 
     def _note(self, *, awaits_result: bool = False, done: bool = False) -> None:
-        with self._changed:
+        with self._lock:
             self._awaits_result, self._done = awaits_result, done
             self._changed.notify_all()
 
     def _start(self) -> None:
         """Give it its dispatcher, unless it has one or has been cancelled."""
-        if self._started or self._duty.locked():
+        if self._duty.locked():
             return
-        self._started = True
         try:
             _active.add(self)
             spawn("dispatcher", self._dispatch)

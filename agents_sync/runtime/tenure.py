@@ -21,8 +21,8 @@ class Tenure:
         """Keep the lease alive, and show the run to the thread's followers and cancellers."""
         storage, thread = self._storage, self._claim.thread
         storage.holders[thread.incarnation] = self._run
+        storage.leases.keep(self._claim, self._changed)  # first: followers may wait on the store
         storage.followers.run_began(thread, self._run.feed)
-        storage.leases.keep(self._claim, self._changed)
 
     def _changed(self, standing: Standing) -> None:
         if standing == "cancel_requested":

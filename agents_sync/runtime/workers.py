@@ -1,11 +1,14 @@
 """Operating-system threads. All are daemons, and each ends when it has nothing left to do."""
 
 import logging
+import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING
+
+from agents_sync.runtime.latch import waitable
 
 if TYPE_CHECKING:
     from agents_sync.runtime.run import Run
@@ -64,31 +67,42 @@ class Background:
     def __init__(self, role: str, step: Callable[[], float | None]) -> None:
         self._name = f"agents_sync-{role}"
         self._step = step
-        self._poked = threading.Event()
-        # Guards running. The thread leaves only if not poked, in one hold, so a poke never
+        # Not an Event: a Ctrl-C in its `set` can leave it locked, and every later run stuck.
+        self._pokes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # Guards _thread. The thread leaves only if not poked, in one hold, so a poke never
         # goes to a thread that has already decided to end.
         self._lock = threading.Lock()
-        self.running = False
+        self._thread: threading.Thread | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._thread is not None
 
     def poke(self) -> None:
         with self._lock:
-            self._poked.set()
-            if not self.running:
-                threading.Thread(target=self._loop, name=self._name, daemon=True).start()
-                self.running = True
+            self.wake()
+            if self._thread is None:
+                thread: threading.Thread = threading.Thread(
+                    target=lambda: self._loop(thread), name=self._name, daemon=True
+                )
+                thread.start()
+                self._thread = thread
 
     def wake(self) -> None:
         """Have `step` called now, if the thread is running."""
-        self._poked.set()
+        if self._pokes.empty():
+            self._pokes.put(None)
 
-    def _loop(self) -> None:
+    def _loop(self, thread: threading.Thread) -> None:
+        with self._lock:
+            if self._thread is not thread:  # its start was interrupted
+                return
+        delay: float | None = 0
         while True:
-            self._poked.clear()
-            delay = self._step()
-            if delay is not None:
-                self._poked.wait(min(delay, threading.TIMEOUT_MAX))
-                continue
             with self._lock:
-                if not self._poked.is_set():
-                    self.running = False
+                if delay is None and self._pokes.empty():
+                    self._thread = None
                     return
+            with suppress(queue.Empty):
+                self._pokes.get(timeout=waitable(delay or 0))
+            delay = self._step()
