@@ -1,0 +1,82 @@
+"""Handlers and observers are typed: mypy infers them, and rejects each marked line."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import agents_sync
+
+PROGRAM = """
+from dataclasses import dataclass
+from typing import assert_type
+
+from agents_sync import *
+
+@dataclass
+class Stock:
+    count: int
+
+Checked = EventType("shop.checked", 1, Stock)
+Names = EventType("shop.names", 1, list[str])
+session = Agent("shop", output_type=Stock).session("x")
+
+def on_stock(stock: Stock) -> int: return stock.count
+def on_token(token: Token) -> str: return token.text
+
+handlers = EventHandlers().on(Token, on_token).on(Checked, on_stock)
+assert_type(handlers, EventHandlers[str | int])
+assert_type(handlers.dispatch(Token(text="")), str | int | None)
+assert_type(handlers.otherwise(lambda event: event.name.encode()), EventHandlers[str | int | bytes])
+assert_type(EventHandlers().on(Checked, lambda stock: stock.count), EventHandlers[int])
+assert_type(Checked.decode(Token(text="")), Stock | None)
+
+assert_type(session.observe(handlers), Stream[str | int])
+assert_type(session.observe(Token, capacity=8), Stream[Token])
+assert_type(session.observe(Token, Checked), Stream[Token | Stock])
+assert_type(session.observe(Checked, Names, LiveGap), Stream[Stock | list[str] | LiveGap])
+assert_type(session.start(handlers, Listener(), print).result(), Stock)
+assert_type(session.subscribe(handlers), Subscription)
+
+async def main() -> None:
+    assert_type(await session, Stock)
+    async for stock in session.observe(Checked):
+        assert_type(stock, Stock)
+    async for text in session.aiter_text():
+        assert_type(text, str)
+    async for event in session:
+        if isinstance(event, Completed):
+            assert_type(event.output, Stock)
+
+def work(ctx: RunContext) -> None:
+    Checked.emit(ctx, Stock(1))
+    Checked.emit(ctx, 1)  # rejected
+    Names.progress(ctx, [1])  # rejected
+
+EventHandlers().on(Token, on_stock)  # rejected
+EventHandlers().on(Checked, on_token)  # rejected
+EventHandlers().on(Checked, lambda stock: stock.text)  # rejected
+EventHandlers().on(Stock, on_stock)  # rejected
+EventHandlers().otherwise(on_token)  # rejected
+session.observe("agent.token")  # rejected
+session.observe(Stock)  # rejected
+session.subscribe(print, overflow="wait")  # rejected
+"""
+
+
+@pytest.mark.timeout(600)
+def test_mypy_infers_what_fits_and_rejects_what_does_not(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "program.py"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(Path(agents_sync.__file__).parent.parent)},
+        capture_output=True,
+        text=True,
+    )
+    rejected = {int(line) for line in re.findall(r"^program\.py:(\d+): error", done.stdout, re.M)}
+    marked = {n for n, line in enumerate(PROGRAM.split("\n"), 1) if line.endswith("# rejected")}
+    assert rejected == marked, done.stdout + done.stderr

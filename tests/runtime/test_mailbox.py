@@ -1,0 +1,225 @@
+"""The delivery mechanism, with the schedule in the test's hands."""
+
+import queue
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from agents_sync import (
+    Cancelled,
+    Completed,
+    Disconnected,
+    DisconnectReason,
+    DurableEvent,
+    LiveGap,
+    RunStarted,
+    Token,
+)
+from agents_sync.model import CancelToken
+from agents_sync.runtime.feed import Feed
+from agents_sync.runtime.mailbox import Mailbox, Policy
+
+
+def everything(event):
+    return True
+
+
+class Consumer:
+    """Reads a real mailbox one event at a time, beside a model of what it must get."""
+
+    def __init__(self, feed, capacity, after_seq, log):
+        self.capacity = capacity
+        self.mailbox = Mailbox(
+            Policy(capacity, capacity, "drop", everything), feed.fetch, after_seq
+        )
+        self.owed = [event for event in log if event.seq > after_seq]  # sent, and not accounted for
+        self.fitted = []  # the live events among them for which there was room
+        self.last_seq = after_seq
+        self.last = None
+        self.parked = False
+        self._events = iter(())
+        feed.subscribe(self.mailbox)
+
+    def sent(self, event):
+        if not self.mailbox.closed:
+            self.owed.append(event)
+            if isinstance(event, Token) and len(self.fitted) < self.capacity:
+                self.fitted.append(event)
+
+    def mute(self):
+        self.owed = [event for event in self.owed if isinstance(event, DurableEvent)]
+        self.fitted = []
+
+    def ring(self, _):
+        assert self.parked, "rung twice for one wait"
+        self.parked = False
+
+    def read(self):
+        while not self.parked and not self.mailbox.over:
+            for event in self._events:
+                return self.check(event)
+            self._events = self.mailbox.poll(self.ring)
+            if self._events is None:
+                self._events, self.parked = iter(()), True
+
+    def check(self, event):
+        if isinstance(event, LiveGap):
+            lost, self.owed = self.owed[: event.dropped], self.owed[event.dropped :]
+            assert len(lost) == event.dropped > 0
+            assert all(isinstance(each, Token) and each not in self.fitted for each in lost)
+        elif isinstance(event, Token):
+            assert event is self.owed.pop(0) is self.fitted.pop(0)
+        elif isinstance(event, DurableEvent):
+            assert event is self.owed.pop(0)
+            assert event.seq == self.last_seq + 1
+            self.last_seq = event.seq
+        else:
+            assert (self.owed, self.last) == ([], None)
+            self.last = event
+
+
+class Delivery(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.feed = Feed(on_stall=pytest.fail)
+        self.token = CancelToken()
+        self.log = []
+        self.tokens = 0
+        self.consumers = []
+        self.subscribe(3, 0)
+
+    def subscribe(self, capacity, after_seq):
+        self.consumers.append(Consumer(self.feed, capacity, after_seq, self.log))
+
+    @rule(capacity=st.integers(1, 5), after_seq=st.integers(0, 3))
+    def join(self, capacity, after_seq):
+        self.subscribe(capacity, min(after_seq, len(self.log)))
+
+    @rule(count=st.integers(1, 6))
+    def send_live(self, count):
+        for _ in range(count):
+            self.tokens += 1
+            event = Token(text=str(self.tokens))
+            self.feed.send_live(event, self.token)
+            for consumer in () if self.token.cancelled else self.consumers:
+                consumer.sent(event)
+
+    @rule(count=st.integers(1, 3))
+    def send_durable(self, count):
+        for _ in range(count):
+            self.log.append(event := RunStarted(seq=len(self.log) + 1))
+            listening = [each for each in self.consumers if not each.mailbox.closed]
+            self.feed.send_durable([event])
+            for consumer in listening:
+                if consumer.mailbox.closed:  # it may lag only with its room full
+                    waiting = [each for each in consumer.owed if isinstance(each, DurableEvent)]
+                    assert len(waiting) >= consumer.capacity
+                consumer.sent(event)
+
+    @rule(who=st.integers(0, 9), count=st.integers(1, 6))
+    def read(self, who, count):
+        for _ in range(count):
+            self.consumers[who % len(self.consumers)].read()
+
+    @rule()
+    def come_back_after_lagging(self):
+        for consumer in list(self.consumers):
+            if isinstance(consumer.last, Disconnected):
+                self.check_disconnection(consumer)
+                self.consumers.remove(consumer)
+                self.subscribe(consumer.capacity, consumer.last.last_seq)
+
+    @precondition(lambda self: self.tokens > 25 and not self.feed.outcome)
+    @rule()
+    def cancel(self):
+        self.feed.muted = True
+        self.token.cancel()
+        for consumer in self.consumers:
+            consumer.mute()
+
+    @precondition(lambda self: self.tokens > 30)
+    @rule()
+    def end(self):
+        self.feed.end(Cancelled() if self.token.cancelled else Completed(output="done"))
+
+    @invariant()
+    def nobody_sleeps_on_an_event(self):
+        for consumer in self.consumers:
+            assert not (consumer.parked and (consumer.owed or consumer.mailbox.closed))
+
+    def check_disconnection(self, consumer):
+        assert consumer.last.reason == DisconnectReason.LAGGING
+        assert consumer.last.last_seq == consumer.last_seq < len(self.log)
+
+    def teardown(self):
+        self.end()
+        for consumer in self.consumers:
+            while not consumer.mailbox.over:
+                assert not consumer.parked
+                consumer.read()
+            if isinstance(consumer.last, Disconnected):
+                self.check_disconnection(consumer)
+            else:
+                assert consumer.last is self.feed.outcome
+
+
+TestDelivery = Delivery.TestCase
+TestDelivery.settings = settings(max_examples=40, stateful_step_count=50)
+
+
+@pytest.fixture
+def feed():
+    return Feed(on_stall=pytest.fail)
+
+
+@pytest.fixture
+def mailbox(feed):
+    mailbox = Mailbox(Policy(8, 8, "drop", everything), feed.fetch)
+    feed.subscribe(mailbox)
+    return mailbox
+
+
+def test_a_lone_event_wakes_the_consumer_at_once_and_a_burst_wakes_it_once(feed, mailbox):
+    rings = []
+    assert mailbox.poll(rings.append) is None
+    for text in "abc":
+        mailbox.put_live(Token(text=text), feed)
+        assert len(rings) == 1
+    assert [event.text for event in mailbox.poll(rings.append)] == list("abc")
+
+
+def test_a_consumer_that_never_reads_holds_its_capacity_and_one_gap(feed, mailbox):
+    for _ in range(10_000):
+        feed.send_live(Token(text="x"), CancelToken())
+    feed.end(outcome := Completed(output=""))
+    assert list(mailbox) == [*[Token(text="x")] * 8, LiveGap(dropped=9_992), outcome]
+
+
+def test_a_slow_consumer_is_given_turns_again_once_it_has_caught_up(feed, mailbox):
+    for _ in range(9):
+        feed.send_live(Token(text="x"), CancelToken())
+    assert mailbox.room.slow
+    while (events := mailbox.poll(lambda _: None)) is not None:
+        list(events)
+    assert not mailbox.room.slow
+
+
+def test_ctrl_c_that_leaves_the_queue_locked_does_not_hang_the_producer(feed, mailbox, monkeypatch):
+    def interrupted(self):
+        self.mutex.acquire()  # as when it strikes in Condition.__enter__
+        raise KeyboardInterrupt
+
+    mailbox.put_live(Token(text="a"), feed)
+    monkeypatch.setattr(queue.Queue, "get_nowait", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        mailbox.take()
+    feed.send_durable([RunStarted(seq=1)])
+    assert list(mailbox) == []
+
+
+def test_any_other_reason_outranks_lagging(feed, mailbox):
+    feed.send_durable([RunStarted(seq=seq) for seq in range(1, 20)])
+    mailbox.disconnect(DisconnectReason.THREAD_DELETED)
+    assert list(mailbox)[-1] == Disconnected(last_seq=8, reason=DisconnectReason.THREAD_DELETED)
