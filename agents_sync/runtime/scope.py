@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from agents_sync import events
-from agents_sync.codec import Record, Storable, codec_for, jsonable, to_text
+from agents_sync.codec import Record, Storable, codec_for, jsonable
 from agents_sync.errors import InputError, UsageError
 from agents_sync.events import DurableEvent, LiveEvent, Nested, Pending
 from agents_sync.events.event_type import check_identity
@@ -21,7 +21,7 @@ from agents_sync.runtime.bracket import Bracket
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.fan_out import fan_out
 from agents_sync.runtime.job import Member
-from agents_sync.runtime.journal import Entry, Path
+from agents_sync.runtime.journal import Path
 from agents_sync.runtime.task import Task
 
 if TYPE_CHECKING:
@@ -322,23 +322,3 @@ def _data(what: str, value: object) -> Any:
 def _user_fields(name: str, version: int, payload: object) -> dict[str, Any]:
     check_identity(name, version)
     return {"name": name, "version": version, "payload": _data(f"payload of {name!r}", payload)}
-
-
-def run_turn(run: "Run") -> Entry:
-    """Run the outermost runnable from the top, and return its answer."""
-    member, journal = run.job.member, run.journal
-    root = Scope(run, run.token, member.name, history=journal.history, speaks=True)
-
-    def open_turn(task: Scope) -> Any:
-        value = member._screen(task, run.job.input)
-        task.say(Message.user(to_text(value)))
-        return value
-
-    input = root.perform(INPUT_TASK, open_turn, member._input)
-    run.token.check()
-    output = member._deliver(member.run(root, input))
-    last = journal.said[-1]
-    if last.role == "assistant" and not last.tool_calls:
-        return journal.entry(output, member._output)
-    answer = replace(Message.assistant(to_text(output)), agent=last.agent)
-    return journal.entry(output, member._output, [answer])
