@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
-from rich.markdown import Markdown, TableElement
+from rich.markdown import CodeBlock, Markdown, TableElement
+from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
@@ -31,8 +32,20 @@ class _FoldingTable(TableElement):
             yield table
 
 
+class _BareCode(CodeBlock):
+    """Without a margin, which would be copied along with the code."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme=self.theme, word_wrap=True)
+
+
 class _Markdown(Markdown):
-    elements = {**Markdown.elements, "table_open": _FoldingTable}
+    elements = {
+        **Markdown.elements,
+        "table_open": _FoldingTable,
+        "fence": _BareCode,
+        "code_block": _BareCode,
+    }
 
 
 def _walk(tokens: list[Token]) -> Iterator[Token]:

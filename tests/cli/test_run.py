@@ -137,7 +137,7 @@ def test_agent_is_imported_from_the_current_folder(
 ):
     (tmp_path / "cli_broken.py").write_text("1 / 0")
     (tmp_path / "cli_app.py").write_text(
-        "from agents_sync import Agent, Skill\nprint('loading')\n"
+        "from agents_sync import Agent, Skill\nprint('loading', flush=True)\n"
         "class box:\n  helper = Agent('a', skills=[Skill('s', implemented_by=lambda t: t)])"
     )
     monkeypatch.chdir(tmp_path)
