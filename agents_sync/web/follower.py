@@ -45,6 +45,8 @@ class Follower:
         row = thread.row()
         self._incarnation = row.incarnation
         self._cursor = cursor if cursor and self._is_in_log(cursor, row) else None
+        # From before its run's first commit, so only that run's window knows it.
+        self._early_cursor = cursor if cursor and not cursor.seq else None
         self._seq = self._cursor.seq if self._cursor else self._before_latest_run(row)
         has_all = self._cursor and self._cursor.position is None and self._seq == row.last_seq
         self._over = not row.held and bool(has_all or not row.last_seq)
@@ -97,7 +99,7 @@ class Follower:
         head = read_head(row.head)
         news = self._thread.events(row, self._seq)
         if window := self._window(row, head):
-            reader = Reader(window, self._cursor)
+            reader = Reader(window, self._cursor or self._early_cursor)
             earlier = self._frames([event for event in news if event.run_id != window.run_id])
             chunks = [*earlier, *self._gap()] if earlier else []
             self._reader = reader
