@@ -1,0 +1,30 @@
+"""A chat in Flask: `MODEL=ollama:llama3.2 python examples/web/flask_app.py`."""
+
+import os
+import secrets
+
+from assistant import agent, reveal
+from flask import Flask, request
+
+from agents_sync.web.flask import blueprint
+
+
+def authorize(request, thread_id):
+    """Each browser is a tenant. With accounts, return the signed-in user's id instead."""
+    return request.cookies.get("visitor")
+
+
+app = Flask(__name__)
+app.register_blueprint(blueprint(agent, authorize=authorize, reveal=reveal), url_prefix="/chat")
+
+
+@app.get("/")
+def page():
+    response = app.send_static_file("index.html")
+    if "visitor" not in request.cookies:
+        response.set_cookie("visitor", secrets.token_hex(16), httponly=True, samesite="Lax")
+    return response
+
+
+if __name__ == "__main__":
+    app.run(port=int(os.environ.get("PORT", 8000)))
