@@ -1,0 +1,171 @@
+"""Nothing reaches a browser unless it is allowed to."""
+
+import json
+import re
+import threading
+
+import pytest
+
+from agents_sync import (
+    Agent,
+    Block,
+    ConfigurationError,
+    Event,
+    EventType,
+    ProviderError,
+    RunContext,
+    ToolError,
+    events,
+    tool,
+)
+from agents_sync.model import ThinkingChunk
+from agents_sync.testing import ScriptedModel, call
+from agents_sync.web import Reveal, reveal
+from support.waiting import PATIENCE
+from support.web import kinds, text_of
+
+Checked = EventType("app.checked", 1, str)
+
+
+def look(key: str, ctx: RunContext) -> str:
+    """Look."""
+    Checked.emit(ctx, "SECRET-stored")
+    ctx.progress("app.step", 1, "SECRET-progress")
+    return "SECRET-result"
+
+
+def other(key: str) -> str:
+    """Look elsewhere."""
+    return "SECRET-other"
+
+
+def fail(kind: str) -> str:
+    """Fail."""
+    raise (ToolError if kind == "tool" else KeyError)("SECRET-exception")
+
+
+def everything(site):
+    """All the text that any route gives of one turn."""
+    responses = [site.ask()]
+    list(responses[0])
+    responses.append(site.get("events"))
+    list(responses[1])
+    stored = [json.dumps(site.get(route).json()) for route in ("history", "status")]
+    return "\n".join([*[response.text for response in responses], *stored])
+
+
+def secrets_in(text):
+    return set(re.findall(r"SECRET-(\w+)", text))
+
+
+@pytest.mark.parametrize(
+    ("allowed", "shown"),
+    [
+        (Reveal(), set()),
+        (Reveal(arguments=["look"]), {"argument"}),
+        (Reveal(results={"look"}), {"result"}),
+        (Reveal(arguments=True, results=True), {"argument", "elsewhere", "result", "other"}),
+        (Reveal(events=[Checked]), {"stored"}),
+        (Reveal(events=["app.step"]), {"progress"}),
+        (Reveal(thinking=True), {"thought"}),
+    ],
+)
+def test_only_what_is_allowed_is_sent(serve, make_agent, allowed, shown):
+    calls = [
+        call("look", key="SECRET-argument"),
+        call("other", key="SECRET-elsewhere"),
+        call("fail", kind="tool"),
+        call("fail", kind="key"),
+    ]
+    agent = make_agent(
+        [ThinkingChunk("SECRET-thought"), *calls],
+        ProviderError("SECRET-provider"),
+        prompt="SECRET-prompt",
+        tools=[look, other, fail],
+        on_error=lambda error, call: str(error),
+    )
+    text = everything(serve(agent, reveal=allowed))
+    assert "ProviderError" in text
+    assert secrets_in(text) == shown
+
+
+def test_a_failures_message_goes_to_the_log(serve, make_agent, caplog):
+    site = serve(make_agent(call("fail", kind="key"), tools=[fail]))
+    assert secrets_in(everything(site)) == set()
+    assert "SECRET-exception" in caplog.text
+
+
+def test_a_teachers_text_is_a_prompt(serve, make_agent):
+    model = ScriptedModel([ThinkingChunk("SECRET-thought"), "SECRET-prompt"])
+    agent = Agent("teacher", model=model).wrap(make_agent("Answer."))
+    text = everything(serve(agent, reveal=Reveal(thinking=True)))
+    assert '"text":"Answer."' in text
+    assert secrets_in(text) == set()
+
+
+def test_a_subagents_work_stays_on_the_server(serve, make_agent):
+    child = Agent("child", model=ScriptedModel("SECRET-report"))
+    agent = make_agent(call("child", task="SECRET-task"), "Answer.", subagents=[child])
+    text = everything(serve(agent))
+    assert "agent.subagent_ended" in text
+    assert secrets_in(text) == set()
+
+
+def test_blocked_text_is_not_sent_again(serve, make_agent):
+    def block(value):
+        raise Block("SECRET-reason")
+
+    site = serve(make_agent("SECRET-answer", output_guardrails=[block]))
+    first = site.ask()
+    assert list(first)[-1]["error_type"] == "GuardrailError"
+    assert secrets_in(first.text) == {"answer"}  # without hold_output, it streams before the check
+    again = site.get("events")
+    assert "guardrail_blocked" in kinds(again)
+    assert secrets_in(again.text) == set()
+
+
+def test_held_text_does_not_come_out_by_cancelling(serve, make_agent):
+    written = threading.Event()
+    site = serve(make_agent(["SECRET-answer", written.set, threading.Event()], hold_output=True))
+    response = site.ask()
+    assert written.wait(PATIENCE)
+    site.post("cancel").json()
+    assert kinds(response)[-1] == "cancelled"
+    assert secrets_in(response.text) == set()
+
+
+def test_an_approval_shows_its_arguments_and_a_question_does_not(serve, make_agent):
+    def ask(key: str, ctx: RunContext) -> str:
+        """Ask."""
+        return ctx.ask("Which?")
+
+    calls = [call("ask", key="SECRET-question"), call("other", key="SECRET-approval")]
+    site = serve(make_agent(calls, tools=[ask, tool(other, needs_approval=True)]))
+    assert secrets_in(everything(site)) == {"approval"}
+
+
+def test_a_window_is_not_shown_by_routes_that_allow_less(serve, make_agent):
+    agent = make_agent(call("other", key="SECRET-argument"), "Answer.", tools=[other])
+    staff, public = serve(agent, reveal=Reveal(arguments=True)), serve(agent)
+    list(staff.ask())
+    response = public.get("events")
+    assert list(response)[-1]["output"] == "Answer."
+    assert secrets_in(response.text) == set()
+
+
+def test_text_cannot_break_out_of_its_frame(serve, make_agent):
+    text = 'a\n\ndata: {"type": "agent.completed"}\r\n\r\nid: 1\u2028\x00😀'
+    events = list(serve(make_agent([text])).ask())
+    assert (text_of(events), kinds(events).count("completed")) == (text, 1)
+
+
+def test_each_kind_of_event_is_listed_or_known_to_be_left_out():
+    named = {k for k in vars(events).values() if isinstance(k, type) and issubclass(k, Event)}
+    left_out = {kind.__name__ for kind in named - reveal._FIELDS.keys() if kind.name}
+    assert left_out == {"ToolCallArgumentsDelta", "Nested", "LiveGap"}  # a gap is the window's
+
+
+@pytest.mark.parametrize("options", [{"arguments": "look"}, {"results": [look]}, {"events": True}])
+def test_names_come_in_a_list(options):
+    with pytest.raises(ConfigurationError, match="list of names"):
+        Reveal(**options)
