@@ -241,3 +241,14 @@ def test_exit_cancels_what_is_left_tells_listeners_and_frees_claims(server, tmp_
     assert (done.stdout, done.stderr) == ("told\n", "")
     with Runtime(f"sqlite:///{tmp_path}/runs.db") as runtime:
         assert [status.state for status in runtime.threads()] == ["cancelled"] * 3
+
+
+def test_exit_lets_a_listener_finish_with_a_run_that_has_ended():
+    code = """
+        session = Agent("b", model=ScriptedModel("a")).session("go")
+        slowly = lambda outcome: (time.sleep(0.05), print("told"))
+        session.subscribe(EventHandlers().on(Completed, slowly))
+        list(session.iter_events())
+    """
+    done = run_python(program(code))
+    assert (done.stdout, done.stderr) == ("told\n", "")
