@@ -21,6 +21,7 @@ def account(
         ModelCallCompleted,
         task_id=scope.current.id if scope.current else "",
         model=client.model or type(client).__name__,
+        provider=client.provider,
         attempts=attempts,
         tool_calls=len(response.message.tool_calls),
         duration=time.monotonic() - began,
@@ -36,6 +37,7 @@ class Accounted(ModelClient):
         self._scope = scope
         self._client = client
         self.model = client.model
+        self.provider = client.provider
         self.price = client.price
 
     def chat(self, request: LlmRequest) -> LlmResponse:

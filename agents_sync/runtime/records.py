@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, Literal, cast, get_args
 
 from agents_sync.codec import decode, encode
 from agents_sync.errors import StoreError
@@ -78,6 +78,8 @@ def read_head(text: str | None) -> Head | None:
         return None
     with _reading():
         data = json.loads(text)
+        if data["state"] not in get_args(TurnState):
+            raise ValueError("unknown state")
         data["pending"] = tuple([decode(Pending, item) for item in data.get("pending", ())])
         if "usage" in data:
             data["usage"] = Usage(**data["usage"])
