@@ -33,8 +33,10 @@ class Attempts:
         self._streaming = streaming
         self._shows_text = streaming and not hold
         self._number = 0
-        self._chunks: list[LlmChunk] = []
+        #: The latest attempt's text as it came, if that attempt returned; and what has been shown.
+        self._received: list[str] | None = None
         self._text: list[str] = []
+        self._token_fields: dict[str, object] = {}
         self._ids = CallIds()
         self._open_calls: dict[str, str] = {}
 
@@ -44,9 +46,10 @@ class Attempts:
         response = with_call_ids(chain(layers, self._scope, self._attempt)(call))
         # Middleware may have answered by itself, or changed the calls: show what will happen.
         self._abandon_calls(keep={call.id for call in response.message.tool_calls})
-        if not self._chunks:
+        if self._received is None:
             self._show(ThinkingChunk(response.message.thinking))
-            self._show(TextChunk(response.message.text))
+            if self._shows_text:
+                self._token(response.message.text)
         for made in response.message.tool_calls:
             if made.id not in self._open_calls:
                 self._start_call(made.id, made.name)
@@ -60,7 +63,7 @@ class Attempts:
         token.check()
         self._abandon_calls(keep=set())
         self._number += 1
-        self._chunks = chunks = []
+        self._received = None
         self._text = []
         self._ids = CallIds()
         self._send(events.ModelCallStarted, attempt=self._number)
@@ -69,27 +72,29 @@ class Attempts:
             stream = call.client.chat_stream(request)
         else:
             stream = to_chunks(call.client.chat(request))
+        pieces: list[str] = []
+        others: list[LlmChunk] = []
         try:
             for chunk in stream:
                 if token.cancelled:
                     token.check()
-                chunks.append(chunk)
-                self._show(chunk)
-        except BaseException:
-            self._chunks = []
-            raise
+                if type(chunk) is TextChunk:
+                    pieces.append(chunk.text or "")
+                    if self._shows_text:
+                        self._token(chunk.text)
+                else:
+                    others.append(chunk)
+                    self._show(chunk)
         finally:
             if isinstance(stream, Generator):
                 stream.close()
-        response = self._ids.apply(checked(from_chunks(chunks)))
+        response = self._ids.apply(checked(from_chunks([TextChunk("".join(pieces)), *others])))
+        self._received = pieces
         account(scope, call.client, response, self._number, began)
         return response
 
     def _show(self, chunk: LlmChunk) -> None:
-        if type(chunk) is TextChunk:
-            if self._shows_text and chunk.text:
-                self._token(chunk.text)
-        elif type(chunk) is ThinkingChunk:
+        if type(chunk) is ThinkingChunk:
             if self._shows_text and chunk.text:
                 attempt, skill = self._number or 1, self._skill_name
                 self._send(events.ThinkingDelta, skill_name=skill, text=chunk.text, attempt=attempt)
@@ -114,22 +119,30 @@ class Attempts:
 
     def _token(self, text: str) -> None:
         scope = self._scope
-        if not self._text and not scope.parents:
-            scope.owner.partial_text = self._text
+        if not text:
+            return
+        if not self._text:
+            self._token_fields = {
+                "agent_id": scope.agent_id,
+                "run_id": scope.run_id,
+                "path": scope.path,
+                "task_id": self._task_id,
+                "skill_name": self._skill_name,
+                "attempt": self._number or 1,
+            }
+            if not scope.parents:
+                scope.owner.partial_text = self._text
         self._text.append(text)
-        scope.send(
-            events.Token,
-            task_id=self._task_id,
-            skill_name=self._skill_name,
-            text=text,
-            attempt=self._number or 1,
-        )
+        # A frozen dataclass's __init__ would cost as much as parsing the token did.
+        event = object.__new__(events.Token)
+        event.__dict__.update(self._token_fields, text=text)
+        scope.publish(event)
 
     def release(self, answer: str) -> None:
         """Send the text that was held: as it came, or in one piece if `answer` differs from it."""
         if self._streaming:
-            pieces = [chunk.text for chunk in self._chunks if type(chunk) is TextChunk]
-            for text in filter(None, pieces if "".join(pieces) == answer else [answer]):
+            pieces = self._received or []
+            for text in pieces if "".join(pieces) == answer else [answer]:
                 self._token(text)
 
     def _abandon_calls(self, keep: set[str]) -> None:

@@ -68,6 +68,10 @@ class Frames:
         """After each read, all that has arrived up to the last of `ends`. Then the rest."""
         buffer = bytearray()
         for data in reads:
+            if not buffer and data.endswith(ends):  # As nearly every read does.
+                self._unframed = 0
+                yield data
+                continue
             start, end = max(len(buffer) - 1, 0), 0
             buffer += data
             for mark in ends:

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from http.client import HTTPException
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -31,6 +32,7 @@ MAX_IDLE_SECONDS = 60.0
 _END_GRACE_SECONDS = 0.05
 _READ_BYTES = 65536
 _ERROR_BYTES = 65536
+_BROKEN = (HTTPError, HTTPException, OSError)
 
 
 class Reply:
@@ -45,6 +47,10 @@ class Reply:
     def reads(self) -> Iterator[bytes]:
         """The body as it arrives. `iter_content` would hold back one that ends by closing."""
         compressed = "content-encoding" in self.headers
+        if self._raw.chunked and not compressed and (body := self._raw._original_response):
+            # urllib3 would only add five calls to each read. Its one read below frees the line.
+            while data := body.read1(_READ_BYTES):
+                yield data
         while data := self._raw.read1(_READ_BYTES, decode_content=compressed):
             yield data
 
@@ -61,7 +67,7 @@ class Reply:
         rest = bytearray()
         deadline = time.monotonic() + seconds
         self._grip.set_timeout(seconds)
-        with suppress(HTTPError, OSError):
+        with suppress(*_BROKEN):
             for data in self.reads():
                 rest += data
                 if len(rest) > _ERROR_BYTES or time.monotonic() > deadline:
@@ -112,11 +118,11 @@ class Transport:
             with cancel.on_cancel(line.grip.cut):
                 raw = line.send(request, True, self._timeouts, proxies=self._proxies).raw
                 yield Reply(raw, line.grip)
-        except (HTTPError, OSError) as error:
+        except _BROKEN as error:
             raise self._fault(error, replying=raw is not None) from None
         finally:
             # The token has let go of the line by now, so a late cancel cannot reach the pool.
-            if raw is None or not raw.isclosed():
+            if raw is None or raw.connection or not raw.isclosed():
                 line.grip.cut()  # Unlike a close, this works when a forked child has a copy.
             if raw is not None:
                 raw.close()
@@ -152,7 +158,7 @@ class Transport:
     def _fault(self, error: BaseException, *, replying: bool) -> Fault:
         causes = [error]
         while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-            if not isinstance(cause, HTTPError | OSError):
+            if not isinstance(cause, _BROKEN):
                 break
             causes.append(cause)
         root = next((c for c in causes if _is_system_error(c)), causes[-1])

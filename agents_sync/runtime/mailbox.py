@@ -92,11 +92,13 @@ class Mailbox:
         self._fetch = fetch
         self._drops = policy.overflow == "drop"
         self.room = Room(policy.live, drops=self._drops)
-        # Guards all below but the last two. _tail is the buffer's last item, or None if it is
-        # empty, and only that item may grow: so order is kept. The consumer finds the buffer
-        # empty and leaves its _ring in one hold: so no wake-up is missed.
+        # Guards all below but the last two. _tail is the newest item, or None if there is none,
+        # and only it may grow: so order is kept. It enters _buffer when another comes behind it,
+        # so a consumer that keeps up pays nothing for the queue. The consumer finds no item and
+        # leaves its _ring in one hold: so no wake-up is missed.
         self._lock = threading.Lock()
         self._buffer: queue.Queue[_Item] = queue.Queue(policy.slots)
+        self._buffered = 0
         self._tail: _Item | None = None
         self._ring: Ring | None = None
         self._ending: _Ending = None
@@ -154,13 +156,15 @@ class Mailbox:
             self._put(item)
 
     def _put(self, item: _Item) -> None:
-        try:
-            self._buffer.put_nowait(item)
-        except queue.Full:
-            self._close(_LAGGING)
-        else:
-            self._tail = item
-            self._wake()
+        if self._tail is not None:
+            try:
+                self._buffer.put_nowait(self._tail)
+            except queue.Full:
+                self._close(_LAGGING)
+                return
+            self._buffered += 1
+        self._tail = item
+        self._wake()
 
     def _wake(self) -> None:
         if ring := self._ring:
@@ -204,20 +208,25 @@ class Mailbox:
                 self._ring = ring
                 self.room.slow = False
                 return None
-            try:
-                item = self._buffer.get_nowait()
-            except BaseException:
-                # Ctrl-C can leave a Queue locked for ever. No producer must touch it again.
-                self.over = True
-                self._close(None)
-                raise
-            if item is self._tail:
-                self._tail = None
+            if self._buffered:
+                item = self._oldest()
+            else:
+                item, self._tail = self._tail, None
             if type(item) is _Burst:
                 return self._open_burst(item)
             if isinstance(item, DurableEvent | _Backlog):
                 self._durable_waiting -= 1
         return self._open(item)
+
+    def _oldest(self) -> _Item:
+        try:
+            self._buffered -= 1
+            return self._buffer.get_nowait()
+        except BaseException:
+            # Ctrl-C can leave a Queue locked for ever. No producer must touch it again.
+            self.over = True
+            self._close(None)
+            raise
 
     def take(self) -> Iterator[Event]:
         """Block for the next item, and give its events."""

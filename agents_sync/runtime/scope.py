@@ -101,9 +101,11 @@ class Scope(RunContext):
     # Events
 
     def send(self, kind: Callable[..., LiveEvent], /, **fields: Any) -> None:
+        self.publish(kind(agent_id=self.agent_id, run_id=self.owner.id, path=self.path, **fields))
+
+    def publish(self, event: LiveEvent) -> None:
         if self.bracket and not self.bracket.opened:
             self.bracket.open()
-        event = kind(agent_id=self.agent_id, run_id=self.owner.id, path=self.path, **fields)
         for parent, child in self.parents:
             where = {"agent_id": parent.agent_id, "run_id": self.owner.id, "path": parent.path}
             event = Nested(child=child, event=event, **where)  # type: ignore[arg-type]

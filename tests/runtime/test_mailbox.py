@@ -212,6 +212,7 @@ def test_ctrl_c_that_leaves_the_queue_locked_does_not_hang_the_producer(feed, ma
         raise KeyboardInterrupt
 
     mailbox.put_live(Token(text="a"), feed)
+    mailbox.put_durable(RunStarted(seq=1))  # which moves the token into the queue
     monkeypatch.setattr(queue.Queue, "get_nowait", interrupted)
     with pytest.raises(KeyboardInterrupt):
         mailbox.take()
