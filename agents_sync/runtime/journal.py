@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from agents_sync.codec import Storable
 from agents_sync.errors import GuardrailError
@@ -31,6 +31,13 @@ class Entry:
     said: Sequence[Message] = ()
 
 
+class _Commit(NamedTuple):
+    events: Sequence[DurableEvent]
+    entries: Mapping[str, Entry]
+    #: How many of the events had been deferred.
+    deferred: int
+
+
 class Journal:
     """The journal of a run without a thread. `ThreadJournal` adds the store."""
 
@@ -48,6 +55,7 @@ class Journal:
         self._seq = 0
         self._closed = False
         self._deferred: list[DurableEvent] = []
+        self._in_doubt: _Commit | None = None
         self._results: dict[str, Any] = {}
         self._usage: dict[Path, Usage] = {}
         self.said: list[Message] = []
@@ -77,24 +85,21 @@ class Journal:
             if self._closed:
                 raise Interrupted
             self._count(events)
-            numbered = self._number(events)
-            self._write(numbered, entries)
-            for key, entry in entries.items():
-                self._results[key] = entry.value
-                self.said += entry.said
-            self._publish(numbered)
+            commit = self._begin(events, entries)
+            self._write(commit.events, entries)
+            self._apply(commit)
 
     def close(self, last: RunEnded, outcome: Outcome, answer: Entry | None) -> None:
         """Make the run's last commit, unless it has been made."""
         with self._lock:
             if not self._closed:
                 self._closed = True
-                numbered = self._number([last])
+                commit = self._begin([last], {})
                 self.said += answer.said if answer else ()
                 if self._block_in(outcome):
                     self.said = []
-                self._write_last(numbered, outcome, answer)
-                self._publish(numbered)
+                self._write_last(commit.events, outcome, answer)
+                self._apply(commit)
 
     def _block_in(self, outcome: Outcome) -> GuardrailError | None:
         cause = outcome.cause if isinstance(outcome, Failed) else None
@@ -107,17 +112,29 @@ class Journal:
                     path = event.path[:depth]
                     self._usage[path] = event.usage + self._usage.get(path)
 
-    def _number(self, events: Sequence[DurableEvent]) -> list[DurableEvent]:
+    def _begin(self, events: Sequence[DurableEvent], entries: Mapping[str, Entry]) -> _Commit:
+        """Number a commit. The last one may have been made although it raised, as on Ctrl-C."""
+        if self._in_doubt and self._was_written(self._in_doubt.events):
+            self._apply(self._in_doubt)
         now = time.time()
-        return [
+        numbered = [
             replace(event, seq=seq, time=event.time or now)
             for seq, event in enumerate([*self._deferred, *events], self._seq + 1)
         ]
+        self._in_doubt = _Commit(numbered, entries, len(self._deferred))
+        return self._in_doubt
 
-    def _publish(self, events: Sequence[DurableEvent]) -> None:
-        self._seq += len(events)
-        self._deferred.clear()
-        self._feed.send_durable(events)
+    def _apply(self, commit: _Commit) -> None:
+        self._in_doubt = None
+        self._seq += len(commit.events)
+        del self._deferred[: commit.deferred]
+        for key, entry in commit.entries.items():
+            self._results[key] = entry.value
+            self.said += entry.said
+        self._feed.send_durable(commit.events)
+
+    def _was_written(self, events: Sequence[DurableEvent]) -> bool:
+        return False
 
     def _write(self, events: Sequence[DurableEvent], entries: Mapping[str, Entry]) -> None:
         """Without a thread, there is nowhere to write."""

@@ -67,6 +67,16 @@ class ThreadJournal(Journal):
                 "code that began this turn, or start a new turn."
             ) from error
 
+    def _was_written(self, events: Sequence[DurableEvent]) -> bool:
+        """If the store cannot say, the next write finds out: it refuses a number that is taken."""
+        self._check_process()
+        with suppress(StoreError):
+            found = self._store.events(self.claim.thread.incarnation, self._seq, 1)
+            if events and found == [events[0].to_json()]:
+                self._opening = Write()
+                return True
+        return False
+
     def _write(self, events: Sequence[DurableEvent], entries: Mapping[str, Entry]) -> None:
         self._check_process()
         tasks = {}

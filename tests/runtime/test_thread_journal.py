@@ -20,7 +20,7 @@ from agents_sync import (
 )
 from agents_sync.store import MemoryStore, SqliteStore
 from agents_sync.testing import ScriptedModel, call
-from support.stored import TASKS, echo, kinds, texts, worker
+from support.stored import COMMITS, TASKS, Heard, echo, kinds, raising, tap, texts, worker
 from support.waiting import wait_until
 
 pytest_plugins = ["support.stored"]
@@ -182,3 +182,31 @@ def test_a_finished_turn_keeps_each_message_once_and_no_task():
         *("state", "turn_id", "run_id", "agent_id", "shape", "seq_before_turn"),
         *("output", "usage", "finish_reason"),
     }
+
+
+@pytest.mark.parametrize("commit", range(1, COMMITS))
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(
+    ("error", "state"), [(KeyboardInterrupt, "cancelled"), (OSError, "failed")]
+)
+def test_a_run_ends_properly_whether_or_not_a_commit_that_raised_was_made(
+    commit, when, error, state
+):
+    store, heard, ran = MemoryStore(), Heard(), []
+    with Runtime(store, watch=False) as runtime:
+        with pytest.raises(ZeroDivisionError):  # the next turn's first commit closes this one
+            Agent("a", model=ScriptedModel(ZeroDivisionError()), runtime=runtime).invoke(
+                "earlier", thread_id="t"
+            )
+        runtime.subscribe("t", heard)
+        agent = worker(runtime, lambda task, key: ran.append(task))
+        tap(store, "commit", call=commit, **{when: raising(error)})
+        with pytest.raises(error):
+            agent.invoke("go", thread_id="t")
+        log = runtime.events("t")
+        assert (runtime.status("t").state, kinds(log)[-1]) == (state, f"Run{state.title()}")
+        assert kinds(log).count("RunStarted") == 2
+        assert heard.until_seq(len(log)) == log
+        assert texts(runtime.history("t")).count("earlier") == 1
+        if when == "after":
+            assert (agent.recover("t"), ran) == ("ABC", TASKS)
