@@ -135,7 +135,9 @@ def on_workers(
         token.cancel()
         raise GaveUp
     if failures:
-        raise next((each for each in failures if not isinstance(each, Interrupted)), failures[0])
+        # A guardrail's block deletes the turn, so no failure beside it may hide it.
+        causes = [each for each in failures if not isinstance(each, Interrupted)] or failures
+        raise next(filter(run.journal.is_block, causes), causes[0])
     if suspensions:
         raise Suspension(item for _, each in sorted(suspensions.items()) for item in each.pending)
     return [results[index] for index in range(len(jobs))]
