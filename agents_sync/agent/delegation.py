@@ -61,9 +61,10 @@ class Sibling(Tool):
             task = self.member._accept(arguments["task"])
         except InputError as error:
             raise ToolError(str(error)) from error
-        child = scope.place(self.member.name)
-        child.depth_checks = checks
-        return self._run(scope, child, task)
+        with scope.rewinding():  # middleware may try the call again
+            child = scope.place(self.member.name)
+            child.depth_checks = checks
+            return self._run(scope, child, task)
 
     def _check_depth(self, scope: Scope, levels: int) -> None:
         """Fail the whole run: were a handler to swallow the error, a cycle would only go wider."""

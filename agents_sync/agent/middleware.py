@@ -1,14 +1,16 @@
 """Code around an agent's turn, model calls and tool calls."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from agents_sync.compose.checks import check_limit
+from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.model import LlmRequest, LlmResponse, ModelClient
 from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.scope import Scope
 from agents_sync.runtime.workers import logger
 
 A = TypeVar("A")
@@ -65,6 +67,40 @@ def chain(
     for layer in reversed(list(layers)):
         innermost = partial(through, layer, innermost)
     return innermost
+
+
+def around_turn(
+    middleware: Sequence[Middleware],
+    agent: Runnable[Any, Any],
+    scope: Scope,
+    attempt: Callable[[Any], Any],
+    input: Any,
+) -> Any:
+    """Take an agent's turn through its middleware.
+
+    A failure is not stored, so a replay could get past it and give another output than the one
+    that later members have acted on. Hence an output that followed a failure is stored itself.
+    """
+    if not middleware:
+        return attempt(input)
+    journal, key, failed = scope.owner.journal, "/".join((*scope.prefix, "turn!")), False
+    if found := journal.recall(key, agent._output):
+        if scope.bracket:
+            scope.bracket.note_replay()
+        return found[0]
+
+    def watched(input: Any) -> Any:
+        nonlocal failed
+        try:
+            return attempt(input)
+        except Exception:
+            failed = True
+            raise
+
+    output = chain([each.wrap_turn for each in middleware], scope, watched)(input)
+    if failed:
+        scope.owner.commit([], {key: journal.entry(agent._deliver(output), agent._output)})
+    return output
 
 
 def client_of(model: ModelClient | str) -> ModelClient:
