@@ -14,12 +14,16 @@ class Ending:
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
         # Guards all below. Cancelling, timing out, losing the claim, failing and completing race
-        # for `outcome`, and the first wins. Whoever then sets `closing` makes the last commit.
+        # for `outcome`, and the first wins. Whoever then is `_closer` makes the last commit.
         self._lock = threading.Lock()
         self.outcome: Outcome | None = None
         self.answer: Entry | None = None
-        self.closing = False
+        self._closer: int | None = None
         self._timers: list[Callable[[], None]] = []
+
+    @property
+    def closing(self) -> bool:
+        return self._closer is not None
 
     def settle(self, outcome: Outcome, answer: Entry | None = None) -> bool:
         """Whether this one won. A cancellation mutes live events before anyone can see it."""
@@ -31,22 +35,23 @@ class Ending:
             return True
 
     def close(self) -> Outcome | None:
-        """The outcome, for the one caller that is to finish the run."""
+        """The outcome, for the one thread that is to finish the run. It may ask again."""
+        caller = threading.get_ident()
         with self._lock:
-            if self.closing or self.outcome is None:
+            if self.outcome is None or self._closer not in (None, caller):
                 return None
-            self.closing = True
+            self._closer = caller
             return self.outcome
 
     def cancel_timers(self) -> None:
-        while self._timers:
-            self._timers.pop()()
+        for cancel in self._timers:
+            cancel()
 
     def after(self, seconds: float, callback: Callable[[], object]) -> None:
         """Have the watchdog call `callback`, unless the run has ended by then."""
         with self._lock:
             if not self.closing:
-                self._timers.append(watchdog.after(seconds, callback))
+                watchdog.after(seconds, callback, keep=self._timers.append)
 
 
 def last_event(outcome: Outcome, deadline: BaseException | None) -> events.RunEnded:

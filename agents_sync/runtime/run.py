@@ -102,10 +102,14 @@ class Run:
         with token_here(outer[0]).on_cancel(self.cancel) if outer else nullcontext():
             try:
                 self._admit()
+                self._execute()
             except BaseException as error:
-                self._refuse(error)
+                if self._admitted:  # Ctrl-C, which may have cut the ending itself short
+                    self.cancel()
+                    self._finish_after_stragglers()
+                else:
+                    self._refuse(error)
                 raise
-            self._execute()
         self.feed.ended.wait()
         return self.result()
 
@@ -287,7 +291,7 @@ class Run:
         self.finish()
 
     def finish(self) -> None:
-        """Make the last commit, free the claim and send the outcome. Only the first call acts."""
+        """Make the last commit, free the claim and send the outcome. It can be repeated."""
         if not self._admitted:  # the claim may be on its way: whoever gets it must free it
             self._send_outcome_early()
             return

@@ -10,8 +10,11 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from agents_sync.runtime.workers import Background, logger
+
+Cancel = Callable[[], None]
 
 
 class Watchdog:
@@ -28,28 +31,35 @@ class Watchdog:
         self._due: list[tuple[float, int]] = []
         self._thread = Background("watchdog", self._step)
 
-    def after(self, seconds: float, callback: Callable[[], object]) -> Callable[[], None]:
+    def after(
+        self,
+        seconds: float,
+        callback: Callable[[], object],
+        keep: Callable[[Cancel], object] = lambda cancel: None,
+    ) -> Cancel:
         """Call `callback` in `seconds`, unless the returned function is called first.
 
+        `keep` gets that function before the timer is set, so that Ctrl-C cannot lose it.
         Raises `RuntimeError`, and sets no timer, if the thread cannot start.
         """
         number = next(self._numbers)
-        with self._lock:
-            self._callbacks[number] = callback
-            heapq.heappush(self._due, (time.monotonic() + seconds, number))
-            is_next = self._due[0][1] == number
-        if is_next or not self._thread.running:
-            try:
+        cancel = partial(self._cancel, number)
+        keep(cancel)
+        try:
+            with self._lock:
+                heapq.heappush(self._due, (time.monotonic() + seconds, number))
+                self._callbacks[number] = callback
+                is_next = self._due[0][1] == number
+            if is_next or not self._thread.running:
                 self._thread.poke()
-            except BaseException:
-                self._cancel(number)
-                raise
-        return lambda: self._cancel(number)
+        except BaseException:
+            cancel()
+            raise
+        return cancel
 
     def _cancel(self, number: int) -> None:
         with self._lock:
-            if self._callbacks.pop(number, None) is None:
-                return
+            self._callbacks.pop(number, None)
             if len(self._due) > 2 * len(self._callbacks):
                 self._due = sorted(timer for timer in self._due if timer[1] in self._callbacks)
             idle = not self._due

@@ -1,0 +1,51 @@
+"""A program may go on after Ctrl-C, as a notebook does, wherever in a run's life it struck."""
+
+import sys
+from contextlib import suppress
+
+import pytest
+
+from agents_sync import Runtime
+from agents_sync.runtime import ending, run, tenure, watchdog
+from support.consumers import playing, runtime_threads
+from support.waiting import PATIENCE, wait_until
+
+FILES = {module.__file__ for module in (ending, run, tenure, watchdog)}
+
+
+def interrupt_somewhere_new(action, tried):
+    """Raise where Python takes signals: as a function begins, or as a built-in returns."""
+    before = len(tried)
+
+    def strike(frame, event, _):
+        place = (frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti)
+        ours = frame.f_code.co_filename in FILES
+        if ours and event in ("call", "c_return") and place not in tried:
+            tried.add(place)
+            raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt):
+        try:
+            sys.setprofile(strike)
+            action()
+        finally:
+            sys.setprofile(None)
+    return len(tried) > before
+
+
+@pytest.mark.parametrize("way", ["invoke", "session"])
+def test_no_claim_is_renewed_and_no_timer_is_left_after_ctrl_c_at_any_step(way):
+    tried = set()
+    with Runtime("memory://") as runtime:
+        agent = playing("a", runtime=runtime)
+
+        def turn():
+            options = {"thread_id": f"t{len(tried)}", "timeout": 2 * PATIENCE}
+            if way == "invoke":
+                agent.invoke("go", **options)
+            else:
+                agent.session("go", **options).result()
+
+        while interrupt_somewhere_new(turn, tried):
+            wait_until(lambda: not runtime_threads())
+    assert len(tried) > 20
