@@ -1,6 +1,7 @@
 """What scripts rely on: the commands, their flags, their exit statuses and their stdout."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -54,7 +55,7 @@ def test_flags(command):
 
 def test_the_installed_script(request):
     script = Path(sysconfig.get_path("scripts"), "agents-sync")
-    if not script.exists() and not request.config.getoption("--installed"):
+    if not (script.exists() or request.config.getoption("--installed") or os.environ.get("CI")):
         pytest.skip("The package is on the path, but not installed.")
     out = subprocess.run([script, "--help"], capture_output=True, text=True, check=True).stdout
     assert re.findall(r"(?m)^  ([a-z]+)  ", out) == sorted(FLAGS)

@@ -2,10 +2,10 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from typing import Any, TextIO
 
 from agents_sync.agent.agent import Agent
+from agents_sync.cli.keyboard import in_foreground
 from agents_sync.cli.pipes import on_hangup, read_input, write
 from agents_sync.cli.target import Conversation
 from agents_sync.cli.text import cut_short_text, error_text, harmless, pending_text
@@ -98,22 +98,25 @@ class _AnswerWriter:
             )
 
 
-def run_once(talk: Conversation, prompt: str, *, as_json: bool, stream: bool) -> None:
+def run_once(talk: Conversation, prompt: str, out: TextIO, *, as_json: bool, stream: bool) -> None:
     """Returns only if the turn completed, and the output is all that it should be."""
     if pending := talk.status().pending:
         raise _waiting(talk, pending)
-    out = sys.stdout
-    answer = _AnswerWriter(out, answering_path(talk.runnable) if stream else None)
+    path = answering_path(talk.runnable) if stream else None
+    answer = _AnswerWriter(out, path)
     session = talk.turn(talk.read(prompt))
-    with (
-        redirect_stdout(sys.stderr),  # what a tool prints is not the answer
-        on_hangup(out, lambda: session.cancel(wait=False)) as gone,
-    ):
+    event: Event
+    with on_hangup(out, lambda: session.cancel(wait=False)) as gone:
         try:
-            for event in session.iter_events(nested=as_json):
-                if as_json:
+            if as_json:
+                for event in session.iter_events(nested=True):
                     write(out, f"{event.to_json()}\n")
-                else:
+            elif stream and path is None and in_foreground(out):
+                from agents_sync.cli.drafts import show_drafts
+
+                answer(event := show_drafts(session.iter_events(), out))
+            else:
+                for event in session.iter_events():
                     answer(event)
         finally:
             session.cancel(wait=False)

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rich.text import Text
 
 from agents_sync.cli.display import Display
+from agents_sync.cli.keyboard import forget_typing
 from agents_sync.cli.pipes import read_input, write
 from agents_sync.cli.screen import Screen
 from agents_sync.cli.target import Conversation, new_thread_id
@@ -33,6 +35,7 @@ _HELP = """\
 Ctrl-C cancels the turn."""
 _CHOICES = "y to approve, n [reason] to reject, or e {arguments as JSON} to edit"
 _UNFINISHED = ("failed", "cancelled", "interrupted")
+_LOOK_SECONDS = 0.05
 
 
 class Chat:
@@ -104,6 +107,7 @@ class Chat:
         """However the turn ends, the REPL goes on, unless its input has ended."""
         error: BaseException | None
         try:
+            self._wait_for_thread()
             outcome = self._play(begin())
         except KeyboardInterrupt:
             self._screen.say("Cancelled.", "yellow")
@@ -116,6 +120,15 @@ class Chat:
             error = error_of(outcome)
         if error:
             self._screen.say(f"Error: {error_text(error)}", "red")
+
+    def _wait_for_thread(self) -> None:
+        """A cancelled run holds its thread until its tool returns."""
+        looks = 0
+        while self._talk.status().state == "running":
+            if looks == 1:
+                self._screen.say("Waiting for the last run to end. Ctrl-C gives up.", "dim")
+            looks += 1
+            time.sleep(_LOOK_SECONDS)
 
     def _play(self, step: Session[Any] | Suspended) -> Event:
         """Run and answer until the turn ends. It is left suspended only if the input ends."""
@@ -141,6 +154,7 @@ class Chat:
     # Asking
 
     def _answer(self, item: Pending) -> Answer:
+        forget_typing()  # what was typed before a question was shown is no answer to it
         self._screen.say()
         self._screen.say(f"? {pending_text(item)}", "bold yellow")
         if item.kind == "question":

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from agents_sync.cli.answer import run_once, whole_prompt
-from agents_sync.cli.pipes import prepare_streams
+from agents_sync.cli.pipes import prepare_streams, reserved_stdout
 from agents_sync.cli.target import Conversation, choose_runnable, conversation, existing_store
 from agents_sync.cli.text import error_text
 from agents_sync.errors import ConfigurationError, InputError
@@ -116,8 +116,8 @@ def run(prompt: tuple[str, ...], as_json: bool, no_stream: bool, **flags: Any) -
     """
     if flags["store"] is not None and flags["thread"] is None:
         raise click.UsageError("--store needs a --thread to keep the turn in.")
-    with _conversation(**flags) as talk:
-        run_once(talk, whole_prompt(prompt), as_json=as_json, stream=not no_stream)
+    with reserved_stdout() as out, _conversation(**flags) as talk:
+        run_once(talk, whole_prompt(prompt), out, as_json=as_json, stream=not no_stream)
 
 
 @main.command()

@@ -7,7 +7,7 @@ import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import TextIO
 
 from agents_sync.errors import InputError
@@ -33,6 +33,22 @@ def read_input(read: Callable[[int], str]) -> str:
             f"Standard input has more than {MAX_INPUT_CHARACTERS:,} characters. Send a part of it."
         )
     return text
+
+
+@contextmanager
+def reserved_stdout() -> Iterator[TextIO]:
+    """Standard output, for the caller alone. What others print goes to standard error."""
+    out = sys.stdout
+    with ExitStack() as stack:
+        if out and out is sys.__stdout__:  # a child process writes to the descriptor
+            shared = out.fileno()
+            out = stack.enter_context(
+                open(os.dup(shared), "w", encoding=out.encoding, errors=out.errors)
+            )
+            stack.callback(os.dup2, out.fileno(), shared)
+            os.dup2(sys.stderr.fileno(), shared)
+        with redirect_stdout(sys.stderr):
+            yield out
 
 
 def write(out: TextIO, text: str) -> None:

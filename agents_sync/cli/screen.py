@@ -3,13 +3,17 @@
 `Screen.live` starts one thread, which redraws, and ends it.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
+
+from agents_sync.cli.keyboard import without_echo
 
 _FRAME_SECONDS = 1 / 12
 
@@ -20,8 +24,8 @@ class _Console(Console):
 
 
 class Screen:
-    def __init__(self) -> None:
-        self.console: Console = _Console(markup=False, emoji=False, highlight=False)
+    def __init__(self, out: TextIO | None = None) -> None:
+        self.console: Console = _Console(file=out, markup=False, emoji=False, highlight=False)
         # Held to draw, and to change whatever `frame` reads. rich works out how far to move the
         # cursor up before it locks the terminal, so two drawing threads would leave stale lines.
         self.lock = threading.RLock()
@@ -46,10 +50,15 @@ class Screen:
         if not self.console.is_interactive:
             yield
             return
-        live, over = (
-            Live(console=self.console, auto_refresh=False, transient=True),
-            threading.Event(),
+        live = Live(
+            console=self.console,
+            auto_refresh=False,
+            transient=True,
+            # What others print goes above the frame, unless it is bound for a file.
+            redirect_stdout=sys.stdout.isatty(),
+            redirect_stderr=sys.stderr.isatty(),
         )
+        over = threading.Event()
 
         def update() -> None:
             rows = max(self.console.height - 2, 1)
@@ -64,7 +73,7 @@ class Screen:
                     update()
 
         painter = threading.Thread(target=redraw, name="agents_sync-screen", daemon=True)
-        with live:
+        with without_echo(self.console.file), live:
             painter.start()
             try:
                 self._update = update

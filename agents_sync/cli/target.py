@@ -5,7 +5,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,8 +45,7 @@ def _imported(spec: str) -> Runnable[Any, Any]:
         )
     sys.path.insert(0, os.getcwd())
     try:
-        with redirect_stdout(sys.stderr):
-            found = pkgutil.resolve_name(f"{module}:")
+        found = pkgutil.resolve_name(f"{module}:")
     except Exception as error:
         raise ConfigurationError(f"Cannot import {module!r}. {error_text(error)}") from error
     for name in attribute.split("."):

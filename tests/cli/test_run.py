@@ -8,6 +8,7 @@ from agents_sync import Agent, Parallel, ProviderError, Retry, Runtime, Skill, t
 from agents_sync.cli.pipes import MAX_INPUT_CHARACTERS
 from agents_sync.model import EndChunk
 from agents_sync.testing import ScriptedModel, call
+from support.terminal import run
 
 
 @dataclass
@@ -46,6 +47,25 @@ ONLY_THE_ANSWER = {
 def test_only_the_answer_goes_to_stdout(cli, make):
     result = cli("run", "go", agent=make())
     assert (result.exit_code, result.stdout_bytes) == (0, b"Right\n")
+
+
+NOISY_APP = """
+import subprocess, sys
+from agents_sync import Agent
+from agents_sync.testing import ScriptedModel, call
+
+def child() -> str:
+    return str(subprocess.call([sys.executable, "-c", "print('noise')"]))
+
+child()
+helper = Agent("a", model=ScriptedModel(call("child"), "Right"), tools=[child])
+"""
+
+
+def test_what_a_child_process_prints_is_not_the_answer(tmp_path):
+    (tmp_path / "app.py").write_text(NOISY_APP)
+    result = run("run", "go", "--agent", "app:helper", cwd=tmp_path)
+    assert result == (0, "Right\n", "noise\nnoise\n")
 
 
 def test_typed_answers_are_json(cli):

@@ -1,6 +1,7 @@
 """The REPL in a real pseudo-terminal, against a provider on a real socket."""
 
 import re
+import shlex
 import textwrap
 
 import pytest
@@ -23,7 +24,13 @@ APP = """
             ctx.sleep(0.01)
         return "finished"
 
-    helper = Agent("helper", model="ollama:m", tools=[pay, slow], middleware=[Retry()])
+    def stuck() -> str:
+        print("now stuck")
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        return "finished"
+
+    helper = Agent("helper", model="ollama:m", tools=[pay, slow, stuck], middleware=[Retry()])
     both = Parallel(helper, helper)
 """
 
@@ -153,3 +160,75 @@ def test_escape_sequences_are_text_and_no_color_is_respected(terminal, provider_
             code for each in re.findall(r"\x1b\[([\d;]*)m", user.raw) for code in each.split(";")
         }
         assert codes <= {"", "0", "1", "2", "3", "4"}
+
+
+def test_typing_during_a_turn_leaves_no_stale_line_and_waits_for_the_prompt(
+    terminal, provider_server
+):
+    provider_server.reply("First line.", hold := Hold(), " More.")
+    provider_server.reply("Next.")
+    with terminal() as user:
+        user.enter("go")
+        user.expect("First line.")
+        user.send("\r\rahead\r")
+        hold.event.set()
+        user.expect("Next.")
+        user.prompt()
+        assert (user.text.count("● helper"), user.text.count("ahead")) == (2, 1), user.text
+
+
+@pytest.mark.parametrize("with_the_query", [False, True])
+def test_a_yes_typed_before_the_question_approves_nothing(
+    terminal, provider_server, with_the_query
+):
+    provider_server.reply("Paying.", hold := Hold(), Call("pay", {"amount": 5}))
+    provider_server.reply("Done.")
+    with terminal() as user:
+        user.prompt()
+        user.send("go\ry\r" if with_the_query else "go\r")
+        user.expect("Paying.")
+        user.send("" if with_the_query else "y\r")
+        hold.event.set()
+        user.wait(lambda shown: shown.endswith("[y/n/e]") or "Done." in shown)
+        assert "Done." not in user.text
+        user.enter("n", "Approve? [y/n/e]")
+        user.expect("Done.")
+        assert "paid 5" not in user.text
+
+
+def test_a_turn_waits_for_the_tool_that_a_cancelled_one_left_running(
+    terminal, provider_server, tmp_path
+):
+    provider_server.reply(Call("stuck", {}))
+    provider_server.reply("Free again.")
+    with terminal() as user:
+        user.enter("one")
+        user.expect("now stuck")
+        user.send("\x03")
+        user.enter("two")
+        user.wait(lambda shown: "Waiting" in shown or "Error" in shown)
+        assert "Error" not in user.text
+        (tmp_path / "go").touch()
+        user.expect("Free again.")
+
+
+def test_run_shows_a_draft_in_a_terminal_and_leaves_only_the_answer(terminal, provider_server):
+    provider_server.reply("Let me see.", one := Hold(), Call("invented", {}))
+    provider_server.reply("It is", two := Hold(), " **so**.")
+    with terminal("run", "go") as user:
+        user.expect("Let me see.")
+        one.event.set()
+        user.expect("It is")
+        two.event.set()
+        assert user.status() == 0
+        assert user.text == "It is **so**." and not user.screen.cursor.hidden
+
+
+@pytest.mark.parametrize("ending", ["", " & wait"], ids=["foreground", "background"])
+def test_run_leaves_the_terminal_as_it_was(provider_server, tmp_path, ending):
+    (tmp_path / "app.py").write_text(textwrap.dedent(APP))
+    provider_server.reply("Fine.")
+    run = shlex.join([*COMMAND, "run", "go", "--agent", "app:helper"])
+    script = f'before=$(stty -g); {run}{ending}; [ "$before" = "$(stty -g)" ]'
+    with Terminal(["bash", "-mc", script], env=provider_server.environ, cwd=tmp_path) as user:
+        assert user.status() == 0 and "Fine." in user.text

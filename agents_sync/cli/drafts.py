@@ -1,0 +1,31 @@
+"""`run` in a terminal, where text that may not be the answer can be shown and wiped again."""
+
+from collections.abc import Iterable
+from typing import TextIO
+
+from rich.text import Text
+
+from agents_sync.cli.prose import Prose
+from agents_sync.cli.screen import Screen
+from agents_sync.events import Event, ModelCallCompleted, ModelCallStarted, Token
+
+
+def show_drafts(stream: Iterable[Event], out: TextIO) -> Event:
+    """Show each reply while it is being written. Returns the outcome, and leaves no text."""
+    screen = Screen(out)
+    drafts: dict[tuple[str, ...], Prose] = {}
+
+    def frame(rows: int) -> list[Text]:
+        return [line for draft in drafts.values() for line in draft.preview()]
+
+    with screen.live(frame):
+        for event in stream:
+            with screen.lock:
+                match event:
+                    case Token(path=path, text=text):
+                        if path not in drafts:
+                            drafts[path] = Prose(screen.console, "dim")
+                        drafts[path].add(text)
+                    case ModelCallStarted(path=path) | ModelCallCompleted(path=path):
+                        drafts.pop(path, None)
+    return event
