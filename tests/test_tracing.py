@@ -315,6 +315,29 @@ def test_each_replayed_run_gets_its_own_turns_content(spans, runtime):
     ] == [["one"], None, ["two"], ["three"], None]
 
 
+@pytest.mark.parametrize("blocked_in", ["another run", "a subagent", "a subagent, forgiven"])
+def test_a_block_further_in_does_not_give_a_run_another_turns_content(spans, runtime, blocked_in):
+    def inner(task: str) -> str:
+        return guarded.invoke(task)
+
+    guarded = agent(name="inner", input_guardrails=[refuse])
+    options = {"tools": [inner]} if blocked_in == "another run" else {"subagents": [guarded]}
+    if "forgiven" in blocked_in:
+        options["on_error"] = lambda error, call: "no"
+    helper = agent("A", call("inner", task="secret"), "B", "C", runtime=runtime, **options)
+    for query in ("one", "two", "three"):
+        with suppress(AgentsError):
+            helper.invoke(query, thread_id="t")
+    spans.thread(runtime, after_seq=0, content=True).close()
+    assert contents(spans.under(None)[0], "input")[0]["parts"][0]["content"] == "one"
+
+
+def test_a_trace_that_loses_its_thread_says_so(spans, runtime, caplog):
+    with spans.thread(runtime, tenant_id="acme"):
+        agent("ok", runtime=runtime).invoke("q", thread_id="t", tenant_id="other")
+        wait_until(lambda: "no longer traced: tenant_mismatch" in caplog.text)
+
+
 CRASH = """
     import os, sys
     from agents_sync import Agent, Runtime

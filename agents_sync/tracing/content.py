@@ -71,9 +71,13 @@ def stored_turn(
 
 def _has_query(turn: Sequence[DurableEvent]) -> bool | None:
     """Whether a turn left its one user message in the history, if its events can tell."""
+    # A GuardrailError alone may be that of another run, made by a tool. That deletes nothing here.
+    blocked = any(isinstance(event, events.GuardrailBlocked) for event in turn)
     for event in turn:
         match event:
-            case events.RunFailed(error_type="GuardrailError") | events.TaskFailed(task="input"):
+            case events.RunFailed(error_type="GuardrailError") if blocked:
+                return False
+            case events.TaskFailed(task="input"):
                 return False
     stopped = isinstance(turn[-1], events.RunCancelled | events.RunTimedOut)
     # Stopped with nothing done: either in an input guardrail, or in the first model call.

@@ -199,6 +199,8 @@ class ThreadTrace:
             if self._closed:
                 return
             if isinstance(event, events.Disconnected):
+                why = f"{event.reason} ({event.error})" if event.error else event.reason
+                _logger.warning("Thread %r is no longer traced: %s", self._thread_id, why)
                 self._closed = True
                 self._export(event)
             elif isinstance(event, DurableEvent) and event.seq > self._seen:
