@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from agents_sync.compose.signatures import Hook, hook, name_of
-from agents_sync.errors import Block, GuardrailError, OutputError, UsageError
+from agents_sync.errors import Block, GuardrailError, InputError, OutputError, UsageError
 from agents_sync.events import GuardrailBlocked
 from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.scope import Scope
@@ -55,5 +55,11 @@ def apply_all(
     checks: Sequence[Guardrail], scope: Scope, value: Any, validate: Callable[[object], Any]
 ) -> Any:
     for guardrail in checks:
-        value = validate(guardrail.apply(scope, value))
+        passed = guardrail.apply(scope, value)
+        try:
+            value = validate(passed)
+        except (InputError, OutputError) as error:
+            raise OutputError(
+                f"Guardrail {guardrail.name!r} gave a value that cannot be used. {error}"
+            ) from error
     return value

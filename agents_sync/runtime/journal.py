@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from agents_sync.codec import Storable
 from agents_sync.errors import GuardrailError
-from agents_sync.events import DurableEvent, Failed, ModelCallCompleted, Outcome, RunEnded, Usage
+from agents_sync.events import DurableEvent, ModelCallCompleted, Outcome, RunEnded, Usage
 from agents_sync.model import Message
 from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.feed import Feed
@@ -48,6 +48,8 @@ class Journal:
         self.history = tuple(history)
         #: What this run's own guardrails raised. Another run's block is an error like any other.
         self.blocks: list[GuardrailError] = []
+        #: The one that nothing caught. It deletes the turn, even if the run was stopped meanwhile.
+        self.blocked_by: GuardrailError | None = None
         self._feed = feed
         # Guards all below. It is the run's own, and is held across the write, so that events are
         # numbered, committed and published in one order however many workers commit.
@@ -96,14 +98,10 @@ class Journal:
                 self._closed = True
                 commit = self._begin([last], {})
                 self.said += answer.said if answer else ()
-                if self._block_in(outcome):
+                if self.blocked_by:
                     self.said = []
                 self._write_last(commit.events, outcome, answer)
                 self._apply(commit)
-
-    def _block_in(self, outcome: Outcome) -> GuardrailError | None:
-        cause = outcome.cause if isinstance(outcome, Failed) else None
-        return next((block for block in self.blocks if block is cause), None)
 
     def _count(self, events: Sequence[DurableEvent]) -> None:
         for event in events:

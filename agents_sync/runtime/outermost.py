@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from agents_sync.codec import to_text
+from agents_sync.errors import GuardrailError
 from agents_sync.model import Message
 from agents_sync.runtime.admission import INPUT_TASK
 from agents_sync.runtime.journal import Entry
@@ -23,9 +24,14 @@ def run_turn(run: "Run") -> Entry:
         task.say(Message.user(to_text(value)))
         return value
 
-    input = root.perform(INPUT_TASK, open_turn, member._input)
-    run.token.check()
-    output = member._deliver(member.run(root, input))
+    try:
+        input = root.perform(INPUT_TASK, open_turn, member._input)
+        run.token.check()
+        output = member._deliver(member.run(root, input))
+    except GuardrailError as error:
+        if journal.is_block(error):
+            journal.blocked_by = error
+        raise
     last = journal.said[-1]
     if last.role == "assistant" and not last.tool_calls:
         return journal.entry(output, member._output)

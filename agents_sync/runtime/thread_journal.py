@@ -103,7 +103,7 @@ class ThreadJournal(Journal):
             said += map(record, well_formed(self.said))
         elif isinstance(outcome, Suspended):
             head = replace(head, state="suspended", pending=outcome.pending)
-        elif block := self._block_in(outcome):
+        elif block := self.blocked_by:
             head = replace(head, state="blocked", blocked_by=(block.guardrail, block.phase))
         else:
             head = replace(head, state="cancelled" if isinstance(outcome, Cancelled) else "failed")
