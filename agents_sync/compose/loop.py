@@ -1,6 +1,7 @@
 """Again and again."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any, Optional
 
@@ -56,5 +57,5 @@ class Loop(Runnable[IN_contra, OUT_co]):
         )
 
     def _next(self, output: object, task: RunContext) -> Any:
-        value = self._next_input(task, output)
+        value = self._next_input(task, deepcopy(output))  # a replay would not repeat a change
         return None if value is None else self._body._receive(value)

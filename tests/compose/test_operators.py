@@ -184,3 +184,12 @@ def test_a_next_input_of_the_wrong_type_is_not_recorded(runtime):
     with pytest.raises(InputError, match="'step' takes int"):
         Loop(step, lambda n: "many", runtime=runtime).invoke(0, thread_id="t")
     assert Loop(step, lambda n: None, runtime=runtime).recover("t") == 1
+
+
+def test_a_next_input_that_changes_the_output_cannot_make_a_replay_differ():
+    numbers = {"takes": list[int], "gives": list[int]}
+    loop = Loop(code("body", **numbers), lambda output: output.append(9))
+    asks = code("asks", lambda value, ctx: ctx.ask("Sure?") and value, **numbers)
+    with Runtime("memory://") as runtime:
+        whole = (loop | asks).with_runtime(runtime)
+        assert loop.invoke([1]) == whole.resume("t", suspend(whole, [1])) == [1]
