@@ -1,5 +1,6 @@
 """Code around an agent's turn, model calls and tool calls."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -38,6 +39,15 @@ class ToolInvocation:
 
 class Middleware:
     """Override what you need. The first registered is outermost. One object serves all runs."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for name in ("wrap_turn", "wrap_model", "wrap_tool"):
+            if inspect.iscoroutinefunction(getattr(cls, name)):
+                raise ConfigurationError(
+                    f"{cls.__name__}.{name} cannot be `async def`: call_next blocks, even in an "
+                    "async caller's run. Use a plain `def`."
+                )
 
     def wrap_turn(self, ctx: RunContext, input: Any, call_next: Callable[[Any], Any]) -> Any:
         """Around the agent's part of a run, so again on resuming and recovering."""

@@ -162,6 +162,8 @@ class Runtime:
 
         Thread subscriptions are disconnected. A store that was given as a URL is closed.
         """
+        if timeout != 0:
+            check_seconds("timeout", timeout, InputError)
         _stop_runs([self._engine], timeout)
         if self._store is not None:
             self._engine.storage.followers.close()

@@ -241,3 +241,10 @@ def test_close_cancels_runs_and_releases_their_claims(store):
     for attempt in (runtime.threads, lambda: echo(runtime).invoke("x", thread_id="t")):
         with pytest.raises(UsageError, match="closed"):
             attempt()
+
+
+def test_a_bad_timeout_closes_nothing():
+    with Runtime("memory://") as runtime:
+        with pytest.raises(InputError, match="timeout"):
+            runtime.close(None)
+        assert echo(runtime).invoke("hi", thread_id="t") == "re: hi"
