@@ -38,9 +38,9 @@ def read_input(read: Callable[[int], str]) -> str:
 @contextmanager
 def reserved_stdout() -> Iterator[TextIO]:
     """Standard output, for the caller alone. What others print goes to standard error."""
-    out = sys.stdout
+    out: TextIO = sys.stdout
     with ExitStack() as stack:
-        if out and out is sys.__stdout__:  # a child process writes to the descriptor
+        if sys.stdout is sys.__stdout__:  # a child process writes to the descriptor itself
             shared = out.fileno()
             out = stack.enter_context(
                 open(os.dup(shared), "w", encoding=out.encoding, errors=out.errors)
