@@ -1,6 +1,7 @@
 """A response's frames and heartbeats, for a WSGI server's thread or an ASGI server's loop."""
 
 import math
+import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -60,17 +61,19 @@ class Body:
     async def __aiter__(self) -> AsyncGenerator[bytes, None]:
         import asyncio
 
-        source, loop, bell = self._source, asyncio.get_running_loop(), asyncio.Event()
+        import janus
+
+        source = self._source
+        bell: janus.Queue[None] = janus.Queue(1)
 
         def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(bell.set)
+            with suppress(queue.Full, RuntimeError):  # it has rung already, or the loop has closed
+                bell.sync_q.put_nowait(None)
 
         with closing(source):
             yield self.opening
             due = time.monotonic() + self._heartbeat
             while not source.over:
-                bell.clear()
                 if source.poll is None:
                     await asyncio.sleep(0)  # a fast run must not keep the loop to itself
                     chunk = source.take(wake)
@@ -82,7 +85,7 @@ class Body:
                 else:
                     with suppress(TimeoutError):
                         async with asyncio.timeout(_pause(source, due)):
-                            await bell.wait()
+                            await bell.async_q.get()
 
 
 def _pause(source: Source, due: float) -> float:

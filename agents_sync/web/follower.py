@@ -4,7 +4,6 @@ If the run's window is in this process, a `Reader` takes over. Until then the fr
 the store, which the response's own thread polls: it must anyway, since a crash sends no event.
 """
 
-import time
 from collections.abc import Callable
 
 from agents_sync import events
@@ -19,13 +18,12 @@ from agents_sync.runtime.records import Head, read_head
 from agents_sync.runtime.workers import logger
 from agents_sync.store.base import ThreadRow
 from agents_sync.web.frames import Cursor, frame, gap
+from agents_sync.web.marks import Mark
 from agents_sync.web.reveal import Json, Reveal, event_json
 from agents_sync.web.threads import Thread
 from agents_sync.web.window import Access, Reader, Window, windows
 
 _PAGE = 32
-_MARKS_PER_GRACE = 4
-_LONGEST_BETWEEN_MARKS = 2.0
 
 
 class Follower:
@@ -35,15 +33,12 @@ class Follower:
         """Blocks on the store, and raises unless the thread is there and is the tenant's."""
         self._thread = thread
         self._reveal = reveal
-        self._mark_every = _LONGEST_BETWEEN_MARKS
-        if grace:
-            self._mark_every = min(self._mark_every, grace / _MARKS_PER_GRACE)
-        self._marked_at: float | None = None
         self._reader: Reader | None = None
         self._gap_sent = False
 
         row = thread.row()
         self._incarnation = row.incarnation
+        self._mark = Mark(thread.storage.store, row.incarnation, grace)
         self._cursor = cursor if cursor and self._is_in_log(cursor, row) else None
         # From before its run's first commit, so only that run's window knows it.
         self._early_cursor = cursor if cursor and not cursor.seq else None
@@ -74,7 +69,9 @@ class Follower:
 
     @property
     def poll(self) -> float | None:
-        return None if self._reader else min(self._thread.storage.poll_interval, self._mark_every)
+        return (
+            None if self._reader else min(self._thread.storage.poll_interval, self._mark.interval)
+        )
 
     def close(self) -> None:
         self._over = True
@@ -86,14 +83,15 @@ class Follower:
             return self._reader.take(wake)
         try:
             row = self._thread.row()
-            if row.incarnation != self._incarnation:
-                return self._disconnect(DisconnectReason.THREAD_DELETED)
-            return self._advance(row, wake)
+            if row.incarnation == self._incarnation:
+                return self._advance(row, wake)
         except (ThreadNotFoundError, TenantMismatchError):
-            return self._disconnect(DisconnectReason.THREAD_DELETED)
+            pass
         except StoreError:
             logger.exception("Following thread %r failed in the store", self._thread.id)
             return self._disconnect(DisconnectReason.REPLAY_FAILED)
+        self._mark.remove()
+        return self._disconnect(DisconnectReason.THREAD_DELETED)
 
     def _advance(self, row: ThreadRow, wake: Callable[[], object]) -> bytes:
         head = read_head(row.head)
@@ -105,17 +103,18 @@ class Follower:
             self._reader = reader
             if self._over:  # closed meanwhile, from another thread
                 reader.close()
-            return b"".join([*chunks, reader.take(wake)])
+            chunks.append(reader.take(wake))
+            self._mark.remove()  # only now is the reader a watcher in its place
+            return b"".join(chunks)
 
         chunks = self._frames(news)
         if news or self._cursor or not row.held:
             chunks += self._gap()
         if row.held:
-            self._say_watched()
+            self._mark.keep()
         else:
             self._over = True
-            if self._marked_at:
-                self._thread.mark.take()
+            self._mark.remove()
             if head:
                 chunks.append(frame(self._outcome(row, head), Cursor(head.run_id, self._seq, None)))
         return b"".join(chunks)
@@ -143,11 +142,6 @@ class Follower:
     def _gap(self) -> list[bytes]:
         sent, self._gap_sent = self._gap_sent, True
         return [] if sent else [gap(None)]
-
-    def _say_watched(self) -> None:
-        if self._marked_at is None or time.monotonic() - self._marked_at >= self._mark_every:
-            self._marked_at = time.monotonic()
-            self._thread.mark.put()
 
     def _outcome(self, row: ThreadRow, head: Head) -> Json:
         """No outcome is stored, but all that a browser gets of one is."""

@@ -135,7 +135,8 @@ def status_json(status: ThreadStatus, reveal: Reveal) -> Json:
     }
 
 
-def history_json(messages: Sequence[Message], reveal: Reveal) -> Json:
+def history_json(messages: Sequence[Message], reveal: Reveal, held: Collection[str]) -> Json:
+    """Of the agents in `held` it gives only what their streams do: an answer's text."""
     shown: list[Json] = []
     for message in messages:
         if message.role == "tool":
@@ -144,7 +145,9 @@ def history_json(messages: Sequence[Message], reveal: Reveal) -> Json:
         data: Json = {"role": message.role, "text": message.text}
         if message.tool_calls:
             data["tool_calls"] = [_call(call, reveal) for call in message.tool_calls]
-        if reveal.thinking and message.thinking:
+            if message.agent in held:
+                data["text"] = ""
+        if reveal.thinking and message.thinking and message.agent not in held:
             data["thinking"] = message.thinking
         shown.append(data)
     return {"messages": shown}

@@ -14,7 +14,7 @@ from agents_sync.web.frames import Cursor
 from agents_sync.web.replies import Refusal, Reply, forbidden, json_reply, or_refusal
 from agents_sync.web.reveal import Json, Reveal, history_json, status_json
 from agents_sync.web.streams import GRACE_SECONDS, HEARTBEAT_SECONDS, NOTHING_MORE, Streams, Visit
-from agents_sync.web.threads import Thread, storage_of
+from agents_sync.web.threads import Thread, holding_output, storage_of
 
 #: Each route is at `<thread_id>/<its name>`.
 METHODS = {
@@ -162,7 +162,7 @@ class Routes:
 
     def _history(self, thread: Thread, request: Request) -> Reply:
         messages = self._runtime.history(thread.id, tenant_id=thread.tenant_id)
-        return json_reply(history_json(messages, self._streams.reveal))
+        return json_reply(history_json(messages, self._streams.reveal, holding_output(self._agent)))
 
     # Bodies
 

@@ -3,14 +3,16 @@
 import math
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from agents_sync.errors import ConfigurationError, GuardrailError, ThreadBusyError
+from agents_sync.errors import ConfigurationError, GuardrailError, StoreError, ThreadBusyError
 from agents_sync.events import Disconnected, DurableEvent, Event, Failed, Outcome
 from agents_sync.runtime.session import Session
 from agents_sync.runtime.workers import WorkerContext, logger, worker_context
+from agents_sync.web import marks
 from agents_sync.web.body import Body, Source
 from agents_sync.web.follower import Follower
 from agents_sync.web.frames import Cursor, frame
@@ -85,7 +87,7 @@ class Streams:
         try:
             return self._reply(Reader(self._start(session, turn, access, visit, slots)))
         except (ThreadBusyError, Refusal):
-            if turn.thread and turn.thread.is_running(turn.request_id):
+            if turn.thread and turn.request_id and turn.thread.has_taken(turn.request_id):
                 return self.follow(turn.thread, None)
             raise
 
@@ -114,13 +116,13 @@ class Streams:
         visit: Visit,
         slots: threading.Semaphore | None,
     ) -> Window:
-        mark = turn.thread.mark if turn.thread else None
-        grace = Grace(self.grace, partial(session.cancel, wait=False), mark)
+        watched_elsewhere = turn.thread.is_marked if turn.thread else lambda: False
+        grace = Grace(self.grace, partial(session.cancel, wait=False), watched_elsewhere)
         window = Window(session.run_id, access, grace)
         if slots and not slots.acquire(blocking=False):
             advice = "The server is at its limit of runs. Try again shortly."
             raise Refusal(429, "too_many_runs", advice, {"Retry-After": "1"})
-        # A refused session may or may not give its listener an outcome, so either frees the slot.
+        # A start that fails late has also given its listener an outcome, so either frees the slot.
         release = _once(slots.release if slots else lambda: None)
         windows.add(window)
         try:
@@ -161,14 +163,15 @@ class _Recorder:
         cause = event.cause if isinstance(event, Failed) else None
         if isinstance(cause, GuardrailError) or cursor is None:
             windows.discard(window)  # its text is blocked, or not the whole run's
-        elif cause and window.seq:  # with no events, it was refused, and its view has the error
+        elif cause is not None:
             logger.error("Run %s failed", window.run_id, exc_info=cause)
         self.release()  # first, so that the browser's next request finds the slot free
         window.grace.end()
         window.end(frame(data or {}, cursor))
         windows.retire(window)
-        if self.turn.thread and window.seq:
-            self.turn.thread.mark.take()
+        if self.turn.thread:
+            with suppress(StoreError):  # the next run's end will do it
+                marks.sweep(self.turn.thread.storage.store)
 
 
 def _once(action: Callable[[], object]) -> Callable[[], None]:

@@ -1,20 +1,25 @@
-"""All that the web layer reads of sessions and runtimes beyond their public names."""
+"""All that the web layer reads of agents, sessions and runtimes beyond their public names."""
 
-from collections.abc import Iterator
+import time
 from dataclasses import dataclass
 from typing import Any, Self
 
+from agents_sync.agent.agent import Agent
 from agents_sync.compose.runnable import Runnable
 from agents_sync.compose.structure import walk
 from agents_sync.compose.wrap import Wrap
-from agents_sync.errors import ThreadNotFoundError
+from agents_sync.errors import StoreError, ThreadNotFoundError
 from agents_sync.events import DurableEvent
 from agents_sync.runtime.engine import Storage
 from agents_sync.runtime.records import read_events, read_head
 from agents_sync.runtime.runtime import Runtime
 from agents_sync.runtime.session import Session
+from agents_sync.runtime.workers import logger
 from agents_sync.store.base import ThreadRow
-from agents_sync.web.grace import Mark
+from agents_sync.web import marks
+
+_FIRST_COMMIT_SECONDS = 5.0
+_LOOK_SECONDS = 0.05
 
 
 def storage_of(runtime: Runtime) -> Storage:
@@ -30,10 +35,6 @@ class Thread:
     id: str
     tenant_id: str | None
 
-    @property
-    def mark(self) -> Mark:
-        return Mark(self.storage.store, self.id)
-
     def row(self) -> ThreadRow:
         row = self.storage.store.thread(self.id)
         if row is None:
@@ -48,11 +49,32 @@ class Thread:
         log = read_events(self.storage.store, row.incarnation, after_seq)
         return [event for event in log if event.seq <= row.last_seq]
 
-    def is_running(self, request_id: str | None) -> bool:
-        """Whether a run, in any process, is at work on that request's turn."""
-        row = self.storage.store.thread(self.id) if request_id else None
-        head = read_head(row.head) if row and row.held and row.tenant_id == self.tenant_id else None
-        return head is not None and (head.state, head.request_id) == ("running", request_id)
+    def has_taken(self, request_id: str) -> bool:
+        """Whether the latest turn is that request's, and needs no new run.
+
+        A run's request is unknown until its first commit, so this waits a while for that.
+        """
+        limit = time.monotonic() + _FIRST_COMMIT_SECONDS
+        while (row := self.storage.store.thread(self.id)) and row.tenant_id == self.tenant_id:
+            head = read_head(row.head)
+            if head and head.state == "running":
+                return row.held and head.request_id == request_id
+            if not row.held:
+                return head is not None and head.request_id == request_id and head.state != "failed"
+            if time.monotonic() > limit:
+                break
+            time.sleep(_LOOK_SECONDS)
+        return False
+
+    def is_marked(self) -> bool:
+        """Whether a browser may be following it from another process. This sweeps all marks."""
+        try:
+            watched = marks.sweep(self.storage.store)
+            row = self.storage.store.thread(self.id) if watched else None
+        except StoreError as error:
+            logger.warning("Could not see who follows thread %r: %s", self.id, error)
+            return True  # if the store stays away, the run loses its claim
+        return row is not None and row.incarnation in watched
 
 
 @dataclass(frozen=True)
@@ -69,11 +91,17 @@ class Turn:
         job, engine = session._run.job, session._run._engine
         job.check_ids()
         thread = Thread(engine.storage, job.thread_id, job.tenant_id) if job.thread_id else None
-        return cls(thread, job.tenant_id, job.request_id, frozenset(_teachers(job.member)))
+        assert isinstance(job.member, Runnable)
+        wraps = [each for each in walk(job.member) if isinstance(each, Wrap)]
+        teachers = _names_within([each.members[0] for each in wraps])
+        return cls(thread, job.tenant_id, job.request_id, teachers)
 
 
-def _teachers(outermost: object) -> Iterator[str]:
-    assert isinstance(outermost, Runnable)
-    for each in walk(outermost):
-        if isinstance(each, Wrap):
-            yield from (member.name for member in walk(each.members[0]))
+def holding_output(outermost: Runnable[Any, Any]) -> frozenset[str]:
+    """The agents that show no text but a checked answer. A handoff passes that rule on."""
+    agents = [each for each in walk(outermost) if isinstance(each, Agent)]
+    return _names_within([each for each in agents if each._hold_output])
+
+
+def _names_within(roots: list[Runnable[Any, Any]]) -> frozenset[str]:
+    return frozenset(each.name for root in roots for each in walk(root))

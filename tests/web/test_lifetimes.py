@@ -5,12 +5,15 @@ import os
 import threading
 import weakref
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
-from agents_sync import Skill
-from agents_sync.web import Reveal, follower, grace, window
+from agents_sync import Skill, StoreError
+from agents_sync.store.base import Claim, Write
+from agents_sync.web import Reveal, follower, grace, marks, window
 from agents_sync.web.streams import Streams, Visit
+from agents_sync.web.threads import Thread, storage_of
 from agents_sync.web.window import Access, Windows, windows
 from support.provider_server import Hold
 from support.waiting import PATIENCE, wait_until
@@ -82,28 +85,112 @@ def test_the_grace_begins_when_the_last_tab_leaves(serve, make_agent, timers):
     wait_until(lambda: site.state() == "cancelled")
 
 
-def test_a_browser_on_another_worker_keeps_the_run(serve, make_agent, timers, store, monkeypatch):
-    site = serve(make_agent(["One ", threading.Event()]), grace=7)
-    other = serve(make_agent(), grace=0.04)
-    first = site.ask()
-    first.until("token")
-    first.close()
-    monkeypatch.setattr(follower, "windows", Windows())
+@pytest.fixture
+def far_browser(serve, make_agent, monkeypatch):
+    """Follows a run on a new site from another worker. Gives the site, and the response."""
     closed = threading.Event()
     close = follower.Follower.close
     monkeypatch.setattr(follower.Follower, "close", lambda self: (close(self), closed.set()))
-    second = other.get("events", last_id=first.last_id)
-    for _ in range(3):
-        timers.wait_for([7])
-        wait_until(lambda: store.threads(" web"))
-        timers.expire()
-        assert site.state() == "running"
-    assert [each.thread_id for each in site.agent.runtime.threads(tenant_id="ann")] == ["t"]
+    monkeypatch.setattr(follower, "windows", Windows())
 
-    second.close()
-    assert closed.wait(PATIENCE)
-    wait_until(lambda: (timers and timers.expire()) or site.state() == "cancelled")
-    wait_until(lambda: not store.threads(" web"))
+    def follow(gate, grace=60):
+        site = serve(make_agent(["One ", gate, "two."], "Next."), grace=7)
+        first = site.ask()
+        first.until("token")
+        first.close()
+        response = serve(make_agent(), grace=grace).get("events", last_id=first.last_id)
+        response.until("live_gap")
+        response.leave = lambda: (response.close(), wait_until(closed.is_set))
+        return site, response
+
+    return follow
+
+
+def lapse(store):
+    """As when nobody has renewed them."""
+    rows = store.threads(" web")
+    assert rows
+    for row in rows:
+        store.commit(Claim(thread=row, lease=1), Write(release=True))
+
+
+def test_a_browser_on_another_worker_keeps_the_run(far_browser, timers, store):
+    site, response = far_browser(threading.Event())
+
+    def outlives_a_period():
+        timers.wait_for([7])
+        timers.expire()
+        return list(timers.values()) == [7] and site.state() == "running"
+
+    assert outlives_a_period()
+    assert outlives_a_period()
+    assert [each.thread_id for each in site.agent.runtime.threads(tenant_id="ann")] == ["t"]
+    response.leave()
+    assert outlives_a_period()  # that browser has its own grace to come back in
+    lapse(store)
+    assert not outlives_a_period()
+    wait_until(lambda: site.state() == "cancelled")
+    assert store.threads(" web") == []
+
+
+def test_a_mark_is_renewed_and_one_that_lapsed_is_replaced(store, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(marks, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    renewals, standing = [], store.standing
+    store.standing = lambda claims, renew: renewals.append(renew) or standing(claims, renew=renew)
+    mark = marks.Mark(store, "abc", grace=60)
+    for now[0] in (0, 29, 30, 59):
+        mark.keep()
+    assert (renewals, marks.sweep(store)) == ([True], {"abc"})
+    lapse(store)
+    assert marks.sweep(store) == set()
+    now[0] = 60
+    mark.keep()
+    assert marks.sweep(store) == {"abc"}
+
+
+def test_a_store_that_stumbles_cancels_no_watched_run(far_browser, timers, store):
+    def fail(*args):
+        raise StoreError("Restarting.")
+
+    site, _ = far_browser(threading.Event())
+    timers.wait_for([7])
+    store.thread = store.threads = fail
+    timers.expire()
+    del store.thread, store.threads
+    assert (list(timers.values()), site.state()) == ([7], "running")
+
+
+@pytest.mark.parametrize("end", ["outcome", "deletion"])
+def test_a_browser_that_stays_to_the_end_leaves_no_row(far_browser, store, end):
+    site, response = far_browser(gate := threading.Event())
+    assert store.threads(" web")
+    if end == "deletion":
+        site.agent.runtime.delete_thread("t", tenant_id="ann")
+    gate.set()
+    list(response)
+    assert store.threads(" web") == []
+
+
+def test_the_next_run_removes_the_row_that_a_crash_left(serve, make_agent, store):
+    store.claim("crashed", "ann", 60, create=True)  # and its process is never heard of again
+    agent = make_agent("One.")
+    body = (
+        Streams(0.01, 7, Reveal())
+        .follow(Thread(storage_of(agent.runtime), "crashed", "ann"), None)
+        .body
+    )
+    next(body), next(body)
+    body.close()
+    agent.runtime.delete_thread("crashed", tenant_id="ann")
+    lapse(store)
+    list(serve(agent).ask(thread="another", tenant="bob"))
+    wait_until(lambda: store.threads(" web") == [])
+
+
+def test_with_no_grace_no_row_is_written(far_browser, store):
+    far_browser(threading.Event(), grace=None)
+    assert store.threads(" web") == []
 
 
 def test_a_head_request_is_no_watcher(serve, make_agent, timers):

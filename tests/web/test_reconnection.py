@@ -1,12 +1,13 @@
 """Coming back to a run, in its own process or another."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from agents_sync import Block, ProviderError, RunContext, StoreError, tool
 from agents_sync.testing import ScriptedModel, call
-from agents_sync.web import Reveal, follower, window
+from agents_sync.web import Reveal, follower, threads, window
 from agents_sync.web.window import Windows, windows
 from support.waiting import PATIENCE, wait_until
 from support.web import kinds, text_of
@@ -190,6 +191,51 @@ def test_a_repeated_post_never_runs_the_turn_again(serve, make_agent, elsewhere)
     assert [event["output"] for event in other.ask(request_id="r")] == ["One two."]
     assert site.ask(last_id=resumed.last_id).status == 204
     assert len(model.requests) == 1
+
+
+@pytest.mark.parametrize("request_id", ["r", "another"])
+def test_a_post_that_comes_before_the_first_commit_waits_to_know_whose_run_it_is(
+    serve, make_agent, monkeypatch, request_id
+):
+    screened, gate = threading.Event(), threading.Event()
+    model = ScriptedModel(["One ", gate, "two."])
+    slow = [lambda value: screened.wait(PATIENCE) and value]
+    site = serve(make_agent(model=model, input_guardrails=slow))
+    site.ask(request_id="r")
+    clock = SimpleNamespace(monotonic=lambda: 0, sleep=lambda seconds: screened.set())
+    monkeypatch.setattr(threads, "time", clock)
+    repeat = site.ask(request_id=request_id)
+    screened.set(), gate.set()
+    if request_id == "r":
+        assert text_of(repeat) == "One two."
+        assert len(model.requests) == 1
+    else:
+        assert repeat.refusal() == (409, "busy")
+
+
+def test_a_run_that_never_commits_is_not_taken_for_a_repeats(serve, make_agent, store, monkeypatch):
+    monkeypatch.setattr(threads, "_FIRST_COMMIT_SECONDS", 0.05)
+    site = serve(make_agent(ProviderError("Down.")))
+    list(site.ask(request_id="r"))
+    store.claim("t", "ann", 600, create=False)
+    assert site.ask(request_id="r").refusal() == (409, "busy")
+
+
+def test_a_repeated_post_gets_the_answer_of_a_run_that_ends_meanwhile(
+    serve, make_agent, monkeypatch
+):
+    gate = threading.Event()
+    site = serve(make_agent(["One ", gate, "two."]))
+    interrupted(site, request_id="r")
+    discard = windows.discard
+
+    def after_the_refusal(window):
+        discard(window)
+        gate.set()
+        wait_until(lambda: site.state() == "completed")
+
+    monkeypatch.setattr(windows, "discard", after_the_refusal)
+    assert list(site.ask(request_id="r"))[-1]["output"] == "One two."
 
 
 def test_an_id_from_an_earlier_run_loses_none_of_the_log(serve, make_agent):

@@ -14,6 +14,7 @@ from agents_sync import (
     EventType,
     ProviderError,
     RunContext,
+    StoreError,
     ToolError,
     events,
     tool,
@@ -132,6 +133,30 @@ def test_held_text_does_not_come_out_by_cancelling(serve, make_agent):
     site.post("cancel").json()
     assert kinds(response)[-1] == "cancelled"
     assert secrets_in(response.text) == set()
+
+
+@pytest.mark.parametrize("hold_output", [False, True])
+def test_text_that_no_guardrail_sees_is_held_from_the_history_too(serve, make_agent, hold_output):
+    model = ScriptedModel(
+        [ThinkingChunk("SECRET-thought"), "SECRET-later", call("other", key="")], "Answer."
+    )
+    target = Agent("target", model=model, tools=[other])
+    reply = ["SECRET-aside", call("transfer_to_target")]
+    agent = make_agent(reply, handoffs=[target], hold_output=hold_output)
+    site = serve(agent, reveal=Reveal(thinking=True))
+    assert secrets_in(everything(site)) == (set() if hold_output else {"aside", "thought", "later"})
+    assert site.get("history").json()["messages"][-1]["text"] == "Answer."
+
+
+def test_a_failure_before_the_first_commit_goes_to_the_log(serve, make_agent, store, caplog):
+    def fail(claim, write):
+        raise StoreError("SECRET-disk")
+
+    store.commit = fail
+    response = serve(make_agent()).ask()
+    assert list(response)[-1]["error_type"] == "StoreError"
+    assert secrets_in(response.text) == set()
+    assert [type(each.exc_info[1]) for each in caplog.records if each.exc_info] == [StoreError]
 
 
 def test_an_approval_shows_its_arguments_and_a_question_does_not(serve, make_agent):
