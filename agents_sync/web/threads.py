@@ -1,4 +1,4 @@
-"""All that the web layer reads of agents, sessions and runtimes beyond their public names."""
+"""Threads and turns as the web layer sees them. Only this module reads private attributes."""
 
 import time
 from dataclasses import dataclass
