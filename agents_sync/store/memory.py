@@ -4,8 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from agents_sync.store import rules
@@ -52,7 +51,8 @@ class MemoryStore(Store, ForkAware):
     notifies = True
 
     def __init__(self) -> None:
-        # Guards everything below, and every _Thread.
+        # Guards everything below, and every _Thread. Take it with a bare `with`: Ctrl-C inside a
+        # context manager written in Python would leave it locked.
         self._lock = threading.Lock()
         self._by_id: dict[str, _Thread] = {}
         self._by_incarnation: dict[str, _Thread] = {}
@@ -64,17 +64,20 @@ class MemoryStore(Store, ForkAware):
         return "MemoryStore()"
 
     def thread(self, thread_id: str) -> ThreadRow | None:
-        with self._open():
+        with self._lock:
+            self._check_open()
             thread = self._by_id.get(thread_id)
             return thread.row() if thread else None
 
     def threads(self, tenant_id: str | None) -> list[ThreadRow]:
-        with self._open():
+        with self._lock:
+            self._check_open()
             rows = [t.row() for t in self._by_id.values() if t.tenant_id == tenant_id]
         return sorted(rows, key=lambda row: row.updated_at, reverse=True)
 
     def claim(self, thread_id: str, tenant_id: str | None, lease: float, *, create: bool) -> Claim:
-        with self._open():
+        with self._lock:
+            self._check_open()
             thread = self._by_id.get(thread_id)
             if thread is None:
                 if not create:
@@ -91,7 +94,8 @@ class MemoryStore(Store, ForkAware):
         return claim
 
     def commit(self, claim: Claim, write: Write) -> None:
-        with self._open():
+        with self._lock:
+            self._check_open()
             thread = self._held_by(claim)
             if thread is None:
                 raise rules.claim_lost(claim)
@@ -111,7 +115,8 @@ class MemoryStore(Store, ForkAware):
 
     def standing(self, claims: Sequence[Claim], *, renew: bool) -> list[Standing]:
         standings: list[Standing] = []
-        with self._open():
+        with self._lock:
+            self._check_open()
             for claim in claims:
                 thread = self._held_by(claim)
                 if thread is None:
@@ -123,13 +128,15 @@ class MemoryStore(Store, ForkAware):
         return standings
 
     def request_cancel(self, incarnation: str, fence: int) -> None:
-        with self._open():
+        with self._lock:
+            self._check_open()
             thread = self._by_incarnation.get(incarnation)
             if thread and thread.fence == fence:
                 thread.cancel_requested = True
 
     def delete(self, incarnation: str) -> None:
-        with self._open():
+        with self._lock:
+            self._check_open()
             thread = self._by_incarnation.pop(incarnation, None)
             if thread is None:
                 return
@@ -137,23 +144,27 @@ class MemoryStore(Store, ForkAware):
         self._changed(thread.thread_id)
 
     def events(self, incarnation: str, after_seq: int, limit: int) -> list[str]:
-        with self._open():
+        with self._lock:
+            self._check_open()
             thread = self._by_incarnation.get(incarnation)
             return thread.events[after_seq : after_seq + limit] if thread else []
 
     def content(self, incarnation: str) -> Content:
-        with self._open():
+        with self._lock:
+            self._check_open()
             thread = self._by_incarnation.get(incarnation)
             return Content(list(thread.messages), dict(thread.tasks)) if thread else Content([], {})
 
     def request(self, incarnation: str, request_id: str) -> str | None:
-        with self._open():
+        with self._lock:
+            self._check_open()
             thread = self._by_incarnation.get(incarnation)
             return thread.requests.get(request_id) if thread else None
 
     def watch(self, changed: Watcher) -> Callable[[], None]:
         key = object()
-        with self._open():
+        with self._lock:
+            self._check_open()
             self._watchers[key] = changed
 
         def stop() -> None:
@@ -169,12 +180,9 @@ class MemoryStore(Store, ForkAware):
             watchers, self._watchers = self._watchers, {}
         tell(watchers.values(), None)
 
-    @contextmanager
-    def _open(self) -> Iterator[None]:
-        with self._lock:
-            if self._closed:
-                raise rules.closed()
-            yield
+    def _check_open(self) -> None:
+        if self._closed:
+            raise rules.closed()
 
     def _held_by(self, claim: Claim) -> _Thread | None:
         thread = self._by_incarnation.get(claim.thread.incarnation)

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from agents_sync.store import MemoryStore, Write, open_store
@@ -26,3 +28,24 @@ class TestDatabases(StoreContract):
     def store(self, url):
         with open_store(url) as store:
             yield store
+
+
+def test_ctrl_c_at_any_call_leaves_the_memory_store_unlocked():
+    store, points = MemoryStore(), set()
+
+    def interrupt(frame, event, argument):
+        point = (frame.f_code, frame.f_lasti, event)
+        if event in ("call", "c_return") and point not in points:
+            points.add(point)
+            raise KeyboardInterrupt
+
+    while True:
+        try:
+            sys.setprofile(interrupt)
+            store.thread("t")
+            break
+        except KeyboardInterrupt:
+            assert not store._lock.locked()
+        finally:
+            sys.setprofile(None)
+    assert len(points) > 2
