@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from agents_sync.codec import to_text
 from agents_sync.compose.signatures import Hook, hook, name_of
 from agents_sync.errors import Block, GuardrailError, InputError, OutputError, UsageError
 from agents_sync.events import GuardrailBlocked
@@ -54,8 +55,12 @@ def guardrails(
 def apply_all(
     checks: Sequence[Guardrail], scope: Scope, value: Any, validate: Callable[[object], Any]
 ) -> Any:
+    """Only a changed value is validated again, since a validator may transform it."""
     for guardrail in checks:
+        before = to_text(value)  # it may be changed in place
         passed = guardrail.apply(scope, value)
+        if passed is value and to_text(value) == before:
+            continue
         try:
             value = validate(passed)
         except (InputError, OutputError) as error:

@@ -86,30 +86,35 @@ def around_turn(
     attempt: Callable[[Any], Any],
     input: Any,
 ) -> Any:
-    """Take an agent's turn through its middleware.
+    """Take an agent's turn through its middleware, and check an output of the middleware's own.
 
     A failure is not stored, so a replay could get past it and give another output than the one
     that later members have acted on. Hence an output that followed a failure is stored itself.
     """
     if not middleware:
         return attempt(input)
-    journal, key, failed = scope.owner.journal, "/".join((*scope.prefix, "turn!")), False
+    journal, key = scope.owner.journal, "/".join((*scope.prefix, "turn!"))
     if found := journal.recall(key, agent._output):
         if scope.bracket:
             scope.bracket.note_replay()
         return found[0]
 
+    outputs, failed = [], False
+
     def watched(input: Any) -> Any:
         nonlocal failed
         try:
-            return attempt(input)
+            outputs.append(attempt(input))
         except Exception:
             failed = True
             raise
+        return outputs[-1]
 
     output = chain([each.wrap_turn for each in middleware], scope, watched)(input)
+    if not any(output is each for each in outputs):
+        output = Runnable._deliver(agent, output)
     if failed:
-        scope.owner.commit([], {key: journal.entry(agent._deliver(output), agent._output)})
+        scope.owner.commit([], {key: journal.entry(output, agent._output)})
     return output
 
 

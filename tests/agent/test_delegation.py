@@ -292,3 +292,13 @@ def test_max_parallel_bounds_all_levels_together(widths):
         agent = says(f"level{level}", script, subagents=[agent], budget=budget)
     assert agent.invoke("q").count(".") == 27
     assert max(peak) <= 3 * len(widths)
+
+
+def test_subagents_that_ask_side_by_side_get_their_own_replies_in_any_order(runtime):
+    children = [code(name, lambda task, ctx: ctx.ask("1?") + ctx.ask("2?")) for name in "ab"]
+    parent = lead("lead", *children, runtime=runtime)
+    *_, outcome = parent.session("go", thread_id="t").iter_events()
+    for reply in "wxyz":
+        answer = Answer.reply(outcome.pending[-1].id, reply)
+        *_, outcome = parent.resume_session("t", [answer]).iter_events()
+    assert outcome.output == "yz+wx"

@@ -1,17 +1,19 @@
 import threading
 from dataclasses import dataclass
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 from agents_sync import (
     Agent,
     Block,
     ConfigurationError,
     GuardrailError,
-    InputError,
     Middleware,
     OutputError,
     Parallel,
+    Pipeline,
     RunCancelledError,
     RunContext,
     Runtime,
@@ -25,7 +27,8 @@ from agents_sync import (
 from agents_sync.model import ThinkingChunk
 from agents_sync.testing import ScriptedModel, call
 from support.stored import echo, kinds, texts, worker
-from support.waiting import PATIENCE
+from support.waiting import PATIENCE, wait_until
+from tests.compose.parts import code, says
 
 
 @pytest.fixture
@@ -207,8 +210,8 @@ def test_without_hold_output_the_tokens_come_first():
     [
         ("input", lambda text: False, OutputError, "raise Block"),
         ("output", lambda text: True, OutputError, "raise Block"),
-        ("input", lambda text: 7, (InputError, OutputError), "str"),
-        ("output", lambda text: 7, OutputError, "must return a str"),
+        ("input", lambda text: 7, OutputError, "Guardrail .* str"),
+        ("output", lambda text: 7, OutputError, "Guardrail .* str"),
         ("input", lambda text: text.typo, AttributeError, "typo"),
         ("output", lambda text: text.typo, AttributeError, "typo"),
         ("input", lambda text, ctx: ctx.ask(text), UsageError, "cannot wait"),
@@ -238,3 +241,64 @@ def test_a_guardrail_can_run_an_agent_and_its_work_is_deleted_too(runtime):
     with pytest.raises(GuardrailError):
         session.result()
     assert (session.usage, runtime.history("t")) == (Usage(3, 4), [])
+
+
+def test_a_block_outranks_a_failure_beside_it(runtime):
+    checking = threading.Event()
+
+    def slow(text, ctx):
+        checking.set()
+        wait_until(lambda: ctx.cancelled)
+        raise Block("Never.")
+
+    failing = Agent("a", model=ScriptedModel([checking, OSError()]))
+    with pytest.raises(GuardrailError):
+        Parallel(failing, echo(runtime, input_guardrails=[slow])).invoke("bad", thread_id="t")
+    assert (runtime.status("t").state, runtime.history("t")) == ("blocked", [])
+
+
+def test_blank_text_between_pieces_of_code_may_pass_a_guardrail():
+    blank = code("blank", lambda text: "")
+    assert (blank | code("count", len, gives=int, input_guardrails=[no_secrets])).invoke("x") == 0
+
+
+@pytest.mark.parametrize("place", ["member", "handoff target"])
+def test_only_the_outermost_agents_guardrails_rewrite_the_history(runtime, place):
+    guarded = echo(runtime, input_guardrails=[lambda text: "***"])
+    first = says("first", call("transfer_to_echo"), handoffs=[guarded])
+    whole = Pipeline(guarded) if place == "member" else first
+    whole.invoke("secret", thread_id="t")
+    assert guarded.model.requests[0].messages[0].text == "***"
+    assert runtime.history("t")[0].text == "secret"
+
+
+def test_one_added_before_recovery_sees_only_what_is_not_yet_stored(runtime):
+    with pytest.raises(OSError):
+        says("a", OSError(), runtime=runtime).invoke("go", thread_id="t")
+    rules = {"input_guardrails": [never], "output_guardrails": [lambda text: text.upper()]}
+    assert says("a", "ok", runtime=runtime, **rules).recover("t") == "OK"
+
+
+def test_a_block_deletes_the_turn_even_if_the_run_is_cancelled_while_it_unwinds(runtime):
+    running = threading.Event()
+
+    def slow(text, ctx):
+        running.set()
+        wait_until(lambda: ctx.cancelled)
+        runtime.cancel("t", wait=False)
+        return text
+
+    def later(text):
+        assert running.wait(PATIENCE)
+        raise Block("Never.")
+
+    with pytest.raises(RunCancelledError):
+        whole = Parallel(code("slow", slow), echo(runtime, input_guardrails=[later]))
+        whole.invoke("bad", thread_id="t")
+    assert (runtime.status("t").state, runtime.history("t")) == ("blocked", [])
+
+
+def test_a_value_that_passes_is_not_transformed_again():
+    share = Annotated[float, AfterValidator(lambda percent: percent / 100)]
+    passes = [lambda value: None, lambda value: value]
+    assert says("a", "50", output_type=share, output_guardrails=passes).invoke("go") == 0.5

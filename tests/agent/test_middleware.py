@@ -31,6 +31,7 @@ from agents_sync.runtime.scope import Scope
 from agents_sync.testing import ScriptedModel, call
 from support.provider_server import Cut
 from support.stored import echo, texts, worker
+from tests.compose.parts import code, of, says, suspend
 
 DOWN = ProviderError("down", status=503, retryable=True)
 
@@ -38,10 +39,6 @@ DOWN = ProviderError("down", status=503, retryable=True)
 def run(model, *middleware, **options):
     agent = Agent("a", model=model, middleware=middleware, **options)
     return list(agent.session("go").iter_events())
-
-
-def of(kind, events):
-    return [event for event in events if isinstance(event, kind)]
 
 
 def hooks(**functions):
@@ -296,3 +293,63 @@ def test_an_accounted_call_counts_against_the_budget_and_stops_with_the_run():
         )
     with pytest.raises(DeadlineExceededError):
         consulting(ScriptedModel([3600.0])).invoke("x", timeout=0.05)
+
+
+def twice(ctx, value, call_next):
+    try:
+        return call_next(value)
+    except ProviderError:
+        return call_next(value)
+
+
+def test_tool_middleware_that_tries_a_subagent_again_repeats_no_finished_task():
+    charged = []
+
+    def charge() -> str:
+        """Charge the card."""
+        charged.append(1)
+        return "Charged."
+
+    def reply(request):
+        if request.messages[-1].role == "user":
+            return call("charge")
+        return DOWN if len(child.model.requests) == 2 else "Paid."
+
+    child = says("child", reply, tools=[charge])
+    script = call("child", task="Pay."), "Done."
+    parent = says("parent", *script, subagents=[child], middleware=[hooks(wrap_tool=twice)])
+    assert (parent.invoke("go"), charged) == ("Done.", [1])
+
+
+def test_an_answer_given_in_a_failures_place_stands_in_a_replay():
+    def apologise(ctx, input, call_next):
+        try:
+            return call_next(input)
+        except ProviderError:
+            return "Sorry."
+
+    first = says("first", DOWN, "Another answer.", middleware=[hooks(wrap_turn=apologise)])
+    send = code("send", lambda text, ctx: f"{ctx.ask(f'Send {text}?')}: {text}")
+    with Runtime("memory://") as runtime:
+        whole = (first | send).with_runtime(runtime)
+        *events, outcome = whole.resume_session("t", suspend(whole, "go")).iter_events()
+    assert outcome.output == "yes: Sorry."
+    assert "first" not in {event.agent_id for event in events}
+
+
+def test_model_and_tool_middleware_stay_with_their_agent_and_the_turns_goes_along():
+    notes = []
+    target = says("target", call("look"), "Seen.", tools=[tool(lambda: "it", name="look")])
+    first = says(
+        "a", call("transfer_to_target"), handoffs=[target], middleware=[noting("x", notes)]
+    )
+    assert first.invoke("go") == "Seen."
+    assert " ".join(notes) == "x(turn x(model )x x(tool )x )x"
+
+
+@pytest.mark.parametrize("method", ["wrap_turn", "wrap_model", "wrap_tool"])
+def test_async_middleware_is_refused(method):
+    async def later(ctx, value, call_next): ...
+
+    with pytest.raises(ConfigurationError, match=f"Hooks.{method} cannot be `async def`"):
+        hooks(**{method: later})
