@@ -20,7 +20,7 @@ from agents_sync.runtime.job import check_seconds
 from agents_sync.runtime.runtime import Runtime
 from agents_sync.runtime.session import Session
 from agents_sync.runtime.threads import ThreadStatus
-from agents_sync.store import MemoryStore, SqliteStore, open_store
+from agents_sync.store import open_store
 
 
 def choose_runnable(
@@ -61,14 +61,9 @@ def _imported(spec: str) -> Runnable[Any, Any]:
 
 @contextmanager
 def existing_store(url: str) -> Iterator[Runtime]:
-    """For looking only: a mistyped path must not leave an empty database behind."""
-    with open_store(url) as store:
-        if isinstance(store, MemoryStore):
-            raise ConfigurationError("A memory store is empty in a new process. Name a database.")
-        if isinstance(store, SqliteStore) and not os.path.isfile(store._path):
-            raise ConfigurationError(f"There is no database at {store._path!r}. Check --store.")
-        with Runtime(store) as runtime:
-            yield runtime
+    """For looking only: a mistyped URL must not leave a database, or tables, behind."""
+    with open_store(url, read_only=True) as store, Runtime(store) as runtime:
+        yield runtime
 
 
 def new_thread_id() -> str:

@@ -32,7 +32,8 @@ class PostgresStore(SqlStore, forks.ForkAware):
     """Keeps threads in the database at `url`, whose tables are created on first use.
 
     It opens up to `max_connections`, and one more while watched. `timeout` is how many seconds
-    a call waits for a lock, or for a server that has gone away to come back.
+    a call waits for a lock, or for a server that has gone away to come back. With `read_only`,
+    the database must already be a store.
     """
 
     notifies = True
@@ -52,7 +53,9 @@ class PostgresStore(SqlStore, forks.ForkAware):
         },
     )
 
-    def __init__(self, url: str, *, max_connections: int = 8, timeout: float = 15.0) -> None:
+    def __init__(
+        self, url: str, *, max_connections: int = 8, timeout: float = 15.0, read_only: bool = False
+    ) -> None:
         try:
             from agents_sync.store.postgres_connection import Server
         except ImportError as error:
@@ -63,7 +66,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         if not isinstance(max_connections, int) or max_connections < 1:
             raise ConfigurationError(f"max_connections must be 1 or more, not {max_connections!r}.")
         self._timeout = rules.check_timeout(timeout)
-        self._server = Server(url, self._dialect, timeout)
+        self._server = Server(url, self._dialect, timeout, read_only)
         self._max_connections = max_connections
         self._closed = False
         self._worked_at: float | None = None

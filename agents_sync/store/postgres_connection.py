@@ -55,8 +55,11 @@ class Connection:
     def padding(self, text: str) -> None:
         return None
 
-    def prepare(self, dialect: Dialect, place: str) -> None:
+    def prepare(self, dialect: Dialect, place: str, read_only: bool) -> None:
         """Check or create the tables, and sweep up the receipts of connections long gone."""
+        if read_only:
+            self.run("SET default_transaction_read_only = on")
+            return schema.require(self, dialect, place)
         self.run(self._begin)
         if not schema.is_ready(self, dialect, place):
             self.run("SELECT pg_advisory_xact_lock(?)", [_SCHEMA_LOCK])
@@ -98,7 +101,7 @@ class Connection:
 class Server:
     """Where to connect, and as whom. Only this holds the password."""
 
-    def __init__(self, url: str, dialect: Dialect, timeout: float) -> None:
+    def __init__(self, url: str, dialect: Dialect, timeout: float, read_only: bool) -> None:
         given = _parse(url)
         if given is None:
             raise ConfigurationError(
@@ -118,6 +121,7 @@ class Server:
         }
         self._dialect = dialect
         self._timeout = timeout
+        self._read_only = read_only
         port = f":{given['port']}" if "port" in given else ""
         self.address = f"{given.get('host', '')}{port}/{given.get('dbname', '')}"
         self._place = f"The PostgreSQL database {self.address}"
@@ -128,7 +132,7 @@ class Server:
     def connect(self) -> Connection:
         connection = Connection(self.dial(), self._timeout)
         try:
-            connection.prepare(self._dialect, self._place)
+            connection.prepare(self._dialect, self._place, self._read_only)
         except BaseException:
             connection.close()
             raise

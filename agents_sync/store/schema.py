@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from agents_sync.errors import StoreError
+from agents_sync.errors import ConfigurationError, StoreError
 
 VERSION = 1
 
@@ -95,6 +95,12 @@ def is_ready(sql: Sql, dialect: Dialect, place: str) -> bool:
         missing = ", ".join(sorted(expected - found)) or "its format's version"
         raise StoreError(f"{place} is damaged: it lacks {missing}. Restore it from a backup.")
     return True
+
+
+def require(sql: Sql, dialect: Dialect, place: str) -> None:
+    """For a read-only store, which cannot make the tables."""
+    if not is_ready(sql, dialect, place):
+        raise ConfigurationError(f"{place} has no agents_sync tables. Check that it is the store.")
 
 
 def create(sql: Sql, dialect: Dialect, place: str) -> None:

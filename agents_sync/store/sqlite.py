@@ -33,7 +33,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
 
     `timeout` is how many seconds to wait while another connection has the database locked.
     Every commit survives a crash of the process. With `fsync`, each also waits for the disk,
-    and so survives a power cut.
+    and so survives a power cut. With `read_only`, the file must already be a store.
     """
 
     _dialect = Dialect(
@@ -46,7 +46,12 @@ class SqliteStore(SqlStore, forks.ForkAware):
     )
 
     def __init__(
-        self, path: str | os.PathLike[str], *, timeout: float = 10.0, fsync: bool = False
+        self,
+        path: str | os.PathLike[str],
+        *,
+        timeout: float = 10.0,
+        fsync: bool = False,
+        read_only: bool = False,
     ) -> None:
         path = os.fspath(path)
         if path.strip() in ("", ":memory:") or "\0" in path:
@@ -57,6 +62,9 @@ class SqliteStore(SqlStore, forks.ForkAware):
         self._path = os.path.abspath(os.path.expanduser(path))
         self._timeout = rules.check_timeout(timeout)
         self._fsync = fsync
+        self._read_only = read_only
+        if read_only and not os.path.isfile(self._path):
+            raise ConfigurationError(f"There is no database at {self._path!r}. Check the path.")
         # Writers queue here, so that only the first polls a locked database.
         self._writers = Gate()
         # Guards what follows. Nobody sleeps in it, so reads go on while a writer waits.
@@ -134,7 +142,9 @@ class SqliteStore(SqlStore, forks.ForkAware):
                 )
             try:
                 if self._connection is None:
-                    self._connection = driver.connect(self._path, self._dialect, place, self._fsync)
+                    self._connection = driver.connect(
+                        self._path, self._dialect, place, self._fsync, self._read_only
+                    )
                 return work(self._connection)
             except driver.Error as error:
                 if driver.is_busy(error):

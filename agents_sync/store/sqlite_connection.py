@@ -37,8 +37,11 @@ class Connection:
         self._page_bytes = _PAGE_BYTES
         self._encoding = "UTF-8"
 
-    def prepare(self, dialect: Dialect, place: str, fsync: bool) -> None:
+    def prepare(self, dialect: Dialect, place: str, fsync: bool, read_only: bool) -> None:
         """Check or create the tables, and set the connection up."""
+        if read_only:
+            self.run("PRAGMA query_only = ON")
+            return schema.require(self, dialect, place)
         self.run(f"PRAGMA page_size = {_PAGE_BYTES}")
         # Before any write, since even the journal mode of a database that we refuse must stay.
         ready = schema.is_ready(self, dialect, place)
@@ -84,10 +87,10 @@ class Connection:
         self._raw.close()
 
 
-def connect(path: str, dialect: Dialect, place: str, fsync: bool) -> Connection:
+def connect(path: str, dialect: Dialect, place: str, fsync: bool, read_only: bool) -> Connection:
     connection = Connection(path)
     try:
-        connection.prepare(dialect, place, fsync)
+        connection.prepare(dialect, place, fsync, read_only)
     except BaseException:
         connection.close()
         raise

@@ -7,10 +7,15 @@ from agents_sync.store.postgres import PostgresStore
 from agents_sync.store.sqlite import SqliteStore
 
 
-def open_store(url: str) -> Store:
-    """The store that a URL names. Nothing is created or connected to until it is used."""
+def open_store(url: str, *, read_only: bool = False) -> Store:
+    """The store that a URL names. Nothing is created or connected to until it is used.
+
+    With `read_only`, the database must already be a store, and is never changed.
+    """
     scheme, separator, rest = url.strip().partition("://") if isinstance(url, str) else ("",) * 3
     match scheme.lower() + separator:
+        case "memory://" if read_only:
+            raise ConfigurationError("A new memory store has nothing to read. Name a database.")
         case "memory://" if not rest.strip("/"):
             return MemoryStore()
         case "memory://":
@@ -19,14 +24,14 @@ def open_store(url: str) -> Store:
                 "To share one, pass the same MemoryStore object."
             )
         case "sqlite://" if rest.startswith("/") and "?" not in rest:
-            return SqliteStore(rest[1:])
+            return SqliteStore(rest[1:], read_only=read_only)
         case "sqlite://":
             raise ConfigurationError(
                 "A SQLite URL has no host and no options. Write sqlite:///runs.db (three "
                 "slashes) for a relative path, or sqlite:////var/lib/runs.db for an absolute one."
             )
         case "postgresql://" | "postgres://":
-            return PostgresStore(url)
+            return PostgresStore(url, read_only=read_only)
     raise ConfigurationError(
         "That is not a store's URL. Use a string such as memory://, sqlite:///runs.db or "
         "postgresql://user:password@host/database."

@@ -1,6 +1,7 @@
 import json
 import re
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 
 import pytest
 
@@ -109,3 +110,23 @@ def test_a_file_that_is_no_database_is_an_error(cli, store, tmp_path):
     (tmp_path / "runs.db").write_text("Not a database, but long enough to have a header. " * 9)
     result = cli("threads", "--store", store)
     assert result.exit_code == 1 and "not a SQLite database" in result.stderr
+
+
+@pytest.mark.parametrize("command", [["threads"], ["log", "t"], ["log", "t", "--follow"]])
+def test_an_unrelated_database_is_left_as_it_is(cli, store, tmp_path, command):
+    with closing(sqlite3.connect(path := tmp_path / "runs.db")) as database:
+        database.execute("CREATE TABLE orders (id)")
+    before = path.read_bytes()
+    result = cli(*command, "--store", store)
+    assert result.exit_code == 2 and "no agents_sync tables" in result.stderr
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.postgres
+def test_postgres_is_read_and_never_given_tables(cli, postgres_url):
+    for _ in range(2):  # the second would find what the first had made
+        result = cli("threads", "--store", postgres_url)
+        assert result.exit_code == 2 and "no agents_sync tables" in result.stderr
+    with a.Runtime(postgres_url) as runtime:
+        a.Agent("helper", model=ScriptedModel("A"), runtime=runtime).invoke("go", thread_id="t")
+    assert "completed" in cli("log", "t", "--store", postgres_url).stdout
