@@ -1,10 +1,13 @@
 """One writes the other's prompt."""
 
+from typing import cast
+
 from agents_sync.compose.checks import common_input
 from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, runnables
 from agents_sync.compose.signatures import fits
 from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.scope import Scope
 
 
 class Wrap(Runnable[IN_contra, OUT_co]):
@@ -30,5 +33,7 @@ class Wrap(Runnable[IN_contra, OUT_co]):
         self._student = student
 
     def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
-        prompt = ctx.run(self._teacher, input, history=True)
+        scope = cast(Scope, ctx).place(self._teacher.name, history=True)
+        scope.owner.teachers.add(scope.path)
+        prompt = scope.enter(self._teacher, input)
         return ctx.run(self._student, input, history=True, prompt=prompt)

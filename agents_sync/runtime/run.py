@@ -57,6 +57,8 @@ class Run:
         self.finished = Latch()  # set once the claim is free
         self.partial_text: list[str] = []
         self.finish_reason = "stop"
+        #: The paths under which text is another agent's prompt, and so is not for a browser.
+        self.teachers: set[tuple[str, ...]] = set()
         self.in_user_code: set[object] = set()
         self.stragglers: list[threading.Thread] = []
         self._engine = engine

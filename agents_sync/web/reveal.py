@@ -9,6 +9,7 @@ from agents_sync import events
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import DurableEvent, Event, EventType, Pending, RunEvent
 from agents_sync.model import Message, ToolCall, ToolResult
+from agents_sync.runtime.journal import Path
 from agents_sync.runtime.threads import ThreadStatus
 
 Json = dict[str, Any]
@@ -81,8 +82,8 @@ def _covers(tools: bool | Collection[str], name: str | None) -> bool:
     return tools if isinstance(tools, bool) else name in tools
 
 
-def event_json(event: Event, reveal: Reveal, teachers: Collection[str] = ()) -> Json | None:
-    """An event as the browser gets it, if it does. What `teachers` write is a prompt."""
+def event_json(event: Event, reveal: Reveal, teachers: Collection[Path] = ()) -> Json | None:
+    """An event as the browser gets it, if it does. Text under `teachers` is a prompt."""
     fields = _FIELDS.get(type(event))
     if fields is None:
         return None
@@ -95,10 +96,11 @@ def event_json(event: Event, reveal: Reveal, teachers: Collection[str] = ()) -> 
         data[field] = getattr(event, field)
 
     match event:
-        case events.Token():
-            return None if event.agent_id in teachers else data
-        case events.ThinkingDelta():
-            return data if reveal.thinking and event.agent_id not in teachers else None
+        case events.ThinkingDelta() if not reveal.thinking:
+            return None
+        case events.Token(path=path) | events.ThinkingDelta(path=path):
+            is_prompt = any(path[: depth + 1] in teachers for depth in range(len(path)))
+            return None if is_prompt else data
         case events.UserEvent() | events.UserProgress():
             return data if event.name in reveal.events else None
         case events.ToolCallReady() if _covers(reveal.arguments, event.tool_name):

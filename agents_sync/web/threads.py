@@ -1,16 +1,17 @@
 """Threads and turns as the web layer sees them. Only this module reads private attributes."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
 from agents_sync.agent.agent import Agent
 from agents_sync.compose.runnable import Runnable
 from agents_sync.compose.structure import walk
-from agents_sync.compose.wrap import Wrap
 from agents_sync.errors import StoreError, ThreadNotFoundError
 from agents_sync.events import DurableEvent
 from agents_sync.runtime.engine import Storage
+from agents_sync.runtime.journal import Path
 from agents_sync.runtime.records import read_events, read_head
 from agents_sync.runtime.runtime import Runtime
 from agents_sync.runtime.session import Session
@@ -79,29 +80,22 @@ class Thread:
 
 @dataclass(frozen=True)
 class Turn:
-    """What a session is to run. Its `teachers` are the agents whose text is another's prompt."""
+    """What a session is to run. `teachers` is the run's own set, which grows as it goes."""
 
     thread: Thread | None
     tenant_id: str | None
     request_id: str | None
-    teachers: frozenset[str]
+    teachers: Collection[Path]
 
     @classmethod
     def of(cls, session: Session[Any]) -> Self:
         job, engine = session._run.job, session._run._engine
         job.check_ids()
         thread = Thread(engine.storage, job.thread_id, job.tenant_id) if job.thread_id else None
-        assert isinstance(job.member, Runnable)
-        wraps = [each for each in walk(job.member) if isinstance(each, Wrap)]
-        teachers = _names_within([each.members[0] for each in wraps])
-        return cls(thread, job.tenant_id, job.request_id, teachers)
+        return cls(thread, job.tenant_id, job.request_id, session._run.teachers)
 
 
 def holding_output(outermost: Runnable[Any, Any]) -> frozenset[str]:
     """The agents that show no text but a checked answer. A handoff passes that rule on."""
     agents = [each for each in walk(outermost) if isinstance(each, Agent)]
-    return _names_within([each for each in agents if each._hold_output])
-
-
-def _names_within(roots: list[Runnable[Any, Any]]) -> frozenset[str]:
-    return frozenset(each.name for root in roots for each in walk(root))
+    return frozenset(each.name for agent in agents if agent._hold_output for each in walk(agent))

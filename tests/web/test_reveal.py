@@ -14,6 +14,7 @@ from agents_sync import (
     EventType,
     ProviderError,
     RunContext,
+    Skill,
     StoreError,
     ToolError,
     events,
@@ -96,9 +97,14 @@ def test_a_failures_message_goes_to_the_log(serve, make_agent, caplog):
     assert "SECRET-exception" in caplog.text
 
 
-def test_a_teachers_text_is_a_prompt(serve, make_agent):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_teachers_text_is_a_prompt(serve, make_agent, by_hand):
     model = ScriptedModel([ThinkingChunk("SECRET-thought"), "SECRET-prompt"])
-    agent = Agent("teacher", model=model).wrap(make_agent("Answer."))
+    student = make_agent("Answer.")
+    agent = wrapped = Agent(student.name, model=model).wrap(student)
+    if by_hand:
+        skill = Skill("s", implemented_by=lambda query, ctx: ctx.run(wrapped, query))
+        agent = Agent("outer", skills=[skill], runtime=student.runtime)
     text = everything(serve(agent, reveal=Reveal(thinking=True)))
     assert '"text":"Answer."' in text
     assert secrets_in(text) == set()
