@@ -131,6 +131,17 @@ def test_typings_own_typed_dicts_work_wherever_they_are():
         codec_for(Box[int]).parse('{"item": "one"}')
 
 
+def test_a_typed_dict_keeps_its_config_and_is_left_as_it_was():
+    class Strict(TypedDict):
+        x: int
+
+    Strict.__pydantic_config__ = {"extra": "forbid"}
+    before = dict(vars(Strict))
+    with pytest.raises(ValueError, match="Extra inputs"):
+        codec_for(list[Strict]).parse('[{"x": 1, "y": 2}]')
+    assert vars(Strict) == before
+
+
 @dataclass
 class Dangling:
     x: "Missing"  # noqa: F821

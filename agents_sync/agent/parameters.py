@@ -7,7 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Any, Optional, get_type_hints
 
-from agents_sync.codec import admit_typed_dicts, first_line
+from agents_sync.codec import first_line, typed_dicts_admitted
 from agents_sync.compose.signatures import is_context
 from agents_sync.errors import ConfigurationError
 
@@ -99,9 +99,12 @@ class Arguments:
                 form, default = parameters[name]
                 if default is None and not hasattr(form, "__metadata__"):
                     form = Optional[form]  # noqa: UP045 - `n: int = None` shows null as its default
-                admit_typed_dicts(form)
-                fields[field] = (Annotated[form, Field(alias=name)], default)
-            self._model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
+                fields[field] = Annotated[form, Field(alias=name)]
+                if default is not ...:
+                    fields[field] = (fields[field], default)
+            with typed_dicts_admitted(*[form for form, _ in parameters.values()]):
+                config = ConfigDict(extra="forbid")
+                self._model = create_model("Arguments", __config__=config, **fields)
             self.schema: dict[str, Any] = self._model.model_json_schema(schema_generator=Quiet)
         except Exception as error:
             raise ConfigurationError(

@@ -3,7 +3,7 @@
 Both libraries are imported on first use.
 """
 
-from agents_sync.codec.forms import admit_typed_dicts, alternatives, type_name
+from agents_sync.codec.forms import alternatives, type_name, typed_dicts_admitted
 from agents_sync.codec.plain import Record, Storable, decode, encode, jsonable, to_text
 from agents_sync.codec.typed import Codec, clip, codec_for, explain, first_line
 
@@ -11,7 +11,6 @@ __all__ = [
     "Codec",
     "Record",
     "Storable",
-    "admit_typed_dicts",
     "alternatives",
     "clip",
     "codec_for",
@@ -22,4 +21,5 @@ __all__ = [
     "jsonable",
     "to_text",
     "type_name",
+    "typed_dicts_admitted",
 ]

@@ -2,8 +2,9 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import UnionType, new_class
 from typing import (
     Any,
@@ -18,6 +19,10 @@ from typing import (
 )
 
 import typing_extensions
+
+_NEEDS_TWINS = sys.version_info < (3, 12)
+_HOOK = "__get_pydantic_core_schema__"
+_lending = threading.RLock()  # so that no thread takes back a hook that another is using
 
 
 def type_name(form: Any) -> str:
@@ -51,20 +56,24 @@ def _fields_of(cls: type) -> dict[str, Any]:
     return {name: field.annotation for name, field in getattr(cls, "model_fields", {}).items()}
 
 
-def admit_typed_dicts(form: Any) -> None:
-    """Make each `typing.TypedDict` within a type acceptable to pydantic.
+@contextmanager
+def typed_dicts_admitted(*forms: Any) -> Iterator[None]:
+    """Within the block, pydantic accepts each `typing.TypedDict` that these types hold.
 
-    On Python 3.11 it takes only those of `typing_extensions`. So each class gets pydantic's own
+    On Python 3.11 it takes only those of `typing_extensions`. So each class is lent pydantic's own
     hook, which points at such a twin.
     """
-    if sys.version_info < (3, 12):
-        for each in forms_in(form):
-            cls = get_origin(each) or each
-            if is_typeddict(cls) and not hasattr(cls, "__get_pydantic_core_schema__"):
-                _give_twin(cls)
+    parts = [each for form in forms for each in forms_in(form)] if _NEEDS_TWINS else []
+    classes = [cls for each in parts if is_typeddict(cls := get_origin(each) or each)]
+    with _lending if classes else nullcontext(), ExitStack() as loans:
+        for cls in classes:
+            if not hasattr(cls, _HOOK):
+                setattr(cls, _HOOK, _twin_hook(cls))
+                loans.callback(delattr, cls, _HOOK)
+        yield
 
 
-def _give_twin(cls: Any) -> None:
+def _twin_hook(cls: Any) -> Callable[[Any, Any], Any]:
     hints = get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
     for key, hint in hints.items():
         if get_origin(hint) not in (Required, NotRequired):
@@ -74,6 +83,8 @@ def _give_twin(cls: Any) -> None:
     twin: Any = new_class(
         cls.__name__, (typing_extensions.TypedDict, *generic), {}, lambda names: names.update(body)
     )
-    cls.__get_pydantic_core_schema__ = lambda source, handler: handler.generate_schema(
+    if config := getattr(cls, "__pydantic_config__", None):
+        twin.__pydantic_config__ = config
+    return lambda source, handler: handler.generate_schema(
         twin[get_args(source)] if get_args(source) else twin
     )

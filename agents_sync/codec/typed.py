@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, get_origin
 
-from agents_sync.codec.forms import admit_typed_dicts, forms_in, type_name
+from agents_sync.codec.forms import forms_in, type_name, typed_dicts_admitted
 from agents_sync.errors import ConfigurationError, StoreError
 
 if TYPE_CHECKING:
@@ -53,10 +53,10 @@ class Codec(Generic[T]):
         from pydantic import TypeAdapter
 
         try:
-            admit_typed_dicts(self.form)
-            adapter: TypeAdapter[T] = TypeAdapter(self.form)
-            if not adapter.pydantic_complete:  # a name in it is missing: have that raised now
-                adapter.rebuild()
+            with typed_dicts_admitted(self.form):
+                adapter: TypeAdapter[T] = TypeAdapter(self.form)
+                if not adapter.pydantic_complete:  # a name in it is missing: have that raised now
+                    adapter.rebuild()
             return adapter
         except Exception as error:
             raise ConfigurationError(
@@ -73,7 +73,7 @@ class Codec(Generic[T]):
     def validate(self, value: object) -> T:
         if self.form is str and type(value) is str:
             return cast(T, value)
-        return self._adapter.validate_python(value)
+        return self._adapter.validate_python(value, by_name=True)  # a TypedDict's keys are names
 
     def parse(self, text: str, *, strict: bool | None = None) -> T:
         return self._adapter.validate_json(text, strict=strict)
