@@ -77,10 +77,10 @@ class Agent(Runnable[IN_contra, OUT_co]):
         check_text("An Agent's description", description)
         if on_error is not None:
             check_handler(on_error)
-        self.prompt = prompt
-        self.model = None if model is None else client_of(model)
-        self._needs_query = self.model is not None
-        (self.budget,) = _listed("budget", [Budget() if budget is None else budget], Budget)
+        self._prompt = prompt
+        self._model = None if model is None else client_of(model)
+        self._needs_query = self._model is not None
+        (self._budget,) = _listed("budget", [Budget() if budget is None else budget], Budget)
         self._streaming = streaming
         self._parallel_tools = parallel_tools
         self._on_error = on_error
@@ -99,6 +99,20 @@ class Agent(Runnable[IN_contra, OUT_co]):
         self._siblings: tuple[Runnable[Any, Any], ...] = ()
         self._check()
 
+    # Read-only: an assignment would be ignored, and a test would go on calling the real model.
+
+    @property
+    def model(self) -> ModelClient | None:
+        return self._model
+
+    @property
+    def prompt(self) -> Prompt:
+        return self._prompt
+
+    @property
+    def budget(self) -> Budget:
+        return self._budget
+
     def absorb(self, *siblings: Runnable[Any, Any]) -> Self:
         """A new agent that has each sibling as a tool. Siblings called together run at once."""
         captain = copy(self)
@@ -114,6 +128,10 @@ class Agent(Runnable[IN_contra, OUT_co]):
     def _screen(self, scope: Scope, value: Any) -> Any:
         return self._speaker.screen(scope, value)
 
+    def _deliver(self, value: object) -> OUT_co:
+        """The speaker has checked it."""
+        return cast(OUT_co, value)
+
     def _check(self) -> None:
         """Raise every configuration error now, but those of agents that are defined later."""
         later = any(map(callable, [*self._handoffs, *self._subagents]))
@@ -125,11 +143,11 @@ class Agent(Runnable[IN_contra, OUT_co]):
             )
 
     def _client(self, purpose: str) -> ModelClient:
-        if self.model is None:
+        if self._model is None:
             raise ConfigurationError(
                 f"{self.name!r} needs a model, such as model='ollama:llama3.2', to {purpose}."
             )
-        return self.model
+        return self._model
 
     @cached_property
     def _delegates(self) -> list[Sibling | Handoff]:
@@ -146,8 +164,8 @@ class Agent(Runnable[IN_contra, OUT_co]):
                     f"{self.name!r}, which gives {self._output.name}. Give them one output_type."
                 )
         return [
-            *[Sibling(each, self.budget) for each in self._siblings],
-            *[Subagent(each, self.budget) for each in resolved(self._subagents)],
+            *[Sibling(each, self._budget) for each in self._siblings],
+            *[Subagent(each, self._budget) for each in resolved(self._subagents)],
             *[Handoff(each) for each in resolved(self._handoffs)],
         ]
 
@@ -158,7 +176,8 @@ class Agent(Runnable[IN_contra, OUT_co]):
     def _assemble(self, delegates: Sequence[Tool]) -> Speaker:
         return Speaker(
             agent=self,
-            budget=self.budget,
+            check_output=super()._deliver,
+            budget=self._budget,
             middleware=self._middleware,
             input_guardrails=self._input_guardrails,
             output_guardrails=self._output_guardrails,
@@ -179,7 +198,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         return Driver(
             skill.name,
             self._client("answer"),
-            self.prompt if skill.prompt is None else skill.prompt,
+            self._prompt if skill.prompt is None else skill.prompt,
             self._toolbox([*tools, *delegates]),
             Output(self._output, transform),
             self._streaming,
@@ -200,7 +219,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         )
 
     def _toolbox(self, tools: Sequence[Tool]) -> Toolbox:
-        by_name, limit = _by_name(self.name, "tools", tools), self.budget.max_parallel
+        by_name, limit = _by_name(self.name, "tools", tools), self._budget.max_parallel
         return Toolbox(by_name, self._middleware, self._on_error, self._parallel_tools, limit)
 
     @property

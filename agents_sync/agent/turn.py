@@ -1,6 +1,6 @@
 """Carrying a turn: through an agent's middleware and budget, to one skill, and across handoffs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -8,11 +8,11 @@ from agents_sync.agent.budget import Budget, Ledger, within_duration
 from agents_sync.agent.delegation import Handoff
 from agents_sync.agent.guardrails import Guardrail, apply_all
 from agents_sync.agent.loop import Conversation, Driver, Step
-from agents_sync.agent.middleware import Middleware, chain
+from agents_sync.agent.middleware import Middleware, around_turn
 from agents_sync.codec import to_text
 from agents_sync.compose.runnable import Runnable
 from agents_sync.compose.signatures import Hook
-from agents_sync.errors import OutputError
+from agents_sync.errors import ConfigurationError, OutputError
 from agents_sync.model import Message
 from agents_sync.runtime.scope import Scope
 
@@ -22,6 +22,8 @@ class Speaker:
     """An agent as a turn sees it, with its configuration checked and resolved."""
 
     agent: Runnable[Any, Any]
+    #: Called once, where an answer is made, since a validator may transform its value.
+    check_output: Callable[[object], Any]
     budget: Budget
     middleware: Sequence[Middleware]
     input_guardrails: tuple[Guardrail, ...]
@@ -43,7 +45,7 @@ class Speaker:
     def screen(self, scope: Scope, input: Any) -> Any:
         active = self._active(scope)
         checks = self.input_guardrails + (() if active is self else active.input_guardrails)
-        return apply_all(checks, scope, input, self.agent._accept)
+        return apply_all(checks, scope, input, self.agent._receive)
 
     def answer(self, scope: Scope, input: Any) -> Any:
         return self._take(scope, input, Conversation(), self._active(scope))
@@ -55,11 +57,15 @@ class Speaker:
         name = next((message.agent for message in reversed(scope.history) if message.agent), None)
         reachable = [self]
         for speaker in reachable:
-            if speaker.agent.name == name:
-                return speaker
             targets = [handoff.target._speaker for handoff in speaker.handoffs]
             reachable += [target for target in targets if target not in reachable]
-        return self
+        first, *others = [each for each in reachable if each.agent.name == name] or [self]
+        if others and first is not self:
+            raise ConfigurationError(
+                f"Handoffs lead from {self.agent.name!r} to two agents named {name!r}, so it is "
+                "unknown which has the conversation. Rename one."
+            )
+        return first
 
     def _take(self, scope: Scope, input: Any, so_far: Conversation, active: "Speaker") -> Any:
         """Carry the conversation on, inside this agent's middleware, budget and guardrails."""
@@ -72,12 +78,18 @@ class Speaker:
                 self.hold_output or so_far.hold_output,
             )
             with scope.rewinding():
-                if active is not self:
-                    return active._take(active._place_after(scope), input, talk, active)
-                return self._speak(scope, input, talk)
+                if active is self:
+                    return self._speak(scope, input, talk)
+                place = active._place_after(scope)
+                return self._adopt(active, active._take(place, input, talk, active))
 
         with within_duration(self.budget, scope):
-            return chain([each.wrap_turn for each in self.middleware], scope, attempt)(input)
+            return around_turn(self.middleware, self.agent, scope, attempt, input)
+
+    def _adopt(self, other: "Speaker", output: Any) -> Any:
+        """Another agent's answer, as this one's."""
+        same_type = other.agent.output_type == self.agent.output_type
+        return output if same_type else self.check_output(output)
 
     def _speak(self, scope: Scope, input: Any, talk: Conversation) -> Any:
         query = Message.user(to_text(input))
@@ -88,7 +100,8 @@ class Speaker:
                 return self._do(scope, skill, input, talk)
             result = skill.drive(scope, query, talk)
         if isinstance(result, Handoff):
-            return result.target._speaker._take_over(scope, input, talk)
+            target = result.target._speaker
+            return self._adopt(target, target._take_over(scope, input, talk))
         if result.finish_reason not in ("stop", "tool_calls") and not scope.depth:
             scope.owner.finish_reason = result.finish_reason
         assert result.answer
@@ -97,8 +110,8 @@ class Speaker:
     def _do(self, scope: Scope, code: Hook, input: Any, talk: Conversation) -> Any:
         def work(task: Scope) -> Any:
             with task.user_code():
-                output = self.agent._deliver(code(task, input))
-            return apply_all(talk.guardrails, task, output, self.agent._deliver)
+                output = self.check_output(code(task, input))
+            return apply_all(talk.guardrails, task, output, self.check_output)
 
         return scope.perform("skill", work, self.agent._output)
 
@@ -107,7 +120,7 @@ class Speaker:
         if checks:
             input = scope.perform(
                 "input",
-                lambda task: apply_all(checks, task, input, self.agent._accept),
+                lambda task: apply_all(checks, task, input, self.agent._receive),
                 self.agent._input,
             )
         return self._take(scope, input, talk, self)

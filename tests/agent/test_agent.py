@@ -184,3 +184,23 @@ def test_max_duration_interrupts_the_model():
     slow = agent(model=ScriptedModel([threading.Event()]), budget=Budget(max_duration=0.01))
     with pytest.raises(BudgetExceededError, match="max_duration"):
         slow.invoke("Go.")
+
+
+@pytest.mark.parametrize("setting", ["model", "prompt", "budget"])
+def test_a_setting_cannot_be_assigned_since_that_would_change_nothing(setting):
+    agent = Agent("a", model=ScriptedModel())
+    with pytest.raises(AttributeError):
+        setattr(agent, setting, getattr(agent, setting))
+
+
+def test_a_conversation_is_not_given_to_a_namesake_of_the_agent_that_has_it():
+    def passing(name, *targets):
+        model = ScriptedModel(call(f"transfer_to_{targets[-1].name}"))
+        return Agent(name, model=model, handoffs=targets)
+
+    right, wrong = (Agent("x", model=ScriptedModel(text, text)) for text in ("right", "wrong"))
+    front = passing("front", passing("b", wrong), passing("c", right))
+    first = front.session("Hello.")
+    assert first.result() == "right"
+    with pytest.raises(ConfigurationError, match="two agents named 'x'"):
+        front.invoke("Again.", history=first.messages)

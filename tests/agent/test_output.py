@@ -5,9 +5,9 @@ from decimal import Decimal
 from typing import Annotated, Literal, TypedDict
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
-from agents_sync import Agent, Completed, OutputError
+from agents_sync import Agent, Completed, Middleware, OutputError, Runtime, Skill, StoreError
 from agents_sync.model import EndChunk
 from agents_sync.testing import ScriptedModel, call
 
@@ -143,3 +143,65 @@ def test_the_token_limit_ends_text_but_fails_a_typed_answer_or_a_call():
         with pytest.raises(OutputError, match="token limit"):
             agent.invoke("Go.")
     assert ran == []
+
+
+Fraction = Annotated[float, AfterValidator(lambda percent: percent / 100)]
+
+
+class Fixed(Middleware):
+    def __init__(self, answer):
+        self.answer = answer
+
+    def wrap_turn(self, ctx, input, call_next):
+        return self.answer
+
+
+def fraction(name="a", **options):
+    return Agent(name, output_type=Fraction, **options)
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        fraction(model=ScriptedModel("50")),
+        fraction(model=ScriptedModel("50"), middleware=[Middleware()]),
+        fraction(model=ScriptedModel(), middleware=[Fixed(50)]),
+        fraction(model=ScriptedModel("50"), output_guardrails=[lambda value: value]),
+        fraction(model=ScriptedModel("50"), skills=[Skill("s", transform_output=float)]),
+        fraction(skills=[Skill("s", implemented_by=lambda query: 50)]),
+        fraction(
+            model=ScriptedModel(call("transfer_to_b")),
+            handoffs=[fraction("b", model=ScriptedModel("50"))],
+        ),
+    ],
+    ids=["model", "passed on", "middleware", "guardrail", "transform", "code", "handoff"],
+)
+def test_a_validator_transforms_an_answer_once(agent):
+    assert agent.invoke("Go.") == 0.5
+
+
+def test_an_answer_of_middleware_or_of_another_agent_is_checked():
+    with pytest.raises(OutputError, match="must give"):
+        fraction(model=ScriptedModel(), middleware=[Fixed("half")]).invoke("Go.")
+    counter = Agent("b", model=ScriptedModel("1"), output_type=int)
+    model = ScriptedModel(call("transfer_to_b"))
+    assert repr(Agent("a", model=model, output_type=float, handoffs=[counter]).invoke("?")) == "1.0"
+
+
+class Person(TypedDict):
+    full_name: Annotated[str, Field(alias="fullName")]
+
+
+def test_a_typed_dict_with_an_alias_crosses_every_boundary():
+    writer = Agent("a", model=ScriptedModel('{"fullName": "Ada"}'), output_type=Person)
+    keep = Skill("keep", implemented_by=lambda person: person)
+    keeper = Agent("b", skills=[keep], input_type=Person, output_type=Person)
+    with Runtime("memory://") as runtime:
+        both = (writer | keeper).with_runtime(runtime)
+        for _ in range(2):
+            assert both.invoke("Who?", thread_id="t", request_id="r") == {"full_name": "Ada"}
+
+
+def test_on_a_thread_a_value_that_its_validator_would_change_again_is_refused():
+    with Runtime("memory://") as runtime, pytest.raises(StoreError, match="come back the same"):
+        fraction(model=ScriptedModel("50"), runtime=runtime).invoke("Go.", thread_id="t")
