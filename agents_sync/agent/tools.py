@@ -20,6 +20,7 @@ from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.fan_out import GaveUp, on_workers
 from agents_sync.runtime.job import check_seconds
+from agents_sync.runtime.latch import waitable
 from agents_sync.runtime.scope import Scope
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -168,7 +169,9 @@ class FunctionTool(Tool):
                 return self._call(scope, arguments)
             try:
                 job = lambda token: self._call(replace(scope, token=token), arguments)  # noqa: E731
-                return on_workers(scope.owner, scope.token, [job], timeout=self._timeout)[0]
+                return on_workers(scope.owner, scope.token, [job], timeout=waitable(self._timeout))[
+                    0
+                ]
             except GaveUp:
                 scope.token.check()
                 raise ToolError(f"{self.name} timed out after {self._timeout:g} s.") from None

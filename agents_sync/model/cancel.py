@@ -52,5 +52,5 @@ class CancelToken:
         """Block for `seconds`, or raise `Interrupted` as soon as the token is cancelled."""
         woken = threading.Event()
         with self.on_cancel(woken.set):
-            woken.wait(seconds)
+            woken.wait(min(seconds, threading.TIMEOUT_MAX / 2))
         self.check()

@@ -42,17 +42,27 @@ def listener_policy(
         raise ConfigurationError(
             f"A listener is a function of one event, or a Listener instance, not {listener!r}."
         )
-    calls = [listener, type(listener).__call__]
-    if isinstance(listener, Listener):
-        calls += [listener.on_event, listener.on_complete, listener.on_error]
-    elif isinstance(listener, EventHandlers):
-        calls += listener._handlers()
-    if any(map(inspect.iscoroutinefunction, calls)):
-        raise ConfigurationError(
-            "A listener runs on a thread of its own, so it cannot be `async def`. "
-            "Use `async for event in session` instead."
-        )
+    for function in _functions_of(listener):
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise ConfigurationError(
+                "A listener runs on a thread of its own, so it cannot be `async def`. "
+                "Use `async for event in session` instead."
+            )
+        if inspect.isgeneratorfunction(function):
+            raise ConfigurationError(
+                "Nothing would read what a listener yields. "
+                "Use `for event in session.iter_events()` in your generator instead."
+            )
     return Policy(capacity, capacity, overflow, wanted(nested, listener))
+
+
+def _functions_of(listener: AnyListener) -> Iterator[object]:
+    yield from (listener, type(listener).__call__)
+    if isinstance(listener, Listener):
+        yield from (listener.on_event, listener.on_complete, listener.on_error)
+    elif isinstance(listener, EventHandlers):
+        for handler in listener._handlers():
+            yield from _functions_of(handler)
 
 
 class Subscription:

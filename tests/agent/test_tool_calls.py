@@ -1,14 +1,18 @@
 import asyncio
 import contextvars
 import json
+import math
 import threading
+from typing import Annotated
 
 import pytest
+from pydantic import Field
 
 from agents_sync import (
     Agent,
     Answer,
     Cancelled,
+    DeadlineExceededError,
     Event,
     OutputError,
     RunContext,
@@ -278,3 +282,21 @@ def test_after_an_edit_the_model_is_told_what_really_ran():
     told = 'The user changed this call\'s arguments to {"n": 2}.\n4'
     assert model.requests[1].messages[-1].tool_results[0].content == told
     assert agent.runtime.history("t")[2].tool_results[0].content == told
+
+
+def test_a_time_out_or_a_sleep_may_be_infinite():
+    @tool(timeout=math.inf)
+    def wait(ctx: RunContext) -> None:
+        ctx.sleep(math.inf)
+
+    with pytest.raises(DeadlineExceededError):
+        Agent("a", model=ScriptedModel(call("wait")), tools=[wait]).invoke("Go.", timeout=0.1)
+
+
+def test_a_default_may_be_given_in_an_annotation():
+    def seats(count: Annotated[int, Field(default=2)]) -> int:
+        return count
+
+    model = ScriptedModel(call("seats"), "Done.")
+    Agent("a", model=model, tools=[seats]).invoke("Go.")
+    assert model.requests[1].messages[-1].tool_results[0].content == "2"

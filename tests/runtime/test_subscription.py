@@ -292,3 +292,23 @@ def test_a_bad_listener_is_refused_before_the_run_starts(listener, options, mess
 def test_a_bad_after_seq_is_refused(after_seq):
     with pytest.raises(InputError, match="after_seq"):
         playing("a").session("go").subscribe(print, after_seq=after_seq)
+
+
+def yielding(event):
+    yield event
+
+
+async def awaiting(event):
+    pass
+
+
+async def awaiting_and_yielding(event):
+    yield event
+
+
+@pytest.mark.parametrize("function", [yielding, awaiting, awaiting_and_yielding])
+def test_a_listener_whose_body_would_never_run_is_refused(function):
+    inner = EventHandlers().on(Token, function)
+    for listener in (function, inner, EventHandlers().on_child("child", inner)):
+        with pytest.raises(ConfigurationError, match="for event in session"):
+            playing("a").stream("go", listener)
