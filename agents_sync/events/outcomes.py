@@ -53,7 +53,7 @@ class Suspended(Outcome):
 @final
 @dataclass(frozen=True, kw_only=True)
 class Cancelled(Outcome):
-    """`partial_text` is what the latest model call had written."""
+    """`partial_text` is the text of the latest model call that had written any."""
 
     name = "agent.cancelled"
     partial_text: str = ""
