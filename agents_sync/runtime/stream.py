@@ -152,6 +152,9 @@ def text_view(result: Callable[[], object]) -> View:
         if type(event) is Token:
             streamed = True
             return (event.text,)
+        if isinstance(event, Failed) and isinstance(event.cause, StopAsyncIteration):
+            # Raised as it is, it would end an `async for` as if the run had succeeded.
+            raise RuntimeError("The run failed with StopAsyncIteration.") from event.cause
         if isinstance(event, Outcome) and isinstance(output := result(), str) and not streamed:
             return (output,)
         return ()

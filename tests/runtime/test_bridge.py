@@ -15,6 +15,7 @@ from agents_sync import (
     ProviderError,
     RunCancelledError,
     Runtime,
+    Skill,
     ThreadBusyError,
     Token,
 )
@@ -275,3 +276,16 @@ def test_500_sessions_run_at_once_without_the_default_executor():
         return await asyncio.gather(*[ways[n % 2](f"q{n}") for n in range(500)])
 
     assert run(main()) == [f"I heard q{n}" for n in range(500)]
+
+
+@pytest.mark.parametrize("error", [StopAsyncIteration, StopIteration])
+def test_no_failure_passes_for_the_end_of_the_text(error):
+    def fail(query):
+        raise error
+
+    async def read():
+        session = Agent("a", skills=[Skill("s", implemented_by=fail)]).session("go")
+        with pytest.raises(RuntimeError, match=error.__name__):
+            await anext(session.aiter_text(), None)
+
+    run(read())
