@@ -167,11 +167,13 @@ class FunctionTool(Tool):
         with scope.user_code():
             if self._timeout is None:
                 return self._call(scope, arguments)
+
+            def job(token: CancelToken) -> Any:
+                return self._call(replace(scope, token=token), arguments)
+
+            seconds = waitable(self._timeout)
             try:
-                job = lambda token: self._call(replace(scope, token=token), arguments)  # noqa: E731
-                return on_workers(scope.owner, scope.token, [job], timeout=waitable(self._timeout))[
-                    0
-                ]
+                return on_workers(scope.owner, scope.token, [job], timeout=seconds)[0]
             except GaveUp:
                 scope.token.check()
                 raise ToolError(f"{self.name} timed out after {self._timeout:g} s.") from None

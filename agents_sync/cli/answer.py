@@ -23,8 +23,7 @@ from agents_sync.events import (
     Suspended,
     Token,
 )
-
-Path = tuple[str, ...]
+from agents_sync.runtime.journal import Path
 
 
 def whole_prompt(words: Sequence[str]) -> str:

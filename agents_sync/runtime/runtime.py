@@ -7,7 +7,7 @@ import time
 import weakref
 from typing import Self
 
-from agents_sync.errors import ConfigurationError, InputError, ThreadNotFoundError
+from agents_sync.errors import ConfigurationError, InputError
 from agents_sync.events import DurableEvent
 from agents_sync.model import Message
 from agents_sync.model.messages import well_formed
@@ -18,7 +18,7 @@ from agents_sync.runtime.records import read_contents, read_events
 from agents_sync.runtime.subscription import CAPACITY, AnyListener, Subscription, listener_policy
 from agents_sync.runtime.threads import ThreadStatus, cancel_thread, status_of
 from agents_sync.runtime.workers import WorkerContext
-from agents_sync.store import open_store
+from agents_sync.store import open_store, rules
 from agents_sync.store.base import Store, ThreadRow
 
 _EXIT_SECONDS = 0.5
@@ -87,7 +87,7 @@ class Runtime:
         """Raises `ThreadNotFoundError` if there is no such thread."""
         row = self._find(thread_id, tenant_id)
         if row is None:
-            raise ThreadNotFoundError(f"There is no thread {thread_id!r}. Check the id and store.")
+            raise rules.not_found(thread_id)
         return status_of(row)
 
     def threads(self, *, tenant_id: str | None = None) -> list[ThreadStatus]:

@@ -7,8 +7,7 @@ from typing import Any
 
 from agents_sync import events
 from agents_sync.events import DurableEvent, Usage
-
-Path = tuple[str, ...]
+from agents_sync.runtime.journal import Path
 
 
 @dataclass

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Required, TypedDict
 
+from agents_sync.compose.checks import check_limit
 from agents_sync.compose.runnable import ContinueOptions, Runnable
 from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.answers import Answer
@@ -76,9 +77,8 @@ class Routes:
             )
         if context is not None and not callable(context):
             raise ConfigurationError("context is a function of the request, or None.")
-        for keyword, limit in (("max_runs", max_runs), ("max_body", max_body)):
-            if type(limit) is not int or limit < 1:
-                raise ConfigurationError(f"{keyword} is an integer from 1, not {limit!r}.")
+        check_limit("max_runs", max_runs)
+        check_limit("max_body", max_body)
         if timeout is not None:
             check_seconds("timeout", timeout, ConfigurationError)
         self._runtime = agent.runtime

@@ -8,7 +8,7 @@ from typing import Any, Self
 from agents_sync.agent.agent import Agent
 from agents_sync.compose.runnable import Runnable
 from agents_sync.compose.structure import walk
-from agents_sync.errors import StoreError, ThreadNotFoundError
+from agents_sync.errors import StoreError
 from agents_sync.events import DurableEvent
 from agents_sync.runtime.engine import Storage
 from agents_sync.runtime.journal import Path
@@ -16,6 +16,7 @@ from agents_sync.runtime.records import read_events, read_head
 from agents_sync.runtime.runtime import Runtime
 from agents_sync.runtime.session import Session
 from agents_sync.runtime.workers import logger
+from agents_sync.store import rules
 from agents_sync.store.base import ThreadRow
 from agents_sync.web import marks
 
@@ -39,7 +40,7 @@ class Thread:
     def row(self) -> ThreadRow:
         row = self.storage.store.thread(self.id)
         if row is None:
-            raise ThreadNotFoundError(f"There is no thread {self.id!r}.")
+            raise rules.not_found(self.id)
         row.check_tenant(self.tenant_id)
         return row
 
