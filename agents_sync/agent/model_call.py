@@ -128,6 +128,7 @@ class Attempts:
                 "path": scope.path,
                 "task_id": self._task_id,
                 "skill_name": self._skill_name,
+                "text": "",
                 "attempt": self._number or 1,
             }
             if not scope.parents:

@@ -156,14 +156,16 @@ class Mailbox:
             self._put(item)
 
     def _put(self, item: _Item) -> None:
-        if self._tail is not None:
-            try:
+        try:
+            if self._tail is not None:
                 self._buffer.put_nowait(self._tail)
-            except queue.Full:
-                self._close(_LAGGING)
-                return
-            self._buffered += 1
-        self._tail = item
+                self._buffered += 1
+            self._tail = item
+        except queue.Full:
+            self._close(_LAGGING)
+        except BaseException:  # Ctrl-C. The tail may be in the buffer, uncounted: add no more.
+            self._close(_LAGGING)
+            raise
         self._wake()
 
     def _wake(self) -> None:

@@ -20,7 +20,7 @@ class Listener:
         self._stopped = threading.Event()
         # Wakes the thread from its wait on the server's socket.
         self._bell, self._ringer = socket.socketpair()
-        self._thread = threading.Thread(target=self._run, name="agents-sync-listen", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="agents_sync-listen", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:

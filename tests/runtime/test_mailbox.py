@@ -220,6 +220,20 @@ def test_ctrl_c_that_leaves_the_queue_locked_does_not_hang_the_producer(feed, ma
     assert list(mailbox) == []
 
 
+def test_ctrl_c_in_a_producer_disconnects_rather_than_disorders(feed, mailbox, monkeypatch):
+    def interrupted(self, item):
+        self.put(item)
+        raise KeyboardInterrupt
+
+    feed.send_durable([RunStarted(seq=1)])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(queue.Queue, "put_nowait", interrupted)
+        feed.send_durable([RunStarted(seq=2)])
+    feed.send_durable([RunStarted(seq=3)])
+    lagging = Disconnected(last_seq=1, reason=DisconnectReason.LAGGING)
+    assert list(mailbox) == [RunStarted(seq=1), lagging]
+
+
 def test_any_other_reason_outranks_lagging(feed, mailbox):
     feed.send_durable([RunStarted(seq=seq) for seq in range(1, 20)])
     mailbox.disconnect(DisconnectReason.THREAD_DELETED)
