@@ -1,6 +1,7 @@
 import json
 import threading
 from contextlib import suppress
+from importlib.metadata import version
 
 import pytest
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
@@ -9,6 +10,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import Decision, StaticSampler
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
+from packaging.version import Version
 
 from agents_sync import (
     Agent,
@@ -30,6 +32,8 @@ from agents_sync.tracing import trace_session, trace_thread
 from support.processes import run_python
 from support.waiting import PATIENCE, wait_until
 
+# An older SDK exports the same spans, but comes with a list that lacks the newer names.
+KNOWS_CURRENT_CONVENTIONS = Version(version("opentelemetry-sdk")) >= Version("1.46")
 CONVENTIONS = {value for name, value in vars(gen_ai_attributes).items() if name.startswith("GEN")}
 
 
@@ -84,7 +88,8 @@ def spans():
     yield spans
     assert spans.started == len(spans.all)
     for span in spans.all:
-        assert {key for key in span.attributes if key.startswith("gen_ai.")} <= CONVENTIONS
+        if KNOWS_CURRENT_CONVENTIONS:
+            assert {key for key in span.attributes if key.startswith("gen_ai.")} <= CONVENTIONS
         assert (span.status.status_code == StatusCode.ERROR) == ("error.type" in span.attributes)
         for child in spans.under(span):
             assert span.start_time <= child.start_time <= child.end_time <= span.end_time
