@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -36,6 +37,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="refuse to run if agents_sync comes from the source tree",
     )
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_sessionstart(session):

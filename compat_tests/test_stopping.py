@@ -112,12 +112,11 @@ def test_a_deadline_closes_the_socket(provider_server, protocol, phase, how):
 
 
 INTERRUPTED = """
-import signal, sys, threading
+import sys, threading
 from agents_sync import Agent
 from support.provider_server import client_for
 from support.waiting import assert_threads_end
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has it ignored.
 agent = Agent("a", model=client_for(*sys.argv[1:]))
 
 def iterate(query):

@@ -170,8 +170,6 @@ WAITS = {
 @pytest.mark.parametrize("wait", WAITS)
 def test_ctrl_c_ends_a_script_and_frees_its_thread(wait, server, tmp_path):
     code = f"""
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a CI job may ignore it
         agent = agent.with_runtime(Runtime("sqlite:///runs.db"))
         {WAITS[wait]}
     """
@@ -197,8 +195,7 @@ def test_ctrl_c_ends_a_script_and_frees_its_thread(wait, server, tmp_path):
 
 def test_a_ctrl_c_during_a_collection_is_not_lost():
     code = """
-        import _thread, gc, signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import _thread, gc
 
         class Pressing:
             __del__ = staticmethod(_thread.interrupt_main)
