@@ -47,7 +47,9 @@ def test_erased_and_deleted_content_is_in_no_file(path, setup):
         return f"<{marker}>" * choose([1, 5, 20, 60, 150])
 
     def markers():
-        return set(re.findall(r"<(\w+\d)>", on_disk(path).replace(b"\0", b"").decode("latin-1")))
+        # Whole names only: a random checksum byte can be a "<" before the tail of a split marker.
+        written = on_disk(path).replace(b"\0", b"").decode("latin-1")
+        return set(re.findall(r"<((?:m|task)\d+)>", written))
 
     with SqliteStore(path) as store:
         claims = {n: claim(store, str(n)) for n in range(30)}
