@@ -109,6 +109,25 @@ def on_disk(folder, word):
     return any(word.encode() in path.read_bytes() for path in folder.iterdir())
 
 
+def test_the_callers_context_is_never_stored(tmp_path):
+    seen = []
+
+    def look(ctx: RunContext) -> str:
+        """Look."""
+        seen.append(ctx.context)
+        return ctx.ask("Which?")
+
+    with Runtime(f"sqlite:///{tmp_path}/runs.db") as runtime:
+        model = ScriptedModel(call("look"), "Done.")
+        agent = Agent("a", model=model, tools=[look], runtime=runtime)
+        with pytest.raises(RunSuspendedError) as raised:
+            agent.invoke("the-query", thread_id="t", context=MARK)
+        assert on_disk(tmp_path, "the-query")
+        assert not on_disk(tmp_path, MARK)
+        agent.resume("t", [Answer.reply(raised.value.pending[0].id, "That.")])
+    assert seen == [MARK, None]
+
+
 @pytest.mark.parametrize("composed", [False, True])
 def test_a_blocked_turn_is_in_no_byte_of_the_files(tmp_path, composed):
     seen = []

@@ -1,10 +1,11 @@
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from asgiref.sync import sync_to_async
 from django.core.exceptions import SynchronousOnlyOperation
-from django.db import connections
+from django.db import connections, transaction
 from django.test import AsyncRequestFactory, RequestFactory, override_settings
 from django.urls import include, path, reverse
 
@@ -48,6 +49,34 @@ def test_a_worker_closes_its_connection(serve, make_agent, database, path, timeo
     site = serve(make_agent(call("look"), "Done.", tools=[tool(look, timeout=timeout)]))
     assert kinds(site.request("POST", path, {"input": "Hello"}))[-1] == "completed"
     wait_until(lambda: used[0].connection is None)
+
+
+def test_invoke_shares_the_callers_transaction_but_the_store_does_not(make_agent, database):
+    def rows(sql):
+        with connections["default"].cursor() as cursor:
+            return cursor.execute(sql).fetchall()
+
+    def count() -> int:
+        """Count the orders."""
+        return len(rows("SELECT * FROM orders"))
+
+    def view():
+        try:
+            rows("CREATE TABLE orders (n)")
+            with transaction.atomic():
+                rows("INSERT INTO orders VALUES (1)")
+                agent.invoke("Hello", thread_id="t")
+                transaction.set_rollback(True)
+            return count()
+        finally:
+            connections.close_all()
+
+    agent = make_agent(call("count"), "Done.", tools=[count])
+    with ThreadPoolExecutor(1) as pool:  # a new thread, for a new connection
+        assert pool.submit(view).result() == 0
+    history = agent.runtime.history("t")
+    assert [result.content for message in history for result in message.tool_results] == ["1"]
+    assert history[-1].text == "Done."
 
 
 def test_a_stream_holds_no_transaction_and_no_connection(serve, make_agent, database):
