@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any, Literal
 
-from agents_sync.codec import Codec, codec_for, explain
+from agents_sync.codec import Codec, codec_for, explain, values_in
 from agents_sync.compose.signatures import Hook
 from agents_sync.runtime.context import RunContext
 
@@ -50,20 +50,27 @@ class Output:
         return f"Answer again, with only a JSON object that fits this JSON Schema:\n{schema}"
 
     def _parse(self, text: str) -> Any:
+        reader = self.codec.reader
         if fenced := _FENCED.fullmatch(text):
             text = fenced[1].strip()
-        first, *others = _readings(text) if self._boxed else [text]
+        first, *others = _spellings(text) if self._boxed else [text]
         try:
-            return self.codec.parse(first)
-        except ValueError:
+            return reader.as_written(first)
+        except ValueError as error:
             for other in others:
                 with suppress(ValueError):
-                    return self.codec.parse(other)
-            raise
+                    return reader.as_written(other)
+            return reader.only_reading(map(self._unboxed, values_in(text)), error)
+
+    def _unboxed(self, data: Any) -> Any:
+        if self._boxed and isinstance(data, str) and _BOXED.fullmatch(data):  # encoded twice
+            data = next(values_in(data), data)
+        is_box = self._boxed and isinstance(data, dict) and list(data) == ["value"]
+        return data["value"] if is_box else data
 
 
-def _readings(text: str) -> list[str]:
-    """The JSON that a reply may mean, likeliest first.
+def _spellings(text: str) -> list[str]:
+    """The JSON that a whole reply may stand for, likeliest first.
 
     A model that is not held to the schema often leaves out the box, or a word's quotes. Broken
     JSON is never taken for a word.

@@ -3,16 +3,29 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
-from typing import Annotated, Any, Optional, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    NotRequired,
+    Optional,
+    Required,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
-from agents_sync.codec import first_line, typed_dicts_admitted
+from agents_sync.codec import Reader, description_in, first_line, typed_dicts_admitted
 from agents_sync.compose.signatures import is_context
 from agents_sync.errors import ConfigurationError
 
 #: A parameter's type and its default, which is `...` if it has none.
 Parameter = tuple[Any, Any]
+
+#: The default of a keyword that is not passed at all unless the model gives it.
+_ABSENT = object()
 
 
 def layers(function: Any) -> Iterator[Any]:
@@ -34,36 +47,75 @@ def docstring_of(function: Callable[..., Any]) -> str:
     return next((text for text in written if text and text != type.__call__.__doc__), "")
 
 
-def read_parameters(
-    tool: str, function: Callable[..., Any]
-) -> tuple[dict[str, Parameter], list[str]]:
-    """The parameters that the model fills in, and the names of those that take a `RunContext`."""
-    try:
-        signature = inspect.signature(function)
-    except ValueError as error:
-        raise ConfigurationError(
-            f"Tool {tool!r} has no signature to read. Wrap it in a function with typed parameters."
-        ) from error
-    within = list(layers(function))
-    # What a partial has bound is the developer's: the model neither sees nor overrides it.
-    bound = {name for each in within if isinstance(each, partial) for name in each.keywords}
-    module = sys.modules.get(getattr(within[-1], "__module__", ""))
-    names = getattr(within[-1], "__globals__", vars(module) if module else {})
-    parameters, contexts = {}, []
-    for p in signature.parameters.values():
-        if p.name in bound:
-            continue
-        where = f"Parameter {p.name!r} of tool {tool!r}"
-        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD, p.POSITIONAL_ONLY):
+class Signature:
+    """A tool's parameters, sorted by who fills them in: the model, the runtime or a partial."""
+
+    def __init__(self, tool: str, function: Callable[..., Any]) -> None:
+        try:
+            parameters = inspect.signature(function).parameters.values()
+        except ValueError as error:
             raise ConfigurationError(
-                f"{where} cannot be passed by name. Give it a plain parameter."
+                f"Tool {tool!r} has no signature to read. "
+                "Wrap it in a function with typed parameters."
+            ) from error
+        within = list(layers(function))
+        module = sys.modules.get(getattr(within[-1], "__module__", ""))
+        self._tool = tool
+        self._globals = getattr(within[-1], "__globals__", vars(module) if module else {})
+        # What a partial has bound is the developer's: the model neither sees nor overrides it.
+        bound = {name for each in within if isinstance(each, partial) for name in each.keywords}
+        free = [p for p in parameters if p.name not in bound]
+        contexts = [p for p in free if self._takes_context(p)]
+        #: How many leading parameters take the `RunContext` by position, and which do by name.
+        self.leading_contexts = sum(p.kind is p.POSITIONAL_ONLY for p in contexts)
+        self.named_contexts = [p.name for p in contexts if p.kind is not p.POSITIONAL_ONLY]
+        self.reserved = {*bound, *self.named_contexts}
+        self.for_model = inspect.Signature([p for p in free if p not in contexts])
+        for p in self.for_model.parameters.values():
+            if p.kind is p.POSITIONAL_ONLY:
+                raise ConfigurationError(
+                    f"{self._where(p)} cannot be passed by name. Give it a plain parameter."
+                )
+
+    def typed(self) -> dict[str, Parameter]:
+        """The parameters that the model fills in. `*args` and `**kwargs` are left empty."""
+        parameters: dict[str, Parameter] = {}
+        for p in self.for_model.parameters.values():
+            if p.kind is p.VAR_KEYWORD:
+                parameters |= self._unpacked(p)
+            elif p.kind is not p.VAR_POSITIONAL:
+                form = _type_of(self._where(p), p, self._globals)
+                parameters[p.name] = (form, ... if p.default is p.empty else p.default)
+        starred = [str(p).partition(":")[0] for p in self.for_model.parameters.values()]
+        if starred and not parameters and starred[0].startswith("*") and not self.reserved:
+            raise ConfigurationError(
+                f"Tool {self._tool!r} takes only {' and '.join(starred)}, which cannot be passed "
+                "by name. Give it plain parameters, or a schema with tool(parameters=...). If it "
+                "is decorated, the decorator needs functools.wraps."
             )
+        return parameters
+
+    def _unpacked(self, p: inspect.Parameter) -> dict[str, Parameter]:
+        """The keys of the TypedDict in `**options: Unpack[Options]`."""
+        if "Unpack[" not in str(p.annotation):
+            return {}
+        (keys,) = get_args(_type_of(self._where(p), p, self._globals))
+        parameters = {}
+        for name, form in get_type_hints(keys, include_extras=True).items():
+            required = name in keys.__required_keys__
+            if get_origin(form) in (Required, NotRequired):
+                required, form = get_origin(form) is Required, get_args(form)[0]
+            parameters[name] = (form, ... if required else _ABSENT)
+        return {name: each for name, each in parameters.items() if name not in self.reserved}
+
+    def _takes_context(self, p: inspect.Parameter) -> bool:
         # RunContext may have been imported only for the type checker, or under another name.
-        if is_context(p) or is_context(p := p.replace(annotation=_type_of(where, p, names))):
-            contexts.append(p.name)
-        else:
-            parameters[p.name] = (p.annotation, ... if p.default is p.empty else p.default)
-    return parameters, contexts
+        with suppress(ConfigurationError):
+            return is_context(p) or is_context(p.replace(annotation=_type_of("", p, self._globals)))
+        return False
+
+    def _where(self, p: inspect.Parameter) -> str:
+        return f"Parameter {p.name!r} of tool {self._tool!r}"
 
 
 def _type_of(where: str, p: inspect.Parameter, names: dict[str, Any]) -> Any:
@@ -86,10 +138,8 @@ class Arguments:
         self, tool: str, parameters: Mapping[str, Parameter], descriptions: Mapping[str, str]
     ) -> None:
         from pydantic import ConfigDict, Field, create_model
-        from pydantic.json_schema import GenerateJsonSchema
 
-        class Quiet(GenerateJsonSchema):  # a default with no JSON form is simply not shown
-            ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}
+        from agents_sync.codec.describing import ForModels, ForReading
 
         # Aliases let a parameter have any name, even one that pydantic keeps for itself.
         self._names = {f"field{index}": name for index, name in enumerate(parameters)}
@@ -104,20 +154,23 @@ class Arguments:
                     fields[field] = (fields[field], default)
             with typed_dicts_admitted(*[form for form, _ in parameters.values()]):
                 config = ConfigDict(extra="forbid")
-                self._model = create_model("Arguments", __config__=config, **fields)
-            self.schema: dict[str, Any] = self._model.model_json_schema(schema_generator=Quiet)
+                model = create_model("Arguments", __config__=config, **fields)
+            self.schema: dict[str, Any] = model.model_json_schema(schema_generator=ForModels)
+            reading = model.model_json_schema(schema_generator=ForReading)
         except Exception as error:
             raise ConfigurationError(
                 f"Tool {tool!r} has a parameter that a model cannot write as JSON. To pass your "
                 f"own objects, use context= and a RunContext. ({first_line(error)})"
             ) from error
+        self._reader = Reader(reading, model.model_validate_json)
         self.schema.pop("title", None)
         for name, schema in self.schema["properties"].items():
             schema.pop("title", None)
-            if name in descriptions:
-                schema.setdefault("description", descriptions[name])
+            if description := description_in(parameters[name][0]) or descriptions.get(name):
+                schema.setdefault("description", description)
 
     def parse(self, text: str) -> dict[str, Any]:
         """Keyword arguments for the function. Raises `ValueError` if they do not fit."""
-        parsed = self._model.model_validate_json("{}" if text.strip() in ("", "null") else text)
-        return {name: getattr(parsed, field) for field, name in self._names.items()}
+        parsed = self._reader.read("{}" if text.strip() in ("", "null") else text)
+        values = {name: getattr(parsed, field) for field, name in self._names.items()}
+        return {name: value for name, value in values.items() if value is not _ABSENT}

@@ -3,7 +3,7 @@
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial, wraps
@@ -11,7 +11,8 @@ from typing import Any, TypeVar, overload
 
 from agents_sync.agent.docstrings import read_docstring
 from agents_sync.agent.middleware import ToolInvocation
-from agents_sync.agent.parameters import Arguments, docstring_of, layers, read_parameters
+from agents_sync.agent.parameters import Arguments, Signature, docstring_of, layers
+from agents_sync.agent.schema_arguments import SchemaArguments
 from agents_sync.agent.skills import check_function, check_text
 from agents_sync.compose.signatures import hook, name_of
 from agents_sync.errors import ConfigurationError, ToolError
@@ -42,6 +43,8 @@ def tool(
     on_error: ErrorHandler | None = ...,
     timeout: float | None = ...,
     needs_approval: Approval = ...,
+    parameters: Mapping[str, Any] | None = ...,
+    enabled: Callable[[RunContext], bool] | None = ...,
 ) -> F: ...
 
 
@@ -53,6 +56,8 @@ def tool(
     on_error: ErrorHandler | None = ...,
     timeout: float | None = ...,
     needs_approval: Approval = ...,
+    parameters: Mapping[str, Any] | None = ...,
+    enabled: Callable[[RunContext], bool] | None = ...,
 ) -> Callable[[F], F]: ...
 
 
@@ -65,12 +70,16 @@ def tool(
     on_error: ErrorHandler | None = None,
     timeout: float | None = None,
     needs_approval: Approval | None = None,
+    parameters: Mapping[str, Any] | None = None,
+    enabled: Callable[[RunContext], bool] | None = None,
 ) -> Any:
     """Give a tool options. It stays a function, and the original is not changed.
 
     `on_error(exception, call)` returns text for the model, or raises. After `timeout` seconds the
     model is told, and the tool is left to end by itself. `needs_approval` is a flag or a function
-    of the call. Options that the function already has stay, unless they are given again.
+    of the call. `parameters` is a JSON Schema to use in place of the function's types; the function
+    gets the arguments as keywords. The tool is offered only while `enabled(ctx)` is true.
+    Options that the function already has stay, unless they are given again.
     """
     if timeout is not None:
         check_seconds("A tool's timeout", timeout, ConfigurationError)
@@ -83,6 +92,8 @@ def tool(
         "on_error": on_error,
         "timeout": timeout,
         "needs_approval": needs_approval,
+        "parameters": parameters,
+        "enabled": enabled,
     }
     options = {key: value for key, value in given.items() if value is not None}
 
@@ -114,8 +125,10 @@ class Tool(ABC):
     gated = False
     #: Whether neighbouring calls of such tools run at once.
     concurrent = False
+    #: Says whether the tool is offered in a model call. `None` is always.
+    enabled: Callable[[RunContext], bool] | None = None
 
-    def __init__(self, name: str, description: str, arguments: Arguments) -> None:
+    def __init__(self, name: str, description: str, arguments: Arguments | SchemaArguments) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
             raise ConfigurationError(
                 f"A tool's name is 1 to 64 ASCII letters, digits, '_' or '-'; {name!r} is not. "
@@ -149,9 +162,13 @@ class FunctionTool(Tool):
             raise ConfigurationError(
                 f"Tool {name!r} is a generator. Return a value, and report with ctx.progress()."
             )
-        parameters, self._contexts = read_parameters(name, function)
+        signature = self._signature = Signature(name, function)
         description, descriptions = read_docstring(docstring_of(function))
-        arguments = Arguments(name, parameters, descriptions)
+        arguments = (
+            SchemaArguments(name, options["parameters"], signature.for_model, signature.reserved)
+            if "parameters" in options
+            else Arguments(name, signature.typed(), descriptions)
+        )
         super().__init__(name, options.get("description", description), arguments)
         self._function = function
         self._timeout: float | None = options.get("timeout")
@@ -159,6 +176,9 @@ class FunctionTool(Tool):
         self._predicate = None if isinstance(approval, bool) else hook("needs_approval", approval)
         self.gated = approval is not False
         self.on_error = options.get("on_error")
+        self.enabled = options.get("enabled")
+        if self.enabled is not None:
+            check_function(f"enabled= of tool {name!r}", self.enabled, "ctx")
 
     def needs_approval(self, scope: Scope, call: ToolInvocation) -> bool:
         return bool(self._predicate(scope, call)) if self._predicate else self.gated
@@ -179,7 +199,9 @@ class FunctionTool(Tool):
                 raise ToolError(f"{self.name} timed out after {self._timeout:g} s.") from None
 
     def _call(self, scope: Scope, arguments: dict[str, Any]) -> Any:
-        result = self._function(**arguments, **dict.fromkeys(self._contexts, scope))
+        leading = [scope] * self._signature.leading_contexts
+        named = dict.fromkeys(self._signature.named_contexts, scope)
+        result = self._function(*leading, **arguments, **named)
         if inspect.iscoroutine(result):
             return on_workers(scope.owner, scope.token, [partial(_await, result)])[0]
         return result

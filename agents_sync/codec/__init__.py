@@ -3,18 +3,23 @@
 Both libraries are imported on first use.
 """
 
-from agents_sync.codec.forms import alternatives, type_name, typed_dicts_admitted
+from agents_sync.codec.forms import alternatives, description_in, type_name, typed_dicts_admitted
 from agents_sync.codec.plain import Record, Storable, decode, encode, jsonable, to_text
+from agents_sync.codec.reading import Reader, values_in
+from agents_sync.codec.schema import Schema
 from agents_sync.codec.typed import Codec, clip, codec_for, explain, first_line
 
 __all__ = [
     "Codec",
+    "Reader",
     "Record",
+    "Schema",
     "Storable",
     "alternatives",
     "clip",
     "codec_for",
     "decode",
+    "description_in",
     "encode",
     "explain",
     "first_line",
@@ -22,4 +27,5 @@ __all__ = [
     "to_text",
     "type_name",
     "typed_dicts_admitted",
+    "values_in",
 ]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import UnionType, new_class
 from typing import (
+    Annotated,
     Any,
     Generic,
     NotRequired,
@@ -32,6 +33,18 @@ def type_name(form: Any) -> str:
 def alternatives(form: Any) -> tuple[Any, ...]:
     """The members of a union, or else the type alone."""
     return get_args(form) if get_origin(form) in (Union, UnionType) else (form,)
+
+
+def description_in(form: Any) -> str:
+    """The text in `Annotated[int, "text"]` or `Doc("text")`, also where the type is optional."""
+    origin, within = get_origin(form), get_args(form)
+    if origin is Annotated:
+        notes = [getattr(note, "documentation", note) for note in reversed(within[1:])]
+        return next((note for note in notes if isinstance(note, str)), description_in(within[0]))
+    if origin in (Union, UnionType, Required, NotRequired):
+        members = [each for each in within if each is not type(None)]
+        return description_in(members[0]) if len(members) == 1 else ""
+    return description_in(form.__value__) if type(form).__name__ == "TypeAliasType" else ""
 
 
 def forms_in(form: Any, seen: set[int] | None = None) -> Iterator[Any]:

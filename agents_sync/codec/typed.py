@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, get_origin
 
 from agents_sync.codec.forms import forms_in, type_name, typed_dicts_admitted
+from agents_sync.codec.reading import Reader
 from agents_sync.errors import ConfigurationError, StoreError
 
 if TYPE_CHECKING:
@@ -86,12 +87,21 @@ class Codec(Generic[T]):
     def schema(self) -> dict[str, Any]:
         from pydantic import PydanticUserError
 
+        from agents_sync.codec.describing import ForModels
+
         try:
-            return self._adapter.json_schema()
+            return self._adapter.json_schema(schema_generator=ForModels)
         except PydanticUserError as error:
             raise ConfigurationError(
                 f"{self.name} has no JSON Schema, so no model can write one. ({first_line(error)})"
             ) from error
+
+    @cached_property
+    def reader(self) -> Reader[T]:
+        """Reads a model's text as this type."""
+        from agents_sync.codec.describing import ForReading
+
+        return Reader(self._adapter.json_schema(schema_generator=ForReading), self.parse)
 
     def store(self, value: T) -> Any:
         """The stored form of a value. One that would come back different is refused."""
