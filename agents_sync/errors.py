@@ -1,6 +1,8 @@
 """Every exception that the package raises, or asks its users to raise."""
 
-from typing import Any
+from typing import Any, Literal
+
+ErrorKind = Literal["context_overflow", "content_filter", "auth", "quota", "rate_limit", "timeout"]
 
 
 class AgentsError(Exception):
@@ -24,7 +26,11 @@ class OutputError(AgentsError):
 
 
 class ProviderError(AgentsError):
-    """A model call failed. `retryable` says whether the same call may work later."""
+    """A model call failed. `retryable` says whether the same call may work later.
+
+    `kind` is the cause, if it is one that a program can act on. `request_id` is the provider's
+    own id for the request, which its support will ask for.
+    """
 
     def __init__(
         self,
@@ -33,11 +39,15 @@ class ProviderError(AgentsError):
         status: int | None = None,
         retryable: bool = False,
         retry_after: float | None = None,
+        kind: ErrorKind | None = None,
+        request_id: str | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.retryable = retryable
         self.retry_after = retry_after
+        self.kind = kind
+        self.request_id = request_id
 
 
 class BudgetExceededError(AgentsError):

@@ -1,16 +1,21 @@
 """Token counts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Cached tokens are part of `input_tokens`, and reasoning ones of `output_tokens`."""
+    """The tokens of one model call, or the sum of several.
+
+    `cached_tokens` were read from the provider's prompt cache and `cache_write_tokens` were
+    written to it. Both are part of `input_tokens`. `reasoning_tokens` are part of `output_tokens`.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0
+    cache_write_tokens: int = field(default=0, metadata={"omit_default": True})
 
     @property
     def total_tokens(self) -> int:
@@ -24,4 +29,5 @@ class Usage:
             self.output_tokens + other.output_tokens,
             self.cached_tokens + other.cached_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
         )

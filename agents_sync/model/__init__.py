@@ -13,6 +13,7 @@ from agents_sync.model.chunks import (
     ThinkingChunk,
 )
 from agents_sync.model.client import LlmRequest, ModelClient, Price, ToolSpec
+from agents_sync.model.files import File
 from agents_sync.model.messages import Message, Part, Text, Thinking, ToolCall, ToolResult
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "CallStartedChunk",
     "CancelToken",
     "EndChunk",
+    "File",
     "FinishReason",
     "LlmChunk",
     "LlmRequest",

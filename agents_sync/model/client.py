@@ -37,16 +37,23 @@ class LlmRequest:
 
 @dataclass(frozen=True, slots=True)
 class Price:
-    """The cost of a million tokens, in any one currency. `cached_input` defaults to `input`."""
+    """The cost of a million tokens, in any one currency.
+
+    `cached_input` is for tokens read from the prompt cache, and `cache_write` for tokens written
+    to it. Both default to `input`.
+    """
 
     input: float
     output: float
     cached_input: float | None = None
+    cache_write: float | None = None
 
     def of(self, usage: Usage) -> float:
         cached = self.input if self.cached_input is None else self.cached_input
+        written = self.input if self.cache_write is None else self.cache_write
         return (
-            (usage.input_tokens - usage.cached_tokens) * self.input
+            (usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens) * self.input
+            + usage.cache_write_tokens * written
             + usage.cached_tokens * cached
             + usage.output_tokens * self.output
         ) / 1e6

@@ -7,6 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from agents_sync.model.files import File
+
+# A field with this mark is left out of JSON while it has its default value.
+_OMIT_DEFAULT = {"omit_default": True}
+
 
 @dataclass(frozen=True, slots=True)
 class Text:
@@ -40,30 +45,39 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
+    """What the model is told of a call: its text, and any `files` that the tool returned."""
+
     call_id: str
     name: str
     content: str
     is_error: bool = False
+    files: tuple[File, ...] = field(default=(), metadata=_OMIT_DEFAULT)
     kind: Literal["tool_result"] = field(default="tool_result", repr=False, kw_only=True)
 
+    def __post_init__(self) -> None:
+        if type(self.files) is not tuple:
+            object.__setattr__(self, "files", tuple(self.files))
 
-Part = Text | Thinking | ToolCall | ToolResult
+
+Part = Text | Thinking | ToolCall | ToolResult | File
 
 
 @dataclass(frozen=True, slots=True)
 class Message:
     """One message. A "tool" message holds one `ToolResult`.
 
-    `agent` names the agent that has the conversation once this message is said.
+    `agent` names the agent that has the conversation once this message is said. `stopped` marks
+    the text of an answer that was cancelled; a model reads it as ordinary assistant text.
     """
 
     role: Literal["user", "assistant", "tool"]
     content: tuple[Part, ...]
     agent: str | None = field(default=None, compare=False)
+    stopped: bool = field(default=False, metadata=_OMIT_DEFAULT)
 
     @classmethod
-    def user(cls, text: str) -> "Message":
-        return cls("user", (Text(text),))
+    def user(cls, text: str, files: Iterable[File] = ()) -> "Message":
+        return cls("user", (Text(text), *files))
 
     @classmethod
     def assistant(cls, text: str) -> "Message":
@@ -76,6 +90,11 @@ class Message:
     @property
     def thinking(self) -> str:
         return "".join([part.text for part in self.content if isinstance(part, Thinking)])
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        """The files attached to this message. Those of a tool are on its `ToolResult`."""
+        return tuple([part for part in self.content if isinstance(part, File)])
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:

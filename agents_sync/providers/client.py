@@ -157,7 +157,7 @@ class HttpClient(ModelClient):
             cancel.check()
             begun = False
             try:
-                with self._transport.post(payload, cancel) as reply:
+                with self._transport.request(payload, cancel) as reply:
                     if not 200 <= reply.status < 300:
                         remedy = self._remedy(reply.status)
                         raise refused(reply.status, reply.headers, reply.error_text(), remedy)

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from pydantic_core import from_json
-from sseclient import SSEClient
+from sseclient import Event, SSEClient
 
 from agents_sync.providers.faults import Fault, cut_short, malformed, page_summary, reported
 
@@ -51,6 +51,11 @@ class Frames:
         if isinstance(document, list) and len(document) == 1:  # Gemini wraps errors so.
             document = document[0]
         return iter([document])
+
+    def raw_events(self) -> Iterator[Event]:
+        """The body as SSE events with their `data`, `id` and `retry`, within the same limits."""
+        for burst in self._bursts(self._within_limits(), _BLANK_LINES):
+            yield from SSEClient([burst.removeprefix(_BOM)]).events()
 
     def _within_limits(self) -> Iterator[bytes]:
         total = 0

@@ -1,4 +1,4 @@
-"""POSTs to one URL, from any number of threads, each on a line of its own.
+"""Cancellable HTTP requests to one server. Each thread's request has a connection of its own.
 
 No `requests.Session` is involved: there are no cookies, no .netrc and no redirects, and the
 environment is read once.
@@ -8,74 +8,29 @@ import os
 import ssl
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
-from http.client import HTTPException
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import requests
 from requests import utils
-from urllib3.exceptions import HTTPError
 from urllib3.util import create_urllib3_context
 
 from agents_sync.errors import ConfigurationError
 from agents_sync.model import CancelToken
+from agents_sync.providers.connection import NETWORK_ERRORS, Connection, HttpResponse
 from agents_sync.providers.faults import Fault
-from agents_sync.providers.line import Grip, Line
 from agents_sync.providers.settings import checked_url, variable
 
-MAX_IDLE_LINES = 64
+MAX_IDLE_CONNECTIONS = 64
 # Routers silently forget quiet connections, and a request on one would wait out the idle time-out.
 MAX_IDLE_SECONDS = 60.0
-_END_GRACE_SECONDS = 0.05
-_READ_BYTES = 65536
-_ERROR_BYTES = 65536
-_BROKEN = (HTTPError, HTTPException, OSError)
-
-
-class Reply:
-    """A response whose headers have come."""
-
-    def __init__(self, raw: Any, grip: Grip) -> None:
-        self.status: int = raw.status
-        self.headers = raw.headers
-        self._raw = raw
-        self._grip = grip
-
-    def reads(self) -> Iterator[bytes]:
-        """The body as it arrives. `iter_content` would hold back one that ends by closing."""
-        compressed = "content-encoding" in self.headers
-        if self._raw.chunked and not compressed and (body := self._raw._original_response):
-            # urllib3 would only add five calls to each read. Its one read below frees the line.
-            while data := body.read1(_READ_BYTES):
-                yield data
-        while data := self._raw.read1(_READ_BYTES, decode_content=compressed):
-            yield data
-
-    def error_text(self) -> str:
-        """As much of an error's body as comes promptly. The status matters more."""
-        return self._rest(2.0).decode(errors="replace")
-
-    def finish(self) -> None:
-        """Read on to the body's end, which frees the connection, unless the server holds it."""
-        if self._raw.connection and self._raw.connection.sock:
-            self._rest(_END_GRACE_SECONDS)
-
-    def _rest(self, seconds: float) -> bytes:
-        rest = bytearray()
-        deadline = time.monotonic() + seconds
-        self._grip.set_timeout(seconds)
-        with suppress(*_BROKEN):
-            for data in self.reads():
-                rest += data
-                if len(rest) > _ERROR_BYTES or time.monotonic() > deadline:
-                    break
-        return bytes(rest)
 
 
 class Transport:
+    """A pool of keep-alive connections. `if_down` is the remedy for a server that is not there."""
+
     def __init__(
         self,
         url: str,
@@ -103,62 +58,76 @@ class Transport:
         secure = url.startswith("https:") or (proxy or "").startswith("https:")
         self._tls = _tls_context(ca_bundle) if secure else None
         # A deque's pop and append are atomic, so there is no lock for a fork to leave held.
-        self._idle: deque[Line] = deque()
+        self._idle: deque[Connection] = deque()
         self._pid = os.getpid()
 
     @contextmanager
-    def post(self, body: bytes, cancel: CancelToken) -> Iterator[Reply]:
-        """Send `body`. Leaving the block before the reply's end closes the connection."""
+    def request(
+        self,
+        body: bytes,
+        cancel: CancelToken,
+        *,
+        method: str = "POST",
+        url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Iterator[HttpResponse]:
+        """Block until the response's headers have come. A network failure raises `Fault`.
+
+        `url` must be on the same server as the transport's own, and `headers` are added to the
+        transport's own. Leaving the block before the body's end closes the connection.
+        """
         request = self._template.copy()
-        request.body = body
+        request.method, request.url, request.body = method, url or request.url, body
         request.headers["Content-Length"] = str(len(body))
-        line, idle = self._take()
-        raw = None
+        if headers:
+            request.headers.update(headers)
+        connection, idle = self._take()
+        response = None
         try:
-            with cancel.on_cancel(line.grip.cut):
-                raw = line.send(request, True, self._timeouts, proxies=self._proxies).raw
-                yield Reply(raw, line.grip)
-        except _BROKEN as error:
-            raise self._fault(error, replying=raw is not None) from None
+            with cancel.on_cancel(connection.socket.shut_down):
+                response = connection.exchange(request, self._timeouts, self._proxies)
+                yield response
+        except NETWORK_ERRORS as error:
+            raise self._fault(error, replying=response is not None) from None
         finally:
-            # The token has let go of the line by now, so a late cancel cannot reach the pool.
-            if raw is None or raw.connection or not raw.isclosed():
-                line.grip.cut()  # Unlike a close, this works when a forked child has a copy.
-            if raw is not None:
-                raw.close()
-            self._give_back(line, idle)
+            # The callback is unregistered by now, so a late cancel cannot reach the pool.
+            if response is None:
+                connection.socket.shut_down()
+            else:
+                response.close()
+            self._give_back(connection, idle)
 
     def close(self) -> None:
         """Close idle connections now, and the others as their requests end."""
         idle, self._idle = self._idle, deque()
         _close_all(idle)
 
-    def _take(self) -> tuple[Line, deque[Line]]:
+    def _take(self) -> tuple[Connection, deque[Connection]]:
         if self._pid != os.getpid():
             # Closing a copy of a descriptor tells the server nothing.
             self._idle, self._pid = deque(), os.getpid()
         idle = self._idle
         with suppress(IndexError):
-            line = idle.pop()
-            if time.monotonic() - line.idle_since < MAX_IDLE_SECONDS:
-                return line, idle
-            line.close()
+            connection = idle.pop()
+            if time.monotonic() - connection.idle_since < MAX_IDLE_SECONDS:
+                return connection, idle
+            connection.close()
             _close_all(idle)  # The others are older.
-        return Line(self._tls, self._timeouts[1]), idle
+        return Connection(self._tls, self._timeouts[1]), idle
 
-    def _give_back(self, line: Line, idle: deque[Line]) -> None:
-        if line.grip.is_cut or len(idle) >= MAX_IDLE_LINES:
-            line.close()
+    def _give_back(self, connection: Connection, idle: deque[Connection]) -> None:
+        if connection.socket.is_shut_down or len(idle) >= MAX_IDLE_CONNECTIONS:
+            connection.close()
             return
-        line.idle_since = time.monotonic()
-        idle.append(line)
+        connection.idle_since = time.monotonic()
+        idle.append(connection)
         if idle is not self._idle:  # Checked after the append, so that `close` cannot miss it.
             _close_all(idle)
 
     def _fault(self, error: BaseException, *, replying: bool) -> Fault:
         causes = [error]
         while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-            if not isinstance(cause, _BROKEN):
+            if not isinstance(cause, NETWORK_ERRORS):
                 break
             causes.append(cause)
         root = next((c for c in causes if _is_system_error(c)), causes[-1])
@@ -187,10 +156,10 @@ def _is_system_error(error: BaseException) -> bool:
     return isinstance(error, OSError) and not isinstance(error, requests.RequestException)
 
 
-def _close_all(lines: deque[Line]) -> None:
+def _close_all(connections: deque[Connection]) -> None:
     with suppress(IndexError):
         while True:
-            lines.pop().close()
+            connections.pop().close()
 
 
 def _tls_context(bundle: str | os.PathLike[str] | None) -> ssl.SSLContext:

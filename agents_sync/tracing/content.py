@@ -7,18 +7,25 @@ from typing import Any
 
 from agents_sync import events
 from agents_sync.events import DurableEvent
-from agents_sync.model import Message, Text, Thinking, ToolCall, ToolResult
+from agents_sync.model import File, Message, Part, Text, Thinking, ToolCall, ToolResult
 from agents_sync.runtime.runtime import Runtime
 
 _READS = 5
 
 
-def _part(part: Text | Thinking | ToolCall | ToolResult) -> dict[str, Any]:
+def _part(part: Part) -> dict[str, Any]:
     match part:
         case Text():
             return {"type": "text", "content": part.text}
         case Thinking():
             return {"type": "reasoning", "content": part.text}
+        case File():  # A trace never holds a file's bytes.
+            return {
+                "type": "file",
+                "name": part.name,
+                "mime_type": part.media_type,
+                "size": part.size,
+            }
         case ToolResult():
             return {"type": "tool_call_response", "id": part.call_id, "response": part.content}
         case ToolCall():

@@ -13,7 +13,7 @@ import trustme
 from agents_sync.errors import ProviderError
 from agents_sync.model import EndChunk, LlmRequest, Message, TextChunk
 from agents_sync.model.cancel import Interrupted
-from agents_sync.providers import OllamaClient, OpenAIClient, line, transport
+from agents_sync.providers import OllamaClient, OpenAIClient, connection, transport
 from support.waiting import PATIENCE, wait_until
 from tests.providers.frames import DONE, hello
 from tests.providers.sockets import (
@@ -159,8 +159,10 @@ def deaf_url():
 
 
 def test_cancel_while_connecting(deaf_url, monkeypatch):
-    waits, wait = [], line.wait_for_write
-    monkeypatch.setattr(line, "wait_for_write", lambda *a: waits.append(wait(*a)) or waits[-1])
+    waits, wait = [], connection.wait_for_write
+    monkeypatch.setattr(
+        connection, "wait_for_write", lambda *a: waits.append(wait(*a)) or waits[-1]
+    )
     client = OpenAIClient("m", base_url=deaf_url, connect_timeout=600)
     assert_cancels(client, hello(), lambda _: False in waits)
 

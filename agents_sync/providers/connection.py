@@ -1,8 +1,10 @@
-"""One keep-alive connection that another thread can cut, whatever it is doing.
+"""One keep-alive connection that another thread can shut down, whatever it is doing.
 
 `Response.close()` blocks while a read is under way, and before the headers there is no response.
 So the socket itself is held, from the moment it starts to connect, and is shut down. The thread
 that reads it does the closing.
+
+This is the only module that uses private parts of urllib3 and `http.client`.
 """
 
 import errno
@@ -12,33 +14,39 @@ import re
 import socket
 import ssl
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from requests import PreparedRequest, Response
 from requests.adapters import HTTPAdapter
 from urllib3.connection import HTTPConnection, HTTPSConnection
-from urllib3.exceptions import ConnectTimeoutError, NewConnectionError
+from urllib3.exceptions import ConnectTimeoutError, HTTPError, NewConnectionError
 from urllib3.util import wait_for_write
 from urllib3.util.ssltransport import SSLTransport
 
+NETWORK_ERRORS = (HTTPError, http.client.HTTPException, OSError)
+
+_END_GRACE_SECONDS = 0.05
+_READ_BYTES = 65536
+_ERROR_BYTES = 65536
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,8})\r\n")
 
 
-class Grip:
-    """The socket of one line. `cut` never blocks, and any thread may call it."""
+class SocketHolder:
+    """The socket of one connection. `shut_down` never blocks, and any thread may call it."""
 
     def __init__(self) -> None:
-        # No lock: `hold` and `cut` each write their own field before they read the other's,
+        # No lock: `hold` and `shut_down` each write their own field before they read the other's,
         # so when they race, at least one of them shuts the new socket down.
-        self.is_cut = False
+        self.is_shut_down = False
         self._socket: socket.socket | None = None
         self._pid = os.getpid()
 
     def hold(self, sock: socket.socket) -> None:
         self._socket = sock
-        if self.is_cut:
-            self.cut()
+        if self.is_shut_down:
+            self.shut_down()
 
     def set_timeout(self, seconds: float) -> None:
         """For the reads that remain of this reply."""
@@ -46,8 +54,8 @@ class Grip:
             with suppress(OSError):
                 self._socket.settimeout(seconds)
 
-    def cut(self) -> None:
-        self.is_cut = True
+    def shut_down(self) -> None:
+        self.is_shut_down = True
         # In a forked child, a shutdown would end the parent's connection too.
         if self._socket is not None and self._pid == os.getpid():
             with suppress(OSError):
@@ -78,23 +86,25 @@ class _BurstResponse(http.client.HTTPResponse):
         return b"".join(pieces)
 
 
-class _Connection(HTTPConnection):
+class _PlainConnection(HTTPConnection):
     response_class = _BurstResponse
 
-    def __init__(self, *args: Any, grip: Grip, send_timeout: float, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, holder: SocketHolder, send_timeout: float, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
-        self._grip = grip
+        self._holder = holder
         self._send_timeout = send_timeout
-        self._twin: socket.socket | None = None
+        self._duplicate: socket.socket | None = None
 
     def connect(self) -> None:
         try:
             super().connect()
             sock: Any = self.sock
-            self._grip.hold(sock.socket if isinstance(sock, SSLTransport) else sock)
+            self._holder.hold(sock.socket if isinstance(sock, SSLTransport) else sock)
         finally:
-            if self._twin is not None:
-                self._twin.close()
+            if self._duplicate is not None:
+                self._duplicate.close()
 
     def request(self, *args: Any, **kwargs: Any) -> None:
         if self.sock is None:
@@ -110,56 +120,108 @@ class _Connection(HTTPConnection):
             raise NewConnectionError(self, str(error)) from error
         for family, _, _, _, address in addresses:
             try:
-                return self._dial(family, address)
+                return self._connect_to(family, address)
             except OSError as error:
                 failure = error
         if isinstance(failure, TimeoutError):
             raise ConnectTimeoutError(self, str(failure)) from failure
         raise NewConnectionError(self, str(failure)) from failure
 
-    def _dial(self, family: int, address: Any) -> socket.socket:
+    def _connect_to(self, family: int, address: Any) -> socket.socket:
         timeout: Any = self.timeout
         deadline = time.monotonic() + timeout
         sock = socket.socket(family, socket.SOCK_STREAM)
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             sock.setblocking(False)
-            code = errno.ECONNABORTED if self._grip.is_cut else sock.connect_ex(address)
-            self._grip.hold(sock)
+            code = errno.ECONNABORTED if self._holder.is_shut_down else sock.connect_ex(address)
+            self._holder.hold(sock)
             while code in (errno.EINPROGRESS, errno.EWOULDBLOCK):
                 # In slices, because not every system wakes a connecting socket on shutdown.
                 if wait_for_write(sock, 0.05):
                     code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-                elif self._grip.is_cut:
+                elif self._holder.is_shut_down:
                     code = errno.ECONNABORTED
                 elif time.monotonic() > deadline:
                     code = errno.ETIMEDOUT
             if code:
                 raise OSError(code, os.strerror(code))
             sock.settimeout(timeout)
-            # TLS takes the descriptor away from `sock`, so a twin is held through the handshake.
-            self._twin = sock.dup()
-            self._grip.hold(self._twin)
+            # TLS detaches the descriptor from `sock`, so a duplicate is held for the handshake.
+            self._duplicate = sock.dup()
+            self._holder.hold(self._duplicate)
         except BaseException:
             sock.close()
             raise
         return sock
 
 
-class _TlsConnection(_Connection, HTTPSConnection):
+class _TlsConnection(_PlainConnection, HTTPSConnection):
     pass
 
 
-class Line(HTTPAdapter):
+class HttpResponse:
+    """A response whose headers have come."""
+
+    def __init__(self, raw: Any, holder: SocketHolder) -> None:
+        self.status: int = raw.status
+        self.headers = raw.headers
+        self._raw = raw
+        self._holder = holder
+
+    def reads(self) -> Iterator[bytes]:
+        """The body as it arrives. `iter_content` would hold back one that ends by closing."""
+        compressed = "content-encoding" in self.headers
+        if self._raw.chunked and not compressed and (body := self._raw._original_response):
+            # Going through urllib3 adds five calls to each read. Its read below frees the socket.
+            while data := body.read1(_READ_BYTES):
+                yield data
+        while data := self._raw.read1(_READ_BYTES, decode_content=compressed):
+            yield data
+
+    def error_text(self) -> str:
+        """As much of an error's body as arrives within two seconds."""
+        return self._rest(2.0).decode(errors="replace")
+
+    def finish(self) -> None:
+        """Read on to the body's end, which frees the connection, unless the server holds it."""
+        if self._raw.connection and self._raw.connection.sock:
+            self._rest(_END_GRACE_SECONDS)
+
+    def close(self) -> None:
+        """Give up whatever is unread. The connection can be reused only if nothing was."""
+        if self._raw.connection or not self._raw.isclosed():
+            self._holder.shut_down()  # Unlike a close, this works when a forked child has a copy.
+        self._raw.close()
+
+    def _rest(self, seconds: float) -> bytes:
+        rest = bytearray()
+        deadline = time.monotonic() + seconds
+        self._holder.set_timeout(seconds)
+        with suppress(*NETWORK_ERRORS):
+            for data in self.reads():
+                rest += data
+                if len(rest) > _ERROR_BYTES or time.monotonic() > deadline:
+                    break
+        return bytes(rest)
+
+
+class Connection(HTTPAdapter):
     """An adapter with one connection to one server, used by one request at a time."""
 
     def __init__(self, tls: ssl.SSLContext | None, send_timeout: float) -> None:
-        self.grip = Grip()
+        self.socket = SocketHolder()
         self.idle_since = 0.0
         self._tls = tls
         self._send_timeout = send_timeout
         self._pool: Any = None
         super().__init__(pool_connections=1, pool_maxsize=1)
+
+    def exchange(
+        self, request: PreparedRequest, timeouts: tuple[float, float], proxies: dict[str, str]
+    ) -> HttpResponse:
+        """Send a request, and block until the response's headers have come."""
+        return HttpResponse(self.send(request, True, timeouts, proxies=proxies).raw, self.socket)
 
     def proxy_manager_for(self, proxy: str, **proxy_kwargs: Any) -> Any:
         return super().proxy_manager_for(proxy, proxy_ssl_context=self._tls, **proxy_kwargs)
@@ -167,8 +229,8 @@ class Line(HTTPAdapter):
     def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
         if self._pool is None:
             pool: Any = super().get_connection_with_tls_context(*args, **kwargs)
-            pool.conn_kw.update(grip=self.grip, send_timeout=self._send_timeout)
-            pool.ConnectionCls = _Connection
+            pool.conn_kw.update(holder=self.socket, send_timeout=self._send_timeout)
+            pool.ConnectionCls = _PlainConnection
             if pool.scheme == "https":
                 pool.conn_kw["ssl_context"] = self._tls
                 pool.ConnectionCls = _TlsConnection
