@@ -7,7 +7,7 @@ import dataclasses
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 T = TypeVar("T")
@@ -44,7 +44,17 @@ def to_text(value: object) -> str:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    return {name: getattr(value, name) for name in value.__dataclass_fields__}
+    """A field marked `omit_default` is written only when it is set, as older readers expect."""
+    fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
+    for name in _omitted_unless_set(value.__class__):
+        if not fields[name]:
+            del fields[name]
+    return fields
+
+
+@cache
+def _omitted_unless_set(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls) if "omit_default" in field.metadata]
 
 
 #: Our own dataclasses and plain data as one line of ASCII JSON.

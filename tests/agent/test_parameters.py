@@ -7,10 +7,11 @@ import enum
 import functools
 import socket
 from dataclasses import dataclass
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, Literal, NotRequired, TypedDict, Unpack
 
 import pytest
 from pydantic import BaseModel, Field
+from typing_extensions import Doc
 
 from agents_sync import Agent, ConfigurationError, RunContext, UsageError, tool
 from agents_sync import RunContext as Context
@@ -203,6 +204,55 @@ def test_the_context_is_injected_however_it_is_spelled():
     spec, result = use(who)
     assert spec.parameters["properties"] == {}
     assert result.content == '["a", "a", "a"]'
+
+
+class Filters(TypedDict):
+    year: int
+    author: NotRequired[str]
+
+
+def test_starred_parameters_are_left_empty():
+    def lookup(word: str, *more, ctx: RunContext, **options):
+        return [word, more, options]
+
+    spec, result = use(lookup, word="owl")
+    assert list(spec.parameters["properties"]) == ["word"]
+    assert result.content == '["owl", [], {}]'
+    assert use(lookup, word="owl", debug=True)[1].is_error
+
+
+def test_unpacked_keywords_are_parameters():
+    def search(**filters: Unpack[Filters]):
+        return filters
+
+    spec, result = use(search, year="1999")
+    assert list(spec.parameters["properties"]) == ["year", "author"]
+    assert spec.parameters["required"] == ["year"]
+    assert result.content == '{"year": 1999}'
+
+
+@dataclass
+class Stay:
+    nights: Annotated[int, "Said."]
+
+
+class Room(BaseModel):
+    beds: Annotated[int, "Said."] = Field(alias="Beds")
+
+
+def test_text_in_an_annotation_describes_a_parameter_or_a_field():
+    def book(
+        stay: Annotated[Stay, "Said."],
+        room: Annotated[Room, Doc("Said.")],
+        floor: Annotated[int, "Said."] | None = None,
+        year: Annotated[int, "Not said.", Field(description="Said.")] = None,  # noqa: RUF013
+    ):
+        return [floor, year]
+
+    spec, result = use(book, stay={"nights": 1}, room={"Beds": 1}, year=None)
+    for schema in (spec.parameters, *spec.parameters["$defs"].values()):
+        assert {each["description"] for each in schema["properties"].values()} == {"Said."}
+    assert result.content == "[null, null]"
 
 
 DOCSTRINGS = {
