@@ -5,6 +5,7 @@ from agents_sync.agent.budget import Budget
 from agents_sync.agent.middleware import Fallback, Middleware, ModelCall, Retry, ToolInvocation
 from agents_sync.agent.skills import Skill
 from agents_sync.agent.tools import tool
+from agents_sync.agent.toolset import Toolset
 from agents_sync.compose.branch import Branch
 from agents_sync.compose.graph import Graph
 from agents_sync.compose.loop import Loop
@@ -84,7 +85,7 @@ from agents_sync.events import (
     UserEvent,
     UserProgress,
 )
-from agents_sync.model import Message, ModelClient, Price
+from agents_sync.model import File, Message, ModelClient, Price
 from agents_sync.runtime.answers import Answer
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.runtime import Runtime
@@ -118,6 +119,7 @@ __all__ = [
     "EventType",
     "Failed",
     "Fallback",
+    "File",
     "Forum",
     "Graph",
     "GuardrailBlocked",
@@ -185,6 +187,7 @@ __all__ = [
     "ToolError",
     "ToolExecuted",
     "ToolInvocation",
+    "Toolset",
     "Usage",
     "UsageError",
     "UserEvent",
