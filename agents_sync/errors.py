@@ -111,6 +111,10 @@ class Block(AgentsError):
     """Raise this in a guardrail, with the reason, to stop the turn."""
 
 
+class AskAgain(AgentsError):
+    """Raise this in an output guardrail or `transform_output`: the model reads it and retries."""
+
+
 class StoreError(AgentsError):
     """The store could not be opened, read or written, or a value cannot be stored."""
 

@@ -153,7 +153,10 @@ def test_retry_numbers_attempts_under_one_task(provider_server, protocol):
     assert [event.attempt for event in of(ModelCallStarted, events)] == [1, 2]
     assert [event.attempts for event in of(ModelCallCompleted, events)] == [2]
     assert len({event.task_id for event in events if hasattr(event, "task_id")}) == 1
-    assert (events[-1].output, of(ModelCallCompleted, events)[0].provider) == ("whole", protocol)
+    assert (events[-1].output, of(ModelCallCompleted, events)[0].provider) == (
+        "whole",
+        protocol.partition("-")[0],
+    )
 
 
 def test_no_tool_runs_from_an_abandoned_attempt():
