@@ -1,0 +1,80 @@
+"""A server's sessions: one for each tenant and set of credentials, and a bounded number idle."""
+
+import atexit
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+
+from agents_sync.mcp.channel import start_thread
+from agents_sync.mcp.session import Session
+from agents_sync.store.forks import ForkAware, inherited
+
+_CLOSE_SECONDS = 5.0
+
+
+class SessionPool(ForkAware):
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._reset()
+        self._follow_forks()
+        _pools.add(self)
+
+    def _reset(self) -> None:
+        # Guards both. Taking a session and counting its user in one hold stops an eviction from
+        # closing a session that is about to be used.
+        self._lock = threading.Lock()
+        self._sessions: dict[Hashable, Session] = {}  # The least recently used comes first.
+        self._users: Counter[Session] = Counter()
+
+    def _after_fork_in_child(self) -> None:
+        inherited.append(self._sessions)
+        self._reset()
+
+    @contextmanager
+    def lease(self, key: Hashable, create: Callable[[], Session]) -> Iterator[Session]:
+        with self._lock:
+            session = self._sessions.pop(key) if key in self._sessions else create()
+            self._sessions[key] = session
+            users = self._users
+            users[session] += 1
+        try:
+            yield session
+        finally:
+            with self._lock:
+                users[session] -= 1
+                if not users[session]:
+                    del users[session]
+                evicted = self._evict()
+            if evicted:
+                start_thread("evict", lambda: _close(evicted))
+
+    def _evict(self) -> list[Session]:
+        if (excess := len(self._sessions) - self._capacity) <= 0:
+            return []
+        idle = [key for key, session in self._sessions.items() if session not in self._users]
+        return [self._sessions.pop(key) for key in idle[:excess]]
+
+    def take_all(self) -> list[Session]:
+        with self._lock:
+            sessions, self._sessions = self._sessions, {}
+        return list(sessions.values())
+
+    def close(self) -> None:
+        _close(self.take_all())
+
+
+def _close(sessions: Sequence[Session]) -> None:
+    """Close them side by side, so that many stuck servers take no longer than a few."""
+    for session in sessions:
+        session.close()
+    give_up_at = time.monotonic() + _CLOSE_SECONDS
+    for session in sessions:
+        if time.monotonic() < give_up_at:
+            session.wait_closed()
+
+
+_pools: weakref.WeakSet[SessionPool] = weakref.WeakSet()
+atexit.register(lambda: _close([session for pool in list(_pools) for session in pool.take_all()]))

@@ -1,0 +1,85 @@
+"""JSON-RPC messages, and the protocol's revisions.
+
+Revisions up to 2025-11-25 start with an `initialize` handshake, and keep state in a session.
+From 2026-07-28 there is no handshake, and every request carries the revision in its `_meta`.
+"""
+
+import json
+from functools import cache
+from typing import Any
+
+from agents_sync.mcp.failures import Failure
+
+Json = dict[str, Any]
+
+STATELESS_VERSION = "2026-07-28"
+HANDSHAKE_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
+
+METHOD_NOT_FOUND = -32601
+UNSUPPORTED_VERSION = -32022
+
+MAX_MESSAGE_BYTES = 32 * 2**20  # Room for the largest `File` in base64.
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def encode(message: Json) -> bytes:
+    """One line of ASCII, without its line end."""
+    return _encode({"jsonrpc": "2.0", **message}).encode()
+
+
+def decode(text: str) -> list[Json]:
+    """The messages in `text`, which are several only in a batch. Other text gives none."""
+    try:
+        value = json.loads(text.removeprefix("\ufeff"))
+    except (ValueError, RecursionError):
+        return []
+    batch = value if isinstance(value, list) else [value]
+    return [each for each in batch if isinstance(each, dict) and each.get("jsonrpc") == "2.0"]
+
+
+def object_at(value: object, key: str) -> Json:
+    """`value[key]` if both are objects, or else an empty one. Servers may send any shape."""
+    found = value.get(key) if isinstance(value, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
+def error_text(response: Json) -> str:
+    error = object_at(response, "error")
+    return f"{error.get('message') or 'Error'} (code {error.get('code')})"
+
+
+def result_of(response: Json, method: str) -> Json:
+    if response.get("error") is not None:
+        raise Failure(f"refused {method}", error_text(response))
+    if not isinstance(result := response.get("result"), dict):
+        raise Failure(f"sent a malformed reply to {method}", json.dumps(response))
+    return result
+
+
+def too_large() -> Failure:
+    return Failure(f"sent a message over the limit of {MAX_MESSAGE_BYTES >> 20} MiB")
+
+
+def initialize_params() -> Json:
+    return {
+        "protocolVersion": HANDSHAKE_VERSIONS[0],
+        "capabilities": {"elicitation": {"form": {}}},
+        "clientInfo": _client_info(),
+    }
+
+
+def stateless_meta() -> Json:
+    return {
+        VERSION_KEY: STATELESS_VERSION,
+        "io.modelcontextprotocol/clientCapabilities": {"elicitation": {"form": {}, "url": {}}},
+        "io.modelcontextprotocol/clientInfo": _client_info(),
+    }
+
+
+@cache
+def _client_info() -> Json:
+    from importlib.metadata import version
+
+    return {"name": "agents_sync", "version": version("agents-sync-runtime")}
