@@ -1,6 +1,6 @@
 """Where threads are kept: one interface, and stores for memory, SQLite and PostgreSQL."""
 
-from agents_sync.store.base import Claim, Content, Standing, Store, ThreadRow, Write
+from agents_sync.store.base import Claim, Content, Standing, Store, ThreadRow, UsageRow, Write
 from agents_sync.store.memory import MemoryStore
 from agents_sync.store.postgres import PostgresStore
 from agents_sync.store.sqlite import SqliteStore
@@ -15,6 +15,7 @@ __all__ = [
     "Standing",
     "Store",
     "ThreadRow",
+    "UsageRow",
     "Write",
     "open_store",
 ]

@@ -6,20 +6,26 @@ has checked a thread's tenant cannot reach its successor by accident.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from agents_sync.errors import TenantMismatchError
+from agents_sync.errors import StoreError, TenantMismatchError
+from agents_sync.events import Usage
 
 Standing = Literal["held", "cancel_requested", "lost"]
+StoredState = Literal[
+    "new", "queued", "running", "completed", "suspended", "failed", "cancelled", "blocked"
+]
+ListedState = StoredState | Literal["interrupted"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ThreadRow:
     """A thread as of one moment.
 
-    `fence` is that of its latest claim, and `held` means that this claim still stands.
+    `fence` is that of its latest claim, and `held` means that this claim still stands. The
+    fields after `updated_at` came with format 2, and keep their defaults in a format 1 store.
     """
 
     thread_id: str
@@ -30,6 +36,24 @@ class ThreadRow:
     fence: int
     held: bool
     updated_at: float
+    created_at: float = 0.0
+    state: StoredState | None = None
+    cancel_reason: str | None = None
+    message_count: int = 0
+    #: Plain text. `metadata` and `compaction` are JSON text.
+    title: str | None = None
+    metadata: str | None = None
+    compaction: str | None = None
+    watched_until: float = 0.0
+    #: Whether `watched_until` is still to come, by the store's clock.
+    watched: bool = False
+
+    @property
+    def listed_state(self) -> ListedState | None:
+        """The state that users see. A thread is running exactly while it is held."""
+        if self.held:
+            return "running"
+        return "interrupted" if self.state == "running" else self.state
 
     def same_claim(self, other: "ThreadRow") -> bool:
         """Whether no claim came between the two moments."""
@@ -61,6 +85,16 @@ class Claim:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class UsageRow:
+    """What a tenant used of one model. `cost` is `None` if no call had a price."""
+
+    tenant_id: str | None = None
+    model: str
+    usage: Usage
+    cost: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Write:
     """What one commit changes.
 
@@ -68,6 +102,9 @@ class Write:
     `tasks` and `requests` are set by key, after `clear_tasks` has removed the earlier tasks.
     `erase` asks that no trace of the removed ones stay in the store's files, where the back end
     can see to that. `head` replaces the thread's, unless it is `None`. `release` ends the claim.
+
+    The fields after `release` came with format 2, and a format 1 store ignores them. Whatever a
+    write removes is removed before anything is added.
     """
 
     events: Sequence[tuple[int, str]] = ()
@@ -78,6 +115,24 @@ class Write:
     clear_tasks: bool = False
     erase: bool = False
     release: bool = False
+    #: Unless it is `None`, replaces the thread's state, and `cancel_reason` replaces its reason.
+    state: StoredState | None = None
+    cancel_reason: str | None = None
+    #: Becomes the title if the thread has none.
+    title: str | None = None
+    #: Removes a title that a write gave. One from `Store.update_thread` stays.
+    clear_title: bool = False
+    #: Replaces the thread's record of how its history was compacted, unless it is `None`.
+    compaction: str | None = None
+    #: Recorded under the thread's tenant, at the time of the commit.
+    usage: Sequence[UsageRow] = ()
+    #: Bytes by their digest. A digest that the thread already has is left as it is.
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    #: Removes all of the thread's files but those with these digests.
+    keep_files: Collection[str] | None = None
+    #: Removes all messages but this many of the first, and implies `erase`.
+    keep_messages: int | None = None
+    drop_requests: Collection[str] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +151,8 @@ class Store(ABC):
 
     #: Whether `watch` reports every change. If not, the store is polled.
     notifies = False
+    #: 2 if the store has every method below, and honours every field of `Write` and `ThreadRow`.
+    format_version = 1
 
     @abstractmethod
     def thread(self, thread_id: str) -> ThreadRow | None:
@@ -144,6 +201,87 @@ class Store(ABC):
     @abstractmethod
     def request(self, incarnation: str, request_id: str) -> str | None:
         """What was last written under a request's id."""
+
+    def thread_page(
+        self,
+        tenant_id: str | None = None,
+        *,
+        all_tenants: bool = False,
+        state: ListedState | None = None,
+        cancel_reason: str | None = None,
+        limit: int = 50,
+        before: tuple[float, str] | None = None,
+    ) -> list[ThreadRow]:
+        """Up to `limit` threads, the last one written to first, at a cost that does not grow.
+
+        `state` is compared with `listed_state`. `before` is the `updated_at` and `thread_id` of
+        the last row of the previous page.
+        """
+        raise self._missing("thread_page")
+
+    def update_thread(
+        self, incarnation: str, *, title: str | None = None, metadata: str | None = None
+    ) -> None:
+        """Replace whichever is not `None`. This needs no claim, and leaves `updated_at` alone."""
+        raise self._missing("update_thread")
+
+    def mark_watched(self, incarnation: str, seconds: float) -> None:
+        """Move `watched_until` to `seconds` from now, unless it is later. This needs no claim."""
+        raise self._missing("mark_watched")
+
+    def delete_threads(
+        self,
+        tenant_id: str | None = None,
+        *,
+        all_tenants: bool = False,
+        updated_before: float | None = None,
+        limit: int = 100,
+    ) -> list[ThreadRow]:
+        """Delete up to `limit` threads and return them. Call it until it returns none.
+
+        With `updated_before`, a held thread is in use and is spared. Without, it is deleted too.
+        """
+        raise self._missing("delete_threads")
+
+    def content_range(self, incarnation: str, start: int, stop: int | None = None) -> Content:
+        """The thread's `messages[start:stop]` and its tasks. Neither bound is negative."""
+        raise self._missing("content_range")
+
+    def requests(self, incarnation: str) -> Mapping[str, str]:
+        """All of the thread's requests, by id."""
+        raise self._missing("requests")
+
+    def file(self, incarnation: str, digest: str) -> bytes | None:
+        """The bytes that the thread has under a digest."""
+        raise self._missing("file")
+
+    def usage(
+        self,
+        tenant_id: str | None = None,
+        *,
+        all_tenants: bool = False,
+        since: float | None = None,
+        until: float | None = None,
+    ) -> list[UsageRow]:
+        """Usage from `since` to just before `until`, summed and sorted by tenant and model.
+
+        It includes the usage of threads that have been deleted.
+        """
+        raise self._missing("usage")
+
+    def require_format_2(self, feature: str) -> None:
+        """Raise if this store would ignore the fields of `Write` that `feature` relies on."""
+        if self.format_version < 2:
+            raise StoreError(
+                f"{type(self).__name__} cannot serve {feature}, since its commit() is written for "
+                "store format 1. Implement format 2, or use one of the built-in stores."
+            )
+
+    def _missing(self, method: str) -> StoreError:
+        return StoreError(
+            f"{type(self).__name__} has no {method}() method, which this feature needs. "
+            "Implement it, or use one of the built-in stores."
+        )
 
     def watch(self, changed: Callable[[str | None], None]) -> Callable[[], None]:
         """Report changes until the returned function is called, if the store `notifies`.

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from agents_sync.errors import ConfigurationError
-from agents_sync.store import forks, rules
+from agents_sync.store import forks, migration, rules
+from agents_sync.store.dialect import Dialect, Sql
 from agents_sync.store.gate import Gate
-from agents_sync.store.schema import Dialect, Sql
 from agents_sync.store.sql import SqlStore
 from agents_sync.store.watchers import Watcher, tell
 
@@ -51,6 +51,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
                 id TEXT PRIMARY KEY, written_at TIMESTAMPTZ NOT NULL DEFAULT now()
             )"""
         },
+        widen_threads=migration.alter_threads,
     )
 
     def __init__(

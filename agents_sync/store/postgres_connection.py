@@ -11,8 +11,8 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
 from agents_sync.errors import ConfigurationError, StoreError
-from agents_sync.store import schema
-from agents_sync.store.schema import Dialect
+from agents_sync.store import migration, schema
+from agents_sync.store.dialect import Dialect
 
 Error = psycopg.Error
 
@@ -35,7 +35,10 @@ _REMEDIES = {
 
 
 class Connection:
+    pack_bytes = 0  # Rows are not padded, so each message has its own.
+
     def __init__(self, raw: psycopg.Connection[Any], timeout: float) -> None:
+        self.version = schema.VERSION
         self._raw = raw
         self._spent_receipt = ""
         # A process that is paused inside a transaction loses its locks before others give up.
@@ -52,18 +55,19 @@ class Connection:
     def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None:
         self._raw.cursor().executemany(statement.replace("?", "%s").encode(), rows)
 
-    def padding(self, text: str) -> None:
+    def padding(self, *content: str | bytes | None) -> None:
         return None
 
     def prepare(self, dialect: Dialect, place: str, read_only: bool) -> None:
         """Check or create the tables, and sweep up the receipts of connections long gone."""
         if read_only:
             self.run("SET default_transaction_read_only = on")
-            return schema.require(self, dialect, place)
+            self.version = schema.require(self, dialect, place)
+            return
         self.run(self._begin)
-        if not schema.is_ready(self, dialect, place):
+        if schema.version(self, dialect, place) != schema.VERSION:
             self.run("SELECT pg_advisory_xact_lock(?)", [_SCHEMA_LOCK])
-            schema.create(self, dialect, place)
+            migration.bring_up_to_date(self, dialect, place)
         self.run(
             "DELETE FROM agents_sync_receipts WHERE id IN (SELECT id FROM agents_sync_receipts "
             "WHERE written_at < now() - interval '1 day' FOR UPDATE SKIP LOCKED); COMMIT"

@@ -27,6 +27,10 @@ def closed() -> StoreError:
     return StoreError("The store is closed. Open a new one.")
 
 
+def read_only() -> StoreError:
+    return StoreError("The store is read-only. Open it without read_only=True to change it.")
+
+
 def check_claimable(thread: ThreadRow, tenant_id: str | None) -> None:
     thread.check_tenant(tenant_id)
     if thread.held:

@@ -3,63 +3,37 @@
 Each read is one statement, so it sees one moment. Each write locks its thread's row first.
 """
 
-import hashlib
+import json
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
-from agents_sync.store import rules
-from agents_sync.store.base import Claim, Content, Standing, Store, ThreadRow, Write
-from agents_sync.store.schema import Dialect, Sql
+from agents_sync.store import rules, sql_content, sql_threads, sql_usage
+from agents_sync.store.base import (
+    Claim,
+    Content,
+    ListedState,
+    Standing,
+    Store,
+    ThreadRow,
+    UsageRow,
+    Write,
+)
+from agents_sync.store.dialect import Dialect, Sql, marks
+from agents_sync.store.selection import Selection
+from agents_sync.store.sql_content import THREAD
+from agents_sync.store.sql_threads import MAX_INTEGER, Thread
 
 T = TypeVar("T")
 
-_THREAD = "(SELECT id FROM agents_sync_threads WHERE incarnation = ?)"
-_REPLACE = "DO UPDATE SET padding = excluded.padding, body = excluded.body"
-_BATCH = 500  # Incarnations in one statement; older SQLite takes 999 parameters.
-_MAX_INTEGER = 2**63 - 1
-
-
-class _Thread(NamedTuple):
-    """A row of agents_sync_threads, and the time at which it was read."""
-
-    id: int
-    thread_id: str
-    incarnation: str
-    tenant_id: str | None
-    last_seq: int
-    message_count: int
-    fence: int
-    lease_until: float
-    cancel_requested: int
-    updated_at: float
-    head: str | None
-    now: float
-
-    def row(self) -> ThreadRow:
-        return ThreadRow(
-            thread_id=self.thread_id,
-            tenant_id=self.tenant_id,
-            incarnation=self.incarnation,
-            last_seq=self.last_seq,
-            head=self.head,
-            fence=self.fence,
-            held=self.lease_until > self.now,
-            updated_at=self.updated_at,
-        )
-
-    def standing(self, claim: Claim) -> Standing:
-        if self.fence != claim.fence or self.lease_until <= self.now:
-            return "lost"
-        return "cancel_requested" if self.cancel_requested else "held"
-
-
-_COLUMNS = ", ".join(_Thread._fields[:-1])
+_BATCH = 500  # Threads in one statement; older SQLite takes 999 parameters.
 
 
 class SqlStore(Store):
+    format_version = 2
     _dialect: ClassVar[Dialect]
 
     @abstractmethod
@@ -71,81 +45,76 @@ class SqlStore(Store):
         """Call `work` in a transaction, perhaps more than once, and commit exactly one call."""
 
     def _announce(self, sql: Sql, thread_id: str) -> None:
-        """Have watchers told of this thread if the transaction commits."""
+        """Have watchers told of this thread once the transaction has committed."""
 
     def thread(self, thread_id: str) -> ThreadRow | None:
         found = self._read(lambda sql: self._select(sql, "thread_id = ?", [thread_id]))
         return found[0].row() if found else None
 
     def threads(self, tenant_id: str | None) -> list[ThreadRow]:
-        if tenant_id is None:
-            found = self._read(lambda sql: self._select(sql, "tenant_id IS NULL", []))
-        else:
-            found = self._read(lambda sql: self._select(sql, "tenant_id = ?", [tenant_id]))
+        found = self._read(lambda sql: self._select(sql, *sql_threads.of_tenant(tenant_id)))
         found.sort(key=lambda thread: (thread.updated_at, thread.id), reverse=True)
         return [thread.row() for thread in found]
 
+    def thread_page(
+        self,
+        tenant_id: str | None = None,
+        *,
+        all_tenants: bool = False,
+        state: ListedState | None = None,
+        cancel_reason: str | None = None,
+        limit: int = 50,
+        before: tuple[float, str] | None = None,
+    ) -> list[ThreadRow]:
+        selection = Selection(tenant_id, all_tenants, state, cancel_reason, before)
+        return [thread.row() for thread in self._page(selection, limit)]
+
     def claim(self, thread_id: str, tenant_id: str | None, lease: float, *, create: bool) -> Claim:
         def work(sql: Sql) -> Claim:
-            # A loop, since a rival may create the thread first, and then delete it.
+            # This is a loop since another process may create the thread first, and then delete it.
             while not (found := self._select(sql, "thread_id = ?", [thread_id], lock=True)):
                 if not create:
                     raise rules.not_found(thread_id)
                 sql.run(
                     "INSERT INTO agents_sync_threads (thread_id, incarnation, tenant_id, "
-                    f"updated_at) VALUES (?, ?, ?, {self._dialect.now}) ON CONFLICT DO NOTHING",
+                    f"created_at, updated_at) VALUES (?, ?, ?, {self._dialect.now}, "
+                    f"{self._dialect.now}) ON CONFLICT DO NOTHING",
                     [thread_id, os.urandom(16).hex(), tenant_id],
                 )
                 self._announce(sql, thread_id)
             [thread] = found
             row = thread.row()
             rules.check_claimable(row, tenant_id)
-            sql.run(
-                "UPDATE agents_sync_threads "
-                "SET fence = fence + 1, lease_until = ?, cancel_requested = 0 WHERE id = ?",
-                [thread.now + lease, thread.id],
-            )
+            held = {"fence": row.fence + 1, "held_until": thread.now + lease, "cancel_requested": 0}
+            sql_threads.update(sql, thread, held)
             return Claim(thread=replace(row, fence=row.fence + 1, held=True), lease=lease)
 
         return self._write(work)
 
     def commit(self, claim: Claim, write: Write) -> None:
         def work(sql: Sql) -> None:
-            found = self._select(sql, "incarnation = ?", [claim.thread.incarnation], lock=True)
+            found = self._lock_threads(sql, [claim.thread.incarnation])
             if not found or found[0].standing(claim) == "lost":
                 raise rules.claim_lost(claim)
             [thread] = found
             rules.check_sequence(thread.last_seq, write)
-            sql.run(
-                "UPDATE agents_sync_threads SET last_seq = ?, message_count = ?, "
-                "padding = coalesce(?, padding), head = coalesce(?, head), "
-                "lease_until = ?, updated_at = ? WHERE id = ?",
-                [
-                    thread.last_seq + len(write.events),
-                    thread.message_count + len(write.messages),
-                    None if write.head is None else sql.padding(write.head),
-                    write.head,
-                    0.0 if write.release else thread.now + claim.lease,
-                    thread.now,
-                    thread.id,
-                ],
-            )
-            _write_content(sql, thread, write)
+            sql_threads.update(sql, thread, thread.changes(write, claim.lease))
+            sql_content.remove(sql, thread, write)
+            sql_content.add(sql, thread, write)
+            if write.usage:
+                used = [replace(row, tenant_id=thread.tenant_id) for row in write.usage]
+                sql_usage.record(sql, [(thread.now, row) for row in used])
             if write.events:
                 self._announce(sql, thread.thread_id)
 
-        self._write(work, erase=write.erase)
+        self._write(work, erase=write.erase or write.keep_messages is not None)
 
     def standing(self, claims: Sequence[Claim], *, renew: bool) -> list[Standing]:
-        incarnations = sorted({claim.thread.incarnation for claim in claims})
+        incarnations = [claim.thread.incarnation for claim in claims]
 
         def work(sql: Sql) -> list[Standing]:
-            threads: dict[str, _Thread] = {}
-            for start in range(0, len(incarnations), _BATCH):
-                batch = incarnations[start : start + _BATCH]
-                # Everyone locks in the same order, so two renewals cannot deadlock.
-                where = f"incarnation IN ({', '.join('?' * len(batch))}) ORDER BY incarnation"
-                threads |= {t.incarnation: t for t in self._select(sql, where, batch, lock=renew)}
+            found = self._find_threads(sql, incarnations, lock=renew)
+            threads = {thread.incarnation: thread for thread in found}
             standings: list[Standing] = []
             leases = []
             for claim in claims:
@@ -154,7 +123,7 @@ class SqlStore(Store):
                 if thread and standings[-1] != "lost":
                     leases.append((thread.now + claim.lease, thread.id))
             if renew and leases:
-                sql.run_many("UPDATE agents_sync_threads SET lease_until = ? WHERE id = ?", leases)
+                sql.run_many("UPDATE agents_sync_threads SET held_until = ? WHERE id = ?", leases)
             return standings
 
         return self._write(work) if renew else self._read(work)
@@ -166,83 +135,130 @@ class SqlStore(Store):
         )
         self._write(lambda sql: sql.run(statement, [incarnation, fence]))
 
-    def delete(self, incarnation: str) -> None:
-        def work(sql: Sql) -> None:
-            for thread in self._select(sql, "incarnation = ?", [incarnation], lock=True):
-                for table in ("events", "messages", "tasks", "requests"):
-                    sql.run(f"DELETE FROM agents_sync_{table} WHERE thread = ?", [thread.id])
-                sql.run("DELETE FROM agents_sync_threads WHERE id = ?", [thread.id])
-                self._announce(sql, thread.thread_id)
+    def update_thread(
+        self, incarnation: str, *, title: str | None = None, metadata: str | None = None
+    ) -> None:
+        changes: dict[str, object] = {}
+        if title is not None:
+            changes |= {"title": json.dumps(title), "renamed": 1}
+        if metadata is not None:
+            changes["metadata"] = metadata
 
-        self._write(work, erase=True)
+        def work(sql: Sql) -> None:
+            if changes and (found := self._lock_threads(sql, [incarnation])):
+                sql_threads.update(sql, found[0], changes)
+
+        self._write(work)
+
+    def mark_watched(self, incarnation: str, seconds: float) -> None:
+        def work(sql: Sql) -> None:
+            for thread in self._lock_threads(sql, [incarnation]):
+                until = max(thread.watched_until, thread.now + seconds)
+                sql_threads.update(sql, thread, {"watched_until": until})
+
+        self._write(work)
+
+    def delete(self, incarnation: str) -> None:
+        self._write(
+            lambda sql: self._delete(sql, self._lock_threads(sql, [incarnation])), erase=True
+        )
+
+    def delete_threads(
+        self,
+        tenant_id: str | None = None,
+        *,
+        all_tenants: bool = False,
+        updated_before: float | None = None,
+        limit: int = 100,
+    ) -> list[ThreadRow]:
+        selection = Selection.to_delete(tenant_id, all_tenants, updated_before)
+
+        def work(incarnations: list[str], sql: Sql) -> list[ThreadRow]:
+            # A turn may have begun on a thread since the page was read.
+            threads = [
+                t for t in self._lock_threads(sql, incarnations) if selection.matches(t.row())
+            ]
+            self._delete(sql, threads)
+            return [thread.row() for thread in threads]
+
+        while page := self._page(selection, min(limit, _BATCH)):
+            incarnations = [thread.incarnation for thread in page]
+            if deleted := self._write(partial(work, incarnations), erase=True):
+                return deleted
+        return []
 
     def events(self, incarnation: str, after_seq: int, limit: int) -> list[str]:
         rows = self._query(
-            f"SELECT body FROM agents_sync_events WHERE thread = {_THREAD} AND seq > ? "
+            f"SELECT body FROM agents_sync_events WHERE thread = {THREAD} AND seq > ? "
             "ORDER BY seq LIMIT ?",
-            [incarnation, min(after_seq, _MAX_INTEGER), min(limit, _MAX_INTEGER)],
+            [incarnation, min(after_seq, MAX_INTEGER), min(limit, MAX_INTEGER)],
         )
         return [body for (body,) in rows]
 
     def content(self, incarnation: str) -> Content:
-        rows = self._query(
-            f"SELECT seq, NULL, body FROM agents_sync_messages WHERE thread = {_THREAD} UNION ALL "
-            f"SELECT 0, task_key, body FROM agents_sync_tasks WHERE thread = {_THREAD} ORDER BY 1",
-            [incarnation, incarnation],
-        )
-        return Content(
-            messages=[body for seq, _, body in rows if seq],
-            tasks={key: body for seq, key, body in rows if not seq},
-        )
+        return self.content_range(incarnation, 0)
+
+    def content_range(self, incarnation: str, start: int, stop: int | None = None) -> Content:
+        return self._read(lambda sql: sql_content.read(sql, incarnation, start, stop))
 
     def request(self, incarnation: str, request_id: str) -> str | None:
         rows = self._query(
-            f"SELECT body FROM agents_sync_requests WHERE thread = {_THREAD} AND request_id = ?",
+            f"SELECT body FROM agents_sync_requests WHERE thread = {THREAD} AND request_id = ?",
             [incarnation, request_id],
         )
         return str(rows[0][0]) if rows else None
 
+    def requests(self, incarnation: str) -> Mapping[str, str]:
+        statement = f"SELECT request_id, body FROM agents_sync_requests WHERE thread = {THREAD}"
+        return dict(self._query(statement, [incarnation]))
+
+    def file(self, incarnation: str, digest: str) -> bytes | None:
+        def work(sql: Sql) -> list[Any]:
+            if sql_threads.current_version(sql) == 1:
+                return []
+            return sql.run(
+                f"SELECT body FROM agents_sync_files WHERE thread = {THREAD} AND digest = ?",
+                [incarnation, digest],
+            )
+
+        rows = self._read(work)
+        return bytes(rows[0][0]) if rows else None
+
+    def usage(
+        self,
+        tenant_id: str | None = None,
+        *,
+        all_tenants: bool = False,
+        since: float | None = None,
+        until: float | None = None,
+    ) -> list[UsageRow]:
+        return self._read(lambda sql: sql_usage.totals(sql, tenant_id, all_tenants, since, until))
+
     def _query(self, statement: str, parameters: Sequence[object]) -> list[Any]:
         return self._read(lambda sql: sql.run(statement, parameters))
 
+    def _page(self, selection: Selection, limit: int) -> list[Thread]:
+        return self._read(lambda sql: sql_threads.page(sql, self._dialect, selection, limit))
+
     def _select(
         self, sql: Sql, where: str, parameters: Sequence[object], *, lock: bool = False
-    ) -> list[_Thread]:
-        # The outer SELECT reads the clock after the inner one has waited for its lock.
-        rows = sql.run(
-            f"SELECT found.*, {self._dialect.now} FROM (SELECT {_COLUMNS} FROM agents_sync_threads "
-            f"WHERE {where} {self._dialect.for_update if lock else ''}) AS found",
-            parameters,
-        )
-        return [_Thread._make(row) for row in rows]
+    ) -> list[Thread]:
+        return sql_threads.select(sql, self._dialect, where, parameters, lock=lock)
 
+    def _find_threads(self, sql: Sql, incarnations: Iterable[str], *, lock: bool) -> list[Thread]:
+        # Everyone locks in the same order, so two transactions cannot deadlock.
+        in_order, threads = sorted(set(incarnations)), []
+        for start in range(0, len(in_order), _BATCH):
+            batch = in_order[start : start + _BATCH]
+            where = f"incarnation IN ({marks(batch)}) ORDER BY incarnation"
+            threads += self._select(sql, where, batch, lock=lock)
+        return threads
 
-def _write_content(sql: Sql, thread: _Thread, write: Write) -> None:
-    if write.events:
-        sql.run_many(
-            "INSERT INTO agents_sync_events VALUES (?, ?, ?)",
-            [(thread.id, seq, body) for seq, body in write.events],
-        )
-    if write.messages:
-        numbered = enumerate(write.messages, thread.message_count + 1)
-        sql.run_many(
-            "INSERT INTO agents_sync_messages VALUES (?, ?, ?, ?)",
-            [(thread.id, seq, sql.padding(body), body) for seq, body in numbered],
-        )
-    if write.clear_tasks:
-        sql.run("DELETE FROM agents_sync_tasks WHERE thread = ?", [thread.id])
-    if write.tasks:
-        sql.run_many(
-            "INSERT INTO agents_sync_tasks VALUES (?, ?, ?, ?, ?) "
-            f"ON CONFLICT (thread, digest) {_REPLACE}",
-            [
-                (thread.id, hashlib.sha256(key.encode()).hexdigest(), key, sql.padding(body), body)
-                for key, body in write.tasks.items()
-            ],
-        )
-    if write.requests:
-        sql.run_many(
-            "INSERT INTO agents_sync_requests VALUES (?, ?, ?, ?) "
-            f"ON CONFLICT (thread, request_id) {_REPLACE}",
-            [(thread.id, key, sql.padding(body), body) for key, body in write.requests.items()],
-        )
+    def _lock_threads(self, sql: Sql, incarnations: Iterable[str]) -> list[Thread]:
+        return self._find_threads(sql, incarnations, lock=True)
+
+    def _delete(self, sql: Sql, threads: Sequence[Thread]) -> None:
+        if threads:
+            sql_content.delete_all(sql, threads)
+        for thread in threads:
+            self._announce(sql, thread.thread_id)

@@ -12,9 +12,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from agents_sync.errors import ConfigurationError, StoreError
-from agents_sync.store import forks, rules
+from agents_sync.store import forks, migration, rules
+from agents_sync.store.dialect import Dialect, Sql
 from agents_sync.store.gate import Gate
-from agents_sync.store.schema import Dialect, Sql
 from agents_sync.store.sql import SqlStore
 from agents_sync.store.watchers import log
 
@@ -43,6 +43,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
         columns=r"""SELECT lower(t.name), c.name FROM sqlite_master t, pragma_table_info(t.name) c
             WHERE t.name LIKE 'agents\_sync\_%' ESCAPE '\'""",
         own_tables={},
+        widen_threads=migration.rebuild_threads,
     )
 
     def __init__(

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from agents_sync.errors import StoreError
-from agents_sync.store import schema
-from agents_sync.store.schema import Dialect, Sql
+from agents_sync.store import migration, schema
+from agents_sync.store.dialect import Dialect, Sql
 
 T = TypeVar("T")
 
 Error = sqlite3.Error
 
-_PAGE_BYTES = 1024  # For a new file. Each piece of content takes whole pages.
+_PAGE_BYTES = 512  # For a new file. It is the least there is, since content takes whole pages.
 _LOG_BYTES = 2**20  # The log is folded into the database at this size; SQLite's default is 4 MB.
 
 _DAMAGED = "is damaged, or is not a SQLite database. Check the path, or restore it from a backup"
@@ -34,28 +34,32 @@ class Connection:
         self.pid = os.getpid()
         self._raw = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
         self._raw.create_function("agents_sync_now", 0, time.time)
+        self.version = schema.VERSION
+        self.pack_bytes = 0
         self._page_bytes = _PAGE_BYTES
         self._encoding = "UTF-8"
 
     def prepare(self, dialect: Dialect, place: str, fsync: bool, read_only: bool) -> None:
-        """Check or create the tables, and set the connection up."""
+        """Check, create or migrate the tables, and set the connection up."""
         if read_only:
             self.run("PRAGMA query_only = ON")
-            return schema.require(self, dialect, place)
+            self.version = schema.require(self, dialect, place)
+            return
         self.run(f"PRAGMA page_size = {_PAGE_BYTES}")
         # Before any write, since even the journal mode of a database that we refuse must stay.
-        ready = schema.is_ready(self, dialect, place)
+        found = schema.version(self, dialect, place)
         if self.run("PRAGMA journal_mode = WAL") != [("wal",)]:
             raise StoreError(f"{place} cannot have a write-ahead log. Put it on a local disk.")
         self.run(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
         self.run(f"PRAGMA fullfsync = {int(fsync)}")  # Or macOS leaves it in the drive's cache.
         self.run("PRAGMA secure_delete = ON")
-        if not ready:
-            self.transact(lambda sql: schema.create(sql, dialect, place))
         [(self._page_bytes,)] = self.run("PRAGMA page_size")
         [(self._encoding,)] = self.run("PRAGMA encoding")
         self.run(f"PRAGMA wal_autocheckpoint = {_LOG_BYTES // self._page_bytes}")
         self.run(f"PRAGMA journal_size_limit = {2 * _LOG_BYTES}")
+        self.pack_bytes = 2 * self._page_bytes
+        if found != schema.VERSION:
+            self.transact(lambda sql: migration.bring_up_to_date(sql, dialect, place))
 
     def run(self, statement: str, parameters: Sequence[object] = (), /) -> list[Any]:
         return self._raw.execute(statement, parameters).fetchall()
@@ -63,15 +67,20 @@ class Connection:
     def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None:
         self._raw.executemany(statement, rows)
 
-    def padding(self, text: str) -> bytes:
-        """Enough to push all of `text` out of the table's B-tree, onto overflow pages.
+    def padding(self, *content: str | bytes | None) -> bytes:
+        """Enough zeros to push all of `content` out of the table's B-tree, onto overflow pages.
 
         secure_delete alone is not enough. When SQLite rebalances a tree, it leaves old copies of
         the rows that it moved, and deleting a row does not find those. Overflow pages are never
         moved. The sums are those of https://www.sqlite.org/fileformat2.html.
         """
         kept_in_tree = (self._page_bytes - 12) * 32 // 255 - 23
-        return bytes(kept_in_tree + -len(text.encode(self._encoding)) % (self._page_bytes - 4))
+        size = sum(
+            len(value.encode(self._encoding) if isinstance(value, str) else value)
+            for value in content
+            if value
+        )
+        return bytes(kept_in_tree + -size % (self._page_bytes - 4))
 
     def transact(self, work: Callable[[Sql], T]) -> T:
         with self._raw:  # Commits, or rolls back.

@@ -19,6 +19,7 @@ from agents_sync.errors import (
     ThreadNotFoundError,
 )
 from agents_sync.store import Claim, Store, ThreadRow, Write
+from agents_sync.testing.store_contract_format_2 import Format2Contract
 
 __all__ = ["StoreContract"]
 
@@ -31,8 +32,11 @@ _AFTER_FULL = (["1"], ["2"], {"k": "3"}, "4")
 _NOTHING: object = ([], [], {}, None)
 
 
-class StoreContract:
-    """Subclass this as `TestSomething`, with a `store` fixture that gives a new, empty store."""
+class StoreContract(Format2Contract):
+    """Subclass this as `TestSomething`, with a `store` fixture that gives a new, empty store.
+
+    The tests of format 2 are skipped for a store whose `format_version` is 1.
+    """
 
     def test_the_first_claim_creates_a_thread(self, store: Store) -> None:
         assert store.thread("t") is None

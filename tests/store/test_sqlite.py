@@ -44,12 +44,12 @@ def test_erased_and_deleted_content_is_in_no_file(path, setup):
     choose = random.Random(1).choice
 
     def text(marker):
-        return f"<{marker}>" * choose([1, 5, 20, 60, 150])
+        return f"<{marker}={marker}>" * choose([1, 3, 10, 30, 80])
 
     def markers():
-        # Whole names only: a random checksum byte can be a "<" before the tail of a split marker.
+        # A marker has its name twice, since the halves of two split ones can look like a third.
         written = on_disk(path).replace(b"\0", b"").decode("latin-1")
-        return set(re.findall(r"<((?:m|task)\d+)>", written))
+        return set(re.findall(r"<((?:m|task)\d+)=\1>", written))
 
     with SqliteStore(path) as store:
         claims = {n: claim(store, str(n)) for n in range(30)}

@@ -1,0 +1,44 @@
+"""What the SQL that SQLite and PostgreSQL share needs from each of them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+class Sql(Protocol):
+    """A connection. Statements mark their parameters with `?`."""
+
+    #: The database's format when last seen. Only a read-only store leaves it below the newest.
+    version: int
+    #: A row of messages takes more of them until it is this long.
+    pack_bytes: int
+
+    def run(self, statement: str, parameters: Sequence[object] = (), /) -> list[Any]: ...
+
+    def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None: ...
+
+    def padding(self, *content: str | bytes | None) -> bytes | None:
+        """What must come before a row's last columns, for the database to be able to erase them."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Dialect:
+    """The SQL in which the two differ."""
+
+    #: Seconds since 1970, by the clock that all the database's clients share.
+    now: str
+    #: Ends a SELECT whose rows nobody else may change before the transaction ends.
+    for_update: str
+    #: The type of a key that numbers itself.
+    serial: str
+    #: Selects (table, column) for every table whose name begins with ours.
+    columns: str
+    #: Tables that only this database needs.
+    own_tables: dict[str, str]
+    #: Gives a format 1 table of threads the columns of format 2.
+    widen_threads: Callable[[Sql, "Dialect"], None]
+
+
+def marks(values: Sequence[object]) -> str:
+    """A parameter's mark for each value."""
+    return ", ".join("?" * len(values))
