@@ -1,4 +1,4 @@
-"""Taking stores through `os.fork()`, which copies their locks but not the threads in them."""
+"""Keeping stores usable across `os.fork()`, which copies locks but not the threads holding them."""
 
 import os
 import threading
@@ -13,42 +13,42 @@ class ForkAware:
 
     def _follow_forks(self) -> None:
         with _lock:
-            _followers.add(self)
+            _registered.add(self)
 
     def _before_fork(self) -> None:
-        """Come to rest."""
+        """Wait for calls under way to end, and hold back new ones."""
 
     def _after_fork_in_parent(self) -> None:
-        """Go on."""
+        """Let calls through again."""
 
     def _after_fork_in_child(self) -> None:
         """Forget the parent's locks, threads and connections."""
 
 
-_followers: weakref.WeakSet[ForkAware] = weakref.WeakSet()
-_resting: list[ForkAware] = []
-# Guards both. Held across a fork, so two forks cannot each bring half the stores to rest.
+_registered: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+_paused: list[ForkAware] = []
+# Guards both. Held across a fork, so two forks cannot each pause half of the stores.
 _lock = threading.RLock()
 
 
 def _before() -> None:
     _lock.acquire()
-    for follower in list(_followers):
-        follower._before_fork()
-        _resting.append(follower)
+    for each in list(_registered):
+        each._before_fork()
+        _paused.append(each)
 
 
 def _in_parent() -> None:
-    while _resting:
-        _resting.pop()._after_fork_in_parent()
+    while _paused:
+        _paused.pop()._after_fork_in_parent()
     _lock.release()
 
 
 def _in_child() -> None:
     global _lock
     _lock = threading.RLock()
-    while _resting:
-        _resting.pop()._after_fork_in_child()
+    while _paused:
+        _paused.pop()._after_fork_in_child()
 
 
 if hasattr(os, "register_at_fork"):

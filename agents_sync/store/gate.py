@@ -1,7 +1,11 @@
 """A semaphore that serves threads in the order they came."""
 
 import threading
+import time
 from collections import deque
+from collections.abc import Callable
+
+_CHECK_SECONDS = 0.25
 
 
 class Gate:
@@ -9,9 +13,15 @@ class Gate:
 
     With a plain lock, a thread that has just left can get back in ahead of those asleep. Among
     hundreds of runs, the one that renews the leases could then wait until they had run out.
+
+    A waiter calls `while_waiting` now and then, with the time at which it came. If that raises,
+    the waiter leaves the queue.
     """
 
-    def __init__(self, places: int = 1) -> None:
+    def __init__(
+        self, places: int = 1, while_waiting: Callable[[float], None] | None = None
+    ) -> None:
+        self._while_waiting = while_waiting
         # Guards _free and _waiting. A place passes straight to the first waiter, so _free is
         # above zero only while nobody waits.
         self._lock = threading.Lock()
@@ -27,7 +37,12 @@ class Gate:
                 return
             self._waiting.append(turn)
         try:
-            turn.acquire()
+            if self._while_waiting is None:
+                turn.acquire()
+                return
+            since = time.monotonic()
+            while not turn.acquire(timeout=_CHECK_SECONDS):
+                self._while_waiting(since)
         except BaseException:  # Ctrl-C or a killed greenlet must not take a place with it.
             with self._lock:
                 if turn in self._waiting:

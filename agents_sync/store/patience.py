@@ -23,6 +23,6 @@ def give_up_when(stopped: Callable[[], bool]) -> Iterator[None]:
         _stopped.reset(token)
 
 
-def has_run_out(silent_seconds: float) -> bool:
+def is_stopped() -> bool:
     stopped = _stopped.get()
-    return silent_seconds > GRACE_SECONDS and stopped is not None and stopped()
+    return stopped is not None and stopped()

@@ -10,14 +10,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from agents_sync.errors import ConfigurationError
 from agents_sync.store import forks, migration, rules
 from agents_sync.store.dialect import Dialect, Sql
 from agents_sync.store.gate import Gate
+from agents_sync.store.postgres_notifier import Notifier
 from agents_sync.store.sql import SqlStore
-from agents_sync.store.watchers import Watcher, tell
+from agents_sync.store.watchers import Watcher, log, tell
 
 if TYPE_CHECKING:
     from agents_sync.store.postgres_connection import Connection
@@ -25,15 +26,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-CHANNEL = "agents_sync"
-
 
 class PostgresStore(SqlStore, forks.ForkAware):
     """Keeps threads in the database at `url`, whose tables are created on first use.
 
     It opens up to `max_connections`, and one more while watched. `timeout` is how many seconds
-    a call waits for a lock, or for a server that has gone away to come back. With `read_only`,
-    the database must already be a store.
+    a call waits for a lock, for an answer, or for a server that has gone away to come back. With
+    `read_only`, the database must already be a store.
     """
 
     notifies = True
@@ -58,7 +57,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         self, url: str, *, max_connections: int = 8, timeout: float = 15.0, read_only: bool = False
     ) -> None:
         try:
-            from agents_sync.store.postgres_connection import Server
+            from agents_sync.store.postgres_server import Server
         except ImportError as error:
             raise ConfigurationError(
                 "The PostgreSQL store needs psycopg 3. Install this package's `postgres` extra, "
@@ -70,13 +69,15 @@ class PostgresStore(SqlStore, forks.ForkAware):
         self._server = Server(url, self._dialect, timeout, read_only)
         self._max_connections = max_connections
         self._closed = False
-        self._worked_at: float | None = None
-        self._start_afresh()
+        self._read_only = read_only
+        self._reset()
         self._follow_forks()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
+        """Set up all that belongs to one process."""
         self._pid = os.getpid()
-        self._places = Gate(self._max_connections)
+        self._places = Gate(self._max_connections, self._server.check_patience)
+        self._notifier = Notifier(Gate(1, self._server.check_patience))
         # Guards _closed and what follows, so that nothing joins a store after its close.
         self._lock = threading.Lock()
         self._idle: list[Connection] = []
@@ -94,7 +95,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         with self._lock:
             if self._closed:
                 raise rules.closed()
-            self._listener = self._listener or Listener(self._server, CHANNEL, self._changed)
+            self._listener = self._listener or Listener(self._server, self._changed)
             self._watchers[key] = changed
 
         def stop() -> None:
@@ -119,7 +120,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         tell(watchers.values(), None)
 
     def _announce(self, sql: Sql, thread_id: str) -> None:
-        sql.run("SELECT pg_notify(?, ?)", [CHANNEL, thread_id])
+        cast("Connection", sql).announced.add(thread_id)
 
     def _changed(self, thread_id: str | None) -> None:
         with self._lock:
@@ -130,46 +131,75 @@ class PostgresStore(SqlStore, forks.ForkAware):
         return self._persist(work)
 
     def _write(self, work: Callable[[Sql], T], *, erase: bool = False) -> T:
+        if self._read_only:
+            raise rules.read_only()
         # A connection can break after the server has committed and before it has said so. Each
         # write therefore leaves a receipt, which tells its next attempt that the last one worked.
         receipt = os.urandom(16).hex()
         results: list[T] = []
+        announced: set[str] = set()
 
         def transact(connection: "Connection") -> T:
             if connection.begin(receipt):
                 results.append(work(connection))
+                announced.update(connection.announced)
             connection.commit(receipt)
+            if announced:
+                self._notify(connection, announced)
             return results[-1]
 
         return self._persist(transact, in_doubt=lambda: bool(results))
 
+    def _notify(self, connection: "Connection", thread_ids: set[str]) -> None:
+        """The write is committed, so a failure here must not be reported as its failure."""
+        from agents_sync.store.postgres_connection import Error
+
+        try:
+            self._notifier.send(connection, thread_ids)
+        except Error as error:
+            log.info("Watchers were not told of a commit. %s", self._server.explain(error))
+
     def _persist(
         self, work: Callable[["Connection"], T], in_doubt: Callable[[], bool] = lambda: False
     ) -> T:
-        """Try until the server answers. One that never has is more likely a wrong URL."""
-        from agents_sync.store import postgres_connection as driver
+        """Wait for a connection, call `work` with it, and translate psycopg's errors."""
+        from agents_sync.store.postgres_connection import Error
 
         self._notice_fork()
-        queued_at, deadline, pause = time.monotonic(), math.inf, 0.01
-        with self._places:
-            # A queue that moves is worth waiting in. In one that does not, each call would
-            # otherwise wait out the time-outs of all those ahead of it.
-            if time.monotonic() - max(queued_at, self._worked_at or 0) > self._timeout:
-                raise self._server.stalled()
-            while True:
-                try:
-                    with self._borrow() as connection:
-                        result = work(connection)
-                    self._worked_at = time.monotonic()
-                    return result
-                except driver.Error as error:
-                    deadline = min(deadline, time.monotonic() + self._timeout)
-                    in_time = self._worked_at is not None and time.monotonic() < deadline
-                    if not (in_time and driver.may_pass(error)):
-                        raise self._server.explain(error, in_doubt()) from error
-                self._close_idle()  # What broke one has most likely broken them all.
-                time.sleep(random.uniform(0, pause))
-                pause = min(pause * 2, 0.5)
+        queued_at = time.monotonic()
+        try:
+            self._server.check_patience(queued_at)
+            with self._places:
+                # A queue that moves is worth waiting in. In one that does not, each call would
+                # otherwise wait out the time-outs of all those ahead of it.
+                if time.monotonic() - max(queued_at, self._server.worked_at or 0) > self._timeout:
+                    raise self._server.stalled()
+                return self._retry(work)
+        except Error as error:
+            raise self._server.explain(error, in_doubt()) from error
+
+    def _retry(self, work: Callable[["Connection"], T]) -> T:
+        """Try until the server answers. One that never has is more likely a wrong URL."""
+        from agents_sync.store.postgres_connection import Error, NoAnswerError
+        from agents_sync.store.postgres_server import may_pass
+
+        began, deadline, pause = time.monotonic(), math.inf, 0.01
+        while True:
+            try:
+                with self._borrow() as connection:
+                    result = work(connection)
+                self._server.worked_at = time.monotonic()
+                return result
+            except Error as error:
+                if may_pass(error) or isinstance(error, NoAnswerError):
+                    self._close_idle()  # What broke one has most likely broken them all.
+                deadline = min(deadline, time.monotonic() + self._timeout)
+                in_time = self._server.worked_at is not None and time.monotonic() < deadline
+                if not (in_time and may_pass(error)):
+                    raise
+            self._server.check_patience(began)
+            time.sleep(random.uniform(0, pause))
+            pause = min(pause * 2, 0.5)
 
     @contextmanager
     def _borrow(self) -> Iterator["Connection"]:
@@ -179,7 +209,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
             connection = self._idle.pop() if self._idle else None
         if connection is None:
             connection = self._server.connect()
-            self._worked_at = self._worked_at or time.monotonic()
+            self._server.worked_at = self._server.worked_at or time.monotonic()
         try:
             yield connection
         finally:
@@ -202,4 +232,4 @@ class PostgresStore(SqlStore, forks.ForkAware):
 
     def _after_fork_in_child(self) -> None:
         forks.inherited.append((self._idle, self._listener))
-        self._start_afresh()
+        self._reset()

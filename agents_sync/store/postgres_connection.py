@@ -1,44 +1,85 @@
-"""Connections through psycopg, imported when the first PostgreSQL store is made."""
+"""Connections through psycopg, imported when the first PostgreSQL store is made.
+
+Nothing here changes a setting of the session, which a pooler may share with other clients.
+"""
 
 import math
-import re
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
-from agents_sync.errors import ConfigurationError, StoreError
 from agents_sync.store import migration, schema
 from agents_sync.store.dialect import Dialect
+
+T = TypeVar("T")
 
 Error = psycopg.Error
 
 _SCHEMA_LOCK = int.from_bytes(b"agt_sync")
+_MIGRATION_STATEMENT_SECONDS = 3600.0
 
-# libpq takes a password to end at its first @ or /, and would quote the rest as a host or database.
-_URL = re.compile(r"postgres(?:ql)?://((?:[^@/]*@)?[^@?]*(?:\?.*)?)", re.IGNORECASE)
 
-# By SQLSTATE, or its class: https://www.postgresql.org/docs/current/errcodes-appendix.html
-_PASSING = ("08", "40001", "40P01", "53300", "57P", "25P03", "25006")
-_REMEDIES = {
-    "53100": "cannot grow: the disk is full. Free some space, then try again",
-    "55P03": "stayed locked. End the transaction that holds its agents_sync tables",
-    "42501": "refused this user. Grant it the agents_sync tables, or the right to create them",
-    "3F000": "has no schema to put tables in. Create one that is on the user's search_path",
-    "25006": "is read-only. Connect to the primary server",
-    "XX001": "is damaged. Restore it from a backup",
-    "XX002": "has a damaged index. Run REINDEX on it",
-}
+class NoAnswerError(psycopg.OperationalError):
+    """The server keeps the connection open, but says nothing."""
+
+
+class RawConnection(psycopg.Connection[Any]):
+    """A psycopg connection on which every wait for the server has a limit."""
+
+    #: Whether a pooler stands between this connection and the server.
+    pooled = False
+    silence_limit = math.inf
+
+    def set_up(self, silence_limit: float, while_waiting: Callable[[float], None]) -> None:
+        """`while_waiting` gets the time at which a silence began, and may raise `NoAnswerError`."""
+        self.silence_limit = silence_limit
+        self._while_waiting = while_waiting
+        try:
+            # A pooler makes up the process id that it gives its clients.
+            [(pid,)] = self.execute("SELECT pg_backend_pid()").fetchall()
+        except BaseException:
+            self.close()
+            raise
+        self.pooled = pid != self.info.backend_pid
+        if self.pooled:  # The next transaction may run where a statement was never prepared.
+            self.prepare_threshold = None
+
+    def wait(self, gen: Generator[Any, Any, T], *args: Any, **options: Any) -> T:
+        try:
+            return super().wait(self._limited(gen), *args, **options)
+        except NoAnswerError:
+            self.pgconn.finish()
+            raise
+
+    def _limited(self, steps: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
+        """psycopg resumes this when the socket is ready, and ten times a second while it is not."""
+        since = time.monotonic()
+        try:
+            wanted = next(steps)
+            while True:
+                if ready := (yield wanted):
+                    since = time.monotonic()
+                elif time.monotonic() - since > self.silence_limit:
+                    raise NoAnswerError(f"nothing came for {self.silence_limit:g} s")
+                else:
+                    self._while_waiting(since)
+                wanted = steps.send(ready)
+        except StopIteration as end:
+            result: T = end.value
+            return result
 
 
 class Connection:
     pack_bytes = 0  # Rows are not padded, so each message has its own.
 
-    def __init__(self, raw: psycopg.Connection[Any], timeout: float) -> None:
+    def __init__(self, raw: RawConnection, timeout: float) -> None:
         self.version = schema.VERSION
+        #: The threads that the current transaction has changed.
+        self.announced: set[str] = set()
         self._raw = raw
         self._spent_receipt = ""
         # A process that is paused inside a transaction loses its locks before others give up.
@@ -59,15 +100,16 @@ class Connection:
         return None
 
     def prepare(self, dialect: Dialect, place: str, read_only: bool) -> None:
-        """Check or create the tables, and sweep up the receipts of connections long gone."""
+        """Check, create or migrate the tables, and delete the receipts that are a day old."""
         if read_only:
-            self.run("SET default_transaction_read_only = on")
             self.version = schema.require(self, dialect, place)
             return
         self.run(self._begin)
         if schema.version(self, dialect, place) != schema.VERSION:
             self.run("SELECT pg_advisory_xact_lock(?)", [_SCHEMA_LOCK])
+            limit, self._raw.silence_limit = self._raw.silence_limit, _MIGRATION_STATEMENT_SECONDS
             migration.bring_up_to_date(self, dialect, place)
+            self._raw.silence_limit = limit
         self.run(
             "DELETE FROM agents_sync_receipts WHERE id IN (SELECT id FROM agents_sync_receipts "
             "WHERE written_at < now() - interval '1 day' FOR UPDATE SKIP LOCKED); COMMIT"
@@ -78,6 +120,7 @@ class Connection:
 
         If that one is still under way, the INSERT waits to see how it ends.
         """
+        self.announced = set()
         script = (
             f"{self._begin}; DELETE FROM agents_sync_receipts WHERE id = '{self._spent_receipt}'; "
             f"INSERT INTO agents_sync_receipts VALUES ('{receipt}') ON CONFLICT DO NOTHING"
@@ -100,79 +143,3 @@ class Connection:
 
     def close(self) -> None:
         self._raw.close()
-
-
-class Server:
-    """Where to connect, and as whom. Only this holds the password."""
-
-    def __init__(self, url: str, dialect: Dialect, timeout: float, read_only: bool) -> None:
-        given = _parse(url)
-        if given is None:
-            raise ConfigurationError(
-                "The PostgreSQL URL is malformed, or has an option that libpq does not know. Write "
-                "postgresql://user:password@host:5432/database, with any @ / ? or % in the "
-                "password percent-encoded (@ is %40)."
-            )
-        self._options: dict[str, Any] = {
-            "fallback_application_name": "agents_sync",
-            # Without these, a server that vanishes without a word holds a call for many minutes.
-            "connect_timeout": math.ceil(timeout),
-            "tcp_user_timeout": math.ceil(timeout * 1000),
-            "keepalives_idle": math.ceil(timeout),
-            "keepalives_interval": 1,
-            **given,
-            "client_encoding": "UTF8",
-        }
-        self._dialect = dialect
-        self._timeout = timeout
-        self._read_only = read_only
-        port = f":{given['port']}" if "port" in given else ""
-        self.address = f"{given.get('host', '')}{port}/{given.get('dbname', '')}"
-        self._place = f"The PostgreSQL database {self.address}"
-
-    def dial(self) -> psycopg.Connection[Any]:
-        return psycopg.connect(autocommit=True, **self._options)
-
-    def connect(self) -> Connection:
-        connection = Connection(self.dial(), self._timeout)
-        try:
-            connection.prepare(self._dialect, self._place, self._read_only)
-        except BaseException:
-            connection.close()
-            raise
-        return connection
-
-    def stalled(self) -> StoreError:
-        return StoreError(
-            f"{self._place} has completed no call for {self._timeout:g} s. Check that the server "
-            "is running, and that no transaction holds its agents_sync tables."
-        )
-
-    def explain(self, error: psycopg.Error, in_doubt: bool = False) -> StoreError:
-        if error.sqlstate in _REMEDIES:
-            remedy = _REMEDIES[error.sqlstate]
-        elif may_pass(error):
-            remedy = "cannot be reached. Check the URL, and that the server is running"
-        else:
-            remedy = "failed. See the server's log"
-        if in_doubt:
-            remedy += ". The last write may have been committed, so check the thread's status"
-        said = error.diag.message_primary or str(error).partition("\n")[0]
-        return StoreError(f"{self._place} {remedy}. (PostgreSQL: {said})")
-
-
-def may_pass(error: psycopg.Error) -> bool:
-    """Whether this is a lost connection, a restart, a failover or a deadlock."""
-    if error.sqlstate is None:
-        return isinstance(error, psycopg.OperationalError)
-    return error.sqlstate.startswith(_PASSING)
-
-
-def _parse(url: str) -> dict[str, Any] | None:
-    """The URL's options, or None. libpq's own complaints quote the password."""
-    if match := _URL.fullmatch(url.strip()):
-        with suppress(Error, UnicodeError):
-            options = conninfo_to_dict(f"postgresql://{match[1]}")
-            if re.fullmatch(r"[\d,]*", str(options.get("port", ""))):
-                return options
-    return None

@@ -1,7 +1,6 @@
 """The table of usage, whose rows hold no content and outlive their threads."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 
 from agents_sync.errors import StoreError
 from agents_sync.events import Usage
@@ -23,7 +22,7 @@ def record(sql: Sql, rows: Sequence[tuple[float, UsageRow]]) -> None:
     sql.run_many(
         f"INSERT INTO agents_sync_usage VALUES (?, ?, ?, ?, {marks(_COUNTS)})",
         [
-            (row.tenant_id, at, row.model, row.cost, *[getattr(row.usage, n, 0) for n in _COUNTS])
+            (row.tenant_id, at, row.model, row.cost, *[getattr(row.usage, n) for n in _COUNTS])
             for at, row in rows
         ],
     )
@@ -42,13 +41,17 @@ def totals(
         if moment is not None:
             where += f" AND used_at {comparison} ?"
             parameters.append(moment)
-    names = [field.name for field in fields(Usage)]
     rows = sql.run(
-        f"SELECT tenant_id, model, sum(cost), {', '.join(f'sum({name})' for name in names)} "
+        f"SELECT tenant_id, model, sum(cost), {', '.join(f'sum({name})' for name in _COUNTS)} "
         f"FROM agents_sync_usage WHERE {where} GROUP BY tenant_id, model",
         parameters,
     )
     return usage.totals(
-        UsageRow(tenant_id=tenant, model=model, cost=cost, usage=Usage(*map(int, counts)))
+        UsageRow(
+            tenant_id=tenant,
+            model=model,
+            cost=cost,
+            usage=Usage(**dict(zip(_COUNTS, map(int, counts), strict=True))),
+        )
         for tenant, model, cost, *counts in rows
     )

@@ -30,6 +30,14 @@ class TestDatabases(StoreContract):
             yield store
 
 
+@pytest.mark.postgres
+class TestThroughPgBouncer(StoreContract):
+    @pytest.fixture
+    def store(self, pgbouncer_url):
+        with open_store(pgbouncer_url) as store:
+            yield store
+
+
 def test_ctrl_c_at_any_call_leaves_the_memory_store_unlocked():
     store, points = MemoryStore(), set()
 

@@ -1,0 +1,36 @@
+"""Telling other processes of commits, in batches and after the commits themselves.
+
+A transaction with a NOTIFY in it holds a server-wide lock until it is on disk, so such commits go
+one at a time. A NOTIFY on its own has nothing to put on disk. There is no thread here: a writer
+sends what has gathered, and the writers that waited behind it find their part already sent.
+"""
+
+import threading
+from collections.abc import Collection
+
+from agents_sync.store.dialect import Sql
+from agents_sync.store.gate import Gate
+
+CHANNEL = "agents_sync"
+
+
+class Notifier:
+    def __init__(self, sending: Gate) -> None:
+        self._sending = sending
+        self._lock = threading.Lock()  # Guards _batch, so that nobody adds to one that has left.
+        self._batch: set[str] = set()
+
+    def send(self, sql: Sql, thread_ids: Collection[str]) -> None:
+        """Return once some writer has tried to send these ids. Call outside a transaction."""
+        with self._lock:
+            batch = self._batch
+            batch.update(thread_ids)
+        with self._sending:
+            with self._lock:
+                if batch is not self._batch:
+                    return
+                self._batch = set()
+            sql.run(
+                f"SELECT pg_notify('{CHANNEL}', id) FROM unnest(CAST(? AS TEXT[])) AS id",
+                [list(batch)],
+            )
