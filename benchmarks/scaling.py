@@ -3,6 +3,8 @@
 Time is this process's CPU, the least of a few tries. Memory is the peak of Python's allocations,
 in a try of its own, since tracing them is slow. Linear growth gives a ratio of up to 10, and
 quadratic growth up to 100. Exits with 1 if a ratio is over 20.
+
+With --stores, it checks the targets of store_scaling.py instead.
 """
 
 import argparse
@@ -15,6 +17,7 @@ import tracemalloc
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+import store_scaling
 from contenders import lookup, our_client
 from replay import Script, serving
 from report import number, table
@@ -112,7 +115,11 @@ def cost(turn):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="a fiftieth of each size, as a check")
+    parser.add_argument("--stores", action="store_true", help="check the stores' targets instead")
+    parser.add_argument("--postgres", metavar="URL", help="an empty database, for --stores")
     args = parser.parse_args()
+    if args.stores:
+        return store_scaling.main(args.small, args.postgres)
     rows = [["Work", "Size", "CPU (ms)", "Ratio", "Peak (MB)", "Ratio", "Verdict"]]
     with serving() as url:
         for name, (case, size) in CASES.items():

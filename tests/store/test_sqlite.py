@@ -73,6 +73,72 @@ def test_erased_and_deleted_content_is_in_no_file(path, setup):
             assert markers() == left
 
 
+@pytest.mark.parametrize("setup", ["", "page_size = 1024", "encoding = 'UTF-16le'"])
+def test_rewound_messages_and_dropped_files_and_titles_are_in_no_file(path, setup):
+    if setup:
+        with rival(path) as connection:
+            connection.executescript(f"PRAGMA {setup}; CREATE TABLE mine (n)")
+    choose = random.Random(2).choice
+
+    def text(marker):
+        return f"<{marker}={marker}>" * choose([3, 3, 10, 80])
+
+    def markers():
+        written = on_disk(path).replace(b"\0", b"").decode("latin-1")
+        return set(re.findall(r"<([a-z]+\d+)=\1>", written))
+
+    with SqliteStore(path) as store:
+        claims = {n: claim(store, str(n)) for n in range(30)}
+        for n, held in claims.items():
+            store.commit(held, Write(messages=[text(f"kept{n}")], title=text(f"gone{n}")))
+        for n in [*claims, *[choose(range(30)) for _ in range(600)]]:
+            store.update_thread(claims[n].thread.incarnation, metadata=text(f"kept{n}"))
+            gone = text(f"gone{n}")
+            write = Write(
+                messages=[gone],
+                files={choose("abcdef"): gone.encode()},
+                requests={choose("ab"): gone},
+                compaction=gone,
+            )
+            store.commit(claims[n], write)
+        left = markers()
+        assert len(left) == 60
+        rewind = Write(
+            keep_messages=1, keep_files=(), drop_requests="ab", clear_title=True, compaction="null"
+        )
+        for n in range(15):
+            store.commit(claims[n], rewind)
+            store.delete(claims[n + 15].thread.incarnation)
+            left -= {f"gone{n}", f"gone{n + 15}", f"kept{n + 15}"}
+            assert markers() == left
+
+
+def test_short_messages_take_under_twice_their_size(path):
+    message = '{"role":"user","content":[{"text":"Hi.","kind":"text"}],"agent":null}'
+    with SqliteStore(path) as store:
+        claims = [claim(store, str(n)) for n in range(10)]
+        for held in claims * 200:
+            store.commit(held, Write(messages=[message]))
+    assert path.stat().st_size < 2 * 2000 * len(message)
+
+
+def test_a_file_is_stored_once_and_takes_little_more_than_its_size(path):
+    image = random.Random(3).randbytes(2_000_000)
+    with SqliteStore(path) as store:
+        held = claim(store)
+        for _ in range(5):
+            store.commit(held, Write(files={"digest": image}))
+        assert store.file(held.thread.incarnation, "digest") == image
+    assert path.stat().st_size < 1.05 * len(image)
+
+
+def test_a_message_that_is_not_json_cannot_split_in_two(path):
+    with SqliteStore(path) as store:
+        with pytest.raises(StoreError, match="must be JSON"):
+            store.commit(claim(store), Write(messages=["1\x1e2"]))
+        assert (messages(store), store.thread("t").message_count) == ([], 0)
+
+
 def test_erasing_that_a_reader_holds_up_is_finished_by_a_later_write(path, caplog):
     with SqliteStore(path, timeout=0.05) as store, rival(path) as reader:
         held = claim(store)
