@@ -91,7 +91,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         from agents_sync.store.postgres_listener import Listener
 
         key = object()
-        self._notice_fork()
+        self._check_for_fork()
         with self._lock:
             if self._closed:
                 raise rules.closed()
@@ -108,7 +108,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         return stop
 
     def close(self) -> None:
-        self._notice_fork()
+        self._check_for_fork()
         with self._lock:
             self._closed = True
             listener, self._listener = self._listener, None
@@ -128,7 +128,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         tell(watchers, thread_id)
 
     def _read(self, work: Callable[[Sql], T]) -> T:
-        return self._persist(work)
+        return self._call(work)
 
     def _write(self, work: Callable[[Sql], T], *, erase: bool = False) -> T:
         if self._read_only:
@@ -148,7 +148,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
                 self._notify(connection, announced)
             return results[-1]
 
-        return self._persist(transact, in_doubt=lambda: bool(results))
+        return self._call(transact, in_doubt=lambda: bool(results))
 
     def _notify(self, connection: "Connection", thread_ids: set[str]) -> None:
         """The write is committed, so a failure here must not be reported as its failure."""
@@ -159,13 +159,13 @@ class PostgresStore(SqlStore, forks.ForkAware):
         except Error as error:
             log.info("Watchers were not told of a commit. %s", self._server.explain(error))
 
-    def _persist(
+    def _call(
         self, work: Callable[["Connection"], T], in_doubt: Callable[[], bool] = lambda: False
     ) -> T:
         """Wait for a connection, call `work` with it, and translate psycopg's errors."""
         from agents_sync.store.postgres_connection import Error
 
-        self._notice_fork()
+        self._check_for_fork()
         queued_at = time.monotonic()
         try:
             self._server.check_patience(queued_at)
@@ -181,7 +181,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
     def _retry(self, work: Callable[["Connection"], T]) -> T:
         """Try until the server answers. One that never has is more likely a wrong URL."""
         from agents_sync.store.postgres_connection import Error, NoAnswerError
-        from agents_sync.store.postgres_server import may_pass
+        from agents_sync.store.postgres_server import is_transient
 
         began, deadline, pause = time.monotonic(), math.inf, 0.01
         while True:
@@ -191,11 +191,11 @@ class PostgresStore(SqlStore, forks.ForkAware):
                 self._server.worked_at = time.monotonic()
                 return result
             except Error as error:
-                if may_pass(error) or isinstance(error, NoAnswerError):
+                if is_transient(error) or isinstance(error, NoAnswerError):
                     self._close_idle()  # What broke one has most likely broken them all.
                 deadline = min(deadline, time.monotonic() + self._timeout)
                 in_time = self._server.worked_at is not None and time.monotonic() < deadline
-                if not (in_time and may_pass(error)):
+                if not (in_time and is_transient(error)):
                     raise
             self._server.check_patience(began)
             time.sleep(random.uniform(0, pause))
@@ -213,9 +213,9 @@ class PostgresStore(SqlStore, forks.ForkAware):
         try:
             yield connection
         finally:
-            sound = connection.reset()
+            reusable = connection.reset()
             with self._lock:
-                if keep := sound and not self._closed:
+                if keep := reusable and not self._closed:
                     self._idle.append(connection)
             if not keep:
                 connection.close()
@@ -226,7 +226,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         for connection in idle:
             connection.close()
 
-    def _notice_fork(self) -> None:
+    def _check_for_fork(self) -> None:
         if self._pid != os.getpid():  # Servers written in C may fork without Python's hooks.
             self._after_fork_in_child()
 

@@ -20,7 +20,7 @@ _LEAST_CONNECT_SECONDS = 2  # libpq takes no shorter time-out.
 _URL = re.compile(r"postgres(?:ql)?://((?:[^@/]*@)?[^@?]*(?:\?.*)?)", re.IGNORECASE)
 
 # By SQLSTATE, or its class: https://www.postgresql.org/docs/current/errcodes-appendix.html
-_PASSING = ("08", "40001", "40P01", "53300", "57P", "25P03", "25006")
+_TRANSIENT = ("08", "40001", "40P01", "53300", "57P", "25P03", "25006")
 _REMEDIES = {
     "53100": "cannot grow: the disk is full. Free some space, then try again",
     "55P03": "stayed locked. End the transaction that holds its agents_sync tables",
@@ -116,21 +116,21 @@ class Server:
             remedy = _REMEDIES[error.sqlstate]
         elif isinstance(error, NoAnswerError):
             remedy = "does not answer. Check the server, and any pooler or proxy before it"
-        elif may_pass(error):
+        elif is_transient(error):
             remedy = "cannot be reached. Check the URL, and that the server is running"
         else:
             remedy = "failed. See the server's log"
         if in_doubt:
             remedy += ". The last write may have been committed, so check the thread's status"
-        said = error.diag.message_primary or str(error).partition("\n")[0]
-        return StoreError(f"{self._place} {remedy}. (PostgreSQL: {said})")
+        detail = error.diag.message_primary or str(error).partition("\n")[0]
+        return StoreError(f"{self._place} {remedy}. (PostgreSQL: {detail})")
 
 
-def may_pass(error: psycopg.Error) -> bool:
+def is_transient(error: psycopg.Error) -> bool:
     """Whether this is a lost connection, a restart, a failover or a deadlock."""
     if error.sqlstate is None:
         return isinstance(error, psycopg.OperationalError) and not isinstance(error, NoAnswerError)
-    return error.sqlstate.startswith(_PASSING)
+    return error.sqlstate.startswith(_TRANSIENT)
 
 
 def _parse(url: str) -> dict[str, Any] | None:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class _LockedError(StoreError):
-    """Another connection is in the way, for now."""
+    """Another connection has the database locked, so the call can be tried again."""
 
 
 class SqliteStore(SqlStore, forks.ForkAware):
@@ -68,8 +68,8 @@ class SqliteStore(SqlStore, forks.ForkAware):
             raise ConfigurationError(f"There is no database at {self._path!r}. Check the path.")
         # Writers queue here, so that only the first polls a locked database.
         self._writers = Gate()
-        # Guards what follows. Nobody sleeps in it, so reads go on while a writer waits.
-        self._turn = Gate()
+        # Guards what follows. No thread sleeps here, so reads go on while a writer waits.
+        self._access = Gate()
         self._connection: Connection | None = None
         self._closed = False
         self._wrote_at = 0.0
@@ -80,12 +80,12 @@ class SqliteStore(SqlStore, forks.ForkAware):
         return f"SqliteStore({self._path!r})"
 
     def close(self) -> None:
-        with self._turn:
+        with self._access:
             self._closed = True
             self._disconnect()
 
     def _read(self, work: Callable[[Sql], T]) -> T:
-        return self._persist(work, time.monotonic())
+        return self._retry(work, time.monotonic())
 
     def _write(self, work: Callable[[Sql], T], *, erase: bool = False) -> T:
         def transact(connection: "Connection") -> T:
@@ -97,11 +97,11 @@ class SqliteStore(SqlStore, forks.ForkAware):
         started = time.monotonic()
         with self._writers:
             # Time spent in a queue that was moving is not time spent locked out.
-            result = self._persist(transact, max(started, self._wrote_at))
+            result = self._retry(transact, max(started, self._wrote_at))
         # The write is committed, so a failure to erase must not be reported as its failure.
         if erase:
             try:
-                self._persist(self._erase, time.monotonic())
+                self._retry(self._erase, time.monotonic())
             except StoreError as error:
                 log.warning("Removed content stays on disk until a later write. %s", error)
         elif self._erase_due:
@@ -114,7 +114,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
             raise self._locked()
         self._erase_due = False
 
-    def _persist(self, work: Callable[["Connection"], T], since: float) -> T:
+    def _retry(self, work: Callable[["Connection"], T], since: float) -> T:
         """Try until the database is not locked.
 
         SQLite's own busy_timeout sleeps in C, where it would stop every greenlet.
@@ -133,7 +133,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
         from agents_sync.store import sqlite_connection as driver
 
         place = f"The SQLite database {self._path}"
-        with self._turn:
+        with self._access:
             if self._closed:
                 raise rules.closed()
             if self._connection and self._connection.pid != os.getpid():
@@ -170,11 +170,11 @@ class SqliteStore(SqlStore, forks.ForkAware):
         # A child inherits SQLite's record of the locks that the process holds, but not the locks.
         # Even its new connections would trust that record, and the parent could then delete the
         # log from under them. So no connection may be open across a fork.
-        self._turn.__enter__()
+        self._access.__enter__()
         self._disconnect()
 
     def _after_fork_in_parent(self) -> None:
-        self._turn.__exit__()
+        self._access.__exit__()
 
     def _after_fork_in_child(self) -> None:
-        self._writers, self._turn = Gate(), Gate()
+        self._writers, self._access = Gate(), Gate()

@@ -1,4 +1,4 @@
-"""Telling those who watch a store."""
+"""Calling the functions that `Store.watch` was given."""
 
 import logging
 from collections.abc import Callable, Iterable
