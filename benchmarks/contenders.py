@@ -34,8 +34,8 @@ def floor(url, protocol="openai"):
     http = requests.Session()
     http.mount("http://", requests.adapters.HTTPAdapter(pool_maxsize=1000))
 
-    def post(path, messages):
-        body = {"model": MODEL, "messages": messages, "stream": True}
+    def post(path, messages, field="messages"):
+        body = {"model": MODEL, field: messages, "stream": True}
         return http.post(url + path, json=body, stream=True)
 
     def openai(prompt, on_text):
@@ -58,6 +58,12 @@ def floor(url, protocol="openai"):
             messages.append({"role": "assistant", "tool_calls": [call]})
             messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
 
+    def responses(prompt, on_text):
+        response = post("/v1/responses", [{"role": "user", "content": prompt}], "input")
+        for event in sseclient.SSEClient(response.iter_content(None)).events():
+            if event.event == "response.output_text.delta":
+                on_text(json.loads(event.data)["delta"])
+
     def anthropic(prompt, on_text):
         response = post("/v1/messages", [{"role": "user", "content": prompt}])
         for event in sseclient.SSEClient(response.iter_content(None)).events():
@@ -70,13 +76,21 @@ def floor(url, protocol="openai"):
             if text := json.loads(line)["message"]["content"]:
                 on_text(text)
 
-    return {"openai": openai, "anthropic": anthropic, "ollama": ollama}[protocol]
+    turns = {
+        "openai": openai,
+        "openai-responses": responses,
+        "anthropic": anthropic,
+        "ollama": ollama,
+    }
+    return turns[protocol]
 
 
 def our_client(url, protocol="openai", **options):
     from agents_sync import providers
 
-    if protocol == "openai":
+    if protocol == "openai-responses":
+        options["api"] = "responses"
+    if protocol.startswith("openai"):
         return providers.OpenAIClient(MODEL, base_url=f"{url}/v1", api_key="x", **options)
     if protocol == "anthropic":
         return providers.AnthropicClient(MODEL, base_url=url, api_key="x", **options)

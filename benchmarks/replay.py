@@ -1,4 +1,4 @@
-"""A loopback server for the three protocols, whose reply is scripted by the user's message.
+"""A loopback server for the four protocols, whose reply is scripted by the user's message.
 
 `Script(tokens=5000, rounds=2).prompt()` has it ask for `lookup` twice, then stream 5,000 tokens.
 It runs in a process of its own (see `serving`), and ends when its standard input closes.
@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "support"))
 
-from protocols import Anthropic, Call, Ollama, OpenAI
+from protocols import Anthropic, Call, Ollama, OpenAI, Responses
 
 WORD = "word "
 KEY = "found"  # `lookup` gives it back in upper case, which is how its results are counted.
@@ -61,13 +61,18 @@ class Script(NamedTuple):
 
 
 class FullOpenAI(OpenAI):
-    """With the time, and an id for each reply, which some peers rely on."""
+    """With an id for each reply, which some peers rely on."""
 
     def frame(self, **fields):
-        return super().frame(id=self.id, created=1, **fields)
+        return super().frame(id=self.id, **fields)
 
 
-WRITERS = {b"/v1/chat/completions": FullOpenAI, b"/v1/messages": Anthropic, b"/api/chat": Ollama}
+WRITERS = {
+    b"/v1/chat/completions": FullOpenAI,
+    b"/v1/responses": Responses,
+    b"/v1/messages": Anthropic,
+    b"/api/chat": Ollama,
+}
 
 
 def chunked(frames):

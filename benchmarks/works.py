@@ -27,6 +27,7 @@ from replay import End, Script, serving, status
 #: Each figure's key, label and unit, in the order of the table. Less is always better.
 FIGURES = {
     "token": ("Per token", "µs"),
+    "responses": ("Per token, Responses stream", "µs"),
     "anthropic": ("Per token, Anthropic stream", "µs"),
     "ollama": ("Per token, Ollama stream", "µs"),
     "listener": ("Per token, 1 listener", "µs"),
@@ -206,6 +207,7 @@ class Work(NamedTuple):
 ALL = (FLOOR, OURS, *PEERS)
 WORKS = {
     "token": Work(per_token, ALL),
+    "responses": Work(partial(per_token, protocol="openai-responses"), (FLOOR, OURS)),
     "anthropic": Work(partial(per_token, protocol="anthropic"), (FLOOR, OURS)),
     "ollama": Work(partial(per_token, protocol="ollama"), (FLOOR, OURS)),
     "listener": Work(partial(per_token, listeners=1)),

@@ -1,11 +1,14 @@
-"""One provider-neutral reply, written as OpenAI, Anthropic or Ollama would. No I/O.
+"""One provider-neutral reply, written in each of the four protocols. No I/O.
 
 A writer is given the reply's parts in order. `start`, `write` and `end` each yield frames of
 the stream, and `whole` is the body for a request that did not ask for a stream.
 """
 
+import hashlib
+import itertools
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 
@@ -28,22 +31,46 @@ class Call:
 
 @dataclass
 class Finish:
-    """The usage to report, and whether the token limit cut the reply."""
+    """The usage to report, and whether the token limit or a refusal ended the reply."""
 
     input_tokens: int = 10
     output_tokens: int = 5
     length: bool = False
+    refused: bool = False
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 def dump(value):
     return json.dumps(value, ensure_ascii=False).encode()
 
 
+def digest(*values):
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
+
+
+def signature(body, before, thinking):
+    """Claude's: it covers the prompt, the tools and each `(role, block)` before the thinking."""
+    return digest(body.get("system"), body.get("tools"), before, thinking)
+
+
+def blocks_of(messages):
+    """The `(role, block)` pairs of Anthropic's messages. Cache marks are not part of a block."""
+    for message in messages:
+        content = message["content"]
+        for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+            yield message["role"], sorted(i for i in block.items() if i[0] != "cache_control")
+
+
 class Writer:
+    """`body` is the request. Ids and signatures depend on it alone, so that a rerun is equal."""
+
     content_type = "text/event-stream"
 
-    def __init__(self, model):
+    def __init__(self, model, body=None):
         self.model = model
+        self.body = body or {}
         self.finish = Finish()
         self.text, self.thinking, self.calls = [], [], []
 
@@ -67,14 +94,20 @@ class Writer:
                 return ()
         raise TypeError(f"{part!r} is not a step of a reply.")
 
-    def reason(self, stop, calls, length):
+    def cache_usage(self):
+        read, written = self.finish.cached_tokens, self.finish.cache_write_tokens
+        return {"cached_tokens": read, "cache_write_tokens": written}
+
+    def reason(self, stop, calls, length, refused):
+        if self.finish.refused:
+            return refused
         return length if self.finish.length else calls if self.calls else stop
 
 
 class OpenAI(Writer):
     def frame(self, **fields):
-        chunk = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "model": self.model}
-        return b"data: %s\n\n" % dump(chunk | fields)
+        chunk = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1}
+        return b"data: %s\n\n" % dump(chunk | {"model": self.model} | fields)
 
     def delta(self, finish_reason=None, **delta):
         return self.frame(choices=[{"index": 0, "delta": delta, "finish_reason": finish_reason}])
@@ -85,7 +118,13 @@ class OpenAI(Writer):
 
     def usage(self):
         read, written = self.finish.input_tokens, self.finish.output_tokens
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": self.cache_usage(),
+            "completion_tokens_details": {"reasoning_tokens": self.finish.reasoning_tokens},
+        }
 
     def start(self):
         yield self.delta(role="assistant", content="")
@@ -103,7 +142,7 @@ class OpenAI(Writer):
             yield self.delta(tool_calls=[{"index": index, "function": {"arguments": fragment}}])
 
     def end(self):
-        yield self.delta(self.reason("stop", "tool_calls", "length"))
+        yield self.delta(self.reason("stop", "tool_calls", "length", "content_filter"))
         yield self.frame(choices=[], usage=self.usage())
         yield b"data: [DONE]\n\n"
 
@@ -113,41 +152,165 @@ class OpenAI(Writer):
             message["reasoning_content"] = "".join(self.thinking)
         if self.calls:
             message["tool_calls"] = [self.call(call, call.arguments) for call in self.calls]
-        reason = self.reason("stop", "tool_calls", "length")
+        reason = self.reason("stop", "tool_calls", "length", "content_filter")
         choice = {"index": 0, "message": message, "finish_reason": reason}
-        return {"model": self.model, "choices": [choice], "usage": self.usage()}
+        head = {"id": "chatcmpl-1", "object": "chat.completion", "created": 1, "model": self.model}
+        return head | {"choices": [choice], "usage": self.usage()}
 
-    def error(self, message):
-        return {"error": {"message": message, "type": "api_error"}}
+    def error(self, message, code=None):
+        kind = "invalid_request_error" if code else "api_error"
+        return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+class Responses(Writer):
+    error = OpenAI.error
+
+    def __init__(self, model, body=None):
+        super().__init__(model, body)
+        self.id = digest(self.body)
+        self.sequence = itertools.count()
+        self.items = []
+        self.open_item, self.pieces = None, []
+
+    def frame(self, type, **fields):
+        type = f"response.{type}"
+        data = {"type": type, "sequence_number": next(self.sequence), **fields}
+        return b"event: %s\ndata: %s\n\n" % (type.encode(), dump(data))
+
+    def about_item(self, type, **fields):
+        return self.frame(
+            type, item_id=self.open_item["id"], output_index=len(self.items), **fields
+        )
+
+    def response(self, status):
+        head = {"id": f"resp_{self.id}", "object": "response", "created_at": 1, "model": self.model}
+        settings = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+        return head | settings | {"status": status, "error": None, "output": self.items}
+
+    def open(self, type, prefix, **fields):
+        yield from self.close()
+        self.open_item = {"type": type, "id": f"{prefix}_{self.id}{len(self.items)}", **fields}
+        yield self.frame("output_item.added", output_index=len(self.items), item=self.open_item)
+
+    def close(self):
+        item, text = self.open_item, "".join(self.pieces)
+        if item is None:
+            return
+        if item["type"] == "message":
+            part = {"type": "output_text", "text": text, "annotations": []}
+            yield self.about_item("output_text.done", content_index=0, text=text, logprobs=[])
+            yield self.about_item("content_part.done", content_index=0, part=part)
+            item |= {"status": "completed", "content": [part]}
+        elif item["type"] == "reasoning":
+            item["summary"] = [{"type": "summary_text", "text": text}]
+            item["encrypted_content"] = digest(item["id"])
+        else:
+            item |= {"status": "completed", "arguments": text or "{}"}
+            yield self.about_item("function_call_arguments.done", arguments=item["arguments"])
+        yield self.frame("output_item.done", output_index=len(self.items), item=item)
+        self.items.append(item)
+        self.open_item, self.pieces = None, []
+
+    def is_open(self, type):
+        return self.open_item is not None and self.open_item["type"] == type
+
+    def start(self):
+        yield self.frame("created", response=self.response("in_progress"))
+
+    def write_text(self, text):
+        if not self.is_open("message"):
+            fields = {"role": "assistant", "status": "in_progress", "content": []}
+            yield from self.open("message", "msg", phase="final_answer", **fields)
+            part = {"type": "output_text", "text": "", "annotations": []}
+            yield self.about_item("content_part.added", content_index=0, part=part)
+        self.pieces.append(text)
+        yield self.about_item("output_text.delta", content_index=0, delta=text, logprobs=[])
+
+    def write_thinking(self, text):
+        if not self.is_open("reasoning"):
+            yield from self.open("reasoning", "rs", summary=[], encrypted_content="partial")
+        self.pieces.append(text)
+        yield self.about_item("reasoning_summary_text.delta", summary_index=0, delta=text)
+
+    def write_call(self, call):
+        yield from self.open("function_call", "fc", call_id=call.id, name=call.name, arguments="")
+        for fragment in call.fragments:
+            self.pieces.append(fragment)
+            yield self.about_item("function_call_arguments.delta", delta=fragment)
+
+    def end(self):
+        yield from self.close()
+        whole = self.whole()
+        yield self.frame(whole["status"], response=whole)
+
+    def whole(self):
+        list(self.close())
+        read, written = self.finish.input_tokens, self.finish.output_tokens
+        usage = {
+            "input_tokens": read,
+            "output_tokens": written,
+            "total_tokens": read + written,
+            "input_tokens_details": self.cache_usage(),
+            "output_tokens_details": {"reasoning_tokens": self.finish.reasoning_tokens},
+        }
+        reason = self.reason(None, None, "max_output_tokens", "content_filter")
+        ending = {"usage": usage, "incomplete_details": reason and {"reason": reason}}
+        return self.response("incomplete" if reason else "completed") | ending
 
 
 class Anthropic(Writer):
-    index = -1
-    block = None  # The type of the open content block.
+    def __init__(self, model, body=None):
+        super().__init__(model, body)
+        self.content = []  # The blocks that are complete.
+        self.block, self.pieces = None, []
 
     def frame(self, type, **fields):
         return b"event: %s\ndata: %s\n\n" % (type.encode(), dump({"type": type, **fields}))
 
     def delta(self, type, **fields):
-        return self.frame("content_block_delta", index=self.index, delta={"type": type, **fields})
+        return self.frame(
+            "content_block_delta", index=len(self.content), delta={"type": type, **fields}
+        )
 
     def open(self, type, **fields):
         yield from self.close()
-        self.index += 1
-        self.block = type
-        block = {"type": type, **fields}
-        yield self.frame("content_block_start", index=self.index, content_block=block)
+        self.block = block = {"type": type, **fields}
+        yield self.frame("content_block_start", index=len(self.content), content_block=block)
 
     def close(self):
-        if self.block == "thinking":
-            yield self.delta("signature_delta", signature="signed")
-        if self.block:
-            yield self.frame("content_block_stop", index=self.index)
+        block, text = self.block, "".join(self.pieces)
+        if block is None:
+            return
+        if block["type"] == "thinking":
+            so_far = [
+                *self.body.get("messages", ()),
+                {"role": "assistant", "content": self.content},
+            ]
+            block |= {
+                "thinking": text,
+                "signature": signature(self.body, [*blocks_of(so_far)], text),
+            }
+            yield self.delta("signature_delta", signature=block["signature"])
+        elif block["type"] == "text":
+            block["text"] = text
+        else:
+            with suppress(ValueError):  # A stream may hold arguments that are not JSON.
+                block["input"] = json.loads(text)
+        yield self.frame("content_block_stop", index=len(self.content))
+        self.content.append(block)
+        self.block, self.pieces = None, []
+
+    def is_open(self, type):
+        return self.block is not None and self.block["type"] == type
 
     def message(self, content, stop_reason):
+        finish = self.finish
         usage = {
-            "input_tokens": self.finish.input_tokens,
-            "output_tokens": self.finish.output_tokens,
+            "input_tokens": finish.input_tokens - finish.cached_tokens - finish.cache_write_tokens,
+            "output_tokens": finish.output_tokens,
+            "cache_read_input_tokens": finish.cached_tokens,
+            "cache_creation_input_tokens": finish.cache_write_tokens,
+            "output_tokens_details": {"thinking_tokens": finish.reasoning_tokens},
         }
         head = {"id": "msg_1", "type": "message", "role": "assistant", "model": self.model}
         return head | {"content": content, "stop_reason": stop_reason, "usage": usage}
@@ -156,40 +319,37 @@ class Anthropic(Writer):
         yield self.frame("message_start", message=self.message([], None))
 
     def write_text(self, text):
-        if self.block != "text":
+        if not self.is_open("text"):
             yield from self.open("text", text="")
+        self.pieces.append(text)
         yield self.delta("text_delta", text=text)
 
     def write_thinking(self, text):
-        if self.block != "thinking":
+        if not self.is_open("thinking"):
             yield from self.open("thinking", thinking="", signature="")
+        self.pieces.append(text)
         yield self.delta("thinking_delta", thinking=text)
 
     def write_call(self, call):
         yield from self.open("tool_use", id=call.id, name=call.name, input={})
         for fragment in call.fragments:
+            self.pieces.append(fragment)
             yield self.delta("input_json_delta", partial_json=fragment)
 
     def end(self):
         yield from self.close()
-        delta = {"stop_reason": self.reason("end_turn", "tool_use", "max_tokens")}
+        delta = {"stop_reason": self.reason("end_turn", "tool_use", "max_tokens", "refusal")}
         yield self.frame("message_delta", delta=delta, usage=self.message([], None)["usage"])
         yield self.frame("message_stop")
 
     def whole(self):
-        content = []
-        if thinking := "".join(self.thinking):
-            content.append({"type": "thinking", "thinking": thinking, "signature": "signed"})
-        if text := "".join(self.text):
-            content.append({"type": "text", "text": text})
-        content += [
-            {"type": "tool_use", "id": c.id, "name": c.name, "input": json.loads(c.arguments)}
-            for c in self.calls
-        ]
-        return self.message(content, self.reason("end_turn", "tool_use", "max_tokens"))
+        list(self.close())
+        return self.message(
+            self.content, self.reason("end_turn", "tool_use", "max_tokens", "refusal")
+        )
 
-    def error(self, message):
-        return {"type": "error", "error": {"type": "api_error", "message": message}}
+    def error(self, message, code=None):
+        return {"type": "error", "error": {"type": code or "api_error", "message": message}}
 
 
 class Ollama(Writer):
@@ -206,7 +366,7 @@ class Ollama(Writer):
     def totals(self):
         return {
             "done": True,
-            "done_reason": self.reason("stop", "stop", "length"),
+            "done_reason": self.reason("stop", "stop", "length", "stop"),
             "prompt_eval_count": self.finish.input_tokens,
             "eval_count": self.finish.output_tokens,
         }
@@ -228,8 +388,13 @@ class Ollama(Writer):
         present = {name: value for name, value in fields.items() if value}
         return self.line("".join(self.text), **present) | self.totals()
 
-    def error(self, message):
+    def error(self, message, code=None):
         return {"error": message}
 
 
-WRITERS = {"openai": OpenAI, "anthropic": Anthropic, "ollama": Ollama}
+WRITERS = {
+    "openai": OpenAI,
+    "openai-responses": Responses,
+    "anthropic": Anthropic,
+    "ollama": Ollama,
+}

@@ -1,4 +1,4 @@
-"""A real HTTP server on loopback that plays scripted replies in all three protocols.
+"""A real HTTP server on loopback that plays scripted replies in all four protocols.
 
     def test_cancel(provider_server, protocol):     # `protocol` runs it once for each
         provider_server.reply(Call("weather", '{"city": ', '"Oslo"}'))   # the first request
@@ -15,17 +15,21 @@ A reply is a list of steps:
     "text"                      one piece of text
     Think("text")               one piece of reasoning
     Call(name, *fragments, id=) a tool call, with a dict or pieces of JSON; Ollama gets it whole
-    Finish(input_tokens=10, output_tokens=5, length=False)    usage, and a cut by the token limit
+    Finish(input_tokens=10, output_tokens=5, length=False, refused=False)    usage, and the reason
     Hold(event)                 wait until the event is set or the client leaves; as the first
                                 step, before the headers; `Hold()` has its own `.event`
     Endless("text")             repeat a piece until the client leaves
     Cut()                       close the connection, with no end marker
-    HttpError(status, message, headers)    as the first step, or after a first Hold
+    HttpError(status, message, headers, code)    as the first step, or after a first Hold
 
 Replies queued by `reply` go first, in order. After them `provider_server.respond`, if set, is
 called with the `Request` and returns or yields the steps. A request that has no reply, or an
 exception in `respond`, fails the test when the server stops. A request with `stream` off gets
 the same reply as one JSON body.
+
+The server is strict. A request that the real service would refuse (see `support.rules`) gets
+that service's error, and takes no reply from the queue. `provider_server.rules` has settings that
+make it stricter, such as `rules.window = 1000` for a context window of that many tokens.
 
 `provider_server.requests` lists each `Request`. `provider_server.environ` has the variables that
 point "openai:…", "anthropic:…" and "ollama:…" here. Outside pytest, use `with ProviderServer()`.
@@ -45,7 +49,8 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from support.protocols import WRITERS, Call, Finish, Think, dump
+from support.protocols import WRITERS, Call, Finish, Think, digest, dump
+from support.rules import Refusal, Rules
 from support.waiting import SERVER_THREAD, wait_until
 
 __all__ = [
@@ -62,8 +67,14 @@ __all__ = [
     "client_for",
 ]
 
-PROTOCOLS = tuple(WRITERS)
-PATHS = {"/v1/chat/completions": "openai", "/v1/messages": "anthropic", "/api/chat": "ollama"}
+# The first part of each protocol's name is one of these.
+PROTOCOLS = ("openai", "anthropic", "ollama")
+PATHS = {
+    "/v1/chat/completions": "openai",
+    "/v1/responses": "openai-responses",
+    "/v1/messages": "anthropic",
+    "/api/chat": "ollama",
+}
 
 
 @dataclass
@@ -85,22 +96,33 @@ class HttpError:
     status: int
     message: str = "The scripted request failed."
     headers: dict[str, str] = field(default_factory=dict)
+    code: str | None = None
+
+
+class Body(dict):
+    """A request's JSON. In every protocol, `body["messages"]` is the conversation."""
+
+    def __missing__(self, key):
+        if key == "messages" and "input" in self:
+            return self["input"]
+        raise KeyError(key)
 
 
 @dataclass
 class Request:
     protocol: str
     headers: Message
-    body: dict
+    body: Body
     connection: int  # The client's port: requests that share a connection share it.
     bytes_sent: int = 0  # Of the reply's body. It stops growing when the client stops reading.
     held: threading.Event = field(default_factory=threading.Event)  # The reply reached a Hold.
     closed: threading.Event = field(default_factory=threading.Event)  # The client hung up...
     closed_at: float | None = None  # ...at this `time.monotonic()`.
+    refusal: str | None = None  # Why the rules refused it, if they did.
 
 
 def client_for(protocol, url, model="test-model", **options):
-    """The client of `protocol` for a server at `url` that speaks all three, as Ollama does."""
+    """The client of `protocol` for a server at `url` that speaks all four, as Ollama does."""
     from agents_sync.providers import AnthropicClient, OllamaClient, OpenAIClient
 
     if protocol == "ollama":
@@ -108,6 +130,8 @@ def client_for(protocol, url, model="test-model", **options):
     options.setdefault("api_key", "test-key")
     if protocol == "anthropic":
         return AnthropicClient(model, base_url=url, **options)
+    if protocol == "openai-responses":
+        options.setdefault("api", "responses")
     return OpenAIClient(model, base_url=f"{url}/v1", **options)
 
 
@@ -115,6 +139,7 @@ class ProviderServer:
     def __init__(self, respond=None):
         self.respond = respond
         self.requests = []
+        self.rules = Rules()
         self._replies = deque()
         self._errors = []
         self._stopping = False
@@ -136,6 +161,10 @@ class ProviderServer:
 
     def client(self, protocol="openai", **options):
         return client_for(protocol, self.url, **options)
+
+    @property
+    def refusals(self):
+        return [request.refusal for request in self.requests if request.refusal]
 
     def wait_for_request(self, index=0):
         wait_until(lambda: len(self.requests) > index)
@@ -178,7 +207,13 @@ class ProviderServer:
                 self._errors.append(error)
 
     def _steps_for(self, request):
-        self.requests.append(request)
+        try:
+            self.rules.check(request.protocol, request.headers, request.body)
+        except Refusal as refusal:
+            request.refusal = refusal.message
+            return [HttpError(refusal.status, refusal.message, code=refusal.code)]
+        finally:
+            self.requests.append(request)
         with suppress(IndexError):
             return self._replies.popleft()
         if self.respond:
@@ -209,11 +244,12 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(length)
         if len(body) < length:
             raise ConnectionError
-        protocol = PATHS[self.path]
-        request = Request(protocol, self.headers, json.loads(body), self.client_address[1])
+        if (protocol := PATHS.get(self.path)) is None:
+            return self.send_error(404)
+        request = Request(protocol, self.headers, Body(json.loads(body)), self.client_address[1])
         self.served.append(request)
         self.streaming = request.body.get("stream", protocol == "ollama")
-        self.writer = WRITERS[protocol](request.body.get("model"))
+        self.writer = WRITERS[protocol](request.body.get("model"), request.body)
         self.started = False
         self.play(self.server._steps_for(request), request)
 
@@ -230,9 +266,9 @@ class _Handler(BaseHTTPRequestHandler):
                 case Cut():
                     self.cut = self.close_connection = True
                     return
-                case HttpError(status, message, headers):
+                case HttpError(status, message, headers, code):
                     assert not self.started, "HttpError comes too late: the headers have gone."
-                    return self.send_json(status, self.writer.error(message), headers)
+                    return self.send_json(status, self.writer.error(message, code), headers)
                 case _:
                     self.stream(self.writer.write(step))
         if self.streaming:
@@ -252,6 +288,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def stream(self, frames):
         if not self.streaming:
+            list(frames)  # The writer builds the whole reply as it makes the frames.
             return
         if not self.started:
             self.started = True
@@ -273,6 +310,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def send_head(self, status, headers):
         self.send_response(status)
+        request = self.served[-1]
+        if request.protocol != "ollama":
+            name = "request-id" if request.protocol == "anthropic" else "x-request-id"
+            self.send_header(name, f"req_{digest(request.body)}")
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
@@ -284,6 +325,6 @@ def provider_server():
         yield server
 
 
-@pytest.fixture(params=PROTOCOLS)
+@pytest.fixture(params=list(WRITERS))
 def protocol(request):
     return request.param

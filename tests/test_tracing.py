@@ -35,6 +35,8 @@ from support.waiting import PATIENCE, wait_until
 # An older SDK exports the same spans, but comes with a list that lacks the newer names.
 KNOWS_CURRENT_CONVENTIONS = Version(version("opentelemetry-sdk")) >= Version("1.46")
 CONVENTIONS = {value for name, value in vars(gen_ai_attributes).items() if name.startswith("GEN")}
+# The conventions renamed this from `cache_creation` after they moved out of that package.
+CONVENTIONS.add("gen_ai.usage.cache_write.input_tokens")
 
 
 class Spans(SpanProcessor):
@@ -139,7 +141,17 @@ def test_a_run_lies_under_the_callers_span_and_holds_no_content(spans):
 def test_the_provider_is_named(spans, provider_server, protocol):
     provider_server.reply("Hi")
     spans.run(Agent("a", model=provider_server.client(protocol)))
-    assert spans.named("chat test-model")[0].attributes["gen_ai.provider.name"] == protocol
+    assert (
+        spans.named("chat test-model")[0].attributes["gen_ai.provider.name"]
+        == protocol.partition("-")[0]
+    )
+
+
+def test_cache_counts_are_on_the_model_call_alone(spans):
+    spans.run(Agent("a", model=ScriptedModel("Hi", usage=Usage(10, 2, 4, cache_write_tokens=5))))
+    run, chat = spans.all
+    assert chat.attributes["gen_ai.usage.cache_write.input_tokens"] == 5
+    assert not any("cache" in name for name in run.attributes)
 
 
 def test_a_composition_is_a_workflow(spans):

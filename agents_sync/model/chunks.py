@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from agents_sync.errors import OutputError, ProviderError
@@ -15,9 +15,18 @@ FinishReason = Literal["stop", "tool_calls", "length", "content_filter", "refusa
 
 @dataclass(frozen=True, slots=True)
 class LlmResponse:
+    """A whole reply.
+
+    `finish_detail` is the provider's own account of a refusal or a filter. `id` and `model` are
+    its names for the reply and for the exact model that wrote it. Each may be empty.
+    """
+
     message: Message
     usage: Usage | None = None
     finish_reason: FinishReason = "stop"
+    finish_detail: str = field(default="", kw_only=True)
+    id: str = field(default="", kw_only=True, compare=False)
+    model: str = field(default="", kw_only=True, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +61,16 @@ class EndChunk:
     """The last chunk of a whole reply.
 
     `content` replaces what the other chunks add up to. Give it when the reply has more than
-    they can say, such as signed thinking or an order of blocks.
+    they can say, such as signed thinking or an order of blocks. The other fields are as on
+    `LlmResponse`.
     """
 
     usage: Usage | None = None
     finish_reason: FinishReason = "stop"
     content: tuple[Part, ...] | None = None
+    finish_detail: str = field(default="", kw_only=True)
+    id: str = field(default="", kw_only=True, compare=False)
+    model: str = field(default="", kw_only=True, compare=False)
 
 
 LlmChunk = (
@@ -130,6 +143,19 @@ def checked(response: LlmResponse) -> LlmResponse:
     return response
 
 
+def refusal_error(response: LlmResponse) -> ProviderError | None:
+    """The error for a reply that the model refused to give, or that a filter stopped."""
+    if response.finish_reason == "refusal":
+        what = "The model's reply was a refusal"
+    elif response.finish_reason == "content_filter":
+        what = "The model's reply was stopped by the provider's content filter"
+    else:
+        return None
+    detail = "".join(filter(str.isprintable, " ".join(response.finish_detail.split())))[:600]
+    message = f"{what} ({detail})" if detail else what
+    return ProviderError(f"{message}. Change the request, or the model.", kind="content_filter")
+
+
 def to_chunks(response: LlmResponse) -> Iterator[LlmChunk]:
     """A whole reply as a stream: its text in one chunk, and each call in three."""
     message = with_call_ids(response).message
@@ -141,7 +167,14 @@ def to_chunks(response: LlmResponse) -> Iterator[LlmChunk]:
         yield CallStartedChunk(call.id, call.name)
         yield ArgumentsChunk(call.id, call.arguments)
         yield CallFinishedChunk(call)
-    yield EndChunk(response.usage, response.finish_reason, message.content)
+    yield EndChunk(
+        response.usage,
+        response.finish_reason,
+        message.content,
+        finish_detail=response.finish_detail,
+        id=response.id,
+        model=response.model,
+    )
 
 
 def from_chunks(chunks: Iterable[LlmChunk]) -> LlmResponse:
@@ -159,4 +192,11 @@ def from_chunks(chunks: Iterable[LlmChunk]) -> LlmResponse:
             *([Text(text)] if text else []),
             *[piece.call for piece in pieces if type(piece) is CallFinishedChunk],
         )
-    return LlmResponse(Message("assistant", content), end.usage, end.finish_reason)
+    return LlmResponse(
+        Message("assistant", content),
+        end.usage,
+        end.finish_reason,
+        finish_detail=end.finish_detail,
+        id=end.id,
+        model=end.model,
+    )

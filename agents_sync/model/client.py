@@ -62,9 +62,10 @@ class Price:
 class ModelClient(ABC):
     """A model. Only `chat` is needed. Any number of threads may call one client at once."""
 
-    #: The protocol's maker and the model's name, as events and traces give them.
+    #: The service's name, the model's name and the server's host, as events and traces give them.
     provider: str = ""
     model: str = ""
+    server: str = ""
     price: Price | None = None
 
     @abstractmethod

@@ -3,8 +3,9 @@
 These classes are stored as JSON, so their field names and `kind` tags are for ever.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from agents_sync.model.files import File
@@ -15,7 +16,12 @@ _OMIT_DEFAULT = {"omit_default": True}
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """`provider_data` is as on `Thinking`."""
+
     text: str
+    provider_data: dict[str, Any] | None = field(
+        default=None, repr=False, compare=False, kw_only=True, metadata=_OMIT_DEFAULT
+    )
     kind: Literal["text"] = field(default="text", repr=False, kw_only=True)
 
 
@@ -108,23 +114,39 @@ class Message:
 _UNFINISHED = "The turn ended before this call had a result. It may or may not have run."
 
 
-def well_formed(messages: Iterable[Message]) -> tuple[Message, ...]:
-    """The conversation with exactly one result after each call, in call order.
+def pair_results(calls: Sequence[ToolCall], results: Sequence[ToolResult]) -> list[ToolResult]:
+    """Exactly one result for each call, in call order, as every provider demands.
 
-    Every provider demands that. A call that has no result gets an error in its place, and a
-    result that has no call is left out.
+    A call that has no result gets an error in its place, and a result that has no call is left
+    out. Calls that share an id take that id's last results, in order.
     """
-    exchanges: list[tuple[Message, dict[str, Message]]] = []
+    if len(calls) == len(results) == 1 and calls[0].id == results[0].call_id:
+        return [results[0]]
+    by_id: dict[str, list[ToolResult]] = {}
+    for result in results:
+        by_id.setdefault(result.call_id, []).append(result)
+    wanted = Counter([call.id for call in calls])
+    waiting = {call_id: iter(by_id.get(call_id, [])[-n:]) for call_id, n in wanted.items()}
+    return [
+        next(waiting[call.id], None) or ToolResult(call.id, call.name, _UNFINISHED, is_error=True)
+        for call in calls
+    ]
+
+
+def well_formed(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """The conversation with each call followed by one "tool" message, as `pair_results` says."""
+    exchanges: list[tuple[Message, list[Message]]] = []
     for message in messages:
         if message.role != "tool":
-            exchanges.append((message, {}))
+            exchanges.append((message, []))
         elif exchanges:
-            for result in message.tool_results:
-                exchanges[-1][1][result.call_id] = replace(message, content=(result,))
+            exchanges[-1][1].append(message)
     formed = []
-    for message, results in exchanges:
+    for message, answers in exchanges:
         formed.append(message)
-        for call in message.tool_calls:
-            missing = ToolResult(call.id, call.name, _UNFINISHED, is_error=True)
-            formed.append(results.get(call.id) or Message("tool", (missing,)))
+        if calls := message.tool_calls:
+            agents = {id(result): each.agent for each in answers for result in each.tool_results}
+            results = [result for each in answers for result in each.tool_results]
+            for result in pair_results(calls, results):
+                formed.append(Message("tool", (result,), agents.get(id(result))))
     return tuple(formed)

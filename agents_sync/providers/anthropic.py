@@ -1,158 +1,184 @@
-"""Requests for Anthropic's Messages API."""
+"""The client for Anthropic's Messages API."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Unpack
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Literal, Unpack
 
 from agents_sync.errors import ConfigurationError
-from agents_sync.model import LlmRequest, Text, Thinking, ToolCall, ToolResult, ToolSpec
+from agents_sync.model import EndChunk, LlmChunk, LlmRequest, Price, ToolSpec
 from agents_sync.providers import schema
 from agents_sync.providers.anthropic_decoder import AnthropicDecoder
-from agents_sync.providers.client import Endpoint, HttpClient, Options, json_copy, present
-from agents_sync.providers.history import Entry, arguments_object, entries, own_data, result_text
+from agents_sync.providers.anthropic_messages import Conversation
+from agents_sync.providers.bodies import json_copy, present
+from agents_sync.providers.client import HttpClient, Options, WireRequest
+from agents_sync.providers.credentials import (
+    ApiKey,
+    Endpoint,
+    bearer,
+    checked_key,
+    has_credentials,
+    missing_key,
+)
+from agents_sync.providers.history import merge_messages
+from agents_sync.providers.prices import list_price
 from agents_sync.providers.settings import (
     check_number,
     check_type,
-    checked_key,
+    checked_choice,
     checked_url,
-    has_credentials,
-    missing_key,
     variable,
     with_path,
 )
+from agents_sync.providers.workarounds import InUse, Workaround, Workarounds
 
+_HOST = "api.anthropic.com"
 _VERSION = "2023-06-01"
-_ANSWER_TOKENS = 8192  # The API demands a limit.
+# The API demands a limit. Claude thinks without being asked, and its limit must hold that too.
+_ANSWER_TOKENS = 8192
+_CLAUDE_TOKENS = 32000
+
+_NO_THINKING = Workaround(
+    r"bound to a different conversation|invalid\W+(signature|data)\W+in\W+(redacted_)?thinking"
+    r"|thinking.{0,80}cannot be modified",
+    scope="call",
+)
+# Some compatible servers bind no block to its prompt, and want every one.
+_ALL_THINKING = Workaround(r"thinking.{0,80}must be passed back")
+_SCHEMA_IN_PROMPT = Workaround(
+    r"grammar|schema.{0,20}too (complex|many)|output_config\.format|support output.format",
+    scope="schema",
+)
+_LOWER_LIMIT = Workaround(r"max_tokens")
 
 
 class AnthropicClient(HttpClient):
     """A model of Anthropic's, or of a compatible server at `base_url`.
 
-    `thinking` is as the API takes it, such as `{"type": "adaptive"}`. Pass
-    `schema_with_tools=False` for a server that calls no tool while it enforces a schema.
+    `thinking` is as the API takes it, such as `{"type": "adaptive"}`. `cache` turns prompt
+    caching on or off, or gives its lifetime. `schema_with_tools` says whether the server can call
+    tools while it enforces a schema. Both are on by default for Anthropic's own host only.
     """
 
     provider = "anthropic"
-    _decoder = AnthropicDecoder
 
     def __init__(
         self,
         model: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         thinking: Mapping[str, Any] | None = None,
         effort: str | None = None,
-        schema_with_tools: bool = True,
+        schema_with_tools: bool | None = None,
+        cache: bool | Literal["5m", "1h"] | None = None,
         **options: Unpack[Options],
     ) -> None:
         check_type("thinking", thinking, Mapping, 'a dict, such as {"type": "adaptive"}')
         check_type("effort", effort, str, "a string")
         check_type("schema_with_tools", schema_with_tools, bool, "True or False")
-        signed = has_credentials(options.get("extra_headers"))
-        super().__init__(model, _locate(base_url, api_key, signed), **options)
+        endpoint = _locate(base_url, api_key, has_credentials(options.get("extra_headers")))
+        self._is_anthropic = own = endpoint.url.hostname == _HOST
+        self._schema_with_tools = own if schema_with_tools is None else schema_with_tools
+        self._cache = _cache_control(own if cache is None else cache)
+        workarounds = Workarounds(_NO_THINKING, _ALL_THINKING, _SCHEMA_IN_PROMPT, _LOWER_LIMIT)
+        super().__init__(model, endpoint, workarounds, **options)
         self._thinking: dict[str, Any] = json_copy("thinking", dict(thinking or {}))
         self._effort = effort
-        self._schema_with_tools = schema_with_tools
-        budget = 0
         if self._thinking.get("type") == "enabled":
             budget = self._thinking.get("budget_tokens", 0)
             check_number("thinking's budget_tokens", budget, 1024, whole=True)
-        self._max_tokens = self._max_tokens or budget + _ANSWER_TOKENS
-        if self._max_tokens <= budget:
-            raise ConfigurationError(f"max_tokens must be above budget_tokens, which is {budget}.")
+            self._max_tokens = self._max_tokens or budget + _ANSWER_TOKENS
+            if self._max_tokens <= budget:
+                raise ConfigurationError(f"max_tokens must be above budget_tokens, {budget}.")
 
-    def _body(self, request: LlmRequest, stream: bool) -> dict[str, Any]:
+    def _list_price(self) -> Price | None:
+        hour_cache = self._cache is not None and self._cache.get("ttl") == "1h"
+        return list_price(self.model, self._address(), self.provider, hour_cache=hour_cache)
+
+    def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
         system, output_format = request.system, None
-        may_call = request.tools and request.allow_tools
-        if request.output_schema is not None and (self._schema_with_tools or not may_call):
-            if closed := schema.strict(request.output_schema, schema.ANTHROPIC):
+        if request.output_schema is not None:
+            closed = None
+            if _SCHEMA_IN_PROMPT not in in_use:
+                closed = schema.strict(request.output_schema, schema.ANTHROPIC)
+            shown = self._is_anthropic and closed is not None
+            system, enforce = schema.plan(request, shown=shown, with_tools=self._schema_with_tools)
+            if enforce and closed:
                 output_format = {"type": "json_schema", "schema": closed}
-            else:
-                system = schema.with_instruction(system, request.output_schema)
-        messages = self._messages(entries(request.messages, server_blocks=True))
+        preamble = {
+            "system": system if system.strip() else None,
+            "tools": [_tool(tool) for tool in request.tools] or None,
+        }
+        history = merge_messages(request.messages, server_blocks=True)
+        thinking: Literal["valid", "none", "all"] = "all" if _ALL_THINKING in in_use else "valid"
+        if _NO_THINKING in in_use:
+            thinking = "none"
+        conversation = Conversation(preamble, history, self.server, thinking=thinking)
+        messages = conversation.messages()
         # With a budget, the API refuses to go on with a turn that did not begin by thinking.
         barred = self._thinking.get("type") == "enabled" and _began_unthinking(messages)
-        return {
+        needs_room = "claude" in self.model.lower() and _LOWER_LIMIT not in in_use
+        body = {
             "model": self.model,
-            "max_tokens": self._max_tokens,
-            "system": system if system.strip() else None,
+            "max_tokens": self._max_tokens or (_CLAUDE_TOKENS if needs_room else _ANSWER_TOKENS),
+            **preamble,
             "messages": messages,
             "stream": stream,
-            "tools": [_tool(tool) for tool in request.tools] or None,
-            "tool_choice": {"type": "none"} if request.tools and not may_call else None,
+            "tool_choice": {"type": "none"} if request.tools and not request.allow_tools else None,
             "output_config": present({"format": output_format, "effort": self._effort}) or None,
             "thinking": None if barred else self._thinking or None,
+            "cache_control": self._cache,
             "stop_sequences": self._stop,
             **self._sampling,
         }
 
-    def _messages(self, history: list[Entry]) -> list[dict[str, Any]]:
-        messages: list[dict[str, Any]] = []
+        def mark_thinking(end: EndChunk) -> EndChunk:
+            content = conversation.marked(end.content or ())
+            return end if content is end.content else replace(end, content=content)
 
-        def add(role: str, blocks: list[dict[str, Any]]) -> None:
-            if messages and messages[-1]["role"] == role:
-                messages[-1]["content"] += blocks
-            elif blocks:
-                messages.append({"role": role, "content": blocks})
+        return WireRequest(body, self._decode, on_end=mark_thinking)
 
-        for entry in history:
-            add(entry.role, list(self._blocks(entry)))
-            if entry.calls:
-                add("user", list(map(_result, entry.calls, entry.results)))
-        if messages and messages[0]["role"] != "user":
-            messages.insert(0, {"role": "user", "content": [{"type": "text", "text": "(start)"}]})
-        if messages and messages[-1]["role"] == "assistant":
-            last = messages[-1]["content"][-1]
-            if last["type"] == "text":  # A reply to go on with may not end in white space.
-                last["text"] = last["text"].rstrip()
-        return messages
-
-    def _blocks(self, entry: Entry) -> Iterator[dict[str, Any]]:
-        calls = iter(entry.calls)
-        for part in entry.parts:
-            if type(part) is Text:
-                if part.text.strip():
-                    yield {"type": "text", "text": part.text}
-            elif type(part) is ToolCall:
-                call = next(calls)
-                arguments = arguments_object(call.arguments) or {}
-                yield {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
-            elif type(part) is Thinking:
-                data = own_data(part, "anthropic", self._server)
-                if "block" in data:
-                    yield data["block"]
-                elif signature := data.get("signature"):
-                    yield {"type": "thinking", "thinking": part.text, "signature": signature}
+    def _decode(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
+        return AnthropicDecoder(self.server).decode(reads)
 
 
-def _locate(base_url: str | None, api_key: str | None, signed: bool) -> Endpoint:
+def _locate(base_url: str | None, api_key: ApiKey | None, signed: bool) -> Endpoint:
     source = "base_url"
     if base_url is None:
         source = "ANTHROPIC_BASE_URL"
-        base_url = variable(source) or "https://api.anthropic.com"
+        base_url = variable(source) or f"https://{_HOST}"
     base = checked_url(source, base_url)
-    headers = {"anthropic-version": _VERSION}
-    if key := checked_key(api_key, "ANTHROPIC_API_KEY"):
-        headers["x-api-key"] = key
-    elif token := checked_key(api_key, "ANTHROPIC_AUTH_TOKEN"):
-        headers["authorization"] = f"Bearer {token}"
-    elif base.hostname == "api.anthropic.com" and not signed:
-        raise missing_key(base.hostname, "ANTHROPIC_API_KEY")
-    return Endpoint(with_path(base, "/v1/messages"), headers, "ANTHROPIC_API_KEY")
+    key = checked_key(api_key, "ANTHROPIC_API_KEY")
+    sign = _key_or_token if callable(key) else _key_header
+    if key is None:
+        key, sign = checked_key(api_key, "ANTHROPIC_AUTH_TOKEN"), bearer
+    if key is None and base.hostname == _HOST and not signed:
+        raise missing_key(_HOST, "ANTHROPIC_API_KEY")
+    url = with_path(base, "/v1/messages")
+    return Endpoint(url, key, "ANTHROPIC_API_KEY", sign, {"anthropic-version": _VERSION})
+
+
+def _key_header(key: str) -> dict[str, str]:
+    return {"x-api-key": key}
+
+
+def _key_or_token(key: str) -> dict[str, str]:
+    """A function gives either one of Anthropic's own keys, or a cloud's bearer token."""
+    return _key_header(key) if key.startswith("sk-ant-api") else bearer(key)
+
+
+def _cache_control(cache: object) -> dict[str, str] | None:
+    if isinstance(cache, bool):
+        return {"type": "ephemeral"} if cache else None
+    return {
+        "type": "ephemeral",
+        "ttl": checked_choice("cache, if not a bool,", cache, ("5m", "1h")),
+    }
 
 
 def _tool(tool: ToolSpec) -> dict[str, Any]:
     parameters = schema.rooted(tool.parameters)
     return {"name": tool.name, "description": tool.description, "input_schema": parameters}
-
-
-def _result(call: ToolCall, result: ToolResult) -> dict[str, Any]:
-    return {
-        "type": "tool_result",
-        "tool_use_id": call.id,
-        "content": result_text(result),
-        "is_error": result.is_error,
-    }
 
 
 def _began_unthinking(messages: list[dict[str, Any]]) -> bool:

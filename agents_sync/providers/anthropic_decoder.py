@@ -15,7 +15,7 @@ from agents_sync.model import (
     Thinking,
     ThinkingChunk,
 )
-from agents_sync.providers.decoder import Call, Decoder, arguments_text, count, string
+from agents_sync.providers.decoder import Decoder, PartialCall, arguments_text, count, string
 from agents_sync.providers.faults import Fault, reported
 from agents_sync.providers.history import arguments_object
 
@@ -35,7 +35,7 @@ class _Block:
     start: dict[str, Any]
     pieces: list[str] = field(default_factory=list)
     signature: list[str] = field(default_factory=list)
-    call: Call | None = None
+    call: PartialCall | None = None
 
 
 class AnthropicDecoder(Decoder):
@@ -56,17 +56,20 @@ class AnthropicDecoder(Decoder):
             if block := self._by_index.get(frame.get("index")):
                 yield from self._close(block)
         elif kind == "message_start":
+            self.identify(frame["message"])
             self._count(frame["message"].get("usage"))
         elif kind == "message_delta":
             self._count(frame.get("usage"))
-            self._stop((frame.get("delta") or {}).get("stop_reason"))
+            self._stop(frame.get("delta") or {})
         elif kind == "message_stop":
             self.reason, self.ended = self.reason or "stop", True
         elif kind == "error" or frame.get("error"):
             raise reported(frame)
         elif kind == "message":  # The whole reply at once.
             self._count(frame.get("usage"))
-            self._stop(frame.get("stop_reason") or "end_turn")
+            self.identify(frame)
+            self._stop(frame)
+            self.reason = self.reason or "stop"
             for index, start in enumerate(frame["content"] or ()):  # Ollama may send null.
                 yield from self._open(index, start)
                 yield from self._close(self._blocks[-1])
@@ -74,7 +77,7 @@ class AnthropicDecoder(Decoder):
     def _open(self, index: object, start: dict[str, Any]) -> Iterator[LlmChunk]:
         block = self._add(index, start)
         if block.kind == "tool_use":
-            block.call = Call(name=string(start.get("name")), pieces=block.pieces)
+            block.call = PartialCall(name=string(start.get("name")), pieces=block.pieces)
             yield self.start(block.call, start.get("id"))
         elif block.kind in ("text", "thinking") and (text := string(start.get(block.kind))):
             block.pieces.append(text)
@@ -110,7 +113,11 @@ class AnthropicDecoder(Decoder):
             block.pieces.append(arguments_text(block.start["input"]))
             yield ArgumentsChunk(block.call.id, block.pieces[0])
 
-    def _stop(self, reason: Any) -> None:
+    def _stop(self, fields: dict[str, Any]) -> None:
+        reason = fields.get("stop_reason")
+        if details := fields.get("stop_details"):
+            said = [string(details.get(name)) for name in ("category", "explanation")]
+            self.detail = ": ".join(filter(None, said))
         if reason == "schema_enforcement_failed":
             what = "could not make its reply fit the schema"
             raise Fault(what, reason, "Try again, or simplify the type.", retryable=True)
@@ -128,6 +135,8 @@ class AnthropicDecoder(Decoder):
             count(counts.get("input_tokens")) + written + cached,
             count(counts.get("output_tokens")),
             cached,
+            count((counts.get("output_tokens_details") or {}).get("thinking_tokens")),
+            written,
         )
 
     def flush(self) -> Iterator[LlmChunk]:

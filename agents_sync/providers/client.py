@@ -1,25 +1,28 @@
-"""What the three clients share: settings, one exchange, retries and errors."""
+"""What all the clients share: their options, and a call with its retries and errors."""
 
-import json
 import os
-import re
 from abc import abstractmethod
-from base64 import b64encode
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, TypedDict
-from urllib.parse import SplitResult, parse_qsl, unquote
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
+from urllib.parse import SplitResult
 
-from pydantic_core import PydanticSerializationError, to_json
-
-from agents_sync.errors import ConfigurationError, ProviderError
+from agents_sync.errors import ConfigurationError, ProviderError, UsageError
 from agents_sync.model import EndChunk, LlmChunk, LlmRequest, LlmResponse, ModelClient, Price
 from agents_sync.model.chunks import from_chunks
-from agents_sync.providers.decoder import Decoder
-from agents_sync.providers.faults import Fault, refused
-from agents_sync.providers.settings import check_number, check_type, checked_headers
+from agents_sync.providers.bodies import json_copy, merged, serialised
+from agents_sync.providers.credentials import Credentials, Endpoint, without_login
+from agents_sync.providers.faults import Fault, refused, request_id_in
+from agents_sync.providers.prices import list_price
+from agents_sync.providers.settings import check_number, check_type, checked_model
+from agents_sync.providers.workarounds import InUse, Workarounds
 
-_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|passw|sig|code", re.IGNORECASE)
+if TYPE_CHECKING:
+    from agents_sync.providers.connection import HttpResponse
+
+# One item for each open `calls_blocked` block, in any thread.
+_blocks: list[None] = []
 
 
 class Options(TypedDict, total=False):
@@ -34,31 +37,32 @@ class Options(TypedDict, total=False):
     connect_timeout: float
     idle_timeout: float
     max_retries: int
-    price: Price | None
+    price: Price | Literal["auto"] | None
     proxy: str | None
     ca_bundle: str | os.PathLike[str] | None
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Endpoint:
-    """Where requests go, and the remedies that depend on it."""
+@dataclass(slots=True)
+class WireRequest:
+    """A request in one protocol, and the way to read its reply."""
 
-    url: SplitResult
-    headers: dict[str, str]
-    key_variable: str
-    if_down: str = "Check base_url, and that the server is running."
-    if_not_found: str = "Check the model's name and base_url."
+    #: Fields that are `None` are left out.
+    body: dict[str, Any]
+    decode: Callable[[Iterable[bytes]], Iterator[LlmChunk]]
+    #: Where it goes, if not to the endpoint's own URL.
+    url: SplitResult | None = None
+    #: Applied to the reply's last chunk.
+    on_end: Callable[[EndChunk], EndChunk] | None = None
 
 
 class HttpClient(ModelClient):
     """A request builder and a decoder, over HTTP. Any number of threads may share one."""
 
-    _decoder: ClassVar[type[Decoder]]
-
     def __init__(
         self,
         model: str,
         endpoint: Endpoint,
+        workarounds: Workarounds,
         *,
         temperature: float | None = None,
         top_p: float | None = None,
@@ -69,7 +73,7 @@ class HttpClient(ModelClient):
         connect_timeout: float = 10.0,
         idle_timeout: float = 300.0,
         max_retries: int = 2,
-        price: Price | None = None,
+        price: Price | Literal["auto"] | None = None,
         proxy: str | None = None,
         ca_bundle: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -91,42 +95,36 @@ class HttpClient(ModelClient):
             raise ConfigurationError("stop must be a string or a list of strings.")
         check_type("extra_headers", extra_headers, Mapping, "a dict")
         check_type("extra_body", extra_body, Mapping, "a dict")
-        check_type("price", price, Price, "a Price")
+        if price != "auto":
+            check_type("price", price, Price, 'a Price or "auto"')
         check_type("proxy", proxy, str, "a URL")
         check_type("ca_bundle", ca_bundle, str | os.PathLike, "a path")
-        self.price = price
         self._sampling = {"temperature": temperature, "top_p": top_p}
         self._max_tokens = max_tokens
-        self._stop = stops or None
+        self._stop = list(filter(None, stops)) or None
         self._extra_body = json_copy("extra_body", dict(extra_body or {}))
         self._max_retries = max_retries
         self._endpoint = endpoint
-
-        url = endpoint.url._replace(netloc=endpoint.url.netloc.rpartition("@")[2])
-        self._server = url.hostname or ""
-        self._address = url._replace(query="").geturl()
-        headers = _headers(endpoint, extra_headers or {})
+        self._workarounds = workarounds
+        self._credentials = Credentials(endpoint, extra_headers or {})
+        self.server = endpoint.url.hostname or ""
         self._transport = Transport(
-            url.geturl(),
-            headers,
+            without_login(endpoint.url).geturl(),
+            self._credentials.fixed_headers,
             connect_timeout=connect_timeout,
             idle_timeout=idle_timeout,
             proxy=proxy,
             ca_bundle=ca_bundle,
             if_down=endpoint.if_down,
         )
-        named = [*headers.items(), *parse_qsl(url.query)]
-        secrets = [value.rpartition(" ")[2] for name, value in named if _SECRET_NAME.search(name)]
-        secrets += [unquote(endpoint.url.password or ""), self._transport.proxy_password]
-        self._secrets = set(filter(None, secrets))
+        self.price = self._list_price() if isinstance(price, str) else price
 
     @abstractmethod
-    def _body(self, request: LlmRequest, stream: bool) -> dict[str, Any]:
-        """The request's JSON. Fields that are `None` are left out."""
+    def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
+        """The request in this client's protocol, with these workarounds."""
 
-    def _adapt(self, fault: Fault, body: dict[str, Any]) -> bool:
-        """Learn from a refusal of `body`, and say whether to ask again at once."""
-        return False
+    def _list_price(self) -> Price | None:
+        return list_price(self.model, self._address(), self.provider)
 
     def chat(self, request: LlmRequest) -> LlmResponse:
         """Block until the whole reply is there. The server is asked not to stream."""
@@ -147,23 +145,35 @@ class HttpClient(ModelClient):
         self.close()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.model!r} at {self._address}>"
+        return f"<{type(self).__name__} {self.model!r} at {self._address()}>"
+
+    def _address(self, url: SplitResult | None = None) -> str:
+        """A URL that is safe to show."""
+        return without_login(url or self._endpoint.url)._replace(query="").geturl()
 
     def _call(self, request: LlmRequest, stream: bool) -> Generator[LlmChunk, None, None]:
-        body, payload = self._encode(request, stream)
+        if _blocks:
+            raise UsageError(
+                f"{self!r} was called inside block_real_models(). Give the agent a ScriptedModel."
+            )
+        in_use = learned = self._workarounds.learned(request)
+        wire, payload = self._encode(request, stream, in_use)
         cancel = request.cancel
-        retries = 0
+        retries, first_refusal = 0, ""
         while True:
             cancel.check()
-            begun = False
+            headers = self._credentials.fresh_headers()
+            url = wire.url and without_login(wire.url).geturl()
+            begun, response = False, None
             try:
-                with self._transport.request(payload, cancel) as reply:
-                    if not 200 <= reply.status < 300:
-                        remedy = self._remedy(reply.status)
-                        raise refused(reply.status, reply.headers, reply.error_text(), remedy)
-                    for chunk in self._decoder(self._server).decode(reply.reads()):
+                with self._transport.request(payload, cancel, url=url, headers=headers) as response:
+                    accepted = 200 <= response.status < 300
+                    if accepted and in_use is not learned:
+                        self._workarounds.remember(request, in_use)
+                    for chunk in wire.decode(response.reads() if accepted else _refusal(response)):
                         if type(chunk) is EndChunk:
-                            reply.finish()
+                            response.finish()
+                            chunk = wire.on_end(chunk) if wire.on_end else chunk
                             break
                         if cancel.cancelled:
                             break
@@ -175,81 +185,81 @@ class HttpClient(ModelClient):
                 cancel.check()
                 yield chunk  # The end: the connection is free even if the caller stops here.
                 return
-            cancel.check()  # A cut socket looks like any other failure.
-            if self._adapt(fault, body):
-                body, payload = self._encode(request, stream)
+            cancel.check()  # A socket that was shut down looks like any other failure.
+            if not begun and (other := self._other_form(request, stream, in_use, fault, payload)):
+                in_use, wire, payload = other
+                first_refusal = first_refusal or fault.quote
                 continue
             wait = None if begun or retries >= self._max_retries else fault.wait(retries)
             if wait is None:
+                if response is not None:
+                    fault.request_id = request_id_in(response.headers) or fault.request_id
+                if first_refusal and fault.status in (404, 405):
+                    fault.quote += f" (tried after this refusal: {first_refusal})"
+                fault.remedy = fault.remedy or self._remedy(fault)
+                secrets = self._credentials.secrets(headers) | {self._transport.proxy_password}
                 # Raised outside the handler, since the causes may quote a key.
-                raise fault.public(f"{self.model} at {self._address}", self._secrets)
+                raise fault.public(f"{self.model} at {self._address(wire.url)}", secrets)
             cancel.sleep(wait)
             retries += 1
 
-    def _encode(self, request: LlmRequest, stream: bool) -> tuple[dict[str, Any], bytes]:
+    def _other_form(
+        self, request: LlmRequest, stream: bool, in_use: InUse, fault: Fault, sent: bytes
+    ) -> tuple[InUse, WireRequest, bytes] | None:
+        """The request with one more workaround, if one answers this refusal and changes it."""
+        for candidate in self._workarounds.candidates(fault, in_use):
+            wire, payload = self._encode(request, stream, candidate)
+            if payload != sent:
+                return candidate, wire, payload
+        return None
+
+    def _encode(
+        self, request: LlmRequest, stream: bool, in_use: InUse
+    ) -> tuple[WireRequest, bytes]:
         try:
-            body = _merged(self._body(request, stream), self._extra_body)
-            return body, _serialised(body)
+            wire = self._build(request, stream, in_use)
+            return wire, serialised(merged(wire.body, self._extra_body))
         except (AttributeError, TypeError, ValueError, RecursionError) as error:
             raise ProviderError(
                 f"The request for {self.model} cannot be sent: {error}. It must be an LlmRequest "
                 "with Message objects, and schemas that are plain JSON."
             ) from error
 
-    def _remedy(self, status: int) -> str:
-        if status in (401, 403):
-            return f"Check the key, in api_key= or {self._endpoint.key_variable}."
-        if status in (404, 405):
-            return self._endpoint.if_not_found
-        if status == 429:
-            return "Send fewer requests, or check the account's quota."
-        if 300 <= status < 400:
-            return "Redirects are not followed, since they would carry the key. Correct base_url."
-        return "The fault is the server's; try again later." if status >= 500 else ""
-
-
-def checked_model(model: str) -> str:
-    if not isinstance(model, str) or not model.strip() or not model.strip().isprintable():
-        raise ConfigurationError(f"model must be a model's name, not {model!r}.")
-    return model.strip()
-
-
-def json_copy(name: str, value: Any) -> Any:
-    try:
-        return json.loads(json.dumps(value, allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise ConfigurationError(f"{name} must be plain JSON: {error}.") from error
-
-
-def _serialised(body: dict[str, Any]) -> bytes:
-    try:
-        return to_json(body, inf_nan_mode="null")
-    except PydanticSerializationError:  # Lone surrogates, as in an undecodable file name.
-        return json.dumps(body, ensure_ascii=False).encode(errors="replace")
-
-
-def _headers(endpoint: Endpoint, extra: Mapping[str, str]) -> dict[str, str]:
-    headers = {"content-type": "application/json", "user-agent": "agents-sync"}
-    headers |= checked_headers(endpoint.headers)
-    if endpoint.url.username is not None:
-        if "authorization" in headers:
-            raise ConfigurationError(
-                "base_url holds a user name and there is a key too, but only one can be sent. "
-                'Remove the user name, or pass api_key="".'
+    def _remedy(self, fault: Fault) -> str:
+        status, endpoint = fault.status or 0, self._endpoint
+        by_kind: dict[str | None, str] = {
+            "auth": f"Check the key, in api_key= or {endpoint.key_variable}.",
+            "quota": "The account's credit or spending limit is used up, so waiting will not help.",
+            "rate_limit": "Send fewer requests, or check the account's quota.",
+            "context_overflow": endpoint.if_too_long,
+            "content_filter": "The provider's filter refused this content. Change the request.",
+        }
+        remedy = by_kind.get(fault.kind, "")
+        if status in (404, 405) or fault.names_unknown_model:
+            remedy = endpoint.if_not_found
+        elif 300 <= status < 400:
+            remedy = "Redirects are not followed, since they would carry the key. Correct base_url."
+        elif status >= 500 and not remedy:
+            remedy = "The fault is the server's; try again later."
+        if self._transport.proxy and status in (403, 407, 502, 503, 504):
+            remedy += (
+                f" This answer may be from the proxy at {self._transport.proxy}. "
+                'To go direct, add the host to NO_PROXY or pass proxy="".'
             )
-        login = unquote(f"{endpoint.url.username}:{endpoint.url.password or ''}")
-        headers["authorization"] = f"Basic {b64encode(login.encode()).decode()}"
-    return headers | checked_headers(extra)
+        return remedy.strip()
 
 
-def _merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
-    """`extra` laid over `body`, object by object. `None` removes a field."""
-    merged = body | extra
-    for key, value in extra.items():
-        if isinstance(value, dict) and isinstance(body.get(key), dict):
-            merged[key] = _merged(body[key], value)
-    return present(merged)
+def _refusal(response: "HttpResponse") -> Iterator[bytes]:
+    """An HTTP error as a body that fails, so that a decoder meets all errors in one way."""
+    yield from ()
+    raise refused(response.status, response.headers, response.error_text())
 
 
-def present(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
+@contextmanager
+def calls_blocked() -> Iterator[None]:
+    """Within the block, every client in the process raises before it connects."""
+    _blocks.append(None)
+    try:
+        yield
+    finally:
+        _blocks.pop()

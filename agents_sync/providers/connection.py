@@ -179,6 +179,10 @@ class HttpResponse:
         while data := self._raw.read1(_READ_BYTES, decode_content=compressed):
             yield data
 
+    def set_timeout(self, seconds: float) -> None:
+        """How long each remaining read of this body may block."""
+        self._holder.set_timeout(seconds)
+
     def error_text(self) -> str:
         """As much of an error's body as arrives within two seconds."""
         return self._rest(2.0).decode(errors="replace")

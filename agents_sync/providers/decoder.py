@@ -1,4 +1,4 @@
-"""What the three decoders share. A decoder is pure: frames go in, and chunks come out."""
+"""What all the decoders share. A decoder is pure: frames go in, and chunks come out."""
 
 import json
 from abc import ABC, abstractmethod
@@ -17,14 +17,15 @@ from agents_sync.model import (
     Part,
     ToolCall,
 )
-from agents_sync.model.chunks import new_call_id
-from agents_sync.providers.faults import cut_short, malformed
+from agents_sync.model.chunks import CallIds
+from agents_sync.providers.faults import Fault, cut_short, malformed
 from agents_sync.providers.framing import DONE, Frames
+from agents_sync.providers.text_filters import with_think_block
 
 
 @dataclass(slots=True)
-class Call:
-    """A tool call in the making. It has an `id` once it has been announced."""
+class PartialCall:
+    """A tool call that is still arriving. It has an `id` once it has been announced."""
 
     id: str = ""
     name: str = ""
@@ -36,7 +37,7 @@ class Call:
 
 
 class Decoder(ABC):
-    """Decodes one reply from `server`, the host whose name marks what only it may get back."""
+    """Decodes one reply. Data that only its own host may get back is marked with `server`."""
 
     json_lines: ClassVar[bool] = False
 
@@ -44,8 +45,11 @@ class Decoder(ABC):
         self.server = server
         self.ended = False  # The end marker has come, so nothing more is read.
         self.reason: FinishReason | None = None  # Without one, the reply is not whole.
+        self.detail = ""  # The server's own words for why the reply ended.
         self.usage: Usage | None = None
-        self._calls: dict[str, Call] = {}
+        self._response_id = self._model = ""
+        self._ids = CallIds()
+        self._calls: dict[str, PartialCall] = {}
 
     @abstractmethod
     def feed(self, frame: dict[str, Any]) -> Iterator[LlmChunk]:
@@ -59,24 +63,39 @@ class Decoder(ABC):
         """Chunks that were held back for a frame that never came."""
         return ()
 
+    def recover(self, fault: Fault) -> Iterable[LlmChunk]:
+        """The rest of the reply, if this error holds it. Otherwise, raise the error."""
+        raise fault
+
     def decode(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
         """Any bytes give chunks, an `EndChunk` last, or a `ProviderError`."""
+        return with_think_block(self._chunks(reads))
+
+    def _chunks(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
         try:
-            for frame in Frames(reads, json_lines=self.json_lines):
-                if frame is DONE:
-                    self.ended = True
-                else:
-                    yield from self.feed(frame)
-                if self.ended:
-                    break
+            try:
+                for frame in Frames(reads, json_lines=self.json_lines):
+                    if frame is DONE:
+                        self.ended = True
+                    else:
+                        yield from self.feed(frame)
+                    if self.ended:
+                        break
+            except Fault as fault:
+                yield from self.recover(fault)
             yield from self.finish()
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise malformed(f"JSON of an unexpected shape ({error})") from None
 
-    def start(self, call: Call, wanted_id: Any) -> CallStartedChunk:
+    def identify(self, reply: dict[str, Any]) -> None:
+        """Note the reply's id, and the exact model that wrote it."""
+        response_id, model = reply.get("id"), reply.get("model")
+        self._response_id = response_id[:200] if isinstance(response_id, str) else ""
+        self._model = model[:200] if isinstance(model, str) else ""
+
+    def start(self, call: PartialCall, wanted_id: Any) -> CallStartedChunk:
         """Announce a call, under the server's id if that is usable and new to this reply."""
-        usable = isinstance(wanted_id, str) and wanted_id and wanted_id not in self._calls
-        call.id = wanted_id if usable else new_call_id()
+        call.id = self._ids.start(wanted_id if isinstance(wanted_id, str) else "")
         self._calls[call.id] = call
         return CallStartedChunk(call.id, call.name)
 
@@ -93,7 +112,14 @@ class Decoder(ABC):
         reason = self.reason
         if reason in ("stop", "tool_calls"):
             reason = "tool_calls" if self._calls else "stop"
-        yield EndChunk(self.usage, reason, tuple(self.content()))
+        yield EndChunk(
+            self.usage,
+            reason,
+            tuple(self.content()),
+            finish_detail=self.detail,
+            id=self._response_id,
+            model=self._model,
+        )
 
 
 def string(value: Any) -> str:

@@ -8,18 +8,13 @@ from collections.abc import Iterable, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
-from agents_sync.errors import ProviderError
+from agents_sync.errors import ErrorKind, ProviderError
+from agents_sync.providers.error_kinds import is_transient, kind_of
 
 MAX_RETRY_AFTER = 120.0
 _MAX_QUOTE = 600
-_TRANSIENT_KINDS = (
-    "overloaded_error",
-    "rate_limit_error",
-    "api_error",
-    "timeout_error",
-    "server_error",
-    "rate_limit_exceeded",
-)
+_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
+_UNKNOWN_MODEL_CODES = {"model_not_found", "invalid_model", "deploymentnotfound"}
 
 
 class Fault(ProviderError):
@@ -34,28 +29,33 @@ class Fault(ProviderError):
         status: int | None = None,
         retryable: bool = False,
         retry_after: float | None = None,
+        kind: ErrorKind | None = None,
     ) -> None:
-        super().__init__(what, status=status, retryable=retryable, retry_after=retry_after)
+        super().__init__(
+            what, status=status, retryable=retryable, retry_after=retry_after, kind=kind
+        )
         self.quote = quote
         self.remedy = remedy
+        #: The error object that the server sent, if it sent one.
+        self.fields: dict[str, Any] = {}
+
+    @property
+    def names_unknown_model(self) -> bool:
+        worded = re.search(r"not a valid model|model not exist|invalid model", self.quote, re.I)
+        return bool(worded or _UNKNOWN_MODEL_CODES & _codes(self.fields))
 
     def public(self, where: str, secrets: Iterable[str]) -> ProviderError:
         """The error that users see: one printable line, with no secret and no cause."""
-        quote = self.quote
-        for secret in sorted(secrets, key=len, reverse=True):
-            # A placeholder key such as "x" must not blank that letter in every word.
-            edge = r"\b" if len(secret) < 8 and secret.isalnum() else ""
-            quote = re.sub(edge + re.escape(secret) + edge, "[hidden]", quote)
-        quote = " ".join(quote.split())
-        if len(quote) > _MAX_QUOTE:
-            quote = quote[:_MAX_QUOTE] + "..."
-        quote = "".join([c if c.isprintable() else "\ufffd" for c in quote])
+        secrets = sorted(filter(None, secrets), key=len, reverse=True)
+        quote = _printable(self.quote, secrets)
         said = f"{where} {self}: {quote}" if quote else f"{where} {self}"
         return ProviderError(
             f"{said}{'' if said[-1] in '.?!' else '.'} {self.remedy}".rstrip(),
             status=self.status,
             retryable=self.retryable,
             retry_after=self.retry_after,
+            kind=self.kind,
+            request_id=self.request_id and _printable(self.request_id, secrets),
         )
 
     def wait(self, retries_done: int) -> float | None:
@@ -65,6 +65,17 @@ class Fault(ProviderError):
         if self.retry_after is not None:
             return self.retry_after if self.retry_after <= MAX_RETRY_AFTER else None
         return 0.5 * 2.0 ** min(retries_done, 4) * random.uniform(0.75, 1)
+
+
+def _printable(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        # A placeholder key such as "x" must not blank that letter in every word.
+        edge = r"\b" if len(secret) < 8 and secret.isalnum() else ""
+        text = re.sub(edge + re.escape(secret) + edge, "[hidden]", text)
+    text = " ".join(text.split())
+    if len(text) > _MAX_QUOTE:
+        text = text[:_MAX_QUOTE] + "..."
+    return "".join([c if c.isprintable() else "\ufffd" for c in text])
 
 
 def cut_short() -> Fault:
@@ -78,32 +89,83 @@ def malformed(detail: str) -> Fault:
 
 def reported(payload: Any) -> Fault:
     """An error that came inside a reply of status 200."""
-    error = (payload.get("error") or payload) if isinstance(payload, dict) else payload
-    fields = error if isinstance(error, dict) else {}
-    marks = [fields.get("type"), fields.get("code"), fields.get("status_code")]
-    transient = any(
-        _is_transient(mark) if isinstance(mark, int) else mark in _TRANSIENT_KINDS for mark in marks
-    )
-    return Fault("reported an error", _message_in(payload), retryable=transient)
+    fields = _error_object(payload)
+    numbers = [fields.get("code"), fields.get("status_code")]
+    status = next((n for n in numbers if isinstance(n, int) and 400 <= n < 600), None)
+    return _classified("reported an error", _message_in(payload), payload, status)
 
 
-def refused(status: int, headers: Mapping[str, str], body: str, remedy: str) -> Fault:
+def refused(status: int, headers: Mapping[str, str], body: str, remedy: str = "") -> Fault:
     """An HTTP error. `headers` ignores case."""
     try:
-        quote = _message_in(json.loads(body))
+        payload = json.loads(body)
+        quote = _message_in(payload)
     except (ValueError, RecursionError):
-        quote = page_summary(body) if body.lstrip().startswith("<") else body
+        payload, quote = None, page_summary(body) if body.lstrip().startswith("<") else body
     if 300 <= status < 400:
         quote = f"a redirect to {headers.get('location', '').partition('?')[0]}"
+    fault = _classified(f"answered HTTP {status}", quote, payload, status)
+    fault.status, fault.remedy = status, remedy
+    fault.request_id = request_id_in(headers) or fault.request_id
+    if (seconds := _retry_after(headers)) is not None:
+        fault.retry_after = seconds
     advice = headers.get("x-should-retry", "").lower()
-    return Fault(
-        f"answered HTTP {status}",
-        quote,
-        remedy,
-        status=status,
-        retryable=advice == "true" or (advice != "false" and _is_transient(status)),
-        retry_after=_retry_after(headers),
-    )
+    if advice in ("true", "false") and fault.kind != "quota":
+        fault.retryable = advice == "true"
+    return fault
+
+
+def request_id_in(headers: Mapping[str, str]) -> str | None:
+    return next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
+
+
+def _classified(what: str, quote: str, payload: Any, status: int | None) -> Fault:
+    fields = _error_object(payload)
+    codes = _codes(fields)
+    kind = kind_of(status, codes, quote)
+    fault = Fault(what, quote, kind=kind, retryable=is_transient(status, codes, kind))
+    fault.fields = fields
+    for detail in _details(fields):  # Gemini gives its wait here, and not in a header.
+        if delay := re.fullmatch(r"([0-9]{1,9}(\.[0-9]+)?)s", str(detail.get("retryDelay"))):
+            fault.retry_after = float(delay[1])
+    if isinstance(payload, dict) and isinstance(payload.get("request_id"), str):
+        fault.request_id = payload["request_id"]
+    return fault
+
+
+def _error_object(payload: Any) -> dict[str, Any]:
+    if isinstance(payload, list) and len(payload) == 1:
+        payload = payload[0]
+    if not isinstance(payload, dict):
+        return {}
+    return payload["error"] if isinstance(payload.get("error"), dict) else payload
+
+
+def _details(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    details = fields.get("details")
+    return [each for each in details if isinstance(each, dict)] if isinstance(details, list) else []
+
+
+def _codes(fields: dict[str, Any]) -> set[str]:
+    """Every name that an error object gives to its cause, in lower case."""
+    upstream = _error_object(_upstream(fields))
+    codes = [each.get(key) for each in (fields, upstream) for key in ("type", "code")]
+    for detail in _details(fields):
+        codes.append(detail.get("reason"))
+        # Gemini words a spent daily quota just as it does a rate limit.
+        if "PerDay" in str(detail.get("violations")):
+            codes.append("daily_quota")
+    return {code.lower() for code in codes if isinstance(code, str)}
+
+
+def _upstream(fields: dict[str, Any]) -> Any:
+    """The error of the provider behind OpenRouter, whose own message says only that it failed."""
+    metadata = fields.get("metadata")
+    raw = metadata.get("raw") if isinstance(metadata, dict) else None
+    try:
+        return json.loads(raw) if isinstance(raw, str) else raw
+    except (ValueError, RecursionError):
+        return raw
 
 
 def page_summary(html: str) -> str:
@@ -111,15 +173,13 @@ def page_summary(html: str) -> str:
     return f'an HTML page titled "{title[1].strip()}"' if title else "an HTML page"
 
 
-def _is_transient(status: int) -> bool:
-    return status in (408, 409, 429) or 500 <= status < 600
-
-
 def _message_in(error: Any) -> str:
     """Servers nest their message in many ways, and it is not always a string."""
     if isinstance(error, list) and len(error) == 1:
         return _message_in(error[0])
     if isinstance(error, dict):
+        if upstream := _upstream(error):
+            return f"{error.get('message') or 'The provider failed'}: {_message_in(upstream)}"
         for key in ("error", "message", "detail"):
             if error.get(key):
                 return _message_in(error[key])

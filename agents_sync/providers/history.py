@@ -9,15 +9,18 @@ from typing import Any
 from pydantic_core import from_json
 
 from agents_sync.model import Message, Part, Text, Thinking, ToolCall, ToolResult
+from agents_sync.model.messages import pair_results
 
 CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_NO_RESULT = "This call has no result. It may or may not have run."
 
 
 @dataclass(slots=True)
-class Entry:
-    """What one side said before the other spoke, and the results of its calls, in order."""
+class MergedMessage:
+    """What one side said before the other spoke, and the results of its calls, in order.
+
+    `calls` are the calls among `parts`, under the ids and names that are to be sent.
+    """
 
     role: str
     parts: list[Part]
@@ -29,16 +32,16 @@ class Entry:
         return "".join([part.text for part in self.parts if type(part) is Text])
 
 
-def entries(
+def merge_messages(
     messages: Iterable[Message], call_id: re.Pattern[str] = CALL_ID, *, server_blocks: bool = False
-) -> list[Entry]:
+) -> list[MergedMessage]:
     """The conversation with no empty message, and no side speaking twice in a row.
 
     Each call has a valid name, exactly one result, and an id that fits `call_id` and is unique
     in the conversation. The same messages always give the same ids, so prompt caches hold.
     `server_blocks` keeps a paused reply of Anthropic's that has neither text nor calls.
     """
-    found: list[Entry] = []
+    found: list[MergedMessage] = []
     for message in messages:
         if message.role == "tool":
             if found and found[-1].calls:
@@ -62,36 +65,28 @@ def entries(
             found[-1].parts += [Text("\n\n"), *message.content]
             found[-1].calls = calls
         else:
-            found.append(Entry(message.role, list(message.content), calls, []))
+            found.append(MergedMessage(message.role, list(message.content), calls, []))
     taken: set[str] = set()
-    for entry in found:
-        if entry.calls:
-            _pair(entry, call_id, taken)
+    for merged in found:
+        if merged.calls:
+            merged.results = pair_results(merged.calls, merged.results)
+            merged.calls = [_sendable(call, call_id, taken) for call in merged.calls]
     return found
 
 
 def _is_server_block(part: Thinking) -> bool:
-    return "block" in (part.provider_data or {}).get("anthropic", ())
+    block = (part.provider_data or {}).get("anthropic", {}).get("block")
+    return block is not None and block.get("type") != "redacted_thinking"
 
 
-def _pair(entry: Entry, shape: re.Pattern[str], taken: set[str]) -> None:
-    waiting: dict[str, list[ToolResult]] = {}
-    for result in reversed(entry.results):
-        waiting.setdefault(result.call_id, []).append(result)
-    entry.results = []
-    for position, call in enumerate(entry.calls):
-        results = waiting.get(call.id)
-        entry.results.append(
-            results.pop() if results else ToolResult(call.id, call.name, _NO_RESULT, is_error=True)
-        )
-        new_id, name = call.id, call.name
-        while new_id in taken or not shape.fullmatch(new_id):
-            new_id = f"c{zlib.crc32(f'{len(taken)} {new_id!a}'.encode()):08x}"
-        taken.add(new_id)
-        if not _TOOL_NAME.fullmatch(name):  # The model invented it.
-            name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
-        if new_id != call.id or name != call.name:
-            entry.calls[position] = replace(call, id=new_id, name=name)
+def _sendable(call: ToolCall, shape: re.Pattern[str], taken: set[str]) -> ToolCall:
+    new_id, name = call.id, call.name
+    while new_id in taken or not shape.fullmatch(new_id):
+        new_id = f"c{zlib.crc32(f'{len(taken)} {new_id!a}'.encode()):08x}"
+    taken.add(new_id)
+    if not _TOOL_NAME.fullmatch(name):  # The model invented it.
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
+    return call if new_id == call.id and name == call.name else replace(call, id=new_id, name=name)
 
 
 def arguments_object(text: str) -> dict[str, Any] | None:
@@ -103,12 +98,17 @@ def arguments_object(text: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+def sendable_arguments(call: ToolCall) -> str:
+    """Servers that render a chat template parse a call's arguments, and fail on bad ones."""
+    return "{}" if arguments_object(call.arguments) is None else call.arguments
+
+
 def result_text(result: ToolResult) -> str:
     """Some servers refuse an empty result, and models misread one."""
     return result.content if result.content.strip() else "(no output)"
 
 
-def own_data(part: Thinking | ToolCall, protocol: str, server: str) -> dict[str, Any]:
-    """What this server asked to get back with a part. Any other might refuse it."""
+def own_data(part: Text | Thinking | ToolCall, protocol: str, server: str) -> dict[str, Any]:
+    """What this server asked to get back with a part. Another server might refuse it."""
     data = part.provider_data.get(protocol) if part.provider_data else None
     return data if data and data.get("server", server) == server else {}

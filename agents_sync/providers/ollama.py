@@ -1,6 +1,6 @@
 """Requests and replies of Ollama's own chat API."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Unpack
 from urllib.parse import SplitResult
 
@@ -18,18 +18,27 @@ from agents_sync.model import (
     ToolSpec,
 )
 from agents_sync.providers import schema
-from agents_sync.providers.client import Endpoint, HttpClient, Options, checked_model, present
-from agents_sync.providers.decoder import Call, Decoder, arguments_text, count, string
+from agents_sync.providers.bodies import present
+from agents_sync.providers.client import HttpClient, Options, WireRequest
+from agents_sync.providers.credentials import ApiKey, Endpoint, checked_key
+from agents_sync.providers.decoder import Decoder, PartialCall, arguments_text, count, string
 from agents_sync.providers.faults import reported
-from agents_sync.providers.history import Entry, arguments_object, entries, own_data, result_text
+from agents_sync.providers.history import (
+    MergedMessage,
+    arguments_object,
+    merge_messages,
+    own_data,
+    result_text,
+)
 from agents_sync.providers.settings import (
     check_number,
     check_type,
-    checked_key,
+    checked_model,
     checked_url,
     variable,
     with_path,
 )
+from agents_sync.providers.workarounds import InUse, Workarounds
 
 
 class OllamaDecoder(Decoder):
@@ -51,13 +60,14 @@ class OllamaDecoder(Decoder):
                 self._text.append(string(text))
                 yield TextChunk(text)
             for wire in message.get("tool_calls") or ():
-                call = Call(name=string(wire["function"].get("name")))
+                call = PartialCall(name=string(wire["function"].get("name")))
                 yield self.start(call, wire.get("id"))
                 if arguments := arguments_text(wire["function"].get("arguments")):
                     call.pieces.append(arguments)
                     yield ArgumentsChunk(call.id, arguments)
         if frame.get("done") or frame.get("done_reason"):
             self.ended = True
+            self.identify(frame)
             self.reason = "length" if frame.get("done_reason") == "length" else "stop"
             if "eval_count" in frame or "prompt_eval_count" in frame:
                 cached = count(frame.get("prompt_eval_cached_count"))
@@ -76,14 +86,13 @@ class OllamaClient(HttpClient):
     """A model served by Ollama. `base_url` takes the same forms as OLLAMA_HOST."""
 
     provider = "ollama"
-    _decoder = OllamaDecoder
 
     def __init__(
         self,
         model: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         think: bool | str | None = None,
         num_ctx: int | None = None,
         **options: Unpack[Options],
@@ -91,43 +100,53 @@ class OllamaClient(HttpClient):
         check_type("think", think, bool | str, 'True, False or a level such as "low"')
         if num_ctx is not None:
             check_number("num_ctx", num_ctx, 1, whole=True)
-        key = checked_key(api_key, "OLLAMA_API_KEY")
         endpoint = Endpoint(
             with_path(_base(base_url), "/api/chat"),
-            {"authorization": f"Bearer {key}"} if key else {},
+            checked_key(api_key, "OLLAMA_API_KEY"),
             "OLLAMA_API_KEY",
             if_down="Start Ollama with `ollama serve`, or set OLLAMA_HOST.",
             if_not_found=f"Run `ollama pull {checked_model(model)}`, or check the address.",
+            if_too_long="Raise num_ctx, whose default can be as low as 4,096, or send less text.",
         )
-        super().__init__(model, endpoint, **options)
+        super().__init__(model, endpoint, Workarounds(), **options)
         self._think = think
         self._num_ctx = num_ctx
 
-    def _body(self, request: LlmRequest, stream: bool) -> dict[str, Any]:
+    def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
+        system, enforce = request.system, False
+        if request.output_schema is not None:
+            system, enforce = schema.plan(request, shown=False, with_tools=False)
         tools = request.tools if request.allow_tools else ()
-        messages = [{"role": "system", "content": request.system}] if request.system else []
-        for entry in entries(request.messages):
-            messages += self._messages(entry)
+        messages = [{"role": "system", "content": system}] if system else []
+        for merged in merge_messages(request.messages):
+            messages += self._messages(merged)
         limits = {"num_predict": self._max_tokens, "num_ctx": self._num_ctx, "stop": self._stop}
-        return {
+        body = {
             "model": self.model,
             "messages": messages,
             "stream": stream,
             "tools": [_tool(tool) for tool in tools] or None,
-            "format": None if tools else request.output_schema,  # Its grammar rules out calls.
+            "format": request.output_schema if enforce else None,
             "think": self._think,
             "options": present({**self._sampling, **limits}) or None,
+            # By default Ollama silently drops what does not fit, even the question.
+            "truncate": False,
+            "shift": False,
         }
+        return WireRequest(body, self._decode)
 
-    def _messages(self, entry: Entry) -> Iterator[dict[str, Any]]:
-        message: dict[str, Any] = {"role": entry.role, "content": entry.text}
-        for part in entry.parts:
-            if type(part) is Thinking and own_data(part, "ollama", self._server):
+    def _decode(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
+        return OllamaDecoder(self.server).decode(reads)
+
+    def _messages(self, merged: MergedMessage) -> Iterator[dict[str, Any]]:
+        message: dict[str, Any] = {"role": merged.role, "content": merged.text}
+        for part in merged.parts:
+            if type(part) is Thinking and own_data(part, "ollama", self.server):
                 message["thinking"] = message.get("thinking", "") + part.text
-        if entry.calls:
-            message["tool_calls"] = [_tool_call(call) for call in entry.calls]
+        if merged.calls:
+            message["tool_calls"] = [_tool_call(call) for call in merged.calls]
         yield message
-        for call, result in zip(entry.calls, entry.results, strict=True):
+        for call, result in zip(merged.calls, merged.results, strict=True):
             content = result_text(result)
             yield {"role": "tool", "tool_name": call.name, "content": content}
 

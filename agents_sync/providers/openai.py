@@ -1,144 +1,191 @@
-"""Requests for OpenAI's Chat Completions API, and for the servers that imitate it."""
+"""The client for OpenAI and the servers that imitate it. It chooses between their two APIs."""
 
-from collections.abc import Iterator
-from typing import Any, Unpack
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Literal, Unpack
 
-from agents_sync.model import LlmRequest, Thinking, ToolCall, ToolSpec
+from agents_sync.model import LlmChunk, LlmRequest, ToolSpec
 from agents_sync.providers import schema
-from agents_sync.providers.client import HttpClient, Options, checked_model
-from agents_sync.providers.faults import Fault
-from agents_sync.providers.history import Entry, arguments_object, entries, own_data, result_text
+from agents_sync.providers.bodies import present
+from agents_sync.providers.client import HttpClient, Options, WireRequest
+from agents_sync.providers.credentials import ApiKey, has_credentials
+from agents_sync.providers.history import merge_messages
 from agents_sync.providers.openai_decoder import OpenAIDecoder
-from agents_sync.providers.openai_servers import locate
-from agents_sync.providers.settings import check_type, has_credentials
+from agents_sync.providers.openai_messages import chat_messages
+from agents_sync.providers.openai_servers import SERVICES, locate
+from agents_sync.providers.responses_decoder import ResponsesDecoder
+from agents_sync.providers.responses_items import input_items
+from agents_sync.providers.settings import check_type, checked_choice, checked_model
+from agents_sync.providers.text_filters import until_stop
+from agents_sync.providers.workarounds import InUse, Workaround, Workarounds
 
-# What Google documents for a call that one of its models did not make.
-_NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+_USE_RESPONSES = Workaround(r"v1/responses|responses (api|endpoint)|use /responses")
+_NO_STREAM_OPTIONS = Workaround(r"stream_options")
+_OTHER_LIMIT_FIELD = Workaround(
+    r"max_completion_tokens|(unsupported|unknown|unrecognized) parameter\W+max_tokens"
+)
+_NO_SCHEMA_WITH_TOOLS = Workaround(
+    r"^(?=.*(tool|function.call))(?=.*(response.format|json.mode|mime.type|structured.output))"
+)
+_JSON_MODE = Workaround(
+    r"^(?=.*json_schema)(?=.*(not support|unsupported|unavailable))|response_format type is unavail"
+)
+_NO_INCLUDE = Workaround(r"encrypted content is not supported|parameter\W+include\b")
+_NO_REASONING = Workaround(
+    r"encrypted.content|item.{0,80}\brs_|\brs_.{0,80}item"
+    r"|bound to a different conversation|invalid\W+signature",  # From Claude, through a gateway.
+    scope="call",
+)
 
 
 class OpenAIClient(HttpClient):
     """A model of OpenAI's, or of a compatible server at `base_url`.
 
-    Pass `schema_with_tools=False` for a server that calls no tool while it enforces a schema.
+    `api="auto"` begins with Chat Completions, and moves to the Responses API for good when the
+    server asks for it. `service` names a known service, such as "groq", whose address, key
+    variable and rules are then used. By default it is recognised from `base_url`.
+    `schema_with_tools` says whether the server can call tools while it enforces a schema. By
+    default, only a service that is known to do both is asked to.
     """
 
     provider = "openai"
-    _decoder = OpenAIDecoder
 
     def __init__(
         self,
         model: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         reasoning_effort: str | None = None,
-        schema_with_tools: bool = True,
+        schema_with_tools: bool | None = None,
+        api: Literal["auto", "chat", "responses"] = "auto",
+        service: str | None = None,
         **options: Unpack[Options],
     ) -> None:
         check_type("reasoning_effort", reasoning_effort, str, "a string")
         check_type("schema_with_tools", schema_with_tools, bool, "True or False")
+        chosen = checked_choice("api", api, ("auto", "chat", "responses"))
+        service = None if service is None else checked_choice("service", service, SERVICES)
         signed = has_credentials(options.get("extra_headers"))
-        endpoint, self._dialect = locate(checked_model(model), base_url, api_key, signed)
-        super().__init__(model, endpoint, **options)
+        self._target = target = locate(checked_model(model), service, base_url, api_key, signed)
+        self._dialect = target.dialect
+        self.provider = target.dialect.provider
+        self._only_responses = chosen == "responses" or (
+            chosen == "auto" and target.names_responses
+        )
+        endpoint = target.endpoint
+        if self._only_responses:
+            endpoint = replace(endpoint, url=target.responses_url)
+        workarounds = Workarounds(
+            *([_USE_RESPONSES] if chosen == "auto" else []),
+            _NO_STREAM_OPTIONS,
+            _OTHER_LIMIT_FIELD,
+            _NO_SCHEMA_WITH_TOOLS,
+            _JSON_MODE,
+            _NO_INCLUDE,
+            _NO_REASONING,
+        )
+        super().__init__(model, endpoint, workarounds, **options)
         self._reasoning_effort = reasoning_effort
-        self._schema_with_tools = schema_with_tools
-        self._asks_for_usage = self._dialect.asks_for_usage
+        native = target.dialect.native_schemas
+        self._schema_with_tools = native if schema_with_tools is None else schema_with_tools
 
-    def _body(self, request: LlmRequest, stream: bool) -> dict[str, Any]:
-        system, response_format = request.system, None
-        may_call = request.tools and request.allow_tools
-        if request.output_schema is not None and (self._schema_with_tools or not may_call):
-            if self._dialect.takes_schema:
-                response_format = _response_format(request.output_schema)
-            else:
-                response_format = {"type": "json_object"}
-                system = schema.with_instruction(system, request.output_schema)
-        messages = [{"role": "system", "content": system}] if system else []
-        messages += self._messages(entries(request.messages, self._dialect.call_id))
+    def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
+        request, output_format = self._with_output_format(request, in_use)
+        shared = {
+            "stream": stream,
+            "tool_choice": "none" if request.tools and not request.allow_tools else None,
+            **self._sampling,
+        }
+        if self._only_responses or _USE_RESPONSES in in_use:
+            body = self._responses_body(request, output_format, in_use) | shared
+            url = None if self._only_responses else self._target.responses_url
+            return WireRequest(body, self._decode_responses, url)
+        body = self._chat_body(request, output_format, stream, in_use) | shared
+        return WireRequest(body, self._decode_chat)
+
+    def _with_output_format(
+        self, request: LlmRequest, in_use: InUse
+    ) -> tuple[LlmRequest, dict[str, Any] | None]:
+        """The request with its final prompt and tools, and the format to enforce, if any."""
+        if request.output_schema is None:
+            return request, None
+        with_tools = self._schema_with_tools and _NO_SCHEMA_WITH_TOOLS not in in_use
+        takes_schema = self._dialect.takes_schema and _JSON_MODE not in in_use
+        shown = takes_schema and self._dialect.native_schemas
+        system, enforce = schema.plan(request, shown=shown, with_tools=with_tools)
+        output_format: dict[str, Any] | None = None
+        if enforce and takes_schema:
+            closed = schema.strict(request.output_schema, schema.OPENAI)
+            output_format = {
+                "type": "json_schema",
+                "name": "answer",
+                "schema": closed or schema.rooted(request.output_schema),
+                "strict": closed is not None,
+            }
+        elif enforce:
+            output_format = {"type": "json_object"}
+        # A server that refuses the pair does so even when no tool may be called.
+        tools = () if enforce and not with_tools else request.tools
+        return replace(request, system=system, tools=tools), output_format
+
+    def _chat_body(
+        self, request: LlmRequest, output_format: dict[str, Any] | None, stream: bool, in_use: InUse
+    ) -> dict[str, Any]:
+        dialect = self._dialect
+        if _NO_REASONING in in_use:
+            dialect = replace(dialect, takes_reasoning=False)
+        messages = [{"role": "system", "content": request.system}] if request.system else []
+        history = merge_messages(request.messages, dialect.call_id)
+        messages += chat_messages(history, dialect, self.server)
+        if output_format and output_format["type"] == "json_schema":
+            described = {name: value for name, value in output_format.items() if name != "type"}
+            output_format = {"type": "json_schema", "json_schema": described}
+        asks_for_usage = stream and dialect.asks_for_usage and _NO_STREAM_OPTIONS not in in_use
+        limit_field = dialect.limit_field
+        if _OTHER_LIMIT_FIELD in in_use:
+            limit_field = "max_completion_tokens" if limit_field == "max_tokens" else "max_tokens"
+        tools = [{"type": "function", "function": self._function(tool)} for tool in request.tools]
         return {
             "model": self.model,
             "messages": messages,
-            "stream": stream,
-            "stream_options": {"include_usage": True} if stream and self._asks_for_usage else None,
-            "tools": [self._tool(tool) for tool in request.tools] or None,
-            "tool_choice": "none" if request.tools and not may_call else None,
-            "response_format": response_format,
+            "stream_options": {"include_usage": True} if asks_for_usage else None,
+            "tools": tools or None,
+            "response_format": output_format,
             "reasoning_effort": self._reasoning_effort,
             "stop": self._stop,
-            self._dialect.limit_field: self._max_tokens,
-            **self._sampling,
+            limit_field: self._max_tokens,
         }
 
-    def _adapt(self, fault: Fault, body: dict[str, Any]) -> bool:
-        """Some servers, such as older Azure deployments, refuse to be asked for usage."""
-        asked = "stream_options" in body and "stream_options" not in self._extra_body
-        if asked and fault.status in (400, 422) and "stream_options" in fault.quote:
-            self._asks_for_usage = False
-            return True
-        return False
+    def _responses_body(
+        self, request: LlmRequest, output_format: dict[str, Any] | None, in_use: InUse
+    ) -> dict[str, Any]:
+        history = merge_messages(request.messages, self._dialect.call_id)
+        # This API makes a tool strict unless it is told not to.
+        tools = [{"type": "function", "strict": False, **self._function(t)} for t in request.tools]
+        return {
+            "model": self._target.responses_model,
+            "instructions": request.system or None,
+            "input": input_items(history, self.server, with_reasoning=_NO_REASONING not in in_use),
+            "store": False,
+            "include": None if _NO_INCLUDE in in_use else ["reasoning.encrypted_content"],
+            "tools": tools or None,
+            "text": {"format": output_format} if output_format else None,
+            "reasoning": present({"effort": self._reasoning_effort}) or None,
+            "max_output_tokens": self._max_tokens,
+        }
 
-    def _tool(self, tool: ToolSpec) -> dict[str, Any]:
+    def _function(self, tool: ToolSpec) -> dict[str, Any]:
         function: dict[str, Any] = {"name": tool.name, "description": tool.description}
         if self._dialect.strict_tools and (
             closed := schema.strict(tool.parameters, schema.OPENAI, may_require=False)
         ):
-            function |= {"parameters": closed, "strict": True}
-        else:
-            function["parameters"] = schema.rooted(tool.parameters)
-        return {"type": "function", "function": function}
+            return function | {"parameters": closed, "strict": True}
+        return function | {"parameters": schema.rooted(tool.parameters)}
 
-    def _messages(self, history: list[Entry]) -> Iterator[dict[str, Any]]:
-        after_tool = False
-        for entry in history:
-            if entry.role == "user":
-                if after_tool and not self._dialect.takes_user_after_tool:
-                    yield {"role": "assistant", "content": "(interrupted)"}
-                yield {"role": "user", "content": entry.text}
-            else:
-                yield self._assistant(entry)
-                for call, result in zip(entry.calls, entry.results, strict=True):
-                    yield {"role": "tool", "tool_call_id": call.id, "content": result_text(result)}
-            after_tool = bool(entry.calls)
+    def _decode_chat(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
+        return OpenAIDecoder(self.server).decode(reads)
 
-    def _assistant(self, entry: Entry) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant", "content": entry.text}
-        if entry.calls:
-            calls = message["tool_calls"] = [self._tool_call(call) for call in entry.calls]
-            message["content"] = message["content"] or None
-            if self._dialect.needs_signature:
-                calls[0].setdefault("extra_content", _NO_SIGNATURE)
-        for part in entry.parts:
-            if type(part) is Thinking and self._dialect.takes_reasoning:
-                _add_thinking(message, part.text, own_data(part, "openai", self._server))
-        if self._dialect.needs_reasoning:
-            message.setdefault("reasoning_content", "")
-        return message
-
-    def _tool_call(self, call: ToolCall) -> dict[str, Any]:
-        # Servers that render a chat template parse the arguments, and fail on bad ones.
-        arguments = "{}" if arguments_object(call.arguments) is None else call.arguments
-        function = {"name": call.name, "arguments": arguments}
-        wire = {"id": call.id, "type": "function", "function": function}
-        if extra := own_data(call, "openai", self._server).get("extra_content"):
-            wire["extra_content"] = extra
-        return wire
-
-
-def _add_thinking(message: dict[str, Any], text: str, data: dict[str, Any]) -> None:
-    """Thinking goes back the way it came."""
-    field = data.get("field")
-    if "details" in data:
-        message.setdefault("reasoning_details", []).extend(data["details"])
-    elif field == "content":
-        said = message["content"] or []
-        parts = [{"type": "text", "text": said}] if isinstance(said, str) else said
-        thought = {"type": "thinking", "thinking": [{"type": "text", "text": text}]}
-        message["content"] = [thought, *parts]
-    elif field:
-        message[field] = message.get(field, "") + text
-
-
-def _response_format(output: schema.Schema) -> dict[str, Any]:
-    closed = schema.strict(output, schema.OPENAI)
-    described = {"name": "answer", "schema": closed or schema.rooted(output)}
-    return {"type": "json_schema", "json_schema": {**described, "strict": closed is not None}}
+    def _decode_responses(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
+        chunks = ResponsesDecoder(self.server).decode(reads)
+        return until_stop(chunks, self._stop) if self._stop else chunks  # The API has no `stop`.

@@ -15,21 +15,36 @@ from agents_sync.model import (
     Thinking,
     ThinkingChunk,
 )
-from agents_sync.providers.decoder import Call, Decoder, arguments_text, count, string
+from agents_sync.providers.decoder import Decoder, PartialCall, arguments_text, count, string
 from agents_sync.providers.faults import Fault, malformed, reported
 from agents_sync.providers.history import arguments_object
 
+# Beside OpenAI's own reasons, these are the ones that Gemini, Mistral and gateways pass on.
 _REASONS: dict[str, FinishReason] = {
     "length": "length",
     "model_length": "length",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
     "content_filter": "content_filter",
+    "content_filtered": "content_filter",
+    "guardrail_intervened": "content_filter",
+    "safety": "content_filter",
+    "recitation": "content_filter",
+    "prohibited_content": "content_filter",
+    "refusal": "refusal",
 }
-_FAILURES = ("error", "abort", "insufficient_system_resource")
+_FAILURES = (
+    "error",
+    "abort",
+    "insufficient_system_resource",
+    "function_call_filter",
+    "malformed_function_call",
+)
 _STREAMED_DETAILS = ("text", "summary")
 
 
 @dataclass(slots=True)
-class _Call(Call):
+class _Call(PartialCall):
     wire_id: Any = None
     renamed: bool = False  # Its name came again, and no arguments since.
     checks_left: int = 8  # Bounds the parsing in `is_complete`, which keeps time linear.
@@ -65,7 +80,9 @@ class OpenAIDecoder(Decoder):
         for choice in choices or ():
             if choice.get("index"):  # A further alternative, asked for with `n`.
                 continue
-            self._answered = True
+            if not self._answered:
+                self._answered = True
+                self.identify(frame)
             if delta := choice.get("delta") or choice.get("message"):
                 text = delta.get("content")
                 if type(text) is not str or len(delta) > 1:
@@ -76,11 +93,36 @@ class OpenAIDecoder(Decoder):
             if choice.get("error"):
                 raise reported(choice)
             if reason := choice.get("finish_reason"):
-                if reason in _FAILURES:
-                    raise Fault("gave up on its reply", reason, "Try again.", retryable=True)
-                self.reason = _REASONS.get(reason, "stop")
+                self._stop(string(reason))
             elif "message" in choice and "delta" not in choice:
                 self.reason = "stop"
+
+    def _stop(self, reason: str) -> None:
+        name, _, detail = reason.partition(":")  # As in "content_filter: RECITATION".
+        name = name.strip().lower()
+        if name in _FAILURES:
+            raise Fault("gave up on its reply", reason, "Try again.", retryable=True)
+        if self.reason in (None, "stop"):  # Some gateways follow any reason with a "stop".
+            self.reason, self.detail = _REASONS.get(name, "stop"), detail.strip()
+
+    def recover(self, fault: Fault) -> Iterator[LlmChunk]:
+        """Groq checks calls and JSON itself, and reports a bad one as an error that quotes it.
+
+        Given as a reply, it meets the agent's own checks, which tell the model what was wrong.
+        """
+        code, written = fault.fields.get("code"), fault.fields.get("failed_generation")
+        if code not in ("tool_use_failed", "json_validate_failed"):
+            raise fault
+        written = written if isinstance(written, str) else ""
+        call = arguments_object(written) or {}
+        if code == "json_validate_failed" and written:
+            yield from [] if self._text else [self._say(written)]
+        elif code == "tool_use_failed" and call.get("name") and "arguments" in call:
+            yield from self._fragment({"function": call})
+        else:
+            fault.retryable = True
+            raise fault
+        self.reason = "stop"
 
     def finish(self) -> Iterator[LlmChunk]:
         if self.ended and not self._answered:
@@ -221,9 +263,16 @@ def _groq_usage(frame: dict[str, Any]) -> Any:
 
 def _usage(usage: dict[str, Any]) -> Usage:
     hits, misses = usage.get("prompt_cache_hit_tokens"), usage.get("prompt_cache_miss_tokens")
+    cache = usage.get("prompt_tokens_details") or {}
+    prompt = count(usage.get("prompt_tokens")) or count(hits) + count(misses)
+    completion = count(usage.get("completion_tokens"))
+    reasoning = count((usage.get("completion_tokens_details") or {}).get("reasoning_tokens"))
+    # Gemini counts thinking in the total only.
+    unlisted = max(count(usage.get("total_tokens")) - prompt - completion, 0) if prompt else 0
     return Usage(
-        count(usage.get("prompt_tokens")) or count(hits) + count(misses),
-        count(usage.get("completion_tokens")),
-        count((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or hits),
-        count((usage.get("completion_tokens_details") or {}).get("reasoning_tokens")),
+        prompt,
+        completion + unlisted,
+        count(cache.get("cached_tokens") or hits),
+        reasoning or unlisted,
+        count(cache.get("cache_write_tokens")),
     )

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from agents_sync.model import LlmRequest
+
 Schema = dict[str, Any]
 
 _MAPS = ("properties", "$defs", "definitions")
@@ -27,6 +29,9 @@ class Grammar:
     constraints: tuple[str, ...]
     recursion: bool
     optional_fields: bool
+    #: Limits on the whole schema, with its references written out.
+    max_optional: int | None = None
+    max_unions: int | None = None
 
 
 OPENAI = Grammar(
@@ -34,7 +39,7 @@ OPENAI = Grammar(
     recursion=True,
     optional_fields=False,
 )
-ANTHROPIC = Grammar((), recursion=False, optional_fields=True)
+ANTHROPIC = Grammar((), recursion=False, optional_fields=True, max_optional=24, max_unions=16)
 
 
 def strict(schema: Schema, grammar: Grammar, *, may_require: bool = True) -> Schema | None:
@@ -73,9 +78,26 @@ def strict(schema: Schema, grammar: Grammar, *, may_require: bool = True) -> Sch
         return None
     try:
         root = rooted(schema)
-        return None if "anyOf" in root or "oneOf" in root else close(root)
+        closed = None if "anyOf" in root or "oneOf" in root else close(root)
     except _Inexpressible:
         return None
+    return closed if closed and _is_within_limits(closed, grammar) else None
+
+
+def _is_within_limits(schema: Schema, grammar: Grammar) -> bool:
+    if grammar.max_optional is None or grammar.max_unions is None:
+        return True
+    optional = unions = 0
+
+    def visit(node: Any) -> Any:
+        nonlocal optional, unions
+        if isinstance(node, dict):
+            optional += len(node.get("properties", {}).keys() - set(node.get("required", ())))
+            unions += "anyOf" in node or isinstance(node.get("type"), list)
+            _with_children(node, visit)
+
+    visit(inlined(schema))
+    return optional <= grammar.max_optional and unions <= grammar.max_unions
 
 
 def rooted(schema: Schema) -> Schema:
@@ -107,10 +129,22 @@ def inlined(schema: Schema) -> Schema:
     return {**root, "$defs": schema["$defs"]} if recursive else root
 
 
-def with_instruction(system: str, schema: Schema) -> str:
-    """The system prompt, asking in words for a schema that the provider cannot enforce."""
+def plan(request: LlmRequest, *, shown: bool, with_tools: bool) -> tuple[str, bool]:
+    """The system prompt for a typed request, and whether to ask the server to enforce the schema.
+
+    `shown` says that the server puts a schema that it enforces in the model's prompt. Most use it
+    only to restrict the tokens, and then cannot call a tool, unless `with_tools` says otherwise.
+    The prompt does not depend on `allow_tools`, so it stays the same when an answer is retried.
+    """
+    conflicts = bool(request.tools) and not with_tools
+    enforce = not (conflicts and request.allow_tools)
+    if shown and not conflicts:
+        return request.system, enforce
     wish = "Give your final answer as JSON alone, with no code fence, fitting this JSON Schema:"
-    return f"{system}\n\n{wish}\n{json.dumps(schema, ensure_ascii=False)}".lstrip()
+    if request.tools:
+        wish = f"First call any tools that you need. {wish}"
+    schema = json.dumps(request.output_schema, ensure_ascii=False)
+    return f"{request.system}\n\n{wish}\n{schema}".lstrip(), enforce
 
 
 def _target(schema: Schema, reference: str | None) -> Schema:

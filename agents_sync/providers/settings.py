@@ -2,16 +2,23 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from agents_sync.errors import ConfigurationError
 
 
+def unquoted(value: str) -> str:
+    """The value without the white space and quotes that an env file may leave around it."""
+    value = value.strip()
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
+    return value[1:-1].strip() if is_quoted else value
+
+
 def variable(*names: str) -> str | None:
     """The first of these environment variables that is not blank."""
-    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
+    return next(filter(None, (unquoted(os.environ.get(name, "")) for name in names)), None)
 
 
 def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
@@ -27,21 +34,18 @@ def check_number(name: str, value: object, least: float, *, whole: bool = False)
         raise ConfigurationError(f"{name} must be {wanted}, {least:g} or more, not {value!r}.")
 
 
-def checked_key(key: str | None, *variables: str) -> str | None:
-    """The key given, or else the environment's, less the line end that a file leaves on it."""
-    check_type("api_key", key, str, "a string")
-    source = "api_key" if key is not None else " or ".join(variables)
-    key = key.strip() if key is not None else variable(*variables)
-    if key and not re.fullmatch(r"[!-~]+", key):
-        raise ConfigurationError(
-            f"The key in {source} holds a space, a line break or a character that is not ASCII. "
-            "Copy it again."
-        )
-    return key or None
+def checked_choice(name: str, value: object, choices: Collection[str]) -> str:
+    """One of `choices`, given in any case."""
+    choice = value.strip().lower() if isinstance(value, str) else ""
+    if choice not in choices:
+        raise ConfigurationError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    return choice
 
 
-def missing_key(host: str, name: str) -> ConfigurationError:
-    return ConfigurationError(f"{host} needs an API key. Set {name}, or pass api_key=.")
+def checked_model(model: str) -> str:
+    if not isinstance(model, str) or not model.strip() or not model.strip().isprintable():
+        raise ConfigurationError(f"model must be a model's name, not {model!r}.")
+    return model.strip()
 
 
 def checked_url(name: str, url: str) -> SplitResult:
@@ -74,9 +78,3 @@ def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
         if not isinstance(value, str) or not re.fullmatch(r"[ -~]*", value.strip()):
             raise ConfigurationError(f"{name} in extra_headers must be one line of ASCII text.")
     return {name.lower(): value.strip() for name, value in headers.items()}
-
-
-def has_credentials(headers: object) -> bool:
-    """Whether `extra_headers` stands in for a key."""
-    names = ("authorization", "api-key", "x-api-key")
-    return isinstance(headers, Mapping) and any(str(name).lower() in names for name in headers)

@@ -4,6 +4,7 @@ No `requests.Session` is involved: there are no cookies, no .netrc and no redire
 environment is read once.
 """
 
+import ipaddress
 import os
 import ssl
 import time
@@ -48,12 +49,15 @@ class Transport:
             raise ConfigurationError("base_url has an invalid host name.") from None
         self._timeouts = (connect_timeout, idle_timeout)
         self._if_down = if_down
-        if proxy is None:
+        self._urls: dict[str, str | None] = {}
+        if proxy is None and not _is_this_machine(urlsplit(url).hostname or ""):
             proxy = utils.select_proxy(url, utils.get_environ_proxies(url))
         if proxy:
             proxy = proxy if "://" in proxy else f"http://{proxy}"
             proxy = checked_url("The proxy (proxy=, HTTPS_PROXY or ALL_PROXY)", proxy).geturl()
         self._proxies = {"all": proxy} if proxy else {}
+        #: The proxy's host and port, if there is one.
+        self.proxy = urlsplit(proxy or "").netloc.rpartition("@")[2]
         self.proxy_password = unquote(urlsplit(proxy or "").password or "")
         secure = url.startswith("https:") or (proxy or "").startswith("https:")
         self._tls = _tls_context(ca_bundle) if secure else None
@@ -70,25 +74,32 @@ class Transport:
         method: str = "POST",
         url: str | None = None,
         headers: Mapping[str, str] | None = None,
+        timeout: float | None = None,
     ) -> Iterator[HttpResponse]:
         """Block until the response's headers have come. A network failure raises `Fault`.
 
         `url` must be on the same server as the transport's own, and `headers` are added to the
-        transport's own. Leaving the block before the body's end closes the connection.
+        transport's own. `timeout` replaces both of its time-outs. Leaving the block before the
+        body's end closes the connection.
         """
         request = self._template.copy()
-        request.method, request.url, request.body = method, url or request.url, body
+        request.method, request.body = method, body
+        if url:
+            if url not in self._urls:
+                self._urls[url] = requests.Request(method, url).prepare().url
+            request.url = self._urls[url]
         request.headers["Content-Length"] = str(len(body))
         if headers:
             request.headers.update(headers)
+        timeouts = self._timeouts if timeout is None else (timeout, timeout)
         connection, idle = self._take()
         response = None
         try:
             with cancel.on_cancel(connection.socket.shut_down):
-                response = connection.exchange(request, self._timeouts, self._proxies)
+                response = connection.exchange(request, timeouts, self._proxies)
                 yield response
         except NETWORK_ERRORS as error:
-            raise self._fault(error, replying=response is not None) from None
+            raise self._fault(error, timeouts, replying=response is not None) from None
         finally:
             # The callback is unregistered by now, so a late cancel cannot reach the pool.
             if response is None:
@@ -124,7 +135,9 @@ class Transport:
         if idle is not self._idle:  # Checked after the append, so that `close` cannot miss it.
             _close_all(idle)
 
-    def _fault(self, error: BaseException, *, replying: bool) -> Fault:
+    def _fault(
+        self, error: BaseException, timeouts: tuple[float, float], *, replying: bool
+    ) -> Fault:
         causes = [error]
         while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
             if not isinstance(cause, NETWORK_ERRORS):
@@ -132,7 +145,7 @@ class Transport:
             causes.append(cause)
         root = next((c for c in causes if _is_system_error(c)), causes[-1])
         quote = getattr(root, "strerror", None) or str(root)
-        connect, idle = self._timeouts
+        connect, idle = timeouts
         if isinstance(root, ssl.SSLCertVerificationError):
             remedy = "If a private authority signed it, pass ca_bundle= or set REQUESTS_CA_BUNDLE."
             return Fault("has a certificate that cannot be trusted", quote, remedy)
@@ -149,7 +162,17 @@ class Transport:
             what, remedy = "broke off its reply", "Try again."
         else:
             what, remedy = "does not answer", self._if_down
-        return Fault(what, quote, remedy, retryable=True)
+        timed_out = isinstance(error, requests.ConnectTimeout) or isinstance(root, TimeoutError)
+        return Fault(what, quote, remedy, retryable=True, kind="timeout" if timed_out else None)
+
+
+def _is_this_machine(host: str) -> bool:
+    """A proxy would take such a host to mean the proxy's own machine."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return f".{host.rstrip('.')}".endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
 
 
 def _is_system_error(error: BaseException) -> bool:

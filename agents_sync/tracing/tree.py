@@ -153,6 +153,10 @@ def _sum_up(node: Node) -> None:
         node.attributes |= {
             "gen_ai.usage.input_tokens": node.usage.input_tokens,
             "gen_ai.usage.output_tokens": node.usage.output_tokens,
-            "gen_ai.usage.cache_read.input_tokens": node.usage.cached_tokens or None,
             "gen_ai.usage.reasoning.output_tokens": node.usage.reasoning_tokens or None,
+        }
+    if node.usage and node.operation == "chat":  # The conventions give these to no agent's span.
+        node.attributes |= {
+            "gen_ai.usage.cache_read.input_tokens": node.usage.cached_tokens or None,
+            "gen_ai.usage.cache_write.input_tokens": node.usage.cache_write_tokens or None,
         }

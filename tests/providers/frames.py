@@ -17,8 +17,14 @@ from agents_sync.model.chunks import from_chunks
 from agents_sync.providers.anthropic_decoder import AnthropicDecoder
 from agents_sync.providers.ollama import OllamaDecoder
 from agents_sync.providers.openai_decoder import OpenAIDecoder
+from agents_sync.providers.responses_decoder import ResponsesDecoder
 
-DECODERS = {"openai": OpenAIDecoder, "anthropic": AnthropicDecoder, "ollama": OllamaDecoder}
+DECODERS = {
+    "openai": OpenAIDecoder,
+    "openai-responses": ResponsesDecoder,
+    "anthropic": AnthropicDecoder,
+    "ollama": OllamaDecoder,
+}
 WIRE = {
     path.stem: json.loads(path.read_bytes())
     for path in sorted(Path(__file__).with_name("wire").glob("*.json"))

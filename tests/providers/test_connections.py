@@ -40,7 +40,7 @@ def authority(tmp_path_factory):
     ca, path = trustme.CA(), tmp_path_factory.mktemp("ca") / "ca.pem"
     ca.cert_pem.write_to_path(path)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    ca.issue_cert("127.0.0.1").configure_cert(context)
+    ca.issue_cert("127.0.0.1", "model.test").configure_cert(context)
     return context, path
 
 
@@ -353,8 +353,30 @@ def test_proxy_and_authorities_from_the_environment(connect, authority, monkeypa
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(authority[1]))
     with Server(proxy_to(server, heads)) as proxy:
         monkeypatch.setenv("HTTPS_PROXY", proxy.url)
-        for no_proxy in ("", "127.0.0.1"):
-            monkeypatch.setenv("NO_PROXY", no_proxy)
-            with OpenAIClient("m", base_url=server.url) as client:
-                assert says_hi(client)
-            assert len(heads) == 1
+        with OpenAIClient("m", base_url="https://model.test") as client:  # Only the proxy knows it.
+            assert says_hi(client)
+        assert heads[0].startswith(b"CONNECT model.test:443")
+        with OpenAIClient("m", base_url=server.url) as client:
+            assert says_hi(client)
+        assert len(heads) == 1
+
+
+@pytest.mark.parametrize(
+    ("host", "proxied"),
+    [
+        *[(host, False) for host in ("LocalHost", "a.localhost", "127.1.2.3", "[::1]", "0.0.0.0")],
+        *[("direct.test", False), ("localhost.test", True), ("192.0.2.1", True)],
+    ],
+)
+def test_which_hosts_take_the_environments_proxy(monkeypatch, host, proxied):
+    monkeypatch.setenv("HTTP_PROXY", "127.0.0.1:1")
+    monkeypatch.setenv("NO_PROXY", "direct.test")
+    assert bool(OllamaClient("m", base_url=host)._transport.proxy) is proxied
+
+
+def test_an_error_that_may_be_the_proxys_names_it():
+    with Server(Stall(b"HTTP/1.1 502 Bad\r\nContent-Length: 0\r\n\r\n")) as proxy:
+        login = proxy.url.replace("//", "//me:hush@")
+        client = OllamaClient("m", base_url="model.test", proxy=login, max_retries=0)
+        with pytest.raises(ProviderError, match=r"proxy at 127.0.0.1:\d+. .*NO_PROXY"):
+            client.chat(hello())

@@ -138,7 +138,7 @@ def test_usage_of_groq_and_deepseek():
         ("openai", sse(delta("stop"), {"error": {"message": "late", "code": 502}}), "late", True),
         ("openai", sse(delta("error")) + DONE, "error", True),
         ("openai", sse({"choices": [{"error": {"message": "inner"}}]}), "inner", False),
-        ("openai", b'event: error\ndata: {"code":"tool_use_failed"}\n\n', "tool_use_failed", False),
+        ("openai", b'event: error\ndata: {"code":"tool_use_failed"}\n\n', "tool_use_failed", True),
         ("openai", b"event: error\ndata: plain\n\n", "plain", False),
         ("openai", b'error: {"message":"no slot"}\n\n' + DONE, "no slot", False),
         ("openai", b'[{"error": {"message": "wrapped"}}]', "wrapped", False),
@@ -275,7 +275,8 @@ def samples(protocol):
 KEYS = st.sampled_from(
     """type index id name text content thinking message delta choices tool_calls function arguments
     input error usage done data signature reasoning reasoning_details extra_content x_groq refusal
-    tool_use message_stop input_json_delta""".split()  # noqa: SIM905
+    tool_use message_stop input_json_delta item item_id output output_index response status phase
+    summary call_id function_call commentary response.output_text.delta""".split()  # noqa: SIM905
 )
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | KEYS | st.text("{}\ud83e\udd89 a"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import responses
@@ -117,12 +118,14 @@ def test_anthropic_body():
         "top_p": 0.5,
         "max_tokens": 2000,
         "stop_sequences": ["END"],
+        "cache_control": {"type": "ephemeral"},
     }
 
 
 def test_ollama_body():
     call = {"function": {"name": "lookup", "arguments": {"key": "é"}}}
-    assert sent(OllamaClient("m", think=False, num_ctx=99, **SAMPLING), TURN) == {
+    turn = replace(TURN, output_schema=None)
+    assert sent(OllamaClient("m", think=False, num_ctx=99, **SAMPLING), turn) == {
         "model": "m",
         "messages": [
             {"role": "system", "content": "Be brief."},
@@ -133,6 +136,8 @@ def test_ollama_body():
         "stream": True,
         "tools": [{"type": "function", "function": FUNCTION}],
         "think": False,
+        "truncate": False,
+        "shift": False,
         "options": {
             "temperature": 0,
             "top_p": 0.5,
@@ -141,23 +146,6 @@ def test_ollama_body():
             "stop": ["END"],
         },
     }
-
-
-def test_a_schema_can_wait_until_no_tool_may_be_called(protocol):
-    options = {} if protocol == "ollama" else {"schema_with_tools": False}
-    client = client_for(protocol, URL, **options)
-    field = {"openai": "response_format", "anthropic": "output_config", "ollama": "format"}[
-        protocol
-    ]
-    assert field not in sent(client, hello(tools=TOOLS, output_schema=PARAMETERS))
-    assert field in sent(client, hello(output_schema=PARAMETERS))
-    body = sent(client, hello(tools=TOOLS, output_schema=PARAMETERS, allow_tools=False))
-    assert field in body
-    assert ("tools" in body, body.get("tool_choice")) == {
-        "openai": (True, "none"),
-        "anthropic": (True, {"type": "none"}),
-        "ollama": (False, None),
-    }[protocol]
 
 
 def test_a_schema_that_cannot_be_enforced_is_still_asked_for():

@@ -1,5 +1,7 @@
 """Addresses, keys and options. Requests go to a mock, never to the hosts named here."""
 
+import itertools
+import json
 import re
 
 import pytest
@@ -8,6 +10,7 @@ import responses
 from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.model import Price
 from agents_sync.providers import AnthropicClient, OllamaClient, OpenAIClient, client_for
+from support.provider_server import HttpError
 from tests.providers.frames import hello
 
 CLIENTS = [OpenAIClient, AnthropicClient, OllamaClient]
@@ -173,3 +176,106 @@ def test_a_thinking_budget_must_fit(budget, limit):
     thinking = {"type": "enabled", "budget_tokens": budget}
     with pytest.raises(ConfigurationError, match="budget_tokens"):
         AnthropicClient("m", api_key="k", thinking=thinking, max_tokens=limit)
+
+
+@pytest.mark.parametrize(
+    ("name", "url", "provider"),
+    [
+        ("openai-responses", "https://api.openai.com/v1/responses", "openai"),
+        ("azure", f"{AZURE}/openai/v1/chat/completions", "azure.ai.openai"),
+        (
+            "gemini",
+            "https://generativelanguage.googleapis.com/v1beta/openai/chat/completions",
+            "gcp.gemini",
+        ),
+        ("openrouter", "https://openrouter.ai/api/v1/chat/completions", "openrouter"),
+        ("groq", "https://api.groq.com/openai/v1/chat/completions", "groq"),
+        ("mistral", "https://api.mistral.ai/v1/chat/completions", "mistral_ai"),
+        ("deepseek", "https://api.deepseek.com/chat/completions", "deepseek"),
+    ],
+)
+def test_model_strings(env, name, url, provider):
+    variable = {"openai-responses": "OPENAI", "azure": "AZURE_OPENAI"}.get(name, name.upper())
+    env(OPENAI_API_KEY="other", AZURE_OPENAI_ENDPOINT=AZURE)
+    if variable != "OPENAI":
+        env(OPENAI_BASE_URL="http://box/v1")
+        with pytest.raises(ConfigurationError, match=f"Set {variable}_API_KEY"):
+            client_for(f"{name}:m")
+    env(**{f"{variable}_API_KEY": "own"})
+    client = client_for(f"{name.upper()}:a/b:c")
+    assert (sent(client).url, client.provider, client.model) == (url, provider, "a/b:c")
+    headers = sent(client_for(f"{name}:m", "http://gateway/v1")).headers
+    assert headers.get("api-key") == "own" or headers["Authorization"] == "Bearer own"
+
+
+def test_azure_needs_its_address():
+    with pytest.raises(ConfigurationError, match="Set AZURE_OPENAI_ENDPOINT"):
+        client_for("azure:m")
+
+
+@pytest.mark.parametrize(
+    ("path", "model"),
+    [
+        ("", "m"),
+        ("/openai/v1/", "m"),
+        ("/openai/deployments/d/chat/completions?api-version=3", "d"),
+    ],
+)
+def test_responses_on_azure(env, path, model):
+    env(OPENAI_API_VERSION="2")
+    request = sent(OpenAIClient("m", base_url=AZURE + path, api_key="k", api="responses"))
+    assert (request.url, json.loads(request.body)["model"]) == (
+        f"{AZURE}/openai/v1/responses",
+        model,
+    )
+
+
+def test_the_url_of_the_responses_api_chooses_it():
+    assert (
+        sent(OpenAIClient("m", base_url="http://box/v1/responses/")).url
+        == "http://box/v1/responses"
+    )
+
+
+@pytest.mark.parametrize("name", ["api", "service"])
+def test_a_bad_choice_lists_the_good_ones(name):
+    with pytest.raises(ConfigurationError, match=f"{name} must be one of"):
+        OpenAIClient("m", api_key="k", **{name: "other"})
+
+
+@pytest.mark.parametrize("saved", ['"{}"', "'{}'\r\n", ' " {} " '])
+def test_quotes_from_an_env_file_are_removed(env, saved):
+    env(OPENAI_API_KEY=saved.format("k"), OPENAI_BASE_URL=saved.format("http://box"))
+    for client in (OpenAIClient("m"), OpenAIClient("m", api_key=saved.format("k"))):
+        request = sent(client)
+        assert (request.url, request.headers["Authorization"]) == (
+            "http://box/chat/completions",
+            "Bearer k",
+        )
+    with pytest.raises(ConfigurationError, match="stray quote"):
+        OpenAIClient("m", api_key='"k')
+
+
+def test_a_key_function_is_called_for_each_request(provider_server, protocol):
+    tokens = (f"token-number-{n}\n" for n in itertools.count())
+    provider_server.reply(HttpError(500, headers={"Retry-After": "0"}))
+    provider_server.reply(HttpError(401, "token-number-1 has expired"))
+    client = provider_server.client(protocol, api_key=lambda: next(tokens))
+    with pytest.raises(ProviderError, match=r"\[hidden\] has expired"):
+        client.chat(hello())
+    signed = [request.headers["Authorization"] for request in provider_server.requests]
+    assert signed == ["Bearer token-number-0", "Bearer token-number-1"]
+
+
+def test_which_header_a_key_function_fills():
+    azure = sent(OpenAIClient("m", base_url=AZURE, api_key=lambda: "t")).headers
+    assert (azure["Authorization"], azure.get("api-key")) == ("Bearer t", None)
+    assert sent(AnthropicClient("m", api_key=lambda: "sk-ant-api03")).headers["x-api-key"]
+
+
+@pytest.mark.parametrize("function", [lambda: None, lambda: "hush\r\nX: y", lambda: {}["hush"]])
+def test_a_key_function_that_fails(provider_server, function):
+    with pytest.raises(ProviderError, match="api_key function") as caught:
+        provider_server.client(api_key=function).chat(hello())
+    assert (caught.value.kind, provider_server.requests) == ("auth", [])
+    assert "hush" not in str(caught.value)

@@ -1,0 +1,36 @@
+"""The JSON body of a request."""
+
+import json
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from agents_sync.errors import ConfigurationError
+
+
+def json_copy(name: str, value: Any) -> Any:
+    """A deep copy of the setting called `name`, which must be plain JSON."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise ConfigurationError(f"{name} must be plain JSON: {error}.") from error
+
+
+def serialised(value: Any) -> bytes:
+    try:
+        return to_json(value, inf_nan_mode="null")
+    except PydanticSerializationError:  # Lone surrogates, as in an undecodable file name.
+        return json.dumps(value, ensure_ascii=False).encode(errors="replace")
+
+
+def merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    """`extra` laid over `body`, object by object. `None` removes a field."""
+    result = body | extra
+    for key, value in extra.items():
+        if isinstance(value, dict) and isinstance(body.get(key), dict):
+            result[key] = merged(body[key], value)
+    return present(result)
+
+
+def present(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}

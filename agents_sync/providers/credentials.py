@@ -1,0 +1,113 @@
+"""Where a client's requests go, the headers that sign them, and the secrets among those."""
+
+import re
+from base64 import b64encode
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from urllib.parse import SplitResult, parse_qsl, unquote
+
+from agents_sync.errors import ConfigurationError, ProviderError
+from agents_sync.providers.settings import check_type, checked_headers, unquoted, variable
+
+ApiKey = str | Callable[[], str]
+
+_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|passw|sig|code", re.IGNORECASE)
+_KEY = re.compile(r"[!-~]+")
+
+
+def bearer(key: str) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"}
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Endpoint:
+    """A server's address and key, and the remedies that depend on which server it is."""
+
+    url: SplitResult
+    key: ApiKey | None
+    key_variable: str
+    #: Gives the header that carries a key.
+    sign: Callable[[str], dict[str, str]] = bearer
+    headers: dict[str, str] = field(default_factory=dict)
+    if_down: str = "Check base_url, and that the server is running."
+    if_not_found: str = "Check the model's name and base_url."
+    if_too_long: str = "Send less text, or use a model with a larger context window."
+
+
+class Credentials:
+    """`extra_headers` replace any header of the same name, including the key's."""
+
+    def __init__(self, endpoint: Endpoint, extra_headers: Mapping[str, str]) -> None:
+        self._endpoint = endpoint
+        self._extra = checked_headers(extra_headers)
+        key, url = endpoint.key, endpoint.url
+        headers = {"content-type": "application/json", "user-agent": "agents-sync"}
+        headers |= checked_headers(endpoint.headers)
+        if isinstance(key, str):
+            headers |= endpoint.sign(key)
+        if url.username is not None:
+            if "authorization" in headers or callable(key):
+                raise ConfigurationError(
+                    "base_url holds a user name and there is a key too, but only one can be sent. "
+                    'Remove the user name, or pass api_key="".'
+                )
+            login = unquote(f"{url.username}:{url.password or ''}")
+            headers["authorization"] = f"Basic {b64encode(login.encode()).decode()}"
+        self.fixed_headers = headers | self._extra
+
+    def fresh_headers(self) -> dict[str, str]:
+        """The header for one request, if the key is a function. It runs in the calling thread."""
+        function = self._endpoint.key
+        if not callable(function):
+            return {}
+        try:
+            key = function()
+        except Exception as error:
+            message = f"The api_key function raised {type(error).__name__}, so nothing was sent."
+            raise ProviderError(message, kind="auth") from error
+        if not isinstance(key, str) or not _KEY.fullmatch(key := unquoted(key)):
+            raise ProviderError(
+                "The api_key function must return the key, as ASCII text with no space in it. "
+                f"This {type(key).__name__} is not one.",
+                kind="auth",
+            )
+        signed = self._endpoint.sign(key)
+        return {name: value for name, value in signed.items() if name not in self._extra}
+
+    def secrets(self, fresh_headers: Mapping[str, str]) -> set[str]:
+        """What must be removed from an error, in case the server echoed it."""
+        url = self._endpoint.url
+        named = [*self.fixed_headers.items(), *fresh_headers.items(), *parse_qsl(url.query)]
+        found = {value.rpartition(" ")[2] for name, value in named if _SECRET_NAME.search(name)}
+        return {*found, unquote(url.password or "")} - {""}
+
+
+def without_login(url: SplitResult) -> SplitResult:
+    return url._replace(netloc=url.netloc.rpartition("@")[2])
+
+
+def checked_key(key: ApiKey | None, *variables: str) -> ApiKey | None:
+    """The key given, or else the environment's, without the quotes or line end of an env file."""
+    if callable(key):
+        return key
+    check_type("api_key", key, str, "a string, or a function that returns one")
+    source = "api_key" if key is not None else " or ".join(variables)
+    key = unquoted(key) if key is not None else variable(*variables)
+    if key and not _KEY.fullmatch(key):
+        raise ConfigurationError(
+            f"The key in {source} holds a space, a line break or a character that is not ASCII. "
+            "Copy it again."
+        )
+    if key and key != key.strip("\"'"):
+        raise ConfigurationError(f"The key in {source} has a stray quote at one end. Remove it.")
+    return key or None
+
+
+def missing_key(host: str, name: str) -> ConfigurationError:
+    return ConfigurationError(f"{host} needs an API key. Set {name}, or pass api_key=.")
+
+
+def has_credentials(headers: object) -> bool:
+    """Whether `extra_headers` stands in for a key."""
+    names = ("authorization", "api-key", "x-api-key")
+    return isinstance(headers, Mapping) and any(str(name).lower() in names for name in headers)
