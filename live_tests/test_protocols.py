@@ -1,11 +1,20 @@
-"""A real model, through each of the three protocols that Ollama serves."""
+"""A real model, through each of the four protocols that Ollama serves."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 import pytest
 
-from agents_sync import Agent, Cancelled, Completed, ModelCallCompleted, ProviderError, Token
+from agents_sync import (
+    Agent,
+    Budget,
+    Cancelled,
+    Completed,
+    ModelCallCompleted,
+    ProviderError,
+    Token,
+)
+from agents_sync.model import LlmRequest, Message
 from support.provider_server import client_for
 
 # The limit covers the download.
@@ -41,19 +50,22 @@ def test_text_without_streaming(model):
     assert "Paris" in Agent("live", model=model, streaming=False).invoke(QUESTION)
 
 
-@pytest.mark.parametrize("protocol", ["openai", "ollama"])
+@pytest.mark.parametrize("protocol", ["openai", "openai-responses", "ollama"])
 def test_typed_output(model):
     assert Agent("live", model=model, output_type=Capital).invoke(QUESTION) == Capital("Paris")
 
 
-def test_typed_output_where_the_server_enforces_no_schema(large_model):
-    # Ollama's /v1/messages ignores the schema, and the small model cannot write JSON unaided.
-    model = client_for(
-        "anthropic", large_model.url, large_model.model, temperature=0, max_tokens=40
-    )
-    prompt = 'Reply with JSON alone, in the form {"city": "..."}.'
-    agent = Agent("live", model=model, prompt=prompt, output_type=Capital)
-    assert agent.invoke(QUESTION) == Capital("Paris")
+def test_a_cut_reply_is_not_a_normal_stop(small_model, protocol):
+    model = client_for(protocol, small_model.url, small_model.model, temperature=0, max_tokens=3)
+    assert model.chat(LlmRequest((Message.user("Write a long story."),))).finish_reason == "length"
+
+
+def test_ollama_refuses_a_conversation_that_it_would_otherwise_truncate(small_model):
+    model = client_for("ollama", small_model.url, small_model.model, num_ctx=256)
+    history = [Message.user("word " * 600), Message.assistant("Yes.")]
+    with pytest.raises(ProviderError, match="num_ctx") as caught:
+        model.chat(LlmRequest((*history, Message.user(QUESTION))))
+    assert caught.value.kind == "context_overflow"
 
 
 def test_cancel_ends_the_stream_and_the_client_works_again(model):
@@ -75,3 +87,24 @@ def test_an_unknown_model_is_named(small_model, protocol):
     agent = Agent("live", model=client_for(protocol, small_model.url, "no-such-model"))
     with pytest.raises(ProviderError, match="no-such-model"):
         agent.invoke(QUESTION)
+
+
+@dataclass
+class Weather:
+    city: str
+    celsius: int
+
+
+def test_a_tool_and_then_a_typed_answer(large_model, protocol):
+    asked = []
+
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        asked.append(city)
+        return f"It is 7 degrees Celsius in {city}."
+
+    model = client_for(protocol, large_model.url, large_model.model, temperature=0, max_tokens=100)
+    budget = Budget(max_model_calls=4)
+    agent = Agent("live", model=model, tools=[get_weather], output_type=Weather, budget=budget)
+    assert agent.invoke("What is the weather in Oslo?") == Weather("Oslo", 7)
+    assert asked == ["Oslo"]

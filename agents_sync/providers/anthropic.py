@@ -96,7 +96,7 @@ class AnthropicClient(HttpClient):
         return list_price(self.model, self._address(), self.provider, hour_cache=hour_cache)
 
     def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
-        system, output_format = request.system, None
+        system, tools, output_format = request.system, request.tools, None
         if request.output_schema is not None:
             closed = None
             if _SCHEMA_IN_PROMPT not in in_use:
@@ -105,9 +105,11 @@ class AnthropicClient(HttpClient):
             system, enforce = schema.plan(request, shown=shown, with_tools=self._schema_with_tools)
             if enforce and closed:
                 output_format = {"type": "json_schema", "schema": closed}
+            if enforce and not self._schema_with_tools and not self._is_anthropic:
+                tools = ()  # Some compatible servers, such as Ollama, ignore `tool_choice`.
         preamble = {
             "system": system if system.strip() else None,
-            "tools": [_tool(tool) for tool in request.tools] or None,
+            "tools": [_tool(tool) for tool in tools] or None,
         }
         history = merge_messages(request.messages, server_blocks=True)
         thinking: Literal["valid", "none", "all"] = "all" if _ALL_THINKING in in_use else "valid"
@@ -124,7 +126,7 @@ class AnthropicClient(HttpClient):
             **preamble,
             "messages": messages,
             "stream": stream,
-            "tool_choice": {"type": "none"} if request.tools and not request.allow_tools else None,
+            "tool_choice": {"type": "none"} if tools and not request.allow_tools else None,
             "output_config": present({"format": output_format, "effort": self._effort}) or None,
             "thinking": None if barred else self._thinking or None,
             "cache_control": self._cache,

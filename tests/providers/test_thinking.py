@@ -99,7 +99,7 @@ def test_an_answer_that_was_retried(server, runtime):
     script(server, LOOK, "Three.", '{"n": 3}', '{"n": 4}', '{"n": 5}')
     agent = Agent("a", model=server.model, tools=[look], output_type=Count, runtime=runtime)
     assert [agent.invoke("Go.", thread_id="t").n for _ in range(3)] == [3, 4, 5]
-    assert thoughts(server) == ["", "0", "01", "0", "03"]
+    assert thoughts(server) == ["", "0", "", "0", "03"]
 
 
 def as_released(message):

@@ -49,9 +49,16 @@ def test_a_server_that_enforces_from_the_first_token_still_calls_the_tool(
     bodies = [request.body for request in provider_server.requests]
     assert list(map(enforced, bodies)) == [False, False, True]
     assert len(set(map(prompt, bodies))) == 1
-    # Anthropic's API needs the tools that earlier messages name.
-    choice = (True, {"type": "none"}) if protocol == "anthropic" else (False, None)
-    assert ("tools" in bodies[2], bodies[2].get("tool_choice")) == choice
+    assert bodies[2].keys().isdisjoint({"tools", "tool_choice"})
+
+
+@pytest.mark.parametrize(
+    ("client", "choice"), [(OpenAIClient, "none"), (AnthropicClient, {"type": "none"})]
+)
+def test_a_makers_own_api_keeps_its_tools_when_none_may_be_called(client, choice):
+    request = hello(tools=TOOLS, output_schema=PARAMETERS, allow_tools=False)
+    body = sent(client("m", api_key="k"), request)
+    assert (enforced(body), len(body["tools"]), body["tool_choice"]) == (True, 1, choice)
 
 
 def test_with_no_tools_an_unknown_server_gets_the_schema_both_ways(provider_server, protocol):
