@@ -10,8 +10,7 @@ from agents_sync.compose.branch import Branch
 from agents_sync.compose.graph import Graph
 from agents_sync.compose.loop import Loop
 from agents_sync.compose.parallel import Discussion, Forum, Parallel
-from agents_sync.compose.pipeline import Pipeline
-from agents_sync.compose.runnable import Runnable
+from agents_sync.compose.runnable import Pipeline, Runnable
 from agents_sync.errors import (
     AgentsError,
     AnswerError,
@@ -88,11 +87,11 @@ from agents_sync.events import (
 from agents_sync.model import File, Message, ModelClient, Price
 from agents_sync.runtime.answers import Answer
 from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.delivery.stream import Stream
+from agents_sync.runtime.delivery.subscription import Subscription
+from agents_sync.runtime.persistence.status import ThreadStatus
 from agents_sync.runtime.runtime import Runtime
 from agents_sync.runtime.session import Session
-from agents_sync.runtime.stream import Stream
-from agents_sync.runtime.subscription import Subscription
-from agents_sync.runtime.threads import ThreadStatus
 
 __all__ = [
     "Agent",

@@ -17,15 +17,16 @@ from agents_sync.agent.tool_calls import Toolbox
 from agents_sync.agent.tools import ErrorHandler, FunctionTool, Tool, check_handler
 from agents_sync.agent.turn import Speaker
 from agents_sync.codec import explain
-from agents_sync.compose.checks import check_flow
-from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, runnables
+from agents_sync.compose.base import IN_contra, OUT_co
+from agents_sync.compose.flow import check_flow
+from agents_sync.compose.runnable import Runnable, runnables
 from agents_sync.compose.signatures import Hook, fits, hook
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import Pending
 from agents_sync.model import ModelClient
 from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.execution.scope import Scope
 from agents_sync.runtime.runtime import Runtime
-from agents_sync.runtime.scope import Scope
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -89,7 +90,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         self._output_guardrails = guardrails(
             "output", _listed("output_guardrails", output_guardrails)
         )
-        self._screens = bool(self._input_guardrails)
+        self._guards_input = bool(self._input_guardrails)
         self._hold_output = hold_output
         self._select = None if select_skill is None else hook("select_skill", select_skill)
         self._skills = _by_name(name, "skills", _listed("skills", skills, Skill) or [Skill(name)])
@@ -123,10 +124,10 @@ class Agent(Runnable[IN_contra, OUT_co]):
         return captain
 
     def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
-        return cast(OUT_co, self._speaker.answer(cast(Scope, ctx), input))
+        return cast(OUT_co, self._speaker.answer(Scope.of(ctx), input))
 
-    def _screen(self, scope: Scope, value: Any) -> Any:
-        return self._speaker.screen(scope, value)
+    def _guard_input(self, ctx: RunContext, value: Any) -> Any:
+        return self._speaker.screen(Scope.of(ctx), value)
 
     def _deliver(self, value: object) -> OUT_co:
         """The speaker has checked it."""

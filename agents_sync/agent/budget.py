@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from agents_sync.compose.checks import check_limit
+from agents_sync.checks import check_limit, check_seconds
 from agents_sync.errors import BudgetExceededError, ConfigurationError
-from agents_sync.runtime.job import check_seconds
-from agents_sync.runtime.scope import Scope
-from agents_sync.runtime.watchdog import watchdog
+from agents_sync.runtime.concurrency.watchdog import watchdog
+from agents_sync.runtime.execution.scope import Scope
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +80,7 @@ def within_duration(budget: Budget, scope: Scope) -> Iterator[None]:
         yield
         return
     error = budget._exceeded(scope.agent_id, "max_duration")
-    cancel_timer = watchdog.after(budget.max_duration, lambda: scope.owner.fail(error))
+    cancel_timer = watchdog.after(budget.max_duration, lambda: scope.fail_run(error))
     try:
         yield
     finally:

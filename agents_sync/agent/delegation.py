@@ -14,7 +14,7 @@ from agents_sync.errors import InputError, ToolError
 from agents_sync.events import SubagentEnded, SubagentStarted
 from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.answers import Suspension
-from agents_sync.runtime.scope import Scope
+from agents_sync.runtime.execution.scope import Scope
 
 if TYPE_CHECKING:
     from agents_sync.agent.agent import Agent
@@ -61,15 +61,15 @@ class Sibling(Tool):
             task = self.member._accept(arguments["task"])
         except InputError as error:
             raise ToolError(str(error)) from error
-        with scope.rewinding():  # middleware may try the call again
-            child = scope.place(self.member.name)
+        with scope.retryable():  # middleware may try the call again
+            child = scope.child(self.member.name)
             child.depth_checks = checks
             return self._run(scope, child, task)
 
     def _check_depth(self, scope: Scope, levels: int) -> None:
         """Fail the whole run: were a handler to swallow the error, a cycle would only go wider."""
         if levels > self._budget.max_depth:
-            scope.owner.fail(self._budget._exceeded(scope.agent_id, "max_depth"))
+            scope.fail_run(self._budget._exceeded(scope.agent_id, "max_depth"))
             raise Interrupted
 
     def _run(self, scope: Scope, child: Scope, task: object) -> Any:

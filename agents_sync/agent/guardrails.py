@@ -9,7 +9,7 @@ from agents_sync.compose.signatures import Hook, hook, name_of
 from agents_sync.errors import Block, GuardrailError, InputError, OutputError, UsageError
 from agents_sync.events import GuardrailBlocked
 from agents_sync.runtime.answers import Suspension
-from agents_sync.runtime.scope import Scope
+from agents_sync.runtime.execution.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Guardrail:
                 phase=self.phase,
                 reason=str(block),
             )
-            scope.owner.journal.blocks.append(error)
+            scope.note_block(error)
             raise error from block
         except Suspension:
             # What it checks is not stored yet: an input would be gone, and an answer another.

@@ -16,8 +16,8 @@ from agents_sync.agent.tool_calls import Toolbox
 from agents_sync.codec import Codec, explain, to_text
 from agents_sync.errors import OutputError
 from agents_sync.model import LlmRequest, LlmResponse, Message, ModelClient
-from agents_sync.runtime.records import read_message
-from agents_sync.runtime.scope import Scope
+from agents_sync.runtime.execution.scope import Scope
+from agents_sync.runtime.persistence.records import read_message
 
 OUTPUT_RETRIES = 2
 
@@ -142,7 +142,7 @@ class Driver:
             step = self._guarded(task, talk.guardrails, step, step.answer[0])
             if hold:
                 attempts.release(step.message.text)
-        task.say(replace(step.message, agent=task.agent_id))
+        task.add_message(replace(step.message, agent=task.agent_id))
         return step
 
     def _judge(self, task: Scope, response: LlmResponse, retries: int) -> Step:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from agents_sync.compose.checks import check_limit
+from agents_sync.checks import check_limit
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.model import LlmRequest, LlmResponse, ModelClient
+from agents_sync.runtime.concurrency.workers import logger
 from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.scope import Scope
-from agents_sync.runtime.workers import logger
+from agents_sync.runtime.execution.scope import Scope
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -93,10 +93,7 @@ def around_turn(
     """
     if not middleware:
         return attempt(input)
-    journal, key = scope.owner.journal, "/".join((*scope.prefix, "turn!"))
-    if found := journal.recall(key, agent._output):
-        if scope.bracket:
-            scope.bracket.note_replay()
+    if found := scope.recall("turn!", agent._output):
         return found[0]
 
     outputs, failed = [], False
@@ -114,7 +111,7 @@ def around_turn(
     if not any(output is each for each in outputs):
         output = Runnable._deliver(agent, output)
     if failed:
-        scope.owner.commit([], {key: journal.entry(output, agent._output)})
+        scope.remember("turn!", output, agent._output)
     return output
 
 

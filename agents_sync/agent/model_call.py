@@ -19,8 +19,7 @@ from agents_sync.model import (
     ThinkingChunk,
 )
 from agents_sync.model.chunks import CallIds, checked, from_chunks, to_chunks, with_call_ids
-from agents_sync.runtime.accounting import account
-from agents_sync.runtime.scope import Scope
+from agents_sync.runtime.execution.scope import Scope
 
 
 class Attempts:
@@ -55,7 +54,7 @@ class Attempts:
                 self._start_call(made.id, made.name)
                 self._arguments(made.id, made.arguments)
         if not self._number:
-            account(self._scope, call.client, response, 0, began)
+            self._scope.account(call.client, response, 0, began)
         return response
 
     def _attempt(self, call: ModelCall) -> LlmResponse:
@@ -90,14 +89,19 @@ class Attempts:
                 stream.close()
         response = self._ids.apply(checked(from_chunks([TextChunk("".join(pieces)), *others])))
         self._received = pieces
-        account(scope, call.client, response, self._number, began)
+        scope.account(call.client, response, self._number, began)
         return response
 
     def _show(self, chunk: LlmChunk) -> None:
         if type(chunk) is ThinkingChunk:
             if self._shows_text and chunk.text:
-                attempt, skill = self._number or 1, self._skill_name
-                self._send(events.ThinkingDelta, skill_name=skill, text=chunk.text, attempt=attempt)
+                self._send(
+                    events.ThinkingDelta,
+                    skill_name=self._skill_name,
+                    text=chunk.text,
+                    attempt=self._number or 1,
+                    is_prompt=self._scope.writes_prompt,
+                )
         elif type(chunk) is CallStartedChunk:
             self._start_call(self._ids.start(chunk.call_id), chunk.name)
         elif type(chunk) is ArgumentsChunk:
@@ -130,9 +134,9 @@ class Attempts:
                 "skill_name": self._skill_name,
                 "text": "",
                 "attempt": self._number or 1,
+                "is_prompt": scope.writes_prompt,
             }
-            if not scope.parents:
-                scope.owner.partial_text = self._text
+            scope.show_draft(self._text)
         self._text.append(text)
         # A frozen dataclass's __init__ would cost as much as parsing the token did.
         event = object.__new__(events.Token)

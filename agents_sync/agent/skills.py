@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from agents_sync.compose.checks import check_name
+from agents_sync.checks import check_name
 from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.context import RunContext
 

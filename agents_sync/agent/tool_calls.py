@@ -17,10 +17,9 @@ from agents_sync.agent.tools import ErrorHandler, Tool
 from agents_sync.codec import Record, clip, explain, jsonable, to_text
 from agents_sync.errors import Deny, OutputError, ToolError
 from agents_sync.events.durable import ToolOutcome
-from agents_sync.model import CancelToken, Message, ToolCall, ToolResult
+from agents_sync.model import Message, ToolCall, ToolResult
 from agents_sync.runtime.answers import Answer, Suspension
-from agents_sync.runtime.fan_out import fan_out
-from agents_sync.runtime.scope import Scope
+from agents_sync.runtime.execution.scope import Scope
 
 _RESULT = Record(ToolResult)
 _APPROVAL = "approval"
@@ -47,11 +46,9 @@ class Toolbox:
         results: list[ToolResult] = []
         suspensions: list[Suspension] = []
 
-        def perform(index: int, token: CancelToken) -> ToolResult:
+        def perform(index: int, scope: Scope) -> ToolResult:
             execution = _Execution(self, tools[index], calls[index], refusal, bool(suspensions))
-            return replace(scope, token=token).perform(
-                f"tool-{step}-{index}", execution.run, _RESULT
-            )
+            return scope.perform(f"tool-{step}-{index}", execution.run, _RESULT)
 
         def batch_of(index: int) -> int | None:
             tool = tools[index]
@@ -60,7 +57,7 @@ class Toolbox:
         for _, batch in groupby(range(len(calls)), batch_of):
             jobs = [partial(perform, index) for index in batch]
             try:
-                results += fan_out(scope.owner, scope.token, jobs, self.max_parallel)
+                results += scope.in_parallel(jobs, self.max_parallel)
             except Suspension as suspension:
                 suspensions.append(suspension)
         if suspensions:
@@ -116,7 +113,7 @@ class _Execution:
             speaker = self.tool.target.name
             scope.record(events.HandedOff, source=scope.agent_id, target=speaker)
         result = ToolResult(call.id, call.name, preface + to_text(data), is_error)
-        scope.say(Message("tool", (result,), speaker))
+        scope.add_message(Message("tool", (result,), speaker))
         return result
 
     def _outcome(self, scope: Scope, answer: Answer | None) -> tuple[ToolOutcome, Any]:
@@ -152,7 +149,7 @@ class _Execution:
             return "errored", str(error)
         except Exception as error:
             handler = tool.on_error or self.box.on_error
-            if handler is None or scope.owner.journal.is_block(error):
+            if handler is None or scope.is_block(error):
                 raise
             with scope.user_code():
                 text: object = handler(error, invocation)

@@ -5,8 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, TypeVar, overload
 
 from agents_sync.agent.docstrings import read_docstring
@@ -14,15 +13,14 @@ from agents_sync.agent.middleware import ToolInvocation
 from agents_sync.agent.parameters import Arguments, Signature, docstring_of, layers
 from agents_sync.agent.schema_arguments import SchemaArguments
 from agents_sync.agent.skills import check_function, check_text
+from agents_sync.checks import check_seconds
 from agents_sync.compose.signatures import hook, name_of
 from agents_sync.errors import ConfigurationError, ToolError
 from agents_sync.model import CancelToken, ToolSpec
 from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.fan_out import GaveUp, on_workers
-from agents_sync.runtime.job import check_seconds
-from agents_sync.runtime.latch import waitable
-from agents_sync.runtime.scope import Scope
+from agents_sync.runtime.execution.parallel import WorkersTimedOut
+from agents_sync.runtime.execution.scope import Scope
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -188,13 +186,9 @@ class FunctionTool(Tool):
             if self._timeout is None:
                 return self._call(scope, arguments)
 
-            def job(token: CancelToken) -> Any:
-                return self._call(replace(scope, token=token), arguments)
-
-            seconds = waitable(self._timeout)
             try:
-                return on_workers(scope.owner, scope.token, [job], timeout=seconds)[0]
-            except GaveUp:
+                return scope.on_worker(lambda own: self._call(own, arguments), self._timeout)
+            except WorkersTimedOut:
                 scope.token.check()
                 raise ToolError(f"{self.name} timed out after {self._timeout:g} s.") from None
 
@@ -203,7 +197,7 @@ class FunctionTool(Tool):
         named = dict.fromkeys(self._signature.named_contexts, scope)
         result = self._function(*leading, **arguments, **named)
         if inspect.iscoroutine(result):
-            return on_workers(scope.owner, scope.token, [partial(_await, result)])[0]
+            return scope.on_worker(lambda own: _await(result, own.token))
         return result
 
 

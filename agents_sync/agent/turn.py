@@ -14,7 +14,7 @@ from agents_sync.compose.runnable import Runnable
 from agents_sync.compose.signatures import Hook
 from agents_sync.errors import ConfigurationError, OutputError
 from agents_sync.model import Message
-from agents_sync.runtime.scope import Scope
+from agents_sync.runtime.execution.scope import Scope
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,7 +52,7 @@ class Speaker:
 
     def _active(self, scope: Scope) -> "Speaker":
         """The one that earlier turns' handoffs left the conversation with."""
-        if not scope.speaks or not self.handoffs:
+        if not scope.writes_history or not self.handoffs:
             return self
         name = next((message.agent for message in reversed(scope.history) if message.agent), None)
         reachable = [self]
@@ -77,7 +77,7 @@ class Speaker:
                 tuple(dict.fromkeys([*self.output_guardrails, *so_far.guardrails])),
                 self.hold_output or so_far.hold_output,
             )
-            with scope.rewinding():
+            with scope.retryable():
                 if active is self:
                     return self._speak(scope, input, talk)
                 place = active._place_after(scope)
@@ -103,7 +103,7 @@ class Speaker:
             target = result.target._speaker
             return self._adopt(target, target._take_over(scope, input, talk))
         if result.finish_reason not in ("stop", "tool_calls") and not scope.depth:
-            scope.owner.finish_reason = result.finish_reason
+            scope.set_finish_reason(result.finish_reason)
         assert result.answer
         return result.answer[0]
 
@@ -126,8 +126,8 @@ class Speaker:
         return self._take(scope, input, talk, self)
 
     def _place_after(self, source: Scope) -> Scope:
-        scope = source.place(self.agent.name, history=True)
-        scope.speaks, scope.prompt = source.speaks, None
+        scope = source.child(self.agent.name, history=True)
+        scope.writes_history, scope.prompt = source.writes_history, None
         return scope
 
     def _choose(self, scope: Scope, input: Any, query: Message, talk: Conversation) -> str:

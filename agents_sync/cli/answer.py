@@ -10,8 +10,7 @@ from agents_sync.cli.pipes import on_hangup, read_input, write
 from agents_sync.cli.target import Conversation
 from agents_sync.cli.text import cut_short_text, error_text, harmless, pending_text
 from agents_sync.codec import to_text
-from agents_sync.compose.pipeline import Pipeline
-from agents_sync.compose.runnable import Runnable
+from agents_sync.compose.runnable import Pipeline, Runnable
 from agents_sync.errors import AgentsError, InputError
 from agents_sync.events import (
     Cancelled,
@@ -23,7 +22,7 @@ from agents_sync.events import (
     Suspended,
     Token,
 )
-from agents_sync.runtime.journal import Path
+from agents_sync.runtime.persistence.journal import Path
 
 
 def whole_prompt(words: Sequence[str]) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
+from agents_sync.checks import MAX_ID_LENGTH
 from agents_sync.cli.pipes import on_hangup, write
 from agents_sync.cli.screen import Screen
 from agents_sync.cli.text import error_text, one_line
@@ -14,7 +15,6 @@ from agents_sync.cli.timeline import STATE_COLOURS, Timeline, clock_text
 from agents_sync.codec import encode
 from agents_sync.errors import AgentsError, ThreadNotFoundError
 from agents_sync.events import Disconnected, DurableEvent, Event
-from agents_sync.runtime.job import MAX_ID_LENGTH
 from agents_sync.runtime.runtime import Runtime
 
 _THREAD_FIELDS = ("thread_id", "state", "agent_id", "run_id", "last_seq", "updated_at")

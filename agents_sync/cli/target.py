@@ -10,16 +10,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from agents_sync.agent.agent import Agent
+from agents_sync.checks import check_seconds
 from agents_sync.cli.text import error_text
 from agents_sync.codec import codec_for, explain
-from agents_sync.compose.runnable import ContinueOptions, Runnable
+from agents_sync.compose.base import ContinueOptions
+from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError, InputError, ThreadNotFoundError
 from agents_sync.providers import client_for
 from agents_sync.runtime.answers import Answer
-from agents_sync.runtime.job import check_seconds
+from agents_sync.runtime.persistence.status import ThreadStatus
 from agents_sync.runtime.runtime import Runtime
 from agents_sync.runtime.session import Session
-from agents_sync.runtime.threads import ThreadStatus
 from agents_sync.store import open_store
 
 

@@ -1,4 +1,4 @@
-"""One of several, chosen by an output."""
+"""Run one of several members, chosen by the output of another."""
 
 from collections.abc import Mapping
 from enum import Enum
@@ -10,9 +10,11 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from typing_extensions import is_typeddict
 
+from agents_sync.checks import check_container
 from agents_sync.codec import codec_for, type_name
-from agents_sync.compose.checks import check_container, check_flow, common_input
-from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, runnables
+from agents_sync.compose.base import IN_contra, OUT_co
+from agents_sync.compose.flow import check_flow, common_input
+from agents_sync.compose.runnable import Runnable, runnables
 from agents_sync.compose.signatures import cases, fits
 from agents_sync.errors import ConfigurationError, OutputError
 from agents_sync.runtime.context import RunContext
@@ -26,7 +28,7 @@ class Branch(Runnable[IN_contra, OUT_co]):
     """Routes `source`'s output by its type, or by an enum or literal value.
 
     The narrowest key that matches wins. The route gets that output or, with `pass_input`, what
-    the source got. A branch goes by its source's name.
+    the source got. A branch has its source's name.
     """
 
     def __init__(

@@ -5,7 +5,8 @@ from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from agents_sync.compose.checks import check_container, check_flow, check_limit, check_name
+from agents_sync.checks import check_container, check_limit, check_name
+from agents_sync.compose.flow import check_flow
 from agents_sync.compose.merge import merge
 from agents_sync.compose.runnable import Runnable
 from agents_sync.compose.signatures import Hook, hook

@@ -1,12 +1,13 @@
-"""Again and again."""
+"""Run one member repeatedly, until `next_input` returns None."""
 
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from typing import Any, Optional
 
-from agents_sync.compose.checks import check_limit
-from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, runnables
+from agents_sync.checks import check_limit
+from agents_sync.compose.base import IN_contra, OUT_co
+from agents_sync.compose.runnable import Runnable, runnables
 from agents_sync.compose.signatures import hook
 from agents_sync.errors import BudgetExceededError
 from agents_sync.runtime.context import RunContext

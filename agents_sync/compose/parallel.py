@@ -1,13 +1,15 @@
-"""Several at once."""
+"""Run several members at once: `Parallel`, and `Forum`, which then has a captain decide."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import GenericAlias
 from typing import Any, TypeVar, cast, overload
 
+from agents_sync.checks import check_container
 from agents_sync.codec import to_text
-from agents_sync.compose.checks import check_container, check_flow, common_input
-from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, runnables
+from agents_sync.compose.base import IN_contra, OUT_co
+from agents_sync.compose.flow import check_flow, common_input
+from agents_sync.compose.runnable import Runnable, runnables
 from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.runtime import Runtime

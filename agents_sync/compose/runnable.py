@@ -1,56 +1,34 @@
-"""Anything that can be run, and all the ways to run it."""
+"""`Runnable`, and the two operators that its own methods build: `Pipeline` and `Wrap`."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from copy import copy
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, Unpack
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 
-from typing_extensions import TypeVar
-
-from agents_sync.codec import Codec, codec_for, explain
-from agents_sync.compose.checks import check_name
-from agents_sync.compose.structure import shape, walk
-from agents_sync.errors import AnswerError, ConfigurationError, InputError, OutputError
-from agents_sync.events import Pending
-from agents_sync.model import Message
-from agents_sync.runtime.answers import Answer
+from agents_sync.checks import check_name
+from agents_sync.codec import codec_for
+from agents_sync.compose.base import BaseRunnable, IN_contra, OUT_co
+from agents_sync.compose.flow import check_flow, common_input
+from agents_sync.compose.signatures import fits
+from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.job import Job
-from agents_sync.runtime.run import Run
-from agents_sync.runtime.runtime import Runtime, default_runtime
-from agents_sync.runtime.scope import Scope
-from agents_sync.runtime.session import Session
-from agents_sync.runtime.subscription import AnyListener
+from agents_sync.runtime.execution.scope import Scope
+from agents_sync.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-IN_contra = TypeVar("IN_contra", contravariant=True, default=str)
-OUT_co = TypeVar("OUT_co", covariant=True, default=str)
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
 NEXT = TypeVar("NEXT")
 
 
-class ContinueOptions(TypedDict, total=False):
-    tenant_id: str | None
-    timeout: float | None
-    context: Any
-
-
-class TurnOptions(ContinueOptions, total=False):
-    thread_id: str | None
-    history: Sequence[Message] | None
-    request_id: str | None
-
-
-class Runnable(ABC, Generic[IN_contra, OUT_co]):
+class Runnable(BaseRunnable[IN_contra, OUT_co]):
     """An agent, operator or graph. It keeps no state, so it serves any number of threads at once.
 
     To write one, call `__init__` and define `run`.
     """
-
-    _screens = False
-    #: Whether a model reads the input, which therefore cannot be blank even within a run.
-    _needs_query = False
 
     def __init__(
         self,
@@ -64,93 +42,15 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
     ) -> None:
         self.name = check_name(f"A {type(self).__name__}", name)
         self.description = description
-        self._input: Codec[Any] = codec_for(input_type)
-        self._output: Codec[Any] = codec_for(output_type)
+        self._input = codec_for(input_type)
+        self._output = codec_for(output_type)
         self._members = runnables(self.name, members)
         self._runtime = _checked_runtime(runtime)
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name!r}: {self._input.name} -> {self._output.name}>"
-
-    @property
-    def input_type(self) -> Any:
-        return self._input.form
-
-    @property
-    def output_type(self) -> Any:
-        return self._output.form
 
     @property
     def members(self) -> Sequence["Runnable[Any, Any]"]:
         """The runnables that this one may run."""
         return self._members
-
-    @property
-    def runtime(self) -> Runtime:
-        """Its own runtime or else the first that a member has. Only the outermost's is used."""
-        return next((each._runtime for each in walk(self) if each._runtime), default_runtime)
-
-    @abstractmethod
-    def run(self, ctx: RunContext, input: IN_contra, /) -> OUT_co:
-        """Plain blocking code, which the runtime calls; others call `invoke` or `ctx.run`.
-
-        Resuming and recovering call it again from the top. So whatever has an effect, or might
-        come out differently, belongs in `ctx.task`, `ctx.run` or `ctx.run_all`.
-        """
-
-    # Running
-
-    def _new_run(self, kind: Literal["new", "resume", "recover"], **fields: Any) -> Run:
-        allowed = (TurnOptions if kind == "new" else ContinueOptions).__optional_keys__
-        options = fields.pop("options")
-        for keyword in options.keys() - allowed:
-            raise TypeError(f"Unknown keyword {keyword!r}. Use: {', '.join(sorted(allowed))}.")
-        return Run(self.runtime._engine, Job(member=self, kind=kind, **fields, **options))
-
-    def invoke(self, input: IN_contra, **options: Unpack[TurnOptions]) -> OUT_co:
-        """Run a turn in this thread, tools included, and return its output."""
-        output: OUT_co = self._new_run("new", input=input, options=options).invoke()
-        return output
-
-    async def ainvoke(self, input: IN_contra, **options: Unpack[TurnOptions]) -> OUT_co:
-        """Run a turn on a worker. Cancelling the task cancels the run."""
-        return await self.session(input, **options)
-
-    def session(self, input: IN_contra, **options: Unpack[TurnOptions]) -> Session[OUT_co]:
-        """A turn that has not yet started."""
-        return Session(self._new_run("new", input=input, options=options))
-
-    def stream(
-        self, input: IN_contra, *listeners: AnyListener, **options: Unpack[TurnOptions]
-    ) -> Session[OUT_co]:
-        """Start a turn, and give its events to each listener, on a thread of its own."""
-        return self.session(input, **options).start(*listeners)
-
-    def resume(
-        self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]
-    ) -> OUT_co:
-        """Answer some or all of what a suspended thread waits for, and go on in this thread."""
-        run = self._new_run("resume", thread_id=thread_id, answers=answers, options=options)
-        output: OUT_co = run.invoke()
-        return output
-
-    def resume_session(
-        self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]
-    ) -> Session[OUT_co]:
-        run = self._new_run("resume", thread_id=thread_id, answers=answers, options=options)
-        return Session(run)
-
-    def recover(self, thread_id: str, **options: Unpack[ContinueOptions]) -> OUT_co:
-        """Go on here after a failure, cancellation or crash. No finished task is repeated."""
-        output: OUT_co = self._new_run("recover", thread_id=thread_id, options=options).invoke()
-        return output
-
-    def recover_session(
-        self, thread_id: str, **options: Unpack[ContinueOptions]
-    ) -> Session[OUT_co]:
-        return Session(self._new_run("recover", thread_id=thread_id, options=options))
-
-    # Composing
 
     def with_runtime(self, runtime: Runtime) -> Self:
         """A copy that runs in `runtime`."""
@@ -160,8 +60,6 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
 
     def then(self, other: "Runnable[OUT_co, NEXT]") -> "Runnable[IN_contra, NEXT]":
         """Give this one's output to `other`."""
-        from agents_sync.compose.pipeline import Chain
-
         steps = self.members if isinstance(self, Chain) else [self]
         return Chain(*steps, other, runtime=self._runtime)
 
@@ -172,71 +70,7 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
         self: "Runnable[IN_contra, str]", student: "Runnable[IN_contra, NEXT]"
     ) -> "Runnable[IN_contra, NEXT]":
         """Give both the input, and use this one's text as the student's prompt for that call."""
-        from agents_sync.compose.wrap import Wrap
-
         return Wrap(self, student)
-
-    # What the runtime asks
-
-    def _accept(self, value: object) -> Any:
-        """Check a query: a turn's input, or the task that a model has written for this one."""
-        accepted = self._validated(value)
-        if self._is_blank(accepted):
-            raise InputError(f"The query for {self.name!r} is blank. Give it some text.")
-        return accepted
-
-    def _receive(self, value: object) -> Any:
-        """Check what another member passes on. Between pieces of code, blank text is a value."""
-        received = self._validated(value)
-        if self._needs_query and self._is_blank(received):
-            raise OutputError(
-                f"What ran before {self.name!r} gave it blank text, which its model cannot "
-                "answer. Have that step give some text, or route around it with a Branch."
-            )
-        return received
-
-    def _is_blank(self, value: Any) -> bool:
-        return self.input_type is str and not value.strip()
-
-    def _validated(self, value: object) -> Any:
-        try:
-            return self._input.validate(value)
-        except ValueError as error:
-            raise InputError(
-                f"{self.name!r} takes {self._input.name}, and this {type(value).__name__} is not "
-                f"one: {explain(error)}"
-            ) from error
-
-    def _screen(self, scope: Scope, value: Any) -> Any:
-        """Pass, rewrite or block the input, before anything of it is stored."""
-        return value
-
-    def _deliver(self, value: object) -> OUT_co:
-        try:
-            output: OUT_co = self._output.validate(value)
-        except ValueError as error:
-            raise OutputError(
-                f"{self.name!r} must give {self._output.name}, and its {type(value).__name__} is "
-                f"not one: {explain(error)}"
-            ) from error
-        return output
-
-    def _layout(self) -> object:
-        """Whatever else, beside its name and members, decides the keys of this one's tasks."""
-        return type(self).__name__
-
-    def _shape(self) -> str:
-        """Changes when a stored turn could no longer be replayed. Prompts and tools may change."""
-        return shape(self)
-
-    def _edit_faults(self, item: Pending, arguments: Any) -> list[str]:
-        """For each tool of its own that `item` may mean: what is wrong with `arguments`, or ""."""
-        return []
-
-    def _check_edit(self, item: Pending, arguments: Any) -> None:
-        faults = [fault for each in walk(self) for fault in each._edit_faults(item, arguments)]
-        if faults and all(faults):
-            raise AnswerError(f"The edited arguments do not fit {item.tool_name}: {faults[0]}")
 
 
 def _checked_runtime(runtime: object) -> Runtime | None:
@@ -258,3 +92,136 @@ def runnables(owner: str, members: Sequence[object]) -> tuple[Runnable[Any, Any]
             )
         checked.append(member)
     return tuple(checked)
+
+
+_Step = Runnable[Any, Any]
+_Many = tuple[_Step, _Step, _Step, _Step, _Step, *tuple[_Step, ...]]
+
+
+class Pipeline(Runnable[IN_contra, OUT_co]):
+    """Each step's output is the next one's input. `a | b | c` makes one.
+
+    A type checker follows up to four steps here, and any number joined by `|`.
+    """
+
+    @overload
+    def __init__(
+        self,
+        a: Runnable[IN_contra, A],
+        b: Runnable[A, OUT_co],
+        /,
+        *,
+        name: str = ...,
+        description: str = ...,
+        runtime: Runtime | None = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        a: Runnable[IN_contra, A],
+        b: Runnable[A, B],
+        c: Runnable[B, OUT_co],
+        /,
+        *,
+        name: str = ...,
+        description: str = ...,
+        runtime: Runtime | None = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        a: Runnable[IN_contra, A],
+        b: Runnable[A, B],
+        c: Runnable[B, C],
+        d: Runnable[C, OUT_co],
+        /,
+        *,
+        name: str = ...,
+        description: str = ...,
+        runtime: Runtime | None = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Pipeline[Any, Any]",
+        *steps: *_Many,
+        name: str = ...,
+        description: str = ...,
+        runtime: Runtime | None = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        a: Runnable[IN_contra, OUT_co],
+        /,
+        *,
+        name: str = ...,
+        description: str = ...,
+        runtime: Runtime | None = ...,
+    ) -> None: ...
+
+    def __init__(
+        self,
+        *steps: Any,
+        name: str = "pipeline",
+        description: str = "",
+        runtime: Runtime | None = None,
+    ) -> None:
+        if not runnables(name, steps):
+            raise ConfigurationError("A Pipeline needs at least one step.")
+        for step, following in pairwise(steps):
+            check_flow(step.name, step.output_type, following)
+        super().__init__(
+            name,
+            input_type=steps[0].input_type,
+            output_type=steps[-1].output_type,
+            members=steps,
+            description=description,
+            runtime=runtime,
+        )
+
+    def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
+        value: Any = input
+        with ctx.skill(self.name):
+            for index, step in enumerate(self.members):
+                value = ctx.run(step, value, history=index == 0)
+        return cast(OUT_co, value)
+
+    def _layout(self) -> object:
+        return "Pipeline"
+
+
+class Chain(Pipeline[Any, Any]):
+    """What `|` makes. A further `|` adds a step to it, which it would not do to a `Pipeline`."""
+
+
+class Wrap(Runnable[IN_contra, OUT_co]):
+    """What `teacher.wrap(student)` makes. It has the student's name."""
+
+    def __init__(
+        self, teacher: Runnable[IN_contra, str], student: Runnable[IN_contra, OUT_co]
+    ) -> None:
+        members = runnables(teacher.name, [teacher, student])
+        if not fits(teacher.output_type, str):
+            raise ConfigurationError(
+                f"{teacher.name!r} gives {teacher._output.name}, but the prompt for "
+                f"{student.name!r} must be str. Change the teacher's output_type."
+            )
+        super().__init__(
+            student.name,
+            input_type=common_input(members),
+            output_type=student.output_type,
+            members=members,
+            description=student.description,
+        )
+        self._teacher = teacher
+        self._student = student
+
+    def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
+        scope = Scope.of(ctx).child(self._teacher.name, history=True)
+        scope.writes_prompt = True
+        prompt = scope.enter(self._teacher, input)
+        return ctx.run(self._student, input, history=True, prompt=prompt)

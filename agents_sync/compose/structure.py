@@ -1,20 +1,29 @@
 """A runnable and all within it, seen as a graph that may have cycles."""
 
 import hashlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 from agents_sync.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from agents_sync.compose.runnable import Runnable
 
 MAX_NESTING = 500
 
 
-def walk(root: "Runnable[Any, Any]") -> Iterator["Runnable[Any, Any]"]:
+class Node(Protocol):
+    name: str
+
+    @property
+    def members(self) -> Sequence[Any]: ...
+
+    def _layout(self) -> object: ...
+
+
+N = TypeVar("N", bound=Node)
+
+
+def walk(root: N) -> Iterator[N]:
     """`root` and all within it, depth first, each once."""
-    seen: dict[int, Runnable[Any, Any]] = {}  # keeps each alive, so that no id is used twice
+    seen: dict[int, N] = {}  # It keeps each alive, so that no id is used twice.
     stack = [(root, 0)]
     while stack:
         each, depth = stack.pop()
@@ -30,7 +39,7 @@ def walk(root: "Runnable[Any, Any]") -> Iterator["Runnable[Any, Any]"]:
         stack += [(member, depth + 1) for member in reversed(each.members)]
 
 
-def shape(root: "Runnable[Any, Any]") -> str:
+def shape(root: Node) -> str:
     """A digest of each place's name and layout. Stored threads hold it, so it must not change.
 
     Each round folds the members' digests into their owner's, until that tells no more runnables

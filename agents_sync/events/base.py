@@ -1,7 +1,17 @@
 """The kinds of event."""
 
-from dataclasses import dataclass
-from typing import Any
+import json
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import agents_sync.events.json_form as json_form
+
+T = TypeVar("T")
+
+
+def omitted_if(default: T) -> T:
+    """A field that the JSON form leaves out while it has its default."""
+    return field(default=default, metadata={"omit_default": True})
 
 
 class Event:
@@ -12,22 +22,18 @@ class Event:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data: `type`, `version` and the fields."""
-        from agents_sync.events.json_form import to_dict
-
-        return to_dict(self)
+        data: dict[str, Any] = json.loads(json_form.to_json(self))
+        return data
 
     def to_json(self) -> str:
         """The same as one line of ASCII text."""
-        from agents_sync.events.json_form import to_json
-
-        return to_json(self)
+        return json_form.to_json(self)
 
     @staticmethod
     def from_json(text: str | bytes) -> "Event":
         """The event that `to_json` wrote. A typed output comes back as plain data."""
-        from agents_sync.events.json_form import from_json
-
-        return from_json(text)
+        event: Event = json_form.from_json(text, Event)
+        return event
 
 
 @dataclass(frozen=True, kw_only=True)

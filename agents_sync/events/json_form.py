@@ -4,14 +4,13 @@ Writing goes straight to `json`, since dataclasses-json would take longer than a
 """
 
 import json
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass, replace
+from functools import cache
 from typing import Any
 
 from agents_sync import errors
 from agents_sync.codec import decode, encode, jsonable
-from agents_sync.events import durable, live, outcomes
-from agents_sync.events.base import Event
 
 RESERVED_PREFIX = "agent."
 
@@ -20,12 +19,15 @@ def _write_error(error: BaseException) -> dict[str, str]:
     return {"type": type(error).__name__, "message": str(error)}
 
 
-def _read_error(data: dict[str, str]) -> BaseException:
-    """One of our own errors, or a stand-in of the same name: nothing is ever imported."""
-    known = {name: cls for name, cls in vars(errors).items() if name.endswith("Error")}
-    cls = known.get(data["type"]) or type(data["type"], (errors.AgentsError,), {})
-    error: BaseException = cls(data["message"])
+def error_named(name: str, message: str) -> BaseException:
+    """One of our own errors, or a stand-in of the same name. Nothing is ever imported."""
+    known = vars(errors).get(name) if name.endswith("Error") else None
+    error: BaseException = (known or type(name, (errors.AgentsError,), {}))(message)
     return error
+
+
+def _read_error(data: dict[str, str]) -> BaseException:
+    return error_named(data["type"], data["message"])
 
 
 def _write_output(output: object) -> Any:
@@ -38,64 +40,80 @@ def _write_output(output: object) -> Any:
         ) from error
 
 
-def _flatten(event: Event) -> dict[str, Any]:
+@cache
+def _omitted_defaults(kind: type) -> list[tuple[str, object]]:
+    declared = fields(kind) if is_dataclass(kind) else ()
+    return [(each.name, each.default) for each in declared if "omit_default" in each.metadata]
+
+
+def _flatten(event: Any) -> dict[str, Any]:
     data = {"type": event.name, "version": event.version, **vars(event)}
     data.pop("name", None)
-    for key in data.keys() & _SPECIAL.keys():
+    for key, default in _omitted_defaults(event.__class__):
+        if data.get(key, default) == default:
+            data.pop(key, None)
+    for key in data.keys() & _WRITERS.keys():
         if data[key] is not None:
-            data[key] = _SPECIAL[key][0](data[key])
+            data[key] = _WRITERS[key](data[key])
     return data
 
 
-_BUILT_IN = {
-    (kind.name, kind.version): kind
-    for module in (live, durable, outcomes)
-    for kind in vars(module).values()
-    if isinstance(kind, type) and issubclass(kind, Event) and kind.name
+# How to write the fields that are not plain data.
+_WRITERS: dict[str, Callable[[Any], Any]] = {
+    "cause": _write_error,
+    "error": _write_error,
+    "event": _flatten,
+    "output": _write_output,
 }
 
 
-def _build(data: dict[str, Any]) -> Event:
-    name, version = data["type"], data["version"]
-    kind: Any = _BUILT_IN.get((name, version))
+def _descendants(kind: Any) -> Iterator[Any]:
+    for subclass in kind.__subclasses__():
+        yield from (subclass, *_descendants(subclass))
+
+
+@cache
+def _built_in(base: type) -> dict[object, Any]:
+    """The package's own event classes, by name and version, and by the class's name."""
+    own = [kind for kind in _descendants(base) if kind.__module__.startswith(f"{__package__}.")]
+    return {key: kind for kind in own for key in ((kind.name, kind.version), kind.__name__)}
+
+
+def _build(data: dict[str, Any], base: type) -> Any:
+    name, version, kinds = data["type"], data["version"], _built_in(base)
+    kind = kinds.get((name, version))
     if not name.startswith(RESERVED_PREFIX):
-        kind = durable.UserEvent if "seq" in data else live.UserProgress
+        kind = kinds["UserEvent" if "seq" in data else "UserProgress"]
     elif kind is None:
         raise ValueError(f"{name!r} version {version!r} is unknown, so perhaps of a newer release")
-    special = {
-        key: None if data[key] is None else _SPECIAL[key][1](data[key])
-        for key in data.keys() & _SPECIAL.keys()
-    }
+    # For each field that is not plain data: how to read it, and a stand-in of its type, since
     # dataclasses-json leaves a field alone if it already holds an instance of the right class.
-    blanks = {key: _SPECIAL[key][2] for key in special}
-    event: Event = replace(decode(kind, {**data, **blanks, "name": name}), **special)
-    for key, value in vars(event).items():  # it also coerces: "false" would be True
+    readers: dict[str, tuple[Callable[[Any], Any], object]] = {
+        "cause": (_read_error, Exception()),
+        "error": (_read_error, None),
+        "event": (lambda inner: _build(inner, base), base()),
+        "output": (lambda output: output, ""),
+    }
+    special = {
+        key: None if data[key] is None else readers[key][0](data[key])
+        for key in data.keys() & readers.keys()
+    }
+    blanks = {key: readers[key][1] for key in special}
+    event = replace(decode(kind, {**data, **blanks, "name": name}), **special)
+    for key, value in vars(event).items():  # dataclasses-json coerces: "false" would be True.
         given = data.get(key, value)
         if type(value) in (str, int, bool) and type(given) is not type(value):
             raise TypeError(f"{key} cannot be a {type(given).__name__}")
     return event
 
 
-# Fields that are not plain data: how to write each, how to read it, and a blank of its type.
-_SPECIAL: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any], object]] = {
-    "cause": (_write_error, _read_error, Exception()),
-    "error": (_write_error, _read_error, None),
-    "event": (_flatten, _build, Event()),
-    "output": (_write_output, lambda data: data, ""),
-}
-
-
-def to_json(event: Event) -> str:
+def to_json(event: Any) -> str:
     return encode(_flatten(event))
 
 
-def to_dict(event: Event) -> dict[str, Any]:
-    data: dict[str, Any] = json.loads(to_json(event))
-    return data
-
-
-def from_json(text: str | bytes) -> Event:
+def from_json(text: str | bytes, base: type) -> Any:
+    """Read an event whose class descends from `base`."""
     try:
-        return _build(json.loads(text))
+        return _build(json.loads(text), base)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise errors.InputError(f"This is not the JSON form of an event: {error!r}.") from error

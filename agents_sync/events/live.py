@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from agents_sync.events.base import Event, LiveEvent
+from agents_sync.events.base import Event, LiveEvent, omitted_if
 from agents_sync.events.usage import Usage
 
 
@@ -34,11 +34,14 @@ class ModelCallStarted(LiveEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class Token(LiveEvent):
+    """In `a.wrap(b)`, a's text is b's prompt and no part of the answer, so it `is_prompt`."""
+
     name = "agent.token"
     task_id: str = ""
     skill_name: str = ""
     text: str
     attempt: int = 1
+    is_prompt: bool = omitted_if(False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +51,7 @@ class ThinkingDelta(LiveEvent):
     skill_name: str = ""
     text: str
     attempt: int = 1
+    is_prompt: bool = omitted_if(False)
 
 
 @dataclass(frozen=True, kw_only=True)

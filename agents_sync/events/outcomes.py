@@ -10,6 +10,9 @@ from agents_sync.events.usage import Usage
 
 OUT_co = TypeVar("OUT_co", covariant=True)
 
+#: Why a run was cancelled: somebody asked, the process is stopping, or its reader left.
+CancelReason = Literal["requested", "shutdown", "abandoned"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Pending:
@@ -57,6 +60,7 @@ class Cancelled(Outcome):
 
     name = "agent.cancelled"
     partial_text: str = ""
+    cancel_reason: CancelReason = "requested"
 
 
 @dataclass(frozen=True, kw_only=True)

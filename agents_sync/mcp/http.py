@@ -24,7 +24,7 @@ from agents_sync.mcp.request import Request
 from agents_sync.model import CancelToken
 from agents_sync.providers.connection import NETWORK_ERRORS, HttpResponse
 from agents_sync.providers.faults import page_summary
-from agents_sync.runtime.watchdog import watchdog
+from agents_sync.runtime.concurrency.watchdog import watchdog
 from agents_sync.store.forks import ForkAware
 
 _LISTEN_IDLE_SECONDS = 60.0

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from agents_sync.agent.tools import Approval, tool
 from agents_sync.agent.toolset import Toolset
+from agents_sync.checks import check_seconds
 from agents_sync.codec import clip
 from agents_sync.compose.signatures import hook
 from agents_sync.errors import ConfigurationError
@@ -19,7 +20,6 @@ from agents_sync.mcp.request import Deadline
 from agents_sync.mcp.session import Session, Tools
 from agents_sync.mcp.targets import Credentials, HttpTarget, Path, StdioTarget, Target
 from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.job import check_seconds
 
 OnQuestion = Callable[[dict[str, Any]], object] | Callable[[dict[str, Any], RunContext], object]
 

@@ -1,1 +1,1 @@
-"""Runs, their tasks and their consumers. The public names are in `agents_sync`."""
+"""Runs, and all that they need. docs/architecture.md gives the order in which to read it."""

@@ -1,17 +1,19 @@
-"""What running code can see and do."""
+"""What running code can see and do, and what the runtime asks of that code."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from agents_sync.codec import Codec
+from agents_sync.events import Pending
 from agents_sync.model import ModelClient
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-    from agents_sync.runtime.job import Member
-
+IN_contra = TypeVar("IN_contra", contravariant=True)
+OUT_co = TypeVar("OUT_co", covariant=True)
 T = TypeVar("T")
 IN = TypeVar("IN")
 OUT = TypeVar("OUT")
@@ -54,6 +56,13 @@ class RunContext(ABC):
     @abstractmethod
     def sleep(self, seconds: float) -> None:
         """Like `time.sleep`, but a cancellation unwinds the task at once, leaving no result."""
+
+    @abstractmethod
+    def on_cancel(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
+        """Call `callback` if this code is, or becomes, cancelled within the block.
+
+        It runs in the cancelling thread, so it must not block or raise.
+        """
 
     @abstractmethod
     def ask(self, question: object) -> Any:
@@ -107,3 +116,26 @@ class RunContext(ABC):
     @abstractmethod
     def skill(self, name: str) -> AbstractContextManager[None]:
         """Put `SkillStarted` before a block and, if it succeeds, `SkillCompleted` after it."""
+
+
+class Member(Protocol[IN_contra, OUT_co]):
+    """All that the runtime knows of a `Runnable`."""
+
+    name: str
+    _input: Codec[Any]
+    _output: Codec[Any]
+    _guards_input: bool
+
+    def run(self, ctx: RunContext, input: IN_contra, /) -> OUT_co: ...
+
+    def _accept(self, value: object) -> Any: ...
+
+    def _receive(self, value: object) -> Any: ...
+
+    def _guard_input(self, ctx: RunContext, value: Any) -> Any: ...
+
+    def _deliver(self, value: object) -> OUT_co: ...
+
+    def _shape(self) -> str: ...
+
+    def _check_edit(self, item: Pending, arguments: Any) -> None: ...

@@ -1,31 +1,43 @@
 """Where runs run and threads are kept."""
 
 import atexit
-import math
 import os
-import time
 import weakref
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
+from agents_sync.checks import check_id, check_seconds, check_seq
 from agents_sync.errors import ConfigurationError, InputError
-from agents_sync.events import DurableEvent
+from agents_sync.events import DurableEvent, StreamEvent
 from agents_sync.model import Message
 from agents_sync.model.messages import well_formed
-from agents_sync.runtime.engine import Engine, Storage
-from agents_sync.runtime.job import check_id, check_seconds
-from agents_sync.runtime.mailbox import Overflow
-from agents_sync.runtime.records import read_contents, read_events
-from agents_sync.runtime.subscription import CAPACITY, AnyListener, Subscription, listener_policy
-from agents_sync.runtime.threads import ThreadStatus, cancel_thread, status_of
-from agents_sync.runtime.workers import WorkerContext
+from agents_sync.runtime.concurrency.event_loop import running_loop
+from agents_sync.runtime.concurrency.interrupts import without_deadlock
+from agents_sync.runtime.concurrency.latch import wait_all
+from agents_sync.runtime.concurrency.workers import WorkerContext
+from agents_sync.runtime.delivery.mailbox import MailboxPolicy, Overflow
+from agents_sync.runtime.delivery.stream import Stream
+from agents_sync.runtime.delivery.subscription import (
+    CAPACITY,
+    AnyListener,
+    Subscription,
+    listener_policy,
+    wanted,
+)
+from agents_sync.runtime.execution.registry import ActiveRun, Registry
+from agents_sync.runtime.persistence.followers import LogFollower, TurnFollower
+from agents_sync.runtime.persistence.records import read_contents, read_events
+from agents_sync.runtime.persistence.status import ThreadStatus, cancel_thread, status_of
+from agents_sync.runtime.persistence.storage import Storage
 from agents_sync.store import open_store, rules
 from agents_sync.store.base import Store, ThreadRow
 
+_CLOSE_SECONDS = 5.0
 _EXIT_SECONDS = 0.5
 _UNWIND_SECONDS = 0.5
 
 _runtimes: weakref.WeakSet["Runtime"] = weakref.WeakSet()
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_registries: weakref.WeakSet[Registry] = weakref.WeakSet()
 
 
 class Runtime:
@@ -49,10 +61,8 @@ class Runtime:
         watch: bool = True,
         worker_context: WorkerContext | None = None,
     ) -> None:
-        check_seconds("lease", lease, ConfigurationError)
-        check_seconds("poll_interval", poll_interval, ConfigurationError)
-        if lease == math.inf:
-            raise ConfigurationError("lease must be finite, or a crashed run would never let go.")
+        check_seconds("lease", lease, finite=True)
+        check_seconds("poll_interval", poll_interval)
         if not isinstance(store, Store | str | None):
             raise ConfigurationError(
                 f"store is a Store or a URL such as 'sqlite:///runs.db', not a "
@@ -71,14 +81,18 @@ class Runtime:
 
     def _begin(self) -> None:
         storage = Storage(self._store, *self._timing) if self._store is not None else None
-        self._engine = Engine(storage, self._worker_context)
-        _engines.add(self._engine)
+        self._registry = Registry(storage, tuple(filter(None, [self._worker_context])))
+        _registries.add(self._registry)
+
+    @property
+    def _storage(self) -> Storage:
+        return self._registry.storage
 
     def _find(self, thread_id: str, tenant_id: str | None) -> ThreadRow | None:
         check_id("thread_id", thread_id, optional=False)
         check_id("tenant_id", tenant_id)
-        self._engine.check_open()
-        row = self._engine.storage.store.thread(thread_id)
+        self._registry.check_open()
+        row = self._storage.store.thread(thread_id)
         if row:
             row.check_tenant(tenant_id)
         return row
@@ -93,16 +107,16 @@ class Runtime:
     def threads(self, *, tenant_id: str | None = None) -> list[ThreadStatus]:
         """One tenant's threads, the last one written to first."""
         check_id("tenant_id", tenant_id)
-        self._engine.check_open()
-        return [status_of(row) for row in self._engine.storage.store.threads(tenant_id)]
+        self._registry.check_open()
+        return [status_of(row) for row in self._storage.store.threads(tenant_id)]
 
     def events(
         self, thread_id: str, *, after_seq: int = 0, tenant_id: str | None = None
     ) -> list[DurableEvent]:
         """The thread's log. A thread that does not exist has none."""
         row = self._find(thread_id, tenant_id)
-        _check_seq(after_seq)
-        store = self._engine.storage.store
+        check_seq(after_seq)
+        store = self._storage.store
         return list(read_events(store, row.incarnation, after_seq)) if row else []
 
     def history(self, thread_id: str, *, tenant_id: str | None = None) -> list[Message]:
@@ -110,9 +124,9 @@ class Runtime:
         row = self._find(thread_id, tenant_id)
         if row is None:
             return []
-        contents = read_contents(self._engine.storage.store, row)
+        contents = read_contents(self._storage.store, row)
         goes_on = status_of(row).state in ("running", "suspended")
-        return [*contents.history, *(contents.said if goes_on else well_formed(contents.said))]
+        return [*contents.history, *(contents.turn if goes_on else well_formed(contents.turn))]
 
     def subscribe(
         self,
@@ -130,10 +144,40 @@ class Runtime:
         The thread need not exist yet. Live events come only from this runtime's own runs.
         """
         self._find(thread_id, tenant_id)
-        _check_seq(after_seq)
+        check_seq(after_seq)
         policy = listener_policy(listener, capacity, overflow, nested)
-        followers = self._engine.storage.followers
-        return followers.subscribe(thread_id, tenant_id, listener, policy, after_seq)
+        subscriptions = self._storage.subscriptions
+        follower = LogFollower(self._storage.store, thread_id, tenant_id, policy, after_seq)
+        subscriptions.add(follower)
+        on_end = partial(subscriptions.remove, follower)
+        subscription = Subscription(follower.mailbox, listener, on_end)
+        subscription._start()
+        return subscription
+
+    def follow(
+        self,
+        thread_id: str,
+        request_id: str | None = None,
+        *,
+        tenant_id: str | None = None,
+        after_seq: int = 0,
+        nested: bool = False,
+    ) -> Stream[StreamEvent[Any]]:
+        """One turn's events and then its outcome, for `for` or `async for`, from any process.
+
+        It is the turn of `request_id`, or else the latest. The outcome's output is JSON data.
+        Leaving early does not cancel the turn. In an event loop this never blocks, and the first
+        read raises if there is no such turn.
+        """
+        check_id("thread_id", thread_id, optional=False)
+        check_id("request_id", request_id)
+        check_id("tenant_id", tenant_id)
+        check_seq(after_seq)
+        self._registry.check_open()
+        policy = MailboxPolicy(CAPACITY, None, "drop", wanted(nested))
+        storage = self._storage
+        follower = TurnFollower(storage.store, thread_id, tenant_id, policy, after_seq, request_id)
+        return storage.subscriptions.stream(follower, blocking=running_loop() is None)
 
     def cancel(self, thread_id: str, *, tenant_id: str | None = None, wait: bool = True) -> bool:
         """Cancel the thread's run, in any process, or its suspended or interrupted turn.
@@ -142,79 +186,79 @@ class Runtime:
         blocks until the cancelled run has let go; after 5 s, it warns and returns.
         """
         row = self._find(thread_id, tenant_id)
-        return row is not None and cancel_thread(self._engine.storage, row, wait)
+        return row is not None and cancel_thread(self._storage, row, wait)
 
     def delete_thread(self, thread_id: str, *, tenant_id: str | None = None) -> bool:
         """Delete a thread, and return whether there was one. A run on it loses its claim."""
         row = self._find(thread_id, tenant_id)
         if row is None:
             return False
-        storage = self._engine.storage
-        storage.followers.refresh(thread_id)  # those still waiting for it must learn it was there
+        storage = self._storage
+        storage.subscriptions.refresh(thread_id)  # Those who wait for it must learn that it came.
         storage.store.delete(row.incarnation)
-        if run := storage.holders.get(row.incarnation):
-            run.lose_claim()
-        storage.followers.refresh(thread_id)
+        storage.claims.lose_all(lambda lease: lease.claim.thread.incarnation == row.incarnation)
+        storage.subscriptions.refresh(thread_id)
         return True
 
-    def close(self, timeout: float = 5.0) -> None:
+    def close(self, timeout: float = _CLOSE_SECONDS) -> None:
         """Give runs `timeout` seconds to finish, cancel the rest and release their claims.
 
         Thread subscriptions are disconnected. A store that was given as a URL is closed.
+        A signal handler may call this.
         """
         if timeout != 0:
             check_seconds("timeout", timeout, InputError)
-        _stop_runs([self._engine], timeout)
+        runs = self._registry.close()
+        try:
+            _wait_for(runs, timeout)
+        finally:
+            without_deadlock(partial(self._shut_down, runs))
+
+    def _shut_down(self, runs: set[ActiveRun]) -> None:
+        _stop(runs)
         if self._store is not None:
-            self._engine.storage.followers.close()
-            if self._owns_store:
-                self._store.close()
+            self._registry.storage.subscriptions.close()
+            if self._owns_store:  # A run that is still being admitted needs it to free its claim.
+                self._registry.when_idle(self._store.close)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
-        if kind is KeyboardInterrupt:
-            self.close(0)
-        else:
-            self.close()
+        runs = self._registry.close()
+        try:
+            _wait_for(runs, 0 if kind is KeyboardInterrupt else _CLOSE_SECONDS)
+        finally:
+            self._shut_down(runs)
 
 
-def _check_seq(after_seq: object) -> None:
-    if type(after_seq) is not int or not 0 <= after_seq < 2**63:
-        raise InputError(f"after_seq is an event's seq, or 0 for all; not {after_seq!r}.")
+def _wait_for(runs: set[ActiveRun], seconds: float) -> None:
+    wait_all([run.finished.wait for run in runs if not run.is_caller], seconds)
 
 
-def _stop_runs(engines: list[Engine], timeout: float) -> None:
-    runs = [run for engine in engines for run in engine.stop_admitting()]
-
-    def wait(seconds: float) -> None:
-        limit = time.monotonic() + seconds
-        for run in runs:
-            if not run.is_caller:
-                run.finished.wait(limit - time.monotonic())
-
-    try:
-        wait(timeout)
-    finally:
-        for run in runs:
-            run.cancel()
-    wait(_UNWIND_SECONDS)
+def _stop(runs: set[ActiveRun]) -> None:
+    for run in runs:
+        run.cancel("shutdown")
+    _wait_for(runs, _UNWIND_SECONDS)
     for run in runs:
         run.finish()
 
 
 @atexit.register
 def _at_exit() -> None:
-    # By engine: a session can outlive the Runtime object that it came from.
-    _stop_runs([engine for engine in _engines if engine.pid == os.getpid()], _EXIT_SECONDS)
+    # A session can outlive the Runtime object that it came from, so this goes by registry.
+    runs = {run for each in list(_registries) if each.pid == os.getpid() for run in each.close()}
+    try:
+        _wait_for(runs, _EXIT_SECONDS)
+    finally:
+        _stop(runs)
     for runtime in list(_runtimes):
-        runtime.close(0)
+        runtime._shut_down(set())
 
 
 def _after_fork() -> None:
     for runtime in list(_runtimes):
-        if not runtime._engine.closed:
+        if not runtime._registry.closed:
             runtime._begin()
 
 

@@ -1,11 +1,11 @@
 """The views of one run: iterators, listeners, a result, and their async forms."""
 
 import sys
-import warnings
 from collections.abc import Generator
 from typing import Any, Generic, Literal, Self, TypeVar, overload
 
-from agents_sync.errors import ConfigurationError, InputError
+from agents_sync.checks import check_seq
+from agents_sync.errors import ConfigurationError, UsageError
 from agents_sync.events import (
     Cancelled,
     Completed,
@@ -17,14 +17,15 @@ from agents_sync.events import (
     Suspended,
     Usage,
 )
+from agents_sync.events.outcomes import CancelReason
 from agents_sync.model import Message
 from agents_sync.model.messages import well_formed
-from agents_sync.runtime.audience import Audience
-from agents_sync.runtime.collector import put_off
-from agents_sync.runtime.mailbox import Overflow, Policy
-from agents_sync.runtime.run import PATIENCE_SECONDS, Run, warn_still_held
-from agents_sync.runtime.stream import Stream, View, text_view
-from agents_sync.runtime.subscription import (
+from agents_sync.runtime.concurrency.interrupts import SHUTDOWN, without_deadlock
+from agents_sync.runtime.concurrency.latch import Latch
+from agents_sync.runtime.delivery import consumers
+from agents_sync.runtime.delivery.mailbox import MailboxPolicy, Overflow
+from agents_sync.runtime.delivery.stream import Producer, Stream, View, check_process
+from agents_sync.runtime.delivery.subscription import (
     CAPACITY,
     AnyListener,
     Subscription,
@@ -32,6 +33,9 @@ from agents_sync.runtime.subscription import (
     listener_policy,
     wanted,
 )
+from agents_sync.runtime.delivery.views import text_view
+from agents_sync.runtime.execution.run import Run
+from agents_sync.runtime.persistence import claims
 
 OUT_co = TypeVar("OUT_co", covariant=True)
 A = TypeVar("A")
@@ -51,6 +55,23 @@ _STATUS: dict[type, Status] = {
 _BUFFER_SIZE = {"block": 64, "drop": 256}
 
 
+class _RunProducer(Producer):
+    def __init__(self, run: Run, *, owned: bool) -> None:
+        self._run = run
+        self._owned = owned
+
+    def is_refusal(self, error: BaseException) -> bool:
+        return error is self._run.refusal
+
+    def start(self, *, blocking: bool) -> None:
+        self._run.start(blocking=blocking)
+
+    def reader_left(self, *, shutdown: bool) -> Latch | None:
+        if self._owned:
+            self._run.cancel("shutdown" if shutdown else "abandoned")
+        return self._run.broadcaster.ended if self._owned and not self._run.is_caller else None
+
+
 class Session(Generic[OUT_co]):
     """One run, on a worker. Any thread may call any method, in any order.
 
@@ -60,10 +81,14 @@ class Session(Generic[OUT_co]):
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._audience = Audience(run)
+
+    @property
+    def _consumers(self) -> consumers.Consumers:
+        check_process(self._run.pid)
+        return self._run.consumers
 
     def __repr__(self) -> str:
-        return f"<Session {self.run_id} of {self._run.job.member.name!r}: {self.status}>"
+        return f"<Session {self.run_id} of {self._run.request.member.name!r}: {self.status}>"
 
     @property
     def run_id(self) -> str:
@@ -71,23 +96,23 @@ class Session(Generic[OUT_co]):
 
     @property
     def thread_id(self) -> str | None:
-        return self._run.job.thread_id
+        return self._run.request.thread_id
 
     @property
     def status(self) -> Status:
-        unfinished: Status = "running" if self._audience.started else "new"
-        return _STATUS.get(type(self._run.feed.outcome), unfinished)
+        unfinished: Status = "new" if self._run.lifecycle.state == "new" else "running"
+        return _STATUS.get(type(self._run.broadcaster.outcome), unfinished)
 
     @property
     def usage(self) -> Usage | None:
         """What the turn has used so far, if the provider says."""
-        outcome = self._run.feed.outcome
+        outcome = self._run.broadcaster.outcome
         return outcome.usage if isinstance(outcome, Completed) else self._run.journal.usage()
 
     @property
     def messages(self) -> list[Message]:
         """The turn's messages so far, fit to add to a `history=` however the run ended."""
-        return list(well_formed(self._run.journal.said))
+        return list(well_formed(self._run.journal.messages))
 
     # Listeners
 
@@ -100,7 +125,7 @@ class Session(Generic[OUT_co]):
     ) -> Self:
         """Subscribe the listeners, then begin, so that they miss nothing."""
         policies = [listener_policy(each, capacity, overflow, nested) for each in listeners]
-        self._audience.start(joining=list(map(self._audience.subscribe, listeners, policies)))
+        self._run.start(joining=list(map(self._consumers.subscribe, listeners, policies)))
         return self
 
     def subscribe(
@@ -116,10 +141,9 @@ class Session(Generic[OUT_co]):
 
         It is called on a thread of its own. This does not start the run.
         """
-        if type(after_seq) is not int or after_seq < 0:
-            raise InputError(f"after_seq is an event's seq, or 0 for all; not {after_seq!r}.")
+        check_seq(after_seq)
         policy = listener_policy(listener, capacity, overflow, nested)
-        return self._audience.subscribe(listener, policy, after_seq)
+        return self._consumers.subscribe(listener, policy, after_seq)
 
     @overload
     def observe(
@@ -157,9 +181,9 @@ class Session(Generic[OUT_co]):
         else:
             for kind in kinds:
                 handlers = handlers.on(kind, lambda value: value)
-        policy = Policy(capacity, capacity, "drop", wanted(nested, handlers))
-        mailbox = self._audience.mailbox(policy)
-        return Stream(self._audience, mailbox, handlers._results, owns_run=False)
+        policy = MailboxPolicy(capacity, capacity, "drop", wanted(nested, handlers))
+        mailbox = self._consumers.mailbox(policy)
+        return Stream(_RunProducer(self._run, owned=False), mailbox, handlers._results)
 
     # The owner's stream
 
@@ -167,8 +191,11 @@ class Session(Generic[OUT_co]):
         self, size: int | None, overflow: Overflow, nested: bool, view: View | None = None
     ) -> Stream[Any]:
         size = _BUFFER_SIZE.get(overflow, 1) if size is None else size
-        policy = Policy(size, CAPACITY if overflow == "drop" else None, overflow, wanted(nested))
-        return Stream(self._audience, self._audience.owners_mailbox(policy), view, owns_run=True)
+        policy = MailboxPolicy(
+            size, CAPACITY if overflow == "drop" else None, overflow, wanted(nested)
+        )
+        mailbox = self._consumers.owners_mailbox(policy)
+        return Stream(_RunProducer(self._run, owned=True), mailbox, view)
 
     def iter_events(
         self, *, buffer_size: int | None = None, overflow: Overflow = "block", nested: bool = False
@@ -208,18 +235,17 @@ class Session(Generic[OUT_co]):
         If the run has not ended within `timeout`, this raises `TimeoutError` and leaves it going.
         Once it has, listeners get 5 s to finish. Ctrl-C cancels the run.
         """
-        self._audience.want_result()
+        self._want_result()
         try:
-            self._audience.start()
+            self._run.start()
             with awaiting_result():
-                if not self._run.feed.ended.wait(timeout):
+                if not self._run.broadcaster.ended.wait(timeout):
                     raise TimeoutError(
                         f"The run has no result after {timeout:g} s. It is still going."
                     )
-                if not self._audience.listeners_done(PATIENCE_SECONDS):
-                    _warn_of_listeners()
+                self._consumers.wait_for_listeners()
         except KeyboardInterrupt:
-            self._run.cancel()
+            self._run.cancel("shutdown")
             raise
         output: OUT_co = self._run.result()
         return output
@@ -228,17 +254,23 @@ class Session(Generic[OUT_co]):
         return self._aresult().__await__()
 
     async def _aresult(self) -> OUT_co:
-        from agents_sync.runtime.bridge import until
+        from agents_sync.runtime.delivery.async_bridge import until
 
-        audience = self._audience
-        audience.want_result()
-        only_outcome = audience.mailbox(Policy(1, 1, "drop", lambda event: False), sys.maxsize)
+        self._want_result()
+        policy = MailboxPolicy(1, 1, "drop", lambda event: False)
+        only_outcome = self._consumers.mailbox(policy, sys.maxsize)
         with awaiting_result():
-            await anext(Stream(audience, only_outcome, lambda event: (), owns_run=True), None)
-            if not await until(lambda: audience.listeners_done(0), PATIENCE_SECONDS):
-                _warn_of_listeners()
+            producer = _RunProducer(self._run, owned=True)
+            await anext(Stream(producer, only_outcome, lambda event: ()), None)
+            await until(lambda: self._consumers.listeners_done(0), consumers.LISTENER_SECONDS)
+            self._consumers.wait_for_listeners(0)
         output: OUT_co = self._run.result()
         return output
+
+    def _want_result(self) -> None:
+        if self._run.is_caller and not (self._run.broadcaster.outcome or self._run.inherited):
+            raise UsageError("A run's own tool or hook cannot wait for that run's result.")
+        self._consumers.want_result()
 
     # Stopping
 
@@ -247,34 +279,35 @@ class Session(Generic[OUT_co]):
 
         With `wait`, block until the thread's claim is free; after 5 s, warn and return.
         """
-        if not self._run.inherited and not put_off(self._audience.cancel):
-            self._audience.cancel()
-            if wait:
-                self._run.wait_until_free()
+        run = self._run
+        if not run.inherited and without_deadlock(lambda: run.cancel("requested")) and wait:
+            claims.wait_until_free(run, self.thread_id)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
-        self.cancel(wait=kind is not KeyboardInterrupt)
+        run = self._run
+        if run.inherited or run.finished.is_set():
+            return
+        collected = kind is GeneratorExit  # The garbage collector may be closing a generator.
+        cancelled = without_deadlock(lambda: run.cancel(_reason(kind)), wait=not collected)
+        if cancelled and kind is not KeyboardInterrupt:
+            claims.wait_until_free(run, self.thread_id)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
-        from agents_sync.runtime.bridge import until
+        from agents_sync.runtime.delivery.async_bridge import until
 
-        self.cancel(wait=False)
-        if kind in (GeneratorExit, KeyboardInterrupt) or self._run.is_caller:
-            return  # a coroutine that is being closed may not wait, and the others should not
-        if not await until(self._run.finished.is_set, PATIENCE_SECONDS):
-            warn_still_held(self.thread_id)
+        run = self._run
+        without_deadlock(lambda: run.cancel(_reason(kind)), wait=False)
+        if kind in (GeneratorExit, KeyboardInterrupt) or run.is_caller or run.inherited:
+            return  # A coroutine that is being closed may not wait, and the others should not.
+        if not await until(run.finished.is_set, claims.RELEASE_SECONDS):
+            claims.warn_still_held(self.thread_id)
 
 
-def _warn_of_listeners() -> None:
-    warnings.warn(
-        f"A listener is still busy {PATIENCE_SECONDS:g} s after its run ended. "
-        "The result does not wait any longer.",
-        RuntimeWarning,
-        stacklevel=3,
-    )
+def _reason(leaving_with: type[BaseException] | None) -> CancelReason:
+    return "shutdown" if leaving_with and issubclass(leaving_with, SHUTDOWN) else "abandoned"

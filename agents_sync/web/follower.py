@@ -14,8 +14,8 @@ from agents_sync.errors import (
     ThreadNotFoundError,
 )
 from agents_sync.events import Disconnected, DisconnectReason, DurableEvent, Event, Outcome
-from agents_sync.runtime.records import Head, read_head
-from agents_sync.runtime.workers import logger
+from agents_sync.runtime.concurrency.workers import logger
+from agents_sync.runtime.persistence.records import Head, read_head
 from agents_sync.store.base import ThreadRow
 from agents_sync.web.frames import Cursor, frame, gap
 from agents_sync.web.marks import Mark

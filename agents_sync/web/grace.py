@@ -6,8 +6,8 @@ The watchdog keeps the time. It may do no store I/O, so each expiry gets a short
 import threading
 from collections.abc import Callable
 
-from agents_sync.runtime.watchdog import watchdog
-from agents_sync.runtime.workers import logger, spawn
+from agents_sync.runtime.concurrency.watchdog import watchdog
+from agents_sync.runtime.concurrency.workers import logger, spawn
 
 #: However short the grace, a response has this long to get from its view to its first read.
 FIRST_READ_SECONDS = 10.0

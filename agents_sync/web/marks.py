@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 
 from agents_sync.errors import StoreError
-from agents_sync.runtime.journal import new_id
+from agents_sync.runtime.persistence.journal import new_id
 from agents_sync.store.base import Claim, Store
 
 _TENANT = " web"

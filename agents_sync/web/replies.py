@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from agents_sync import errors
 from agents_sync.codec import encode
-from agents_sync.runtime.workers import logger
+from agents_sync.runtime.concurrency.workers import logger
 
 if TYPE_CHECKING:
     from agents_sync.web.body import Body

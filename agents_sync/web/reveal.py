@@ -9,8 +9,7 @@ from agents_sync import events
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import DurableEvent, Event, EventType, Pending, RunEvent
 from agents_sync.model import Message, ToolCall, ToolResult
-from agents_sync.runtime.journal import Path
-from agents_sync.runtime.threads import ThreadStatus
+from agents_sync.runtime.persistence.status import ThreadStatus
 
 Json = dict[str, Any]
 
@@ -82,8 +81,8 @@ def _covers(tools: bool | Collection[str], name: str | None) -> bool:
     return tools if isinstance(tools, bool) else name in tools
 
 
-def event_json(event: Event, reveal: Reveal, teachers: Collection[Path] = ()) -> Json | None:
-    """An event as the browser gets it, if it does. Text under `teachers` is a prompt."""
+def event_json(event: Event, reveal: Reveal) -> Json | None:
+    """An event as the browser gets it, if it does."""
     fields = _FIELDS.get(type(event))
     if fields is None:
         return None
@@ -98,9 +97,8 @@ def event_json(event: Event, reveal: Reveal, teachers: Collection[Path] = ()) ->
     match event:
         case events.ThinkingDelta() if not reveal.thinking:
             return None
-        case events.Token(path=path) | events.ThinkingDelta(path=path):
-            is_prompt = any(path[: depth + 1] in teachers for depth in range(len(path)))
-            return None if is_prompt else data
+        case events.Token(is_prompt=True) | events.ThinkingDelta(is_prompt=True):
+            return None
         case events.UserEvent() | events.UserProgress():
             return data if event.name in reveal.events else None
         case events.ToolCallReady() if _covers(reveal.arguments, event.tool_name):

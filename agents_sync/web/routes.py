@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Required, TypedDict
 
-from agents_sync.compose.checks import check_limit
-from agents_sync.compose.runnable import ContinueOptions, Runnable
+from agents_sync.checks import check_id, check_limit, check_seconds
+from agents_sync.compose.base import ContinueOptions
+from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.answers import Answer
-from agents_sync.runtime.job import check_id, check_seconds
 from agents_sync.web.frames import Cursor
 from agents_sync.web.replies import Refusal, Reply, forbidden, json_reply, or_refusal
 from agents_sync.web.reveal import Json, Reveal, history_json, status_json

@@ -10,8 +10,8 @@ from typing import Any
 
 from agents_sync.errors import ConfigurationError, GuardrailError, StoreError, ThreadBusyError
 from agents_sync.events import Disconnected, DurableEvent, Event, Failed, Outcome
+from agents_sync.runtime.concurrency.workers import WorkerContext, logger, worker_context
 from agents_sync.runtime.session import Session
-from agents_sync.runtime.workers import WorkerContext, logger, worker_context
 from agents_sync.web import marks
 from agents_sync.web.body import Body, Source
 from agents_sync.web.follower import Follower
@@ -149,7 +149,7 @@ class _Recorder:
         if isinstance(event, Outcome | Disconnected):
             self._end(event)
         else:
-            data = event_json(event, self.window.access.reveal, self.turn.teachers)
+            data = event_json(event, self.window.access.reveal)
             self.window.add(data, event.seq if isinstance(event, DurableEvent) else None)
 
     def _end(self, event: Outcome | Disconnected) -> None:

@@ -1,7 +1,6 @@
 """Threads and turns as the web layer sees them. Only this module reads private attributes."""
 
 import time
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,12 +9,11 @@ from agents_sync.compose.runnable import Runnable
 from agents_sync.compose.structure import walk
 from agents_sync.errors import StoreError
 from agents_sync.events import DurableEvent
-from agents_sync.runtime.engine import Storage
-from agents_sync.runtime.journal import Path
-from agents_sync.runtime.records import read_events, read_head
+from agents_sync.runtime.concurrency.workers import logger
+from agents_sync.runtime.persistence.records import read_events, read_head
+from agents_sync.runtime.persistence.storage import Storage
 from agents_sync.runtime.runtime import Runtime
 from agents_sync.runtime.session import Session
-from agents_sync.runtime.workers import logger
 from agents_sync.store import rules
 from agents_sync.store.base import ThreadRow
 from agents_sync.web import marks
@@ -26,7 +24,7 @@ _LOOK_SECONDS = 0.05
 
 def storage_of(runtime: Runtime) -> Storage:
     """Raises `ConfigurationError` if it has no store."""
-    return runtime._engine.storage
+    return runtime._registry.storage
 
 
 @dataclass(frozen=True)
@@ -81,19 +79,18 @@ class Thread:
 
 @dataclass(frozen=True)
 class Turn:
-    """What a session is to run. `teachers` is the run's own set, which grows as it goes."""
+    """What a session is to run."""
 
     thread: Thread | None
     tenant_id: str | None
     request_id: str | None
-    teachers: Collection[Path]
 
     @classmethod
     def of(cls, session: Session[Any]) -> Self:
-        job, engine = session._run.job, session._run._engine
+        job, engine = session._run.request, session._run.registry
         job.check_ids()
         thread = Thread(engine.storage, job.thread_id, job.tenant_id) if job.thread_id else None
-        return cls(thread, job.tenant_id, job.request_id, session._run.teachers)
+        return cls(thread, job.tenant_id, job.request_id)
 
 
 def holding_output(outermost: Runnable[Any, Any]) -> frozenset[str]:

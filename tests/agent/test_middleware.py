@@ -27,7 +27,7 @@ from agents_sync import (
     tool,
 )
 from agents_sync.model import LlmRequest, LlmResponse
-from agents_sync.runtime.scope import Scope
+from agents_sync.runtime.execution.scope import Scope
 from agents_sync.testing import ScriptedModel, call
 from support.provider_server import Cut
 from support.stored import echo, texts, worker

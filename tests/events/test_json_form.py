@@ -96,7 +96,7 @@ def test_users_data_is_never_coerced(data):
 
 def test_a_typed_output_becomes_plain_data():
     assert a.Completed(output=[a.Price(1, float("inf"))]).to_dict()["output"] == [
-        {"input": 1, "output": "Infinity", "cached_input": None}
+        {"input": 1, "output": "Infinity", "cached_input": None, "cache_write": None}
     ]
     with pytest.raises(OutputError, match="has no JSON form"):
         a.Completed(output=object()).to_json()

@@ -6,11 +6,15 @@ from contextlib import suppress
 import pytest
 
 from agents_sync import Runtime
-from agents_sync.runtime import ending, run, tenure, watchdog
+from agents_sync.runtime.concurrency import interrupts, watchdog
+from agents_sync.runtime.execution import lifecycle, registry, run
+from agents_sync.runtime.persistence import claims, storage
 from support.consumers import playing, runtime_threads
 from support.waiting import PATIENCE, wait_until
 
-FILES = {module.__file__ for module in (ending, run, tenure, watchdog)}
+FILES = {
+    module.__file__ for module in (claims, interrupts, lifecycle, registry, run, storage, watchdog)
+}
 
 
 def interrupt_somewhere_new(action, tried):

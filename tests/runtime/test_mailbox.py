@@ -1,6 +1,7 @@
 """The delivery mechanism, with the schedule in the test's hands."""
 
 import queue
+import time
 
 import pytest
 from hypothesis import settings
@@ -18,8 +19,8 @@ from agents_sync import (
     Token,
 )
 from agents_sync.model import CancelToken
-from agents_sync.runtime.feed import Feed
-from agents_sync.runtime.mailbox import Mailbox, Policy
+from agents_sync.runtime.delivery.broadcaster import Broadcaster
+from agents_sync.runtime.delivery.mailbox import Mailbox, MailboxPolicy
 
 
 def everything(event):
@@ -29,10 +30,10 @@ def everything(event):
 class Consumer:
     """Reads a real mailbox one event at a time, beside a model of what it must get."""
 
-    def __init__(self, feed, capacity, after_seq, log):
+    def __init__(self, broadcaster, capacity, after_seq, log):
         self.capacity = capacity
         self.mailbox = Mailbox(
-            Policy(capacity, capacity, "drop", everything), feed.fetch, after_seq
+            MailboxPolicy(capacity, capacity, "drop", everything), broadcaster.fetch, after_seq
         )
         self.owed = [event for event in log if event.seq > after_seq]  # sent, and not accounted for
         self.fitted = []  # the live events among them for which there was room
@@ -40,7 +41,7 @@ class Consumer:
         self.last = None
         self.parked = False
         self._events = iter(())
-        feed.subscribe(self.mailbox)
+        broadcaster.subscribe(self.mailbox)
 
     def sent(self, event):
         if not self.mailbox.closed:
@@ -83,7 +84,7 @@ class Consumer:
 class Delivery(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.feed = Feed(on_stall=pytest.fail)
+        self.broadcaster = Broadcaster(on_stall=pytest.fail)
         self.token = CancelToken()
         self.log = []
         self.tokens = 0
@@ -91,7 +92,7 @@ class Delivery(RuleBasedStateMachine):
         self.subscribe(3, 0)
 
     def subscribe(self, capacity, after_seq):
-        self.consumers.append(Consumer(self.feed, capacity, after_seq, self.log))
+        self.consumers.append(Consumer(self.broadcaster, capacity, after_seq, self.log))
 
     @rule(capacity=st.integers(1, 5), after_seq=st.integers(0, 3))
     def join(self, capacity, after_seq):
@@ -102,7 +103,7 @@ class Delivery(RuleBasedStateMachine):
         for _ in range(count):
             self.tokens += 1
             event = Token(text=str(self.tokens))
-            self.feed.send_live(event, self.token)
+            self.broadcaster.send_live(event, self.token)
             for consumer in () if self.token.cancelled else self.consumers:
                 consumer.sent(event)
 
@@ -111,7 +112,7 @@ class Delivery(RuleBasedStateMachine):
         for _ in range(count):
             self.log.append(event := RunStarted(seq=len(self.log) + 1))
             listening = [each for each in self.consumers if not each.mailbox.closed]
-            self.feed.send_durable([event])
+            self.broadcaster.send_durable([event])
             for consumer in listening:
                 if consumer.mailbox.closed:  # it may lag only with its room full
                     waiting = [each for each in consumer.owed if isinstance(each, DurableEvent)]
@@ -131,10 +132,10 @@ class Delivery(RuleBasedStateMachine):
                 self.consumers.remove(consumer)
                 self.subscribe(consumer.capacity, consumer.last.last_seq)
 
-    @precondition(lambda self: self.tokens > 25 and not self.feed.outcome)
+    @precondition(lambda self: self.tokens > 25 and not self.broadcaster.outcome)
     @rule()
     def cancel(self):
-        self.feed.muted = True
+        self.broadcaster.muted = True
         self.token.cancel()
         for consumer in self.consumers:
             consumer.mute()
@@ -142,7 +143,7 @@ class Delivery(RuleBasedStateMachine):
     @precondition(lambda self: self.tokens > 30)
     @rule()
     def end(self):
-        self.feed.end(Cancelled() if self.token.cancelled else Completed(output="done"))
+        self.broadcaster.end(Cancelled() if self.token.cancelled else Completed(output="done"))
 
     @invariant()
     def nobody_sleeps_on_an_event(self):
@@ -162,7 +163,7 @@ class Delivery(RuleBasedStateMachine):
             if isinstance(consumer.last, Disconnected):
                 self.check_disconnection(consumer)
             else:
-                assert consumer.last is self.feed.outcome
+                assert consumer.last is self.broadcaster.outcome
 
 
 TestDelivery = Delivery.TestCase
@@ -170,71 +171,95 @@ TestDelivery.settings = settings(max_examples=40, stateful_step_count=50)
 
 
 @pytest.fixture
-def feed():
-    return Feed(on_stall=pytest.fail)
+def broadcaster():
+    return Broadcaster(on_stall=pytest.fail)
 
 
 @pytest.fixture
-def mailbox(feed):
-    mailbox = Mailbox(Policy(8, 8, "drop", everything), feed.fetch)
-    feed.subscribe(mailbox)
+def mailbox(broadcaster):
+    mailbox = Mailbox(MailboxPolicy(8, 8, "drop", everything), broadcaster.fetch)
+    broadcaster.subscribe(mailbox)
     return mailbox
 
 
-def test_a_lone_event_wakes_the_consumer_at_once_and_a_burst_wakes_it_once(feed, mailbox):
+def test_a_lone_event_wakes_the_consumer_at_once_and_a_burst_wakes_it_once(broadcaster, mailbox):
     rings = []
     assert mailbox.poll(rings.append) is None
     for text in "abc":
-        mailbox.put_live(Token(text=text), feed)
+        mailbox.put_live(Token(text=text), broadcaster)
         assert len(rings) == 1
     assert [event.text for event in mailbox.poll(rings.append)] == list("abc")
 
 
-def test_a_consumer_that_never_reads_holds_its_capacity_and_one_gap(feed, mailbox):
+def test_a_consumer_that_never_reads_holds_its_capacity_and_one_gap(broadcaster, mailbox):
     for _ in range(10_000):
-        feed.send_live(Token(text="x"), CancelToken())
-    feed.end(outcome := Completed(output=""))
+        broadcaster.send_live(Token(text="x"), CancelToken())
+    broadcaster.end(outcome := Completed(output=""))
     assert list(mailbox) == [*[Token(text="x")] * 8, LiveGap(dropped=9_992), outcome]
 
 
-def test_a_slow_consumer_is_given_turns_again_once_it_has_caught_up(feed, mailbox):
+def test_a_stuck_consumer_is_waited_for_again_once_it_has_been_quick(
+    broadcaster, mailbox, monkeypatch
+):
+    monkeypatch.setattr(time, "perf_counter", lambda: 0.0)
     for _ in range(9):
-        feed.send_live(Token(text="x"), CancelToken())
-    assert mailbox.room.slow
-    while (events := mailbox.poll(lambda _: None)) is not None:
-        list(events)
-    assert not mailbox.room.slow
+        broadcaster.send_live(Token(text="x"), CancelToken())
+    assert mailbox.backpressure.slow
+    list(mailbox.backpressure.taking(range(10)))
+    assert mailbox.backpressure.slow
+    list(mailbox.backpressure.taking(range(1000)))
+    assert not mailbox.backpressure.slow
 
 
-def test_ctrl_c_that_leaves_the_queue_locked_does_not_hang_the_producer(feed, mailbox, monkeypatch):
+@pytest.mark.parametrize(
+    ("seconds", "slow"),
+    [
+        ([1e-6] * 1000, False),
+        ([1e-6] * 500 + [30.0] + [1e-6] * 10 + [30.0], False),  # The process was paused twice.
+        ([1e-4] * 30, True),
+        ([0.01] * 3, True),
+        ([*[1e-6] * 99, 0.01] * 5, True),  # It writes a batch now and then.
+    ],
+)
+def test_a_consumer_is_slow_by_its_own_time_on_events(mailbox, monkeypatch, seconds, slow):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    for spent in mailbox.backpressure.taking(seconds):
+        now[0] += spent
+    assert mailbox.backpressure.slow is slow
+
+
+def test_ctrl_c_that_leaves_the_queue_locked_does_not_hang_the_producer(
+    broadcaster, mailbox, monkeypatch
+):
     def interrupted(self):
         self.mutex.acquire()  # as when it strikes in Condition.__enter__
         raise KeyboardInterrupt
 
-    mailbox.put_live(Token(text="a"), feed)
+    mailbox.put_live(Token(text="a"), broadcaster)
     mailbox.put_durable(RunStarted(seq=1))  # which moves the token into the queue
     monkeypatch.setattr(queue.Queue, "get_nowait", interrupted)
     with pytest.raises(KeyboardInterrupt):
         mailbox.take()
-    feed.send_durable([RunStarted(seq=1)])
+    broadcaster.send_durable([RunStarted(seq=1)])
     assert list(mailbox) == []
 
 
-def test_ctrl_c_in_a_producer_disconnects_rather_than_disorders(feed, mailbox, monkeypatch):
+def test_ctrl_c_in_a_producer_disconnects_rather_than_disorders(broadcaster, mailbox, monkeypatch):
     def interrupted(self, item):
         self.put(item)
         raise KeyboardInterrupt
 
-    feed.send_durable([RunStarted(seq=1)])
+    broadcaster.send_durable([RunStarted(seq=1)])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(queue.Queue, "put_nowait", interrupted)
-        feed.send_durable([RunStarted(seq=2)])
-    feed.send_durable([RunStarted(seq=3)])
+        broadcaster.send_durable([RunStarted(seq=2)])
+    broadcaster.send_durable([RunStarted(seq=3)])
     lagging = Disconnected(last_seq=1, reason=DisconnectReason.LAGGING)
     assert list(mailbox) == [RunStarted(seq=1), lagging]
 
 
-def test_any_other_reason_outranks_lagging(feed, mailbox):
-    feed.send_durable([RunStarted(seq=seq) for seq in range(1, 20)])
+def test_any_other_reason_outranks_lagging(broadcaster, mailbox):
+    broadcaster.send_durable([RunStarted(seq=seq) for seq in range(1, 20)])
     mailbox.disconnect(DisconnectReason.THREAD_DELETED)
     assert list(mailbox)[-1] == Disconnected(last_seq=8, reason=DisconnectReason.THREAD_DELETED)

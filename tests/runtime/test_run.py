@@ -20,8 +20,8 @@ from agents_sync import (
     ThreadBusyError,
     UsageError,
 )
-from agents_sync.runtime import run as run_module
-from agents_sync.runtime.workers import worker_context
+from agents_sync.runtime.concurrency.workers import worker_context
+from agents_sync.runtime.persistence import claims
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from support.consumers import (
@@ -236,7 +236,7 @@ def test_a_worker_context_cannot_swallow_the_runs_error():
 
 
 def test_a_stuck_tool_holds_the_claim_but_not_the_outcome(runtime, monkeypatch):
-    monkeypatch.setattr(run_module, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(claims, "RELEASE_SECONDS", 0.01)
     with Gate() as tool:
         agent = with_tool(tool, runtime=runtime)
         session = agent.session("go", thread_id="t")
@@ -308,7 +308,7 @@ def test_close_lets_a_run_finish_and_refuses_new_ones():
         agent = playing(model, "a", runtime=runtime)
         session = agent.stream("go", thread_id="t")
         closing = in_thread(runtime.close, PATIENCE)
-        wait_until(lambda: runtime._engine.closed)
+        wait_until(lambda: runtime._registry.closed)
         with pytest.raises(UsageError, match="closed"):
             agent.invoke("go")
     closing()

@@ -19,7 +19,7 @@ from agents_sync import (
     UserEvent,
 )
 from agents_sync.model.cancel import Interrupted
-from agents_sync.runtime.bracket import Bracket
+from agents_sync.runtime.execution.skill_span import SkillSpan
 from support import PATIENCE
 from tests.compose.parts import code, of, says, suspend
 
@@ -184,9 +184,9 @@ def test_no_member_gets_ahead_of_the_announcement_that_another_is_making():
         assert release.wait(PATIENCE)
         order.append("outer")
 
-    outer = Bracket(announce, None)
+    outer = SkillSpan(announce, None)
     first, second = [
-        threading.Thread(target=Bracket(lambda: order.append("inner"), outer).open) for _ in "ab"
+        threading.Thread(target=SkillSpan(lambda: order.append("inner"), outer).open) for _ in "ab"
     ]
     first.start()
     assert announcing.wait(PATIENCE)

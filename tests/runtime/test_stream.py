@@ -19,8 +19,8 @@ from agents_sync import (
     Token,
     UsageError,
 )
-from agents_sync.runtime import room
-from agents_sync.runtime.mailbox import Mailbox
+from agents_sync.runtime.delivery import backpressure
+from agents_sync.runtime.delivery.mailbox import Mailbox
 from support.consumers import in_thread, names, numbers, playing, texts
 from support.provider_server import Endless, Hold
 from support.waiting import PATIENCE, wait_until
@@ -76,7 +76,7 @@ def test_durable_events_never_wait_for_room(overflow):
 
 
 def test_a_buffer_left_full_cancels_the_run(monkeypatch, provider_server, caplog):
-    monkeypatch.setattr(room, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(backpressure, "STALL_SECONDS", 0.05)
     provider_server.reply(Endless())
     stream = Agent("a", model=provider_server.client()).session("go").iter_events()
     assert provider_server.wait_for_request().closed.wait(PATIENCE)
@@ -114,7 +114,7 @@ def test_the_collector_may_drop_a_stream_while_our_locks_are_held(open_stream):
     cycle = [open_stream(session)]
     cycle.append(cycle)
     until_a_token(cycle[0])
-    with session._run.ending._lock:
+    with session._run.lifecycle._lock:
         del cycle
         gc.collect()
     wait_until(lambda: session.status == "cancelled")
@@ -134,7 +134,7 @@ def test_another_thread_may_close_a_stream_that_is_being_read():
     stream = session.iter_events()
     until_a_token(stream)
     rest = in_thread(list, stream)
-    wait_until(lambda: stream._mailbox.room.asleep)
+    wait_until(lambda: stream._mailbox.backpressure.asleep)
     stream.close()
     assert set(names(rest())) <= {"RunCancelled", "Cancelled"}
     assert session.status == "cancelled"
@@ -155,8 +155,8 @@ def test_ctrl_c_while_waiting_for_an_event_cancels_the_run(monkeypatch):
 def test_a_signal_handler_may_cancel_while_the_consumer_is_making_room():
     session = playing(*numbers(9)).session("go")
     stream = session.iter_events(buffer_size=1)
-    wait_until(lambda: stream._mailbox.room._wake_at == 0)
-    with stream._mailbox.room._lock:
+    wait_until(lambda: stream._mailbox.backpressure._wake_at == 0)
+    with stream._mailbox.backpressure._lock:
         session.cancel(wait=False)
     assert names(stream)[-1] == "Cancelled"
 

@@ -24,8 +24,7 @@ from agents_sync import (
     Skill,
     Token,
 )
-from agents_sync.runtime import room
-from agents_sync.runtime import session as session_module
+from agents_sync.runtime.delivery import backpressure, consumers
 from support.consumers import Gate, Recorder, in_thread, names, numbers, playing, texts
 from support.waiting import PATIENCE, wait_until
 
@@ -47,8 +46,10 @@ def test_listeners_that_append_lose_nothing_of_20000_tokens_and_see_one_order(li
 
 
 def test_a_stuck_listener_is_waited_for_once_and_told_what_it_missed(monkeypatch):
-    waits, give_turns = [], room.Room._give_turns
-    monkeypatch.setattr(room.Room, "_give_turns", lambda *a: waits.append(1) or give_turns(*a))
+    waits, wait_for_half = [], backpressure.Backpressure._wait_for_half
+    monkeypatch.setattr(
+        backpressure.Backpressure, "_wait_for_half", lambda *a: waits.append(1) or wait_for_half(*a)
+    )
     stuck, sent = Recorder(at=RunStarted), numbers(20_000)
     with stuck.gate:
         session = playing(stuck.gate.wait, *sent).stream("go", stuck)
@@ -145,7 +146,7 @@ def test_what_is_sent_during_a_replay_keeps_its_place():
 def test_subscribing_as_the_run_ends_gives_each_durable_event_and_one_outcome(moment, cancelled):
     seen, subscriptions = [], []
     session = playing("a", lambda: cancelled and session.cancel(), "b").session("go")
-    feed = session._run.feed
+    feed = session._run.broadcaster
     send_durable, end = feed.send_durable, feed.end
 
     def at(now):
@@ -232,7 +233,7 @@ def test_a_listener_that_a_tool_subscribed_may_wait_for_the_result():
 
 
 def test_result_warns_of_a_listener_that_does_not_finish(monkeypatch):
-    monkeypatch.setattr(session_module, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(consumers, "LISTENER_SECONDS", 0.01)
     with Gate() as stuck, pytest.warns(RuntimeWarning, match="still busy"):
         assert playing("a").stream("go", stuck).result() == "a"
 

@@ -18,7 +18,7 @@ from agents_sync import (
     ThreadNotFoundError,
     UsageError,
 )
-from agents_sync.runtime import threads
+from agents_sync.runtime.persistence import claims
 from agents_sync.store import Claim, MemoryStore, open_store
 from agents_sync.testing import ScriptedModel
 from support.stored import Heard, echo, kinds, raising, tap, texts
@@ -178,7 +178,7 @@ def test_a_run_that_suspends_before_it_hears_of_its_cancel_is_cancelled(store):
 
 
 def test_cancel_warns_if_the_holder_does_not_let_go(store, monkeypatch):
-    monkeypatch.setattr(threads, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(claims, "RELEASE_SECONDS", 0.01)
     store.claim("t", None, 600, create=True)
     with pytest.warns(RuntimeWarning, match="still holds"):
         assert Runtime(store).cancel("t")

@@ -3,9 +3,9 @@ import threading
 
 import pytest
 
-from agents_sync.runtime.latch import Latch
-from agents_sync.runtime.watchdog import watchdog
-from agents_sync.runtime.workers import Background
+from agents_sync.runtime.concurrency.latch import Latch
+from agents_sync.runtime.concurrency.watchdog import watchdog
+from agents_sync.runtime.concurrency.workers import Background
 from support.consumers import Gate, in_thread, runtime_threads
 from support.waiting import PATIENCE, wait_until
 
@@ -42,7 +42,7 @@ def test_cancelled_timers_do_not_pile_up():
 def test_a_latch_frees_every_waiter_and_takes_any_timeout():
     latch = Latch()
     waiters = [in_thread(latch.wait, timeout) for timeout in (None, float("inf"))]
-    wait_until(lambda: len(latch._bells) == 2)
+    wait_until(lambda: len(latch._waiters) == 2)
     assert not latch.wait(-1)
     latch.set()
     assert [waiter() for waiter in waiters] + [latch.wait(0)] == [True] * 3
@@ -57,18 +57,18 @@ def test_a_start_that_ctrl_c_interrupts_leaves_no_second_thread(monkeypatch):
         background = Background("test", gate)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(threading.Thread, "start", interrupted)
-            background.poke()
-        background.poke()
+            background.start()
+        background.start()
         gate.wait()
         wait_until(lambda: runtime_threads() == ["agents_sync-test"])
 
 
-def test_a_poke_that_comes_as_the_thread_decides_to_end_is_not_lost():
+def test_a_start_that_comes_as_the_thread_decides_to_end_is_not_lost():
     steps = []
     with Gate() as gate:
         background = Background("test", lambda: steps.append(gate()))
-        background.poke()
+        background.start()
         gate.wait()
-        background.poke()
-    wait_until(lambda: not background.running)
+        background.start()
+    wait_until(lambda: not runtime_threads())
     assert len(steps) == 2

@@ -1,0 +1,65 @@
+"""Checks of the arguments that users pass. Each error names the keyword and what it takes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agents_sync.errors import ConfigurationError, InputError
+
+MAX_ID_LENGTH = 256
+MAX_NAME_LENGTH = 200
+
+
+def check_id(keyword: str, value: object, *, optional: bool = True) -> None:
+    """Ids are compared exactly, so one that only looks like another is refused."""
+    if value is None and optional:
+        return
+    if not isinstance(value, str):
+        raise InputError(f"{keyword} must be a string, not {type(value).__name__}. Use str().")
+    if not 0 < len(value) <= MAX_ID_LENGTH:
+        raise InputError(f"{keyword} must have 1 to {MAX_ID_LENGTH} characters.")
+    if not value.isprintable() or value != value.strip():
+        raise InputError(
+            f"{keyword} {value!r} has a control character, or space at one end. Strip it."
+        )
+
+
+def check_name(what: str, name: object) -> str:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise ConfigurationError(f"{what} needs a name, on one line; {name!r} is not one.")
+    if len(name) > MAX_NAME_LENGTH:
+        raise ConfigurationError(f"{what}'s name may have {MAX_NAME_LENGTH} characters at most.")
+    return name
+
+
+def check_seconds(
+    keyword: str,
+    value: object,
+    error: type[Exception] = ConfigurationError,
+    *,
+    finite: bool = False,
+) -> float:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    seconds: Any = value
+    if not is_number or not seconds > 0 or (finite and seconds == math.inf):
+        kind = "a positive, finite" if finite and value == math.inf else "a positive"
+        raise error(f"{keyword} must be {kind} number of seconds, not {value!r}.")
+    return float(seconds)
+
+
+def check_limit(keyword: str, value: object, error: type[Exception] = ConfigurationError) -> int:
+    if type(value) is not int or value < 1:
+        raise error(f"{keyword} must be a whole number from 1, not {value!r}.")
+    return value
+
+
+def check_seq(after_seq: object) -> None:
+    if type(after_seq) is not int or not 0 <= after_seq < 2**63:
+        raise InputError(f"after_seq is an event's seq, or 0 for all; not {after_seq!r}.")
+
+
+def check_container(keyword: str, value: object, kind: type[list[Any] | dict[Any, Any]]) -> None:
+    if isinstance(value, str) or not isinstance(value, Mapping if kind is dict else Sequence):
+        raise ConfigurationError(
+            f"{keyword} must be a {kind.__name__}, not a {type(value).__name__}."
+        )

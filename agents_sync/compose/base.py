@@ -1,0 +1,191 @@
+"""What every runnable does: check what goes in and comes out, and run in all the ways there are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Generic, TypedDict, Unpack
+
+from typing_extensions import TypeVar
+
+from agents_sync.codec import Codec, explain
+from agents_sync.compose.structure import shape, walk
+from agents_sync.errors import AnswerError, InputError, OutputError
+from agents_sync.events import Pending
+from agents_sync.model import Message
+from agents_sync.runtime.answers import Answer
+from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.delivery.subscription import AnyListener
+from agents_sync.runtime.execution.run import Run
+from agents_sync.runtime.execution.turn import run_turn
+from agents_sync.runtime.request import RequestKind, RunRequest
+from agents_sync.runtime.runtime import Runtime, default_runtime
+from agents_sync.runtime.session import Session
+
+IN_contra = TypeVar("IN_contra", contravariant=True, default=str)
+OUT_co = TypeVar("OUT_co", covariant=True, default=str)
+
+
+class ContinueOptions(TypedDict, total=False):
+    tenant_id: str | None
+    timeout: float | None
+    context: Any
+
+
+class TurnOptions(ContinueOptions, total=False):
+    thread_id: str | None
+    history: Sequence[Message] | None
+    request_id: str | None
+
+
+class BaseRunnable(ABC, Generic[IN_contra, OUT_co]):
+    """A `Runnable` without the methods that compose it with others."""
+
+    name: str
+    _input: Codec[Any]
+    _output: Codec[Any]
+    _runtime: Runtime | None
+    _guards_input = False
+    #: Whether a model reads the input, which therefore cannot be blank even within a run.
+    _needs_query = False
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}: {self._input.name} -> {self._output.name}>"
+
+    @property
+    def input_type(self) -> Any:
+        return self._input.form
+
+    @property
+    def output_type(self) -> Any:
+        return self._output.form
+
+    @property
+    @abstractmethod
+    def members(self) -> Sequence["BaseRunnable[Any, Any]"]: ...
+
+    @property
+    def runtime(self) -> Runtime:
+        """Its own runtime or else the first that a member has. Only the outermost's is used."""
+        return next((each._runtime for each in walk(self) if each._runtime), default_runtime)
+
+    @abstractmethod
+    def run(self, ctx: RunContext, input: IN_contra, /) -> OUT_co:
+        """Plain blocking code, which the runtime calls; others call `invoke` or `ctx.run`.
+
+        Resuming and recovering call it again from the top. So whatever has an effect, or might
+        come out differently, belongs in `ctx.task`, `ctx.run` or `ctx.run_all`.
+        """
+
+    # Running
+
+    def _new_run(self, kind: RequestKind, **fields: Any) -> Run:
+        allowed = (TurnOptions if kind == "new" else ContinueOptions).__optional_keys__
+        options = fields.pop("options")
+        for keyword in options.keys() - allowed:
+            raise TypeError(f"Unknown keyword {keyword!r}. Use: {', '.join(sorted(allowed))}.")
+        request = RunRequest(member=self, kind=kind, **fields, **options)
+        return Run(self.runtime._registry, request, run_turn)
+
+    def invoke(self, input: IN_contra, **options: Unpack[TurnOptions]) -> OUT_co:
+        """Run a turn in this thread, tools included, and return its output."""
+        output: OUT_co = self._new_run("new", input=input, options=options).invoke()
+        return output
+
+    async def ainvoke(self, input: IN_contra, **options: Unpack[TurnOptions]) -> OUT_co:
+        """Run a turn on a worker. Cancelling the task cancels the run."""
+        return await self.session(input, **options)
+
+    def session(self, input: IN_contra, **options: Unpack[TurnOptions]) -> Session[OUT_co]:
+        """A turn that has not yet started."""
+        return Session(self._new_run("new", input=input, options=options))
+
+    def stream(
+        self, input: IN_contra, *listeners: AnyListener, **options: Unpack[TurnOptions]
+    ) -> Session[OUT_co]:
+        """Start a turn, and give its events to each listener, on a thread of its own."""
+        return self.session(input, **options).start(*listeners)
+
+    def resume(
+        self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]
+    ) -> OUT_co:
+        """Answer some or all of what a suspended thread waits for, and go on in this thread."""
+        run = self._new_run("resume", thread_id=thread_id, answers=answers, options=options)
+        output: OUT_co = run.invoke()
+        return output
+
+    def resume_session(
+        self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]
+    ) -> Session[OUT_co]:
+        run = self._new_run("resume", thread_id=thread_id, answers=answers, options=options)
+        return Session(run)
+
+    def recover(self, thread_id: str, **options: Unpack[ContinueOptions]) -> OUT_co:
+        """Go on here after a failure, cancellation or crash. No finished task is repeated."""
+        output: OUT_co = self._new_run("recover", thread_id=thread_id, options=options).invoke()
+        return output
+
+    def recover_session(
+        self, thread_id: str, **options: Unpack[ContinueOptions]
+    ) -> Session[OUT_co]:
+        return Session(self._new_run("recover", thread_id=thread_id, options=options))
+
+    # What the runtime asks
+
+    def _accept(self, value: object) -> Any:
+        """Check a query: a turn's input, or the task that a model has written for this one."""
+        accepted = self._validated(value)
+        if self._is_blank(accepted):
+            raise InputError(f"The query for {self.name!r} is blank. Give it some text.")
+        return accepted
+
+    def _receive(self, value: object) -> Any:
+        """Check what another member passes on. Between pieces of code, blank text is a value."""
+        received = self._validated(value)
+        if self._needs_query and self._is_blank(received):
+            raise OutputError(
+                f"What ran before {self.name!r} gave it blank text, which its model cannot "
+                "answer. Have that step give some text, or route around it with a Branch."
+            )
+        return received
+
+    def _is_blank(self, value: Any) -> bool:
+        return self.input_type is str and not value.strip()
+
+    def _validated(self, value: object) -> Any:
+        try:
+            return self._input.validate(value)
+        except ValueError as error:
+            raise InputError(
+                f"{self.name!r} takes {self._input.name}, and this {type(value).__name__} is not "
+                f"one: {explain(error)}"
+            ) from error
+
+    def _guard_input(self, ctx: RunContext, value: Any) -> Any:
+        """Pass, rewrite or block the input, before anything of it is stored."""
+        return value
+
+    def _deliver(self, value: object) -> OUT_co:
+        try:
+            output: OUT_co = self._output.validate(value)
+        except ValueError as error:
+            raise OutputError(
+                f"{self.name!r} must give {self._output.name}, and its {type(value).__name__} is "
+                f"not one: {explain(error)}"
+            ) from error
+        return output
+
+    def _layout(self) -> object:
+        """Whatever else, beside its name and members, decides the keys of this one's tasks."""
+        return type(self).__name__
+
+    def _shape(self) -> str:
+        """Changes when a stored turn could no longer be replayed. Prompts and tools may change."""
+        return shape(self)
+
+    def _edit_faults(self, item: Pending, arguments: Any) -> list[str]:
+        """For each tool of its own that `item` may mean: what is wrong with `arguments`, or ""."""
+        return []
+
+    def _check_edit(self, item: Pending, arguments: Any) -> None:
+        faults = [fault for each in walk(self) for fault in each._edit_faults(item, arguments)]
+        if faults and all(faults):
+            raise AnswerError(f"The edited arguments do not fit {item.tool_name}: {faults[0]}")

@@ -1,0 +1,1 @@
+"""Operating-system threads, timers and interrupts. Nothing here knows about runs."""

@@ -1,0 +1,45 @@
+"""A flag that is set once. It has no lock, so Ctrl-C cannot break it, unlike `threading.Event`."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+
+class Latch:
+    def __init__(self) -> None:
+        # `set` writes _set before it reads _waiters, and `wait` does the reverse. So when they
+        # race, at least one sees the other.
+        self._set = False
+        self._waiters: list[queue.SimpleQueue[None]] = []
+
+    def is_set(self) -> bool:
+        return self._set
+
+    def set(self) -> None:
+        self._set = True
+        for waiter in self._waiters.copy():
+            waiter.put(None)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._waiters.append(waiter)
+        try:
+            if not self._set:
+                with suppress(queue.Empty):
+                    waiter.get(timeout=None if timeout is None else waitable(timeout))
+        finally:
+            self._waiters.remove(waiter)
+        return self._set
+
+
+def waitable(seconds: float) -> float:
+    """Clamp a time-out that is negative or infinite to what a wait accepts."""
+    return min(max(seconds, 0), threading.TIMEOUT_MAX / 2)
+
+
+def wait_all(waits: Iterable[Callable[[float], bool]], seconds: float) -> bool:
+    """Call each wait with what is left of `seconds`. Returns whether all of them succeeded."""
+    limit = time.monotonic() + seconds
+    return all(wait(limit - time.monotonic()) for wait in waits)

@@ -1,0 +1,1 @@
+"""Getting events from a run to iterators, listeners and event loops."""

@@ -1,0 +1,83 @@
+"""Puts each of one run's events in every consumer's mailbox, in one order."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+
+from agents_sync.events import DurableEvent, LiveEvent, Outcome
+from agents_sync.model import CancelToken
+from agents_sync.runtime.concurrency.latch import Latch
+from agents_sync.runtime.delivery.mailbox import Mailbox
+
+
+class Broadcaster:
+    def __init__(self, on_stall: Callable[[], object]) -> None:
+        self._on_stall = on_stall
+        # Guards all below. Each event reaches every mailbox in one hold, so all see one order.
+        # A mailbox gets its backlog and joins in one hold, so it neither misses nor repeats an
+        # event, and cannot join after the outcome and wait for ever.
+        self._lock = threading.Lock()
+        self._mailboxes: tuple[Mailbox, ...] = ()
+        self._ending_with_run: list[Mailbox] = []
+        self._log: list[DurableEvent] = []
+        self.outcome: Outcome | None = None
+        self.ended = Latch()
+        self.muted = False
+
+    def fetch(self, after_seq: int) -> Sequence[DurableEvent]:
+        return self._log[bisect_right(self._log, after_seq, key=lambda event: event.seq) :]
+
+    def subscribe(self, mailbox: Mailbox) -> None:
+        """Give a mailbox this run's durable events so far, what follows, and the outcome."""
+        with self._lock:
+            self._join(mailbox, 0)
+            if self.outcome:
+                mailbox.end(self.outcome)
+            else:
+                self._ending_with_run = [*_open(self._ending_with_run), mailbox]
+
+    def follow(self, mailbox: Mailbox, seq_before_run: int) -> None:
+        """The same for a mailbox that outlives the run, and so does not get its outcome."""
+        with self._lock:
+            if mailbox not in self._mailboxes:
+                if not mailbox.fetches:
+                    for event in self._log:
+                        mailbox.put_durable(event)
+                self._join(mailbox, seq_before_run)
+
+    def _join(self, mailbox: Mailbox, seq_before_run: int) -> None:
+        mailbox.put_backlog(self._log[-1].seq if self._log else seq_before_run)
+        self._mailboxes = (*_open(self._mailboxes), mailbox)
+
+    def send_live(self, event: LiveEvent, token: CancelToken) -> None:
+        """Blocks while a blocking consumer is full. Sends nothing once `token` is cancelled."""
+        if not self._mailboxes:
+            return
+        for mailbox in self._mailboxes:
+            if not mailbox.backpressure.wait(token):
+                self._on_stall()
+        with self._lock:
+            if not token.cancelled and self.outcome is None:
+                for mailbox in self._mailboxes:
+                    mailbox.put_live(event, self)
+
+    def send_durable(self, events: Sequence[DurableEvent]) -> None:
+        with self._lock:
+            self._log += events
+            for mailbox in self._mailboxes:
+                for event in events:
+                    mailbox.put_durable(event)
+
+    def end(self, outcome: Outcome) -> None:
+        """Send the outcome, unless there has been one."""
+        with self._lock:
+            if self.outcome is None:
+                self.outcome = outcome
+                for mailbox in self._ending_with_run:
+                    mailbox.end(outcome)
+                self._ending_with_run.clear()
+        self.ended.set()
+
+
+def _open(mailboxes: Sequence[Mailbox]) -> list[Mailbox]:
+    return [mailbox for mailbox in mailboxes if not mailbox.closed]

@@ -1,0 +1,293 @@
+"""One consumer's bounded queue. Iterators, listeners and the async bridge all read from one.
+
+Producers call the methods of the first half, from any thread, and one consumer those of the
+second. Live events that arrive while the consumer is busy share one item of the queue, so a
+burst costs one hand-over, and a lone event still goes at once.
+"""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from agents_sync.errors import ConfigurationError
+from agents_sync.events import (
+    Disconnected,
+    DisconnectReason,
+    DurableEvent,
+    Event,
+    LiveEvent,
+    LiveGap,
+    Outcome,
+)
+from agents_sync.runtime.delivery.backpressure import Backpressure
+
+Overflow = Literal["block", "drop"]
+
+#: Gives the next durable events after a `seq`; none means that they are gone.
+Fetch = Callable[[int], Sequence[DurableEvent]]
+
+#: Wakes a consumer. It must not block or raise.
+Waker = Callable[[None], object]
+
+
+class Sender(Protocol):
+    """The run that a live event is from. Once it is `muted`, its queued events are skipped."""
+
+    muted: bool
+
+
+@dataclass(frozen=True)
+class MailboxPolicy:
+    """Room for live and durable events (`None`: no limit), and which live ones are wanted."""
+
+    live: int
+    durable: int | None
+    overflow: Overflow
+    wants: Callable[[Event], bool]
+
+    def __post_init__(self) -> None:
+        if self.overflow not in ("block", "drop"):
+            raise ConfigurationError(f"overflow is 'block' or 'drop', not {self.overflow!r}.")
+        if type(self.live) is not int or self.live < 1:
+            raise ConfigurationError(f"A buffer holds 1 event or more, not {self.live!r}.")
+
+    @property
+    def slots(self) -> int:
+        """The most items ever queued: the events, and two others before each.
+
+        A stream that is never disconnected is bounded by its producers' waiting instead.
+        """
+        return 0 if self.durable is None else 3 * (self.live + self.durable + 1)
+
+
+@dataclass(slots=True)
+class _Burst:
+    sender: Sender
+    events: list[LiveEvent]
+
+
+@dataclass(slots=True)
+class _Gap:
+    sender: Sender
+    dropped: int
+
+
+@dataclass(slots=True)
+class _Backlog:
+    """Durable events up to `seq`, which the consumer fetches when it gets here."""
+
+    seq: int
+
+
+_Item = _Burst | _Gap | _Backlog | DurableEvent
+_Ending = Outcome | tuple[DisconnectReason, BaseException | None] | None
+_LAGGING = (DisconnectReason.LAGGING, None)
+
+
+class Mailbox:
+    """`fetch` reads a backlog. A mailbox without it must be given every durable event."""
+
+    def __init__(self, policy: MailboxPolicy, fetch: Fetch | None, after_seq: int = 0) -> None:
+        self._policy = policy
+        self._fetch: Fetch = fetch or (lambda after_seq: ())
+        self.fetches = fetch is not None
+        self._drops = policy.overflow == "drop"
+        self.backpressure = Backpressure(policy.live, drops=self._drops)
+        # Guards all below but the last two. _tail is the newest item, and only it may grow, which
+        # keeps the order. It enters _buffer when another comes behind it, so a consumer that keeps
+        # up never pays for the queue. The consumer finds no item and leaves its _waker in one
+        # hold, so no wake-up is missed.
+        self._lock = threading.Lock()
+        self._buffer: queue.Queue[_Item] = queue.Queue(policy.slots)
+        self._buffered = 0
+        self._tail: _Item | None = None
+        self._waker: Waker | None = None
+        self._ending: _Ending = None
+        self.last_queued_seq = after_seq
+        self._durable_waiting = 0
+        self.closed = False  # Nothing more goes in.
+        self.over = False  # Nothing more comes out.
+        self.last_seq = after_seq
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    # Producers
+
+    def put_live(self, event: LiveEvent, sender: Sender) -> None:
+        """Never blocks. The producer calls `backpressure.wait` first."""
+        if not self._policy.wants(event):
+            return
+        with self._lock:
+            if self.closed:
+                return
+            count, tail = self.backpressure, self._tail
+            if self._drops and count.given - count.taken >= count.size:
+                if type(tail) is _Gap and tail.sender is sender:
+                    tail.dropped += 1
+                else:
+                    self._put(_Gap(sender, 1))
+            else:
+                count.given += 1
+                if type(tail) is _Burst and tail.sender is sender:
+                    tail.events.append(event)
+                else:
+                    self._put(_Burst(sender, [event]))
+
+    def put_durable(self, event: DurableEvent) -> None:
+        with self._lock:
+            if event.seq > self.last_queued_seq and not self.closed:
+                self._put_counted(event)
+
+    def put_backlog(self, seq: int) -> None:
+        """Queue one marker that stands for every durable event up to `seq`."""
+        with self._lock:
+            if seq <= self.last_queued_seq or self.closed:
+                return
+            if type(self._tail) is _Backlog:
+                self._tail.seq = self.last_queued_seq = seq
+            else:
+                self._put_counted(_Backlog(seq), slack=1)
+
+    def _put_counted(self, item: DurableEvent | _Backlog, slack: int = 0) -> None:
+        limit = self._policy.durable
+        if limit is not None and self._durable_waiting >= limit + slack:
+            self._close(_LAGGING)
+        else:
+            self._durable_waiting += 1
+            self.last_queued_seq = item.seq
+            self._put(item)
+
+    def _put(self, item: _Item) -> None:
+        try:
+            if self._tail is not None:
+                self._buffer.put_nowait(self._tail)
+                self._buffered += 1
+            self._tail = item
+        except queue.Full:
+            self._close(_LAGGING)
+        except BaseException:  # Ctrl-C. The tail may be in the buffer, uncounted: add no more.
+            self._close(_LAGGING)
+            raise
+        self._wake()
+
+    def _wake(self) -> None:
+        if waker := self._waker:
+            self._waker = None
+            waker(None)
+
+    def end(self, outcome: Outcome) -> None:
+        with self._lock:
+            self._close(outcome)
+
+    def disconnect(self, reason: DisconnectReason, error: BaseException | None = None) -> None:
+        """End after what is queued. Any other reason replaces lagging, which invites a retry."""
+        with self._lock:
+            if self._ending is _LAGGING:
+                self._ending = (reason, error)
+            self._close((reason, error))
+
+    def leave(self) -> None:
+        """End now, with no last event."""
+        with self._lock:
+            self.over = True
+            self._close(None)
+
+    def _close(self, ending: _Ending) -> None:
+        if not self.closed:
+            self.closed = True
+            self._ending = ending
+            self.backpressure.lift()
+            self._wake()
+
+    # The consumer
+
+    def poll(self, waker: Waker) -> Iterator[Event] | None:
+        """The next item's events. If there is none, `waker` is called once when there is."""
+        with self._lock:
+            if self.over:
+                return iter(())
+            if self._tail is None:
+                if self.closed:
+                    return self._open_ending()
+                self._waker = waker
+                return None
+            if self._buffered:
+                item = self._oldest()
+            else:
+                item, self._tail = self._tail, None
+            if type(item) is _Burst:
+                return self._open_burst(item)
+            if isinstance(item, DurableEvent | _Backlog):
+                self._durable_waiting -= 1
+        return self._open(item)
+
+    def _oldest(self) -> _Item:
+        try:
+            self._buffered -= 1
+            return self._buffer.get_nowait()
+        except BaseException:
+            # Ctrl-C can leave a Queue locked for ever. No producer must touch it again.
+            self.over = True
+            self._close(None)
+            raise
+
+    def take(self) -> Iterator[Event]:
+        """Block for the next item, and give its events."""
+        while (events := self.poll(self._wake_ups.put)) is None:
+            self.backpressure.asleep = True
+            self._wake_ups.get()
+            self.backpressure.asleep = False
+        return events
+
+    def __iter__(self) -> Iterator[Event]:
+        """Block for each event, up to the last one."""
+        while not self.over:
+            yield from self.take()
+
+    def _open_burst(self, burst: _Burst) -> Iterator[Event]:
+        for event in self.backpressure.taking(burst.events):
+            if not (burst.sender.muted or self.over):
+                yield event
+
+    def _open(self, item: _Item) -> Iterator[Event]:
+        if isinstance(item, DurableEvent):
+            yield from self._durable([item], item.seq)
+        elif isinstance(item, _Backlog):
+            yield from self._catch_up(item.seq)
+        elif isinstance(item, _Gap) and not (item.sender.muted or self.over):
+            yield LiveGap(dropped=item.dropped)
+
+    def _open_ending(self) -> Iterator[Event]:
+        if isinstance(self._ending, tuple):
+            yield from self._last(self.disconnection(*self._ending))
+        elif self._ending:
+            yield from self._last(self._ending)
+
+    def _durable(self, events: Iterable[DurableEvent], up_to: int) -> Iterator[Event]:
+        for event in events:
+            if self.over or event.seq > up_to:
+                return
+            yield event
+            self.last_seq = event.seq  # The consumer is back, so it has handled the event.
+
+    def _catch_up(self, seq: int) -> Iterator[Event]:
+        while self.last_seq < seq and not self.over:
+            try:
+                page = self._fetch(self.last_seq)
+            except Exception as error:
+                yield from self._last(self.disconnection(DisconnectReason.REPLAY_FAILED, error))
+                return
+            if not page:
+                yield from self._last(self.disconnection(DisconnectReason.THREAD_DELETED))
+            yield from self._durable(page, seq)
+
+    def _last(self, event: Event) -> Iterator[Event]:
+        if not self.over:
+            self.leave()
+            yield event
+
+    def disconnection(
+        self, reason: DisconnectReason, error: BaseException | None = None
+    ) -> Disconnected:
+        return Disconnected(last_seq=self.last_seq, reason=reason, error=error)

@@ -1,0 +1,1 @@
+"""Running a turn: its lifecycle, its tasks and its workers."""

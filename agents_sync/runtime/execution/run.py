@@ -1,0 +1,364 @@
+"""One run, from its start to its outcome. `lifecycle.py` shows the states that it goes through.
+
+It executes in the caller of `invoke`, or on the one worker that `start` makes for it. Any other
+thread may `cancel` or `fail` it.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from agents_sync import events
+from agents_sync.errors import ClaimLostError, DeadlineExceededError, UsageError
+from agents_sync.events import Cancelled, Completed, DurableEvent, Failed, Outcome, Suspended
+from agents_sync.events.outcomes import CancelReason, error_of
+from agents_sync.model import CancelToken
+from agents_sync.model.cancel import Interrupted
+from agents_sync.model.messages import well_formed
+from agents_sync.runtime.answers import Suspension
+from agents_sync.runtime.concurrency import workers
+from agents_sync.runtime.concurrency.interrupts import SHUTDOWN, despite_interrupts
+from agents_sync.runtime.concurrency.latch import Latch
+from agents_sync.runtime.concurrency.workers import calling_scope, logger, spawn
+from agents_sync.runtime.delivery.broadcaster import Broadcaster
+from agents_sync.runtime.delivery.consumers import Consumers
+from agents_sync.runtime.delivery.subscription import Subscription
+from agents_sync.runtime.execution.lifecycle import Lifecycle
+from agents_sync.runtime.execution.registry import Registry
+from agents_sync.runtime.persistence import admission
+from agents_sync.runtime.persistence.journal import Journal, TaskResult, new_id
+from agents_sync.runtime.request import RunRequest
+from agents_sync.store.base import Claim
+
+E = TypeVar("E", bound=events.RunEvent)
+
+# A stopped session's outcome waits this long for a tool to notice, and this long for anything
+# else that cannot be interrupted, such as a name lookup.
+_TOOL_GRACE_SECONDS = 0.05
+_GRACE_SECONDS = 1.0
+
+_OPENING = {"new": events.RunStarted, "resume": events.RunResumed, "recover": events.RunRecovered}
+
+
+class Run:
+    """`body` is the run's own code. It returns the answer, or raises."""
+
+    def __init__(
+        self, registry: Registry, request: RunRequest, body: Callable[["Run"], TaskResult]
+    ) -> None:
+        self.id = new_id()
+        self.registry = registry
+        self.request = request
+        self.token = CancelToken()
+        self.broadcaster = Broadcaster(on_stall=self._stalled)
+        self.consumers = Consumers(self.broadcaster)
+        self.journal = Journal(self.broadcaster)
+        self.lifecycle = Lifecycle(self.broadcaster)
+        self.finished = Latch()  # Set once the claim is free, which can be after the outcome.
+        #: The `Scope` whose code started this run, if another run's did.
+        self.caller: Any = None
+        #: Has an item for each tool or hook that is running. They cannot be interrupted.
+        self.in_user_code: set[object] = set()
+        #: Workers that Ctrl-C left running.
+        self.stragglers: list[threading.Thread] = []
+        self._body = body
+        self.pid = os.getpid()
+        self._worker_contexts = registry.worker_contexts
+        self._invoker: int | None = None  # The thread that called `invoke`.
+        self._error_at_start: BaseException | None = None
+        self._claim: Claim | None = None
+        self._deadline: DeadlineExceededError | None = None
+
+    @property
+    def stopping(self) -> bool:
+        return self.lifecycle.outcome is not None
+
+    @property
+    def refusal(self) -> BaseException | None:
+        """Why the run never began, unless it was cancelled first."""
+        outcome = self.lifecycle.outcome
+        refused = isinstance(outcome, Failed) and outcome.cause is self._error_at_start
+        return self._error_at_start if refused else None
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a fork of the one that made the run."""
+        return self.pid != os.getpid()
+
+    @property
+    def is_caller(self) -> bool:
+        """Whether the current call comes from the run's own code, which must not wait for it."""
+        scope = calling_scope.get()
+        while scope and scope._run is not self:
+            scope = scope._run.caller
+        return scope is not None or self._invoker == threading.get_ident()
+
+    def _stamp(self, event: E) -> E:
+        return replace(event, agent_id=self.request.member.name, run_id=self.id)
+
+    # Starting
+
+    def invoke(self) -> Any:
+        """Run in this thread. From inside another run, it is cancelled with that one."""
+        self._invoker, outer = threading.get_ident(), calling_scope.get()
+        nested = outer and not (outer._run.stopping or outer._run.inherited)
+        with outer.on_cancel(lambda: self.cancel("abandoned")) if nested else nullcontext():
+            self._start(self._execute, admit_here=True)
+        self.broadcaster.ended.wait()
+        self.consumers.wait_for_listeners()
+        return self.result()
+
+    def start(self, *, blocking: bool = True, joining: Sequence[Subscription] = ()) -> None:
+        """Run on a worker, unless the run has started. Raises a refusal, which `joining` miss.
+
+        If not `blocking`, the worker admits the run, and a refusal is only its outcome.
+        """
+
+        def work() -> None:
+            if not blocking:
+                with suppress(BaseException):
+                    self._admit()
+            self._execute()
+
+        self._start(lambda: spawn("worker", work), admit_here=blocking, joining=joining)
+
+    def _start(
+        self, proceed: Callable[[], object], admit_here: bool, joining: Sequence[Subscription] = ()
+    ) -> None:
+        mine = self.lifecycle.state == "new"
+        try:
+            if mine := self.lifecycle.take("start"):
+                self.caller = calling_scope.get()
+                self._worker_contexts += workers.ambient_contexts.get()
+                if admit_here:
+                    self._admit()
+                self.consumers.start()
+                proceed()
+        except BaseException as error:
+            if mine:  # Ctrl-C may have come at any point, even while the run was ending.
+                self._refuse(error)
+                self.cancel("shutdown")
+                if self._invoker:
+                    self._finish_after_stragglers()
+                self.consumers.start_if_possible(without=joining)
+            raise
+        if self.refusal and not mine:
+            raise self.refusal
+
+    def _admit(self) -> None:
+        """Check the request and claim its thread, or raise. This writes nothing."""
+        try:
+            if self.lifecycle.take("admit"):
+                self.registry.add(self)
+                self.request.check_ids()
+                if earlier_outcome := self._open_journal():
+                    return self._skip(earlier_outcome)
+                self.journal.defer([self._stamp(_OPENING[self.request.kind]())])
+                if (timeout := self.request.timeout) is not None:
+                    self._deadline = late = DeadlineExceededError(
+                        f"The run took longer than its timeout of {timeout:g} s."
+                    )
+                    self.lifecycle.after(timeout, lambda: self.fail(late))
+                self.lifecycle.take("admitted")
+        except BaseException as error:
+            self._refuse(error)
+            raise
+
+    def _open_journal(self) -> Outcome | None:
+        """Returns the outcome that the request already has, if it is a repeated one."""
+        if self.request.thread_id is None:
+            self.request = self.request.validated()
+            self.journal = Journal(self.broadcaster, well_formed(self.request.history or ()))
+            return None
+        storage = self.registry.storage
+        admitted = admission.admit(storage, self.request, self.id, self.broadcaster)
+        if isinstance(admitted, Outcome):
+            return admitted
+        self._claim, self.request, self.journal = admitted
+        storage.hold(self._claim, self)
+        return None
+
+    # Running
+
+    def on_worker(self) -> AbstractContextManager[None]:
+        return workers.within(self._worker_contexts)
+
+    def _execute(self) -> None:
+        if not self.lifecycle.take("execute"):
+            return
+        journal = self.journal
+        try:
+            with nullcontext() if self._invoker else self.on_worker():
+                journal.answer = answer = self._body(self)
+            usage, reason = journal.usage(), journal.finish_reason
+            self._decide(Completed(output=answer.value, usage=usage, finish_reason=reason))
+        except Suspension as suspension:
+            self._decide(self._suspended(suspension))
+        except Interrupted:
+            self.cancel("requested")
+        except BaseException as error:
+            # Signals reach only the main thread. On a worker, `sys.exit()` is a tool's own doing.
+            if not isinstance(error, SHUTDOWN if self._invoker else KeyboardInterrupt):
+                self._decide(Failed(cause=error))
+            else:
+                self.cancel("shutdown")
+                if self._invoker:
+                    raise
+        finally:
+            self._finish_after_stragglers()
+
+    def _suspended(self, suspension: Suspension) -> Outcome:
+        if self._claim:
+            return Suspended(pending=suspension.pending)
+        error = UsageError(
+            "The run must wait for an approval or a reply, but it has no thread to wait in. "
+            "Pass thread_id=, with a Runtime that has a store."
+        )
+        return Failed(cause=error)
+
+    def commit(self, durable: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
+        """A failed commit ends the run, whatever error handlers lie between."""
+        try:
+            self.journal.commit(durable, results)
+        except Exception as error:
+            self.fail(error)
+            raise Interrupted from error
+
+    # Stopping
+
+    def cancel(self, reason: CancelReason) -> None:
+        """Does not wait. A run that has not started never will."""
+        if not self.stopping:
+            self._stop(Cancelled(partial_text=self.journal.draft.text, cancel_reason=reason))
+
+    def fail(self, error: BaseException) -> None:
+        self._stop(Failed(cause=error))
+
+    def _stalled(self) -> None:
+        logger.warning("Cancelling run %s: a consumer has long left its buffer full", self.id)
+        self.cancel("abandoned")
+
+    def _decide(self, outcome: Outcome) -> bool:
+        return self.lifecycle.decide(self._stamp(outcome))
+
+    def _stop(self, outcome: Outcome) -> None:
+        """Never blocks: it shuts the sockets down, and the run unwinds in its own threads."""
+        if self.inherited or not self._decide(outcome):
+            return
+        self.token.cancel()
+        if self.lifecycle.state == "new" and self.lifecycle.take("start"):
+            self._skip(outcome)
+            self.consumers.start_if_possible()
+        elif not self._invoker:
+            with suppress(RuntimeError):  # No thread can start while Python exits.
+                self._wait_for_unwinding(time.monotonic() + _GRACE_SECONDS)
+
+    def _wait_for_unwinding(self, limit: float) -> None:
+        """Send the outcome of a run that is stuck. It keeps its claim until it has unwound."""
+
+        def look() -> None:
+            if not self.in_user_code and time.monotonic() < limit:
+                self._wait_for_unwinding(limit)
+            elif self.request.thread_id is None:
+                self.finish()
+            elif not self.lifecycle.is_ending:
+                self._send_outcome_early()
+
+        self.lifecycle.after(_TOOL_GRACE_SECONDS, look)
+
+    def _send_outcome_early(self) -> None:
+        if outcome := self.lifecycle.outcome:
+            self.broadcaster.end(outcome)
+
+    # Ending
+
+    def _refuse(self, error: BaseException) -> None:
+        self._error_at_start = error
+        shutdown = isinstance(error, SHUTDOWN)
+        self._skip(Cancelled(cancel_reason="shutdown") if shutdown else Failed(cause=error))
+
+    def _skip(self, outcome: Outcome) -> None:
+        """End without running: the outcome is the only event, and the thread is as it was."""
+        lifecycle = self.lifecycle
+        lifecycle.take("refuse" if lifecycle.is_mine("admitting") else "skip")
+        if lifecycle.is_mine("skipping"):
+            self._decide(outcome)
+            try:
+                if self._claim:
+                    self.registry.storage.release(self._claim)
+            finally:
+                self._end(lifecycle.outcome or outcome)
+
+    def _finish_after_stragglers(self) -> None:
+        """The claim waits for workers that Ctrl-C left behind. The caller waits only briefly."""
+
+        def join() -> None:
+            for worker in self.stragglers:
+                worker.join()
+            self.finish()
+
+        if any(worker.is_alive() for worker in self.stragglers):
+            with suppress(RuntimeError):  # With no thread to wait in, the outcome comes first.
+                spawn("worker", join).join(_TOOL_GRACE_SECONDS)
+                return
+        self.finish()
+
+    def finish(self) -> None:
+        """Make the last commit of a run that has an outcome, and end it. This can be repeated."""
+        outcome = self.lifecycle.outcome
+        if outcome is None:
+            return
+        if not (self.lifecycle.take("close") or self.lifecycle.is_mine("closing")):
+            if not self.lifecycle.is_ending:  # Whoever is starting the run will end it.
+                self._send_outcome_early()
+            return
+        try:
+            self.journal.close(self._stamp(_last_event(outcome, self._deadline)), outcome)
+        except BaseException as error:
+            if isinstance(outcome, Completed | Suspended):
+                outcome = self._stamp(Failed(cause=error))
+            elif not isinstance(error, ClaimLostError):
+                logger.warning("The end of run %s was not stored: %s", self.id, error)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self._end(outcome)
+
+    def _end(self, outcome: Outcome) -> None:
+        def clean_up() -> None:
+            if self._claim:
+                self.registry.storage.drop(self._claim)
+            self.lifecycle.cancel_timers()
+            self.registry.remove(self)
+            self.broadcaster.end(outcome)
+            self.finished.set()
+            self.lifecycle.take("end")
+
+        despite_interrupts(clean_up)
+
+    def result(self) -> Any:
+        """Return the output, or raise the exception that stands for the outcome."""
+        outcome = self.broadcaster.outcome
+        if isinstance(outcome, Completed):
+            return outcome.output
+        error = error_of(outcome) if outcome else None
+        assert error is not None
+        raise error
+
+
+def _last_event(outcome: Outcome, deadline: BaseException | None) -> events.RunEnded:
+    """The durable event for an outcome. Another run's `DeadlineExceededError` is a mere failure."""
+    match outcome:
+        case Completed():
+            return events.RunCompleted()
+        case Suspended():
+            return events.RunSuspended()
+        case Failed(cause=cause) if cause is deadline:
+            return events.RunTimedOut()
+        case Failed(cause=cause):
+            return events.RunFailed(error_type=type(cause).__name__)
+    return events.RunCancelled()

@@ -1,0 +1,28 @@
+"""One execution of a task."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from agents_sync.events import DurableEvent, Pending, UserEvent
+from agents_sync.model import Message
+from agents_sync.runtime.persistence.journal import new_id
+
+
+@dataclass
+class Task:
+    """What one execution of a task has gathered, to be committed with its result."""
+
+    key: str
+    id: str = field(default_factory=new_id)
+    events: list[DurableEvent] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    #: Whether an earlier execution suspended, and has been answered.
+    resumed: bool = False
+    questions: int = 0
+    waits_for: Pending | None = None
+    #: What a `Pending` says of the tool call that this task is, if it is one.
+    call: dict[str, Any] = field(default_factory=dict)
+
+    def own_events(self) -> list[DurableEvent]:
+        """Those that are true even if the task does not finish, such as tokens spent."""
+        return [event for event in self.events if not isinstance(event, UserEvent)]

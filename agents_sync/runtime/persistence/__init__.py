@@ -1,0 +1,1 @@
+"""Stored threads: claiming them, writing them, reading them and following them."""

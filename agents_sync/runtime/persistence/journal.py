@@ -1,0 +1,159 @@
+"""A turn's task results and durable events: committed together, then published."""
+
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+from agents_sync.codec import Storable
+from agents_sync.errors import GuardrailError
+from agents_sync.events import Completed, DurableEvent, ModelCallCompleted, Outcome, RunEnded, Usage
+from agents_sync.model import Message
+from agents_sync.model.cancel import Interrupted
+from agents_sync.runtime.delivery.broadcaster import Broadcaster
+from agents_sync.runtime.persistence.records import Head
+
+T = TypeVar("T")
+Path = tuple[str, ...]
+
+
+def new_id() -> str:
+    return os.urandom(12).hex()
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    """A task's result, its stored form, and what it adds to the conversation."""
+
+    value: Any
+    stored: Any = None
+    messages: Sequence[Message] = ()
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The text that the latest model call has shown so far."""
+
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class _Commit(NamedTuple):
+    events: Sequence[DurableEvent]
+    results: Mapping[str, TaskResult]
+    #: How many of the events had been deferred.
+    deferred: int
+
+
+class Journal:
+    """The journal of a run without a thread. `StoredJournal` adds the store."""
+
+    head: Head | None = None
+
+    def __init__(self, broadcaster: Broadcaster, history: Sequence[Message] = ()) -> None:
+        self.turn_id = new_id()
+        self.history = tuple(history)
+        #: What this run's own guardrails raised. Another run's block is an error like any other.
+        self.blocks: list[GuardrailError] = []
+        #: The one that nothing caught. It deletes the turn, even if the run was stopped meanwhile.
+        self.blocked_by: GuardrailError | None = None
+        self.draft = Draft()
+        self.answer: TaskResult | None = None
+        self.finish_reason = "stop"
+        #: The answers that this run was resumed with, for its first commit.
+        self.new_answers: Mapping[str, TaskResult] = {}
+        self._broadcaster = broadcaster
+        # Guards all below. It is the run's own, and is held across the write, so that events are
+        # numbered, committed and published in one order however many workers commit.
+        self._lock = threading.Lock()
+        self._seq = 0
+        self._closed = False
+        self._deferred: list[DurableEvent] = []
+        self._in_doubt: _Commit | None = None
+        self._results: dict[str, Any] = {}
+        self._usage: dict[Path, Usage] = {}
+        self.messages: list[Message] = []
+
+    def result(self, value: T, codec: Storable[T], messages: Sequence[Message] = ()) -> TaskResult:
+        return TaskResult(value, messages=messages)
+
+    def recall(self, key: str, codec: Storable[T]) -> tuple[T] | None:
+        """A finished task's result."""
+        return (self._results[key],) if key in self._results else None
+
+    def usage(self, path: Path = ()) -> Usage | None:
+        """What the turn has used at or under `path`."""
+        return self._usage.get(path)
+
+    def is_block(self, error: BaseException) -> bool:
+        return any(error is block for block in self.blocks)
+
+    def defer(self, events: Sequence[DurableEvent]) -> None:
+        """Have the next commit carry these, so that they share its fate."""
+        with self._lock:
+            self._count(events)
+            self._deferred += events
+
+    def commit(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
+        with self._lock:
+            if self._closed:
+                raise Interrupted
+            self._count(events)
+            commit = self._begin(events, results)
+            self._write(commit.events, results)
+            self._apply(commit)
+
+    def close(self, last: RunEnded, outcome: Outcome) -> None:
+        """Make the run's last commit, unless it has been made."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                commit = self._begin([last], {})
+                if self.answer and isinstance(outcome, Completed):
+                    self.messages += self.answer.messages
+                if self.blocked_by:
+                    self.messages = []
+                self._write_last(commit.events, outcome)
+                self._apply(commit)
+
+    def _count(self, events: Sequence[DurableEvent]) -> None:
+        for event in events:
+            if isinstance(event, ModelCallCompleted) and event.usage:
+                for depth in range(len(event.path) + 1):
+                    path = event.path[:depth]
+                    self._usage[path] = event.usage + self._usage.get(path)
+
+    def _begin(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> _Commit:
+        """Number a commit. The one before may be written although it raised, as on Ctrl-C."""
+        if self._in_doubt and self._was_written(self._in_doubt.events):
+            self._apply(self._in_doubt)
+        now = time.time()
+        numbered = [
+            replace(event, seq=seq, time=event.time or now)
+            for seq, event in enumerate([*self._deferred, *events], self._seq + 1)
+        ]
+        self._in_doubt = _Commit(numbered, results, len(self._deferred))
+        return self._in_doubt
+
+    def _apply(self, commit: _Commit) -> None:
+        self._in_doubt = None
+        self._seq += len(commit.events)
+        del self._deferred[: commit.deferred]
+        for key, result in commit.results.items():
+            self._results[key] = result.value
+            self.messages += result.messages
+        self._broadcaster.send_durable(commit.events)
+
+    def _was_written(self, events: Sequence[DurableEvent]) -> bool:
+        return False
+
+    def _write(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
+        """Without a thread, there is nowhere to write."""
+
+    def _write_last(self, events: Sequence[DurableEvent], outcome: Outcome) -> None:
+        """Without a thread, there is nowhere to write."""

@@ -1,0 +1,36 @@
+"""A turn's outcome, rebuilt from the store. Outcomes themselves are never stored."""
+
+from typing import Any
+
+from agents_sync import events
+from agents_sync.errors import DeadlineExceededError, GuardrailError
+from agents_sync.events import DurableEvent, Outcome
+from agents_sync.events.json_form import error_named
+from agents_sync.runtime.persistence.records import Head
+
+
+def stored_outcome(turn: Head, last_event: DurableEvent | None = None) -> Outcome:
+    """The output is JSON data. An error has its type, but not its message."""
+    where: dict[str, Any] = {"agent_id": turn.agent_id, "run_id": turn.run_id}
+    match turn.state:
+        case "completed":
+            output, reason = turn.output["value"], turn.finish_reason
+            return events.Completed(output=output, usage=turn.usage, finish_reason=reason, **where)
+        case "suspended":
+            return events.Suspended(pending=turn.pending, **where)
+        case "cancelled":
+            return events.Cancelled(**where)
+    return events.Failed(cause=_error(turn, last_event), **where)
+
+
+def _error(turn: Head, last_event: DurableEvent | None) -> BaseException:
+    if turn.blocked_by:
+        guardrail, phase = turn.blocked_by
+        message = f"Guardrail {guardrail!r} blocked the {phase} of this turn."
+        return GuardrailError(message, guardrail=guardrail, phase=phase)
+    match last_event:
+        case events.RunTimedOut():
+            return DeadlineExceededError("The run took longer than its timeout.")
+        case events.RunFailed(error_type=name):
+            return error_named(name, f"The run failed with {name}. Its own process logged why.")
+    return error_named("Interrupted", "The run's process died, or lost its claim. Recover it.")
