@@ -2,7 +2,7 @@
 
 from agents_sync.agent.agent import Agent
 from agents_sync.agent.budget import Budget
-from agents_sync.agent.middleware import Fallback, Middleware, ModelCall, Retry, ToolInvocation
+from agents_sync.agent.retries import Fallback, Retry
 from agents_sync.agent.skills import Skill
 from agents_sync.agent.tools import tool
 from agents_sync.agent.toolset import Toolset
@@ -14,6 +14,7 @@ from agents_sync.compose.runnable import Pipeline, Runnable
 from agents_sync.errors import (
     AgentsError,
     AnswerError,
+    AskAgain,
     Block,
     BudgetExceededError,
     ClaimLostError,
@@ -89,6 +90,7 @@ from agents_sync.runtime.answers import Answer
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.delivery.stream import Stream
 from agents_sync.runtime.delivery.subscription import Subscription
+from agents_sync.runtime.middleware import Middleware, ModelCall, ToolInvocation
 from agents_sync.runtime.persistence.status import ThreadStatus
 from agents_sync.runtime.runtime import Runtime
 from agents_sync.runtime.session import Session
@@ -98,6 +100,7 @@ __all__ = [
     "AgentsError",
     "Answer",
     "AnswerError",
+    "AskAgain",
     "Block",
     "Branch",
     "Budget",

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from agents_sync.errors import ConfigurationError, InputError
+
+T = TypeVar("T")
 
 MAX_ID_LENGTH = 256
 MAX_NAME_LENGTH = 200
@@ -63,3 +65,12 @@ def check_container(keyword: str, value: object, kind: type[list[Any] | dict[Any
         raise ConfigurationError(
             f"{keyword} must be a {kind.__name__}, not a {type(value).__name__}."
         )
+
+
+def check_list(keyword: str, items: Sequence[T], kind: type = object) -> list[T]:
+    if isinstance(items, str) or not isinstance(items, Sequence):
+        raise ConfigurationError(f"{keyword} must be a list, not a {type(items).__name__}.")
+    for item in items:
+        if not isinstance(item, kind):
+            raise ConfigurationError(f"{keyword} takes {kind.__name__} objects, not {item!r}.")
+    return list(items)

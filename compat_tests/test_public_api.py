@@ -14,7 +14,7 @@ from typing import Unpack, get_args, get_origin
 from agents_sync import Event
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
-MODULES = ["", "cli", "model", "providers", "store", "testing", "tracing", "web"]
+MODULES = ["", "cli", "model", "providers", "store", "testing", "mcp", "tracing", "web"]
 MODULES += ["web.django", "web.flask"]
 # Only the library makes these, so their constructors are its own business.
 HANDED_OUT = {"RunContext", "Session", "Stream", "Subscription", "ThreadTrace"}
@@ -55,7 +55,8 @@ def describe_class(name, cls, exported):
         return
     if issubclass(cls, Event) and cls.name:
         yield f"{name} is {cls.name!r}, version {cls.version}"
-    own = [cls, *(base for base in cls.__mro__[1:] if base not in bases)]
+    listed_elsewhere = {inherited for base in bases for inherited in base.__mro__}
+    own = [base for base in cls.__mro__ if base not in listed_elsewhere]
     members = {key: value for base in reversed(own) for key, value in vars(base).items()}
     for key, value in sorted(members.items()):
         function = getattr(value, "__func__", value)

@@ -1,42 +1,46 @@
-"""The agent and its configuration. `turn.py` has what it does with them."""
+"""The agent and its configuration. `runner.py` has what it does with them."""
 
 import json
 from collections.abc import Callable, Sequence
 from copy import copy
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from agents_sync.agent.budget import Budget
 from agents_sync.agent.delegation import Handoff, Sibling, Subagent
-from agents_sync.agent.guardrails import guardrails
-from agents_sync.agent.loop import Driver
-from agents_sync.agent.middleware import Middleware, client_of
+from agents_sync.agent.loop import ModelLoop
+from agents_sync.agent.models import Model, ModelChoice
 from agents_sync.agent.output import Output, choice_of
+from agents_sync.agent.runner import AgentRunner
 from agents_sync.agent.skills import Prompt, Skill, check_prompt, check_text
-from agents_sync.agent.tool_calls import Toolbox
+from agents_sync.agent.tool_calls import ToolRunner
+from agents_sync.agent.toolbox import Toolbox
 from agents_sync.agent.tools import ErrorHandler, FunctionTool, Tool, check_handler
-from agents_sync.agent.turn import Speaker
+from agents_sync.agent.toolset import Toolset
+from agents_sync.checks import check_list
 from agents_sync.codec import explain
 from agents_sync.compose.base import IN_contra, OUT_co
 from agents_sync.compose.flow import check_flow
 from agents_sync.compose.runnable import Runnable, runnables
-from agents_sync.compose.signatures import Hook, fits, hook
+from agents_sync.compose.subtypes import fits
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import Pending
 from agents_sync.model import ModelClient
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.execution.scope import Scope
+from agents_sync.runtime.hooks import Hook, guardrails, hook
+from agents_sync.runtime.middleware import Middleware
 from agents_sync.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-T = TypeVar("T")
-
 
 class Agent(Runnable[IN_contra, OUT_co]):
     """Turns an `input_type` into an `output_type`, with a model and tools, or with code.
 
+    `model` is a name, a client, or a function of the `RunContext` that gives one for each call.
     `on_error(exception, call)` serves the tools that have no handler of their own. With
     `hold_output`, no text is shown until the answer has passed the output guardrails.
     `description` tells another agent's model what this one is for. In `handoffs` and
@@ -47,9 +51,9 @@ class Agent(Runnable[IN_contra, OUT_co]):
         self,
         name: str,
         *,
-        model: ModelClient | str | None = None,
+        model: Model | None = None,
         prompt: Prompt = "",
-        tools: Sequence[Callable[..., Any]] = (),
+        tools: Sequence[Callable[..., Any] | Toolset] = (),
         input_type: "TypeForm[IN_contra]" = str,  # type: ignore[assignment]
         output_type: "TypeForm[OUT_co]" = str,  # type: ignore[assignment]
         skills: Sequence[Skill] = (),
@@ -79,24 +83,26 @@ class Agent(Runnable[IN_contra, OUT_co]):
         if on_error is not None:
             check_handler(on_error)
         self._prompt = prompt
-        self._model = None if model is None else client_of(model)
+        self._model = None if model is None else ModelChoice(name, self._identity, model)
         self._needs_query = self._model is not None
-        (self._budget,) = _listed("budget", [Budget() if budget is None else budget], Budget)
+        (self._budget,) = check_list("budget", [Budget() if budget is None else budget], Budget)
         self._streaming = streaming
         self._parallel_tools = parallel_tools
         self._on_error = on_error
-        self._middleware = _listed("middleware", middleware, Middleware)
-        self._input_guardrails = guardrails("input", _listed("input_guardrails", input_guardrails))
+        self._middleware = check_list("middleware", middleware, Middleware)
+        self._input_guardrails = guardrails(
+            "input", check_list("input_guardrails", input_guardrails)
+        )
         self._output_guardrails = guardrails(
-            "output", _listed("output_guardrails", output_guardrails)
+            "output", check_list("output_guardrails", output_guardrails)
         )
         self._guards_input = bool(self._input_guardrails)
         self._hold_output = hold_output
         self._select = None if select_skill is None else hook("select_skill", select_skill)
-        self._skills = _by_name(name, "skills", _listed("skills", skills, Skill) or [Skill(name)])
-        self._tools = [FunctionTool(each) for each in _listed("tools", tools)]
-        self._handoffs = _listed("handoffs", handoffs)
-        self._subagents = _listed("subagents", subagents)
+        self._skills = _by_name(name, check_list("skills", skills, Skill) or [Skill(name)])
+        self._tools = _tools(tools)
+        self._handoffs = check_list("handoffs", handoffs)
+        self._subagents = check_list("subagents", subagents)
         self._siblings: tuple[Runnable[Any, Any], ...] = ()
         self._check()
 
@@ -104,7 +110,8 @@ class Agent(Runnable[IN_contra, OUT_co]):
 
     @property
     def model(self) -> ModelClient | None:
-        return self._model
+        """Its client. `None` if it has no model, or if a function chooses one for each call."""
+        return self._model.fixed if self._model else None
 
     @property
     def prompt(self) -> Prompt:
@@ -114,41 +121,38 @@ class Agent(Runnable[IN_contra, OUT_co]):
     def budget(self) -> Budget:
         return self._budget
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """An agent never changes, so its copy shares its clients, tools and runtime."""
+        return copy(self)
+
     def absorb(self, *siblings: Runnable[Any, Any]) -> Self:
         """A new agent that has each sibling as a tool. Siblings called together run at once."""
-        captain = copy(self)
-        captain._siblings += runnables(self.name, siblings)
-        for derived in ("_delegates", "_speaker"):
-            vars(captain).pop(derived, None)
-        captain._check()
-        return captain
+        agent = copy(self)
+        agent._siblings += runnables(self.name, siblings)
+        for derived in ("_delegates", "_runner"):
+            vars(agent).pop(derived, None)
+        agent._check()
+        return agent
 
     def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
-        return cast(OUT_co, self._speaker.answer(Scope.of(ctx), input))
+        return cast(OUT_co, self._runner.answer(Scope.of(ctx), input))
 
     def _guard_input(self, ctx: RunContext, value: Any) -> Any:
-        return self._speaker.screen(Scope.of(ctx), value)
+        return self._runner.guard_input(Scope.of(ctx), value)
 
     def _deliver(self, value: object) -> OUT_co:
-        """The speaker has checked it."""
+        """The runner has checked it."""
         return cast(OUT_co, value)
 
     def _check(self) -> None:
         """Raise every configuration error now, but those of agents that are defined later."""
         later = any(map(callable, [*self._handoffs, *self._subagents]))
-        speaker = self._assemble([]) if later else self._speaker
+        runner = self._assemble([]) if later else self._runner
         has_tools = self._tools or self._handoffs or self._subagents or self._siblings
-        if has_tools and not any(isinstance(each, Driver) for each in speaker.skills.values()):
+        if has_tools and not any(isinstance(each, ModelLoop) for each in runner.skills.values()):
             raise ConfigurationError(
                 f"No model can call the tools of {self.name!r}: it is all code."
             )
-
-    def _client(self, purpose: str) -> ModelClient:
-        if self._model is None:
-            raise ConfigurationError(
-                f"{self.name!r} needs a model, such as model='ollama:llama3.2', to {purpose}."
-            )
-        return self._model
 
     @cached_property
     def _delegates(self) -> list[Sibling | Handoff]:
@@ -171,11 +175,11 @@ class Agent(Runnable[IN_contra, OUT_co]):
         ]
 
     @cached_property
-    def _speaker(self) -> Speaker:
+    def _runner(self) -> AgentRunner:
         return self._assemble(self._delegates)
 
-    def _assemble(self, delegates: Sequence[Tool]) -> Speaker:
-        return Speaker(
+    def _assemble(self, delegates: Sequence[Tool]) -> AgentRunner:
+        return AgentRunner(
             agent=self,
             check_output=super()._deliver,
             budget=self._budget,
@@ -185,43 +189,55 @@ class Agent(Runnable[IN_contra, OUT_co]):
             hold_output=self._hold_output,
             skills={name: self._skill(skill, delegates) for name, skill in self._skills.items()},
             chooser=self._select or self._chooser(),
-            handoffs=[each for each in delegates if isinstance(each, Handoff)],
+            handoffs={h: partial(_runner_of, h) for h in delegates if isinstance(h, Handoff)},
         )
 
-    def _skill(self, skill: Skill, delegates: Sequence[Tool]) -> Driver | Hook:
+    def _skill(self, skill: Skill, delegates: Sequence[Tool]) -> ModelLoop | Hook:
         if skill.implemented_by is not None:
             return hook(f"Skill {skill.name!r}", skill.implemented_by)
-        tools, transform = self._tools, None
-        if skill.tools is not None:
-            tools = [FunctionTool(each) for each in _listed("tools", skill.tools)]
-        if skill.transform_output is not None:
-            transform = hook("transform_output", skill.transform_output)
-        return Driver(
-            skill.name,
-            self._client("answer"),
-            self._prompt if skill.prompt is None else skill.prompt,
-            self._toolbox([*tools, *delegates]),
-            Output(self._output, transform),
-            self._streaming,
-        )
+        tools = self._tools if skill.tools is None else _tools(skill.tools)
+        transform = skill.transform_output and hook("transform_output", skill.transform_output)
+        prompt = self._prompt if skill.prompt is None else skill.prompt
+        output = Output(self._output, transform)
+        return self._loop("answer", skill.name, prompt, [*tools, *delegates], output)
 
-    def _chooser(self) -> Driver | None:
+    def _chooser(self) -> ModelLoop | None:
         if len(self._skills) == 1:
             return None
         menu = "\n".join(f"- {skill.name}: {skill.description}" for skill in self._skills.values())
-        return Driver(
-            self.name,
-            self._client("choose among its skills. Or pass select_skill="),
-            f"Name the one skill that best serves the last request. The skills are:\n{menu}",
-            self._toolbox([]),
-            choice_of(list(self._skills)),
-            self._streaming,
-            aside=True,
-        )
+        prompt = f"Name the one skill that best serves the last request. The skills are:\n{menu}"
+        purpose = "choose among its skills. Or pass select_skill="
+        loop = self._loop(purpose, self.name, prompt, [], choice_of(list(self._skills)))
+        return replace(loop, internal=True)
 
-    def _toolbox(self, tools: Sequence[Tool]) -> Toolbox:
-        by_name, limit = _by_name(self.name, "tools", tools), self._budget.max_parallel
-        return Toolbox(by_name, self._middleware, self._on_error, self._parallel_tools, limit)
+    def _loop(
+        self,
+        purpose: str,
+        name: str,
+        prompt: Prompt,
+        tools: Sequence[Tool | Toolset],
+        output: Output,
+    ) -> ModelLoop:
+        if self._model is None:
+            raise ConfigurationError(
+                f"{self.name!r} needs a model, such as model='ollama:llama3.2', to {purpose}."
+            )
+        return ModelLoop(
+            name=name,
+            model=self._model,
+            prompt=prompt,
+            tools=ToolRunner(
+                toolbox=Toolbox(self.name, tools),
+                middleware=self._middleware,
+                on_error=self._on_error,
+                parallel=self._parallel_tools,
+                max_parallel=self._budget.max_parallel,
+            ),
+            middleware=self._middleware,
+            output=output,
+            max_retries=self._budget.max_output_retries,
+            streaming=self._streaming,
+        )
 
     @property
     def members(self) -> Sequence[Runnable[Any, Any]]:
@@ -235,8 +251,8 @@ class Agent(Runnable[IN_contra, OUT_co]):
 
     def _edit_faults(self, item: Pending, arguments: Any) -> list[str]:
         faults = []
-        for skill in self._speaker.skills.values() if item.agent_id == self.name else ():
-            tools = skill.toolbox.tools if isinstance(skill, Driver) else {}
+        for skill in self._runner.skills.values() if item.agent_id == self.name else ():
+            tools = skill.tools.toolbox.fixed if isinstance(skill, ModelLoop) else {}
             if tool := tools.get(item.tool_name or ""):
                 try:
                     tool.arguments.parse(json.dumps(arguments))
@@ -246,21 +262,20 @@ class Agent(Runnable[IN_contra, OUT_co]):
         return faults
 
 
-def _listed(keyword: str, items: Sequence[T], kind: type = object) -> list[T]:
-    if isinstance(items, str) or not isinstance(items, Sequence):
-        raise ConfigurationError(f"{keyword} must be a list, not a {type(items).__name__}.")
-    for item in items:
-        if not isinstance(item, kind):
-            raise ConfigurationError(f"{keyword} takes {kind.__name__} objects, not {item!r}.")
-    return list(items)
+def _tools(items: Sequence[Callable[..., Any] | Toolset]) -> list[Tool | Toolset]:
+    return [
+        each if isinstance(each, Toolset) else FunctionTool(each)
+        for each in check_list("tools", items)
+    ]
 
 
-Named = TypeVar("Named", Skill, Tool)
+def _runner_of(handoff: Handoff) -> AgentRunner:
+    return cast("Agent[Any, Any]", handoff.target)._runner
 
 
-def _by_name(agent: str, what: str, items: Sequence[Named]) -> dict[str, Named]:
-    found: dict[str, Named] = {}
-    for item in items:
-        if found.setdefault(item.name, item) is not item:
-            raise ConfigurationError(f"{agent!r} has two {what} named {item.name!r}. Rename one.")
+def _by_name(agent: str, skills: Sequence[Skill]) -> dict[str, Skill]:
+    found: dict[str, Skill] = {}
+    for skill in skills:
+        if found.setdefault(skill.name, skill) is not skill:
+            raise ConfigurationError(f"{agent!r} has two skills named {skill.name!r}. Rename one.")
     return found

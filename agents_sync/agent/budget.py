@@ -1,23 +1,29 @@
 """Limits on a turn."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from typing import Literal
 
 from agents_sync.checks import check_limit, check_seconds
 from agents_sync.errors import BudgetExceededError, ConfigurationError
 from agents_sync.runtime.concurrency.watchdog import watchdog
 from agents_sync.runtime.execution.scope import Scope
 
+#: The limits that are counted as the turn goes.
+Limit = Literal["max_model_calls", "max_tool_calls", "max_handoffs"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     """What one agent, with those it hands off to, may use in a turn. `None` is no limit.
 
-    `max_tokens` counts its subagents' tokens too, and is checked after each model call.
+    `max_tokens` also counts subagents, and agents that its tools invoke. It is checked after each
+    model call, and after each reply's tool calls.
     `max_duration` is in seconds, and starts afresh in each run. `max_depth` is how deep
     subagents may nest below this agent, and `max_parallel` how many tools and subagents run at
-    once under one of its replies, at all depths together.
+    once under one of its replies, at all depths together. `max_output_retries` is how often the
+    model is asked again after an answer that is invalid, or refused with `AskAgain`.
     """
 
     max_model_calls: int | None = 25
@@ -27,6 +33,7 @@ class Budget:
     max_handoffs: int = 10
     max_depth: int = 5
     max_parallel: int = 16
+    max_output_retries: int = 2
 
     def __post_init__(self) -> None:
         for name in ("max_handoffs", "max_depth", "max_parallel"):
@@ -37,6 +44,11 @@ class Budget:
                 raise ConfigurationError(
                     f"{name} must be a whole number from 0, or None for no limit, not {value!r}."
                 )
+        if type(self.max_output_retries) is not int or self.max_output_retries < 0:
+            raise ConfigurationError(
+                "max_output_retries must be a whole number from 0, "
+                f"not {self.max_output_retries!r}."
+            )
         if self.max_duration is not None:
             check_seconds("max_duration", self.max_duration, ConfigurationError)
 
@@ -49,19 +61,18 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class Spending:
     """What has been spent of one agent's budget. A replay counts it up again."""
 
     budget: Budget
     scope: Scope
-    max_model_calls: int = 0
-    max_tool_calls: int = 0
-    max_handoffs: int = 0
+    spent: Mapping[Limit, int] = field(default_factory=dict)
 
-    def spend(self, limit: str, amount: int) -> "Ledger":
-        spent = getattr(self, limit) + amount
-        self._check(limit, spent)
-        return replace(self, **{limit: spent})
+    def plus(self, limit: Limit, amount: int) -> "Spending":
+        """The spending with `amount` more counted against a limit. Raises if that exceeds it."""
+        total = self.spent.get(limit, 0) + amount
+        self._check(limit, total)
+        return Spending(self.budget, self.scope, {**self.spent, limit: total})
 
     def check_tokens(self) -> None:
         if usage := self.scope.usage:

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agents_sync.agent.budget import Budget
 from agents_sync.agent.parameters import Arguments
@@ -16,9 +16,6 @@ from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.execution.scope import Scope
 
-if TYPE_CHECKING:
-    from agents_sync.agent.agent import Agent
-
 
 def _tool_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", text)[:64]
@@ -27,7 +24,7 @@ def _tool_name(text: str) -> str:
 class Handoff(Tool):
     """Calling it only records the choice. The loop then passes the conversation on."""
 
-    def __init__(self, target: "Agent[Any, Any]") -> None:
+    def __init__(self, target: Runnable[Any, Any]) -> None:
         name = _tool_name(f"transfer_to_{target.name}")
         description = f"Pass this conversation to {target.name}. {target.description}".strip()
         super().__init__(name, description, Arguments(name, {}, {}))
@@ -38,7 +35,7 @@ class Handoff(Tool):
 
 
 class Sibling(Tool):
-    """An absorbed runnable. Its events are part of the stream."""
+    """A runnable given to `Agent.absorb`. Its events are part of the stream."""
 
     concurrent = True
 
@@ -67,7 +64,7 @@ class Sibling(Tool):
             return self._run(scope, child, task)
 
     def _check_depth(self, scope: Scope, levels: int) -> None:
-        """Fail the whole run: were a handler to swallow the error, a cycle would only go wider."""
+        """Fail the whole run. If a handler could swallow the error, a cycle would keep going."""
         if levels > self._budget.max_depth:
             scope.fail_run(self._budget._exceeded(scope.agent_id, "max_depth"))
             raise Interrupted

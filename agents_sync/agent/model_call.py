@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from agents_sync import events
-from agents_sync.agent.middleware import Middleware, ModelCall, chain
-from agents_sync.errors import OutputError
+from agents_sync.errors import OutputError, ProviderError
+from agents_sync.events.live import AnswerFormat
 from agents_sync.model import (
     ArgumentsChunk,
     CallFinishedChunk,
@@ -17,15 +17,40 @@ from agents_sync.model import (
     LlmResponse,
     TextChunk,
     ThinkingChunk,
+    ToolCall,
 )
-from agents_sync.model.chunks import CallIds, checked, from_chunks, to_chunks, with_call_ids
+from agents_sync.model.chunks import (
+    CallIds,
+    checked,
+    from_chunks,
+    refusal_error,
+    to_chunks,
+    with_call_ids,
+)
 from agents_sync.runtime.execution.scope import Scope
+from agents_sync.runtime.middleware import Middleware, ModelCall, around_model
+
+#: Some models write this before a tool's name.
+_NAMESPACE = "functions."
+
+
+class Refusal(ProviderError, OutputError):
+    """The model refused, or the provider filtered its reply. Either base class catches it."""
 
 
 class Attempts:
     """Serves one model task. With `hold`, it keeps the text back until `release`."""
 
-    def __init__(self, scope: Scope, skill_name: str, *, streaming: bool, hold: bool) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        skill_name: str,
+        answer_format: AnswerFormat | None,
+        *,
+        streaming: bool,
+        hold: bool,
+    ) -> None:
+        self._answer_format = answer_format
         self._scope = scope
         self._task_id = scope.in_task().id
         self._skill_name = skill_name
@@ -38,11 +63,16 @@ class Attempts:
         self._token_fields: dict[str, object] = {}
         self._ids = CallIds()
         self._open_calls: dict[str, str] = {}
+        #: The tools that the latest request let the model call, as middleware passed it on.
+        self.offered: list[str] = []
 
     def call(self, middleware: Sequence[Middleware], call: ModelCall) -> LlmResponse:
         began = time.monotonic()
-        layers = [each.wrap_model for each in middleware]
-        response = with_call_ids(chain(layers, self._scope, self._attempt)(call))
+        response = around_model(middleware, self._scope, self._attempt, call, self._note_tools)
+        response = self._named(with_call_ids(response))
+        if not self._number:
+            self._scope.account(call.client, response, 0, began)
+        self._check_not_refused(response)
         # Middleware may have answered by itself, or changed the calls: show what will happen.
         self._abandon_calls(keep={call.id for call in response.message.tool_calls})
         if self._received is None:
@@ -53,9 +83,33 @@ class Attempts:
             if made.id not in self._open_calls:
                 self._start_call(made.id, made.name)
                 self._arguments(made.id, made.arguments)
-        if not self._number:
-            self._scope.account(call.client, response, 0, began)
         return response
+
+    def _note_tools(self, call: ModelCall) -> None:
+        """Each middleware's call is noted too, since it may answer by itself, as a cache does."""
+        request = call.request
+        self.offered = [spec.name for spec in request.tools] if request.allow_tools else []
+
+    def _named(self, response: LlmResponse) -> LlmResponse:
+        """The reply with each call under its tool's own name, as providers want it sent back."""
+        message = response.message
+        if not any(call.name.startswith(_NAMESPACE) for call in message.tool_calls):
+            return response
+        content = tuple(
+            replace(part, name=self._name(part.name)) if isinstance(part, ToolCall) else part
+            for part in message.content
+        )
+        return replace(response, message=replace(message, content=content))
+
+    def _name(self, written: str) -> str:
+        name = written.removeprefix(_NAMESPACE)
+        return name if name in self.offered else written
+
+    def _check_not_refused(self, response: LlmResponse) -> None:
+        """Whatever text came with a refusal is no answer, and would make later turns fail too."""
+        if error := refusal_error(response):
+            self._abandon_calls(keep=set())
+            raise Refusal(str(error), kind=error.kind)
 
     def _attempt(self, call: ModelCall) -> LlmResponse:
         scope, token, began = self._scope, self._scope.token, time.monotonic()
@@ -65,7 +119,8 @@ class Attempts:
         self._received = None
         self._text = []
         self._ids = CallIds()
-        self._send(events.ModelCallStarted, attempt=self._number)
+        self._note_tools(call)
+        self._send(events.ModelCallStarted, attempt=self._number, answer_format=self._answer_format)
         request = replace(call.request, cancel=token)
         if self._streaming:
             stream = call.client.chat_stream(request)
@@ -88,9 +143,10 @@ class Attempts:
             if isinstance(stream, Generator):
                 stream.close()
         response = self._ids.apply(checked(from_chunks([TextChunk("".join(pieces)), *others])))
-        self._received = pieces
         scope.account(call.client, response, self._number, began)
-        return response
+        self._check_not_refused(response)  # within the attempt, so that `Fallback` sees it
+        self._received = pieces
+        return self._named(response)
 
     def _show(self, chunk: LlmChunk) -> None:
         if type(chunk) is ThinkingChunk:
@@ -103,7 +159,7 @@ class Attempts:
                     is_prompt=self._scope.writes_prompt,
                 )
         elif type(chunk) is CallStartedChunk:
-            self._start_call(self._ids.start(chunk.call_id), chunk.name)
+            self._start_call(self._ids.start(chunk.call_id), self._name(chunk.name))
         elif type(chunk) is ArgumentsChunk:
             self._arguments(self._ids.latest(chunk.call_id), chunk.delta_json)
         elif type(chunk) not in (CallFinishedChunk, EndChunk):

@@ -6,16 +6,17 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from agents_sync.codec import Codec, codec_for, explain, values_in
-from agents_sync.compose.signatures import Hook
+from agents_sync.events.live import AnswerFormat
 from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.hooks import Hook
 
 _FENCED = re.compile(r"```(?:[A-Za-z]*\s)?(.*)```", re.DOTALL)
 _SCALAR = re.compile(r"null|true|false|-?\d[\d.eE+-]*")
 _BOXED = re.compile(r'\{\s*"value"\s*:(.*)\}', re.DOTALL)
 
 
-class Unusable(Exception):
-    """What to tell the model about its answer."""
+class InvalidAnswer(Exception):
+    """The answer could not be read. Its cause is a `ValueError`, unless the answer was blank."""
 
 
 class Output:
@@ -26,28 +27,34 @@ class Output:
         self.is_text = codec.form is str and transform is None
         self.schema = None if transform or codec.form is str else codec.schema()
         self._transform = transform
+        self.format: AnswerFormat | None = None
         self._boxed = self.schema is not None and "properties" not in _root(self.schema)
         if self.schema is not None:
             self.schema = _box(self.schema) if self._boxed else _root(self.schema)
+            self.format = "boxed" if self._boxed else "json"
 
     def read(self, ctx: RunContext, text: str) -> Any:
         if not text.strip():
-            raise Unusable(f"Your answer was blank. {self._again()}")
+            raise InvalidAnswer("it was blank")
         try:
             if self._transform:
                 return self.codec.validate(self._transform(ctx, text))
             return text if self.is_text else self._parse(text.strip())
         except ValueError as error:
-            raise Unusable(
-                f"Your answer is not valid: {explain(error)}. {self._again()}"
-            ) from error
+            raise InvalidAnswer(explain(error)) from error
 
-    def _again(self) -> str:
-        """The schema is spelled out, since some servers ignore the one in the request."""
+    def ask_again(self, fault: Exception) -> str:
+        """What the model is told about an `InvalidAnswer` or an `AskAgain`."""
+        if not isinstance(fault, InvalidAnswer):
+            return f"Your answer was not accepted: {fault}\nAnswer again."
+        what = (
+            f"Your answer is not valid: {fault}." if fault.__cause__ else "Your answer was blank."
+        )
         if self.schema is None:
-            return "Answer again."
+            return f"{what} Answer again."
+        # The schema is spelled out, since some servers ignore the one in the request.
         schema = json.dumps(self.schema, ensure_ascii=False)
-        return f"Answer again, with only a JSON object that fits this JSON Schema:\n{schema}"
+        return f"{what} Answer again, with only a JSON object that fits this JSON Schema:\n{schema}"
 
     def _parse(self, text: str) -> Any:
         reader = self.codec.reader
@@ -60,7 +67,7 @@ class Output:
             for other in others:
                 with suppress(ValueError):
                     return reader.as_written(other)
-            return reader.only_reading(map(self._unboxed, values_in(text)), error)
+            return reader.only_reading(map(self._unboxed, values_in(text)), first, error)
 
     def _unboxed(self, data: Any) -> Any:
         if self._boxed and isinstance(data, str) and _BOXED.fullmatch(data):  # encoded twice

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import (
     Annotated,
@@ -17,9 +17,9 @@ from typing import (
     get_type_hints,
 )
 
-from agents_sync.codec import Reader, description_in, first_line, typed_dicts_admitted
-from agents_sync.compose.signatures import is_context
+from agents_sync.codec import Reader, description_in, first_line, jsonable, typed_dicts_admitted
 from agents_sync.errors import ConfigurationError
+from agents_sync.runtime.hooks import is_context
 
 #: A parameter's type and its default, which is `...` if it has none.
 Parameter = tuple[Any, Any]
@@ -131,6 +131,19 @@ def _type_of(where: str, p: inspect.Parameter, names: dict[str, Any]) -> Any:
         ) from error
 
 
+def loosely_parsed(text: str) -> dict[str, Any]:
+    """A call's arguments as data for events, whether or not they fit. Empty if they are broken."""
+    from pydantic_core import from_json
+
+    with suppress(ValueError, TypeError):
+        data = from_json(text, allow_inf_nan=False)
+        if isinstance(data, str):  # encoded twice
+            return loosely_parsed(data)
+        if isinstance(data, dict):
+            return dict(jsonable(data))  # 1e999 parses as infinity
+    return {}
+
+
 class Arguments:
     """The object that a model must write to call a tool."""
 
@@ -139,7 +152,7 @@ class Arguments:
     ) -> None:
         from pydantic import ConfigDict, Field, create_model
 
-        from agents_sync.codec.describing import ForModels, ForReading
+        from agents_sync.codec.describing import ForModels
 
         # Aliases let a parameter have any name, even one that pydantic keeps for itself.
         self._names = {f"field{index}": name for index, name in enumerate(parameters)}
@@ -154,20 +167,25 @@ class Arguments:
                     fields[field] = (fields[field], default)
             with typed_dicts_admitted(*[form for form, _ in parameters.values()]):
                 config = ConfigDict(extra="forbid")
-                model = create_model("Arguments", __config__=config, **fields)
-            self.schema: dict[str, Any] = model.model_json_schema(schema_generator=ForModels)
-            reading = model.model_json_schema(schema_generator=ForReading)
+                self._model = create_model("Arguments", __config__=config, **fields)
+            self.schema: dict[str, Any] = self._model.model_json_schema(schema_generator=ForModels)
         except Exception as error:
             raise ConfigurationError(
                 f"Tool {tool!r} has a parameter that a model cannot write as JSON. To pass your "
                 f"own objects, use context= and a RunContext. ({first_line(error)})"
             ) from error
-        self._reader = Reader(reading, model.model_validate_json)
         self.schema.pop("title", None)
         for name, schema in self.schema["properties"].items():
             schema.pop("title", None)
             if description := description_in(parameters[name][0]) or descriptions.get(name):
                 schema.setdefault("description", description)
+
+    @cached_property
+    def _reader(self) -> Reader[Any]:
+        from agents_sync.codec.describing import ForReading
+
+        schema = self._model.model_json_schema(schema_generator=ForReading)
+        return Reader(schema, self._model.model_validate_json)
 
     def parse(self, text: str) -> dict[str, Any]:
         """Keyword arguments for the function. Raises `ValueError` if they do not fit."""

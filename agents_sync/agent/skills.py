@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from agents_sync.agent.toolset import Toolset
 from agents_sync.checks import check_name
 from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.context import RunContext
@@ -17,8 +18,8 @@ class Skill:
     """Code, if `implemented_by(input)` is given. Otherwise the model drives it.
 
     It has its own `prompt` and `tools` alone, or the agent's where it has none.
-    `transform_output(text)` makes the output; a `ValueError` from it has the model try again.
-    Both functions may take a `RunContext` too.
+    `transform_output(text)` makes the output; if it raises `ValueError` or `AskAgain`, the model
+    tries again. Both functions may take a `RunContext` too.
     """
 
     name: str
@@ -26,7 +27,7 @@ class Skill:
     _: KW_ONLY
     implemented_by: Callable[..., Any] | None = None
     prompt: Prompt | None = None
-    tools: Sequence[Callable[..., Any]] | None = None
+    tools: Sequence[Callable[..., Any] | Toolset] | None = None
     transform_output: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:

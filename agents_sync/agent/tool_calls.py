@@ -1,57 +1,74 @@
 """Answering a reply's tool calls, each as a task."""
 
-import json
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, cast
+from typing import Any
 
 from agents_sync import events
+from agents_sync.agent.approval import Approval
 from agents_sync.agent.delegation import Handoff
-from agents_sync.agent.middleware import Middleware, ToolInvocation, chain
+from agents_sync.agent.parameters import loosely_parsed
+from agents_sync.agent.toolbox import Toolbox
 from agents_sync.agent.tools import ErrorHandler, Tool
-from agents_sync.codec import Record, clip, explain, jsonable, to_text
-from agents_sync.errors import Deny, OutputError, ToolError
+from agents_sync.codec import NoJsonForm, Record, clip, explain, result_data, to_text
+from agents_sync.errors import AskAgain, Deny, OutputError, ToolError
 from agents_sync.events.durable import ToolOutcome
 from agents_sync.model import Message, ToolCall, ToolResult
-from agents_sync.runtime.answers import Answer, Suspension
+from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.execution.scope import Scope
+from agents_sync.runtime.middleware import Middleware, ToolInvocation, chain
 
 _RESULT = Record(ToolResult)
-_APPROVAL = "approval"
 
 
 @dataclass(frozen=True)
-class Toolbox:
-    tools: Mapping[str, Tool]
+class Offer:
+    """What the request behind a reply let the model call."""
+
+    #: The names in the request, as middleware left it.
+    names: Sequence[str] = ()
+    #: The tools that the agent had then. A replayed reply has none, so they are looked up again.
+    tools: Mapping[str, Tool] | None = None
+
+
+@dataclass(frozen=True)
+class ToolRunner:
+    toolbox: Toolbox
     middleware: Sequence[Middleware]
     on_error: ErrorHandler | None
     parallel: bool
     max_parallel: int
 
-    def answer(self, scope: Scope, step: int, calls: Sequence[ToolCall]) -> list[ToolResult]:
+    def handoff(self, offer: Offer, name: str) -> Handoff | None:
+        tool = self.toolbox.fixed.get(name)
+        return tool if isinstance(tool, Handoff) and name in offer.names else None
+
+    def answer(
+        self, scope: Scope, step: int, calls: Sequence[ToolCall], offer: Offer
+    ) -> list[ToolResult]:
         """The calls' results, in their order.
 
         Once one call has suspended, the later ones that nobody has answered wait for it. Those
         that need approval still ask, so that all can be answered together.
         """
-        tools = [self.tools.get(call.name) for call in calls]
         refusal = None
-        if len(calls) > 1 and any(isinstance(tool, Handoff) for tool in tools):
+        if len(calls) > 1 and any(self.handoff(offer, call.name) for call in calls):
             refusal = "Nothing was run: a transfer must be the only call in its reply."
         results: list[ToolResult] = []
         suspensions: list[Suspension] = []
+        failures: list[Exception] = []
 
         def perform(index: int, scope: Scope) -> ToolResult:
-            execution = _Execution(self, tools[index], calls[index], refusal, bool(suspensions))
+            held = bool(suspensions)
+            execution = _Execution(self, offer, calls[index], refusal, held, failures.append)
             return scope.perform(f"tool-{step}-{index}", execution.run, _RESULT)
 
         def batch_of(index: int) -> int | None:
-            tool = tools[index]
+            tool = self.toolbox.fixed.get(calls[index].name)
             return None if self.parallel or (tool and tool.concurrent) else index
 
         for _, batch in groupby(range(len(calls)), batch_of):
@@ -60,6 +77,8 @@ class Toolbox:
                 results += scope.in_parallel(jobs, self.max_parallel)
             except Suspension as suspension:
                 suspensions.append(suspension)
+            if failures:
+                raise failures[0]
         if suspensions:
             raise Suspension(item for each in suspensions for item in each.pending)
         return results
@@ -67,118 +86,131 @@ class Toolbox:
 
 @dataclass
 class _Execution:
-    box: Toolbox
-    tool: Tool | None
+    """One execution of one call's task."""
+
+    runner: ToolRunner
+    offer: Offer
     call: ToolCall
     refusal: str | None
+    #: Whether an earlier call of the reply has suspended, so that this one must wait.
     held: bool
+    #: Fails the run, but only once this task has been committed.
+    fail_later: Callable[[Exception], None]
 
     def run(self, scope: Scope) -> ToolResult:
-        task, began = scope.in_task(), time.monotonic()
-        if self.held and not (self.tool and self.tool.gated) and not task.resumed:
+        task, call, began = scope.in_task(), self.call, time.monotonic()
+        tool = self._tools(scope).get(call.name) if call.name in self.offer.names else None
+        if self.held and not (tool and tool.gated) and not task.waited_for:
             raise Suspension
-        answer = scope.answer(_APPROVAL)
-        preface = ""
-        if answer and answer.kind == "edit":
-            self.call = replace(self.call, arguments=json.dumps(answer.value))
-            # The reply keeps the model's own arguments, so the result says what really ran.
-            preface = f"The user changed this call's arguments to {to_text(answer.value)}.\n"
-        call = self.call
-        task.call = {"call_id": call.id, "tool_name": call.name, "arguments": _parsed(call)}
+        approval = Approval(scope, call.arguments)
+        arguments = loosely_parsed(approval.text)
+        task.call = described = {"call_id": call.id, "tool_name": call.name, "arguments": arguments}
 
         def record(outcome: ToolOutcome) -> None:
+            answer = approval.answer or (scope.answer("1") if task.waited_for else None)
             scope.record(
                 events.ToolExecuted,
                 task_id=task.id,
                 task=task.key,
                 call_id=call.id,
-                tool_name=call.name if self.tool else "<unknown>",  # a made-up name is content
+                tool_name=call.name if tool else "<unknown>",  # a made-up name is content
                 duration=time.monotonic() - began,
                 outcome=outcome,
+                answered_by=answer.by if answer and outcome != "needs_approval" else None,
             )
 
         try:
-            outcome, value = self._outcome(scope, answer)
+            outcome, data = self._outcome(scope, tool, approval)
         except Suspension:
             if task.waits_for:
                 record("needs_approval" if task.waits_for.kind == "approval" else "asked")
             raise
-        data, is_error = self._data(value), outcome != "succeeded"
+        is_error = outcome != "succeeded"
         scope.send(
-            events.ToolCallFinished, task_id=task.id, result=data, is_error=is_error, **task.call
+            events.ToolCallFinished, task_id=task.id, result=data, is_error=is_error, **described
         )
         record(outcome)
-        speaker = scope.agent_id
-        if isinstance(self.tool, Handoff) and not is_error:
-            speaker = self.tool.target.name
-            scope.record(events.HandedOff, source=scope.agent_id, target=speaker)
-        result = ToolResult(call.id, call.name, preface + to_text(data), is_error)
-        scope.add_message(Message("tool", (result,), speaker))
+        next_agent, text = scope.agent_id, to_text(data)
+        if isinstance(tool, Handoff) and not is_error:
+            next_agent = tool.target.name
+            scope.record(events.HandedOff, source=scope.agent_id, target=next_agent)
+        if approval.edit is not None:
+            # The reply keeps the model's own arguments, so the result says what really ran.
+            text = f"The user changed this call's arguments to {to_text(approval.edit)}.\n{text}"
+        result = ToolResult(call.id, call.name, text, is_error)
+        scope.add_message(Message("tool", (result,), next_agent))
         return result
 
-    def _outcome(self, scope: Scope, answer: Answer | None) -> tuple[ToolOutcome, Any]:
-        tool, call, task = self.tool, self.call, scope.in_task()
+    def _tools(self, scope: Scope) -> Mapping[str, Tool]:
+        known = self.offer.tools
+        return self.runner.toolbox.available(scope) if known is None else known
+
+    def _outcome(
+        self, scope: Scope, tool: Tool | None, approval: Approval
+    ) -> tuple[ToolOutcome, Any]:
+        """How the call ended, and the data that the model gets."""
+        call, task, answer = self.call, scope.in_task(), approval.answer
         if self.refusal:
             return "errored", self.refusal
         if answer and answer.kind == "reject":
             return "rejected", f"The user rejected this call. {answer.value or ''}".strip()
+        if tool is None and call.name in self.offer.names:
+            return "errored", f"There is no tool named {call.name!r} any more. It did not run."
         if tool is None:
-            known = ", ".join(self.box.tools) or "none"
+            known = ", ".join(filter(self._tools(scope).__contains__, self.offer.names)) or "none"
             return "errored", f"There is no tool named {clip(call.name)!r}. The tools are: {known}."
         try:
-            invocation = ToolInvocation(call.id, call.name, tool.arguments.parse(call.arguments))
+            invocation = ToolInvocation(call.id, call.name, approval.arguments(tool))
         except ValueError as error:
             return "errored", f"The arguments for {call.name} are not valid: {explain(error)}"
         scope.send(events.ToolCallReady, task_id=task.id, **deepcopy(task.call))
 
         def innermost(invocation: ToolInvocation) -> Any:
-            if answer is None and tool.needs_approval(scope, invocation):
-                shown = _shown(invocation.arguments)
-                raise scope.suspension(_APPROVAL, "approval", arguments=shown)
-            if self.held and not task.resumed:
+            if answer or tool.needs_approval(scope, invocation):
+                approval.require(invocation.arguments)
+            if self.held and not task.waited_for:
                 raise Suspension
             scope.token.check()
             return tool.call(scope, invocation.arguments)
 
-        layers = [each.wrap_tool for each in self.box.middleware]
+        layers = [each.wrap_tool for each in (*scope.middleware, *self.runner.middleware)]
         try:
-            return "succeeded", chain(layers, scope, innermost)(invocation)
+            value = chain(layers, scope, innermost)(invocation)
         except Deny as denial:
             return "denied", f"This call was denied. {denial}".strip()
-        except ToolError as error:
+        except (ToolError, AskAgain) as error:
             return "errored", str(error)
         except Exception as error:
-            handler = tool.on_error or self.box.on_error
-            if handler is None or scope.is_block(error):
-                raise
-            with scope.user_code():
-                text: object = handler(error, invocation)
-            if not isinstance(text, str):
-                raise OutputError(
-                    f"on_error must return text for the model, or raise; for {call.name!r} it "
-                    f"returned {type(text).__name__}."
-                ) from error
-            return "errored", text
-
-    def _data(self, value: object) -> Any:
+            return "errored", self._handled(scope, tool, invocation, error)
         try:
-            return jsonable(value)
-        except ValueError as error:
+            with scope.user_code():  # a lazy result does its work now
+                return "succeeded", result_data(value)
+        except NoJsonForm as fault:
+            return "errored", self._unreadable(scope, tool, invocation, fault)
+
+    def _unreadable(self, scope: Scope, tool: Tool, call: ToolInvocation, fault: NoJsonForm) -> str:
+        """The tool has had its effect, so its task gets a result even if the run is to fail."""
+        error = OutputError(
+            f"Tool {tool.name!r} ran, but the model cannot read what it returned: {fault}. "
+            "Return text or plain data."
+        )
+        error.__cause__ = fault.__cause__
+        try:
+            return self._handled(scope, tool, call, error)
+        except Exception as failure:
+            self.fail_later(failure)
+            return f"The tool ran, but what it returned cannot be shown: {fault}."
+
+    def _handled(self, scope: Scope, tool: Tool, call: ToolInvocation, error: Exception) -> str:
+        """What `on_error` tells the model. With no handler, the error is raised."""
+        handler = tool.on_error or self.runner.on_error
+        if handler is None or scope.is_block(error):
+            raise error
+        with scope.user_code():
+            text: object = handler(error, call)
+        if not isinstance(text, str):
             raise OutputError(
-                f"Tool {self.call.name!r} returned a {type(value).__name__}, which has no JSON "
-                f"form, so the model cannot read it. Return text or plain data. ({error})"
+                f"on_error must return text for the model, or raise; for {call.name!r} it "
+                f"returned {type(text).__name__}."
             ) from error
-
-
-def _parsed(call: ToolCall) -> dict[str, Any]:
-    from pydantic_core import from_json
-
-    with suppress(ValueError, TypeError):
-        if isinstance(arguments := from_json(call.arguments, allow_inf_nan=False), dict):
-            return cast(dict[str, Any], jsonable(arguments))  # 1e999 parses as infinity
-    return {}
-
-
-def _shown(arguments: dict[str, Any]) -> Any:
-    """What the tool would really get, middleware's changes included, for whoever approves it."""
-    return json.loads(to_text(arguments), parse_constant=str)
+        return text

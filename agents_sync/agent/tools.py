@@ -3,29 +3,30 @@
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, TypeVar, overload
 
 from agents_sync.agent.docstrings import read_docstring
-from agents_sync.agent.middleware import ToolInvocation
 from agents_sync.agent.parameters import Arguments, Signature, docstring_of, layers
 from agents_sync.agent.schema_arguments import SchemaArguments
 from agents_sync.agent.skills import check_function, check_text
+from agents_sync.agent.toolset import Toolset
 from agents_sync.checks import check_seconds
-from agents_sync.compose.signatures import hook, name_of
 from agents_sync.errors import ConfigurationError, ToolError
-from agents_sync.model import CancelToken, ToolSpec
-from agents_sync.model.cancel import Interrupted
+from agents_sync.model import ToolSpec
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.execution.parallel import WorkersTimedOut
 from agents_sync.runtime.execution.scope import Scope
+from agents_sync.runtime.hooks import hook, name_of
+from agents_sync.runtime.middleware import ToolInvocation
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 ErrorHandler = Callable[[Exception, ToolInvocation], str]
-Approval = bool | Callable[[ToolInvocation], bool] | Callable[[ToolInvocation, RunContext], bool]
+NeedsApproval = (
+    bool | Callable[[ToolInvocation], bool] | Callable[[ToolInvocation, RunContext], bool]
+)
 
 
 _OPTIONS = "_agents_sync_options"
@@ -40,7 +41,7 @@ def tool(
     description: str | None = ...,
     on_error: ErrorHandler | None = ...,
     timeout: float | None = ...,
-    needs_approval: Approval = ...,
+    needs_approval: NeedsApproval = ...,
     parameters: Mapping[str, Any] | None = ...,
     enabled: Callable[[RunContext], bool] | None = ...,
 ) -> F: ...
@@ -53,7 +54,7 @@ def tool(
     description: str | None = ...,
     on_error: ErrorHandler | None = ...,
     timeout: float | None = ...,
-    needs_approval: Approval = ...,
+    needs_approval: NeedsApproval = ...,
     parameters: Mapping[str, Any] | None = ...,
     enabled: Callable[[RunContext], bool] | None = ...,
 ) -> Callable[[F], F]: ...
@@ -67,7 +68,7 @@ def tool(
     description: str | None = None,
     on_error: ErrorHandler | None = None,
     timeout: float | None = None,
-    needs_approval: Approval | None = None,
+    needs_approval: NeedsApproval | None = None,
     parameters: Mapping[str, Any] | None = None,
     enabled: Callable[[RunContext], bool] | None = None,
 ) -> Any:
@@ -150,6 +151,10 @@ class FunctionTool(Tool):
                 f"A tool is a function, not a {type(function).__name__}. "
                 "An agent belongs in subagents=."
             )
+        if isinstance(function, type) and issubclass(function, Toolset):
+            raise ConfigurationError(
+                f"tools= takes an instance of {function.__name__}, not the class."
+            )
         # Every layer counts: a partial of a tool that needs approval needs it too.
         within = list(layers(function))
         options: dict[str, Any] = {}
@@ -197,19 +202,7 @@ class FunctionTool(Tool):
         named = dict.fromkeys(self._signature.named_contexts, scope)
         result = self._function(*leading, **arguments, **named)
         if inspect.iscoroutine(result):
-            return scope.on_worker(lambda own: _await(result, own.token))
+            from agents_sync.agent.async_tools import run_async
+
+            return scope.on_worker(lambda own: run_async(result, own.token))
         return result
-
-
-def _await(coroutine: Coroutine[Any, Any, Any], token: CancelToken) -> Any:
-    """Run an async tool in a loop of its own, where cancelling the run cancels its task."""
-    import asyncio
-
-    async def main() -> Any:
-        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(coroutine)
-        with token.on_cancel(lambda: loop.call_soon_threadsafe(task.cancel)):
-            return await task
-
-    with suppress(asyncio.CancelledError):
-        return asyncio.run(main())
-    raise Interrupted if token.cancelled else ToolError("The tool's own task was cancelled.")

@@ -44,7 +44,7 @@ def answering_path(runnable: Runnable[Any, Any]) -> Path | None:
     if type(runnable).run is Pipeline.run:
         within = answering_path(runnable.members[-1])
         return None if within is None else (str(len(runnable.members) - 1), *within)
-    return () if type(runnable) is Agent and runnable._speaker.streams_only_its_answer else None
+    return () if type(runnable) is Agent and runnable._runner.streams_only_its_answer else None
 
 
 class _AnswerWriter:

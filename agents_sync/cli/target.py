@@ -130,7 +130,7 @@ def conversation(
     with ExitStack() as stack:
         if store is not None or thread_id is None:
             url = "memory://" if store is None else store
-            runtime = Runtime(url, worker_context=runnable.runtime._worker_context)
+            runtime = runnable.runtime._with_store(url)
             stack.callback(runtime.close, 0)
             runnable = runnable.with_runtime(runtime)
         options = ContinueOptions(tenant_id=tenant_id, timeout=timeout, context=context)

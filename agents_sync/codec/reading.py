@@ -40,6 +40,10 @@ def _load(text: str) -> Any:
     return json.loads(text, parse_float=_Number)
 
 
+def _canonical(data: Any) -> str:
+    return json.dumps(data, sort_keys=True)
+
+
 class Reader(Generic[T]):
     """Reads text that should fit `schema`. `validate` takes JSON, and raises `ValueError`."""
 
@@ -53,7 +57,7 @@ class Reader(Generic[T]):
         try:
             return self.as_written(text)
         except ValueError as error:
-            return self.only_reading(values_in(text), error)
+            return self.only_reading(values_in(text), text, error)
 
     def as_written(self, text: str) -> T:
         if self._has_decimals:
@@ -61,18 +65,19 @@ class Reader(Generic[T]):
                 text = json.dumps(_Revision(self._schema, lenient=False).of(_load(text)))
         return self._validate(text)
 
-    def only_reading(self, candidates: Iterable[Any], error: ValueError) -> T:
-        """The one candidate that is valid, read leniently. `error` is that of the whole text."""
-        revision, readings = _Revision(self._schema, lenient=True), {}
+    def only_reading(self, candidates: Iterable[Any], invalid: str, error: ValueError) -> T:
+        """The one candidate that is valid, read leniently. `invalid` has failed with `error`."""
+        revision = _Revision(self._schema, lenient=True)
         try:
-            for data in map(revision.of, candidates):
-                readings[json.dumps(data, sort_keys=True)] = json.dumps(data)
+            readings = {_canonical(data): data for data in map(revision.of, candidates)}
+            with suppress(ValueError):
+                readings.pop(_canonical(_load(invalid)), None)
         except RecursionError:
             raise error from None
         valid = []
-        for text in readings.values():
+        for data in readings.values():
             try:
-                valid.append(self._validate(text))
+                valid.append(self._validate(json.dumps(data)))
             except ValueError as fault:
                 # What is wrong inside the only value says more than "this is not JSON".
                 error = fault if len(readings) == 1 else error
@@ -151,7 +156,8 @@ class _Revision:
         except ValueError:
             return text
         inner = self._revise(inner, node)
-        return text if isinstance(inner, str) else inner
+        fits = any(_may_fit(inner, each) for each in self._options(node))
+        return inner if fits and not isinstance(inner, str) else text
 
     def _revise_parts(self, data: Any, node: dict[str, Any]) -> Any:
         if isinstance(data, list):

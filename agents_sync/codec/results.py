@@ -17,6 +17,8 @@ from agents_sync.codec.typed import clip
 
 _MAX_DEPTH = 200
 _AS_THEY_ARE = frozenset({type(None), bool, int, str})
+#: Rows are full of these modules' values, so they go to pydantic without the other checks.
+_COMMON_MODULES = frozenset({"datetime", "decimal", "uuid"})
 #: pandas' missing values. One of them is a datetime, which pydantic would write as a real date.
 _MISSING = frozenset({"NAType", "NaTType"})
 #: How Python's default repr ends.
@@ -86,6 +88,10 @@ def _key(key: Any, depth: int) -> str:
 def _simpler(value: Any) -> Any:
     """The value, one step nearer to plain data."""
     cls = value.__class__  # for a lazy proxy, this is the class of what it stands for
+    if cls is type(value) and cls.__module__ in _COMMON_MODULES:
+        import pydantic_core
+
+        return pydantic_core.to_jsonable_python(value, fallback=_text)
     if cls.__name__ in _MISSING:
         return None
     if isinstance(value, Enum):

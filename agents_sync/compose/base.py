@@ -7,6 +7,7 @@ from typing import Any, Generic, TypedDict, Unpack
 from typing_extensions import TypeVar
 
 from agents_sync.codec import Codec, explain
+from agents_sync.compose.overrides import override_of
 from agents_sync.compose.structure import shape, walk
 from agents_sync.errors import AnswerError, InputError, OutputError
 from agents_sync.events import Pending
@@ -43,6 +44,8 @@ class BaseRunnable(ABC, Generic[IN_contra, OUT_co]):
     _input: Codec[Any]
     _output: Codec[Any]
     _runtime: Runtime | None
+    #: Stands for this runnable and its copies in an `override`.
+    _identity: object
     _guards_input = False
     #: Whether a model reads the input, which therefore cannot be blank even within a run.
     _needs_query = False
@@ -65,7 +68,8 @@ class BaseRunnable(ABC, Generic[IN_contra, OUT_co]):
     @property
     def runtime(self) -> Runtime:
         """Its own runtime or else the first that a member has. Only the outermost's is used."""
-        return next((each._runtime for each in walk(self) if each._runtime), default_runtime)
+        runtimes = (override_of(each._identity).runtime or each._runtime for each in walk(self))
+        return next(filter(None, runtimes), default_runtime)
 
     @abstractmethod
     def run(self, ctx: RunContext, input: IN_contra, /) -> OUT_co:

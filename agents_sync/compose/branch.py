@@ -15,7 +15,7 @@ from agents_sync.codec import codec_for, type_name
 from agents_sync.compose.base import IN_contra, OUT_co
 from agents_sync.compose.flow import check_flow, common_input
 from agents_sync.compose.runnable import Runnable, runnables
-from agents_sync.compose.signatures import cases, fits
+from agents_sync.compose.subtypes import cases, fits
 from agents_sync.errors import ConfigurationError, OutputError
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.runtime import Runtime

@@ -5,7 +5,7 @@ from typing import Any
 
 from agents_sync.codec import type_name
 from agents_sync.compose.base import BaseRunnable
-from agents_sync.compose.signatures import fits
+from agents_sync.compose.subtypes import fits
 from agents_sync.errors import ConfigurationError
 
 

@@ -9,9 +9,9 @@ from agents_sync.checks import check_container, check_limit, check_name
 from agents_sync.compose.flow import check_flow
 from agents_sync.compose.merge import merge
 from agents_sync.compose.runnable import Runnable
-from agents_sync.compose.signatures import Hook, hook
 from agents_sync.errors import BudgetExceededError, ConfigurationError, OutputError
 from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.hooks import Hook, hook
 from agents_sync.runtime.runtime import Runtime
 
 if TYPE_CHECKING:

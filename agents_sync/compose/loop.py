@@ -8,9 +8,9 @@ from typing import Any, Optional
 from agents_sync.checks import check_limit
 from agents_sync.compose.base import IN_contra, OUT_co
 from agents_sync.compose.runnable import Runnable, runnables
-from agents_sync.compose.signatures import hook
 from agents_sync.errors import BudgetExceededError
 from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.hooks import hook
 from agents_sync.runtime.runtime import Runtime
 
 

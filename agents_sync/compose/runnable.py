@@ -1,6 +1,7 @@
 """`Runnable`, and the two operators that its own methods build: `Pipeline` and `Wrap`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from copy import copy
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
@@ -9,10 +10,14 @@ from agents_sync.checks import check_name
 from agents_sync.codec import codec_for
 from agents_sync.compose.base import BaseRunnable, IN_contra, OUT_co
 from agents_sync.compose.flow import check_flow, common_input
-from agents_sync.compose.signatures import fits
+from agents_sync.compose.overrides import Override, overriding
+from agents_sync.compose.structure import walk
+from agents_sync.compose.subtypes import fits
 from agents_sync.errors import ConfigurationError
+from agents_sync.model import ModelClient
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.execution.scope import Scope
+from agents_sync.runtime.middleware import client_of
 from agents_sync.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -46,6 +51,7 @@ class Runnable(BaseRunnable[IN_contra, OUT_co]):
         self._output = codec_for(output_type)
         self._members = runnables(self.name, members)
         self._runtime = _checked_runtime(runtime)
+        self._identity = object()
 
     @property
     def members(self) -> Sequence["Runnable[Any, Any]"]:
@@ -57,6 +63,16 @@ class Runnable(BaseRunnable[IN_contra, OUT_co]):
         other = copy(self)
         other._runtime = _checked_runtime(runtime)
         return other
+
+    def override(
+        self, *, model: ModelClient | str | None = None, runtime: Runtime | None = None
+    ) -> AbstractContextManager[None]:
+        """Within the block, this runnable, its members and their copies use these instead.
+
+        It is meant for tests. It goes by `contextvars`, so other threads are not affected.
+        """
+        new = Override(None if model is None else client_of(model), _checked_runtime(runtime))
+        return overriding([each._identity for each in walk(self)], new)
 
     def then(self, other: "Runnable[OUT_co, NEXT]") -> "Runnable[IN_contra, NEXT]":
         """Give this one's output to `other`."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from agents_sync.events.base import DurableEvent
+from agents_sync.events.base import DurableEvent, omitted_if
 from agents_sync.events.usage import Usage
 
 ToolOutcome = Literal["succeeded", "errored", "denied", "rejected", "needs_approval", "asked"]
@@ -26,7 +26,10 @@ class RunRecovered(DurableEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelCallCompleted(DurableEvent):
-    """`attempts` is 0 when middleware answered by itself, and for a hook's own call."""
+    """`attempts` is 0 when middleware answered by itself, and for a hook's own call.
+
+    If an agent that a tool invoked made the call, `inner_run_id` names that agent's run.
+    """
 
     name = "agent.model_call_completed"
     task_id: str = ""
@@ -37,6 +40,7 @@ class ModelCallCompleted(DurableEvent):
     duration: float = 0.0
     usage: Usage | None = None
     estimated_cost: float | None = None
+    inner_run_id: str | None = omitted_if(None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +54,7 @@ class ToolExecuted(DurableEvent):
     tool_name: str
     duration: float
     outcome: ToolOutcome
+    answered_by: str | None = omitted_if(None)
 
 
 @dataclass(frozen=True, kw_only=True)

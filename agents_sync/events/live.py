@@ -1,10 +1,12 @@
 """Events that show a run as it happens."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from agents_sync.events.base import Event, LiveEvent, omitted_if
 from agents_sync.events.usage import Usage
+
+AnswerFormat = Literal["json", "boxed"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +27,16 @@ class SkillCompleted(LiveEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelCallStarted(LiveEvent):
-    """A later `attempt` under the same `task_id` replaces the text of the earlier ones."""
+    """A later `attempt` under the same `task_id` replaces the text of the earlier ones.
+
+    `answer_format` is set if the call's text is JSON of the run's own output type. A "boxed"
+    answer is inside `{"value": ...}`.
+    """
 
     name = "agent.model_call_started"
     task_id: str = ""
     attempt: int = 1
+    answer_format: AnswerFormat | None = omitted_if(None)
 
 
 @dataclass(frozen=True, kw_only=True)

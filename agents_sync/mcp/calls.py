@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from agents_sync.compose.signatures import Hook
 from agents_sync.errors import ToolError
 from agents_sync.mcp import questions
 from agents_sync.mcp.channel import DECLINED
@@ -19,6 +18,7 @@ from agents_sync.mcp.request import Deadline
 from agents_sync.mcp.results import Value, error_in, value_of, well_formed
 from agents_sync.mcp.session import Session
 from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.hooks import Hook
 
 PROGRESS_EVENT = "mcp.progress"
 MAX_ROUNDS = 20

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
-from agents_sync.agent.tools import Approval, tool
+from agents_sync.agent.tools import NeedsApproval, tool
 from agents_sync.agent.toolset import Toolset
 from agents_sync.checks import check_seconds
 from agents_sync.codec import clip
-from agents_sync.compose.signatures import hook
 from agents_sync.errors import ConfigurationError
 from agents_sync.mcp.calls import Call
 from agents_sync.mcp.definitions import Definition, names_for_model, read_definitions
@@ -20,6 +19,7 @@ from agents_sync.mcp.request import Deadline
 from agents_sync.mcp.session import Session, Tools
 from agents_sync.mcp.targets import Credentials, HttpTarget, Path, StdioTarget, Target
 from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.hooks import hook
 
 OnQuestion = Callable[[dict[str, Any]], object] | Callable[[dict[str, Any], RunContext], object]
 
@@ -44,7 +44,7 @@ class McpServer(Toolset):
         target: Target,
         prefix: str,
         only: Collection[str] | None,
-        needs_approval: Approval,
+        needs_approval: NeedsApproval,
         timeout: float,
         on_question: OnQuestion | None,
     ) -> None:
@@ -74,7 +74,7 @@ class McpServer(Toolset):
         cwd: Path | None = None,
         prefix: str = "",
         only: Collection[str] | None = None,
-        needs_approval: Approval = False,
+        needs_approval: NeedsApproval = False,
         timeout: float = 60.0,
         on_question: OnQuestion | None = None,
     ) -> Self:
@@ -95,7 +95,7 @@ class McpServer(Toolset):
         ca_bundle: Path | None = None,
         prefix: str = "",
         only: Collection[str] | None = None,
-        needs_approval: Approval = False,
+        needs_approval: NeedsApproval = False,
         timeout: float = 60.0,
         on_question: OnQuestion | None = None,
     ) -> Self:

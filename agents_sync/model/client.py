@@ -8,6 +8,7 @@ from typing import Any
 from agents_sync.events import Usage
 from agents_sync.model.cancel import CancelToken
 from agents_sync.model.chunks import LlmChunk, LlmResponse, to_chunks
+from agents_sync.model.files import File
 from agents_sync.model.messages import Message
 
 
@@ -71,6 +72,9 @@ class ModelClient(ABC):
     @abstractmethod
     def chat(self, request: LlmRequest) -> LlmResponse:
         """Block until the whole reply is there."""
+
+    def check_file(self, file: File) -> None:  # noqa: B027 - most clients need not override it
+        """Raise `InputError` if this model cannot be sent such a file. It must not block."""
 
     def chat_stream(self, request: LlmRequest) -> Iterator[LlmChunk]:
         """Yield the reply as it comes, an `EndChunk` last. A generator left early is closed."""

@@ -18,30 +18,34 @@ class Suspension(BaseException):
 
 @dataclass(frozen=True)
 class Answer:
-    """An answer to the pending item with this `id`. Make one with a class method."""
+    """An answer to the pending item with this `id`. Make one with a class method.
+
+    `by` names who answered. It is kept in the log, as `ToolExecuted.answered_by`.
+    """
 
     id: str
     kind: Literal["approve", "reject", "edit", "reply"]
     value: Any = None
+    by: str | None = None
 
     @classmethod
-    def approve(cls, id: str) -> "Answer":
-        return cls(id, "approve")
+    def approve(cls, id: str, *, by: str | None = None) -> "Answer":
+        return cls(id, "approve", by=by)
 
     @classmethod
-    def reject(cls, id: str, reason: str = "") -> "Answer":
+    def reject(cls, id: str, reason: str = "", *, by: str | None = None) -> "Answer":
         """The tool does not run, and the model is told `reason`."""
-        return cls(id, "reject", reason)
+        return cls(id, "reject", reason, by)
 
     @classmethod
-    def edit(cls, id: str, arguments: Mapping[str, Any]) -> "Answer":
+    def edit(cls, id: str, arguments: Mapping[str, Any], *, by: str | None = None) -> "Answer":
         """Approve the call, with these arguments in place of all the model's."""
-        return cls(id, "edit", arguments)
+        return cls(id, "edit", arguments, by)
 
     @classmethod
-    def reply(cls, id: str, value: object) -> "Answer":
+    def reply(cls, id: str, value: object, *, by: str | None = None) -> "Answer":
         """What `ctx.ask` returns, as JSON data."""
-        return cls(id, "reply", value)
+        return cls(id, "reply", value, by)
 
 
 _KINDS = {"approval": ("approve", "reject", "edit"), "question": ("reply",)}
@@ -67,6 +71,8 @@ def checked_answers(
         if answer.kind not in _KINDS[item.kind]:
             ways = " or ".join(f"Answer.{kind}" for kind in _KINDS[item.kind])
             raise AnswerError(f"Item {item.id} takes {ways}, not Answer.{answer.kind}.")
+        if not isinstance(answer.by, str | None):
+            raise AnswerError(f"by= names a person as text, not as a {type(answer.by).__name__}.")
         try:
             value = jsonable(answer.value)
         except ValueError as error:
@@ -77,5 +83,5 @@ def checked_answers(
                     f"Answer.edit takes the arguments as a dict, not a {type(value).__name__}."
                 )
             check_edit(item, value)
-        checked.append(Answer(answer.id, answer.kind, value))
+        checked.append(Answer(answer.id, answer.kind, value, answer.by))
     return checked

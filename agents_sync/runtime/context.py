@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, Generic, Protocol
+
+from typing_extensions import TypeVar
 
 from agents_sync.codec import Codec
 from agents_sync.events import Pending
@@ -12,6 +14,7 @@ from agents_sync.model import ModelClient
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
+CONTEXT_co = TypeVar("CONTEXT_co", covariant=True, default=Any)
 IN_contra = TypeVar("IN_contra", contravariant=True)
 OUT_co = TypeVar("OUT_co", covariant=True)
 T = TypeVar("T")
@@ -19,8 +22,11 @@ IN = TypeVar("IN")
 OUT = TypeVar("OUT")
 
 
-class RunContext(ABC):
-    """Given to tools, skills, hooks and `Runnable.run`. The runtime makes it."""
+class RunContext(ABC, Generic[CONTEXT_co]):
+    """Given to tools, skills, hooks and `Runnable.run`. The runtime makes it.
+
+    In a `RunContext[Customer]`, a type checker knows that `context` is a `Customer`.
+    """
 
     #: The running agent's name, and its place in the composition.
     agent_id: str
@@ -28,7 +34,7 @@ class RunContext(ABC):
 
     @property
     @abstractmethod
-    def context(self) -> Any:
+    def context(self) -> CONTEXT_co:
         """What the caller passed as `context=`. It is never stored."""
 
     @property
@@ -57,12 +63,12 @@ class RunContext(ABC):
     def sleep(self, seconds: float) -> None:
         """Like `time.sleep`, but a cancellation unwinds the task at once, leaving no result."""
 
-    @abstractmethod
     def on_cancel(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
         """Call `callback` if this code is, or becomes, cancelled within the block.
 
         It runs in the cancelling thread, so it must not block or raise.
         """
+        return nullcontext()
 
     @abstractmethod
     def ask(self, question: object) -> Any:

@@ -27,15 +27,15 @@ class RunRequest:
     history: Sequence[Message] | None = None
     request_id: str | None = None
 
-    def check_ids(self) -> None:
+    def check_options(self) -> None:
         check_id("thread_id", self.thread_id, optional=self.kind == "new")
         check_id("tenant_id", self.tenant_id)
+        if self.timeout is not None:
+            check_seconds("timeout", self.timeout, InputError)
 
     def validated(self) -> "RunRequest":
         """This request with its input validated. Raises `InputError` for bad input or keywords."""
         check_id("request_id", self.request_id)
-        if self.timeout is not None:
-            check_seconds("timeout", self.timeout, InputError)
         if self.request_id is not None and self.thread_id is None:
             raise InputError("A request_id is remembered by a thread. Pass thread_id too.")
         if self.history is not None:

@@ -3,10 +3,11 @@
 import atexit
 import os
 import weakref
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
-from agents_sync.checks import check_id, check_seconds, check_seq
+from agents_sync.checks import check_id, check_list, check_seconds, check_seq
 from agents_sync.errors import ConfigurationError, InputError
 from agents_sync.events import DurableEvent, StreamEvent
 from agents_sync.model import Message
@@ -24,7 +25,9 @@ from agents_sync.runtime.delivery.subscription import (
     listener_policy,
     wanted,
 )
-from agents_sync.runtime.execution.registry import ActiveRun, Registry
+from agents_sync.runtime.execution.registry import ActiveRun, Policy, Registry
+from agents_sync.runtime.hooks import guardrails
+from agents_sync.runtime.middleware import Middleware
 from agents_sync.runtime.persistence.followers import LogFollower, TurnFollower
 from agents_sync.runtime.persistence.records import read_contents, read_events
 from agents_sync.runtime.persistence.status import ThreadStatus, cancel_thread, status_of
@@ -48,6 +51,9 @@ class Runtime:
     keeps its thread. `poll_interval` is how soon another process's cancellations are seen and,
     unless `watch` is false, its commits. Every worker runs inside `worker_context()`.
 
+    `middleware` goes around every agent's own. `input_guardrails` see each turn's input before
+    anything stores it. `listeners` get the events of every run.
+
     The methods that take a thread block on the store. If the thread is another tenant's, they
     raise `TenantMismatchError`.
     """
@@ -60,6 +66,9 @@ class Runtime:
         poll_interval: float = 0.25,
         watch: bool = True,
         worker_context: WorkerContext | None = None,
+        middleware: Sequence[Middleware] = (),
+        input_guardrails: Sequence[Callable[..., Any]] = (),
+        listeners: Sequence[AnyListener] = (),
     ) -> None:
         check_seconds("lease", lease, finite=True)
         check_seconds("poll_interval", poll_interval)
@@ -72,17 +81,36 @@ class Runtime:
             raise ConfigurationError(
                 "worker_context is a function that returns a context manager. Do not call it."
             )
+        self._policy = Policy(
+            worker_contexts=(worker_context,) if worker_context else (),
+            middleware=tuple(check_list("middleware", middleware, Middleware)),
+            input_guardrails=guardrails("input", check_list("input_guardrails", input_guardrails)),
+            listeners=tuple(
+                (each, listener_policy(each, CAPACITY, "drop", False))
+                for each in check_list("listeners", listeners)
+            ),
+        )
         self._owns_store = isinstance(store, str)
         self._store = open_store(store) if isinstance(store, str) else store
         self._timing = (lease, poll_interval, watch)
-        self._worker_context = worker_context
         self._begin()
         _runtimes.add(self)
 
     def _begin(self) -> None:
         storage = Storage(self._store, *self._timing) if self._store is not None else None
-        self._registry = Registry(storage, tuple(filter(None, [self._worker_context])))
+        self._registry = Registry(storage, self._policy)
         _registries.add(self._registry)
+
+    def _with_store(self, url: str) -> "Runtime":
+        """A new runtime that has this one's policy."""
+        other = Runtime(url)
+        other._policy = self._policy
+        other._begin()
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy of a runnable shares its runtime."""
+        return self
 
     @property
     def _storage(self) -> Storage:

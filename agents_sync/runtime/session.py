@@ -33,7 +33,7 @@ from agents_sync.runtime.delivery.subscription import (
     listener_policy,
     wanted,
 )
-from agents_sync.runtime.delivery.views import text_view
+from agents_sync.runtime.delivery.views import partial_view, text_view
 from agents_sync.runtime.execution.run import Run
 from agents_sync.runtime.persistence import claims
 
@@ -216,16 +216,30 @@ class Session(Generic[OUT_co]):
     def __aiter__(self) -> Stream[StreamEvent[OUT_co]]:
         return self.aiter_events()
 
-    def iter_text(self, *, buffer_size: int | None = None) -> Stream[str]:
+    def iter_text(self, *, buffer_size: int | None = None, separator: str = "") -> Stream[str]:
         """Start, and iterate over the tokens' text. At the end, raise what `result` would.
 
-        A text answer that was not streamed comes as one piece.
+        `separator` goes between the texts of two model calls. A text answer that was not streamed
+        comes as one piece.
         """
-        return self._own(buffer_size, "block", False, text_view(self._run.result))._begin()
+        return self.aiter_text(buffer_size=buffer_size, separator=separator)._begin()
 
-    def aiter_text(self, *, buffer_size: int | None = None) -> Stream[str]:
+    def aiter_text(self, *, buffer_size: int | None = None, separator: str = "") -> Stream[str]:
         """The same for `async for`. It starts at the first read, and never blocks the loop."""
-        return self._own(buffer_size, "block", False, text_view(self._run.result))
+        return self._own(buffer_size, "block", False, text_view(self._run.result, separator))
+
+    def iter_partial(self) -> Stream[Any]:
+        """Start, and iterate over drafts of the answer, as plain data that is not yet validated.
+
+        A new attempt starts afresh. The last item is the whole answer, or else this raises what
+        `result` would.
+        """
+        return self.aiter_partial()._begin()
+
+    def aiter_partial(self) -> Stream[Any]:
+        """The same for `async for`. It starts at the first read, and never blocks the loop."""
+        is_text = self._run.request.member._output.form is str
+        return self._own(None, "block", False, partial_view(self._run.result, is_text=is_text))
 
     # The result
 

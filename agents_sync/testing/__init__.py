@@ -3,13 +3,14 @@
 from typing import TYPE_CHECKING
 
 from agents_sync.testing.blocking import block_real_models
+from agents_sync.testing.context import fake_context
 from agents_sync.testing.scripted import ScriptedModel, call
 
 if TYPE_CHECKING:
     from agents_sync.testing.store_contract import StoreContract as StoreContract
 
 # StoreContract is left out, so that `import *` does not need pytest.
-__all__ = ["ScriptedModel", "block_real_models", "call"]
+__all__ = ["ScriptedModel", "block_real_models", "call", "fake_context"]
 
 
 def __getattr__(name: str) -> object:

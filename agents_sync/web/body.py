@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import closing, suppress
 from typing import Protocol, Self
 
-from agents_sync.web.frames import HEARTBEAT
+HEARTBEAT = b":\n\n"
 
 
 class Source(Protocol):

@@ -8,8 +8,6 @@ from agents_sync.events import LiveGap
 from agents_sync.web.replies import Refusal
 from agents_sync.web.reveal import Json
 
-HEARTBEAT = b":\n\n"
-
 _ID = re.compile(r"([0-9a-z]{1,64})-([0-9]{1,18})-([0-9]{1,18}|end)")
 
 

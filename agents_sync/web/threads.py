@@ -88,7 +88,7 @@ class Turn:
     @classmethod
     def of(cls, session: Session[Any]) -> Self:
         job, engine = session._run.request, session._run.registry
-        job.check_ids()
+        job.check_options()
         thread = Thread(engine.storage, job.thread_id, job.tenant_id) if job.thread_id else None
         return cls(thread, job.tenant_id, job.request_id)
 

@@ -15,7 +15,6 @@ from agents_sync import (
     Nested,
     Parallel,
     RunSuspendedError,
-    Runtime,
     SubagentEnded,
     SubagentStarted,
     Token,
@@ -26,12 +25,6 @@ from agents_sync import (
 from agents_sync.testing import ScriptedModel, call
 from support import PATIENCE
 from tests.compose.parts import code, of, says
-
-
-@pytest.fixture
-def runtime():
-    with Runtime("memory://") as runtime:
-        yield runtime
 
 
 def delegates(*calls):

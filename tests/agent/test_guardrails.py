@@ -16,7 +16,6 @@ from agents_sync import (
     Pipeline,
     RunCancelledError,
     RunContext,
-    Runtime,
     Skill,
     ThinkingDelta,
     ThreadStateError,
@@ -29,12 +28,6 @@ from agents_sync.testing import ScriptedModel, call
 from support.stored import echo, kinds, texts, worker
 from support.waiting import PATIENCE, wait_until
 from tests.compose.parts import code, says
-
-
-@pytest.fixture
-def runtime():
-    with Runtime("memory://") as runtime:
-        yield runtime
 
 
 def no_secrets(text):

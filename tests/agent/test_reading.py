@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from agents_sync import Agent, OutputError
 from agents_sync.model import ToolCall
@@ -160,3 +160,19 @@ def test_the_model_is_told_what_is_wrong_inside_the_value_that_it_wrote():
     model = ScriptedModel('Here: {"city": 1}', OSLO)
     Agent("a", model=model, output_type=Trip).invoke("Go.")
     assert "city: Input should be a valid string" in model.requests[1].messages[-1].text
+
+
+def test_a_string_that_is_wrong_as_a_string_is_explained_as_one():
+    _, told = argument(Annotated[str, Field(min_length=5)], '{"value": "123"}')
+    assert "at least 5 characters" in told
+
+
+def test_a_validator_does_not_see_the_same_value_twice():
+    seen = []
+
+    def refuse(value):
+        seen.append(value)
+        raise ValueError("No.")
+
+    argument(Annotated[int, AfterValidator(refuse)], '{"value": 1}')
+    assert seen == [1]

@@ -19,7 +19,9 @@ import pytest
 import sqlalchemy
 from pydantic import BaseModel, Field, SecretStr
 
+from agents_sync import Agent, OutputError, tool
 from agents_sync.codec import NoJsonForm, jsonable, result_data
+from agents_sync.testing import ScriptedModel, call
 from support.web import set_up_django
 
 
@@ -185,3 +187,32 @@ def test_a_value_that_contains_itself_is_refused():
     loop["again"] = [loop]
     with pytest.raises(NoJsonForm, match="contains itself"):
         result_data(loop)
+
+
+@pytest.mark.parametrize("handler", [None, lambda error, call: 1 / 0], ids=["none", "raises"])
+@pytest.mark.parametrize("again", ["recover", "repeat"])
+def test_a_tool_whose_result_has_no_form_never_runs_again(runtime, handler, again):
+    shipped = []
+
+    def ship(n: int) -> dict:
+        shipped.append(n)
+        return {"handle": object() if n == 1 else n}
+
+    model = ScriptedModel([call("ship", n=1), call("ship", n=2)], "Done.")
+    agent = Agent("a", model=model, tools=[ship], on_error=handler, runtime=runtime)
+    turn = {"thread_id": "t", "request_id": "r"}
+    with pytest.raises(ZeroDivisionError if handler else OutputError):
+        agent.invoke("Go.", **turn)
+    assert shipped == [1]
+    assert (agent.recover("t") if again == "recover" else agent.invoke("Go.", **turn)) == "Done."
+    assert shipped == [1, 2]
+    told = model.requests[1].messages[-2].tool_results[0]
+    assert told.is_error
+    assert told.content.startswith("The tool ran, but what it returned cannot be shown: result['h")
+
+
+def test_a_result_with_no_form_goes_to_the_handler():
+    model = ScriptedModel(call("get"), "Done.")
+    get = tool(lambda: [object()], name="get", on_error=lambda error, call: str(error))
+    Agent("a", model=model, tools=[get]).invoke("Go.")
+    assert "result[0], of type object" in model.requests[1].messages[-1].tool_results[0].content

@@ -125,7 +125,7 @@ def test_a_lone_surrogate_reaches_a_store_and_a_provider(provider_server, protoc
 
 
 def test_a_result_with_no_json_form_names_the_tool():
-    with pytest.raises(OutputError, match="Tool 'get' returned a object"):
+    with pytest.raises(OutputError, match="Tool 'get' ran, .* of type object, has no JSON form"):
         run(call("get"), tool(lambda: object(), name="get"))
 
 

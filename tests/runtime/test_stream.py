@@ -114,9 +114,14 @@ def test_the_collector_may_drop_a_stream_while_our_locks_are_held(open_stream):
     cycle = [open_stream(session)]
     cycle.append(cycle)
     until_a_token(cycle[0])
-    with session._run.lifecycle._lock:
-        del cycle
-        gc.collect()
+
+    class Collecting(str):
+        def __hash__(self):  # The run looks its step up while it holds its lock.
+            gc.collect()
+            return 0
+
+    del cycle
+    session._run.lifecycle.take(Collecting())
     wait_until(lambda: session.status == "cancelled")
 
 

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from contextvars import ContextVar, copy_context
 from typing import Any
 
+from agents_sync.runtime.concurrency import django_locale
 from agents_sync.runtime.concurrency.latch import waitable
 
 WorkerContext = Callable[[], AbstractContextManager[object]]
@@ -49,9 +50,15 @@ def within(factories: Iterable[WorkerContext]) -> Iterator[None]:
 
 
 def spawn(role: str, target: Callable[[], object]) -> threading.Thread:
-    """Start a thread that has the caller's context variables."""
+    """Start a thread that has the caller's context variables, time zone and language."""
+    activate_locale = django_locale.capture()
+
+    def run() -> None:
+        activate_locale()
+        target()
+
     thread = threading.Thread(
-        target=copy_context().run, args=(target,), name=f"agents_sync-{role}", daemon=True
+        target=copy_context().run, args=(run,), name=f"agents_sync-{role}", daemon=True
     )
     thread.start()
     return thread

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from agents_sync.events import DurableEvent, LiveEvent, Outcome
 from agents_sync.model import CancelToken
+from agents_sync.runtime.concurrency.event_loop import blocks_a_loop
 from agents_sync.runtime.concurrency.latch import Latch
 from agents_sync.runtime.delivery.mailbox import Mailbox
 
@@ -53,7 +54,7 @@ class Broadcaster:
         """Blocks while a blocking consumer is full. Sends nothing once `token` is cancelled."""
         if not self._mailboxes:
             return
-        for mailbox in self._mailboxes:
+        for mailbox in () if blocks_a_loop() else self._mailboxes:  # Its reader may be a task.
             if not mailbox.backpressure.wait(token):
                 self._on_stall()
         with self._lock:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from agents_sync import events
@@ -14,9 +15,10 @@ from agents_sync.events.event_type import check_identity
 from agents_sync.model import CancelToken, LlmResponse, ModelClient
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.execution.accounting import AccountedClient
-from agents_sync.runtime.execution.run import Run
+from agents_sync.runtime.execution.run import Run, callers
 from agents_sync.runtime.execution.skill_span import SkillSpan
 from agents_sync.runtime.execution.task import Task
+from agents_sync.runtime.middleware import Middleware
 from agents_sync.runtime.persistence.journal import Draft, Path
 
 
@@ -115,11 +117,14 @@ class Place(RunContext):
             event = Nested(child=child, event=event, **where)  # type: ignore[arg-type]
         self._run.broadcaster.send_live(event, self.token)
 
-    def record(self, kind: Callable[..., DurableEvent], /, **fields: Any) -> None:
-        """Add a durable event to the current task or, outside one, commit it now."""
-        event = kind(
+    def _durable(self, kind: Callable[..., DurableEvent], /, **fields: Any) -> DurableEvent:
+        return kind(
             agent_id=self.agent_id, run_id=self._run.id, path=self.path, time=time.time(), **fields
         )
+
+    def record(self, kind: Callable[..., DurableEvent], /, **fields: Any) -> None:
+        """Add a durable event to the current task or, outside one, commit it now."""
+        event = self._durable(kind, **fields)
         if self.current:
             self.current.events.append(event)
         else:
@@ -164,17 +169,24 @@ class Place(RunContext):
     def usage(self) -> events.Usage | None:
         return self._run.journal.usage(self.path)
 
+    @property
+    def middleware(self) -> tuple[Middleware, ...]:
+        """The runtime's, which goes around every agent's own."""
+        return self._run.registry.policy.middleware
+
     def accounted(self, client: ModelClient) -> ModelClient:
-        return AccountedClient(client, self.token, self.account)
+        return AccountedClient(client, self, self.token, self.account, self.middleware)
 
     def account(
         self, client: ModelClient, response: LlmResponse, attempts: int, began: float
     ) -> None:
-        """Count a model call in the run's usage. `began` is by `time.monotonic()`."""
+        """Count a model call in this run, and in those whose tools started it.
+
+        `began` is by `time.monotonic()`.
+        """
         usage = response.usage
-        self.record(
+        call = partial(
             events.ModelCallCompleted,
-            task_id=self.current.id if self.current else "",
             model=client.model or type(client).__name__,
             provider=client.provider,
             attempts=attempts,
@@ -183,6 +195,17 @@ class Place(RunContext):
             usage=usage,
             estimated_cost=client.price.of(usage) if client.price and usage else None,
         )
+        self.record(call, task_id=self._task_id)
+        billed = self.thread_id is not None
+        for outer in callers(self._run.caller):
+            if not outer._run.inherited:
+                event = outer._durable(call, task_id=outer._task_id, inner_run_id=self.run_id)
+                outer._run.journal.defer([event], billed=billed)
+                billed |= outer.thread_id is not None
+
+    @property
+    def _task_id(self) -> str:
+        return self.current.id if self.current else ""
 
 
 def plain_data(what: str, value: object) -> Any:

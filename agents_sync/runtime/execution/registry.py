@@ -7,12 +7,26 @@ from typing import Protocol
 
 from agents_sync.errors import ConfigurationError, UsageError
 from agents_sync.runtime.concurrency.workers import WorkerContext
+from agents_sync.runtime.delivery.mailbox import MailboxPolicy
+from agents_sync.runtime.delivery.subscription import AnyListener
+from agents_sync.runtime.hooks import Guardrail
+from agents_sync.runtime.middleware import Middleware
 from agents_sync.runtime.persistence.claims import Holder
 from agents_sync.runtime.persistence.storage import Storage
 
 
 class ActiveRun(Holder, Protocol):
     def finish(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a `Runtime` applies to every run."""
+
+    worker_contexts: tuple[WorkerContext, ...]
+    middleware: tuple[Middleware, ...]
+    input_guardrails: tuple[Guardrail, ...]
+    listeners: tuple[tuple[AnyListener, MailboxPolicy], ...]
 
 
 @dataclass(eq=False)
@@ -24,7 +38,7 @@ class Registry:
     """
 
     optional_storage: Storage | None
-    worker_contexts: tuple[WorkerContext, ...]
+    policy: Policy
     pid: int = field(default_factory=os.getpid)
     runs: set[ActiveRun] = field(default_factory=set)
     closed: bool = False

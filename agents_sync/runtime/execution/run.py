@@ -7,20 +7,20 @@ thread may `cancel` or `fail` it.
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from agents_sync import events
-from agents_sync.errors import ClaimLostError, DeadlineExceededError, UsageError
+from agents_sync.errors import ClaimLostError, DeadlineExceededError, StoreError, UsageError
 from agents_sync.events import Cancelled, Completed, DurableEvent, Failed, Outcome, Suspended
 from agents_sync.events.outcomes import CancelReason, error_of
 from agents_sync.model import CancelToken
 from agents_sync.model.cancel import Interrupted
 from agents_sync.model.messages import well_formed
 from agents_sync.runtime.answers import Suspension
-from agents_sync.runtime.concurrency import workers
+from agents_sync.runtime.concurrency import event_loop, workers
 from agents_sync.runtime.concurrency.interrupts import SHUTDOWN, despite_interrupts
 from agents_sync.runtime.concurrency.latch import Latch
 from agents_sync.runtime.concurrency.workers import calling_scope, logger, spawn
@@ -33,6 +33,7 @@ from agents_sync.runtime.persistence import admission
 from agents_sync.runtime.persistence.journal import Journal, TaskResult, new_id
 from agents_sync.runtime.request import RunRequest
 from agents_sync.store.base import Claim
+from agents_sync.store.patience import give_up_when
 
 E = TypeVar("E", bound=events.RunEvent)
 
@@ -67,7 +68,7 @@ class Run:
         self.stragglers: list[threading.Thread] = []
         self._body = body
         self.pid = os.getpid()
-        self._worker_contexts = registry.worker_contexts
+        self._worker_contexts = registry.policy.worker_contexts
         self._invoker: int | None = None  # The thread that called `invoke`.
         self._error_at_start: BaseException | None = None
         self._claim: Claim | None = None
@@ -92,10 +93,8 @@ class Run:
     @property
     def is_caller(self) -> bool:
         """Whether the current call comes from the run's own code, which must not wait for it."""
-        scope = calling_scope.get()
-        while scope and scope._run is not self:
-            scope = scope._run.caller
-        return scope is not None or self._invoker == threading.get_ident()
+        within = any(scope._run is self for scope in callers(calling_scope.get()))
+        return within or self._invoker == threading.get_ident()
 
     def _stamp(self, event: E) -> E:
         return replace(event, agent_id=self.request.member.name, run_id=self.id)
@@ -117,9 +116,11 @@ class Run:
 
         If not `blocking`, the worker admits the run, and a refusal is only its outcome.
         """
+        callers_loop = None if blocking else event_loop.running_loop()
 
         def work() -> None:
             if not blocking:
+                event_loop.tool_loop.set(callers_loop)
                 with suppress(BaseException):
                     self._admit()
             self._execute()
@@ -154,17 +155,20 @@ class Run:
         try:
             if self.lifecycle.take("admit"):
                 self.registry.add(self)
-                self.request.check_ids()
-                if earlier_outcome := self._open_journal():
-                    return self._skip(earlier_outcome)
-                self.journal.defer([self._stamp(_OPENING[self.request.kind]())])
+                self.request.check_options()
                 if (timeout := self.request.timeout) is not None:
-                    self._deadline = late = DeadlineExceededError(
-                        f"The run took longer than its timeout of {timeout:g} s."
-                    )
-                    self.lifecycle.after(timeout, lambda: self.fail(late))
+                    self.lifecycle.after(timeout, self._time_out)
+                with give_up_when(self._is_impatient):
+                    if earlier_outcome := self._open_journal():
+                        return self._skip(earlier_outcome)
+                self.journal.defer([self._stamp(_OPENING[self.request.kind]())])
+                for listener, policy in self.registry.policy.listeners:
+                    self.consumers.subscribe(listener, policy)
                 self.lifecycle.take("admitted")
         except BaseException as error:
+            if self._deadline and isinstance(error, StoreError):
+                self._refuse(self._deadline)
+                raise self._deadline from error
             self._refuse(error)
             raise
 
@@ -192,7 +196,8 @@ class Run:
             return
         journal = self.journal
         try:
-            with nullcontext() if self._invoker else self.on_worker():
+            context = nullcontext() if self._invoker else self.on_worker()
+            with context, give_up_when(self._is_impatient):
                 journal.answer = answer = self._body(self)
             usage, reason = journal.usage(), journal.finish_reason
             self._decide(Completed(output=answer.value, usage=usage, finish_reason=reason))
@@ -237,6 +242,16 @@ class Run:
 
     def fail(self, error: BaseException) -> None:
         self._stop(Failed(cause=error))
+
+    def _time_out(self) -> None:
+        self._deadline = DeadlineExceededError(
+            f"The run took longer than its timeout of {self.request.timeout:g} s."
+        )
+        self.fail(self._deadline)
+
+    def _is_impatient(self) -> bool:
+        """Whether the run should give up on a database that does not answer."""
+        return self.token.cancelled or self._deadline is not None
 
     def _stalled(self) -> None:
         logger.warning("Cancelling run %s: a consumer has long left its buffer full", self.id)
@@ -317,7 +332,8 @@ class Run:
                 self._send_outcome_early()
             return
         try:
-            self.journal.close(self._stamp(_last_event(outcome, self._deadline)), outcome)
+            with give_up_when(self._is_impatient):
+                self.journal.close(self._stamp(_last_event(outcome, self._deadline)), outcome)
         except BaseException as error:
             if isinstance(outcome, Completed | Suspended):
                 outcome = self._stamp(Failed(cause=error))
@@ -348,6 +364,13 @@ class Run:
         error = error_of(outcome) if outcome else None
         assert error is not None
         raise error
+
+
+def callers(scope: Any) -> Iterator[Any]:
+    """`scope`, the `Scope` whose code started its run, and so on outwards."""
+    while scope:
+        yield scope
+        scope = scope._run.caller
 
 
 def _last_event(outcome: Outcome, deadline: BaseException | None) -> events.RunEnded:

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from agents_sync import events
-from agents_sync.codec import Record, Storable, codec_for
+from agents_sync.codec import Codec, Record, Storable, codec_for
 from agents_sync.errors import UsageError
 from agents_sync.events import Pending
 from agents_sync.model import CancelToken, Message
@@ -54,6 +54,10 @@ class Scope(Place):
     @property
     def depth(self) -> int:
         return len(self.depth_checks)
+
+    def may_answer_with(self, output: Codec[Any]) -> bool:
+        """Whether a value of this type that is written here can be a draft of the run's answer."""
+        return not self.depth and output.form == self._run.request.member._output.form
 
     def call(self, work: Callable[["Scope"], T]) -> T:
         """Call `work` with this scope, which is then the caller of any run that it starts."""
@@ -119,7 +123,7 @@ class Scope(Place):
         waiting = journal.recall(f"{task.key}?", _PENDING)
         if waiting and not journal.recall(answer_key(waiting[0].id), ANSWER):
             raise Suspension(waiting)
-        task.resumed = bool(waiting)
+        task.waited_for = waiting[0] if waiting else None
         if task.key != INPUT_TASK:  # Even a cancelled turn stores its input, to be recoverable.
             self.token.check()
         if self.span:
@@ -158,11 +162,6 @@ class Scope(Place):
     def answer(self, slot: str) -> Answer | None:
         """The answer that the current task got when it suspended at `slot`."""
         found = self._run.journal.recall(answer_key(self._pending_id(slot)), ANSWER)
-        return found[0] if found else None
-
-    def last_pending(self) -> Pending | None:
-        """What the current task waited for when it last suspended, as it was shown."""
-        found = self._run.journal.recall(f"{self.in_task().key}?", _PENDING)
         return found[0] if found else None
 
     def suspension(

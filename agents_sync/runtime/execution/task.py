@@ -16,8 +16,8 @@ class Task:
     id: str = field(default_factory=new_id)
     events: list[DurableEvent] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
-    #: Whether an earlier execution suspended, and has been answered.
-    resumed: bool = False
+    #: What an earlier execution suspended for, as it was shown. It has been answered since.
+    waited_for: Pending | None = None
     questions: int = 0
     waits_for: Pending | None = None
     #: What a `Pending` says of the tool call that this task is, if it is one.

@@ -6,6 +6,7 @@ from typing import Any
 from agents_sync.codec import to_text
 from agents_sync.errors import GuardrailError
 from agents_sync.model import Message
+from agents_sync.runtime.execution.guardrails import apply_all
 from agents_sync.runtime.execution.run import Run
 from agents_sync.runtime.execution.scope import Scope
 from agents_sync.runtime.persistence.admission import INPUT_TASK
@@ -18,7 +19,9 @@ def run_turn(run: Run) -> TaskResult:
     root = Scope(run, run.token, member.name, history=journal.history, writes_history=True)
 
     def store_input(task: Scope) -> Any:
-        value = member._guard_input(task, run.request.input)
+        checks = run.registry.policy.input_guardrails
+        value = apply_all(checks, task, run.request.input, member._receive)
+        value = member._guard_input(task, value)
         task.add_message(Message.user(to_text(value)))
         return value
 

@@ -77,6 +77,7 @@ class Journal:
         self._in_doubt: _Commit | None = None
         self._results: dict[str, Any] = {}
         self._usage: dict[Path, Usage] = {}
+        self._billed: set[str | None] = set()
         self.messages: list[Message] = []
 
     def result(self, value: T, codec: Storable[T], messages: Sequence[Message] = ()) -> TaskResult:
@@ -93,9 +94,14 @@ class Journal:
     def is_block(self, error: BaseException) -> bool:
         return any(error is block for block in self.blocks)
 
-    def defer(self, events: Sequence[DurableEvent]) -> None:
-        """Have the next commit carry these, so that they share its fate."""
+    def defer(self, events: Sequence[DurableEvent], *, billed: bool = False) -> None:
+        """Have the next commit carry these, so that they share its fate.
+
+        `billed` says that an inner run's own thread has their usage.
+        """
         with self._lock:
+            if billed:
+                self._billed |= {e.inner_run_id for e in events if type(e) is ModelCallCompleted}
             self._count(events)
             self._deferred += events
 

@@ -87,7 +87,7 @@ class Subscriptions:
         self._refresh(thread_id, self._followers.get(thread_id, ()))
 
     def _refresh(self, thread_id: str, followers: tuple[Follower, ...]) -> None:
-        while followers := tuple([each for each in followers if not each.mailbox.closed]):
+        while followers := tuple([each for each in followers if not each.mailbox.over]):
             # A read can be overtaken by another. So it counts only for a follower that is still
             # bound as it was, and a follower that it binds gets a second read.
             bound = [follower.incarnation for follower in followers]

@@ -1,0 +1,43 @@
+"""Which model an agent calls."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+from agents_sync.agent.skills import check_function
+from agents_sync.compose.overrides import override_of
+from agents_sync.errors import ConfigurationError
+from agents_sync.model import ModelClient
+from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.execution.scope import Scope
+from agents_sync.runtime.middleware import client_of
+
+Model = ModelClient | str | Callable[[RunContext], ModelClient | str]
+
+
+class ModelChoice:
+    """An agent's `model=`. `fixed` is its client, unless a function chooses one for each call."""
+
+    def __init__(self, agent: str, identity: object, model: Model) -> None:
+        self._identity = identity
+        self._agent = agent
+        self.fixed: ModelClient | None = None
+        if isinstance(model, ModelClient | str | type) or not callable(model):
+            self.fixed = client_of(model)  # type: ignore[arg-type]
+        else:
+            check_function(f"A model of {agent!r} that is not a name or a client", model, "ctx")
+            self._choose = model
+            # One client for each name, so that its connections are used again.
+            self._named = lru_cache(maxsize=128)(client_of)
+
+    def client(self, scope: Scope) -> ModelClient:
+        for client in (override_of(self._identity).model, self.fixed):
+            if client is not None:
+                return client
+        with scope.user_code():
+            chosen = self._choose(scope)
+        if not isinstance(chosen, ModelClient | str):
+            raise ConfigurationError(
+                f"The model function of {self._agent!r} must return a name such as "
+                f"'ollama:llama3.2', or a ModelClient, not a {type(chosen).__name__}."
+            )
+        return self._named(chosen) if isinstance(chosen, str) else chosen

@@ -1,0 +1,69 @@
+"""The middleware that comes with the package: `Retry` and `Fallback`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from agents_sync.checks import check_limit
+from agents_sync.errors import ConfigurationError, ProviderError
+from agents_sync.model import LlmResponse, ModelClient
+from agents_sync.runtime.concurrency.workers import logger
+from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.middleware import Middleware, ModelCall, client_of
+
+_LONGEST_WAIT = 120.0
+
+
+def _may_pass(error: ProviderError) -> bool:
+    """Whether the same call is worth making again."""
+    lasting = error.status is not None or error.kind not in (None, "timeout", "rate_limit")
+    return error.retryable or not lasting
+
+
+class Retry(Middleware):
+    """Calls the model again after a `ProviderError`, even one in the middle of a reply.
+
+    `attempts` includes the first. The wait doubles from `delay` seconds, unless the provider
+    names one. An error that cannot get better, such as a 401 or a refusal, is not retried, and
+    nor is one that asks for a wait of over two minutes.
+    """
+
+    def __init__(self, attempts: int = 3, *, delay: float = 0.5) -> None:
+        if not isinstance(delay, int | float) or not 0 <= delay <= _LONGEST_WAIT:
+            raise ConfigurationError(f"delay is 0 to {_LONGEST_WAIT:g} seconds, not {delay!r}.")
+        self._attempts = check_limit("attempts", attempts)
+        self._delay = delay
+
+    def wrap_model(
+        self, ctx: RunContext, call: ModelCall, call_next: Callable[[ModelCall], LlmResponse]
+    ) -> LlmResponse:
+        delay = self._delay
+        for _ in range(self._attempts - 1):
+            try:
+                return call_next(call)
+            except ProviderError as error:
+                wait = delay if error.retry_after is None else error.retry_after
+                if wait > _LONGEST_WAIT or not _may_pass(error):
+                    raise
+            ctx.sleep(wait)
+            delay = min(delay * 2, _LONGEST_WAIT)
+        return call_next(call)
+
+
+class Fallback(Middleware):
+    """After a `ProviderError`, tries each of these models in turn. The last error is raised."""
+
+    def __init__(self, *models: ModelClient | str) -> None:
+        if not models:
+            raise ConfigurationError("Fallback needs at least one model to fall back on.")
+        self._clients = [client_of(model) for model in models]
+
+    def wrap_model(
+        self, ctx: RunContext, call: ModelCall, call_next: Callable[[ModelCall], LlmResponse]
+    ) -> LlmResponse:
+        for client in self._clients:
+            try:
+                return call_next(call)
+            except ProviderError as error:
+                logger.info("Falling back to %r: %s", client.model, error)
+                call = replace(call, client=client)
+        return call_next(call)

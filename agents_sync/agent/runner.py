@@ -1,0 +1,196 @@
+"""Running an agent's turn: its middleware and budget, the choice of a skill, and handoffs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from agents_sync.agent.budget import Budget, Spending, within_duration
+from agents_sync.agent.delegation import Handoff
+from agents_sync.agent.loop import ModelLoop, TurnState
+from agents_sync.agent.step import Step
+from agents_sync.codec import to_text
+from agents_sync.compose.runnable import Runnable
+from agents_sync.errors import AskAgain, ConfigurationError, OutputError
+from agents_sync.model import Message
+from agents_sync.runtime.execution.guardrails import apply_all
+from agents_sync.runtime.execution.scope import Scope
+from agents_sync.runtime.hooks import Guardrail, Hook
+from agents_sync.runtime.middleware import Middleware, chain
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AgentRunner:
+    """An agent's configuration, checked and resolved, and the code that runs a turn with it."""
+
+    agent: Runnable[Any, Any]
+    #: Called once, where an answer is made, since a validator may transform its value.
+    check_output: Callable[[object], Any]
+    budget: Budget
+    middleware: Sequence[Middleware]
+    input_guardrails: tuple[Guardrail, ...]
+    output_guardrails: tuple[Guardrail, ...]
+    hold_output: bool
+    #: Each skill is driven by a model, or is code.
+    skills: Mapping[str, ModelLoop | Hook]
+    #: The model or function that picks the skill. `None` if there is only one skill.
+    chooser: ModelLoop | Hook | None
+    #: Each handoff's target. It is looked up late, since handoffs may form a cycle.
+    handoffs: Mapping[Handoff, Callable[[], "AgentRunner"]]
+
+    @property
+    def streams_only_its_answer(self) -> bool:
+        """Whether its tokens, if it sends any, are known beforehand to be its answer."""
+        loops = [each for each in self.skills.values() if isinstance(each, ModelLoop)]
+        plain = all(each.output.is_text and not each.tools.toolbox for each in loops)
+        return plain and not self.middleware and not self.output_guardrails
+
+    def guard_input(self, scope: Scope, input: Any) -> Any:
+        active = self._active(scope)
+        checks = self.input_guardrails + (() if active is self else active.input_guardrails)
+        return apply_all(checks, scope, input, self.agent._receive)
+
+    def answer(self, scope: Scope, input: Any) -> Any:
+        return self._continue(scope, input, TurnState(), self._active(scope))
+
+    def _active(self, scope: Scope) -> "AgentRunner":
+        """The agent that has the conversation, after the handoffs of earlier turns."""
+        if not scope.writes_history or not self.handoffs:
+            return self
+        name = next((message.agent for message in reversed(scope.history) if message.agent), None)
+        reachable = [self]
+        for runner in reachable:
+            targets = [target() for target in runner.handoffs.values()]
+            reachable += [target for target in targets if target not in reachable]
+        first, *others = [each for each in reachable if each.agent.name == name] or [self]
+        if others and first is not self:
+            raise ConfigurationError(
+                f"Handoffs lead from {self.agent.name!r} to two agents named {name!r}, so it is "
+                "unknown which has the conversation. Rename one."
+            )
+        return first
+
+    def _continue(self, scope: Scope, input: Any, so_far: TurnState, active: "AgentRunner") -> Any:
+        """Carry the conversation on, inside this agent's middleware, budget and guardrails."""
+
+        def attempt(input: Any) -> Any:
+            turn = TurnState(
+                list(so_far.exchange),
+                [*so_far.spending, Spending(self.budget, scope)],
+                tuple(dict.fromkeys([*self.output_guardrails, *so_far.guardrails])),
+                self.hold_output or so_far.hold_output,
+            )
+            with scope.retryable():
+                if active is self:
+                    return self._run_skill(scope, input, turn)
+                place = active._scope_after(scope)
+                return self._adopt(active, active._continue(place, input, turn, active))
+
+        middleware = (*scope.middleware, *self.middleware)
+        with within_duration(self.budget, scope):
+            return _around_turn(middleware, self.agent, scope, attempt, input)
+
+    def _adopt(self, other: "AgentRunner", output: Any) -> Any:
+        """Another agent's answer, checked against this agent's output type."""
+        same_type = other.agent.output_type == self.agent.output_type
+        return output if same_type else self.check_output(output)
+
+    def _run_skill(self, scope: Scope, input: Any, turn: TurnState) -> Any:
+        query = Message.user(to_text(input))
+        name = self._choose(scope, input, query, turn)
+        skill = self.skills[name]
+        with scope.skill(name):
+            if not isinstance(skill, ModelLoop):
+                return self._run_code(scope, skill, input, turn)
+            result = skill.run(scope, query, turn)
+        if isinstance(result, Handoff):
+            target = self.handoffs[result]()
+            return self._adopt(target, target._take_over(scope, input, turn))
+        if result.finish_reason not in ("stop", "tool_calls") and not scope.depth:
+            scope.set_finish_reason(result.finish_reason)
+        assert result.answer
+        return result.answer[0]
+
+    def _run_code(self, scope: Scope, code: Hook, input: Any, turn: TurnState) -> Any:
+        def work(task: Scope) -> Any:
+            with task.user_code():
+                output = self.check_output(code(task, input))
+            try:
+                return apply_all(turn.guardrails, task, output, self.check_output)
+            except AskAgain as refusal:
+                raise OutputError(
+                    f"A guardrail refused the answer of {self.agent.name!r} ({refusal}). Code gave "
+                    "that answer, so there is no model to ask again."
+                ) from refusal
+
+        return scope.perform("skill", work, self.agent._output)
+
+    def _take_over(self, source: Scope, input: Any, turn: TurnState) -> Any:
+        scope, checks = self._scope_after(source), self.input_guardrails
+        if checks:
+            input = scope.perform(
+                "input",
+                lambda task: apply_all(checks, task, input, self.agent._receive),
+                self.agent._input,
+            )
+        return self._continue(scope, input, turn, self)
+
+    def _scope_after(self, source: Scope) -> Scope:
+        scope = source.child(self.agent.name, history=True)
+        scope.writes_history, scope.prompt = source.writes_history, None
+        return scope
+
+    def _choose(self, scope: Scope, input: Any, query: Message, turn: TurnState) -> str:
+        chooser = self.chooser
+        if chooser is None:
+            return next(iter(self.skills))
+        if not isinstance(chooser, ModelLoop):
+            return scope.task("select", lambda task: self._skill_named(chooser(task, input)), str)
+        choosing = TurnState(spending=turn.spending)
+        step = chooser.run(scope, query, choosing)
+        turn.spending = choosing.spending
+        assert isinstance(step, Step) and step.answer
+        return cast(str, step.answer[0])
+
+    def _skill_named(self, name: object) -> str:
+        if not isinstance(name, str) or name not in self.skills:
+            raise OutputError(
+                f"select_skill gave {name!r}, but the skills of {self.agent.name!r} are "
+                f"{', '.join(self.skills)}."
+            )
+        return name
+
+
+def _around_turn(
+    middleware: Sequence[Middleware],
+    agent: Runnable[Any, Any],
+    scope: Scope,
+    attempt: Callable[[Any], Any],
+    input: Any,
+) -> Any:
+    """Take an agent's turn through its middleware, and check an output of the middleware's own.
+
+    A failure is not stored, so a replay could get past it and give another output than the one
+    that later members have acted on. Hence an output that followed a failure is stored itself.
+    """
+    if not middleware:
+        return attempt(input)
+    if found := scope.recall("turn!", agent._output):
+        return found[0]
+
+    outputs, failed = [], False
+
+    def watched(input: Any) -> Any:
+        nonlocal failed
+        try:
+            outputs.append(attempt(input))
+        except Exception:
+            failed = True
+            raise
+        return outputs[-1]
+
+    output = chain([each.wrap_turn for each in middleware], scope, watched)(input)
+    if not any(output is each for each in outputs):
+        output = Runnable._deliver(agent, output)
+    if failed:
+        scope.remember("turn!", output, agent._output)
+    return output

@@ -1,0 +1,53 @@
+"""The result of a model task, and its stored form."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from agents_sync.agent.tool_calls import Offer
+from agents_sync.codec import Codec
+from agents_sync.model import Message
+from agents_sync.runtime.persistence.records import read_message
+
+
+@dataclass(frozen=True)
+class Step:
+    """A reply that is the `answer`, that has a `fault`, or that asks to go on."""
+
+    message: Message
+    finish_reason: str
+    #: In a tuple, since `None` may be an answer.
+    answer: tuple[Any] | None = None
+    #: What the model is told, so that it answers again.
+    fault: str | None = None
+    #: Whether the fault is an `AskAgain`, and not an answer that could not be read.
+    refused: bool = False
+    offer: Offer = Offer()  # noqa: RUF009 - it is frozen
+
+
+@dataclass(frozen=True)
+class StepCodec:
+    output: Codec[Any]
+
+    def store(self, step: Step) -> Any:
+        data = {
+            "message": step.message,
+            "finish_reason": step.finish_reason,
+            "answer": step.answer and (self.output.store(step.answer[0]),),
+            "fault": step.fault,
+        }
+        if step.refused:  # it may hold just what a guardrail is there to keep out of the store
+            data |= {"message": Message.assistant(""), "refused": True}
+        if any(call.name not in step.offer.names for call in step.message.tool_calls):
+            data["offered"] = step.offer.names
+        return data
+
+    def restore(self, data: Any) -> Step:
+        message = read_message(data["message"])
+        return Step(
+            message,
+            data["finish_reason"],
+            answer=(self.output.restore(data["answer"][0]),) if data["answer"] else None,
+            fault=data["fault"],
+            refused=data.get("refused", False),
+            offer=Offer(data.get("offered", [call.name for call in message.tool_calls])),
+        )

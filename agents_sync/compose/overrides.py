@@ -1,0 +1,37 @@
+"""The models and runtimes that `override` has put in place of runnables' own."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import NamedTuple
+
+from agents_sync.model import ModelClient
+from agents_sync.runtime.runtime import Runtime
+
+
+class Override(NamedTuple):
+    model: ModelClient | None = None
+    runtime: Runtime | None = None
+
+
+_NONE = Override()
+_overrides: ContextVar[Mapping[object, Override]] = ContextVar(
+    "overrides", default=MappingProxyType({})
+)
+
+
+def override_of(identity: object) -> Override:
+    return _overrides.get().get(identity, _NONE)
+
+
+@contextmanager
+def overriding(identities: Iterable[object], new: Override) -> Iterator[None]:
+    """What `new` leaves as `None` stays as an outer block has set it."""
+    given = {name: value for name, value in new._asdict().items() if value is not None}
+    added = {each: override_of(each)._replace(**given) for each in identities}
+    reset = _overrides.set({**_overrides.get(), **added})
+    try:
+        yield
+    finally:
+        _overrides.reset(reset)

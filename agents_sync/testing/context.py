@@ -1,0 +1,43 @@
+"""A `RunContext` for calling a tool directly."""
+
+from typing import Any, TypeVar, overload
+
+from agents_sync.compose.runnable import Runnable
+from agents_sync.errors import UsageError
+from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.execution.scope import Scope
+from agents_sync.runtime.execution.task import Task
+
+T = TypeVar("T")
+
+
+class _NeverRun(Runnable):
+    def run(self, ctx: RunContext, input: str) -> str:
+        raise NotImplementedError
+
+
+class _FakeScope(Scope):
+    def ask(self, question: object) -> Any:
+        raise UsageError(
+            "A fake context has nobody to ask. Run the tool in an agent with a ScriptedModel, "
+            "and resume its thread with Answer.reply."
+        )
+
+
+@overload
+def fake_context(
+    context: T, *, thread_id: str | None = ..., tenant_id: str | None = ...
+) -> RunContext[T]: ...
+
+
+@overload
+def fake_context(*, thread_id: str | None = ..., tenant_id: str | None = ...) -> RunContext: ...
+
+
+def fake_context(
+    context: object = None, *, thread_id: str | None = None, tenant_id: str | None = None
+) -> RunContext:
+    """The context of a run that is never started. Its tasks run, and nothing is stored."""
+    options = {"context": context, "thread_id": thread_id, "tenant_id": tenant_id}
+    run = _NeverRun("test")._new_run("new", options=options)
+    return _FakeScope(run, run.token, "test", prefix=("tool",), current=Task("tool"))
