@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -42,8 +43,13 @@ class Finish:
     reasoning_tokens: int = 0
 
 
+def parsed(text):
+    """JSON whose fractions are marked strings, which `dump` writes back digit for digit."""
+    return json.loads(text, parse_float=lambda digits: f"@number {digits}")
+
+
 def dump(value):
-    return json.dumps(value, ensure_ascii=False).encode()
+    return re.sub(r'"@number ([-+.\deE]+)"', r"\1", json.dumps(value, ensure_ascii=False)).encode()
 
 
 def digest(*values):
@@ -295,7 +301,7 @@ class Anthropic(Writer):
             block["text"] = text
         else:
             with suppress(ValueError):  # A stream may hold arguments that are not JSON.
-                block["input"] = json.loads(text)
+                block["input"] = parsed(text)
         yield self.frame("content_block_stop", index=len(self.content))
         self.content.append(block)
         self.block, self.pieces = None, []
@@ -360,7 +366,7 @@ class Ollama(Writer):
         return {"model": self.model, "message": message, "done": False}
 
     def call(self, call):
-        function = {"name": call.name, "arguments": json.loads(call.arguments)}
+        function = {"name": call.name, "arguments": parsed(call.arguments)}
         return {"id": call.id, "function": function}
 
     def totals(self):

@@ -55,8 +55,9 @@ class AnthropicClient(HttpClient):
     """A model of Anthropic's, or of a compatible server at `base_url`.
 
     `thinking` is as the API takes it, such as `{"type": "adaptive"}`. `cache` turns prompt
-    caching on or off, or gives its lifetime. `schema_with_tools` says whether the server can call
-    tools while it enforces a schema. Both are on by default for Anthropic's own host only.
+    caching on or off, or gives its lifetime; by default it is on for Anthropic's own host only.
+    `schema_with_tools=True` enforces a schema beside tools on that host, `"always"` does so on
+    any server, and `False` on none.
     """
 
     provider = "anthropic"
@@ -69,16 +70,15 @@ class AnthropicClient(HttpClient):
         api_key: ApiKey | None = None,
         thinking: Mapping[str, Any] | None = None,
         effort: str | None = None,
-        schema_with_tools: bool | None = None,
+        schema_with_tools: bool | Literal["always"] = True,
         cache: bool | Literal["5m", "1h"] | None = None,
         **options: Unpack[Options],
     ) -> None:
         check_type("thinking", thinking, Mapping, 'a dict, such as {"type": "adaptive"}')
         check_type("effort", effort, str, "a string")
-        check_type("schema_with_tools", schema_with_tools, bool, "True or False")
         endpoint = _locate(base_url, api_key, has_credentials(options.get("extra_headers")))
         self._is_anthropic = own = endpoint.url.hostname == _HOST
-        self._schema_with_tools = own if schema_with_tools is None else schema_with_tools
+        self._schema_with_tools = schema.allowed_with_tools(schema_with_tools, known=own)
         self._cache = _cache_control(own if cache is None else cache)
         workarounds = Workarounds(_NO_THINKING, _ALL_THINKING, _SCHEMA_IN_PROMPT, _LOWER_LIMIT)
         super().__init__(model, endpoint, workarounds, **options)

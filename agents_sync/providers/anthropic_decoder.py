@@ -39,6 +39,8 @@ class _Block:
 
 
 class AnthropicDecoder(Decoder):
+    arguments_key = b'"input"'
+
     def __init__(self, server: str = "") -> None:
         super().__init__(server)
         self._blocks: list[_Block] = []

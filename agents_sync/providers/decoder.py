@@ -19,7 +19,7 @@ from agents_sync.model import (
 )
 from agents_sync.model.chunks import CallIds
 from agents_sync.providers.faults import Fault, cut_short, malformed
-from agents_sync.providers.framing import DONE, Frames
+from agents_sync.providers.framing import DONE, Frames, WrittenNumber
 from agents_sync.providers.text_filters import with_think_block
 
 
@@ -40,6 +40,7 @@ class Decoder(ABC):
     """Decodes one reply. Data that only its own host may get back is marked with `server`."""
 
     json_lines: ClassVar[bool] = False
+    arguments_key: ClassVar[bytes] = b'"arguments"'
 
     def __init__(self, server: str = "") -> None:
         self.server = server
@@ -72,9 +73,10 @@ class Decoder(ABC):
         return with_think_block(self._chunks(reads))
 
     def _chunks(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
+        frames = Frames(reads, json_lines=self.json_lines, arguments_key=self.arguments_key)
         try:
             try:
-                for frame in Frames(reads, json_lines=self.json_lines):
+                for frame in frames:
                     if frame is DONE:
                         self.ended = True
                     else:
@@ -140,4 +142,14 @@ def arguments_text(value: Any) -> str:
     """Arguments as text, whether the server sent text or an object."""
     if value is None or isinstance(value, str):
         return value or ""
-    return json.dumps(value, ensure_ascii=False)
+    return _as_written(value)
+
+
+def _as_written(value: Any) -> str:
+    """JSON in which each number has all of its digits, so that a Decimal loses none."""
+    if isinstance(value, dict):
+        fields = [f"{_as_written(name)}: {_as_written(each)}" for name, each in value.items()]
+        return f"{{{', '.join(fields)}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_written, value))}]"
+    return value.text if isinstance(value, WrittenNumber) else json.dumps(value, ensure_ascii=False)

@@ -1,5 +1,6 @@
 """From the reads of a body to its JSON frames, whether it is SSE, JSON lines or one document."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -26,10 +27,25 @@ _HIGH, _LOW = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _SURROGATES = rf'(?P<sound>\\\\|{_HIGH}{_LOW})|(?P<last>{_HIGH}(?="))|(?P<first>(?<="){_LOW})'
 
 
-class Frames:
-    """The frames of one body. Servers mislabel bodies, so its first line decides the format."""
+class WrittenNumber(float):
+    """A number that keeps the `text` it was written as, which may have more digits than a float."""
 
-    def __init__(self, reads: Iterable[bytes], *, json_lines: bool) -> None:
+    text: str
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+class Frames:
+    """The frames of one body. Servers mislabel bodies, so its first line decides the format.
+
+    In a frame with an object under the key `arguments_key`, fractions are `WrittenNumber`s.
+    """
+
+    def __init__(
+        self, reads: Iterable[bytes], *, json_lines: bool, arguments_key: bytes = b'"arguments"'
+    ) -> None:
+        self._arguments_key = arguments_key
         self._reads = reads
         self._json_lines = json_lines
         self._unframed = 0  # Bytes read since the last frame ended.
@@ -123,9 +139,14 @@ class Frames:
 
     def _parse(self, data: bytes) -> Any:
         try:
-            return from_json(data)
+            frame = from_json(data)
         except ValueError:
             text = self._mend_surrogates(data.decode(errors="replace"))
+        else:
+            key = self._arguments_key
+            if data.find(key) < 0 or not re.search(key + rb"\s*:\s*\{", data):
+                return frame
+            return json.loads(data, parse_float=WrittenNumber)
         try:
             return from_json(text)
         except ValueError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Unpack
 
 from agents_sync.model import LlmChunk, LlmRequest, ToolSpec
@@ -9,6 +10,7 @@ from agents_sync.providers import schema
 from agents_sync.providers.bodies import present
 from agents_sync.providers.client import HttpClient, Options, WireRequest
 from agents_sync.providers.credentials import ApiKey, has_credentials
+from agents_sync.providers.decoder import Decoder
 from agents_sync.providers.history import merge_messages
 from agents_sync.providers.openai_decoder import OpenAIDecoder
 from agents_sync.providers.openai_messages import chat_messages
@@ -21,6 +23,7 @@ from agents_sync.providers.workarounds import InUse, Workaround, Workarounds
 
 _USE_RESPONSES = Workaround(r"v1/responses|responses (api|endpoint)|use /responses")
 _NO_STREAM_OPTIONS = Workaround(r"stream_options")
+_NO_STOP = Workaround(r"(unsupported|unknown|unrecognized) parameter\W+stop\b")
 _OTHER_LIMIT_FIELD = Workaround(
     r"max_completion_tokens|(unsupported|unknown|unrecognized) parameter\W+max_tokens"
 )
@@ -44,8 +47,8 @@ class OpenAIClient(HttpClient):
     `api="auto"` begins with Chat Completions, and moves to the Responses API for good when the
     server asks for it. `service` names a known service, such as "groq", whose address, key
     variable and rules are then used. By default it is recognised from `base_url`.
-    `schema_with_tools` says whether the server can call tools while it enforces a schema. By
-    default, only a service that is known to do both is asked to.
+    `schema_with_tools=True` enforces a schema beside tools where the service is known to do
+    both. `"always"` does so on any server, and `False` on none.
     """
 
     provider = "openai"
@@ -57,13 +60,12 @@ class OpenAIClient(HttpClient):
         base_url: str | None = None,
         api_key: ApiKey | None = None,
         reasoning_effort: str | None = None,
-        schema_with_tools: bool | None = None,
+        schema_with_tools: bool | Literal["always"] = True,
         api: Literal["auto", "chat", "responses"] = "auto",
         service: str | None = None,
         **options: Unpack[Options],
     ) -> None:
         check_type("reasoning_effort", reasoning_effort, str, "a string")
-        check_type("schema_with_tools", schema_with_tools, bool, "True or False")
         chosen = checked_choice("api", api, ("auto", "chat", "responses"))
         service = None if service is None else checked_choice("service", service, SERVICES)
         signed = has_credentials(options.get("extra_headers"))
@@ -79,6 +81,7 @@ class OpenAIClient(HttpClient):
         workarounds = Workarounds(
             *([_USE_RESPONSES] if chosen == "auto" else []),
             _NO_STREAM_OPTIONS,
+            _NO_STOP,
             _OTHER_LIMIT_FIELD,
             _NO_SCHEMA_WITH_TOOLS,
             _JSON_MODE,
@@ -88,7 +91,7 @@ class OpenAIClient(HttpClient):
         super().__init__(model, endpoint, workarounds, **options)
         self._reasoning_effort = reasoning_effort
         native = target.dialect.native_schemas
-        self._schema_with_tools = native if schema_with_tools is None else schema_with_tools
+        self._schema_with_tools = schema.allowed_with_tools(schema_with_tools, known=native)
 
     def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
         request, output_format = self._with_output_format(request, in_use)
@@ -100,9 +103,10 @@ class OpenAIClient(HttpClient):
         if self._only_responses or _USE_RESPONSES in in_use:
             body = self._responses_body(request, output_format, in_use) | shared
             url = None if self._only_responses else self._target.responses_url
-            return WireRequest(body, self._decode_responses, url)
+            return WireRequest(body, partial(self._decode, ResponsesDecoder, self._stop), url)
         body = self._chat_body(request, output_format, stream, in_use) | shared
-        return WireRequest(body, self._decode_chat)
+        stops = self._stop if _NO_STOP in in_use else None
+        return WireRequest(body, partial(self._decode, OpenAIDecoder, stops))
 
     def _with_output_format(
         self, request: LlmRequest, in_use: InUse
@@ -153,7 +157,7 @@ class OpenAIClient(HttpClient):
             "tools": tools or None,
             "response_format": output_format,
             "reasoning_effort": self._reasoning_effort,
-            "stop": self._stop,
+            "stop": None if _NO_STOP in in_use else self._stop,
             limit_field: self._max_tokens,
         }
 
@@ -183,9 +187,9 @@ class OpenAIClient(HttpClient):
             return function | {"parameters": closed, "strict": True}
         return function | {"parameters": schema.rooted(tool.parameters)}
 
-    def _decode_chat(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
-        return OpenAIDecoder(self.server).decode(reads)
-
-    def _decode_responses(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
-        chunks = ResponsesDecoder(self.server).decode(reads)
-        return until_stop(chunks, self._stop) if self._stop else chunks  # The API has no `stop`.
+    def _decode(
+        self, decoder: type[Decoder], stops: list[str] | None, reads: Iterable[bytes]
+    ) -> Iterator[LlmChunk]:
+        """`stops` are those that the server could not be given, so the text is cut here."""
+        chunks = decoder(self.server).decode(reads)
+        return until_stop(chunks, stops) if stops else chunks

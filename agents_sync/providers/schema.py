@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agents_sync.model import LlmRequest
+from agents_sync.providers.settings import checked_choice
 
 Schema = dict[str, Any]
 
@@ -127,6 +128,14 @@ def inlined(schema: Schema) -> Schema:
 
     root: Schema = expand({key: value for key, value in schema.items() if key != "$defs"}, ())
     return {**root, "$defs": schema["$defs"]} if recursive else root
+
+
+def allowed_with_tools(setting: object, *, known: bool) -> bool:
+    """Whether to enforce a schema beside tools. `known` says that the server can do both."""
+    if isinstance(setting, bool):
+        return setting and known
+    checked_choice("schema_with_tools, if not True or False,", setting, ("always",))
+    return True
 
 
 def plan(request: LlmRequest, *, shown: bool, with_tools: bool) -> tuple[str, bool]:

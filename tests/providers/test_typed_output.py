@@ -77,7 +77,8 @@ def test_with_no_tools_an_unknown_server_gets_the_schema_both_ways(provider_serv
         ({}, (True, False)),
         ({"schema_with_tools": False}, (False, True)),
         ({"base_url": "http://127.0.0.1:1"}, (False, True)),
-        ({"base_url": "http://127.0.0.1:1", "schema_with_tools": True}, (True, True)),
+        ({"base_url": "http://127.0.0.1:1", "schema_with_tools": True}, (False, True)),
+        ({"base_url": "http://127.0.0.1:1", "schema_with_tools": "always"}, (True, True)),
     ],
 )
 def test_who_gets_a_schema_beside_tools(client, options, expected):
@@ -88,7 +89,9 @@ def test_who_gets_a_schema_beside_tools(client, options, expected):
 def test_a_refusal_of_the_pair_and_of_schemas_is_learned(provider_server):
     provider_server.rules.service = "groq"
     provider_server.respond = lambda request: ['{"count": 1}']
-    model = provider_server.client(model="llama-3.3-70b", service="groq", schema_with_tools=True)
+    model = provider_server.client(
+        model="llama-3.3-70b", service="groq", schema_with_tools="always"
+    )
     for tools in ([count_stock], [], [count_stock], []):
         assert Agent("a", model=model, tools=tools, output_type=Stock).invoke("?") == Stock(1)
     assert len(provider_server.refusals) == 2
@@ -150,3 +153,10 @@ def test_claude_gets_room_to_think_unless_the_server_refuses(provider_server):
     provider_server.reply("Hi.")
     provider_server.client("anthropic", model="claude-old").chat(hello())
     assert [each.body["max_tokens"] for each in provider_server.requests] == [32000, 8192]
+
+
+def test_a_model_that_refuses_stop_has_its_text_cut_by_the_client(provider_server):
+    provider_server.respond = lambda request: ["One. E", "ND Two."]
+    client = provider_server.client(model="gpt-6-luna", stop="END")
+    assert [client.chat(hello()).message.text for _ in range(2)] == ["One. ", "One. "]
+    assert ["stop" in each.body for each in provider_server.requests] == [True, False, False]
