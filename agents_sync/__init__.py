@@ -2,6 +2,7 @@
 
 from agents_sync.agent.agent import Agent
 from agents_sync.agent.budget import Budget
+from agents_sync.agent.compaction import KeepRecent, Summarize
 from agents_sync.agent.retries import Fallback, Retry
 from agents_sync.agent.skills import Skill
 from agents_sync.agent.tools import tool
@@ -48,6 +49,7 @@ from agents_sync.events import (
     Failed,
     GuardrailBlocked,
     HandedOff,
+    HistoryCompacted,
     Listener,
     LiveEvent,
     LiveGap,
@@ -62,6 +64,7 @@ from agents_sync.events import (
     RunEnded,
     RunEvent,
     RunFailed,
+    RunQueued,
     RunRecovered,
     RunResumed,
     RunStarted,
@@ -75,6 +78,7 @@ from agents_sync.events import (
     Suspended,
     TaskFailed,
     ThinkingDelta,
+    ThreadRewound,
     Token,
     ToolCallArgumentsDelta,
     ToolCallFinished,
@@ -127,7 +131,9 @@ __all__ = [
     "GuardrailBlocked",
     "GuardrailError",
     "HandedOff",
+    "HistoryCompacted",
     "InputError",
+    "KeepRecent",
     "Listener",
     "LiveEvent",
     "LiveGap",
@@ -155,6 +161,7 @@ __all__ = [
     "RunEnded",
     "RunEvent",
     "RunFailed",
+    "RunQueued",
     "RunRecovered",
     "RunResumed",
     "RunStarted",
@@ -173,12 +180,14 @@ __all__ = [
     "SubagentEnded",
     "SubagentStarted",
     "Subscription",
+    "Summarize",
     "Suspended",
     "TaskFailed",
     "TenantMismatchError",
     "ThinkingDelta",
     "ThreadBusyError",
     "ThreadNotFoundError",
+    "ThreadRewound",
     "ThreadStateError",
     "ThreadStatus",
     "Token",

@@ -8,12 +8,14 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from agents_sync.agent.budget import Budget
+from agents_sync.agent.compaction import Compactor, KeepRecent, Summarize
 from agents_sync.agent.delegation import Handoff, Sibling, Subagent
 from agents_sync.agent.loop import ModelLoop
 from agents_sync.agent.models import Model, ModelChoice
 from agents_sync.agent.output import Output, choice_of
 from agents_sync.agent.runner import AgentRunner
 from agents_sync.agent.skills import Prompt, Skill, check_prompt, check_text
+from agents_sync.agent.summaries import ModelSummarizer
 from agents_sync.agent.tool_calls import ToolRunner
 from agents_sync.agent.toolbox import Toolbox
 from agents_sync.agent.tools import ErrorHandler, FunctionTool, Tool, check_handler
@@ -26,7 +28,7 @@ from agents_sync.compose.runnable import Runnable, runnables
 from agents_sync.compose.subtypes import fits
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import Pending
-from agents_sync.model import ModelClient
+from agents_sync.model import File, ModelClient
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.execution.scope import Scope
 from agents_sync.runtime.hooks import Hook, guardrails, hook
@@ -45,6 +47,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
     `hold_output`, no text is shown until the answer has passed the output guardrails.
     `description` tells another agent's model what this one is for. In `handoffs` and
     `subagents`, a function stands for an agent that is defined later, which allows cycles.
+    `compaction` limits how much of the earlier turns is sent.
     """
 
     def __init__(
@@ -70,6 +73,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         subagents: Sequence[Runnable[Any, Any] | Callable[[], Runnable[Any, Any]]] = (),
         description: str = "",
         runtime: Runtime | None = None,
+        compaction: KeepRecent | Summarize | None = None,
     ) -> None:
         super().__init__(
             name,
@@ -103,6 +107,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         self._tools = _tools(tools)
         self._handoffs = check_list("handoffs", handoffs)
         self._subagents = check_list("subagents", subagents)
+        self._compactor = self._compactor_for(compaction)
         self._siblings: tuple[Runnable[Any, Any], ...] = ()
         self._check()
 
@@ -140,6 +145,10 @@ class Agent(Runnable[IN_contra, OUT_co]):
     def _guard_input(self, ctx: RunContext, value: Any) -> Any:
         return self._runner.guard_input(Scope.of(ctx), value)
 
+    def _check_file(self, file: File) -> None:
+        if self._model:
+            self._model.check_file(file)
+
     def _deliver(self, value: object) -> OUT_co:
         """The runner has checked it."""
         return cast(OUT_co, value)
@@ -153,6 +162,25 @@ class Agent(Runnable[IN_contra, OUT_co]):
             raise ConfigurationError(
                 f"No model can call the tools of {self.name!r}: it is all code."
             )
+
+    def _compactor_for(self, policy: object) -> Compactor:
+        if policy is None:
+            return Compactor()
+        if not isinstance(policy, KeepRecent | Summarize) or self._model is None:
+            raise ConfigurationError(
+                "compaction is KeepRecent(max_tokens) or Summarize(max_tokens), on an agent that "
+                f"has a model. {self.name!r} was given {policy!r}."
+            )
+        if isinstance(policy, KeepRecent):
+            return Compactor(policy.max_tokens)
+        model = (
+            self._model
+            if policy.model is None
+            else ModelChoice(self.name, self._identity, policy.model)
+        )
+        return Compactor(
+            policy.max_tokens, ModelSummarizer(model, self._middleware, self._streaming)
+        )
 
     @cached_property
     def _delegates(self) -> list[Sibling | Handoff]:
@@ -225,6 +253,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         return ModelLoop(
             name=name,
             model=self._model,
+            compactor=self._compactor,
             prompt=prompt,
             tools=ToolRunner(
                 toolbox=Toolbox(self.name, tools),

@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 from agents_sync.agent.budget import Limit, Spending
+from agents_sync.agent.compaction import Compactor
 from agents_sync.agent.delegation import Handoff
 from agents_sync.agent.model_call import Attempts
 from agents_sync.agent.models import ModelChoice
 from agents_sync.agent.output import InvalidAnswer, Output
+from agents_sync.agent.resending import Resender
 from agents_sync.agent.skills import Prompt
 from agents_sync.agent.step import Step, StepCodec
 from agents_sync.agent.tool_calls import Offer, ToolRunner
@@ -46,6 +48,7 @@ class ModelLoop:
 
     name: str
     model: ModelChoice
+    compactor: Compactor
     prompt: Prompt
     tools: ToolRunner
     middleware: Sequence[Middleware]
@@ -56,13 +59,14 @@ class ModelLoop:
     internal: bool = False
 
     def run(self, scope: Scope, query: Message, turn: TurnState) -> Step | Handoff:
-        codec, number = StepCodec(self.output.codec), 0
+        codec, number = StepCodec(self.output.codec, scope.read_file), 0
         # Unlike the turn's exchange, these include each failed answer and what the model was told.
-        messages = [*scope.history, query, *turn.exchange]
+        messages = [query, *turn.exchange]
+        resender = Resender(self.compactor.history(scope))
         failed: list[Step] = []
         while True:
             turn.spend("max_model_calls")
-            ask = partial(self._ask, scope.prompt, turn, tuple(messages), tuple(failed))
+            ask = partial(self._ask, scope.prompt, turn, resender, tuple(messages), tuple(failed))
             step = scope.perform(f"{'choice' if self.internal else 'model'}-{number}", ask, codec)
             turn.check_tokens()
             if step.answer:
@@ -99,6 +103,7 @@ class ModelLoop:
         self,
         given_prompt: str | None,
         turn: TurnState,
+        resender: Resender,
         messages: tuple[Message, ...],
         failed: Sequence[Step],
         task: Scope,
@@ -116,10 +121,20 @@ class ModelLoop:
             cancel=task.token,
         )
         hold = turn.hold_output or self.internal
-        answer_format = self.output.format if task.may_answer_with(self.output.codec) else None
-        attempts = Attempts(task, self.name, answer_format, streaming=self.streaming, hold=hold)
-        call = ModelCall(self.model.client(task), request)
-        response = attempts.call((*task.middleware, *self.middleware), call)
+        attempts = Attempts(
+            task,
+            self.name,
+            streaming=self.streaming,
+            hold=hold,
+            guarded=bool(turn.guardrails),
+            answer_format=self.output.format if task.may_answer_with(self.output.codec) else None,
+        )
+        client, middleware = self.model.client(task), (*task.middleware, *self.middleware)
+
+        def send(messages: tuple[Message, ...]) -> LlmResponse:
+            return attempts.call(middleware, ModelCall(client, replace(request, messages=messages)))
+
+        response = resender.call(task, messages, send)
         try:
             step = self._read(task, response, turn.guardrails)
         except (InvalidAnswer, AskAgain) as fault:

@@ -39,17 +39,22 @@ class Refusal(ProviderError, OutputError):
 
 
 class Attempts:
-    """Serves one model task. With `hold`, it keeps the text back until `release`."""
+    """Serves one model task. With `hold`, it keeps the text back until `release`.
+
+    Its text is `guarded` if output guardrails will check it.
+    """
 
     def __init__(
         self,
         scope: Scope,
         skill_name: str,
-        answer_format: AnswerFormat | None,
         *,
         streaming: bool,
         hold: bool,
+        guarded: bool = False,
+        answer_format: AnswerFormat | None = None,
     ) -> None:
+        self._guarded = guarded
         self._answer_format = answer_format
         self._scope = scope
         self._task_id = scope.in_task().id
@@ -67,10 +72,10 @@ class Attempts:
         self.offered: list[str] = []
 
     def call(self, middleware: Sequence[Middleware], call: ModelCall) -> LlmResponse:
-        began = time.monotonic()
+        began, earlier = time.monotonic(), self._number
         response = around_model(middleware, self._scope, self._attempt, call, self._note_tools)
         response = self._named(with_call_ids(response))
-        if not self._number:
+        if self._number == earlier:
             self._scope.account(call.client, response, 0, began)
         self._check_not_refused(response)
         # Middleware may have answered by itself, or changed the calls: show what will happen.
@@ -192,7 +197,7 @@ class Attempts:
                 "attempt": self._number or 1,
                 "is_prompt": scope.writes_prompt,
             }
-            scope.show_draft(self._text)
+            scope.show_draft(self._text, guarded=self._guarded)
         self._text.append(text)
         # A frozen dataclass's __init__ would cost as much as parsing the token did.
         event = object.__new__(events.Token)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from agents_sync.agent.skills import check_function
 from agents_sync.compose.overrides import override_of
 from agents_sync.errors import ConfigurationError
-from agents_sync.model import ModelClient
+from agents_sync.model import File, ModelClient
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.execution.scope import Scope
 from agents_sync.runtime.middleware import client_of
@@ -29,10 +29,18 @@ class ModelChoice:
             # One client for each name, so that its connections are used again.
             self._named = lru_cache(maxsize=128)(client_of)
 
+    def _known(self) -> ModelClient | None:
+        overridden = override_of(self._identity).model
+        return self.fixed if overridden is None else overridden
+
+    def check_file(self, file: File) -> None:
+        """A client that a function chooses is not known yet. It refuses the file when called."""
+        if (client := self._known()) is not None:
+            client.check_file(file)
+
     def client(self, scope: Scope) -> ModelClient:
-        for client in (override_of(self._identity).model, self.fixed):
-            if client is not None:
-                return client
+        if (client := self._known()) is not None:
+            return client
         with scope.user_code():
             chosen = self._choose(scope)
         if not isinstance(chosen, ModelClient | str):

@@ -56,7 +56,7 @@ class AgentRunner:
         """The agent that has the conversation, after the handoffs of earlier turns."""
         if not scope.writes_history or not self.handoffs:
             return self
-        name = next((message.agent for message in reversed(scope.history) if message.agent), None)
+        name = scope.history.last_agent()
         reachable = [self]
         for runner in reachable:
             targets = [target() for target in runner.handoffs.values()]
@@ -95,7 +95,7 @@ class AgentRunner:
         return output if same_type else self.check_output(output)
 
     def _run_skill(self, scope: Scope, input: Any, turn: TurnState) -> Any:
-        query = Message.user(to_text(input))
+        query = Message.user(to_text(input), scope.attachments)
         name = self._choose(scope, input, query, turn)
         skill = self.skills[name]
         with scope.skill(name):

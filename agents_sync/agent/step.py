@@ -6,7 +6,7 @@ from typing import Any
 from agents_sync.agent.tool_calls import Offer
 from agents_sync.codec import Codec
 from agents_sync.model import Message
-from agents_sync.runtime.persistence.records import read_message
+from agents_sync.model.messages import FileReader, read_message
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Step:
 @dataclass(frozen=True)
 class StepCodec:
     output: Codec[Any]
+    read_file: FileReader
 
     def store(self, step: Step) -> Any:
         data = {
@@ -42,7 +43,7 @@ class StepCodec:
         return data
 
     def restore(self, data: Any) -> Step:
-        message = read_message(data["message"])
+        message = read_message(data["message"], self.read_file)
         return Step(
             message,
             data["finish_reason"],

@@ -12,17 +12,16 @@ from agents_sync import events
 from agents_sync.agent.approval import Approval
 from agents_sync.agent.delegation import Handoff
 from agents_sync.agent.parameters import loosely_parsed
+from agents_sync.agent.tool_results import ResultCodec, take_files
 from agents_sync.agent.toolbox import Toolbox
 from agents_sync.agent.tools import ErrorHandler, Tool
-from agents_sync.codec import NoJsonForm, Record, clip, explain, result_data, to_text
+from agents_sync.codec import NoJsonForm, clip, explain, result_data, to_text
 from agents_sync.errors import AskAgain, Deny, OutputError, ToolError
 from agents_sync.events.durable import ToolOutcome
-from agents_sync.model import Message, ToolCall, ToolResult
+from agents_sync.model import File, Message, ToolCall, ToolResult
 from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.execution.scope import Scope
 from agents_sync.runtime.middleware import Middleware, ToolInvocation, chain
-
-_RESULT = Record(ToolResult)
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,9 @@ class ToolRunner:
         def perform(index: int, scope: Scope) -> ToolResult:
             held = bool(suspensions)
             execution = _Execution(self, offer, calls[index], refusal, held, failures.append)
-            return scope.perform(f"tool-{step}-{index}", execution.run, _RESULT)
+            return scope.perform(
+                f"tool-{step}-{index}", execution.run, ResultCodec(scope.read_file)
+            )
 
         def batch_of(index: int) -> int | None:
             tool = self.toolbox.fixed.get(calls[index].name)
@@ -96,6 +97,8 @@ class _Execution:
     held: bool
     #: Fails the run, but only once this task has been committed.
     fail_later: Callable[[Exception], None]
+    #: Those that the tool has returned.
+    files: Sequence[File] = ()
 
     def run(self, scope: Scope) -> ToolResult:
         task, call, began = scope.in_task(), self.call, time.monotonic()
@@ -137,7 +140,7 @@ class _Execution:
         if approval.edit is not None:
             # The reply keeps the model's own arguments, so the result says what really ran.
             text = f"The user changed this call's arguments to {to_text(approval.edit)}.\n{text}"
-        result = ToolResult(call.id, call.name, text, is_error)
+        result = ToolResult(call.id, call.name, text, is_error, tuple(self.files))
         scope.add_message(Message("tool", (result,), next_agent))
         return result
 
@@ -184,7 +187,10 @@ class _Execution:
             return "errored", self._handled(scope, tool, invocation, error)
         try:
             with scope.user_code():  # a lazy result does its work now
-                return "succeeded", result_data(value)
+                files: list[File] = []
+                data = result_data(take_files(value, files))
+            self.files = files
+            return "succeeded", data
         except NoJsonForm as fault:
             return "errored", self._unreadable(scope, tool, invocation, fault)
 

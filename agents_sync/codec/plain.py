@@ -5,7 +5,7 @@ dataclasses-json coerces silently, so it only ever reads what `encode` wrote.
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, Generic, Protocol, TypeVar, cast
@@ -43,7 +43,7 @@ def to_text(value: object) -> str:
     return cast(str, json.loads(text)) if text.startswith('"') else text
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def fields_of(value: Any) -> dict[str, Any]:
     """A field marked `omit_default` is written only when it is set, as older readers expect."""
     fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
     for name in _omitted_unless_set(value.__class__):
@@ -58,7 +58,16 @@ def _omitted_unless_set(cls: Any) -> list[str]:
 
 
 #: Our own dataclasses and plain data as one line of ASCII JSON.
-encode = json.JSONEncoder(separators=(",", ":"), default=_fields).encode
+encode = json.JSONEncoder(separators=(",", ":"), default=fields_of).encode
+
+
+def from_fields(cls: type[T], data: Mapping[str, Any]) -> T:
+    """One of our own dataclasses, from values that need no decoding. Unknown fields are ignored."""
+    try:
+        return cls(**data)
+    except TypeError:
+        known = cast(Any, cls).__dataclass_fields__
+        return cls(**{name: value for name, value in data.items() if name in known})
 
 
 def decode(cls: type[T], data: dict[str, Any]) -> T:

@@ -79,9 +79,9 @@ class Codec(Generic[T]):
     def parse(self, text: str, *, strict: bool | None = None) -> T:
         return self._adapter.validate_json(text, strict=strict)
 
-    def dump(self, value: T) -> Any:
+    def dump(self, value: T, *, by_alias: bool = True) -> Any:
         return self._adapter.dump_python(
-            value, mode="json", by_alias=True, round_trip=True, warnings="error"
+            value, mode="json", by_alias=by_alias, round_trip=True, warnings="error"
         )
 
     def schema(self) -> dict[str, Any]:
@@ -117,10 +117,15 @@ class Codec(Generic[T]):
             ) from error
 
     def _store(self, value: T) -> Any:
+        """An alias may serve only reading, or only writing. Then the fields' names are stored."""
+        with suppress(ValueError):
+            return self._checked(value, {"value": self.dump(value)})
+        return self._checked(value, {"value": self.dump(value, by_alias=False), "by_name": True})
+
+    def _checked(self, value: T, data: dict[str, Any]) -> Any:
         """Two members of a union may have the same JSON. So each part that would come back as
         the wrong one is stored again, in `exact`, with the name of its own type.
         """
-        data = {"value": self.dump(value)}
         differences = list(_differences(value, self.restore(data), []))
         exact = [
             {"place": place, **stored}
@@ -148,7 +153,8 @@ class Codec(Generic[T]):
     def restore(self, data: Any) -> T:
         if self.form is str:
             return self.validate(data["value"])
-        value = self.parse(json.dumps(data["value"]))
+        naming: Any = {"by_alias": False, "by_name": True} if "by_name" in data else {}
+        value = self._adapter.validate_json(json.dumps(data["value"]), **naming)
         for exact in data.get("exact", ()):
             if exact["type"] not in self._forms:
                 raise ValueError(f"{self.name} no longer has a {exact['type']} in it")

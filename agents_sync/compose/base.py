@@ -1,7 +1,7 @@
 """What every runnable does: check what goes in and comes out, and run in all the ways there are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypedDict, Unpack
 
 from typing_extensions import TypeVar
@@ -11,12 +11,13 @@ from agents_sync.compose.overrides import override_of
 from agents_sync.compose.structure import shape, walk
 from agents_sync.errors import AnswerError, InputError, OutputError
 from agents_sync.events import Pending
-from agents_sync.model import Message
+from agents_sync.model import File, Message
 from agents_sync.runtime.answers import Answer
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.delivery.subscription import AnyListener
 from agents_sync.runtime.execution.run import Run
 from agents_sync.runtime.execution.turn import run_turn
+from agents_sync.runtime.persistence.journal import new_id
 from agents_sync.runtime.request import RequestKind, RunRequest
 from agents_sync.runtime.runtime import Runtime, default_runtime
 from agents_sync.runtime.session import Session
@@ -31,10 +32,14 @@ class ContinueOptions(TypedDict, total=False):
     context: Any
 
 
-class TurnOptions(ContinueOptions, total=False):
-    thread_id: str | None
-    history: Sequence[Message] | None
+class SubmitOptions(ContinueOptions, total=False):
     request_id: str | None
+    attachments: Sequence[File]
+
+
+class TurnOptions(SubmitOptions, total=False):
+    thread_id: str | None
+    history: Sequence[Message | Mapping[str, Any]] | None
 
 
 class BaseRunnable(ABC, Generic[IN_contra, OUT_co]):
@@ -132,6 +137,31 @@ class BaseRunnable(ABC, Generic[IN_contra, OUT_co]):
     ) -> Session[OUT_co]:
         return Session(self._new_run("recover", thread_id=thread_id, options=options))
 
+    def submit(self, input: IN_contra, *, thread_id: str, **options: Unpack[SubmitOptions]) -> str:
+        """Store a turn for a worker, tell the runtime's queue, and return the turn's request id.
+
+        Input guardrails run here, and only they get `context`. `timeout` is for each worker's run.
+        """
+        request_id = options.get("request_id")
+        request_id = new_id() if request_id is None else request_id
+        given = {**options, "thread_id": thread_id, "request_id": request_id}
+        self._submit("new", input=input, options=given)
+        return request_id
+
+    def submit_answers(
+        self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]
+    ) -> str | None:
+        """Store answers for a worker to resume with. Returns the turn's request id, if any."""
+        return self._submit("resume", thread_id=thread_id, answers=answers, options=options)
+
+    def _submit_recovery(self, thread_id: str, **options: Unpack[ContinueOptions]) -> str | None:
+        return self._submit("recover", thread_id=thread_id, options=options)
+
+    def _submit(self, kind: RequestKind, **fields: Any) -> str | None:
+        run = self._new_run(kind, queue=True, **fields)
+        self.runtime._queue.submit(run)
+        return run.journal.head.request_id if run.journal.head else None
+
     # What the runtime asks
 
     def _accept(self, value: object) -> Any:
@@ -162,6 +192,17 @@ class BaseRunnable(ABC, Generic[IN_contra, OUT_co]):
                 f"{self.name!r} takes {self._input.name}, and this {type(value).__name__} is not "
                 f"one: {explain(error)}"
             ) from error
+
+    def _check_file(self, file: File) -> None:
+        """Refuse an attachment that no model here could be sent."""
+        refusals = []
+        for member in self.members:
+            try:
+                return member._check_file(file)
+            except InputError as error:
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
 
     def _guard_input(self, ctx: RunContext, value: Any) -> Any:
         """Pass, rewrite or block the input, before anything of it is stored."""

@@ -14,7 +14,7 @@ from agents_sync.compose.overrides import Override, overriding
 from agents_sync.compose.structure import walk
 from agents_sync.compose.subtypes import fits
 from agents_sync.errors import ConfigurationError
-from agents_sync.model import ModelClient
+from agents_sync.model import File, ModelClient
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.execution.scope import Scope
 from agents_sync.runtime.middleware import client_of
@@ -205,6 +205,9 @@ class Pipeline(Runnable[IN_contra, OUT_co]):
             for index, step in enumerate(self.members):
                 value = ctx.run(step, value, history=index == 0)
         return cast(OUT_co, value)
+
+    def _check_file(self, file: File) -> None:
+        self.members[0]._check_file(file)
 
     def _layout(self) -> object:
         return "Pipeline"

@@ -10,6 +10,13 @@ ToolOutcome = Literal["succeeded", "errored", "denied", "rejected", "needs_appro
 
 
 @dataclass(frozen=True, kw_only=True)
+class RunQueued(DurableEvent):
+    """A turn, or its answers, were stored for a worker. That worker's run has another `run_id`."""
+
+    name = "agent.run_queued"
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunStarted(DurableEvent):
     name = "agent.run_started"
 
@@ -41,6 +48,11 @@ class ModelCallCompleted(DurableEvent):
     usage: Usage | None = None
     estimated_cost: float | None = None
     inner_run_id: str | None = omitted_if(None)
+    finish_reason: str = omitted_if("")
+    #: The server's host, and what it says of its reply: the id, and the model that wrote it.
+    server: str = omitted_if("")
+    response_id: str = omitted_if("")
+    response_model: str = omitted_if("")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +67,29 @@ class ToolExecuted(DurableEvent):
     duration: float
     outcome: ToolOutcome
     answered_by: str | None = omitted_if(None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryCompacted(DurableEvent):
+    """An agent sends less than the whole history, by its policy or after an overflow.
+
+    `left_out` counts the oldest messages that it no longer sends. Sizes are estimates.
+    """
+
+    name = "agent.history_compacted"
+    reason: Literal["policy", "overflow"]
+    left_out: int
+    summarized: bool = False
+    tokens_before: int
+    tokens_after: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThreadRewound(DurableEvent):
+    """The last `turns` were taken out of the history. This event belongs to no run."""
+
+    name = "agent.thread_rewound"
+    turns: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,8 +144,11 @@ class RunSuspended(RunEnded):
 
 @dataclass(frozen=True, kw_only=True)
 class RunFailed(RunEnded):
+    """`error_kind` is the `kind` of a `ProviderError`."""
+
     name = "agent.run_failed"
     error_type: str = ""
+    error_kind: str | None = omitted_if(None)
 
 
 @dataclass(frozen=True, kw_only=True)

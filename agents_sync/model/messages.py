@@ -3,11 +3,15 @@
 These classes are stored as JSON, so their field names and `kind` tags are for ever.
 """
 
+import base64
+import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
+from agents_sync.codec.plain import fields_of, from_fields
+from agents_sync.errors import InputError
 from agents_sync.model.files import File
 
 # A field with this mark is left out of JSON while it has its default value.
@@ -74,12 +78,14 @@ class Message:
 
     `agent` names the agent that has the conversation once this message is said. `stopped` marks
     the text of an answer that was cancelled; a model reads it as ordinary assistant text.
+    `refused` marks a query or a tool's result that the provider would not take. It is not resent.
     """
 
     role: Literal["user", "assistant", "tool"]
     content: tuple[Part, ...]
     agent: str | None = field(default=None, compare=False)
     stopped: bool = field(default=False, metadata=_OMIT_DEFAULT)
+    refused: bool = field(default=False, metadata=_OMIT_DEFAULT)
 
     @classmethod
     def user(cls, text: str, files: Iterable[File] = ()) -> "Message":
@@ -88,6 +94,21 @@ class Message:
     @classmethod
     def assistant(cls, text: str) -> "Message":
         return cls("assistant", (Text(text),))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data, with any file's bytes in base64."""
+        data: dict[str, Any] = json.loads(encode_with(self, _file_to_dict))
+        return data
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Message":
+        """Read what `to_dict` or `dataclasses.asdict` gave, or `{"role": ..., "content": text}`."""
+        try:
+            if isinstance(data["content"], str):
+                data = {**data, "content": [{"kind": "text", "text": data["content"]}]}
+            return _checked(read_message(data, _file_from_dict))
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise InputError(f"This is not a message that to_dict() gave: {error!r}.") from error
 
     @property
     def text(self) -> str:
@@ -111,6 +132,82 @@ class Message:
         return tuple([part for part in self.content if isinstance(part, ToolResult)])
 
 
+#: Makes a `File` from its JSON form, which is not the same in a store as in `to_dict`.
+FileReader = Callable[[Mapping[str, Any]], File]
+
+_PARTS: dict[str, Any] = {
+    "text": Text,
+    "thinking": Thinking,
+    "tool_call": ToolCall,
+    "tool_result": ToolResult,
+}
+
+
+def encode_with(value: object, write_file: Callable[[File], object]) -> str:
+    """Like `encode`, for a value that may have files in it."""
+
+    def plain(part: object) -> object:
+        return write_file(part) if isinstance(part, File) else fields_of(part)
+
+    return json.dumps(value, separators=(",", ":"), default=plain)
+
+
+def read_message(data: Mapping[str, Any], read_file: FileReader) -> Message:
+    """A turn may read a long history, and `decode` is too slow for that."""
+    parts = tuple([read_part(part, read_file) for part in data["content"]])
+    get = data.get
+    return Message(data["role"], parts, get("agent"), get("stopped", False), get("refused", False))
+
+
+def read_part(data: Mapping[str, Any], read_file: FileReader) -> Any:
+    if data["kind"] == "file":
+        return read_file(data)
+    if "files" in data:
+        data = {**data, "files": tuple(map(read_file, data["files"]))}
+    return from_fields(_PARTS[data["kind"]], data)
+
+
+def map_files(message: Message, change: Callable[[File], File]) -> Message:
+    def changed(part: Part) -> Part:
+        if isinstance(part, ToolResult):
+            return replace(part, files=tuple(map(change, part.files)))
+        return change(part) if isinstance(part, File) else part
+
+    if not files_in(message):
+        return message
+    return replace(message, content=tuple(map(changed, message.content)))
+
+
+def files_in(message: Message) -> list[File]:
+    """Those attached to it, and those of its tool results."""
+    return [*message.files, *[file for result in message.tool_results for file in result.files]]
+
+
+def _file_to_dict(file: File) -> dict[str, Any]:
+    data = base64.b64encode(file.data).decode()
+    return {"data": data, "media_type": file.media_type, "name": file.name, "kind": "file"}
+
+
+def _file_from_dict(file: Mapping[str, Any]) -> File:
+    data = file["data"]
+    data = base64.b64decode(data, validate=True) if isinstance(data, str) else data
+    return File(data, file["media_type"], file.get("name"))
+
+
+def _checked(message: Message) -> Message:
+    if message.role not in ("user", "assistant", "tool"):
+        raise InputError(
+            f"A message's role is 'user', 'assistant' or 'tool', not {message.role!r}. "
+            "A system prompt goes in the agent's prompt=."
+        )
+    for part in message.content:
+        for each in fields(part):
+            if each.type is str and not isinstance(getattr(part, each.name), str):
+                raise TypeError(f"{each.name} must be text")
+    return message
+
+
+_TOOL = Message("tool", ())
 _UNFINISHED = "The turn ended before this call had a result. It may or may not have run."
 
 
@@ -145,8 +242,15 @@ def well_formed(messages: Iterable[Message]) -> tuple[Message, ...]:
     for message, answers in exchanges:
         formed.append(message)
         if calls := message.tool_calls:
-            agents = {id(result): each.agent for each in answers for result in each.tool_results}
+            source = {id(result): each for each in answers for result in each.tool_results}
             results = [result for each in answers for result in each.tool_results]
             for result in pair_results(calls, results):
-                formed.append(Message("tool", (result,), agents.get(id(result))))
+                formed.append(replace(source.get(id(result), _TOOL), content=(result,)))
     return tuple(formed)
+
+
+def mark_refused(turn: Sequence[Message]) -> tuple[Message, ...]:
+    """Mark what the turn's last model call, which was refused, sent for the first time."""
+    replies = [index for index, message in enumerate(turn) if message.role == "assistant"]
+    new = replies[-1] + 1 if replies else 0
+    return (*turn[:new], *[replace(message, refused=True) for message in turn[new:]])

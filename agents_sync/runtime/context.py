@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from agents_sync.codec import Codec
 from agents_sync.events import Pending
-from agents_sync.model import ModelClient
+from agents_sync.model import File, ModelClient
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -31,6 +31,8 @@ class RunContext(ABC, Generic[CONTEXT_co]):
     #: The running agent's name, and its place in the composition.
     agent_id: str
     path: tuple[str, ...]
+    #: The files attached to the turn's query, wherever the conversation is read.
+    attachments: tuple[File, ...] = ()
 
     @property
     @abstractmethod
@@ -107,7 +109,8 @@ class RunContext(ABC, Generic[CONTEXT_co]):
     ) -> OUT:
         """Run a `Runnable` as part of this run, in this thread. It is known by its position.
 
-        With `history` it reads the conversation so far. `prompt` replaces its agents' own.
+        With `history` it reads the conversation so far, and the query's attachments. `prompt`
+        replaces its agents' own.
         """
 
     @abstractmethod
@@ -137,6 +140,8 @@ class Member(Protocol[IN_contra, OUT_co]):
     def _accept(self, value: object) -> Any: ...
 
     def _receive(self, value: object) -> Any: ...
+
+    def _check_file(self, file: File) -> None: ...
 
     def _guard_input(self, ctx: RunContext, value: Any) -> Any: ...
 

@@ -7,33 +7,26 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
-from agents_sync.checks import check_id, check_list, check_seconds, check_seq
+from agents_sync.checks import check_list, check_seconds
 from agents_sync.errors import ConfigurationError, InputError
-from agents_sync.events import DurableEvent, StreamEvent
-from agents_sync.model import Message
-from agents_sync.model.messages import well_formed
-from agents_sync.runtime.concurrency.event_loop import running_loop
 from agents_sync.runtime.concurrency.interrupts import without_deadlock
 from agents_sync.runtime.concurrency.latch import wait_all
 from agents_sync.runtime.concurrency.workers import WorkerContext
-from agents_sync.runtime.delivery.mailbox import MailboxPolicy, Overflow
-from agents_sync.runtime.delivery.stream import Stream
+from agents_sync.runtime.context import Member
+from agents_sync.runtime.conversations import Conversations
 from agents_sync.runtime.delivery.subscription import (
     CAPACITY,
     AnyListener,
-    Subscription,
     listener_policy,
-    wanted,
 )
 from agents_sync.runtime.execution.registry import ActiveRun, Policy, Registry
+from agents_sync.runtime.execution.turn_queue import TurnQueue
 from agents_sync.runtime.hooks import guardrails
 from agents_sync.runtime.middleware import Middleware
-from agents_sync.runtime.persistence.followers import LogFollower, TurnFollower
-from agents_sync.runtime.persistence.records import read_contents, read_events
-from agents_sync.runtime.persistence.status import ThreadStatus, cancel_thread, status_of
+from agents_sync.runtime.persistence.status import ThreadStatus, status_of
 from agents_sync.runtime.persistence.storage import Storage
-from agents_sync.store import open_store, rules
-from agents_sync.store.base import Store, ThreadRow
+from agents_sync.store import open_store
+from agents_sync.store.base import Store
 
 _CLOSE_SECONDS = 5.0
 _EXIT_SECONDS = 0.5
@@ -43,7 +36,7 @@ _runtimes: weakref.WeakSet["Runtime"] = weakref.WeakSet()
 _registries: weakref.WeakSet[Registry] = weakref.WeakSet()
 
 
-class Runtime:
+class Runtime(Conversations):
     """Serves any number of agents and threads. An idle one has no operating-system threads.
 
     `store` is a `Store`, or a URL: `memory://`, `sqlite:///runs.db` or `postgresql://...`.
@@ -54,8 +47,8 @@ class Runtime:
     `middleware` goes around every agent's own. `input_guardrails` see each turn's input before
     anything stores it. `listeners` get the events of every run.
 
-    The methods that take a thread block on the store. If the thread is another tenant's, they
-    raise `TenantMismatchError`.
+    `queue(thread_id, tenant_id)` is called for each submitted turn. It must have some worker
+    call `work` with those arguments.
     """
 
     def __init__(
@@ -69,6 +62,7 @@ class Runtime:
         middleware: Sequence[Middleware] = (),
         input_guardrails: Sequence[Callable[..., Any]] = (),
         listeners: Sequence[AnyListener] = (),
+        queue: Callable[[str, str | None], object] | None = None,
     ) -> None:
         check_seconds("lease", lease, finite=True)
         check_seconds("poll_interval", poll_interval)
@@ -90,6 +84,7 @@ class Runtime:
                 for each in check_list("listeners", listeners)
             ),
         )
+        self._queue = TurnQueue(queue)
         self._owns_store = isinstance(store, str)
         self._store = open_store(store) if isinstance(store, str) else store
         self._timing = (lease, poll_interval, watch)
@@ -112,121 +107,38 @@ class Runtime:
         """A copy of a runnable shares its runtime."""
         return self
 
-    @property
-    def _storage(self) -> Storage:
-        return self._registry.storage
-
-    def _find(self, thread_id: str, tenant_id: str | None) -> ThreadRow | None:
-        check_id("thread_id", thread_id, optional=False)
-        check_id("tenant_id", tenant_id)
-        self._registry.check_open()
-        row = self._storage.store.thread(thread_id)
-        if row:
-            row.check_tenant(tenant_id)
-        return row
-
-    def status(self, thread_id: str, *, tenant_id: str | None = None) -> ThreadStatus:
-        """Raises `ThreadNotFoundError` if there is no such thread."""
-        row = self._find(thread_id, tenant_id)
-        if row is None:
-            raise rules.not_found(thread_id)
-        return status_of(row)
-
-    def threads(self, *, tenant_id: str | None = None) -> list[ThreadStatus]:
-        """One tenant's threads, the last one written to first."""
-        check_id("tenant_id", tenant_id)
-        self._registry.check_open()
-        return [status_of(row) for row in self._storage.store.threads(tenant_id)]
-
-    def events(
-        self, thread_id: str, *, after_seq: int = 0, tenant_id: str | None = None
-    ) -> list[DurableEvent]:
-        """The thread's log. A thread that does not exist has none."""
-        row = self._find(thread_id, tenant_id)
-        check_seq(after_seq)
-        store = self._storage.store
-        return list(read_events(store, row.incarnation, after_seq)) if row else []
-
-    def history(self, thread_id: str, *, tenant_id: str | None = None) -> list[Message]:
-        """The conversation, with what an unfinished turn has said so far."""
-        row = self._find(thread_id, tenant_id)
-        if row is None:
-            return []
-        contents = read_contents(self._storage.store, row)
-        goes_on = status_of(row).state in ("running", "suspended")
-        return [*contents.history, *(contents.turn if goes_on else well_formed(contents.turn))]
-
-    def subscribe(
+    def register(
         self,
-        thread_id: str,
-        listener: AnyListener,
-        after_seq: int = 0,
-        tenant_id: str | None = None,
+        runnable: Member[Any, Any],
         *,
-        capacity: int = CAPACITY,
-        overflow: Overflow = "drop",
-        nested: bool = False,
-    ) -> Subscription:
-        """Replay the log after `after_seq`, then follow every later run until cancelled.
+        context: Callable[[ThreadStatus], object] | None = None,
+    ) -> None:
+        """Let `work` and `sweep` run the turns of `runnable`, which they know by its name.
 
-        The thread need not exist yet. Live events come only from this runtime's own runs.
+        A run's `context` is never stored, so a worker gets it from `context(status)`.
         """
-        self._find(thread_id, tenant_id)
-        check_seq(after_seq)
-        policy = listener_policy(listener, capacity, overflow, nested)
-        subscriptions = self._storage.subscriptions
-        follower = LogFollower(self._storage.store, thread_id, tenant_id, policy, after_seq)
-        subscriptions.add(follower)
-        on_end = partial(subscriptions.remove, follower)
-        subscription = Subscription(follower.mailbox, listener, on_end)
-        subscription._start()
-        return subscription
+        self._queue.register(runnable, context)
 
-    def follow(
-        self,
-        thread_id: str,
-        request_id: str | None = None,
-        *,
-        tenant_id: str | None = None,
-        after_seq: int = 0,
-        nested: bool = False,
-    ) -> Stream[StreamEvent[Any]]:
-        """One turn's events and then its outcome, for `for` or `async for`, from any process.
+    def work(self, thread_id: str, tenant_id: str | None = None) -> ThreadStatus | None:
+        """Run the thread's queued turn in this thread, or continue its interrupted one.
 
-        It is the turn of `request_id`, or else the latest. The outcome's output is JSON data.
-        Leaving early does not cancel the turn. In an event loop this never blocks, and the first
-        read raises if there is no such turn.
+        Repeating this is safe. It returns how the thread then stands, or `None` if it is gone.
+        "running" means that another worker holds it, and may have died: try again later.
+        A turn's failure is stored and logged, not raised.
         """
-        check_id("thread_id", thread_id, optional=False)
-        check_id("request_id", request_id)
-        check_id("tenant_id", tenant_id)
-        check_seq(after_seq)
+        if row := self._find(thread_id, tenant_id):
+            self._queue.work(self._registry, row)
+            row = self._find(thread_id, tenant_id)
+        return status_of(row) if row else None
+
+    def sweep(self) -> int:
+        """Queue again every tenant's registered turns that no worker has, and return how many.
+
+        Those are turns that were interrupted, were cancelled by a shutdown, or have been queued
+        for longer than a lease. With no `queue`, this runs them, one after another.
+        """
         self._registry.check_open()
-        policy = MailboxPolicy(CAPACITY, None, "drop", wanted(nested))
-        storage = self._storage
-        follower = TurnFollower(storage.store, thread_id, tenant_id, policy, after_seq, request_id)
-        return storage.subscriptions.stream(follower, blocking=running_loop() is None)
-
-    def cancel(self, thread_id: str, *, tenant_id: str | None = None, wait: bool = True) -> bool:
-        """Cancel the thread's run, in any process, or its suspended or interrupted turn.
-
-        Returns whether there was one. A run that begins meanwhile is left alone. With `wait`, it
-        blocks until the cancelled run has let go; after 5 s, it warns and returns.
-        """
-        row = self._find(thread_id, tenant_id)
-        return row is not None and cancel_thread(self._storage, row, wait)
-
-    def delete_thread(self, thread_id: str, *, tenant_id: str | None = None) -> bool:
-        """Delete a thread, and return whether there was one. A run on it loses its claim."""
-        row = self._find(thread_id, tenant_id)
-        if row is None:
-            return False
-        storage = self._storage
-        storage.subscriptions.refresh(thread_id)  # Those who wait for it must learn that it came.
-        storage.store.delete(row.incarnation)
-        storage.claims.lose_all(lambda lease: lease.claim.thread.incarnation == row.incarnation)
-        storage.subscriptions.refresh(thread_id)
-        return True
+        return self._queue.sweep(self._registry)
 
     def close(self, timeout: float = _CLOSE_SECONDS) -> None:
         """Give runs `timeout` seconds to finish, cancel the rest and release their claims.

@@ -19,7 +19,6 @@ from agents_sync.events import (
 )
 from agents_sync.events.outcomes import CancelReason
 from agents_sync.model import Message
-from agents_sync.model.messages import well_formed
 from agents_sync.runtime.concurrency.interrupts import SHUTDOWN, without_deadlock
 from agents_sync.runtime.concurrency.latch import Latch
 from agents_sync.runtime.delivery import consumers
@@ -112,7 +111,7 @@ class Session(Generic[OUT_co]):
     @property
     def messages(self) -> list[Message]:
         """The turn's messages so far, fit to add to a `history=` however the run ended."""
-        return list(well_formed(self._run.journal.messages))
+        return list(self._run.journal.kept_messages())
 
     # Listeners
 

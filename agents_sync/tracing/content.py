@@ -61,7 +61,8 @@ def stored_turn(
         before, log = log, rest_of_log()
         if log == before:
             break
-    if log != before or log[:1] != [run[-1]]:
+    rewound = any(isinstance(event, events.ThreadRewound) for event in log)
+    if log != before or log[:1] != [run[-1]] or rewound:
         return []
     turns: list[list[DurableEvent]] = [list(run)]
     for event in log[1:]:

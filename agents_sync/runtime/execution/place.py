@@ -19,7 +19,7 @@ from agents_sync.runtime.execution.run import Run, callers
 from agents_sync.runtime.execution.skill_span import SkillSpan
 from agents_sync.runtime.execution.task import Task
 from agents_sync.runtime.middleware import Middleware
-from agents_sync.runtime.persistence.journal import Draft, Path
+from agents_sync.runtime.persistence.journal import Path
 
 
 @dataclass(eq=False, repr=False)
@@ -157,11 +157,6 @@ class Place(RunContext):
 
     # Model calls
 
-    def show_draft(self, pieces: list[str]) -> None:
-        """`pieces` is a model call's text so far. The caller goes on appending to it."""
-        if not self.parents and not self.writes_prompt:
-            self._run.journal.draft = Draft(pieces)
-
     def set_finish_reason(self, reason: str) -> None:
         self._run.journal.finish_reason = reason
 
@@ -194,6 +189,10 @@ class Place(RunContext):
             duration=time.monotonic() - began,
             usage=usage,
             estimated_cost=client.price.of(usage) if client.price and usage else None,
+            finish_reason=response.finish_reason,
+            server=client.server,
+            response_id=response.id,
+            response_model=response.model,
         )
         self.record(call, task_id=self._task_id)
         billed = self.thread_id is not None

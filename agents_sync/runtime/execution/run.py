@@ -13,7 +13,13 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from agents_sync import events
-from agents_sync.errors import ClaimLostError, DeadlineExceededError, StoreError, UsageError
+from agents_sync.errors import (
+    ClaimLostError,
+    DeadlineExceededError,
+    ProviderError,
+    StoreError,
+    UsageError,
+)
 from agents_sync.events import Cancelled, Completed, DurableEvent, Failed, Outcome, Suspended
 from agents_sync.events.outcomes import CancelReason, error_of
 from agents_sync.model import CancelToken
@@ -30,6 +36,7 @@ from agents_sync.runtime.delivery.subscription import Subscription
 from agents_sync.runtime.execution.lifecycle import Lifecycle
 from agents_sync.runtime.execution.registry import Registry
 from agents_sync.runtime.persistence import admission
+from agents_sync.runtime.persistence.history import History
 from agents_sync.runtime.persistence.journal import Journal, TaskResult, new_id
 from agents_sync.runtime.request import RunRequest
 from agents_sync.store.base import Claim
@@ -156,12 +163,13 @@ class Run:
             if self.lifecycle.take("admit"):
                 self.registry.add(self)
                 self.request.check_options()
-                if (timeout := self.request.timeout) is not None:
+                if (timeout := self.request.timeout) is not None and not self.request.queue:
                     self.lifecycle.after(timeout, self._time_out)
                 with give_up_when(self._is_impatient):
                     if earlier_outcome := self._open_journal():
                         return self._skip(earlier_outcome)
-                self.journal.defer([self._stamp(_OPENING[self.request.kind]())])
+                opening = events.RunQueued if self.request.queue else _OPENING[self.request.kind]
+                self.journal.defer([self._stamp(opening())])
                 for listener, policy in self.registry.policy.listeners:
                     self.consumers.subscribe(listener, policy)
                 self.lifecycle.take("admitted")
@@ -176,7 +184,9 @@ class Run:
         """Returns the outcome that the request already has, if it is a repeated one."""
         if self.request.thread_id is None:
             self.request = self.request.validated()
-            self.journal = Journal(self.broadcaster, well_formed(self.request.history or ()))
+            self.journal = Journal(
+                self.broadcaster, History(well_formed(self.request.history or ()))
+            )
             return None
         storage = self.registry.storage
         admitted = admission.admit(storage, self.request, self.id, self.broadcaster)
@@ -224,6 +234,12 @@ class Run:
             "Pass thread_id=, with a Runtime that has a store."
         )
         return Failed(cause=error)
+
+    def commit_opening(self) -> None:
+        """Store that a turn goes on, with its answers. A new turn's input task does that for it."""
+        answers, self.journal.new_answers = self.journal.new_answers, None
+        if answers is not None:
+            self.commit([], answers)
 
     def commit(self, durable: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
         """A failed commit ends the run, whatever error handlers lie between."""
@@ -332,8 +348,10 @@ class Run:
                 self._send_outcome_early()
             return
         try:
+            queued = self.request.queue and isinstance(outcome, Suspended)
+            last = [] if queued else [self._stamp(_last_event(outcome, self._deadline))]
             with give_up_when(self._is_impatient):
-                self.journal.close(self._stamp(_last_event(outcome, self._deadline)), outcome)
+                self.journal.close(last, outcome)
         except BaseException as error:
             if isinstance(outcome, Completed | Suspended):
                 outcome = self._stamp(Failed(cause=error))
@@ -383,5 +401,6 @@ def _last_event(outcome: Outcome, deadline: BaseException | None) -> events.RunE
         case Failed(cause=cause) if cause is deadline:
             return events.RunTimedOut()
         case Failed(cause=cause):
-            return events.RunFailed(error_type=type(cause).__name__)
+            kind = cause.kind if isinstance(cause, ProviderError) else None
+            return events.RunFailed(error_type=type(cause).__name__, error_kind=kind)
     return events.RunCancelled()

@@ -7,7 +7,7 @@ operators may know of a run.
 import hashlib
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +17,7 @@ from agents_sync import events
 from agents_sync.codec import Codec, Record, Storable, codec_for
 from agents_sync.errors import UsageError
 from agents_sync.events import Pending
-from agents_sync.model import CancelToken, Message
+from agents_sync.model import CancelToken, File, Message
 from agents_sync.runtime.answers import Answer, Suspension
 from agents_sync.runtime.concurrency.latch import waitable
 from agents_sync.runtime.concurrency.workers import calling_scope
@@ -26,6 +26,8 @@ from agents_sync.runtime.execution.parallel import MAX_WORKERS, on_workers, run_
 from agents_sync.runtime.execution.place import Place, plain_data
 from agents_sync.runtime.execution.task import Task
 from agents_sync.runtime.persistence.admission import ANSWER, INPUT_TASK, answer_key
+from agents_sync.runtime.persistence.history import NO_HISTORY, History
+from agents_sync.runtime.persistence.journal import Draft
 
 T = TypeVar("T")
 IN = TypeVar("IN")
@@ -36,7 +38,8 @@ _PENDING = Record(Pending)
 
 @dataclass(eq=False, repr=False)
 class Scope(Place):
-    history: tuple[Message, ...] = ()
+    history: History = NO_HISTORY
+    attachments: tuple[File, ...] = ()
     #: Whether the messages made here go into the conversation. Only the outermost agent's do.
     writes_history: bool = False
     #: For each agent that has delegated on the way here, outermost first: its check on how many
@@ -72,6 +75,19 @@ class Scope(Place):
     def add_message(self, message: Message) -> None:
         if self.writes_history:
             self.in_task().messages.append(message)
+
+    def show_draft(self, pieces: list[str], *, guarded: bool) -> None:
+        """`pieces` is a model call's text so far. The caller goes on appending to it.
+
+        It is `guarded` if output guardrails have yet to see it.
+        """
+        if not self.parents and not self.writes_prompt:
+            task = self.in_task().key if self.writes_history else None
+            self._run.journal.draft = Draft(pieces, not (guarded or self.depth), task)
+
+    def read_file(self, record: Mapping[str, Any]) -> File:
+        """A file of a task's stored result."""
+        return self._run.journal.read_file(record)
 
     @contextmanager
     def retryable(self) -> Iterator[None]:
@@ -132,6 +148,8 @@ class Scope(Place):
         began = time.monotonic()
         try:
             result = journal.result(scope.call(work), codec, task.messages)
+            if task.cuts:
+                result = replace(result, cuts=task.cuts)
         except Suspension:
             item = task.waits_for
             results = {f"{task.key}?": journal.result(item, _PENDING)} if item else {}
@@ -207,7 +225,8 @@ class Scope(Place):
             path=path,
             prefix=path,
             current=None,
-            history=self.history if history else (),
+            history=self.history if history else NO_HISTORY,
+            attachments=self.attachments if history else (),
             writes_history=False,
             begun={},
         )

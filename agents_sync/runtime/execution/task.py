@@ -1,10 +1,12 @@
 """One execution of a task."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from agents_sync.events import DurableEvent, Pending, UserEvent
 from agents_sync.model import Message
+from agents_sync.runtime.persistence.history import Cut
 from agents_sync.runtime.persistence.journal import new_id
 
 
@@ -16,6 +18,7 @@ class Task:
     id: str = field(default_factory=new_id)
     events: list[DurableEvent] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
+    cuts: Mapping[str, Cut] | None = None
     #: What an earlier execution suspended for, as it was shown. It has been answered since.
     waited_for: Pending | None = None
     questions: int = 0

@@ -1,11 +1,12 @@
 """The body of a run: its outermost runnable, whose input and output open and close the turn."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from agents_sync.codec import to_text
-from agents_sync.errors import GuardrailError
+from agents_sync.codec import Storable, to_text
+from agents_sync.errors import GuardrailError, InputError, StoreError
 from agents_sync.model import Message
+from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.execution.guardrails import apply_all
 from agents_sync.runtime.execution.run import Run
 from agents_sync.runtime.execution.scope import Scope
@@ -15,24 +16,26 @@ from agents_sync.runtime.persistence.journal import TaskResult
 
 def run_turn(run: Run) -> TaskResult:
     """Run the outermost runnable from the top, and return its answer."""
-    member, journal = run.request.member, run.journal
+    run.commit_opening()
+    request, member, journal = run.request, run.request.member, run.journal
     root = Scope(run, run.token, member.name, history=journal.history, writes_history=True)
+    root.attachments = journal.messages[0].files if journal.messages else (*request.attachments,)
 
     def store_input(task: Scope) -> Any:
         checks = run.registry.policy.input_guardrails
-        value = apply_all(checks, task, run.request.input, member._receive)
+        value = apply_all(checks, task, request.input, member._receive)
         value = member._guard_input(task, value)
-        task.add_message(Message.user(to_text(value)))
+        task.add_message(Message.user(to_text(value), root.attachments))
         return value
 
     def run_member(root: Scope) -> Any:
-        input = root.perform(INPUT_TASK, store_input, member._input)
+        input = root.perform(INPUT_TASK, store_input, _InputCodec(member._input))
         run.token.check()
+        if request.queue:
+            raise Suspension  # A worker does the rest.
         return member._deliver(member.run(root, input))
 
     try:
-        if run.request.kind != "new":
-            run.commit([], journal.new_answers)
         output = root.call(run_member)
     except GuardrailError as error:
         if journal.is_block(error):
@@ -43,3 +46,21 @@ def run_turn(run: Run) -> TaskResult:
         return journal.result(output, member._output)
     answer = replace(Message.assistant(to_text(output)), agent=last.agent)
     return journal.result(output, member._output, [answer])
+
+
+class UnstorableInputError(InputError, StoreError):
+    """The input has no stored form. Either base class catches it."""
+
+
+@dataclass(frozen=True)
+class _InputCodec:
+    codec: Storable[Any]
+
+    def store(self, value: Any) -> Any:
+        try:
+            return self.codec.store(value)
+        except StoreError as error:
+            raise UnstorableInputError(str(error)) from error
+
+    def restore(self, data: Any) -> Any:
+        return self.codec.restore(data)

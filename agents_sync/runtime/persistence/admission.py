@@ -4,21 +4,23 @@ A request is checked before it claims, so that a refusal or a repeated request c
 writes nothing and is in nobody's way. It is checked again if the thread has moved on by then.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from agents_sync.codec import Record
-from agents_sync.errors import ThreadStateError
-from agents_sync.events import Completed, Outcome
+from agents_sync.errors import ThreadBusyError, ThreadStateError
+from agents_sync.events import Completed, Outcome, Suspended
 from agents_sync.runtime.answers import Answer, checked_answers
 from agents_sync.runtime.delivery.broadcaster import Broadcaster
+from agents_sync.runtime.persistence.contents import Contents
 from agents_sync.runtime.persistence.journal import new_id
 from agents_sync.runtime.persistence.outcomes import stored_outcome
-from agents_sync.runtime.persistence.records import Head, read_contents, read_head, release
+from agents_sync.runtime.persistence.records import Head, read_head, release
 from agents_sync.runtime.persistence.storage import Storage
 from agents_sync.runtime.persistence.stored_journal import StoredJournal
-from agents_sync.runtime.request import RunRequest
+from agents_sync.runtime.request import RequestKind, RunRequest
 from agents_sync.store import rules
 from agents_sync.store.base import Claim, Store, ThreadRow
 
@@ -28,12 +30,12 @@ ANSWER = Record(Answer)
 _RELEASE_SECONDS = 1.0
 
 _ALLOWED_STATES = {
-    "new": (None, "running", "completed", "failed", "cancelled", "blocked"),
+    "new": ("new", "running", "completed", "failed", "cancelled", "blocked"),
     "resume": ("suspended",),
     "recover": ("running", "failed", "cancelled"),
 }
 _REMEDIES = {
-    None: "has no turn yet. Start one",
+    "new": "has no turn to go on with. Start one",
     "running": "was interrupted. Recover it, or start a new turn",
     "failed": "has a failed turn. Recover it, or start a new turn",
     "cancelled": "has a cancelled turn. Recover it, or start a new turn",
@@ -77,6 +79,8 @@ def admit(
     elif request.kind != "new":
         raise rules.not_found(thread_id)
     request, shape = request.validated(), request.member._shape()
+    if request.attachments or request.queue:
+        store.require_format_2("files" if request.attachments else "queued turns")
     plan = _plan(store, row, request, shape) if row else _Plan()
     if isinstance(plan, Outcome):
         return plan
@@ -100,22 +104,22 @@ def _plan(store: Store, row: ThreadRow, request: RunRequest, shape: str) -> _Pla
         if request.request_id
         else None
     )
-    if earlier and (outcome := _earlier_outcome(request, earlier)):
+    if earlier and (outcome := _earlier_outcome(request, earlier, row)):
         return outcome
     rules.check_claimable(row, request.tenant_id)
     head = read_head(row.head)
     if earlier and (head is None or earlier.turn_id != head.turn_id):
+        if earlier.state == "cancelled":
+            return stored_outcome(earlier)
         raise ThreadStateError(
             f"Request {request.request_id!r} never finished, and thread {row.thread_id!r} has had "
             "other turns since. Use a new request_id."
         )
-    state = head.state if head else None
-    if state not in _ALLOWED_STATES[request.kind]:
-        verb = "start a turn" if request.kind == "new" else request.kind
-        raise ThreadStateError(f"Cannot {verb}: thread {row.thread_id!r} {_REMEDIES[state]}.")
+    if not earlier:
+        _check_state(row.thread_id, head, request)
     if head is None or (request.kind == "new" and not earlier):
         return _Plan()
-    if head.shape != shape:
+    if head.shape != shape and not (head.state == "queued" and head.queued_as == "new"):
         raise ThreadStateError(
             f"The structure has changed: the turn on thread {row.thread_id!r} was begun by "
             f"{head.agent_id!r}, which had other members or skills than "
@@ -129,9 +133,28 @@ def _plan(store: Store, row: ThreadRow, request: RunRequest, shape: str) -> _Pla
     return _Plan(head)
 
 
-def _earlier_outcome(request: RunRequest, turn: Head) -> Outcome | None:
+def _check_state(thread_id: str, head: Head | None, request: RunRequest) -> None:
+    state, kind = head.state if head else "new", request.kind
+    if kind == "work":
+        if not (head and head.is_unfinished and head.agent_id == request.member.name):
+            raise ThreadBusyError(f"Another worker has had the turn on thread {thread_id!r}.")
+    elif state == "queued":
+        raise ThreadBusyError(
+            f"Thread {thread_id!r} has a turn that waits for a worker. Follow it, or cancel it."
+        )
+    elif state not in _ALLOWED_STATES[kind]:
+        verb = "start a turn" if kind == "new" else kind
+        raise ThreadStateError(f"Cannot {verb}: thread {thread_id!r} {_REMEDIES[state]}.")
+
+
+def _earlier_outcome(request: RunRequest, turn: Head, row: ThreadRow) -> Outcome | None:
     """What a repeated request came to, unless it is to be continued."""
-    if turn.state in ("running", "failed"):
+    under_way = turn.state == "queued" or (
+        turn.state == "running" and not turn.last_seq and row.held
+    )
+    if request.queue and under_way:
+        return Suspended(pending=())
+    if turn.is_unfinished or turn.state == "failed" or turn.cancel_reason == "abandoned":
         return None
     outcome = stored_outcome(turn)
     if not isinstance(outcome, Completed):
@@ -155,27 +178,48 @@ def _open(
     broadcaster: Broadcaster,
 ) -> Admitted:
     row = claim.thread
-    contents = read_contents(store, row)
+    # With compaction, each agent reads just the messages that it sends.
+    contents = Contents(store, row, row.message_count if row.compaction else 0)
+    journal = StoredJournal(broadcaster, store, claim, contents)
     if plan.turn and INPUT_TASK in contents.results:
-        head = replace(plan.turn, state="running", run_id=run_id, pending=())
-        journal = StoredJournal(broadcaster, store, claim, head, contents, new=False)
+        request, head = _continued(request, plan.turn, contents.last_order)
+        journal.continue_turn(_for_run(replace(head, run_id=run_id, shape=shape), request))
         journal.new_answers = {answer_key(a.id): journal.result(a, ANSWER) for a in plan.answers}
-        request = replace(request, kind="recover") if request.kind == "new" else request
-        return Admitted(claim, request, journal)
-    if request.kind != "new":
+    elif request.kind == "new":
+        head = Head(
+            state="running",
+            turn_id=new_id(),
+            run_id=run_id,
+            agent_id=request.member.name,
+            shape=shape,
+            seq_before_turn=row.last_seq,
+            request_id=request.request_id,
+        )
+        journal.begin_turn(_for_run(head, request), read_head(row.head))
+    else:
         raise ThreadStateError(
             f"The turn on thread {row.thread_id!r} ended before its input was stored. "
             "Send the input again."
         )
-    head = Head(
-        state="running",
-        turn_id=new_id(),
-        run_id=run_id,
-        agent_id=request.member.name,
-        shape=shape,
-        seq_before_turn=row.last_seq,
-        request_id=request.request_id,
-    )
-    return Admitted(
-        claim, request, StoredJournal(broadcaster, store, claim, head, contents, new=True)
-    )
+    return Admitted(claim, request, journal)
+
+
+def _continued(request: RunRequest, turn: Head, tasks: int) -> tuple[RunRequest, Head]:
+    """The request and the head of a run that goes on with `turn`, which has finished `tasks`."""
+    head = replace(turn.without_ending(), state="running", last_seq=0)
+    kind: RequestKind = "resume" if request.kind == "resume" else "recover"
+    if turn.state == "queued" and turn.queued_as:
+        kind = turn.queued_as
+    if request.kind != "work":
+        head = replace(head, queued_as=None, timeout=None, crashes=0)
+    elif turn.state == "running":
+        in_a_row = turn.crashes if tasks == turn.tasks_at_crash else 0
+        head = replace(head, crashes=in_a_row + 1, tasks_at_crash=tasks)
+    return replace(request, kind=kind), head
+
+
+def _for_run(head: Head, request: RunRequest) -> Head:
+    if not request.queue:
+        return head
+    timeout = None if request.timeout == math.inf else request.timeout
+    return replace(head, state="queued", queued_as=request.kind, timeout=timeout)

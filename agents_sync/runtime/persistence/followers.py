@@ -129,22 +129,25 @@ class TurnFollower(Follower):
                 self._refuse(ThreadStateError(f"Thread {self.thread_id!r} has no {which}."))
             return
         self._turn, running = turn, turn is latest and row.held and turn.state == "running"
-        last_seq = row.last_seq if turn is latest else turn.last_seq
+        waiting = turn is latest and turn.queued_as and turn.is_unfinished
+        last_seq = turn.last_seq or (row.last_seq if turn is latest else 0)
         if running and local:
             last_seq = local.claim.thread.last_seq
         after = max(self.mailbox.last_queued_seq, turn.seq_before_turn)
         for event in read_events(self._store, row.incarnation, after, last_seq):
             self.mailbox.put_durable(event)
-        if not running:
+        if not (running or waiting):
             last = list(read_events(self._store, row.incarnation, max(last_seq - 1, 0), last_seq))
             self.mailbox.end(stored_outcome(turn, *last))
-        elif local:
+        elif running and local:
             local.holder.broadcaster.follow(self.mailbox, last_seq)
 
     def _find_turn(self, row: ThreadRow, latest: Head | None) -> Head | None:
         """The followed turn as it now stands, or `None` if that cannot be told from `row`."""
         if self._turn is None and row.held and not (latest and latest.state == "running"):
             return None  # A run has claimed the thread, and has yet to say which turn it is on.
+        if latest and latest.state == "new":  # It was rewound to before any turn that it knows.
+            latest = None
         key = self._turn.key if self._turn else self._request_id
         if latest and key in (None, latest.key):
             return latest

@@ -8,12 +8,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from agents_sync.codec import Storable
-from agents_sync.errors import GuardrailError
-from agents_sync.events import Completed, DurableEvent, ModelCallCompleted, Outcome, RunEnded, Usage
-from agents_sync.model import Message
+from agents_sync.errors import GuardrailError, ProviderError
+from agents_sync.events import (
+    Cancelled,
+    Completed,
+    DurableEvent,
+    Failed,
+    ModelCallCompleted,
+    Outcome,
+    Usage,
+)
+from agents_sync.model import File, Message
 from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.delivery.broadcaster import Broadcaster
-from agents_sync.runtime.persistence.records import Head
+from agents_sync.runtime.persistence.history import NO_HISTORY, Cut, History
+from agents_sync.runtime.persistence.records import Head, ended_turn
 
 T = TypeVar("T")
 Path = tuple[str, ...]
@@ -30,6 +39,8 @@ class TaskResult:
     value: Any
     stored: Any = None
     messages: Sequence[Message] = ()
+    #: By agent's name, where the task has moved a compaction's cut to.
+    cuts: Mapping[str, Cut] | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,10 @@ class Draft:
     """The text that the latest model call has shown so far."""
 
     pieces: list[str] = field(default_factory=list)
+    #: Whether the text may go into the history if the run is cancelled.
+    keep: bool = False
+    #: The key of a task that will put the text in the history by itself, if it finishes.
+    task: str | None = None
 
     @property
     def text(self) -> str:
@@ -55,9 +70,9 @@ class Journal:
 
     head: Head | None = None
 
-    def __init__(self, broadcaster: Broadcaster, history: Sequence[Message] = ()) -> None:
+    def __init__(self, broadcaster: Broadcaster, history: History = NO_HISTORY) -> None:
         self.turn_id = new_id()
-        self.history = tuple(history)
+        self.history = history
         #: What this run's own guardrails raised. Another run's block is an error like any other.
         self.blocks: list[GuardrailError] = []
         #: The one that nothing caught. It deletes the turn, even if the run was stopped meanwhile.
@@ -65,8 +80,8 @@ class Journal:
         self.draft = Draft()
         self.answer: TaskResult | None = None
         self.finish_reason = "stop"
-        #: The answers that this run was resumed with, for its first commit.
-        self.new_answers: Mapping[str, TaskResult] = {}
+        #: If this run continues a turn: the answers for its first commit, until that is made.
+        self.new_answers: Mapping[str, TaskResult] | None = None
         self._broadcaster = broadcaster
         # Guards all below. It is the run's own, and is held across the write, so that events are
         # numbered, committed and published in one order however many workers commit.
@@ -79,6 +94,8 @@ class Journal:
         self._usage: dict[Path, Usage] = {}
         self._billed: set[str | None] = set()
         self.messages: list[Message] = []
+        self._stopped_text = ""
+        self._refused = False
 
     def result(self, value: T, codec: Storable[T], messages: Sequence[Message] = ()) -> TaskResult:
         return TaskResult(value, messages=messages)
@@ -86,6 +103,13 @@ class Journal:
     def recall(self, key: str, codec: Storable[T]) -> tuple[T] | None:
         """A finished task's result."""
         return (self._results[key],) if key in self._results else None
+
+    def read_file(self, record: Mapping[str, Any]) -> File:
+        raise NotImplementedError("Only a stored turn has records.")
+
+    def kept_messages(self) -> tuple[Message, ...]:
+        """The turn's messages so far, as they would go into a history."""
+        return ended_turn(self.messages, self._stopped_text, refused=self._refused)
 
     def usage(self, path: Path = ()) -> Usage | None:
         """What the turn has used at or under `path`."""
@@ -114,18 +138,27 @@ class Journal:
             self._write(commit.events, results)
             self._apply(commit)
 
-    def close(self, last: RunEnded, outcome: Outcome) -> None:
+    def close(self, last: Sequence[DurableEvent], outcome: Outcome) -> None:
         """Make the run's last commit, unless it has been made."""
         with self._lock:
             if not self._closed:
                 self._closed = True
-                commit = self._begin([last], {})
-                if self.answer and isinstance(outcome, Completed):
-                    self.messages += self.answer.messages
-                if self.blocked_by:
-                    self.messages = []
+                commit = self._begin(last, {})
+                self._note_ending(outcome)
                 self._write_last(commit.events, outcome)
                 self._apply(commit)
+
+    def _note_ending(self, outcome: Outcome) -> None:
+        draft = self.draft
+        if self.blocked_by:
+            self.messages = []
+        elif isinstance(outcome, Completed) and self.answer:
+            self.messages += self.answer.messages
+        elif isinstance(outcome, Cancelled) and draft.keep and draft.task not in self._results:
+            text = outcome.partial_text
+            self._stopped_text = text if text.strip() and draft.text.startswith(text) else ""
+        elif isinstance(outcome, Failed) and isinstance(outcome.cause, ProviderError):
+            self._refused = outcome.cause.kind in ("context_overflow", "content_filter")
 
     def _count(self, events: Sequence[DurableEvent]) -> None:
         for event in events:
@@ -153,6 +186,8 @@ class Journal:
         for key, result in commit.results.items():
             self._results[key] = result.value
             self.messages += result.messages
+            if result.cuts:
+                self.history.cuts = {**self.history.cuts, **result.cuts}
         self._broadcaster.send_durable(commit.events)
 
     def _was_written(self, events: Sequence[DurableEvent]) -> bool:

@@ -1,9 +1,9 @@
 """A turn's outcome, rebuilt from the store. Outcomes themselves are never stored."""
 
-from typing import Any
+from typing import Any, cast
 
 from agents_sync import events
-from agents_sync.errors import DeadlineExceededError, GuardrailError
+from agents_sync.errors import DeadlineExceededError, ErrorKind, GuardrailError, ProviderError
 from agents_sync.events import DurableEvent, Outcome
 from agents_sync.events.json_form import error_named
 from agents_sync.runtime.persistence.records import Head
@@ -14,12 +14,13 @@ def stored_outcome(turn: Head, last_event: DurableEvent | None = None) -> Outcom
     where: dict[str, Any] = {"agent_id": turn.agent_id, "run_id": turn.run_id}
     match turn.state:
         case "completed":
-            output, reason = turn.output["value"], turn.finish_reason
-            return events.Completed(output=output, usage=turn.usage, finish_reason=reason, **where)
+            output, finish = turn.output["value"], turn.finish_reason
+            return events.Completed(output=output, usage=turn.usage, finish_reason=finish, **where)
         case "suspended":
             return events.Suspended(pending=turn.pending, **where)
         case "cancelled":
-            return events.Cancelled(**where)
+            reason = turn.cancel_reason or "requested"
+            return events.Cancelled(partial_text=turn.stopped_text, cancel_reason=reason, **where)
     return events.Failed(cause=_error(turn, last_event), **where)
 
 
@@ -31,6 +32,9 @@ def _error(turn: Head, last_event: DurableEvent | None) -> BaseException:
     match last_event:
         case events.RunTimedOut():
             return DeadlineExceededError("The run took longer than its timeout.")
+        case events.RunFailed(error_kind=str(kind)):
+            message = f"The provider failed the call ({kind}). The run's own process logged why."
+            return ProviderError(message, kind=cast(ErrorKind, kind))
         case events.RunFailed(error_type=name):
             return error_named(name, f"The run failed with {name}. Its own process logged why.")
     return error_named("Interrupted", "The run's process died, or lost its claim. Recover it.")

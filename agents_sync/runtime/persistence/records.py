@@ -1,69 +1,100 @@
-"""What the runtime keeps in a store, beside events. Every name here is part of the format."""
+"""A thread's head and log, as a store keeps them. Every name here is part of the format."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, Literal, cast, get_args
+from dataclasses import dataclass, fields, replace
+from typing import Any, cast, get_args
 
 from agents_sync.codec import decode, encode
+from agents_sync.codec.plain import from_fields
 from agents_sync.errors import StoreError
 from agents_sync.events import DurableEvent, Event, Pending, Usage
-from agents_sync.model import Message, Text, Thinking, ToolCall, ToolResult
-from agents_sync.store.base import Claim, Store, ThreadRow, Write
-
-TurnState = Literal["running", "completed", "suspended", "failed", "cancelled", "blocked"]
+from agents_sync.events.outcomes import CancelReason
+from agents_sync.model import Message
+from agents_sync.model.messages import mark_refused, well_formed
+from agents_sync.runtime.request import RequestKind
+from agents_sync.store.base import Claim, Store, StoredState, Write
 
 _PAGE = 256
-_PARTS: dict[str, Any] = {
-    "text": Text,
-    "thinking": Thinking,
-    "tool_call": ToolCall,
-    "tool_result": ToolResult,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
     """A thread's latest turn. A copy is filed under the turn's `key`, and outlives it."""
 
-    state: TurnState
+    state: StoredState
     turn_id: str
     run_id: str
     agent_id: str
     shape: str
     seq_before_turn: int
+    #: The index of its query among the thread's messages. Format 1 did not keep it.
+    first_message: int | None = None
     request_id: str | None = None
+
+    # How its latest run ended.
     pending: tuple[Pending, ...] = ()
     output: Any = None
     usage: Usage | None = None
     finish_reason: str = "stop"
     #: The guardrail's name and its phase.
     blocked_by: tuple[str, str] | None = None
-    #: The number of the turn's last event, once it has stopped.
+    cancel_reason: CancelReason | None = None
+    #: The part of an answer that had been shown when it was cancelled.
+    stopped_text: str = ""
+    #: Whether the provider refused its last model call for what was in it.
+    refused: bool = False
     last_seq: int = 0
+
+    # For a turn that workers run.
+    #: What the next worker does: begin the turn, resume it or recover it.
+    queued_as: RequestKind | None = None
+    timeout: float | None = None
+    #: How many workers have died in a row while the turn had `tasks_at_crash` finished tasks.
+    crashes: int = 0
+    tasks_at_crash: int = 0
 
     @property
     def key(self) -> str:
         """No request id begins with a space."""
         return self.request_id or f" {self.turn_id}"
 
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether a worker may take it up: it is queued, crashed, or was stopped by a shutdown."""
+        return self.state in ("queued", "running") or self.cancel_reason == "shutdown"
 
-def record(value: object) -> str:
-    try:
-        return encode(value)
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise StoreError(
-            "A message or a result cannot be stored, since part of it has no JSON form. "
-            "A model client's provider_data must be plain data."
-        ) from error
+    def without_ending(self) -> "Head":
+        """Ready for another run of the turn."""
+        return replace(self, pending=(), cancel_reason=None, stopped_text="", refused=False)
+
+    def kept(self, turn: Sequence[Message]) -> tuple[Message, ...]:
+        """The messages of this turn, which has ended, as they go into the history."""
+        return ended_turn(turn, self.stopped_text, refused=self.refused)
+
+
+def ended_turn(turn: Sequence[Message], stopped_text: str, *, refused: bool) -> tuple[Message, ...]:
+    messages = well_formed(turn)
+    if messages and stopped_text:
+        return (*messages, replace(Message.assistant(stopped_text), stopped=True))
+    return mark_refused(messages) if refused else messages
+
+
+_HEAD_DEFAULTS = {field.name: field.default for field in fields(Head)}
+
+
+def head_text(head: Head) -> str:
+    given = vars(head).items()
+    return encode({name: value for name, value in given if value != _HEAD_DEFAULTS[name]})
 
 
 def head_write(head: Head) -> Write:
-    text = record({name: value for name, value in vars(head).items() if value not in (None, ())})
-    filed = head.request_id or head.state != "running"
-    return Write(head=text, requests={head.key: text} if filed else {})
+    text = head_text(head)
+    filed = head.request_id or head.state not in ("running", "new")
+    requests = {head.key: text} if filed else {}
+    return Write(head=text, requests=requests, state=head.state, cancel_reason=head.cancel_reason)
 
 
 def release(store: Store, claim: Claim) -> None:
@@ -72,12 +103,8 @@ def release(store: Store, claim: Claim) -> None:
         store.commit(claim, Write(release=True))
 
 
-def task_record(order: int, result: object, messages: Sequence[Message]) -> str:
-    return record({"order": order, "result": result, "said": messages})
-
-
 @contextmanager
-def _reading() -> Iterator[None]:
+def reading() -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -91,53 +118,21 @@ def read_head(text: str | None) -> Head | None:
     """Every turn reads one, so `decode` is kept for the rare part."""
     if text is None:
         return None
-    with _reading():
+    with reading():
         data = json.loads(text)
-        if data["state"] not in get_args(TurnState):
+        if data["state"] not in get_args(StoredState):
             raise ValueError("unknown state")
         data["pending"] = tuple([decode(Pending, item) for item in data.get("pending", ())])
         if "usage" in data:
-            data["usage"] = Usage(**data["usage"])
+            data["usage"] = from_fields(Usage, data["usage"])
         if "blocked_by" in data:
             data["blocked_by"] = tuple(data["blocked_by"])
-        return Head(**data)
-
-
-def read_message(data: dict[str, Any]) -> Message:
-    """Every turn reads the whole history, and `decode` is too slow for that."""
-    parts = tuple([_PARTS[part["kind"]](**part) for part in data["content"]])
-    return Message(data["role"], parts, data["agent"], data.get("stopped", False))
-
-
-@dataclass(frozen=True)
-class Contents:
-    """A thread's finished turns, and its current turn's results and messages."""
-
-    history: tuple[Message, ...]
-    results: Mapping[str, Any]
-    turn: tuple[Message, ...]
-    last_order: int
-
-
-def read_contents(store: Store, row: ThreadRow) -> Contents:
-    if row.head is None:  # The head comes with a thread's first commit.
-        return Contents((), {}, (), 0)
-    content = store.content(row.incarnation)
-    with _reading():
-        history = json.loads(f"[{','.join(content.messages)}]")
-        tasks = {key: json.loads(text) for key, text in content.tasks.items()}
-        in_order = sorted(tasks.values(), key=lambda task: task["order"])
-        return Contents(
-            history=tuple(map(read_message, history)),
-            results={key: task["result"] for key, task in tasks.items()},
-            turn=tuple(read_message(message) for task in in_order for message in task["said"]),
-            last_order=in_order[-1]["order"] if in_order else 0,
-        )
+        return from_fields(Head, data)
 
 
 def read_page(store: Store, incarnation: str, after_seq: int) -> list[DurableEvent]:
     texts = store.events(incarnation, after_seq, _PAGE)
-    with _reading():
+    with reading():
         return [cast(DurableEvent, Event.from_json(text)) for text in texts]
 
 

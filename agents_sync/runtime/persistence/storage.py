@@ -1,9 +1,14 @@
 """A store, with this process's claims on it and subscriptions to it."""
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 from agents_sync.runtime.persistence.claims import Claims, Holder
 from agents_sync.runtime.persistence.records import release
 from agents_sync.runtime.persistence.subscriptions import Subscriptions
-from agents_sync.store.base import Claim, Store
+from agents_sync.store.base import Claim, Store, ThreadRow
+
+_PAGE_SIZE = 500
 
 
 class Storage:
@@ -26,3 +31,26 @@ class Storage:
         """Undo `hold`. This does not block, and can be repeated."""
         self.claims.drop(claim)
         self.subscriptions.notice(claim.thread.thread_id)
+
+    def note_deleted(self, rows: Sequence[ThreadRow]) -> None:
+        """Stop this process's runs on threads that have been deleted, and tell their followers."""
+        gone = {row.incarnation for row in rows}
+        self.claims.lose_all(lambda lease: lease.claim.thread.incarnation in gone)
+        for row in rows:
+            self.subscriptions.refresh(row.thread_id)
+
+    def rows(
+        self,
+        tenant_id: str | None = None,
+        before: tuple[float, str] | None = None,
+        page_size: int | None = None,
+        **filters: Any,
+    ) -> Iterator[ThreadRow]:
+        """The threads that `Store.thread_page` selects, read a page at a time."""
+        size = min(page_size or _PAGE_SIZE, _PAGE_SIZE)
+        while True:
+            page = self.store.thread_page(tenant_id, limit=size, before=before, **filters)
+            yield from page
+            if len(page) < size:
+                return
+            before = (page[-1].updated_at, page[-1].thread_id)

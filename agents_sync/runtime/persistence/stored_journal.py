@@ -4,62 +4,79 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from agents_sync.codec import Storable
 from agents_sync.errors import ClaimLostError, StoreError, ThreadStateError
-from agents_sync.events import Cancelled, Completed, DurableEvent, Outcome, Suspended
-from agents_sync.model import Message
-from agents_sync.model.messages import well_formed
+from agents_sync.events import (
+    Cancelled,
+    Completed,
+    DurableEvent,
+    ModelCallCompleted,
+    Outcome,
+    Suspended,
+)
+from agents_sync.model import File, Message
 from agents_sync.runtime.delivery.broadcaster import Broadcaster
+from agents_sync.runtime.persistence.contents import Contents, cuts_text, task_record
+from agents_sync.runtime.persistence.files import digests_in, loaded
 from agents_sync.runtime.persistence.journal import Journal, TaskResult
 from agents_sync.runtime.persistence.records import (
-    Contents,
     Head,
+    head_text,
     head_write,
     read_events,
-    record,
     release,
-    task_record,
 )
-from agents_sync.store.base import Claim, Store, Write
+from agents_sync.store.base import Claim, Store, UsageRow, Write
+from agents_sync.store.titles import title_of
 
 T = TypeVar("T")
 
 
 class StoredJournal(Journal):
+    """Call `begin_turn` or `continue_turn` first.
+
+    Nothing is written until the first commit, so a refusal changes nothing.
+    """
+
     head: Head
 
     def __init__(
-        self,
-        broadcaster: Broadcaster,
-        store: Store,
-        claim: Claim,
-        head: Head,
-        contents: Contents,
-        *,
-        new: bool,
+        self, broadcaster: Broadcaster, store: Store, claim: Claim, contents: Contents
     ) -> None:
-        """Open a new turn, which closes any unfinished one, or else go on with the current one.
-
-        Nothing is written until the first commit, so a refusal changes nothing.
-        """
-        unfinished = well_formed(contents.turn) if new else ()
-        super().__init__(broadcaster, contents.history + unfinished)
-        self.turn_id = head.turn_id
+        super().__init__(broadcaster, contents.history())
         self.claim = claim
         self._store = store
+        self._contents = contents
         self._pid = os.getpid()
-        self.head = head
         self._seq = claim.thread.last_seq
-        self._opening = replace(
-            head_write(head), messages=list(map(record, unfinished)), clear_tasks=new
-        )
-        self._earlier = {} if new else contents.results
-        self._order = 0 if new else contents.last_order
-        if not new:
-            self.messages += contents.turn
-            self._count(list(read_events(store, claim.thread.incarnation, head.seq_before_turn)))
+        self._order = 0
+        self._earlier: Mapping[str, Any] = {}
+        #: What the first commit must also write.
+        self._opening = Write()
+        #: The digests of the files that the turn's tasks have stored.
+        self._digests = digests_in(contents.stored.tasks.values())
+
+    def begin_turn(self, head: Head, previous: Head | None) -> None:
+        """This ends the `previous` turn, if it was unfinished."""
+        unfinished = previous.kept(self._contents.turn) if previous else ()
+        self.history = self._contents.history(*unfinished)
+        self.head = replace(head, first_message=self.history.length)
+        self.turn_id = head.turn_id
+        write = self._ending_tasks(head_write(self.head), unfinished)
+        if previous and previous.state == "running":  # It crashed, and so was never filed.
+            crashed = {previous.key: head_text(replace(previous, last_seq=self._seq))}
+            write = replace(write, requests={**crashed, **write.requests})
+        self._opening, self._digests = write, set()
+
+    def continue_turn(self, head: Head) -> None:
+        contents = self._contents
+        self.head, self.turn_id, self._opening = head, head.turn_id, head_write(head)
+        self._earlier, self._order = contents.results, contents.last_order
+        self.messages += map(loaded, contents.turn)
+        incarnation = self.claim.thread.incarnation
+        self._count(list(read_events(self._store, incarnation, head.seq_before_turn)))
 
     def result(self, value: T, codec: Storable[T], messages: Sequence[Message] = ()) -> TaskResult:
         return TaskResult(value, codec.store(value), messages)
@@ -76,6 +93,9 @@ class StoredJournal(Journal):
                 "code that began this turn, or start a new turn."
             ) from error
 
+    def read_file(self, record: Mapping[str, Any]) -> File:
+        return File(self._contents.files.file(record).data, record["media_type"], record["name"])
+
     def _was_written(self, events: Sequence[DurableEvent]) -> bool:
         """If the store cannot say, the next write finds out: it refuses a number that is taken."""
         self._check_process()
@@ -88,46 +108,81 @@ class StoredJournal(Journal):
 
     def _write(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
         self._check_process()
-        tasks = {}
+        tasks, files = {}, dict[str, File]()
+        changes: dict[str, Any] = {}
         for key, result in results.items():
             self._order += 1
-            tasks[key] = task_record(self._order, result.stored, result.messages)
-        self._send(replace(self._opening, tasks=tasks), events)
+            record = task_record(self._order, result.stored, result.messages)
+            tasks[key] = self._contents.files.record(record, files)
+            if result.cuts:
+                self._store.require_format_2("compaction")
+                changes["compaction"] = cuts_text({**self.history.cuts, **result.cuts})
+            if result.messages and not (self.messages or self.history.length):
+                changes["title"] = title_of(result.messages[0].text)
+        data = {digest: file.data for digest, file in files.items()}
+        self._digests |= data.keys()
+        self._send(self._opening, events, tasks=tasks, files=data, **changes)
 
     def _write_last(self, events: Sequence[DurableEvent], outcome: Outcome) -> None:
         self._check_process()
         try:
-            self._send(self._last_write(outcome, events[-1].seq), events)
+            write = self._last_write(outcome, events[-1].seq) if events else Write()
+            self._send(write, events, release=True)
         except BaseException:
             release(self._store, self.claim)
             raise
 
     def _last_write(self, outcome: Outcome, last_seq: int) -> Write:
-        head, messages = replace(self.head, last_seq=last_seq), list(self._opening.messages)
-        if isinstance(outcome, Completed) and self.answer:
-            head = replace(head, state="completed", output=self.answer.stored, usage=outcome.usage)
-            head = replace(head, finish_reason=outcome.finish_reason)
-            messages += map(record, well_formed(self.messages))
-        elif isinstance(outcome, Suspended):
-            head = replace(head, state="suspended", pending=outcome.pending)
-        elif block := self.blocked_by:
-            head = replace(head, state="blocked", blocked_by=(block.guardrail, block.phase))
-        else:
-            head = replace(head, state="cancelled" if isinstance(outcome, Cancelled) else "failed")
-        return replace(
-            head_write(head),
-            messages=messages,
-            clear_tasks=self._opening.clear_tasks or head.state in ("completed", "blocked"),
-            erase=head.state == "blocked",
-            release=True,
+        head = self._last_head(outcome, replace(self.head, last_seq=last_seq))
+        own, opening = head_write(head), self._opening
+        write = replace(
+            own,
+            requests={**opening.requests, **own.requests},
+            messages=opening.messages,
+            clear_tasks=opening.clear_tasks,
+            keep_files=opening.keep_files,
         )
+        if head.state == "blocked":  # The first query is also the thread's title.
+            write = replace(write, erase=True, clear_title=not self.history.length)
+        if head.state in ("completed", "blocked"):
+            return self._ending_tasks(write, self.kept_messages())
+        return write
+
+    def _last_head(self, outcome: Outcome, head: Head) -> Head:
+        if isinstance(outcome, Completed) and self.answer:
+            output, usage, reason = self.answer.stored, outcome.usage, outcome.finish_reason
+            return replace(
+                head, state="completed", output=output, usage=usage, finish_reason=reason
+            )
+        if isinstance(outcome, Suspended):
+            return replace(head, state="suspended", pending=outcome.pending)
+        if block := self.blocked_by:
+            return replace(head, state="blocked", blocked_by=(block.guardrail, block.phase))
+        if isinstance(outcome, Cancelled):
+            why, text = outcome.cancel_reason, self._stopped_text
+            return replace(head, state="cancelled", cancel_reason=why, stopped_text=text)
+        return replace(head, state="failed", refused=self._refused)
+
+    def _ending_tasks(self, write: Write, kept: Sequence[Message]) -> Write:
+        """`write`, which now also removes the turn's tasks, and the files that only they have."""
+        messages = [*write.messages, *[self._contents.files.record(each, {}) for each in kept]]
+        write = replace(write, messages=messages, clear_tasks=True)
+        if self._digests and self._digests - (needed := digests_in(messages)):
+            return replace(write, keep_files=needed | self._contents.history_digests())
+        return write
 
     def _check_process(self) -> None:
         """A tool's forked child has a copy of the claim, and may unwind through the run."""
         if os.getpid() != self._pid:
             raise ClaimLostError("This run belongs to the process that this one was forked from.")
 
-    def _send(self, write: Write, events: Sequence[DurableEvent]) -> None:
+    def _send(self, write: Write, events: Sequence[DurableEvent], **changes: Any) -> None:
         numbered = [(event.seq, event.to_json()) for event in events]
-        self._store.commit(self.claim, replace(write, events=numbered))
+        usage = [
+            UsageRow(model=call.model, usage=call.usage, cost=call.estimated_cost)
+            for call in events
+            if type(call) is ModelCallCompleted
+            if call.usage and call.inner_run_id not in self._billed
+        ]
+        self._store.commit(self.claim, replace(write, events=numbered, usage=usage, **changes))
         self._opening = Write()
