@@ -1,18 +1,19 @@
 """The stores' targets, which `scaling.py --stores` checks: pages, file size and deletion.
 
-Each figure is a ratio within one run. A store is filled through its own interface, to 1,000
-threads and then to 100,000. The common tenant and states are nearly all of them, so that a rare
-filter has to find its 50 among the rest.
+Two stores of each kind are filled through their own interface, with 1,000 threads and with
+100,000. The common tenants and states are nearly all of them, so that a rare filter has to find
+its 50 among the rest.
 """
 
 import itertools
+import multiprocessing
 import sqlite3
 import statistics
 import sys
 import tempfile
+import threading
 import time
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -39,8 +40,9 @@ FILTERS = {
 }
 
 
-def row(work, figures, ratio, limit):
-    return [work, figures, f"{ratio:.2f}×", f"≤ {limit:g}×", "met" if ratio <= limit else "missed"]
+def row(work, figures, value, limit, unit="×"):
+    verdict = "met" if value <= limit else "missed"
+    return [work, figures, f"{value:.2f}{unit}", f"≤ {limit:g}{unit}", verdict]
 
 
 def add_thread(store, n):
@@ -66,63 +68,58 @@ def add_thread(store, n):
     store.commit(store.claim(f"thread-{n}", tenant, 86400, create=True), write)
 
 
-def page_times(store):
-    """The least milliseconds that a page took, with each filter."""
+def page_time(store, name):
+    """The milliseconds that a page takes with this filter."""
     old = store.thread("thread-200")
-    times = {}
-    for name, filters in FILTERS.items():
-        before = (old.updated_at, old.thread_id) if name == "the oldest page" else None
-        tries = []
-        for _ in range(30):
+    before = (old.updated_at, old.thread_id) if name == "the oldest page" else None
+    began = time.perf_counter()
+    page = store.thread_page(limit=PAGE, before=before, **FILTERS[name])
+    seconds = time.perf_counter() - began
+    if len(page) != PAGE:
+        raise RuntimeError(f"The page for {name} has {len(page)} threads.")
+    return seconds * 1e3
+
+
+def pages(kind, small, large):
+    """The least of 30 tries. The two stores take turns, so that both meet the same load."""
+    for name in FILTERS:
+        tries = [(page_time(small, name), page_time(large, name)) for _ in range(30)]
+        few, many = map(min, zip(*tries, strict=True))
+        yield row(f"{kind}: page, {name}", f"{number(few)} → {number(many)} ms", many / few, 2)
+
+
+def take_turns(store, ready, done, results):
+    """Time turns until `done`. `store` may be a URL."""
+    with Runtime(store) as runtime:
+        agent, times = echo(runtime), []
+        agent.invoke("Hi.", thread_id="warm", tenant_id="other")
+        ready.set()
+        while not times or not done.wait(0.02):
             began = time.perf_counter()
-            page = store.thread_page(limit=PAGE, before=before, **filters)
-            tries.append(time.perf_counter() - began)
-            if len(page) != PAGE:
-                raise RuntimeError(f"The page for {name} has {len(page)} threads.")
-        times[name] = min(tries) * 1e3
-    return times
+            agent.invoke("Hi.", thread_id=str(len(times)), tenant_id="other")
+            times.append((time.perf_counter() - began) * 1e3)
+    results.put(times)
 
 
-def pages(name, store, size):
-    costs = []
-    for start, stop in [(0, 1000), (1000, size)]:
-        for n in range(start, stop):
-            add_thread(store, n)
-        costs.append(page_times(store))
-    for each in FILTERS:
-        few, many = (cost[each] for cost in costs)
-        yield row(f"{name}: page, {each}", f"{number(few)} → {number(many)} ms", many / few, 2)
-
-
-def deletion(name, store):
-    """Delete all that `pages` made and does not hold, while another tenant's turns go on."""
-    cutoff, counts, peaks = time.time(), [], []
-
-    def delete():
-        while batch := store.delete_threads(all_tenants=True, updated_before=cutoff):
-            counts.append(len(batch))
-            peaks.append(tracemalloc.get_traced_memory()[1])
-
-    with Runtime(store) as runtime, ThreadPoolExecutor(1) as pool:
-        agent, ids, turns = echo(runtime), map(str, itertools.count()), []
-        agent.invoke("Hi.", thread_id="warm")
-        tracemalloc.start()
-        deleting = pool.submit(delete)
-        while not turns or not deleting.done():
-            began = time.perf_counter()
-            agent.invoke("Hi.", thread_id=next(ids), tenant_id="other")
-            turns.append((time.perf_counter() - began) * 1e3)
-            if not name.startswith("memory") or len(turns) < 20:
-                continue
-            deleting.result()  # Later turns would count as the deletion's memory.
-        deleting.result()
-        tracemalloc.stop()
-    early, late = peaks[min(9, len(peaks) - 1)] / 1e6, peaks[-1] / 1e6
-    figures = (
-        f"{number(early)} → {number(late)} MB; {len(turns):,} turns meanwhile, "
-        f"median {number(statistics.median(turns))} ms, longest {number(max(turns))} ms"
-    )
-    yield row(f"{name}: deleting 1,000 → {sum(counts):,}", figures, late / early, 3)
+def deletion(kind, store, url):
+    """Delete every thread that is not held, while another process, or else a thread, takes turns."""
+    spawn, cutoff, count = multiprocessing.get_context("spawn"), time.time(), 0
+    ready, done, results = spawn.Event(), spawn.Event(), spawn.Queue()
+    start, shared = (threading.Thread, store) if kind == "memory" else (spawn.Process, url)
+    other = start(target=take_turns, args=[shared, ready, done, results], daemon=True)
+    other.start()
+    ready.wait(60)
+    tracemalloc.start()
+    while batch := store.delete_threads(all_tenants=True, updated_before=cutoff):
+        count += len(batch)
+    peak = tracemalloc.get_traced_memory()[1] / 1e6
+    tracemalloc.stop()
+    done.set()
+    times = results.get(timeout=60)
+    other.join()
+    yield row(f"{kind}: deleting {count:,}", "peak memory", peak, 5, " MB")
+    figures = f"{len(times):,} turns, median {number(statistics.median(times))} ms"
+    yield row(f"{kind}: longest turn meanwhile", figures, max(times) / 1e3, 2, " s")
 
 
 def echo(runtime):
@@ -154,15 +151,30 @@ def file_sizes(folder, turns):
         yield row(work, f"{number(held / 1e6)} MB in {number(size / 1e6)} MB", size / held, 3)
 
 
+def url_pairs(folder, postgres_url):
+    """For each kind of store, where to keep the few threads and where the many."""
+    yield "memory", ["memory://"] * 2
+    yield "sqlite", [f"sqlite:///{folder}/{name}.db" for name in ("few", "many")]
+    if postgres_url:
+        import psycopg
+
+        with psycopg.connect(postgres_url) as connection:
+            connection.execute("CREATE SCHEMA few; CREATE SCHEMA many")
+        url = f"{postgres_url}{'&' if '?' in postgres_url else '?'}options=-csearch_path%3D"
+        yield "postgres", [url + "few", url + "many"]
+
+
 def main(small, postgres_url):
-    rows = [["Work", "Figures", "Ratio", "Aim", "Verdict"]]
+    rows = [["Work", "Figures", "Measured", "Aim", "Verdict"]]
     with tempfile.TemporaryDirectory() as folder:
         rows += file_sizes(folder, 100 if small else 1000)
-        for url in filter(None, ["memory://", f"sqlite:///{folder}/db", postgres_url]):
-            name = url.partition(":")[0]
-            print(name, file=sys.stderr)
-            with open_store(url) as store:
-                rows += pages(name, store, 2000 if small else 100_000)
-                rows += deletion(name, store)
+        for kind, urls in url_pairs(folder, postgres_url):
+            print(kind, file=sys.stderr)
+            with open_store(urls[0]) as few, open_store(urls[1]) as many:
+                for store, size in [(few, 1000), (many, 2000 if small else 100_000)]:
+                    for n in range(size):
+                        add_thread(store, n)
+                rows += pages(kind, few, many)
+                rows += deletion(kind, many, urls[1])
     print(table(rows))
     return any(each[-1] == "missed" for each in rows)
