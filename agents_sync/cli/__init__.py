@@ -56,12 +56,12 @@ def live_show(
     `thread_id`, the conversation is kept in memory. `timeout` applies to each run.
     """
     from agents_sync.cli.chat import Chat
-    from agents_sync.cli.target import conversation
+    from agents_sync.cli.conversation import open_conversation
 
     if not isinstance(runnable, Runnable):
         raise ConfigurationError(
             f"live_show takes an agent, an operator or a graph, not a {type(runnable).__name__}."
         )
-    with conversation(runnable, None, thread_id, tenant_id, timeout, context) as talk:
-        chat = Chat(talk)
+    with open_conversation(runnable, None, thread_id, tenant_id, timeout, context) as conversation:
+        chat = Chat(conversation)
         return chat.repl() if input is ... else chat.once(input)

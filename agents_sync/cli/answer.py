@@ -1,14 +1,20 @@
-"""One turn for a script. Nothing written to a pipe can be taken back, so only the answer is."""
+"""`run`: one turn for a script. Output to a pipe cannot be erased, so it gets only the answer."""
 
 import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
 from agents_sync.agent.agent import Agent
+from agents_sync.cli.conversation import Conversation
 from agents_sync.cli.keyboard import in_foreground
 from agents_sync.cli.pipes import on_hangup, read_input, write
-from agents_sync.cli.target import Conversation
-from agents_sync.cli.text import cut_short_text, error_text, harmless, pending_text
+from agents_sync.cli.text import (
+    cancelled_text,
+    cut_short_text,
+    error_text,
+    pending_text,
+    terminal_safe,
+)
 from agents_sync.codec import to_text
 from agents_sync.compose.runnable import Pipeline, Runnable
 from agents_sync.errors import AgentsError, InputError
@@ -40,7 +46,7 @@ def whole_prompt(words: Sequence[str]) -> str:
 
 
 def answering_path(runnable: Runnable[Any, Any]) -> Path | None:
-    """The place of the agent whose tokens are known, beforehand, to be the answer."""
+    """The path of the agent whose tokens are sure to be the answer, if there is one."""
     if type(runnable).run is Pipeline.run:
         within = answering_path(runnable.members[-1])
         return None if within is None else (str(len(runnable.members) - 1), *within)
@@ -54,11 +60,11 @@ class _AnswerWriter:
         self._out = out
         self._path = path
         self._written: list[str] = []
-        self._blank = ""  # held back, since a blank answer is asked for again
+        self._blank = ""  # Leading space is held back, since a blank answer is asked for again.
 
     def __call__(self, event: Event) -> None:
         match event:
-            case Token(path=self._path, text=text):
+            case Token(path=self._path, text=text, is_prompt=False):
                 if self._written or text.strip():
                     self._write(self._blank + text)
                     self._blank = ""
@@ -76,7 +82,7 @@ class _AnswerWriter:
     def _write(self, text: str) -> None:
         if text:
             self._written.append(text)
-            write(self._out, harmless(text))
+            write(self._out, terminal_safe(text))
 
     def _end_line(self) -> None:
         if self._written and not self._written[-1].endswith("\n"):
@@ -96,13 +102,15 @@ class _AnswerWriter:
             )
 
 
-def run_once(talk: Conversation, prompt: str, out: TextIO, *, as_json: bool, stream: bool) -> None:
-    """Returns only if the turn completed, and the output is all that it should be."""
-    if pending := talk.status().pending:
-        raise _waiting(talk, pending)
-    path = answering_path(talk.runnable) if stream else None
+def run_once(
+    conversation: Conversation, prompt: str, out: TextIO, *, as_json: bool, stream: bool
+) -> None:
+    """Run a turn and write its answer. Raises unless the output is exactly that answer."""
+    if pending := conversation.status().pending:
+        raise _waiting(conversation, pending)
+    path = answering_path(conversation.runnable) if stream else None
     answer = _AnswerWriter(out, path)
-    session = talk.turn(talk.read(prompt))
+    session = conversation.turn(conversation.read(prompt))
     event: Event
     with on_hangup(out, lambda: session.cancel(wait=False)) as gone:
         try:
@@ -124,16 +132,16 @@ def run_once(talk: Conversation, prompt: str, out: TextIO, *, as_json: bool, str
         case Failed(cause=cause):
             raise AgentsError(error_text(cause)) from cause
         case Suspended(pending=pending):
-            raise _waiting(talk, pending)
-        case Cancelled():
-            raise BrokenPipeError if gone.is_set() else AgentsError("The run was cancelled.")
+            raise _waiting(conversation, pending)
+        case Cancelled(cancel_reason=why):
+            raise BrokenPipeError if gone.is_set() else AgentsError(cancelled_text(why))
 
 
-def _waiting(talk: Conversation, pending: Sequence[Pending]) -> AgentsError:
+def _waiting(conversation: Conversation, pending: Sequence[Pending]) -> AgentsError:
     items = "".join(f"\n  {pending_text(item)}" for item in pending)
-    if talk.stored:
+    if conversation.stored:
         return AgentsError(
-            f"Thread {talk.thread_id!r} waits for an answer:{items}\n"
+            f"Thread {conversation.thread_id!r} waits for an answer:{items}\n"
             "To give it, run `agents-sync chat` with the same agent, store and thread."
         )
     return AgentsError(

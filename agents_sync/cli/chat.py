@@ -3,28 +3,31 @@
 import json
 import re
 import sys
-import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
+from agents_sync.cli.conversation import Conversation, new_thread_id
 from agents_sync.cli.display import Display
-from agents_sync.cli.keyboard import forget_typing
+from agents_sync.cli.keyboard import discard_typeahead
 from agents_sync.cli.pipes import read_input, write
 from agents_sync.cli.screen import Screen
-from agents_sync.cli.target import Conversation, new_thread_id
-from agents_sync.cli.text import error_text, harmless, one_line, pending_text
+from agents_sync.cli.text import cancelled_text, error_text, one_line, pending_text, terminal_safe
 from agents_sync.codec import to_text
 from agents_sync.errors import AgentsError, AnswerError
-from agents_sync.events import Completed, Event, Pending, Suspended
+from agents_sync.events import Cancelled, Completed, Event, Failed, Pending, Suspended
 from agents_sync.events.outcomes import error_of
 from agents_sync.runtime.answers import Answer
+from agents_sync.runtime.delivery.stream import Stream
 from agents_sync.runtime.session import Session
 
 if TYPE_CHECKING:
     from prompt_toolkit import PromptSession
+
+#: A run of our own, or a turn that we only follow.
+_Step = Session[Any] | Stream[Event]
 
 _PROMPT = "› "
 _HELP = """\
@@ -34,20 +37,20 @@ _HELP = """\
 /quit    Leave. So does Ctrl-D.
 Ctrl-C cancels the turn."""
 _CHOICES = "y to approve, n [reason] to reject, or e {arguments as JSON} to edit"
+_UNDER_WAY = ("queued", "running")
 _UNFINISHED = ("failed", "cancelled", "interrupted")
-_LOOK_SECONDS = 0.05
 
 
 class Chat:
-    def __init__(self, talk: Conversation) -> None:
-        self._talk = talk
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation = conversation
         self._screen = Screen()
         self._editor: PromptSession[str] | None = None
 
     def once(self, input: object) -> Any:
         """Show one turn, and return its output. If nobody answers it, it stays suspended."""
         self._echo(_PROMPT, to_text(input))
-        outcome = self._play(self._talk.turn(input))
+        outcome = self._play(self._conversation.turn(input))
         if isinstance(outcome, Completed):
             return outcome.output
         error = error_of(outcome)
@@ -57,8 +60,7 @@ class Chat:
     def repl(self) -> None:
         self._greet()
         with suppress(EOFError):
-            if pending := self._talk.status().pending:
-                self._take_turn(lambda: Suspended(pending=pending))
+            self._join_open_turn()
             while True:
                 self._screen.say()
                 try:
@@ -67,16 +69,26 @@ class Chat:
                     self._screen.say("Ctrl-D or /quit leaves.", "dim")
 
     def _greet(self) -> None:
-        talk, say = self._talk, self._screen.say
-        say(f"Talking to {one_line(talk.runnable.name)}. /help lists the commands.", "dim")
-        if talk.stored:
-            state = talk.status().state
-            say(f"{'Starting' if state == 'new' else 'Continuing'} thread {talk.thread_id}.", "dim")
+        conversation, say = self._conversation, self._screen.say
+        say(f"Talking to {one_line(conversation.runnable.name)}. /help lists the commands.", "dim")
+        if conversation.stored:
+            state = conversation.status().state
+            verb = "Starting" if state == "new" else "Continuing"
+            say(f"{verb} thread {conversation.thread_id}.", "dim")
             if state in _UNFINISHED:
                 say(f"Its last turn is unfinished ({state}). /retry goes on with it.", "yellow")
 
+    def _join_open_turn(self) -> None:
+        """Show a turn that is under way in another process, or ask what one is waiting for."""
+        status = self._conversation.status()
+        if status.state in _UNDER_WAY:
+            self._screen.say(f"Its last turn is {status.state}. Ctrl-C stops watching it.", "dim")
+            self._attempt(self._conversation.follow, "Stopped watching.")
+        elif status.pending:
+            self._take_turn(self._retry)
+
     def _respond(self, line: str) -> None:
-        talk = self._talk
+        conversation = self._conversation
         match line.lower():
             case "":
                 pass
@@ -85,76 +97,88 @@ class Chat:
             case "/help":
                 self._screen.say(_HELP)
             case "/clear":
-                talk.thread_id = new_thread_id()
-                where = f", in thread {talk.thread_id}. The last one is kept" if talk.stored else ""
+                conversation.thread_id = new_thread_id()
+                where = (
+                    f", in thread {conversation.thread_id}. The last one is kept"
+                    if conversation.stored
+                    else ""
+                )
                 self._screen.say(f"This is a new conversation{where}.", "dim")
             case "/retry":
                 self._take_turn(self._retry)
             case word if re.fullmatch(r"/[a-z]+", word):
                 self._screen.say(f"There is no command {word}. /help lists them.", "yellow")
             case _:
-                self._take_turn(lambda: talk.turn(talk.read(line)))
+                self._take_turn(lambda: conversation.turn(conversation.read(line)))
 
-    def _retry(self) -> Session[Any] | Suspended:
-        status = self._talk.status()
+    def _retry(self) -> _Step:
+        status = self._conversation.status()
         if status.pending:
-            return Suspended(pending=status.pending)
+            return self._conversation.follow(status.last_seq)
         if status.state not in _UNFINISHED:
             raise AgentsError("There is no failed or cancelled turn to go on with.")
-        return self._talk.recover()
+        return self._conversation.recover()
 
-    def _take_turn(self, begin: Callable[[], Session[Any] | Suspended]) -> None:
-        """However the turn ends, the REPL goes on, unless its input has ended."""
-        error: BaseException | None
-        try:
+    def _take_turn(self, begin: Callable[[], _Step]) -> None:
+        def begin_when_free() -> _Step:
             self._wait_for_thread()
+            return begin()
+
+        self._attempt(begin_when_free, "Cancelled.")
+
+    def _attempt(self, begin: Callable[[], _Step], after_ctrl_c: str) -> None:
+        """Play a turn and say how it ended. The REPL goes on, unless its input has ended."""
+        try:
             outcome = self._play(begin())
         except KeyboardInterrupt:
-            self._screen.say("Cancelled.", "yellow")
-            return
+            self._screen.say(after_ctrl_c, "yellow")
         except AgentsError as refusal:
-            error = refusal
+            self._report(refusal)
         else:
-            if isinstance(outcome, Suspended):
-                raise EOFError
-            error = error_of(outcome)
-        if error:
-            self._screen.say(f"Error: {error_text(error)}", "red")
+            match outcome:
+                case Suspended():
+                    raise EOFError
+                case Cancelled(cancel_reason=reason):
+                    self._screen.say(cancelled_text(reason), "yellow")
+                case Failed(cause=cause):
+                    self._report(cause)
+
+    def _report(self, error: BaseException) -> None:
+        self._screen.say(f"Error: {error_text(error)}", "red")
 
     def _wait_for_thread(self) -> None:
-        """A cancelled run holds its thread until its tool returns."""
-        looks = 0
-        while self._talk.status().state == "running":
-            if looks == 1:
-                self._screen.say("Waiting for the last run to end. Ctrl-C gives up.", "dim")
-            looks += 1
-            time.sleep(_LOOK_SECONDS)
+        """Wait for another process's turn, or for the tool of a cancelled run to return."""
+        status = self._conversation.status()
+        if status.state in _UNDER_WAY:
+            self._screen.say("Waiting for the last run to end. Ctrl-C gives up.", "dim")
+            for _ in self._conversation.follow(status.last_seq):
+                pass
 
-    def _play(self, step: Session[Any] | Suspended) -> Event:
+    def _play(self, step: _Step) -> Event:
         """Run and answer until the turn ends. It is left suspended only if the input ends."""
         display = Display(self._screen)
-        outcome = step if isinstance(step, Suspended) else display.watch(step)
+        outcome = _watch(display, step)
         while isinstance(outcome, Suspended):
             try:
                 answers = [self._answer(item) for item in outcome.pending]
             except EOFError:
                 break
             except KeyboardInterrupt:
-                self._talk.cancel()
+                self._conversation.cancel()
                 raise
             try:
-                outcome = display.watch(self._talk.resume(answers))
+                outcome = _watch(display, self._conversation.resume(answers))
             except AnswerError as error:
-                if not (pending := self._talk.status().pending):  # answered from elsewhere
-                    raise
-                self._screen.say(f"Error: {error_text(error)}", "red")
-                outcome = Suspended(pending=pending)
+                # The answer was invalid, or somebody else answered first.
+                self._report(error)
+                now = self._conversation.follow(self._conversation.status().last_seq)
+                outcome = _watch(display, now)
         return outcome
 
     # Asking
 
     def _answer(self, item: Pending) -> Answer:
-        forget_typing()  # what was typed before a question was shown is no answer to it
+        discard_typeahead()  # What was typed before the question was shown must not answer it.
         self._screen.say()
         self._screen.say(f"? {pending_text(item)}", "bold yellow")
         if item.kind == "question":
@@ -184,7 +208,18 @@ class Chat:
         return line
 
     def _echo(self, prompt: str, text: str) -> None:
-        self._screen.print([Text.assemble((prompt, "bold"), harmless(text))])
+        self._screen.print([Text.assemble((prompt, "bold"), terminal_safe(text))])
+
+
+def _watch(display: Display, step: _Step) -> Event:
+    """Draw `step` until its outcome. Leaving early cancels a run of our own."""
+    if isinstance(step, Stream):
+        with closing(step):
+            return display.watch(step)
+    try:
+        return display.watch(step.iter_events(nested=True))
+    finally:
+        step.cancel(wait=False)
 
 
 def _decision(id: str, line: str) -> Answer | None:

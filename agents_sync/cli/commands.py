@@ -10,8 +10,13 @@ from typing import Any, TypeVar
 import click
 
 from agents_sync.cli.answer import run_once, whole_prompt
+from agents_sync.cli.conversation import (
+    Conversation,
+    choose_runnable,
+    existing_store,
+    open_conversation,
+)
 from agents_sync.cli.pipes import prepare_streams, reserved_stdout
-from agents_sync.cli.target import Conversation, choose_runnable, conversation, existing_store
 from agents_sync.cli.text import error_text
 from agents_sync.errors import ConfigurationError, InputError
 
@@ -60,7 +65,7 @@ def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 _STORE_HELP = "sqlite:///runs.db, or postgresql://..."
 _tenant = click.option("--tenant", metavar="ID", help="The tenant that owns the thread.")
-_talking = _options(
+_run_options = _options(
     click.option("--model", metavar="PROVIDER:NAME", help="openai:, anthropic: or ollama:NAME."),
     click.option("--base-url", metavar="URL", help="Where the --model is served."),
     click.option("--system", metavar="TEXT", help="A system prompt for the --model."),
@@ -70,7 +75,7 @@ _talking = _options(
     _tenant,
     click.option("--timeout", metavar="SECONDS", type=float, help="A limit for each run."),
 )
-_looking = _options(
+_store_options = _options(
     click.option("--store", metavar="URL", required=True, help=_STORE_HELP),
     _tenant,
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line."),
@@ -78,7 +83,7 @@ _looking = _options(
 
 
 @contextmanager
-def _conversation(
+def _open_from_flags(
     model: str | None,
     base_url: str | None,
     system: str | None,
@@ -89,23 +94,23 @@ def _conversation(
     timeout: float | None,
 ) -> Iterator[Conversation]:
     runnable = choose_runnable(model, base_url, system, agent)
-    with conversation(runnable, store, thread, tenant, timeout) as talk:
-        yield talk
+    with open_conversation(runnable, store, thread, tenant, timeout) as conversation:
+        yield conversation
 
 
 @main.command()
-@_talking
+@_run_options
 def chat(**flags: Any) -> None:
     """Talk to a model or an agent, and watch it work."""
     from agents_sync.cli.chat import Chat
 
-    with _conversation(**flags) as talk:
-        Chat(talk).repl()
+    with _open_from_flags(**flags) as conversation:
+        Chat(conversation).repl()
 
 
 @main.command()
 @click.argument("prompt", nargs=-1)
-@_talking
+@_run_options
 @click.option("--json", "as_json", is_flag=True, help="Print each event as a line of JSON.")
 @click.option("--no-stream", is_flag=True, help="Print nothing until the answer is whole.")
 def run(prompt: tuple[str, ...], as_json: bool, no_stream: bool, **flags: Any) -> None:
@@ -116,12 +121,12 @@ def run(prompt: tuple[str, ...], as_json: bool, no_stream: bool, **flags: Any) -
     """
     if flags["store"] is not None and flags["thread"] is None:
         raise click.UsageError("--store needs a --thread to keep the turn in.")
-    with reserved_stdout() as out, _conversation(**flags) as talk:
-        run_once(talk, whole_prompt(prompt), out, as_json=as_json, stream=not no_stream)
+    with reserved_stdout() as out, _open_from_flags(**flags) as conversation:
+        run_once(conversation, whole_prompt(prompt), out, as_json=as_json, stream=not no_stream)
 
 
 @main.command()
-@_looking
+@_store_options
 def threads(store: str, tenant: str | None, as_json: bool) -> None:
     """List a tenant's threads, the latest first."""
     from agents_sync.cli.inspector import list_threads
@@ -132,7 +137,7 @@ def threads(store: str, tenant: str | None, as_json: bool) -> None:
 
 @main.command()
 @click.argument("thread")
-@_looking
+@_store_options
 @click.option("-f", "--follow", is_flag=True, help="Go on to show new events, until Ctrl-C.")
 def log(thread: str, store: str, tenant: str | None, as_json: bool, follow: bool) -> None:
     """Show a timeline of a thread's runs."""

@@ -1,6 +1,7 @@
 """One turn's events, drawn as they come."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,68 +10,69 @@ from rich.pretty import pretty_repr
 from rich.text import Text
 
 from agents_sync import events
-from agents_sync.cli.prose import Prose, markdown_lines
+from agents_sync.cli.markdown import MarkdownStream, markdown_lines
 from agents_sync.cli.screen import Screen
 from agents_sync.cli.spending import Spending
 from agents_sync.cli.text import (
     call_text,
     cut_short_text,
     duration_text,
-    harmless,
     one_line,
+    terminal_safe,
 )
 from agents_sync.errors import GuardrailError
-from agents_sync.runtime.session import Session
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _THINKING = "dim italic"
+_PROMPT = "dim"
 
 
 @dataclass(eq=False)
-class _Voice:
+class _Speaker:
     """The agent at one place in the composition."""
 
     label: str
-    #: Its reply is whole and called no tool. It may yet be rewritten, or asked for again.
+    #: Its reply is complete and called no tool, but may still be rewritten or asked for again.
     answered: bool = False
+    #: In `a.wrap(b)`, a's text is b's prompt, and must not look like the answer.
+    writes_prompt: bool = False
 
 
 @dataclass
 class _Call:
-    voice: _Voice
+    speaker: _Speaker
     text: str
-    began: float | None  # while it runs
+    began: float | None  # None once it has finished.
     result: str = ""
 
 
 class Display:
-    """Serves all the runs of a turn. Only `watch` may be called, from one thread."""
+    """Draws all the runs of one turn. Only `watch` may be called, from one thread."""
 
     def __init__(self, screen: Screen) -> None:
         self._screen = screen
-        self._voices: dict[tuple[str, ...], _Voice] = {}
-        self._writing: dict[_Voice, Prose] = {}
+        self._speakers: dict[tuple[str, ...], _Speaker] = {}
+        self._writing: dict[_Speaker, MarkdownStream] = {}
         self._calls: dict[str, _Call] = {}
-        self._speaker: _Voice | None = None
+        self._last_speaker: _Speaker | None = None
         self._printed: set[str] = set()
         self._spending = Spending()
         self._began = self._paused = time.monotonic()
 
-    def watch(self, session: Session[Any]) -> events.Event:
-        """Start the run, block until it ends, and return its outcome. Ctrl-C cancels it."""
+    def watch(self, run: Iterable[events.Event]) -> events.Event:
+        """Draw a run's events until it ends, and return its outcome."""
         self._began += time.monotonic() - self._paused
         screen = self._screen
         try:
             with screen.live(self._frame):
-                for event in session.iter_events(nested=True):
+                for event in run:
                     with screen.lock:
                         self._show(event)
         finally:
-            session.cancel(wait=False)
             self._paused = time.monotonic()
             self._calls.clear()
-            for voice in list(self._writing):
-                self._print_prose(voice)
+            for speaker in list(self._writing):
+                self._print_text(speaker)
         return event
 
     def _show(self, event: events.Event) -> None:
@@ -80,90 +82,95 @@ class Display:
             event = event.event
         if not isinstance(event, events.RunEvent):
             return
-        voice = self._voices.get(event.path)
-        if voice is None:
+        speaker = self._speakers.get(event.path)
+        if speaker is None:
             label = one_line(" › ".join([*parents, event.agent_id]))
-            voice = self._voices[event.path] = _Voice(label)
+            speaker = self._speakers[event.path] = _Speaker(label)
         match event:
-            case events.Token(text=text):
-                self._write(voice, text, "")
-            case events.ThinkingDelta(text=text):
-                self._write(voice, text, _THINKING)
+            case events.Token(text=text, is_prompt=is_prompt):
+                speaker.writes_prompt = is_prompt
+                self._write(speaker, text, _PROMPT if is_prompt else "")
+            case events.ThinkingDelta(text=text, is_prompt=is_prompt):
+                speaker.writes_prompt = is_prompt
+                self._write(speaker, text, _THINKING)
             case events.ModelCallStarted(attempt=attempt):
                 if attempt > 1:
-                    self._withdraw(voice, f"attempt {attempt}")
-                elif voice.answered:
-                    self._withdraw(voice, "asked again for a valid answer")
-                elif voice in self._writing:
-                    self._withdraw(voice, "starting again")
+                    self._withdraw(speaker, f"attempt {attempt}")
+                elif speaker.answered:
+                    self._withdraw(speaker, "asked again for a valid answer")
+                elif speaker in self._writing:
+                    self._withdraw(speaker, "starting again")
                 self._print_answers()
             case events.ModelCallCompleted():
                 self._spending.add(event)
                 if event.tool_calls:
-                    self._print_prose(voice)
-                voice.answered = voice in self._writing
+                    self._print_text(speaker)
+                speaker.answered = speaker in self._writing
             case events.ToolCallReady(task_id=task_id):
                 text = one_line(call_text(event.tool_name, event.arguments))
-                self._calls[task_id] = _Call(voice, text, time.monotonic())
+                self._calls[task_id] = _Call(speaker, text, time.monotonic())
             case events.ToolCallFinished(task_id=task_id):
                 text = one_line(call_text(event.tool_name, event.arguments))
-                self._calls[task_id] = _Call(voice, text, None, one_line(event.result))
+                self._calls[task_id] = _Call(speaker, text, None, one_line(event.result))
             case events.ToolExecuted(task_id=task_id):
-                self._end_call(task_id, event.outcome, event.duration)
+                # Only the name is known of a call that another process made.
+                self._calls.setdefault(task_id, _Call(speaker, one_line(event.tool_name), None))
+                self._end_call(task_id, event.outcome, event.duration, event.answered_by)
             case events.TaskFailed(task_id=task_id) if task_id in self._calls:
                 self._end_call(task_id, one_line(event.error_type), event.duration)
             case events.HandedOff(target=target):
-                self._note(voice, Text(f"→ hands over to {one_line(target)}", "cyan"))
+                self._note(speaker, Text(f"→ hands over to {one_line(target)}", "cyan"))
             case events.UserEvent() | events.UserProgress():
-                self._note(voice, Text(f"· {event.name} {one_line(event.payload)}", "dim"))
+                self._note(speaker, Text(f"· {event.name} {one_line(event.payload)}", "dim"))
             case events.GuardrailBlocked() | events.Failed(cause=GuardrailError()):
                 self._writing.clear()
             case events.Completed():
-                self._complete(voice, event)
+                self._complete(speaker, event)
 
     # Text
 
-    def _write(self, voice: _Voice, text: str, style: str) -> None:
-        prose = self._writing.get(voice)
-        if prose is None or prose.style != style:
-            self._print_prose(voice)
-            prose = self._writing[voice] = Prose(self._screen.console, style)
-        prose.add(text)
-        # Of several who write at once, the first goes on printing, so that no text is cut up.
-        if next(iter(self._writing)) is voice:
-            self._print(voice, prose.overflow())
+    def _write(self, speaker: _Speaker, text: str, style: str) -> None:
+        stream = self._writing.get(speaker)
+        if stream is None or stream.style != style:
+            self._print_text(speaker)
+            stream = self._writing[speaker] = MarkdownStream(self._screen.console, style)
+        stream.add(text)
+        # If several agents write at once, only the first prints, so that texts are not mixed.
+        if next(iter(self._writing)) is speaker:
+            self._print(speaker, stream.overflow())
 
-    def _withdraw(self, voice: _Voice, why: str) -> None:
-        prose = self._writing.pop(voice, None)
-        voice.answered = False
-        tail = ": the text above no longer counts" if prose and prose.partly_printed else ""
-        self._note(voice, Text(f"↻ {why}{tail}", "yellow"))
+    def _withdraw(self, speaker: _Speaker, why: str) -> None:
+        stream = self._writing.pop(speaker, None)
+        speaker.answered = False
+        tail = ": the text above no longer counts" if stream and stream.partly_printed else ""
+        self._note(speaker, Text(f"↻ {why}{tail}", "yellow"))
 
-    def _print_prose(self, voice: _Voice) -> None:
-        voice.answered = False
-        if prose := self._writing.pop(voice, None):
-            self._printed.add(prose.text)
-            self._print(voice, prose.finish())
+    def _print_text(self, speaker: _Speaker) -> None:
+        speaker.answered = False
+        if stream := self._writing.pop(speaker, None):
+            if not stream.style:  # Thinking or a prompt cannot stand in for the answer.
+                self._printed.add(stream.text)
+            self._print(speaker, stream.finish())
 
     def _print_answers(self) -> None:
-        for voice in [each for each in self._writing if each.answered]:
-            self._print_prose(voice)
+        for speaker in [each for each in self._writing if each.answered]:
+            self._print_text(speaker)
 
-    def _complete(self, root: _Voice, outcome: events.Completed[Any]) -> None:
+    def _complete(self, root: _Speaker, outcome: events.Completed[Any]) -> None:
         output, console = outcome.output, self._screen.console
         draft = self._writing.get(root)
-        if draft and not draft.style and draft.text != output:  # typed, or rewritten
+        if draft and not draft.style and draft.text != output:  # It is typed, or was rewritten.
             del self._writing[root]
             if draft.partly_printed:
                 self._note(root, Text("↻ the answer, in place of the text above", "yellow"))
-        for voice in list(self._writing):
-            self._print_prose(voice)
+        for speaker in list(self._writing):
+            self._print_text(speaker)
         parts = output if isinstance(output, tuple) and output else (output,)
         if not all(isinstance(part, str) and part in self._printed for part in parts):
             if type(output) is str:
                 self._print(root, markdown_lines(console, output))
             else:
-                source = harmless(pretty_repr(output, max_width=console.width))
+                source = terminal_safe(pretty_repr(output, max_width=console.width))
                 self._print(root, [ReprHighlighter()(source)])
         if outcome.finish_reason != "stop":
             self._screen.say(cut_short_text(outcome.finish_reason), "yellow")
@@ -171,32 +178,39 @@ class Display:
 
     # Tools
 
-    def _end_call(self, task_id: str, outcome: str, duration: float) -> None:
-        call = self._calls.pop(task_id, None)
-        if call is None or outcome in ("needs_approval", "asked"):  # the question comes next
+    def _end_call(
+        self, task_id: str, outcome: str, duration: float, answered_by: str | None = None
+    ) -> None:
+        call = self._calls.pop(task_id)
+        if outcome in ("needs_approval", "asked"):  # The question is shown next.
             return
         took = duration_text(duration)
+        if answered_by:
+            took += f", answered by {one_line(answered_by)}"
         if outcome == "succeeded":
             line = Text.assemble(("✓ ", "green"), call.text, (f"  {took}", "dim"))
         else:
             line = Text.assemble(("✗ ", "red"), call.text, (f"  {outcome}, {took}", "dim"))
-        self._note(call.voice, line, *([Text(f"  {call.result}", "dim")] if call.result else []))
+        self._note(call.speaker, line, *([Text(f"  {call.result}", "dim")] if call.result else []))
 
     # Drawing
 
-    def _note(self, voice: _Voice, *lines: Text) -> None:
+    def _note(self, speaker: _Speaker, *lines: Text) -> None:
         self._print_answers()
-        self._print(voice, list(lines))
+        self._print(speaker, list(lines))
 
-    def _print(self, voice: _Voice, lines: list[Text]) -> None:
+    def _print(self, speaker: _Speaker, lines: list[Text]) -> None:
         if lines:
-            heading = self._heading(voice, self._speaker)
-            self._speaker = voice
+            heading = self._heading(speaker, self._last_speaker)
+            self._last_speaker = speaker
             self._screen.print([*heading, *lines])
 
     @staticmethod
-    def _heading(voice: _Voice, previous: _Voice | None) -> list[Text]:
-        return [] if voice is previous else [Text(), Text(f"● {voice.label}", "bold cyan")]
+    def _heading(speaker: _Speaker, previous: _Speaker | None) -> list[Text]:
+        if speaker is previous:
+            return []
+        role = " (writing a prompt)" if speaker.writes_prompt else ""
+        return [Text(), Text.assemble((f"● {speaker.label}", "bold cyan"), (role, "dim"))]
 
     def _summary(self) -> str:
         return " · ".join([duration_text(time.monotonic() - self._began), *self._spending.words()])
@@ -215,8 +229,8 @@ class Display:
         ]
         status.append(Text(f"{spinner} {self._summary()}", "dim"))
         share = max((rows - len(status)) // max(len(self._writing), 1) - 2, 1)
-        lines, previous = [], self._speaker
-        for voice, prose in self._writing.items():
-            lines += [*self._heading(voice, previous), *prose.preview()[-share:]]
-            previous = voice
+        lines, previous = [], self._last_speaker
+        for speaker, stream in self._writing.items():
+            lines += [*self._heading(speaker, previous), *stream.preview()[-share:]]
+            previous = speaker
         return [*lines, *status]

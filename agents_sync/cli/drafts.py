@@ -5,7 +5,7 @@ from typing import TextIO
 
 from rich.text import Text
 
-from agents_sync.cli.prose import Prose
+from agents_sync.cli.markdown import MarkdownStream
 from agents_sync.cli.screen import Screen
 from agents_sync.events import Event, ModelCallCompleted, ModelCallStarted, Token
 
@@ -13,7 +13,7 @@ from agents_sync.events import Event, ModelCallCompleted, ModelCallStarted, Toke
 def show_drafts(stream: Iterable[Event], out: TextIO) -> Event:
     """Show each reply while it is being written. Returns the outcome, and leaves no text."""
     screen = Screen(out)
-    drafts: dict[tuple[str, ...], Prose] = {}
+    drafts: dict[tuple[str, ...], MarkdownStream] = {}
 
     def frame(rows: int) -> list[Text]:
         return [line for draft in drafts.values() for line in draft.preview()]
@@ -22,9 +22,9 @@ def show_drafts(stream: Iterable[Event], out: TextIO) -> Event:
         for event in stream:
             with screen.lock:
                 match event:
-                    case Token(path=path, text=text):
+                    case Token(path=path, text=text, is_prompt=False):
                         if path not in drafts:
-                            drafts[path] = Prose(screen.console, "dim")
+                            drafts[path] = MarkdownStream(screen.console, "dim")
                         drafts[path].add(text)
                     case ModelCallStarted(path=path) | ModelCallCompleted(path=path):
                         drafts.pop(path, None)

@@ -1,4 +1,4 @@
-"""Keys that are pressed while nobody reads them. Only a POSIX terminal is dealt with."""
+"""Handling keys that are pressed while no prompt is open. This works on POSIX terminals only."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from typing import IO, Any
 if sys.platform != "win32":
     import termios
 
-_LOCAL_MODES = 3  # their place in what `tcgetattr` returns
+_LOCAL_MODES = 3  # The index of `lflag` in the result of `tcgetattr`.
 
 
 def in_foreground(file: IO[str]) -> bool:
@@ -22,7 +22,7 @@ def in_foreground(file: IO[str]) -> bool:
 
 @contextmanager
 def without_echo(terminal: IO[str]) -> Iterator[None]:
-    """What is typed meanwhile is kept for the next prompt, and does not move the cursor."""
+    """Turn echo off, so that typing does not move the cursor. The next prompt gets the keys."""
     if not in_foreground(terminal):
         yield
         return
@@ -40,7 +40,7 @@ def without_echo(terminal: IO[str]) -> Iterator[None]:
         apply(before)
 
 
-def forget_typing() -> None:
+def discard_typeahead() -> None:
     """Drop what has been typed ahead, from the terminal's buffer and from the line editor's."""
     if sys.stdin is not None and in_foreground(sys.stdin):
         from prompt_toolkit.application import get_app_session

@@ -40,7 +40,7 @@ def reserved_stdout() -> Iterator[TextIO]:
     """Standard output, for the caller alone. What others print goes to standard error."""
     out: TextIO = sys.stdout
     with ExitStack() as stack:
-        if sys.stdout is sys.__stdout__:  # a child process writes to the descriptor itself
+        if sys.stdout is sys.__stdout__:  # Child processes write to the descriptor itself.
             shared = out.fileno()
             out = stack.enter_context(
                 open(os.dup(shared), "w", encoding=out.encoding, errors=out.errors)
@@ -69,7 +69,7 @@ def on_hangup(out: TextIO, stop: Callable[[], object]) -> Iterator[threading.Eve
         return
     wake, waker = os.pipe()
     poll = select.poll()
-    poll.register(out, 0)  # errors and hang-ups are reported without being asked for
+    poll.register(out, 0)  # Errors and hang-ups are always reported.
     poll.register(wake, select.POLLIN)
 
     def watch() -> None:

@@ -1,4 +1,4 @@
-"""The terminal as finished lines, which scroll, above a few that are drawn again and again.
+"""The terminal: finished lines that scroll, and below them a few lines that are redrawn.
 
 `Screen.live` starts one thread, which redraws, and ends it.
 """
@@ -34,7 +34,7 @@ class Screen:
     def print(self, lines: Iterable[Text]) -> None:
         """Long lines are left for the terminal to wrap."""
         if lines := list(lines):
-            with self.lock, self.console:  # in one write, so that nothing flickers
+            with self.lock, self.console:  # One write, so that nothing flickers.
                 self._update()
                 self.console.print(Text("\n").join(lines), soft_wrap=True, end="\n")
 

@@ -7,7 +7,7 @@ from agents_sync.events import ModelCallCompleted, Usage
 
 @dataclass
 class Spending:
-    """Each is `None` until some call reports it."""
+    """The usage and cost so far. Each is `None` until a call reports it."""
 
     usage: Usage | None = None
     cost: float | None = None

@@ -1,4 +1,4 @@
-"""Values as text that cannot drive a terminal."""
+"""Values as text that is safe to print: no control character reaches the terminal."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from agents_sync.errors import AgentsError
 from agents_sync.events import Pending
 
 # C0 controls but tab and newline, DEL, C1 controls, line and paragraph separators, the controls
-# that reorder text, and surrogates. Each is dealt with alone, so it does not matter where a
+# that reorder text, and surrogates. Each is escaped alone, so it does not matter where a
 # sequence is cut into tokens.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -20,7 +20,7 @@ def _escaped(character: str) -> str:
     return "\\u007f" if character == "\x7f" else json.dumps(character)[1:-1]
 
 
-def harmless(text: str) -> str:
+def terminal_safe(text: str) -> str:
     """`text` with carriage returns removed, and other controls spelled out, as in `\\u001b`."""
     return _UNSAFE.sub(lambda found: _escaped(found[0]), text.replace("\r", ""))
 
@@ -28,7 +28,7 @@ def harmless(text: str) -> str:
 def one_line(value: object, limit: int = 200) -> str:
     """Text or JSON data on one line, cut at `limit` characters."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    line = " ".join(harmless(text[:limit]).split())
+    line = " ".join(terminal_safe(text[:limit]).split())
     return f"{line}…" if len(text) > limit else line
 
 
@@ -43,25 +43,25 @@ def call_text(name: str, arguments: dict[str, Any]) -> str:
 
 
 def pending_text(item: Pending) -> str:
-    """Never shortened, since someone decides by it."""
+    """An approval or a question in full, since the user decides from this text."""
     if item.kind == "approval":
         what = f"wants to call {call_text(item.tool_name or '', item.arguments)}"
     elif isinstance(item.question, str):
         what = f"asks: {item.question}"
     else:
         what = f"asks: {json.dumps(item.question, ensure_ascii=False)}"
-    return harmless(f"{item.agent_id} {what}")
+    return terminal_safe(f"{item.agent_id} {what}")
 
 
 def error_text(error: BaseException) -> str:
-    """Our errors explain themselves. Anyone else's gets its type, and where it was raised."""
+    """The message. An error that is not ours also gets its type and where it was raised."""
     if isinstance(error, AgentsError):
-        return harmless(str(error))
+        return terminal_safe(str(error))
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
     for frame in traceback.extract_tb(error.__traceback__)[-1:]:
         if not frame.filename.startswith("<"):
             text += f" ({os.path.basename(frame.filename)}, line {frame.lineno})"
-    return harmless(text)
+    return terminal_safe(text)
 
 
 def duration_text(seconds: float) -> str:
@@ -70,6 +70,11 @@ def duration_text(seconds: float) -> str:
     if seconds < 59.95:
         return f"{seconds:.1f} s"
     return "{} min {} s".format(*divmod(round(seconds), 60))
+
+
+def cancelled_text(reason: str) -> str:
+    causes = {"shutdown": ", since its process shut down", "abandoned": ", since its reader left"}
+    return f"The run was cancelled{causes.get(reason, '')}."
 
 
 def cut_short_text(finish_reason: str) -> str:

@@ -27,6 +27,7 @@ _ENDINGS = {
 }
 STATE_COLOURS = {
     "completed": "green",
+    "queued": "cyan",
     "running": "cyan",
     "suspended": "yellow",
     "cancelled": "yellow",
@@ -48,7 +49,7 @@ class _Run:
 
 
 class Timeline:
-    """Give it a log in order, in one batch or many."""
+    """Turns a log into lines. Pass `lines` the events in order, in one batch or many."""
 
     def __init__(self) -> None:
         self._run: _Run | None = None
@@ -118,11 +119,12 @@ def _describe(event: events.DurableEvent) -> tuple[str, str, list[str]]:
         case events.ModelCallCompleted(attempts=attempt):
             retried = [f"attempt {attempt}"] if attempt > 1 else []
             return f"model {event.model}", "blue", [*Spending().add(event).words(), *retried]
-        case events.ToolExecuted(outcome="succeeded"):
-            return f"tool {event.tool_name}", "green", []
         case events.ToolExecuted(outcome=outcome):
+            who = [f"answered by {event.answered_by}"] if event.answered_by else []
+            if outcome == "succeeded":
+                return f"tool {event.tool_name}", "green", who
             colour = "yellow" if outcome in ("needs_approval", "asked") else "red"
-            return f"tool {event.tool_name}", colour, [outcome.replace("_", " ")]
+            return f"tool {event.tool_name}", colour, [outcome.replace("_", " "), *who]
         case events.SubagentEnded(status=status):
             return f"subagent {event.child}", "magenta", [] if status == "completed" else [status]
         case events.TaskFailed(tool_name=tool):
@@ -150,7 +152,7 @@ def _row(run: _Run, event: events.DurableEvent) -> Text:
 
 
 def _bar(run: _Run, start: float, seconds: float) -> str:
-    """Its place within the run or, while the run's length is unknown, a cell for each second."""
+    """A bar for when a step ran. While the run's length is unknown, a cell is one second."""
     if run.length is None:
         return "▒" * min(math.ceil(seconds), _BAR_CELLS)
     per_second = _BAR_CELLS / run.length if run.length else 0

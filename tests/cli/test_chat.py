@@ -11,6 +11,7 @@ import pytest
 
 from agents_sync import (
     Agent,
+    Answer,
     Block,
     ConfigurationError,
     Parallel,
@@ -26,8 +27,10 @@ from agents_sync import (
     tool,
 )
 from agents_sync.cli import live_show
+from agents_sync.cli.screen import Screen
 from agents_sync.model import EndChunk, ThinkingChunk
 from agents_sync.testing import ScriptedModel, call
+from support.waiting import PATIENCE
 
 NASTY = "\x1b]0;title\x07\x9b2J\u202e[/red]"
 TOOK = r"<?[\d.]+ m?s"
@@ -260,3 +263,49 @@ def test_with_an_input_it_shows_one_turn_and_returns_or_raises(capsys, monkeypat
     monkeypatch.setattr(sys, "stdin", io.StringIO())
     with pytest.raises(RunSuspendedError):
         live_show(payer(call("pay", amount=5))[0], "go")
+
+
+def test_a_prompt_that_one_agent_writes_for_another_is_not_shown_as_the_answer(chat):
+    wrapped = agent("Be brief.", name="coach").wrap(agent("Be brief.", streaming=False))
+    shown = chat(wrapped, "go")
+    assert "● coach (writing a prompt)\nBe brief.\n\n● helper\nBe brief.\n" in shown
+
+
+def on_message(monkeypatch, words, action):
+    """Call `action` once the REPL has said something with `words` in it."""
+    say = Screen.say
+
+    def say_and_act(screen, text="", style=""):
+        say(screen, text, style)
+        if words in text:
+            action()
+
+    monkeypatch.setattr(Screen, "say", say_and_act)
+
+
+def test_a_turn_of_another_process_is_followed_to_its_answer(chat, store, monkeypatch):
+    began, go_on = threading.Event(), threading.Event()
+    on_message(monkeypatch, "Its last turn is running", go_on.set)
+    with Runtime(store) as there, Runtime(store, poll_interval=0.01) as here:
+        slow = [began.set, lambda: go_on.wait(PATIENCE), "Done."]
+        helper, _ = payer(call("pay", amount=5), slow, "Next.", runtime=there)
+        with pytest.raises(RunSuspendedError) as waiting:
+            helper.invoke("go", thread_id="t")
+        helper.resume_session("t", [Answer.approve(waiting.value.pending[0].id, by="ann")]).start()
+        assert began.wait(PATIENCE)
+        shown = chat(helper.with_runtime(here), "more", thread_id="t")
+    assert re.search(rf"(?s)✓ pay  {TOOK}, answered by ann\nDone\..*› more.*Next\.", shown), shown
+
+
+def test_a_turn_waits_for_the_tool_of_a_cancelled_run(chat, monkeypatch):
+    go_on = threading.Event()
+    on_message(monkeypatch, "Waiting for the last run", go_on.set)
+
+    def stuck() -> str:
+        runtime.cancel("t", wait=False)
+        return str(go_on.wait(PATIENCE))
+
+    with Runtime("memory://") as runtime:
+        helper = agent(call("stuck"), "Next.", tools=[stuck], runtime=runtime)
+        shown = chat(helper, "one", "two", thread_id="t")
+    assert re.search(r"(?s)The run was cancelled\.\n.*Waiting for the last run.*Next\.", shown)

@@ -25,7 +25,13 @@ LOG = [
     model_call(104, 4, usage=a.Usage(1000, 5), estimated_cost=0.01),
     model_call(112, 8, agent_id="kid", path=("0",), attempts=2),
     a.ToolExecuted(
-        run_id="r", time=112, call_id="c", tool_name="t", duration=0.002, outcome="denied"
+        run_id="r",
+        time=112,
+        call_id="c",
+        tool_name="t",
+        duration=0.002,
+        outcome="denied",
+        answered_by="ann",
     ),
     a.RunFailed(run_id="r", time=116, error_type="KeyError"),
 ]
@@ -37,7 +43,7 @@ def test_bars_lie_where_the_time_went():
     assert rows == [
         "  model m                      ████               4.0 s  1,000 in, 5 out · $0.0100",
         "  kid: model m                     ████████       8.0 s  attempt 2",
-        "  tool t                                   ▏       2 ms  denied",
+        "  tool t                                   ▏       2 ms  denied · answered by ann",
         "  failed · KeyError · 16.0 s · 1,000 in, 5 out · $0.0100",
     ]
 

@@ -1,3 +1,4 @@
+import io
 import json
 import sys
 from dataclasses import dataclass
@@ -5,6 +6,8 @@ from dataclasses import dataclass
 import pytest
 
 from agents_sync import Agent, Parallel, ProviderError, Retry, Runtime, Skill, tool
+from agents_sync.cli.drafts import show_drafts
+from agents_sync.cli.markdown import MarkdownStream
 from agents_sync.cli.pipes import MAX_INPUT_CHARACTERS
 from agents_sync.model import EndChunk
 from agents_sync.testing import ScriptedModel, call
@@ -32,6 +35,7 @@ def cut():
 ONLY_THE_ANSWER = {
     "text before a call": lambda: agent(["Wrong", call("noisy")], "Right", tools=[noisy]),
     "pipeline": lambda: agent("Wrong") | agent("Right"),
+    "wrap": lambda: agent("Wrong", name="coach").wrap(agent("Right")),
     "retry": lambda: agent(cut(), "Right", middleware=[Retry()]),
     "blank first": lambda: agent([" ", "\n"], "Right"),
     "guardrail": lambda: agent("Wrong", output_guardrails=[lambda text: "Right"]),
@@ -208,3 +212,18 @@ def test_json_has_a_subagents_events_and_the_exact_text(cli):
     ]
     assert "agent.nested" in {line["type"] for line in lines}
     assert lines[-1]["output"] == "\x1b\r\n."
+
+
+def test_a_run_that_a_shutdown_cancelled_says_so(cli):
+    runtime = Runtime("memory://")
+    helper = agent([lambda: runtime.close(0), 60.0], runtime=runtime)
+    result = cli("run", "go", "--thread", "t", agent=helper)
+    assert result.exit_code == 1 and "since its process shut down" in result.stderr
+
+
+def test_a_prompt_is_never_a_draft(monkeypatch):
+    drafted = []
+    monkeypatch.setattr(MarkdownStream, "add", lambda stream, text: drafted.append(text))
+    session = agent("Be brief.", name="coach").wrap(agent("Right")).session("go")
+    assert show_drafts(session.iter_events(), io.StringIO()).output == "Right"
+    assert drafted == ["Right"]

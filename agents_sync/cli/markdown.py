@@ -10,7 +10,7 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
-from agents_sync.cli.text import harmless
+from agents_sync.cli.text import terminal_safe
 
 # rich leaves out HTML, such as the end of `List<int>`, images' addresses and references'
 # definitions. With those rules off, they stay text.
@@ -23,7 +23,7 @@ _PREVIEW_SCREENS = 2
 
 
 class _FoldingTable(TableElement):
-    """rich would cut a long word in a cell, such as an address, short."""
+    """A table that wraps a long word, such as a URL, where rich would cut it short."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):
@@ -33,7 +33,7 @@ class _FoldingTable(TableElement):
 
 
 class _BareCode(CodeBlock):
-    """Without a margin, which would be copied along with the code."""
+    """A code block with no margin, since a margin would be copied along with the code."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield Syntax(str(self.text).rstrip(), self.lexer_name, theme=self.theme, word_wrap=True)
@@ -55,7 +55,7 @@ def _walk(tokens: list[Token]) -> Iterator[Token]:
 
 
 def lines_of(console: Console, renderable: RenderableType) -> list[Text]:
-    """As it would be printed, without padding or blank lines around it."""
+    """The lines that rich would print, without padding or blank lines around them."""
     lines = []
     for segments in console.render_lines(renderable, pad=False):
         line = Text.assemble(*[(each.text, each.style or "") for each in segments])
@@ -68,18 +68,18 @@ def lines_of(console: Console, renderable: RenderableType) -> list[Text]:
 def markdown_lines(console: Console, source: str, style: str = "") -> list[Text]:
     """A link shows its address, and is never a terminal hyperlink that could hide it."""
     markdown = _Markdown("", code_theme="ansi_dark", hyperlinks=False, style=style or "none")
-    markdown.parsed = _PARSER.parse(harmless(source))
+    markdown.parsed = _PARSER.parse(terminal_safe(source))
     if any(token.level >= _PARSER.options["maxNesting"] - 1 for token in markdown.parsed):
-        return lines_of(console, Text(harmless(source), style))  # the parser has skipped the rest
+        return lines_of(console, Text(terminal_safe(source), style))  # The parser gave up.
     for token in _walk(markdown.parsed):
-        token.content = harmless(token.content)  # again: parsing decodes `&#x202e;` and `%1b`
+        token.content = terminal_safe(token.content)  # Parsing decodes `&#x202e;` and `%1b`.
         if token.type == "softbreak":
             token.type = "hardbreak"
     return lines_of(console, markdown)
 
 
-class Prose:
-    """One stretch of a model's text. All that fits the screen stays open to being withdrawn."""
+class MarkdownStream:
+    """A model's text as it arrives. It is not printed for good while it fits the screen."""
 
     def __init__(self, console: Console, style: str = "") -> None:
         self.style = style
@@ -87,9 +87,9 @@ class Prose:
         self._width, height = console.size
         self._screenful = self._width * height
         self._raw: list[str] = []
-        self._open: list[str] = []  # what has not been printed
-        self._recent = ""  # the end of that, no more than a preview needs
-        self._cells = 0  # roughly how much of a screen it would fill
+        self._open: list[str] = []  # What has not been printed.
+        self._recent = ""  # As much of its end as a preview needs.
+        self._cells = 0  # Roughly how many cells of the screen it would fill.
         self._look_at = self._screenful // 2
         self._preview: list[Text] | None = None
         self._is_json: bool | None = None
@@ -103,7 +103,7 @@ class Prose:
         self._raw.append(text)
         if self._is_json is None and text.strip():
             self._is_json = text.lstrip().startswith("{")
-        self._keep(harmless(text))
+        self._keep(terminal_safe(text))
 
     def _keep(self, text: str) -> None:
         self._open.append(text)

@@ -16,8 +16,10 @@ from agents_sync.codec import codec_for, explain
 from agents_sync.compose.base import ContinueOptions
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError, InputError, ThreadNotFoundError
+from agents_sync.events import Event
 from agents_sync.providers import client_for
 from agents_sync.runtime.answers import Answer
+from agents_sync.runtime.delivery.stream import Stream
 from agents_sync.runtime.persistence.status import ThreadStatus
 from agents_sync.runtime.runtime import Runtime
 from agents_sync.runtime.session import Session
@@ -62,7 +64,7 @@ def _imported(spec: str) -> Runnable[Any, Any]:
 
 @contextmanager
 def existing_store(url: str) -> Iterator[Runtime]:
-    """For looking only: a mistyped URL must not leave a database, or tables, behind."""
+    """A read-only runtime, so that a mistyped URL creates no database and no tables."""
     with open_store(url, read_only=True) as store, Runtime(store) as runtime:
         yield runtime
 
@@ -104,6 +106,12 @@ class Conversation:
     def recover(self) -> Session[Any]:
         return self.runnable.recover_session(self.thread_id, **self.options)
 
+    def follow(self, after_seq: int = 0) -> Stream[Event]:
+        """The latest turn's events and outcome, whichever process runs it."""
+        return self.runnable.runtime.follow(
+            self.thread_id, tenant_id=self.options["tenant_id"], after_seq=after_seq, nested=True
+        )
+
     def cancel(self) -> None:
         self.runnable.runtime.cancel(self.thread_id, tenant_id=self.options["tenant_id"])
 
@@ -115,7 +123,7 @@ class Conversation:
 
 
 @contextmanager
-def conversation(
+def open_conversation(
     runnable: Runnable[Any, Any],
     store: str | None,
     thread_id: str | None,
@@ -135,9 +143,9 @@ def conversation(
             runnable = runnable.with_runtime(runtime)
         options = ContinueOptions(tenant_id=tenant_id, timeout=timeout, context=context)
         thread_id = new_thread_id() if thread_id is None else thread_id
-        talk = Conversation(runnable, thread_id, stored, options)
+        conversation = Conversation(runnable, thread_id, stored, options)
         try:
-            talk.status()  # a bad id, store or tenant is refused before anything is typed
+            conversation.status()  # Refuses a bad id, store or tenant before anything is typed.
         except ConfigurationError as error:
             if store is not None:
                 raise
@@ -145,4 +153,4 @@ def conversation(
                 f"Thread {thread_id!r} needs a store. Pass --store sqlite:///runs.db, or give "
                 f"{runnable.name!r} a Runtime that has one."
             ) from error
-        yield talk
+        yield conversation

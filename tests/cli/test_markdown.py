@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
-from agents_sync.cli import prose
-from agents_sync.cli.prose import Prose, markdown_lines
-from agents_sync.cli.text import call_text, duration_text, harmless, one_line
+from agents_sync.cli import markdown
+from agents_sync.cli.markdown import MarkdownStream, markdown_lines
+from agents_sync.cli.text import call_text, duration_text, one_line, terminal_safe
 
 REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
@@ -23,7 +23,7 @@ def plain(lines):
 
 
 def streamed(source, size, height=10):
-    text, lines = Prose(console(height)), []
+    text, lines = MarkdownStream(console(height)), []
     for start in range(0, len(source), size):
         text.add(source[start : start + size])
         lines += text.overflow()
@@ -32,15 +32,15 @@ def streamed(source, size, height=10):
 
 def test_no_control_character_survives_and_json_keeps_its_meaning():
     everything = "".join(map(chr, [*range(0xD800), 0xDC00, *range(0xE000, 0x10000)]))
-    for character in set(harmless(everything)) - set("\n\t"):
+    for character in set(terminal_safe(everything)) - set("\n\t"):
         assert unicodedata.category(character) not in ("Cc", "Cs")
         assert unicodedata.bidirectional(character) not in REORDERING
-    assert json.loads(harmless(json.dumps(everything, ensure_ascii=False))) == everything
+    assert json.loads(terminal_safe(json.dumps(everything, ensure_ascii=False))) == everything
 
 
 def test_ordinary_text_is_left_alone():
     text = "é\tשלום\u200f 👩\u200d💻 می\u200cخواهم [bold]\n"
-    assert harmless(text) == text
+    assert terminal_safe(text) == text
 
 
 @pytest.mark.parametrize(
@@ -105,9 +105,9 @@ def test_streaming_gives_the_lines_that_the_whole_text_would(blocks, size):
     [("", "A paragraph.\n\n"), ("```\n", "code\n\n"), ("", "- item\n"), ("", "endless ")],
 )
 def test_the_text_that_is_parsed_grows_in_step_with_the_answer(opening, piece, monkeypatch):
-    parsed, parse = [], prose._PARSER.parse
+    parsed, parse = [], markdown._PARSER.parse
     monkeypatch.setattr(
-        prose._PARSER, "parse", lambda text: parsed.append(len(text)) or parse(text)
+        markdown._PARSER, "parse", lambda text: parsed.append(len(text)) or parse(text)
     )
     source = opening + piece * 600
     assert streamed(source, 4)
@@ -115,7 +115,7 @@ def test_the_text_that_is_parsed_grows_in_step_with_the_answer(opening, piece, m
 
 
 def test_a_preview_of_a_huge_block_is_its_end():
-    text = Prose(console())
+    text = MarkdownStream(console())
     text.add("```\n" + "".join(f"line {number}\n" for number in range(5000)))
     assert len(text.preview()) <= 10
     assert text.preview()[-1].plain == "line 4999"
