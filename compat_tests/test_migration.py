@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from agents_sync import Answer, ModelCallCompleted, RunSuspendedError, Runtime, StoreError, Usage
-from agents_sync.store import Write, migration, open_store
+from agents_sync.store import Write, migration, open_store, sql_threads
 from support.stored import POSTGRES, die, processes, texts
 from support.waiting import PATIENCE
 
@@ -133,7 +133,13 @@ def test_turns_of_every_state_go_on(old):
         assert answer_all(shop.clerk, "suspended") == "paid 5 to Ada"
         assert answer_all(shop.composed, "composed") == ("PAY 9", "paid 5 to Ada")
         assert answer_all(shop.boss, "boss") == "paid 5 to Ada"
-        assert "look" not in ran
+        assert answer_all(shop.desk, "desk") == "paid 5 to Ada"
+        assert answer_all(shop.graph, "graph") == make.Notes(["line", "line", "Ada"])
+        typed = shop.sort.invoke("sort", thread_id="typed", tenant_id="acme", request_id="r1")
+        assert typed == make.Exchange(7)
+        assert not {"look", "write", "sort", "desk"} & set(ran)
+        for name in ("cancelled", "blocked"):
+            assert shop.clerk.invoke("next", thread_id=name) == FOUND
         assert shop.clerk.invoke("third", thread_id="finished") == FOUND
         assert texts(runtime.history("finished"))[::4] == ["first", "second", "third"]
         assert shop.clerk.invoke("hello", thread_id="new") == FOUND
@@ -153,6 +159,20 @@ def test_a_read_only_store_reads_without_migrating(old):
         migrate(old)
         assert store.thread("finished").title == "first"
         assert store.usage()
+
+
+def test_a_read_only_store_reads_on_if_a_migration_overtakes_it(old, monkeypatch):
+    current_version = sql_threads.current_version
+
+    def migrate_after_the_check(sql):
+        monkeypatch.setattr(sql_threads, "current_version", current_version)
+        found = current_version(sql)
+        migrate(old)
+        return found
+
+    with open_store(old, read_only=True) as store:
+        monkeypatch.setattr(sql_threads, "current_version", migrate_after_the_check)
+        assert store.thread("finished").title == "first"
 
 
 def test_a_kill_at_any_statement_loses_nothing(old, fork):

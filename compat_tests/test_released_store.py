@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from agents_sync import Runtime, StoreError
-from agents_sync.store import MemoryStore, Store, ThreadRow, Write
+from agents_sync.store import MemoryStore, Store, ThreadRow, Write, rules
 from agents_sync.testing import StoreContract
 from support.stored import texts, worker
 
@@ -91,6 +91,6 @@ def test_a_newer_call_names_the_missing_method(method, arguments):
 
 
 def test_a_newer_write_is_refused_by_name():
-    MemoryStore().require_format_2("rewind")
+    rules.require_format_2(MemoryStore(), "rewind")
     with pytest.raises(StoreError, match=r"ReleasedStore cannot serve rewind.*commit\(\)"):
-        ReleasedStore().require_format_2("rewind")
+        rules.require_format_2(ReleasedStore(), "rewind")

@@ -269,14 +269,6 @@ class Store(ABC):
         """
         raise self._missing("usage")
 
-    def require_format_2(self, feature: str) -> None:
-        """Raise if this store would ignore the fields of `Write` that `feature` relies on."""
-        if self.format_version < 2:
-            raise StoreError(
-                f"{type(self).__name__} cannot serve {feature}, since its commit() is written for "
-                "store format 1. Implement format 2, or use one of the built-in stores."
-            )
-
     def _missing(self, method: str) -> StoreError:
         return StoreError(
             f"{type(self).__name__} has no {method}() method, which this feature needs. "

@@ -23,7 +23,10 @@ _URL = re.compile(r"postgres(?:ql)?://((?:[^@/]*@)?[^@?]*(?:\?.*)?)", re.IGNOREC
 _TRANSIENT = ("08", "40001", "40P01", "53300", "57P", "25P03", "25006")
 _REMEDIES = {
     "53100": "cannot grow: the disk is full. Free some space, then try again",
-    "55P03": "stayed locked. End the transaction that holds its agents_sync tables",
+    "55P03": (
+        "stayed locked. End the transaction that holds its agents_sync tables, or wait if "
+        "another process is upgrading them"
+    ),
     "42501": "refused this user. Grant it the agents_sync tables, or the right to create them",
     "3F000": "has no schema to put tables in. Create one that is on the user's search_path",
     "25006": "is read-only. Connect to the primary server",

@@ -89,6 +89,7 @@ class Thread(NamedTuple):
         return changes
 
 
+_TABLE = "agents_sync_threads"
 _COLUMNS = ", ".join(Thread._fields[:-1])
 _CONTENT = ("head", "title", "metadata", "compaction")
 _NEWEST_FIRST = "updated_at DESC, thread_id DESC"
@@ -105,12 +106,12 @@ def select(
     sql: Sql, dialect: Dialect, where: str, parameters: Sequence[object], *, lock: bool = False
 ) -> list[Thread]:
     # The outer SELECT reads the clock after the inner one has waited for its lock.
-    rows = sql.run(
-        f"SELECT found.*, {dialect.now} FROM (SELECT {_COLUMNS} FROM {_table(sql)} "
+    return _fetch(
+        sql,
+        f"SELECT found.*, {dialect.now} FROM (SELECT {_COLUMNS} FROM {_TABLE} "
         f"WHERE {where} {dialect.for_update if lock else ''}) AS found",
         parameters,
     )
-    return [Thread._make(row) for row in rows]
 
 
 def update(sql: Sql, thread: Thread, changes: Mapping[str, Any]) -> None:
@@ -136,7 +137,7 @@ def page(sql: Sql, dialect: Dialect, selection: Selection, limit: int) -> list[T
 
     An index for each combination of filters would be simpler, but every commit would pay for it.
     """
-    table, limit = _table(sql), min(limit, MAX_INTEGER)
+    table, limit = _TABLE, min(limit, MAX_INTEGER)
     now = f"(SELECT {dialect.now})"  # As a subquery it is read once, and can bound an index scan.
     where, values = of_tenant(selection.tenant_id, selection.all_tenants)
     if selection.before:
@@ -167,14 +168,22 @@ def page(sql: Sql, dialect: Dialect, selection: Selection, limit: int) -> list[T
         f"ORDER BY {order} LIMIT ?) AS newest"
         for condition, _ in ranges
     )
-    rows = sql.run(
+    return _fetch(
+        sql,
         f"SELECT {_COLUMNS}, {now} FROM (SELECT id AS chosen FROM ({newest}) AS merged "
-        f"ORDER BY {_NEWEST_FIRST} LIMIT ?) AS page JOIN {_table(sql)} ON id = chosen "
+        f"ORDER BY {_NEWEST_FIRST} LIMIT ?) AS page JOIN {_TABLE} ON id = chosen "
         f"ORDER BY {_NEWEST_FIRST}",
         [*[value for _, values in ranges for value in (*values, limit)], limit],
     )
-    return [Thread._make(row) for row in rows]
 
 
-def _table(sql: Sql) -> str:
-    return format_1.THREADS if current_version(sql) == 1 else "agents_sync_threads"
+def _fetch(sql: Sql, statement: str, parameters: Sequence[object]) -> list[Thread]:
+    """Run a query that is written for format 2, on a database of either format."""
+    if current_version(sql) == 1:
+        try:
+            rows = sql.run(statement.replace(_TABLE, format_1.THREADS), parameters)
+            return [Thread._make(row) for row in rows]
+        except Exception:
+            if current_version(sql) == 1:  # Otherwise a migration came between the two queries.
+                raise
+    return [Thread._make(row) for row in sql.run(statement, parameters)]

@@ -156,7 +156,8 @@ class SqliteStore(SqlStore, forks.ForkAware):
     def _locked(self) -> _LockedError:
         return _LockedError(
             f"The SQLite database {self._path} stayed locked for {self._timeout:g} s. End the "
-            "transaction that another connection has open on it, or give the store its own file."
+            "transaction that another connection has open on it, or give the store its own file. "
+            "If another process is upgrading its format, wait for that."
         )
 
     def _disconnect(self) -> None:

@@ -10,9 +10,11 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 
+from agents_sync import Runtime
 from agents_sync.errors import StoreError
 from agents_sync.store import PostgresStore, Write, postgres_listener
 from agents_sync.store.patience import give_up_when
+from support.stored import Heard, echo, kinds
 from support.waiting import PATIENCE, assert_threads_end, wait_until
 
 pytestmark = pytest.mark.postgres
@@ -151,3 +153,17 @@ def test_notifications_are_sent_after_their_commits_and_in_batches(postgres_url)
         assert {heard.get(timeout=PATIENCE) for _ in names} == names
         senders = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'SELECT pg_notify%'"
         assert admin.execute(f"{senders} AND datname = current_database()").fetchone() == (1,)
+
+
+def test_a_follower_hears_of_a_commit_whose_notification_was_lost(postgres_url, monkeypatch):
+    def fail(sql, thread_ids):
+        raise psycopg.OperationalError("The connection broke after the commit.")
+
+    with Runtime(postgres_url) as here, PostgresStore(postgres_url) as store:
+        monkeypatch.setattr(store._notifier, "send", fail)
+        heard = Heard()
+        here.subscribe("t", heard)
+        with Runtime(store) as there:
+            for turns in (1, 2):  # The first may be heard of only because listening began.
+                assert echo(there).invoke("a", thread_id="t") == "re: a"
+                assert kinds(heard.until_seq(3 * turns))[-1] == "RunCompleted"
