@@ -1,4 +1,4 @@
-"""What the SQL that SQLite and PostgreSQL share needs from each of them."""
+"""The interface between the shared SQL code and each of SQLite and PostgreSQL."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ class Sql(Protocol):
 
     #: The database's format when last seen. Only a read-only store leaves it below the newest.
     version: int
-    #: A row of messages takes more of them until it is this long.
+    #: Messages are appended to one row until it has this many bytes.
     pack_bytes: int
 
     def run(self, statement: str, parameters: Sequence[object] = (), /) -> list[Any]: ...
@@ -18,7 +18,7 @@ class Sql(Protocol):
     def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None: ...
 
     def padding(self, *content: str | bytes | None) -> bytes | None:
-        """What must come before a row's last columns, for the database to be able to erase them."""
+        """The value for a row's `padding` column, which lets the database erase `content`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,7 +36,7 @@ class Dialect:
     #: Tables that only this database needs.
     own_tables: dict[str, str]
     #: Gives a format 1 table of threads the columns of format 2.
-    widen_threads: Callable[[Sql, "Dialect"], None]
+    add_thread_columns: Callable[[Sql, "Dialect"], None]
 
 
 def marks(values: Sequence[object]) -> str:

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 
-#: What a child inherited and must never use or close, kept from the garbage collector.
+#: Connections that a child inherited. It must never close them, so they are kept alive here.
 inherited: list[object] = []
 
 

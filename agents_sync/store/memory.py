@@ -19,7 +19,7 @@ from agents_sync.store.base import (
 from agents_sync.store.forks import ForkAware
 from agents_sync.store.memory_threads import Thread, Threads
 from agents_sync.store.selection import Selection
-from agents_sync.store.watchers import Watcher, tell
+from agents_sync.store.watchers import Watcher, call_watchers
 
 
 class MemoryStore(Store, ForkAware):
@@ -235,7 +235,7 @@ class MemoryStore(Store, ForkAware):
             self._closed = True
             self._threads, self._usage = Threads(), []
             watchers, self._watchers = self._watchers, {}
-        tell(watchers.values(), None)
+        call_watchers(watchers.values(), None)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -248,7 +248,7 @@ class MemoryStore(Store, ForkAware):
     def _changed(self, thread_id: str) -> None:
         with self._lock:
             watchers = list(self._watchers.values())
-        tell(watchers, thread_id)
+        call_watchers(watchers, thread_id)
 
     def _before_fork(self) -> None:
         self._lock.acquire()

@@ -27,7 +27,7 @@ def bring_up_to_date(sql: Sql, dialect: Dialect, place: str) -> None:
         schema.create_tables(sql, dialect, [*schema.TABLES, *dialect.own_tables])
         sql.run("INSERT INTO agents_sync_schema VALUES (?)", [schema.VERSION])
     else:
-        dialect.widen_threads(sql, dialect)
+        dialect.add_thread_columns(sql, dialect)
         sql.run("DROP INDEX IF EXISTS agents_sync_threads_by_tenant")
         sql.run("DELETE FROM agents_sync_threads WHERE tenant_id = ?", [format_1.HIDDEN_TENANT])
         schema.create_tables(sql, dialect, schema.NEW_IN_FORMAT_2)

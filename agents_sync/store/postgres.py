@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, TypeVar, cast
 from agents_sync.errors import ConfigurationError
 from agents_sync.store import forks, migration, rules
 from agents_sync.store.dialect import Dialect, Sql
-from agents_sync.store.gate import Gate
+from agents_sync.store.fair_semaphore import FairSemaphore
 from agents_sync.store.postgres_notifier import Notifier
 from agents_sync.store.sql import SqlStore
-from agents_sync.store.watchers import Watcher, log, tell
+from agents_sync.store.watchers import Watcher, call_watchers, log
 
 if TYPE_CHECKING:
     from agents_sync.store.postgres_connection import Connection
@@ -50,7 +50,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
                 id TEXT PRIMARY KEY, written_at TIMESTAMPTZ NOT NULL DEFAULT now()
             )"""
         },
-        widen_threads=migration.alter_threads,
+        add_thread_columns=migration.alter_threads,
     )
 
     def __init__(
@@ -74,10 +74,10 @@ class PostgresStore(SqlStore, forks.ForkAware):
         self._follow_forks()
 
     def _reset(self) -> None:
-        """Set up all that belongs to one process."""
+        """Create the pool, the locks and the watchers, which a forked child must not share."""
         self._pid = os.getpid()
-        self._places = Gate(self._max_connections, self._server.check_patience)
-        self._notifier = Notifier(Gate(1, self._server.check_patience))
+        self._slots = FairSemaphore(self._max_connections, self._server.give_up_if_stopped)
+        self._notifier = Notifier(FairSemaphore(1, self._server.give_up_if_stopped))
         # Guards _closed and what follows, so that nothing joins a store after its close.
         self._lock = threading.Lock()
         self._idle: list[Connection] = []
@@ -117,7 +117,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         if listener:
             listener.stop()
             listener.join()
-        tell(watchers.values(), None)
+        call_watchers(watchers.values(), None)
 
     def _announce(self, sql: Sql, thread_id: str) -> None:
         cast("Connection", sql).announced.add(thread_id)
@@ -125,7 +125,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
     def _changed(self, thread_id: str | None) -> None:
         with self._lock:
             watchers = list(self._watchers.values())
-        tell(watchers, thread_id)
+        call_watchers(watchers, thread_id)
 
     def _read(self, work: Callable[[Sql], T]) -> T:
         return self._call(work)
@@ -168,10 +168,10 @@ class PostgresStore(SqlStore, forks.ForkAware):
         self._check_for_fork()
         queued_at = time.monotonic()
         try:
-            self._server.check_patience(queued_at)
-            with self._places:
-                # A queue that moves is worth waiting in. In one that does not, each call would
-                # otherwise wait out the time-outs of all those ahead of it.
+            self._server.give_up_if_stopped(queued_at)
+            with self._slots:
+                # Fail if no call has succeeded for a whole time-out. Otherwise each call would
+                # wait out the time-outs of all those ahead of it in the queue.
                 if time.monotonic() - max(queued_at, self._server.worked_at or 0) > self._timeout:
                     raise self._server.stalled()
                 return self._retry(work)
@@ -179,7 +179,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
             raise self._server.explain(error, in_doubt()) from error
 
     def _retry(self, work: Callable[["Connection"], T]) -> T:
-        """Try until the server answers. One that never has is more likely a wrong URL."""
+        """Retry transient errors, unless the server was never reached: that is a wrong URL."""
         from agents_sync.store.postgres_connection import Error, NoAnswerError
         from agents_sync.store.postgres_server import is_transient
 
@@ -192,12 +192,12 @@ class PostgresStore(SqlStore, forks.ForkAware):
                 return result
             except Error as error:
                 if is_transient(error) or isinstance(error, NoAnswerError):
-                    self._close_idle()  # What broke one has most likely broken them all.
+                    self._close_idle()  # The other connections have most likely broken too.
                 deadline = min(deadline, time.monotonic() + self._timeout)
                 in_time = self._server.worked_at is not None and time.monotonic() < deadline
                 if not (in_time and is_transient(error)):
                     raise
-            self._server.check_patience(began)
+            self._server.give_up_if_stopped(began)
             time.sleep(random.uniform(0, pause))
             pause = min(pause * 2, 0.5)
 

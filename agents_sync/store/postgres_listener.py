@@ -62,7 +62,10 @@ class Listener:
 
     def _listen(self) -> bool:
         """Listen until stopped. Return False at once if a pooler makes that impossible."""
-        with closing(self._server.dial()) as connection, selectors.DefaultSelector() as selector:
+        with (
+            closing(self._server.connect_raw()) as connection,
+            selectors.DefaultSelector() as selector,
+        ):
             selector.register(connection.fileno(), selectors.EVENT_READ)
             selector.register(self._wake_reader, selectors.EVENT_READ)
             if connection.pooled and not self._hears_probe(connection, selector):
@@ -87,7 +90,7 @@ class Listener:
         """
         self._changed(None)
         connection.execute(f"LISTEN {CHANNEL}_probe")
-        with closing(self._server.dial()) as sender:
+        with closing(self._server.connect_raw()) as sender:
             sender.execute(f"NOTIFY {CHANNEL}_probe")
         selector.select(_PROBE_SECONDS)
         connection.pgconn.consume_input()

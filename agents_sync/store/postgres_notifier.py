@@ -1,23 +1,25 @@
 """Telling other processes of commits, in batches and after the commits themselves.
 
 A transaction with a NOTIFY in it holds a server-wide lock until it is on disk, so such commits go
-one at a time. A NOTIFY on its own has nothing to put on disk. There is no thread here: a writer
-sends what has gathered, and the writers that waited behind it find their part already sent.
+one at a time. A NOTIFY on its own has nothing to put on disk. There is no thread here: one writer
+sends the whole batch, and the writers that waited behind it find their ids already sent.
+
+A notification is lost if its process dies after the commit. The runtime polls to cover that.
 """
 
 import threading
 from collections.abc import Collection
 
 from agents_sync.store.dialect import Sql
-from agents_sync.store.gate import Gate
+from agents_sync.store.fair_semaphore import FairSemaphore
 
 CHANNEL = "agents_sync"
 
 
 class Notifier:
-    def __init__(self, sending: Gate) -> None:
+    def __init__(self, sending: FairSemaphore) -> None:
         self._sending = sending
-        self._lock = threading.Lock()  # Guards _batch, so that nobody adds to one that has left.
+        self._lock = threading.Lock()  # Guards _batch, so that nobody adds to a sent one.
         self._batch: set[str] = set()
 
     def send(self, sql: Sql, thread_ids: Collection[str]) -> None:

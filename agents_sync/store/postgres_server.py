@@ -69,7 +69,7 @@ class Server:
         self.address = f"{given.get('host', '')}{port}/{given.get('dbname', '')}"
         self._place = f"The PostgreSQL database {self.address}"
 
-    def dial(self) -> RawConnection:
+    def connect_raw(self) -> RawConnection:
         """Connect in attempts of growing length, so that a stopped run can give up between them."""
         began, seconds = time.monotonic(), _LEAST_CONNECT_SECONDS
         while True:
@@ -82,13 +82,13 @@ class Server:
                 left = self._connect_seconds - (time.monotonic() - began)
                 if left <= 0:
                     raise NoAnswerError("connecting timed out") from error
-                self.check_patience(began)
+                self.give_up_if_stopped(began)
                 seconds = min(seconds * 2, math.ceil(left))
         # The extra second lets the server's own lock_timeout come first, with its clearer error.
-        raw.set_up(self._timeout + 1, self.check_patience)
+        raw.set_up(self._timeout + 1, self.give_up_if_stopped)
         return raw
 
-    def check_patience(self, since: float) -> None:
+    def give_up_if_stopped(self, since: float) -> None:
         """Raise if the caller, who has waited since then, is a stopped run that should give up."""
         now, worked_at = time.monotonic(), self.worked_at or -math.inf
         # A run that gives up makes a few more calls as it ends. They need not each wait again.
@@ -100,7 +100,7 @@ class Server:
             raise NoAnswerError("the run was stopped while it waited")
 
     def connect(self) -> Connection:
-        connection = Connection(self.dial(), self._timeout)
+        connection = Connection(self.connect_raw(), self._timeout)
         try:
             connection.prepare(self._dialect, self._place, self._read_only)
         except BaseException:

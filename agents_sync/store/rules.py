@@ -1,4 +1,4 @@
-"""The refusals that all three stores share."""
+"""The checks and errors that all three stores share."""
 
 import math
 

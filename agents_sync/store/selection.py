@@ -13,7 +13,7 @@ class Selection(NamedTuple):
     state: ListedState | None = None
     cancel_reason: str | None = None
     before: tuple[float, str] | None = None
-    spare_held: bool = False
+    skip_held: bool = False
 
     @classmethod
     def to_delete(
@@ -21,7 +21,7 @@ class Selection(NamedTuple):
     ) -> Self:
         if updated_before is None:
             return cls(tenant_id, all_tenants)
-        return cls(tenant_id, all_tenants, before=(updated_before, ""), spare_held=True)
+        return cls(tenant_id, all_tenants, before=(updated_before, ""), skip_held=True)
 
     @property
     def stored_states(self) -> tuple[str, ...]:
@@ -36,5 +36,5 @@ class Selection(NamedTuple):
             and self.state in (None, row.listed_state)
             and self.cancel_reason in (None, row.cancel_reason)
             and (self.before is None or (row.updated_at, row.thread_id) < self.before)
-            and not (self.spare_held and row.held)
+            and not (self.skip_held and row.held)
         )

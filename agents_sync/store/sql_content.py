@@ -1,4 +1,4 @@
-"""The tables of what a thread has: events, messages, tasks, requests and files.
+"""The tables of a thread's content: events, messages, tasks, requests and files.
 
 In SQLite a row of content takes whole pages, so short messages share a row. They are joined by
 a character that JSON text cannot contain, and the row's `seq` is the number of its last message.

@@ -146,7 +146,7 @@ def page(sql: Sql, dialect: Dialect, selection: Selection, limit: int) -> list[T
     if selection.cancel_reason is not None:
         where += " AND cancel_reason = ?"
         values.append(selection.cancel_reason)
-    if selection.spare_held or selection.state not in (None, "running"):
+    if selection.skip_held or selection.state not in (None, "running"):
         where += f" AND held_until <= {now}"
 
     order, ranges = _NEWEST_FIRST, [(where, values)]

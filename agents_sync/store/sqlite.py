@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from agents_sync.errors import ConfigurationError, StoreError
 from agents_sync.store import forks, migration, rules
 from agents_sync.store.dialect import Dialect, Sql
-from agents_sync.store.gate import Gate
+from agents_sync.store.fair_semaphore import FairSemaphore
 from agents_sync.store.sql import SqlStore
 from agents_sync.store.watchers import log
 
@@ -43,7 +43,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
         columns=r"""SELECT lower(t.name), c.name FROM sqlite_master t, pragma_table_info(t.name) c
             WHERE t.name LIKE 'agents\_sync\_%' ESCAPE '\'""",
         own_tables={},
-        widen_threads=migration.rebuild_threads,
+        add_thread_columns=migration.rebuild_threads,
     )
 
     def __init__(
@@ -67,9 +67,9 @@ class SqliteStore(SqlStore, forks.ForkAware):
         if read_only and not os.path.isfile(self._path):
             raise ConfigurationError(f"There is no database at {self._path!r}. Check the path.")
         # Writers queue here, so that only the first polls a locked database.
-        self._writers = Gate()
+        self._writers = FairSemaphore()
         # Guards what follows. No thread sleeps here, so reads go on while a writer waits.
-        self._access = Gate()
+        self._access = FairSemaphore()
         self._connection: Connection | None = None
         self._closed = False
         self._wrote_at = 0.0
@@ -96,7 +96,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
 
         started = time.monotonic()
         with self._writers:
-            # Time spent in a queue that was moving is not time spent locked out.
+            # The time-out counts from the last successful write, not from joining the queue.
             result = self._retry(transact, max(started, self._wrote_at))
         # The write is committed, so a failure to erase must not be reported as its failure.
         if erase:
@@ -178,4 +178,4 @@ class SqliteStore(SqlStore, forks.ForkAware):
         self._access.__exit__()
 
     def _after_fork_in_child(self) -> None:
-        self._writers, self._access = Gate(), Gate()
+        self._writers, self._access = FairSemaphore(), FairSemaphore()

@@ -1,4 +1,4 @@
-"""All that touches `sqlite3`, imported on first use."""
+"""The code that uses `sqlite3`. It is imported on first use."""
 
 import os
 import sqlite3
@@ -46,7 +46,7 @@ class Connection:
             self.version = schema.require(self, dialect, place)
             return
         self.run(f"PRAGMA page_size = {_PAGE_BYTES}")
-        # Before any write, since even the journal mode of a database that we refuse must stay.
+        # Check before any write, so that a refused database keeps even its journal mode.
         found = schema.version(self, dialect, place)
         if self.run("PRAGMA journal_mode = WAL") != [("wal",)]:
             raise StoreError(f"{place} cannot have a write-ahead log. Put it on a local disk.")

@@ -8,7 +8,7 @@ Watcher = Callable[[str | None], None]
 log = logging.getLogger("agents_sync.store")
 
 
-def tell(watchers: Iterable[Watcher], thread_id: str | None) -> None:
+def call_watchers(watchers: Iterable[Watcher], thread_id: str | None) -> None:
     """Call with no lock held. The change is already made, so a watcher cannot fail it."""
     for changed in watchers:
         try:

@@ -66,7 +66,7 @@ def test_a_stopped_run_does_not_wait_out_the_timeout(hanging_proxy, waiting_for)
         try:
             if waiting_for == "a place":
                 pool.submit(store.thread, "t")
-                wait_until(lambda: not store._places._free)
+                wait_until(lambda: not store._slots._free)
             deadline = time.monotonic() + 0.1
             with give_up_when(lambda: time.monotonic() > deadline):
                 for _ in range(3):

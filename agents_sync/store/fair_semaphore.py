@@ -8,8 +8,8 @@ from collections.abc import Callable
 _CHECK_SECONDS = 0.25
 
 
-class Gate:
-    """Lets `places` threads in at once.
+class FairSemaphore:
+    """Lets `slots` threads in at once.
 
     With a plain lock, a thread that has just left can get back in ahead of those asleep. Among
     hundreds of runs, the one that renews the leases could then wait until they had run out.
@@ -19,13 +19,13 @@ class Gate:
     """
 
     def __init__(
-        self, places: int = 1, while_waiting: Callable[[float], None] | None = None
+        self, slots: int = 1, while_waiting: Callable[[float], None] | None = None
     ) -> None:
         self._while_waiting = while_waiting
-        # Guards _free and _waiting. A place passes straight to the first waiter, so _free is
+        # Guards _free and _waiting. A slot passes straight to the first waiter, so _free is
         # above zero only while nobody waits.
         self._lock = threading.Lock()
-        self._free = places
+        self._free = slots
         self._waiting: deque[threading.Lock] = deque()
 
     def __enter__(self) -> None:
@@ -43,7 +43,7 @@ class Gate:
             since = time.monotonic()
             while not turn.acquire(timeout=_CHECK_SECONDS):
                 self._while_waiting(since)
-        except BaseException:  # Ctrl-C or a killed greenlet must not take a place with it.
+        except BaseException:  # Ctrl-C or a killed greenlet must not take a slot with it.
             with self._lock:
                 if turn in self._waiting:
                     self._waiting.remove(turn)
