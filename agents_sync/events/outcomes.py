@@ -65,7 +65,10 @@ class Cancelled(Outcome):
 
 @dataclass(frozen=True, kw_only=True)
 class LiveGap(Notice):
-    """Stands in the place of `dropped` live events for which the consumer had no room."""
+    """Stands in the place of `dropped` live events for which the consumer had no room.
+
+    It also stands for those that a relay lost. `dropped` is 0 if their number is unknown.
+    """
 
     name = "agent.live_gap"
     dropped: int

@@ -165,13 +165,13 @@ class Conversations:
     ) -> Subscription:
         """Replay the log after `after_seq`, then follow every later run until cancelled.
 
-        The thread need not exist yet. Live events come only from this runtime's own runs.
+        The thread need not exist yet. Without a relay, only this runtime's own runs are live.
         """
         self._find(thread_id, tenant_id)
         check_seq(after_seq)
         policy = listener_policy(listener, capacity, overflow, nested)
-        subscriptions = self._storage.subscriptions
-        follower = LogFollower(self._storage.store, thread_id, tenant_id, policy, after_seq)
+        storage, subscriptions = self._storage, self._storage.subscriptions
+        follower = LogFollower(storage.store, storage.feed, thread_id, tenant_id, policy, after_seq)
         subscriptions.add(follower)
         on_end = partial(subscriptions.remove, follower)
         subscription = Subscription(follower.mailbox, listener, on_end)
@@ -191,6 +191,7 @@ class Conversations:
 
         It is the turn of `request_id`, or else the latest. The outcome's output is JSON data.
         It waits while a submitted turn is queued, or has lost its worker.
+        The live events so far come too, if the run is this runtime's or there is a relay.
         Leaving early does not cancel the turn. In an event loop this never blocks, and the first
         read raises if there is no such turn.
         """
@@ -201,7 +202,9 @@ class Conversations:
         self._registry.check_open()
         policy = MailboxPolicy(CAPACITY, None, "drop", wanted(nested))
         storage = self._storage
-        follower = TurnFollower(storage.store, thread_id, tenant_id, policy, after_seq, request_id)
+        follower = TurnFollower(
+            storage.store, storage.feed, thread_id, tenant_id, policy, after_seq, request_id
+        )
         return storage.subscriptions.stream(follower, blocking=running_loop() is None)
 
     def cancel(self, thread_id: str, *, tenant_id: str | None = None, wait: bool = True) -> bool:

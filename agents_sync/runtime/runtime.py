@@ -25,6 +25,7 @@ from agents_sync.runtime.hooks import guardrails
 from agents_sync.runtime.middleware import Middleware
 from agents_sync.runtime.persistence.status import ThreadStatus, status_of
 from agents_sync.runtime.persistence.storage import Storage
+from agents_sync.runtime.relay.relay import Relay
 from agents_sync.store import open_store
 from agents_sync.store.base import Store
 
@@ -48,7 +49,8 @@ class Runtime(Conversations):
     anything stores it. `listeners` get the events of every run.
 
     `queue(thread_id, tenant_id)` is called for each submitted turn. It must have some worker
-    call `work` with those arguments.
+    call `work` with those arguments. `relay` is a Redis URL. With it, followers also get the live
+    events of other processes' runs.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class Runtime(Conversations):
         input_guardrails: Sequence[Callable[..., Any]] = (),
         listeners: Sequence[AnyListener] = (),
         queue: Callable[[str, str | None], object] | None = None,
+        relay: str | None = None,
     ) -> None:
         check_seconds("lease", lease, finite=True)
         check_seconds("poll_interval", poll_interval)
@@ -85,6 +88,11 @@ class Runtime(Conversations):
             ),
         )
         self._queue = TurnQueue(queue)
+        if relay is not None and store is None:
+            raise ConfigurationError(
+                "A relay carries the live events of stored threads, so it needs a store too."
+            )
+        self._relay_url = relay
         self._owns_store = isinstance(store, str)
         self._store = open_store(store) if isinstance(store, str) else store
         self._timing = (lease, poll_interval, watch)
@@ -92,7 +100,8 @@ class Runtime(Conversations):
         _runtimes.add(self)
 
     def _begin(self) -> None:
-        storage = Storage(self._store, *self._timing) if self._store is not None else None
+        relay = None if self._relay_url is None else Relay(self._relay_url)
+        storage = Storage(self._store, *self._timing, relay) if self._store is not None else None
         self._registry = Registry(storage, self._policy)
         _registries.add(self._registry)
 
@@ -128,6 +137,8 @@ class Runtime(Conversations):
         """
         if row := self._find(thread_id, tenant_id):
             self._queue.work(self._registry, row)
+            if relay := self._storage.relay:  # Some queues end the process, with no exit hooks.
+                relay.flush()
             row = self._find(thread_id, tenant_id)
         return status_of(row) if row else None
 
@@ -158,6 +169,8 @@ class Runtime(Conversations):
         _stop(runs)
         if self._store is not None:
             self._registry.storage.subscriptions.close()
+            if relay := self._registry.storage.relay:
+                relay.close()
             if self._owns_store:  # A run that is still being admitted needs it to free its claim.
                 self._registry.when_idle(self._store.close)
 

@@ -9,6 +9,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal, Protocol
 
 from agents_sync.errors import ConfigurationError
@@ -22,6 +23,7 @@ from agents_sync.events import (
     Outcome,
 )
 from agents_sync.runtime.delivery.backpressure import Backpressure
+from agents_sync.runtime.delivery.tape import Group
 
 Overflow = Literal["block", "drop"]
 
@@ -69,6 +71,14 @@ class _Burst:
 
 
 @dataclass(slots=True)
+class _Batch:
+    """Live events that were kept or relayed. They take the room of one."""
+
+    sender: Sender
+    events: Iterable[LiveEvent]
+
+
+@dataclass(slots=True)
 class _Gap:
     sender: Sender
     dropped: int
@@ -81,7 +91,7 @@ class _Backlog:
     seq: int
 
 
-_Item = _Burst | _Gap | _Backlog | DurableEvent
+_Item = _Burst | _Batch | _Gap | _Backlog | DurableEvent
 _Ending = Outcome | tuple[DisconnectReason, BaseException | None] | None
 _LAGGING = (DisconnectReason.LAGGING, None)
 
@@ -123,10 +133,7 @@ class Mailbox:
                 return
             count, tail = self.backpressure, self._tail
             if self._drops and count.given - count.taken >= count.size:
-                if type(tail) is _Gap and tail.sender is sender:
-                    tail.dropped += 1
-                else:
-                    self._put(_Gap(sender, 1))
+                self._put_gap(1, sender)
             else:
                 count.given += 1
                 if type(tail) is _Burst and tail.sender is sender:
@@ -134,10 +141,42 @@ class Mailbox:
                 else:
                     self._put(_Burst(sender, [event]))
 
+    def put_groups(self, groups: Sequence[Group], sender: Sender) -> None:
+        """Never blocks. However many events these are, they take the room of one."""
+        wanted = [group for group in groups if self._policy.wants(group.event)]
+        with self._lock:
+            if self.closed or not wanted:
+                return
+            count = self.backpressure
+            if self._drops and count.given - count.taken >= count.size:
+                self._put_gap(sum(group.stop - group.start for group in wanted), sender)
+            else:
+                count.given += 1
+                self._put(_Batch(sender, chain.from_iterable(wanted)))
+
+    def put_gap(self, dropped: int, sender: Sender) -> None:
+        """Say that live events were lost on the way here. `dropped` is 0 if they are uncounted."""
+        with self._lock:
+            if not self.closed:
+                self._put_gap(dropped, sender)
+
+    def _put_gap(self, dropped: int, sender: Sender) -> None:
+        if type(tail := self._tail) is _Gap and tail.sender is sender:
+            tail.dropped = tail.dropped + dropped if tail.dropped and dropped else 0
+        else:
+            self._put(_Gap(sender, dropped))
+
     def put_durable(self, event: DurableEvent) -> None:
         with self._lock:
             if event.seq > self.last_queued_seq and not self.closed:
                 self._put_counted(event)
+
+    def put_logged(self, event: DurableEvent) -> None:
+        """Queue an event from the log. A mailbox that can fetch it needs no room for it."""
+        if self.fetches:
+            self.put_backlog(event.seq)
+        else:
+            self.put_durable(event)
 
     def put_backlog(self, seq: int) -> None:
         """Queue one marker that stands for every durable event up to `seq`."""
@@ -255,6 +294,9 @@ class Mailbox:
             yield from self._durable([item], item.seq)
         elif isinstance(item, _Backlog):
             yield from self._catch_up(item.seq)
+        elif isinstance(item, _Batch):
+            for events in self.backpressure.taking([item.events]):
+                yield from (each for each in events if not (item.sender.muted or self.over))
         elif isinstance(item, _Gap) and not (item.sender.muted or self.over):
             yield LiveGap(dropped=item.dropped)
 

@@ -365,7 +365,7 @@ class Run:
     def _end(self, outcome: Outcome) -> None:
         def clean_up() -> None:
             if self._claim:
-                self.registry.storage.drop(self._claim)
+                self.registry.storage.drop(self._claim, self)
             self.lifecycle.cancel_timers()
             self.registry.remove(self)
             self.broadcaster.end(outcome)

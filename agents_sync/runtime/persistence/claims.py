@@ -31,6 +31,7 @@ _LAST_CHANCE_SECONDS = 1.0
 class Holder(Protocol):
     """All that persistence knows of a run."""
 
+    id: str
     broadcaster: Broadcaster
     journal: Journal
     finished: Latch

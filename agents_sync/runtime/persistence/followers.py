@@ -2,16 +2,20 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from agents_sync.errors import StoreError, TenantMismatchError, ThreadStateError
 from agents_sync.events import DisconnectReason, DurableEvent, Failed
+from agents_sync.runtime.delivery.feed import Feed
 from agents_sync.runtime.delivery.mailbox import Mailbox, MailboxPolicy
 from agents_sync.runtime.persistence.claims import Lease
 from agents_sync.runtime.persistence.outcomes import stored_outcome
 from agents_sync.runtime.persistence.records import Head, read_events, read_head, read_page
 from agents_sync.store import rules
 from agents_sync.store.base import Store, ThreadRow
+
+Feeds = Callable[[str, Mailbox], Feed]
 
 
 class Follower(ABC):
@@ -58,10 +62,17 @@ class LogFollower(Follower):
     """
 
     def __init__(
-        self, store: Store, thread_id: str, tenant_id: str | None, policy: MailboxPolicy, after: int
+        self,
+        store: Store,
+        feeds: Feeds,
+        thread_id: str,
+        tenant_id: str | None,
+        policy: MailboxPolicy,
+        after: int,
     ) -> None:
         super().__init__(store, thread_id, tenant_id)
         self.mailbox = Mailbox(policy, self._fetch, after)
+        self._feed = feeds(thread_id, self.mailbox)
 
     def _fetch(self, after_seq: int) -> Sequence[DurableEvent]:
         return read_page(self._store, self.incarnation, after_seq)
@@ -70,10 +81,17 @@ class LogFollower(Follower):
         self.mailbox.disconnect(DisconnectReason.TENANT_MISMATCH)
 
     def _show(self, row: ThreadRow | None, local: Lease | None) -> None:
-        if local:  # The store may be ahead of the live events. The run keeps both in order.
-            local.holder.broadcaster.follow(self.mailbox, local.claim.thread.last_seq)
-        elif row:
-            self.mailbox.put_backlog(row.last_seq)
+        # The store may be ahead of a local run's live events. The run keeps both in order.
+        last_seq = local.claim.thread.last_seq if local else row.last_seq if row else 0
+        read = partial(read_events, self._store, self.incarnation)
+        try:
+            self._feed.put_backlog(self.incarnation, last_seq, read)
+        except StoreError as error:
+            self.fail(error)
+        if local:
+            self._feed.join(local.holder.broadcaster, local.holder.id, last_seq)
+        elif row and not row.held:
+            self._feed.no_run(last_seq)
 
 
 class TurnFollower(Follower):
@@ -84,6 +102,7 @@ class TurnFollower(Follower):
     def __init__(
         self,
         store: Store,
+        feeds: Feeds,
         thread_id: str,
         tenant_id: str | None,
         policy: MailboxPolicy,
@@ -92,6 +111,7 @@ class TurnFollower(Follower):
     ) -> None:
         super().__init__(store, thread_id, tenant_id)
         self.mailbox = Mailbox(policy, None, after)
+        self._feed = feeds(thread_id, self.mailbox)
         self.refusal: Exception | None = None
         self._request_id = request_id
         self._turn: Head | None = None
@@ -133,14 +153,17 @@ class TurnFollower(Follower):
         last_seq = turn.last_seq or (row.last_seq if turn is latest else 0)
         if running and local:
             last_seq = local.claim.thread.last_seq
-        after = max(self.mailbox.last_queued_seq, turn.seq_before_turn)
-        for event in read_events(self._store, row.incarnation, after, last_seq):
-            self.mailbox.put_durable(event)
+        if turn.state == "blocked":
+            self._feed.erased()
+        after = max(self._feed.seq, turn.seq_before_turn)
+        self._feed.put(row.incarnation, read_events(self._store, row.incarnation, after, last_seq))
         if not (running or waiting):
             last = list(read_events(self._store, row.incarnation, max(last_seq - 1, 0), last_seq))
-            self.mailbox.end(stored_outcome(turn, *last))
+            self._feed.end(stored_outcome(turn, *last))
         elif running and local:
-            local.holder.broadcaster.follow(self.mailbox, last_seq)
+            self._feed.join(local.holder.broadcaster, local.holder.id, last_seq)
+        elif not row.held:
+            self._feed.no_run(last_seq)
 
     def _find_turn(self, row: ThreadRow, latest: Head | None) -> Head | None:
         """The followed turn as it now stands, or `None` if that cannot be told from `row`."""

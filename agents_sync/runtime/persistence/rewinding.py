@@ -24,6 +24,8 @@ def rewind(storage: Storage, thread_id: str, tenant_id: str | None, turns: int) 
         release(store, claim)
         raise
     storage.subscriptions.refresh(thread_id)
+    if storage.relay:
+        storage.relay.erase([claim.thread.incarnation], claim.fence)
     return removed
 
 

@@ -1,19 +1,26 @@
 """A store, with this process's claims on it and subscriptions to it."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
+from agents_sync.runtime.delivery.feed import Feed
+from agents_sync.runtime.delivery.mailbox import Mailbox
 from agents_sync.runtime.persistence.claims import Claims, Holder
 from agents_sync.runtime.persistence.records import release
 from agents_sync.runtime.persistence.subscriptions import Subscriptions
+from agents_sync.runtime.relay.relay import Relay
 from agents_sync.store.base import Claim, Store, ThreadRow
 
 _PAGE_SIZE = 500
 
 
 class Storage:
-    def __init__(self, store: Store, lease: float, poll_interval: float, watch: bool) -> None:
+    def __init__(
+        self, store: Store, lease: float, poll_interval: float, watch: bool, relay: Relay | None
+    ) -> None:
         self.store = store
+        self.relay = relay
         self.lease = lease
         self.poll_interval = poll_interval
         self.claims = Claims(store, lease, poll_interval)
@@ -21,16 +28,26 @@ class Storage:
 
     def hold(self, claim: Claim, holder: Holder) -> None:
         """Keep a run's lease alive, and connect the run to those who follow its thread."""
-        self.claims.keep(claim, holder)  # First, since the next line may wait on the store.
+        holder.broadcaster.record(claim.thread.last_seq)
+        self.claims.keep(claim, holder)  # Before the refresh, which may wait on the store.
+        if self.relay and holder.journal.head and holder.journal.head.state != "queued":
+            self.relay.publish(claim, holder.id, holder.broadcaster)
         self.subscriptions.refresh(claim.thread.thread_id)
 
     def release(self, claim: Claim) -> None:
         release(self.store, claim)
 
-    def drop(self, claim: Claim) -> None:
+    def drop(self, claim: Claim, holder: Holder) -> None:
         """Undo `hold`. This does not block, and can be repeated."""
+        if self.relay:
+            self.relay.finish(holder.id, erase=holder.journal.blocked_by is not None)
         self.claims.drop(claim)
         self.subscriptions.notice(claim.thread.thread_id)
+
+    def feed(self, thread_id: str, mailbox: Mailbox) -> Feed:
+        if self.relay:
+            return self.relay.feed(mailbox, partial(self.subscriptions.notice, thread_id))
+        return Feed(mailbox)
 
     def note_deleted(self, rows: Sequence[ThreadRow]) -> None:
         """Stop this process's runs on threads that have been deleted, and tell their followers."""
@@ -38,6 +55,8 @@ class Storage:
         self.claims.lose_all(lambda lease: lease.claim.thread.incarnation in gone)
         for row in rows:
             self.subscriptions.refresh(row.thread_id)
+        if self.relay:
+            self.relay.erase(gone)
 
     def rows(
         self,

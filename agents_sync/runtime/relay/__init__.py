@@ -1,0 +1,1 @@
+"""Carrying live events to followers in other processes, through Redis."""
