@@ -9,6 +9,7 @@ from typing import Any
 from agents_sync.errors import StoreError
 from agents_sync.model import File, Message
 from agents_sync.model.messages import encode_with, map_files
+from agents_sync.store import rules
 from agents_sync.store.base import Store
 
 _DIGEST = re.compile(r'"digest":"([0-9a-f]{64})"')
@@ -65,7 +66,7 @@ class ThreadFiles:
         """`value` as JSON text. The files in it are added to `found`."""
 
         def write(file: File) -> dict[str, Any]:
-            self._store.require_format_2("files")
+            rules.require_format_2(self._store, "files")
             digest = _digest_of(file)
             found[digest] = file
             described = {"media_type": file.media_type, "name": file.name, "size": file.size}

@@ -11,12 +11,13 @@ from agents_sync.runtime.persistence.files import digests_in, loaded
 from agents_sync.runtime.persistence.journal import new_id
 from agents_sync.runtime.persistence.records import Head, head_text, read_head, release
 from agents_sync.runtime.persistence.storage import Storage
+from agents_sync.store import rules
 from agents_sync.store.base import Claim, Store, Write
 
 
 def rewind(storage: Storage, thread_id: str, tenant_id: str | None, turns: int) -> list[Message]:
     store = storage.store
-    store.require_format_2("rewind")
+    rules.require_format_2(store, "rewind")
     claim = store.claim(thread_id, tenant_id, storage.lease, create=False)
     try:
         removed = _rewind(store, claim, turns)

@@ -28,6 +28,7 @@ from agents_sync.runtime.persistence.records import (
     read_events,
     release,
 )
+from agents_sync.store import rules
 from agents_sync.store.base import Claim, Store, UsageRow, Write
 from agents_sync.store.titles import title_of
 
@@ -115,7 +116,7 @@ class StoredJournal(Journal):
             record = task_record(self._order, result.stored, result.messages)
             tasks[key] = self._contents.files.record(record, files)
             if result.cuts:
-                self._store.require_format_2("compaction")
+                rules.require_format_2(self._store, "compaction")
                 changes["compaction"] = cuts_text({**self.history.cuts, **result.cuts})
             if result.messages and not (self.messages or self.history.length):
                 changes["title"] = title_of(result.messages[0].text)
