@@ -1,6 +1,7 @@
 import pytest
 
 from scripts.local_model import LARGE, SMALL, DownloadRefused, local_model
+from scripts.smolvlm import VISION
 
 
 def serve(model):
@@ -19,3 +20,8 @@ def small_model():
 @pytest.fixture(scope="module")
 def large_model():
     yield from serve(LARGE)
+
+
+@pytest.fixture(scope="module")
+def vision_model():
+    yield from serve(VISION)

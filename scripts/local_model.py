@@ -20,13 +20,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 OLLAMA = "ollama 0.24.* cpu*"
 # Kills its own process group when its stdin closes, so Ollama ends even if we are killed.
 SERVE = 'exec 3<&0; (read _ <&3; kill -s KILL 0) & exec "$0" serve'
-MODELFILE = Path(__file__).with_name("Modelfile")
 FILES = (
     "config.json",
     "generation_config.json",
@@ -45,6 +44,9 @@ class Model:
     repository: str
     download_size: str
     import_options: tuple[str, ...] = ()
+    modelfile: Path = field(default=Path(__file__).with_name("Modelfile"), repr=False)
+    #: Given the downloaded folder, writes the files that the Modelfile names.
+    convert: Callable[[Path], None] | None = field(default=None, repr=False)
 
 
 SMALL = Model("smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct", "270 MB")
@@ -84,7 +86,7 @@ def local_model(model: Model = LARGE) -> Iterator[Served]:
     ollama = build_once(cache / "ollama", OLLAMA, install_ollama) / "bin" / "ollama"
     home = build_once(
         cache / model.name,
-        f"{model} {MODELFILE.read_text()}",
+        f"{model} {model.modelfile.read_text()}",
         lambda folder: import_model(model, ollama, folder, cache / f"{model.name}-download"),
     )
     with serving(ollama, home) as url:
@@ -143,7 +145,9 @@ def download(model: Model, folder: Path) -> None:
 
 def import_model(model: Model, ollama: Path, home: Path, downloads: Path) -> None:
     download(model, downloads / "weights")
-    shutil.copy(MODELFILE, downloads)
+    if model.convert:
+        model.convert(downloads / "weights")
+    shutil.copy(model.modelfile, downloads / "Modelfile")
     say(f"Importing {model.name} into Ollama")
     with serving(ollama, home) as url:
         command = [ollama, "create", model.name, *model.import_options]

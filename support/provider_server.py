@@ -244,6 +244,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(length)
         if len(body) < length:
             raise ConnectionError
+        if self.path == "/api/show":
+            return self.show()
         if (protocol := PATHS.get(self.path)) is None:
             return self.send_error(404)
         request = Request(protocol, self.headers, Body(json.loads(body)), self.client_address[1])
@@ -252,6 +254,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.writer = WRITERS[protocol](request.body.get("model"), request.body)
         self.started = False
         self.play(self.server._steps_for(request), request)
+
+    def show(self):
+        """Ollama's account of a model. It is not one of `requests`."""
+        body = dump(
+            {"capabilities": ["completion", "tools"] + ["vision"] * self.server.rules.vision}
+        )
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
 
     def play(self, steps, request):
         for step in steps:

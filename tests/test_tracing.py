@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 from contextlib import suppress
 from importlib.metadata import version
@@ -17,6 +18,7 @@ from agents_sync import (
     AgentsError,
     Answer,
     Block,
+    File,
     Parallel,
     ProviderError,
     RunContext,
@@ -29,6 +31,7 @@ from agents_sync import (
 )
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.tracing import trace_session, trace_thread
+from support.files import CSV, PNG
 from support.processes import run_python
 from support.waiting import PATIENCE, wait_until
 
@@ -284,6 +287,25 @@ def refuse(text: str) -> str:
     if "secret" in text:
         raise Block("secret reason")
     return text
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+def test_content_shows_only_a_files_name_type_and_size(spans, runtime, replayed):
+    def fetch() -> File:
+        return CSV
+
+    reader = agent(call("fetch"), "Done.", tools=[fetch], runtime=runtime)
+    if replayed:
+        reader.invoke("Look.", attachments=[PNG], thread_id="t")
+        spans.thread(runtime, after_seq=0, content=True).close()
+    else:
+        spans.run(reader, content=True, attachments=[PNG])
+    query, _, result = contents(spans.under(None)[0], "input")
+    assert [query["parts"][-1], result["parts"][-1]] == [
+        {"type": "file", "name": file.name, "mime_type": file.media_type, "size": file.size}
+        for file in (PNG, CSV)
+    ]
+    assert not re.search("PNG|iVBOR|Oslo", "".join(span.to_json() for span in spans.all))
 
 
 def test_a_blocked_turn_has_no_content(spans):

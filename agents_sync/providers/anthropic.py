@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
-from agents_sync.errors import ConfigurationError
-from agents_sync.model import EndChunk, LlmChunk, LlmRequest, Price, ToolSpec
+from agents_sync.errors import ConfigurationError, InputError
+from agents_sync.model import EndChunk, File, LlmChunk, LlmRequest, Price, ToolSpec
 from agents_sync.providers import schema
 from agents_sync.providers.anthropic_decoder import AnthropicDecoder
 from agents_sync.providers.anthropic_messages import Conversation
@@ -19,6 +19,7 @@ from agents_sync.providers.credentials import (
     has_credentials,
     missing_key,
 )
+from agents_sync.providers.files import described
 from agents_sync.providers.history import merge_messages
 from agents_sync.providers.prices import list_price
 from agents_sync.providers.settings import (
@@ -29,13 +30,14 @@ from agents_sync.providers.settings import (
     variable,
     with_path,
 )
-from agents_sync.providers.workarounds import InUse, Workaround, Workarounds
+from agents_sync.providers.workarounds import InUse, Workaround
 
 _HOST = "api.anthropic.com"
 _VERSION = "2023-06-01"
 # The API demands a limit. Claude thinks without being asked, and its limit must hold that too.
 _ANSWER_TOKENS = 8192
 _CLAUDE_TOKENS = 32000
+_MAX_IMAGE_BYTES = 10 * 2**20 * 3 // 4  # The API's limit is 10 MiB of base64.
 
 _NO_THINKING = Workaround(
     r"bound to a different conversation|invalid\W+(signature|data)\W+in\W+(redacted_)?thinking"
@@ -80,7 +82,7 @@ class AnthropicClient(HttpClient):
         self._is_anthropic = own = endpoint.url.hostname == _HOST
         self._schema_with_tools = schema.allowed_with_tools(schema_with_tools, known=own)
         self._cache = _cache_control(own if cache is None else cache)
-        workarounds = Workarounds(_NO_THINKING, _ALL_THINKING, _SCHEMA_IN_PROMPT, _LOWER_LIMIT)
+        workarounds = (_NO_THINKING, _ALL_THINKING, _SCHEMA_IN_PROMPT, _LOWER_LIMIT)
         super().__init__(model, endpoint, workarounds, **options)
         self._thinking: dict[str, Any] = json_copy("thinking", dict(thinking or {}))
         self._effort = effort
@@ -90,6 +92,13 @@ class AnthropicClient(HttpClient):
             self._max_tokens = self._max_tokens or budget + _ANSWER_TOKENS
             if self._max_tokens <= budget:
                 raise ConfigurationError(f"max_tokens must be above budget_tokens, {budget}.")
+
+    def check_file(self, file: File) -> None:
+        if self._is_anthropic and file.is_image and file.size > _MAX_IMAGE_BYTES:
+            raise InputError(
+                f"The image {described(file)} is over Claude's limit of "
+                f"{_MAX_IMAGE_BYTES / 2**20} MiB. Scale it down, or save it as a JPEG."
+            )
 
     def _list_price(self) -> Price | None:
         hour_cache = self._cache is not None and self._cache.get("ttl") == "1h"

@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any, Literal
 
-from agents_sync.model import Part, Text, Thinking, ToolCall, ToolResult
+from agents_sync.model import File, Part, Text, Thinking, ToolCall, ToolResult
 from agents_sync.providers.bodies import serialised
+from agents_sync.providers.files import encoded, true_type
 from agents_sync.providers.history import MergedMessage, arguments_object, own_data, result_text
 
 Block = dict[str, Any]
@@ -131,6 +132,9 @@ class Conversation:
                 yield merged.role, block
             for call, result in zip(merged.calls, merged.results, strict=True):
                 yield "user", _result(call, result)
+            for result in merged.results:
+                for file in result.files if result.is_error else ():
+                    yield "user", _file(file)
 
     def _block(self, part: Part) -> Block | _Thought | None:
         if type(part) is Text:
@@ -145,13 +149,24 @@ class Conversation:
             if signature := data.get("signature"):
                 block = {"type": "thinking", "thinking": part.text, "signature": signature}
             return _Thought(block, data) if block or data.get("reset") else None
-        return None
+        return _file(part) if isinstance(part, File) else None
+
+
+def _file(file: File) -> Block:
+    source = {"type": "base64", "media_type": true_type(file), "data": encoded(file)}
+    if file.is_image:
+        return {"type": "image", "source": source}
+    title = {"title": file.name[:500]} if file.name else {}
+    return {"type": "document", "source": source, **title}
 
 
 def _result(call: ToolCall, result: ToolResult) -> Block:
+    """An error's content may only be text, so its files follow the results."""
+    text = result_text(result)
+    files = [] if result.is_error else list(map(_file, result.files))
     return {
         "type": "tool_result",
         "tool_use_id": call.id,
-        "content": result_text(result),
+        "content": [{"type": "text", "text": text}, *files] if files else text,
         "is_error": result.is_error,
     }

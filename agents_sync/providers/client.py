@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
 from urllib.parse import SplitResult
 
-from agents_sync.errors import ConfigurationError, ProviderError, UsageError
+from agents_sync.errors import ConfigurationError, InputError, ProviderError, UsageError
 from agents_sync.model import EndChunk, LlmChunk, LlmRequest, LlmResponse, ModelClient, Price
 from agents_sync.model.chunks import from_chunks
 from agents_sync.providers.bodies import json_copy, merged, serialised
 from agents_sync.providers.credentials import Credentials, Endpoint, without_login
 from agents_sync.providers.faults import Fault, refused, request_id_in
+from agents_sync.providers.files import FILE_WORKAROUNDS, blame_files, with_sendable_files
 from agents_sync.providers.prices import list_price
 from agents_sync.providers.settings import check_number, check_type, checked_model
-from agents_sync.providers.workarounds import InUse, Workarounds
+from agents_sync.providers.workarounds import InUse, Workaround, Workarounds
 
 if TYPE_CHECKING:
     from agents_sync.providers.connection import HttpResponse
@@ -62,7 +63,7 @@ class HttpClient(ModelClient):
         self,
         model: str,
         endpoint: Endpoint,
-        workarounds: Workarounds,
+        workarounds: Sequence[Workaround],
         *,
         temperature: float | None = None,
         top_p: float | None = None,
@@ -105,7 +106,7 @@ class HttpClient(ModelClient):
         self._extra_body = json_copy("extra_body", dict(extra_body or {}))
         self._max_retries = max_retries
         self._endpoint = endpoint
-        self._workarounds = workarounds
+        self._workarounds = Workarounds(*workarounds, *FILE_WORKAROUNDS)
         self._credentials = Credentials(endpoint, extra_headers or {})
         self.server = endpoint.url.hostname or ""
         self._transport = Transport(
@@ -122,6 +123,9 @@ class HttpClient(ModelClient):
     @abstractmethod
     def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
         """The request in this client's protocol, with these workarounds."""
+
+    def _prepare(self, request: LlmRequest) -> None:
+        """Learn whatever must be known of the server before this request is built."""
 
     def _list_price(self) -> Price | None:
         return list_price(self.model, self._address(), self.provider)
@@ -156,6 +160,7 @@ class HttpClient(ModelClient):
             raise UsageError(
                 f"{self!r} was called inside block_real_models(). Give the agent a ScriptedModel."
             )
+        self._prepare(request)
         in_use = learned = self._workarounds.learned(request)
         wire, payload = self._encode(request, stream, in_use)
         cancel = request.cancel
@@ -190,6 +195,7 @@ class HttpClient(ModelClient):
                 in_use, wire, payload = other
                 first_refusal = first_refusal or fault.quote
                 continue
+            blame_files(fault, request)
             wait = None if begun or retries >= self._max_retries else fault.wait(retries)
             if wait is None:
                 if response is not None:
@@ -217,8 +223,11 @@ class HttpClient(ModelClient):
         self, request: LlmRequest, stream: bool, in_use: InUse
     ) -> tuple[WireRequest, bytes]:
         try:
-            wire = self._build(request, stream, in_use)
+            sendable = with_sendable_files(request, self.check_file, in_use)
+            wire = self._build(sendable, stream, in_use)
             return wire, serialised(merged(wire.body, self._extra_body))
+        except InputError:
+            raise
         except (AttributeError, TypeError, ValueError, RecursionError) as error:
             raise ProviderError(
                 f"The request for {self.model} cannot be sent: {error}. It must be an LlmRequest "
@@ -237,6 +246,8 @@ class HttpClient(ModelClient):
         remedy = by_kind.get(fault.kind, "")
         if status in (404, 405) or fault.names_unknown_model:
             remedy = endpoint.if_not_found
+        elif status == 413:
+            remedy = "Send less text or smaller files."
         elif 300 <= status < 400:
             remedy = "Redirects are not followed, since they would carry the key. Correct base_url."
         elif status >= 500 and not remedy:

@@ -31,7 +31,7 @@ class Endpoint:
     headers: dict[str, str] = field(default_factory=dict)
     if_down: str = "Check base_url, and that the server is running."
     if_not_found: str = "Check the model's name and base_url."
-    if_too_long: str = "Send less text, or use a model with a larger context window."
+    if_too_long: str = "Send less text or smaller files, or use a model with a larger window."
 
 
 class Credentials:

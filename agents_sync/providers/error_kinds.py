@@ -11,6 +11,9 @@ _BY_CODE: dict[ErrorKind, set[str]] = {
         "exceed_context_size_error",
         "request_too_large",
         "string_above_max_length",
+        "image_too_large",
+        "image_file_too_large",
+        "file_above_max_size",
     },
     "content_filter": {
         "content_filter",
@@ -39,6 +42,8 @@ _BY_WORDS: dict[ErrorKind, str] = {
         r"(prompt|input) (is )?too long|maximum (context|prompt|model) length"
         r"|(exceed\w*|longer than|greater than) .{0,30}context (window|length|size|limit)"
         r"|input token count.{0,40}(exceeds|only supports)|reduce the length of the messages"
+        r"|\b(image|file|pdf|document|payload|request (body|entity|size)).{0,40}(exceed|too large)"
+        r"|too (many|much) (images|media)|(maximum of|at most) \d+ (pdf pages|image)"
     ),
     "content_filter": r"content (filtering|management) policy|(prompt|input) was flagged",
     "quota": r"credit balance is too low|reached your specified .{0,20}usage limits",

@@ -13,6 +13,8 @@ from agents_sync.providers.error_kinds import is_transient, kind_of
 
 MAX_RETRY_AFTER = 120.0
 _MAX_QUOTE = 600
+# Some servers quote the part of a request that they refuse, which may be a file.
+_BASE64 = re.compile(r"(?<=;base64,)[\w+/=\\.]+|[A-Za-z0-9+/=\\]{80,}")
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
 _UNKNOWN_MODEL_CODES = {"model_not_found", "invalid_model", "deploymentnotfound"}
 
@@ -72,7 +74,7 @@ def _printable(text: str, secrets: Iterable[str]) -> str:
         # A placeholder key such as "x" must not blank that letter in every word.
         edge = r"\b" if len(secret) < 8 and secret.isalnum() else ""
         text = re.sub(edge + re.escape(secret) + edge, "[hidden]", text)
-    text = " ".join(text.split())
+    text = " ".join(_BASE64.sub("[data]", text).split())
     if len(text) > _MAX_QUOTE:
         text = text[:_MAX_QUOTE] + "..."
     return "".join([c if c.isprintable() else "\ufffd" for c in text])

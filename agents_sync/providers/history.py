@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from agents_sync.model import Message, Part, Text, Thinking, ToolCall, ToolResult
+from agents_sync.model import File, Message, Part, Text, Thinking, ToolCall, ToolResult
 from agents_sync.model.messages import pair_results
 
 CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
@@ -30,6 +30,10 @@ class MergedMessage:
     @property
     def text(self) -> str:
         return "".join([part.text for part in self.parts if type(part) is Text])
+
+    @property
+    def files(self) -> list[File]:
+        return [part for part in self.parts if type(part) is not Text and isinstance(part, File)]
 
 
 def merge_messages(
@@ -57,6 +61,8 @@ def merge_messages(
                 calls.append(part)
             elif server_blocks and type(part) is Thinking:
                 worth_sending = worth_sending or _is_server_block(part)
+            elif isinstance(part, File):
+                worth_sending = worth_sending or message.role == "user"
             elif not isinstance(part, Part):
                 raise TypeError(f"a message's content holds a {type(part).__name__}")
         if not (calls or worth_sending):
@@ -105,7 +111,20 @@ def sendable_arguments(call: ToolCall) -> str:
 
 def result_text(result: ToolResult) -> str:
     """Some servers refuse an empty result, and models misread one."""
-    return result.content if result.content.strip() else "(no output)"
+    if result.content.strip():
+        return result.content
+    return "(see the attached files)" if result.files else "(no output)"
+
+
+def texts_and_files(merged: MergedMessage) -> list[str | File]:
+    """A user's message in order, with no blank text."""
+    found: list[str | File] = []
+    for part in merged.parts:
+        if isinstance(part, File):
+            found.append(part)
+        elif type(part) is Text and part.text.strip():
+            found.append(part.text)
+    return found
 
 
 def own_data(part: Text | Thinking | ToolCall, protocol: str, server: str) -> dict[str, Any]:

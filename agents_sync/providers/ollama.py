@@ -1,12 +1,15 @@
 """Requests and replies of Ollama's own chat API."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Unpack
 from urllib.parse import SplitResult
 
+from agents_sync.errors import InputError
 from agents_sync.events import Usage
 from agents_sync.model import (
     ArgumentsChunk,
+    File,
     LlmChunk,
     LlmRequest,
     Part,
@@ -18,11 +21,13 @@ from agents_sync.model import (
     ToolSpec,
 )
 from agents_sync.providers import schema
-from agents_sync.providers.bodies import present
+from agents_sync.providers.bodies import present, serialised
 from agents_sync.providers.client import HttpClient, Options, WireRequest
-from agents_sync.providers.credentials import ApiKey, Endpoint, checked_key
+from agents_sync.providers.credentials import ApiKey, Endpoint, checked_key, without_login
 from agents_sync.providers.decoder import Decoder, PartialCall, arguments_text, count, string
-from agents_sync.providers.faults import reported
+from agents_sync.providers.faults import Fault, reported
+from agents_sync.providers.files import all_files, described, encoded, refuse_pdf
+from agents_sync.providers.framing import Frames
 from agents_sync.providers.history import (
     MergedMessage,
     arguments_object,
@@ -38,7 +43,7 @@ from agents_sync.providers.settings import (
     variable,
     with_path,
 )
-from agents_sync.providers.workarounds import InUse, Workarounds
+from agents_sync.providers.workarounds import InUse
 
 
 class OllamaDecoder(Decoder):
@@ -106,11 +111,35 @@ class OllamaClient(HttpClient):
             "OLLAMA_API_KEY",
             if_down="Start Ollama with `ollama serve`, or set OLLAMA_HOST.",
             if_not_found=f"Run `ollama pull {checked_model(model)}`, or check the address.",
-            if_too_long="Raise num_ctx, whose default can be as low as 4,096, or send less text.",
+            if_too_long="Raise num_ctx, whose default can be as low as 4,096, or send less.",
         )
-        super().__init__(model, endpoint, Workarounds(), **options)
+        super().__init__(model, endpoint, (), **options)
         self._think = think
         self._num_ctx = num_ctx
+        self._has_vision: bool | None = None  # Until the server has said.
+
+    def check_file(self, file: File) -> None:
+        refuse_pdf(file, "Ollama")
+        if file.is_image and self._has_vision is False:
+            raise InputError(
+                f"The image {described(file)} cannot be sent, since {self.model} has no vision. "
+                "Use a model for which `ollama show` lists that capability."
+            )
+
+    def _prepare(self, request: LlmRequest) -> None:
+        """Ask whether the model has vision, since Ollama silently drops an image if it has none."""
+        if self._has_vision is not None or not any(f.is_image for f in all_files(request.messages)):
+            return
+        chat_url = without_login(self._endpoint.url)
+        url = chat_url._replace(path=chat_url.path.removesuffix("chat") + "show").geturl()
+        body, headers = serialised({"model": self.model}), self._credentials.fresh_headers()
+        # If this fails, the call itself either says why or works through a gateway that lacks it.
+        with (
+            suppress(Fault, LookupError, TypeError),
+            self._transport.request(body, request.cancel, url=url, headers=headers) as response,
+        ):
+            for shown in Frames(response.reads(), json_lines=False):
+                self._has_vision = "vision" in shown["capabilities"]
 
     def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
         system, enforce = request.system, False
@@ -145,10 +174,14 @@ class OllamaClient(HttpClient):
                 message["thinking"] = message.get("thinking", "") + part.text
         if merged.calls:
             message["tool_calls"] = [_tool_call(call) for call in merged.calls]
-        yield message
+        yield message | _images(merged.files)
         for call, result in zip(merged.calls, merged.results, strict=True):
-            content = result_text(result)
-            yield {"role": "tool", "tool_name": call.name, "content": content}
+            said = {"role": "tool", "tool_name": call.name, "content": result_text(result)}
+            yield said | _images(result.files)
+
+
+def _images(files: Sequence[File]) -> dict[str, Any]:
+    return {"images": list(map(encoded, files))} if files else {}
 
 
 def _base(base_url: str | None) -> SplitResult:

@@ -5,12 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Unpack
 
-from agents_sync.model import LlmChunk, LlmRequest, ToolSpec
+from agents_sync.model import File, LlmChunk, LlmRequest, ToolSpec
 from agents_sync.providers import schema
 from agents_sync.providers.bodies import present
 from agents_sync.providers.client import HttpClient, Options, WireRequest
 from agents_sync.providers.credentials import ApiKey, has_credentials
 from agents_sync.providers.decoder import Decoder
+from agents_sync.providers.files import refuse_pdf
 from agents_sync.providers.history import merge_messages
 from agents_sync.providers.openai_decoder import OpenAIDecoder
 from agents_sync.providers.openai_messages import chat_messages
@@ -19,7 +20,7 @@ from agents_sync.providers.responses_decoder import ResponsesDecoder
 from agents_sync.providers.responses_items import input_items
 from agents_sync.providers.settings import check_type, checked_choice, checked_model
 from agents_sync.providers.text_filters import until_stop
-from agents_sync.providers.workarounds import InUse, Workaround, Workarounds
+from agents_sync.providers.workarounds import InUse, Workaround
 
 _USE_RESPONSES = Workaround(r"v1/responses|responses (api|endpoint)|use /responses")
 _NO_STREAM_OPTIONS = Workaround(r"stream_options")
@@ -78,7 +79,7 @@ class OpenAIClient(HttpClient):
         endpoint = target.endpoint
         if self._only_responses:
             endpoint = replace(endpoint, url=target.responses_url)
-        workarounds = Workarounds(
+        workarounds = (
             *([_USE_RESPONSES] if chosen == "auto" else []),
             _NO_STREAM_OPTIONS,
             _NO_STOP,
@@ -92,6 +93,10 @@ class OpenAIClient(HttpClient):
         self._reasoning_effort = reasoning_effort
         native = target.dialect.native_schemas
         self._schema_with_tools = schema.allowed_with_tools(schema_with_tools, known=native)
+
+    def check_file(self, file: File) -> None:
+        if self._dialect.pdf_part is None:
+            refuse_pdf(file, self.server)
 
     def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
         request, output_format = self._with_output_format(request, in_use)

@@ -1,10 +1,16 @@
 """A conversation as the `messages` of Chat Completions."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from agents_sync.model import Thinking, ToolCall
-from agents_sync.providers.history import MergedMessage, own_data, result_text, sendable_arguments
+from agents_sync.model import File, Thinking, ToolCall
+from agents_sync.providers.files import data_url, pdf_name
+from agents_sync.providers.history import (
+    MergedMessage,
+    own_data,
+    result_text,
+    sendable_arguments,
+    texts_and_files,
+)
 from agents_sync.providers.openai_servers import Dialect
 
 # What Google documents for a call that one of its models did not make.
@@ -13,18 +19,40 @@ _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validat
 
 def chat_messages(
     history: list[MergedMessage], dialect: Dialect, server: str
-) -> Iterator[dict[str, Any]]:
-    after_tool = False
+) -> list[dict[str, Any]]:
+    messages: list[dict[str, Any]] = []
+
+    def add_user(content: object, filler: str) -> None:
+        if not dialect.takes_user_after_tool and messages and messages[-1]["role"] == "tool":
+            messages.append({"role": "assistant", "content": filler})
+        messages.append({"role": "user", "content": content})
+
     for merged in history:
         if merged.role == "user":
-            if after_tool and not dialect.takes_user_after_tool:
-                yield {"role": "assistant", "content": "(interrupted)"}
-            yield {"role": "user", "content": merged.text}
-        else:
-            yield _assistant(merged, dialect, server)
-            for call, result in zip(merged.calls, merged.results, strict=True):
-                yield {"role": "tool", "tool_call_id": call.id, "content": result_text(result)}
-        after_tool = bool(merged.calls)
+            said = texts_and_files(merged) if merged.files else ()
+            add_user([_part(each, dialect) for each in said] or merged.text, "(interrupted)")
+            continue
+        messages.append(_assistant(merged, dialect, server))
+        returned: list[str | File] = []
+        for call, result in zip(merged.calls, merged.results, strict=True):
+            content = result_text(result)
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": content})
+            if result.files:
+                returned += [f"The call {call.id} of {call.name} returned:", *result.files]
+        if returned:  # A tool's message can hold only text.
+            add_user([_part(each, dialect) for each in returned], "(waiting for the files)")
+    return messages
+
+
+def _part(content: str | File, dialect: Dialect) -> dict[str, Any]:
+    if isinstance(content, str):
+        return {"type": "text", "text": content}
+    url = data_url(content)
+    if content.is_image or dialect.pdf_part == "image_url":
+        return {"type": "image_url", "image_url": {"url": url}}
+    if dialect.pdf_part == "document_url":
+        return {"type": "document_url", "document_url": url}
+    return {"type": "file", "file": {"filename": pdf_name(content), "file_data": url}}
 
 
 def _assistant(merged: MergedMessage, dialect: Dialect, server: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import Literal
 from urllib.parse import SplitResult, quote, unquote
 
 from agents_sync.errors import ConfigurationError
@@ -30,6 +31,8 @@ class Dialect:
     takes_user_after_tool: bool = True
     needs_reasoning: bool = False
     needs_signature: bool = False
+    #: The type of part that carries a PDF in Chat Completions, if any does.
+    pdf_part: Literal["file", "image_url", "document_url"] | None = "file"
 
 
 _OPENAI = Dialect(
@@ -59,6 +62,7 @@ SERVICES = {
         native_schemas=True,
         takes_reasoning=False,
         needs_signature=True,
+        pdf_part="image_url",
     ),
     "openrouter": Dialect(
         "openrouter", "https://openrouter.ai/api/v1", ("openrouter.ai",), ("OPENROUTER_API_KEY",)
@@ -70,6 +74,7 @@ SERVICES = {
         ("GROQ_API_KEY",),
         asks_for_usage=False,
         takes_reasoning=False,
+        pdf_part=None,
     ),
     "mistral": Dialect(
         "mistral_ai",
@@ -79,6 +84,7 @@ SERVICES = {
         call_id=re.compile(r"[A-Za-z0-9]{9}"),
         asks_for_usage=False,
         takes_user_after_tool=False,
+        pdf_part="document_url",
     ),
     "deepseek": Dialect(
         "deepseek",
@@ -87,6 +93,7 @@ SERVICES = {
         ("DEEPSEEK_API_KEY",),
         takes_schema=False,
         needs_reasoning=True,
+        pdf_part=None,
     ),
 }
 

@@ -8,8 +8,15 @@ So a reasoning item is sent only if its follower is unchanged, and ids only afte
 import zlib
 from typing import Any
 
-from agents_sync.model import Part, Text, Thinking, ToolCall
-from agents_sync.providers.history import MergedMessage, own_data, result_text, sendable_arguments
+from agents_sync.model import File, Part, Text, Thinking, ToolCall
+from agents_sync.providers.files import data_url, pdf_name
+from agents_sync.providers.history import (
+    MergedMessage,
+    own_data,
+    result_text,
+    sendable_arguments,
+    texts_and_files,
+)
 
 Item = dict[str, Any]
 
@@ -23,13 +30,23 @@ def input_items(history: list[MergedMessage], server: str, *, with_reasoning: bo
     items: list[Item] = []
     for merged in history:
         if merged.role == "user":
-            items.append({"role": "user", "content": merged.text})
+            parts = list(map(_input, texts_and_files(merged))) if merged.files else None
+            items.append({"role": "user", "content": parts or merged.text})
             continue
         items += _assistant(merged, server, with_reasoning)
         for call, result in zip(merged.calls, merged.results, strict=True):
-            output = result_text(result)
+            text = result_text(result)
+            output = [_input(text), *map(_input, result.files)] if result.files else text
             items.append({"type": "function_call_output", "call_id": call.id, "output": output})
     return items
+
+
+def _input(content: str | File) -> Item:
+    if isinstance(content, str):
+        return {"type": "input_text", "text": content}
+    if content.is_image:
+        return {"type": "input_image", "image_url": data_url(content), "detail": "auto"}
+    return {"type": "input_file", "filename": pdf_name(content), "file_data": data_url(content)}
 
 
 def _assistant(merged: MergedMessage, server: str, with_reasoning: bool) -> list[Item]:

@@ -19,11 +19,12 @@ class Workaround:
     """`refusal` is a pattern for the server's message.
 
     `scope` says which later requests use it too: all the client's, those with the same output
-    schema, or none.
+    schema, or none. With `any_status`, a server's error or an error in the stream counts too.
     """
 
     refusal: str
     scope: Literal["client", "schema", "call"] = "client"
+    any_status: bool = False
 
 
 InUse = frozenset[Workaround]
@@ -50,10 +51,10 @@ class Workarounds:
 
     def candidates(self, fault: Fault, in_use: InUse) -> Iterator[InUse]:
         """`in_use` with one more workaround, for each whose refusal this is."""
-        if fault.kind is None and fault.status in (400, 404, 422):
-            for each in self._available:
-                if each not in in_use and re.search(f"(?is){each.refusal}", fault.quote[:4000]):
-                    yield in_use | {each}
+        for each in self._available if fault.kind is None else ():
+            applies = each not in in_use and (each.any_status or fault.status in (400, 404, 422))
+            if applies and re.search(f"(?is){each.refusal}", fault.quote[:4000]):
+                yield in_use | {each}
 
     def remember(self, request: LlmRequest, accepted: InUse) -> None:
         self._for_client |= {each for each in accepted if each.scope == "client"}

@@ -35,9 +35,14 @@ def _part(part: Part) -> dict[str, Any]:
             return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": arguments}
 
 
+def _parts(message: Message) -> list[dict[str, Any]]:
+    returned = [file for result in message.tool_results for file in result.files]
+    return list(map(_part, [*message.content, *returned]))
+
+
 def content_attributes(messages: Sequence[Message], finish_reason: str | None) -> dict[str, str]:
     """With a `finish_reason`, the last message is the answer. All before it is input."""
-    data = [{"role": each.role, "parts": list(map(_part, each.content))} for each in messages]
+    data = [{"role": each.role, "parts": _parts(each)} for each in messages]
     attributes = {}
     if data and finish_reason:
         answer = {**data.pop(), "finish_reason": finish_reason}

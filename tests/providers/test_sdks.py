@@ -17,7 +17,11 @@ from openai.types.responses.response_create_params import ResponseCreateParams
 from typing_extensions import NotRequired, Required, get_type_hints, is_typeddict  # noqa: UP035
 
 from agents_sync import Agent, Runtime
+from agents_sync.model import LlmRequest, Message
+from support.files import CSV, PDF, PNG
 from support.provider_server import Call, Finish, Think
+from support.rules import files_in
+from tests.providers.test_files import returned
 
 USER = [{"role": "user", "content": "Hi"}]
 REPLY = (Think("Hm."), "Hel", "lo", Call("find", '{"a"', ": 1}", id="c1"), Finish(7, 3))
@@ -86,6 +90,19 @@ def test_our_requests_fit_the_types(provider_server, protocol, streaming):
         options = {"tools": [find], "output_type": Found, "streaming": streaming}
         agent = Agent("a", model=model, prompt="Be brief.", runtime=runtime, **options)
         assert [agent.invoke("Go.", thread_id="t").n for _ in range(2)] == [1, 2]
+    check_types(provider_server, protocol)
+
+
+def test_files_fit_the_types(provider_server, protocol):
+    provider_server.reply("Seen.")
+    files = (PNG, CSV) if protocol == "ollama" else (PNG, PDF, CSV)
+    messages = (Message.user("Look.", files), *returned(*files), *returned(*files, is_error=True))
+    provider_server.client(protocol, max_tokens=99).chat(LlmRequest(messages))
+    assert len(list(files_in(protocol, provider_server.requests[0].body))) == 3 * (len(files) - 1)
+    check_types(provider_server, protocol)
+
+
+def check_types(provider_server, protocol):
     kinds = {
         "openai": CompletionCreateParams,
         "openai-responses": ResponseCreateParams,
@@ -93,7 +110,12 @@ def test_our_requests_fit_the_types(provider_server, protocol, streaming):
     }
     for request in provider_server.requests:
         if protocol == "ollama":
-            known = ollama._types.ChatRequest(**request.body).model_dump(exclude_none=True)
+            # The SDK takes an image in a wrapper, which it removes when it sends the request.
+            messages = [dict(each) for each in request.body["messages"]]
+            for each in filter(lambda message: "images" in message, messages):
+                each["images"] = [ollama.Image(value=data) for data in each["images"]]
+            built = ollama._types.ChatRequest(**request.body | {"messages": messages})
+            known = built.model_dump(exclude_none=True)
             # The server has these two fields, as the live tests show, and the SDK does not.
             assert request.body.keys() - known.keys() <= {"truncate", "shift"}
             assert known["messages"] == request.body["messages"]
