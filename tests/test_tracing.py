@@ -141,13 +141,14 @@ def test_a_run_lies_under_the_callers_span_and_holds_no_content(spans):
     assert not any("secret" in span.to_json() for span in spans.all)
 
 
-def test_the_provider_is_named(spans, provider_server, protocol):
+def test_the_provider_and_its_reply_are_named(spans, provider_server, protocol):
     provider_server.reply("Hi")
     spans.run(Agent("a", model=provider_server.client(protocol)))
-    assert (
-        spans.named("chat test-model")[0].attributes["gen_ai.provider.name"]
-        == protocol.partition("-")[0]
-    )
+    chat = spans.named("chat test-model")[0].attributes
+    assert chat["gen_ai.provider.name"] == protocol.partition("-")[0]
+    assert (chat["gen_ai.response.model"], chat["server.address"]) == ("test-model", "127.0.0.1")
+    assert chat["gen_ai.response.finish_reasons"] == ("stop",)
+    assert ("gen_ai.response.id" in chat) == (protocol != "ollama")
 
 
 def test_cache_counts_are_on_the_model_call_alone(spans):

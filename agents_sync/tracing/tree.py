@@ -89,9 +89,14 @@ class _Builder:
             case events.ModelCallCompleted(task_id=task_id):
                 node = self._chats[task_id] = _node("chat", event.model, event)
                 node.usage = event.usage
+                reasons = [event.finish_reason] if event.finish_reason else None
                 node.attributes = {
                     "gen_ai.provider.name": event.provider or "unknown",
                     "gen_ai.request.model": event.model,
+                    "gen_ai.response.model": event.response_model or None,
+                    "gen_ai.response.id": event.response_id or None,
+                    "gen_ai.response.finish_reasons": reasons,
+                    "server.address": event.server or None,
                     "agents_sync.attempt": event.attempts,
                     "agents_sync.estimated_cost": event.estimated_cost,
                 }
