@@ -9,6 +9,7 @@ from agents_sync.model.messages import files_in
 
 _BYTES_PER_TOKEN = 4
 _MESSAGE_TOKENS = 4
+_NOTE_TOKENS = 20
 _IMAGE_TOKENS = 1500
 _PDF_BYTES_PER_TOKEN = 40
 
@@ -43,7 +44,7 @@ def shortened(text: str, limit: int) -> str:
     size = text_tokens(text)
     if size <= limit:
         return text
-    keep = len(text) * limit // size
+    keep = len(text) * max(limit - _NOTE_TOKENS, 0) // size
     start, end = text[: keep - keep // 4], text[len(text) - keep // 4 :]
     return f"{start}\n[{len(text) - keep} characters were left out here, to save room.]\n{end}"
 

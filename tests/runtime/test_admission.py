@@ -96,7 +96,7 @@ def test_a_thread_needs_a_store():
         ({"request_id": "\0"}, "control character"),
         ({"request_id": "r", "thread_id": None}, "Pass thread_id too"),
         ({"history": [Message.user("hi")]}, "thread_id or history"),
-        ({"history": [{"role": "user"}], "thread_id": None}, "list of Message"),
+        ({"history": ["Hello"], "thread_id": None}, "list of Message"),
         ({"timeout": 0}, "positive"),
         ({"input": " "}, "blank"),
         ({"input": 7}, "takes str"),
@@ -155,10 +155,11 @@ def test_a_repeated_request_gives_that_turns_result(runtime):
 def test_a_running_request_is_busy_but_an_earlier_one_is_answered(runtime):
     agent = scripted(runtime, "first", [threading.Event()])
     agent.invoke("one", thread_id="t", request_id="r1")
-    with agent.stream("two", thread_id="t", request_id="r2"):
+    with agent.stream("two", thread_id="t", request_id="r2") as session:
         assert agent.invoke("one", thread_id="t", request_id="r1") == "first"
         with pytest.raises(ThreadBusyError):
             agent.invoke("two", thread_id="t", request_id="r2")
+        session.cancel()
     [outcome] = agent.session("two", thread_id="t", request_id="r2").iter_events()
     assert isinstance(outcome, Cancelled)
 
