@@ -56,7 +56,7 @@ class Call:
         raise ToolError(f"{self.tool_name} still needed input after {MAX_ROUNDS} rounds.")
 
     def _round(self, extra: Json) -> Json | None:
-        if self.ctx.thread_id is None:
+        if self.ctx.thread_id is None or self.on_question:  # The run will not be suspended.
             return self._send(extra)
         # As a task, so that a resumed run gets the server's questions and state from the store,
         # and does not call again. The final result is stored once, by the tool's own task.

@@ -22,6 +22,7 @@ UNSUPPORTED_VERSION = -32022
 MAX_MESSAGE_BYTES = 32 * 2**20  # Room for the largest `File` in base64.
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_decode = json.JSONDecoder(parse_constant=lambda name: None).decode  # Python servers write NaN.
 
 
 def encode(message: Json) -> bytes:
@@ -32,7 +33,7 @@ def encode(message: Json) -> bytes:
 def decode(text: str) -> list[Json]:
     """The messages in `text`, which are several only in a batch. Other text gives none."""
     try:
-        value = json.loads(text.removeprefix("\ufeff"))
+        value = _decode(text.removeprefix("\ufeff"))
     except (ValueError, RecursionError):
         return []
     batch = value if isinstance(value, list) else [value]
@@ -80,6 +81,7 @@ def stateless_meta() -> Json:
 
 @cache
 def _client_info() -> Json:
-    from importlib.metadata import version
+    from importlib.metadata import distributions
 
-    return {"name": "agents_sync", "version": version("agents-sync-runtime")}
+    installed = (each.version for each in distributions(name="agents-sync-runtime"))
+    return {"name": "agents_sync", "version": next(installed, "unknown")}

@@ -20,6 +20,11 @@ Path = str | os.PathLike[str]
 #: Headers or environment variables, or a function that gives them for a run.
 Credentials = Mapping[str, str] | Callable[[RunContext], Mapping[str, str]]
 
+# The value of an option such as --api-key, or the password in a URL. NUL separates arguments.
+_SECRET_ARGUMENT = re.compile(
+    r"(?:(?:key|token|secret|password)[=\0]|://[^:/\0]*:(?=[^\0]*@))([^@\0]+)", re.IGNORECASE
+)
+
 
 class Target(ABC):
     #: What errors call the server.
@@ -80,6 +85,7 @@ class StdioTarget(Target):
         self._command = [os.fspath(part) for part in command]
         self._cwd = None if cwd is None else os.fspath(cwd)
         self.label = repr(_short_name(self._command))
+        self.secrets = _SECRET_ARGUMENT.findall("\0".join(self._command))
 
     def session_key(self, ctx: RunContext, credentials: dict[str, str]) -> Hashable:
         # A process that has the same environment for everyone knows of no tenant.
