@@ -15,7 +15,7 @@ from agents_sync.mcp.definitions import Definition
 from agents_sync.mcp.headers import argument_headers
 from agents_sync.mcp.protocol import Json, error_text, object_at, result_of
 from agents_sync.mcp.request import Deadline
-from agents_sync.mcp.results import Value, error_in, value_of, well_formed
+from agents_sync.mcp.results import Value, error_in, value_of
 from agents_sync.mcp.session import Session
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.hooks import Hook
@@ -74,7 +74,7 @@ class Call:
                 self._question_handler(),
             )
             if response.get("error") is not None:
-                self._outcome = session.secrets.hide(well_formed(error_text(response)))
+                self._outcome = session.secrets.hide(error_text(response))
             elif (result := result_of(response, "tools/call")).get("isError"):
                 self._outcome = session.secrets.hide(error_in(result))
             elif result.get("resultType") == "input_required":

@@ -13,7 +13,6 @@ from contextlib import closing
 from agents_sync.mcp.failures import Failure
 from agents_sync.mcp.protocol import METHOD_NOT_FOUND, Json, object_at
 from agents_sync.mcp.request import Request
-from agents_sync.model.cancel import Interrupted
 
 DECLINED = {"action": "decline"}
 
@@ -61,8 +60,7 @@ class Channel(ABC):
             self._requests[id] = request
             if self._failure:
                 raise copy.copy(self._failure)
-            with request.deadline.ctx.token.on_cancel(lambda: request.abort(Interrupted())):  # type: ignore[attr-defined]
-                request.check()
+            with request.cancellable():
                 return self._response(request)
         except Failure as failure:
             self._explain(failure)
@@ -164,10 +162,14 @@ class Channel(ABC):
         """Send a notification, so that the server gets it before any later request."""
 
     @abstractmethod
-    def close(self, failure: Failure | None = None) -> None:
-        """Fail the requests in flight, and begin to shut down. It does not block.
+    def close(self) -> None:
+        """Fail the requests in flight, and begin to shut down. It does not block."""
 
-        A server that is closed for a `failure` gets no time to exit by itself.
+    @abstractmethod
+    def retire(self) -> None:
+        """Give up a channel that does not work. It does not block.
+
+        Requests in flight are left to finish if they can, or else to fail for their real reason.
         """
 
     @abstractmethod

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from agents_sync.mcp.headers import Mirrors, mirrors_in
 from agents_sync.mcp.protocol import Json, object_at
-from agents_sync.mcp.results import well_formed
 
 logger = logging.getLogger("agents_sync")
 
@@ -42,11 +41,13 @@ def read_definitions(listed: Iterable[object], server: str) -> dict[str, Definit
 def _definition(listed: object) -> Definition:
     if not isinstance(listed, dict) or not isinstance(name := listed.get("name"), str) or not name:
         raise ValueError("it has no name")
-    schema = object_at(listed, "inputSchema") or {"type": "object", "properties": {}}
-    if schema.get("type", "object") != "object" or type(schema.get("properties", {})) is not dict:
+    schema = {"type": "object", **object_at(listed, "inputSchema")}
+    if schema.get("properties") is None:  # Some providers refuse an object without them.
+        schema["properties"] = {}
+    if schema["type"] != "object" or not isinstance(schema["properties"], dict):
         raise ValueError("its input schema is not that of an object")
     description = str(listed.get("description") or listed.get("title") or "")
-    return Definition(name, well_formed(description), schema, mirrors_in(schema))
+    return Definition(name, description, schema, mirrors_in(schema))
 
 
 def names_for_model(names: Iterable[str], prefix: str) -> dict[str, str]:
@@ -55,6 +56,6 @@ def names_for_model(names: Iterable[str], prefix: str) -> dict[str, str]:
     counts = Counter(cleaned.values())
     for name, clean in cleaned.items():
         if len(clean) > _MAX_NAME or (counts[clean] > 1 and clean != prefix + name):
-            digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+            digest = hashlib.sha256(name.encode()).hexdigest()[:8]
             cleaned[name] = f"{clean[: _MAX_NAME - 9]}_{digest}"
     return cleaned

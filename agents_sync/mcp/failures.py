@@ -27,7 +27,7 @@ class Failure(Exception):
 
     def public(self, server: str, secrets: "Secrets") -> McpError:
         text = f"The MCP server {server} {self}"
-        if quote := " ".join(_printable(secrets.hide(self.quote)).split()):
+        if quote := " ".join(_printable(secrets.hide(self.quote)[: 20 * _MAX_QUOTE]).split()):
             text += f": {quote[:_MAX_QUOTE]}{'...' if len(quote) > _MAX_QUOTE else ''}"
         text = f"{text}{'' if text[-1] in '.?!' else '.'} {self.remedy}".rstrip()
         if stderr := _printable(secrets.hide(self.stderr)).strip():

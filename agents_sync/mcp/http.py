@@ -10,7 +10,7 @@ import re
 import threading
 import time
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from sseclient import SSEClient
@@ -54,7 +54,8 @@ class HttpChannel(Channel, ForkAware):
         self._endpoint = endpoint
         self._credentials = headers
         self._session_id: str | None = None
-        self._expired = False
+        self._expired = False  # The server has forgotten the session.
+        self._retired = False
         self._closed = CancelToken()
         self._called_at = 0.0
         self._can_listen = True
@@ -69,11 +70,14 @@ class HttpChannel(Channel, ForkAware):
 
     @property
     def usable(self) -> bool:
-        return super().usable and not self._expired
+        return super().usable and not (self._expired or self._retired)
 
-    def close(self, failure: Failure | None = None) -> None:
-        if not self._expired:  # Otherwise the server refuses each request, and it is safe to redo.
-            self._fail(failure or closed())
+    def close(self) -> None:
+        self._fail(closed())
+        self._closed.cancel()
+
+    def retire(self) -> None:
+        self._retired = True  # Each request in flight has its own connection and deadline.
         self._closed.cancel()
 
     def wait_closed(self) -> None:
@@ -81,8 +85,10 @@ class HttpChannel(Channel, ForkAware):
             self._briefly("DELETE", b"")
 
     def notify(self, request: Request) -> None:
-        request.deadline.check()
-        self._send(request.message)
+        body, headers = encode(request.message), self._headers()
+        with request.cancellable(), _until_deadline(request):
+            with self._endpoint.request("POST", body, headers, request.token) as response:
+                response.finish()
 
     def _headers(self) -> dict[str, str]:
         headers = dict(self._credentials)
@@ -95,11 +101,8 @@ class HttpChannel(Channel, ForkAware):
     # Requests
 
     def _exchange(self, request: Request) -> Generator[Json, None, None]:
-        deadline, position = request.deadline, _Position()
-        cancel_timer = watchdog.after(
-            deadline.remaining, lambda: request.abort(deadline.timed_out())
-        )
-        try:
+        position = _Position()
+        with _until_deadline(request):
             if request.message["method"] == "tools/call":
                 self._start_listening(request)
             headers = self._headers() | standard_headers(request.message) | dict(request.headers)
@@ -110,13 +113,6 @@ class HttpChannel(Channel, ForkAware):
                 # This asks for the rest of the reply. The call itself is not sent again.
                 request.token.sleep(position.retry_seconds)
                 method, body, headers = "GET", b"", self._headers() | position.headers
-        except BaseException:
-            # Aborting shuts the socket down, and what that causes is not the real reason.
-            if request.error:
-                raise request.error from None
-            raise
-        finally:
-            cancel_timer()
 
     def _attempt(
         self, request: Request, method: str, body: bytes, headers: Json, position: _Position
@@ -163,7 +159,7 @@ class HttpChannel(Channel, ForkAware):
 
     def _send_soon(self, message: Json) -> None:
         # Without a handshake, closing the response was the cancellation.
-        if self.version and self.usable:
+        if self.version and not (self._failure or self._expired):
             start_thread("cancel", lambda: self._send(message))
 
     def _briefly(self, method: str, body: bytes) -> None:
@@ -219,6 +215,21 @@ class HttpChannel(Channel, ForkAware):
             if not self._can_listen or (is_idle and not self._requests):
                 return
             yield data
+
+
+@contextmanager
+def _until_deadline(request: Request) -> Iterator[None]:
+    deadline = request.deadline
+    cancel_timer = watchdog.after(deadline.remaining, lambda: request.abort(deadline.timed_out()))
+    try:
+        yield
+    except BaseException:
+        # Aborting shuts the socket down, and what that causes is not the real reason.
+        if request.error:
+            raise request.error from None
+        raise
+    finally:
+        cancel_timer()
 
 
 def _is_event_stream(response: HttpResponse) -> bool:

@@ -9,6 +9,7 @@ pass to another process.
 import os
 import signal
 import subprocess
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from subprocess import DEVNULL, PIPE
@@ -23,9 +24,31 @@ INHERITED_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TERM", "TMPD
 _GUARD = "trap '' HUP TERM; read line; kill -s TERM -- -$$; sleep 1; kill -s KILL -- -$$"
 _TERM_SECONDS = 1.0
 
+# Held while a process starts, and across a fork. A child that was forked half-way through a start
+# would hold pipes that it does not know of. Reentrant, because gevent's `Popen` forks.
+_starting = threading.RLock()
+
+
+def _reset_in_child() -> None:
+    global _starting
+    _starting = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _starting.acquire(),
+        after_in_parent=lambda: _starting.release(),
+        after_in_child=_reset_in_child,
+    )
+
 
 class ServerProcess(ForkAware):
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: str | None) -> None:
+        with _starting:
+            self._start(command, env, cwd)
+            self._follow_forks()
+
+    def _start(self, command: Sequence[str], env: Mapping[str, str], cwd: str | None) -> None:
         base = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
         self._pid = os.getpid()
         self._guard = subprocess.Popen(
@@ -58,7 +81,6 @@ class ServerProcess(ForkAware):
         self.stdin = cast(IO[bytes], self._server.stdin)
         self.stdout = cast(IO[bytes], self._server.stdout)
         self.stderr = cast(IO[bytes], self._server.stderr)
-        self._follow_forks()
 
     @property
     def running(self) -> bool:

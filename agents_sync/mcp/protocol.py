@@ -5,6 +5,8 @@ From 2026-07-28 there is no handshake, and every request carries the revision in
 """
 
 import json
+import math
+import re
 from functools import cache
 from typing import Any
 
@@ -21,8 +23,16 @@ UNSUPPORTED_VERSION = -32022
 
 MAX_MESSAGE_BYTES = 32 * 2**20  # Room for the largest `File` in base64.
 
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None
+
+
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-_decode = json.JSONDecoder(parse_constant=lambda name: None).decode  # Python servers write NaN.
+_decode = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
 
 
 def encode(message: Json) -> bytes:
@@ -31,13 +41,29 @@ def encode(message: Json) -> bytes:
 
 
 def decode(text: str) -> list[Json]:
-    """The messages in `text`, which are several only in a batch. Other text gives none."""
+    """The messages in `text`, which are several only in a batch. Other text gives none.
+
+    What stores and providers refuse is replaced: the NaN that Python servers write, and the half
+    of a character that JavaScript makes by cutting a string.
+    """
     try:
         value = _decode(text.removeprefix("\ufeff"))
+        if _ESCAPED_SURROGATE.search(text):
+            value = _decode(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
     except (ValueError, RecursionError):
         return []
     batch = value if isinstance(value, list) else [value]
     return [each for each in batch if isinstance(each, dict) and each.get("jsonrpc") == "2.0"]
+
+
+def is_broken_message(line: str) -> bool:
+    """Whether a line that holds no message was meant as one. A JSON log line may quote one."""
+    if not (line.startswith("{") and '"jsonrpc"' in line):
+        return False
+    try:
+        return "jsonrpc" in _decode(line)
+    except (ValueError, RecursionError):
+        return True
 
 
 def object_at(value: object, key: str) -> Json:

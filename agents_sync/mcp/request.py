@@ -2,12 +2,13 @@
 
 import queue
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from agents_sync.mcp.failures import TimedOut
 from agents_sync.mcp.protocol import Json
-from agents_sync.model import CancelToken
+from agents_sync.model.cancel import CancelToken, Interrupted
 from agents_sync.runtime.context import RunContext
 
 
@@ -33,7 +34,7 @@ class Deadline:
 
     def check(self) -> None:
         if self.ctx.cancelled:
-            self.ctx.sleep(0)  # Unwinds the cancelled run.
+            raise Interrupted
         if not self.remaining:
             raise self.timed_out()
 
@@ -63,6 +64,13 @@ class Request:
         self.error = self.error or error
         self.inbox.put(None)
         self.token.cancel()
+
+    @contextmanager
+    def cancellable(self) -> Iterator[None]:
+        """Within the block, cancelling the run aborts the request."""
+        with self.deadline.ctx.on_cancel(lambda: self.abort(Interrupted())):
+            self.check()
+            yield
 
     def check(self) -> None:
         if self.error:

@@ -2,13 +2,10 @@
 
 import base64
 import json
-import re
 
 from agents_sync.errors import InputError
 from agents_sync.mcp.protocol import Json, object_at
 from agents_sync.model import File
-
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # JavaScript makes them by cutting a string.
 
 Value = str | list[str | File]
 
@@ -25,10 +22,6 @@ def error_in(result: Json) -> str:
     return "\n".join(texts) or "The tool failed, and gave no reason."
 
 
-def well_formed(text: str) -> str:
-    return text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text)
-
-
 def _parts(result: Json) -> list[str | File]:
     content = result.get("content") or []
     blocks = content if isinstance(content, list) else [content]
@@ -37,7 +30,7 @@ def _parts(result: Json) -> list[str | File]:
     has_text = any(isinstance(block, dict) and block.get("type") == "text" for block in blocks)
     if not has_text and (data := result.get("structuredContent")) is not None:
         parts.insert(0, json.dumps(data, ensure_ascii=False))
-    return [well_formed(part) if isinstance(part, str) else part for part in parts]
+    return parts
 
 
 def _part(block: object) -> str | File:
@@ -49,7 +42,7 @@ def _part(block: object) -> str | File:
         case {"type": "resource", "resource": {"text": str(text)}}:
             return f"{object_at(block, 'resource').get('uri', 'Resource')}:\n{text}"
         case {"type": "resource", "resource": {"blob": str(data), **rest}}:
-            name = well_formed(str(rest.get("uri", ""))).rpartition("/")[2]
+            name = str(rest.get("uri", "")).rpartition("/")[2]
             return _file(data, rest.get("mimeType"), name or None)
         case {"type": "resource_link", "uri": str(uri), **rest}:
             about = [str(rest[key]) for key in ("name", "description") if rest.get(key)]

@@ -1,10 +1,12 @@
 """An MCP server as a `Toolset`."""
 
+import json
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from agents_sync.agent.tools import NeedsApproval, tool
 from agents_sync.agent.toolset import Toolset
@@ -64,6 +66,8 @@ class McpServer(Toolset):
         self._timeout = timeout
         self._on_question = None if on_question is None else hook("on_question", on_question)
         self._pool = SessionPool(target.capacity)
+        # Tenants that are offered the same tool share its function, so an agent inspects it once.
+        self._functions: WeakValueDictionary[str, Callable[..., Any]] = WeakValueDictionary()
 
     @classmethod
     def stdio(
@@ -166,13 +170,15 @@ class McpServer(Toolset):
             return Call(ctx, self._lease, definition, name, arguments, *options).run()
 
         call.__name__ = name
-        return tool(
+        function = tool(
             call,
             name=name,
             description=definition.description,
             parameters=definition.schema,
             needs_approval=self._needs_approval,
         )
+        key = json.dumps([name, definition.name, definition.description, definition.schema])
+        return self._functions.setdefault(key, function)
 
 
 def _seconds(timeout: float) -> float:

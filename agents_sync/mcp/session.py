@@ -1,10 +1,11 @@
 """One tenant's dealings with a server: a channel that is replaced when it fails, and its tools."""
 
+import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +14,12 @@ from agents_sync.mcp.failures import Exited, Failure, Secrets, SessionExpired, T
 from agents_sync.mcp.handshake import initialize, negotiate
 from agents_sync.mcp.protocol import Json, result_of, stateless_meta
 from agents_sync.mcp.request import Deadline, Request
+from agents_sync.model.cancel import Interrupted
 
 MAX_TOOLS = 10_000
 #: How long a list is kept if the server does not say. Not every server reports its changes.
 LIST_SECONDS = 60.0
 _PING_SECONDS = 2.0
-_LOCK_SLICE_SECONDS = 0.02
 
 Tools = list[Callable[..., Any]]
 
@@ -36,6 +37,34 @@ class _Listing:
         return unchanged and time.monotonic() < self.expires_at and self.channel.usable
 
 
+class _RunLock:
+    """A lock whose wait ends at the deadline, or as soon as the run is cancelled."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # A waiter joins before it tries the lock, and the holder wakes them after releasing it,
+        # so no release goes unnoticed.
+        self._waiters: set[threading.Event] = set()
+
+    @contextmanager
+    def held(self, deadline: Deadline) -> Iterator[None]:
+        self._waiters.add(woken := threading.Event())
+        try:
+            with deadline.ctx.on_cancel(woken.set):
+                while not self._lock.acquire(blocking=False):
+                    woken.wait(deadline.remaining)
+                    woken.clear()
+                    deadline.check()
+        finally:
+            self._waiters.discard(woken)
+        try:
+            yield
+        finally:
+            self._lock.release()
+            for waiter in self._waiters.copy():
+                waiter.set()
+
+
 class Session:
     """Connects on first use. Any thread may call any method."""
 
@@ -44,11 +73,12 @@ class Session:
         self._open_channel = open_channel
         # Held while connecting, so that many first calls start one process. `close` does without
         # it: it sets _closed before it reads _channel, and `_open` does the opposite.
-        self._connecting = threading.Lock()
+        self._connecting = _RunLock()
         self._channel: Channel | None = None
         self._ready: Channel | None = None
         self._closed = False
-        self._may_be_stuck = False
+        # When a request that was given up would have timed out. Any response clears it.
+        self._suspect_from = math.inf
         self._discard: weakref.finalize[[], Session] | None = None
         self._listing: _Listing | None = None
 
@@ -58,7 +88,7 @@ class Session:
         if last and last.is_fresh():
             return last.tools
         channel = self._connected(deadline)
-        changes, seconds = channel.tool_changes, float("inf")
+        changes, seconds = channel.tool_changes, math.inf
         definitions: list[Any] = []
         params: Json = {}
         while True:
@@ -92,12 +122,14 @@ class Session:
             channel = self._connected(deadline)
             message = _message(channel, method, params)
             try:
-                return channel.request(
+                response = channel.request(
                     Request(message, deadline, headers or {}, on_progress, on_question)
                 )
-            except TimedOut:
-                self._may_be_stuck = True
+            except (TimedOut, Interrupted):  # A run's own deadline may always come before ours.
+                self._suspect_from = min(self._suspect_from, deadline.at)
                 raise
+            self._suspect_from = math.inf
+            return response
 
         with suppress(SessionExpired):  # It did not run, so a new session may take it.
             return send()
@@ -117,27 +149,26 @@ class Session:
         deadline.check()
         if (channel := self._ready) and channel.usable and not self._may_be_stuck:
             return channel
-        while not self._connecting.acquire(timeout=_LOCK_SLICE_SECONDS):
-            deadline.check()
-        try:
+        with self._connecting.held(deadline):
             channel = self._ready
             if not (channel and channel.usable and self._responds(channel, deadline)):
-                self._ready, self._may_be_stuck = None, False
+                self._ready, self._suspect_from = None, math.inf
                 channel = self._ready = self._connect(deadline)
             return channel
-        finally:
-            self._connecting.release()
+
+    @property
+    def _may_be_stuck(self) -> bool:
+        return time.monotonic() >= self._suspect_from
 
     def _responds(self, channel: Channel, deadline: Deadline) -> bool:
-        """After a time-out, tell a slow tool from a server that is stuck. Any response will do."""
+        """Tell a slow tool from a server that is stuck. Any response will do."""
         if self._may_be_stuck:
             message = _message(channel, "ping" if channel.version else "server/discover", {})
             try:
                 channel.request(Request(message, deadline.first_half(_PING_SECONDS)))
             except Failure:
-                channel.close(Failure("stopped answering"))
                 return False
-            self._may_be_stuck = False
+            self._suspect_from = math.inf
         return True
 
     def _connect(self, deadline: Deadline) -> Channel:
@@ -148,13 +179,13 @@ class Session:
                 initialize(channel := self._open(), deadline)
         except BaseException:
             if self._channel:
-                self._channel.close(Failure("could not be connected to"))
+                self._channel.retire()
             raise
         return channel
 
     def _open(self) -> Channel:
         if self._channel and self._discard:
-            self._channel.close()
+            self._channel.retire()
             self._discard.detach()
         if not self._closed:
             channel = self._channel = self._open_channel()

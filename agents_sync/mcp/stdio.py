@@ -11,7 +11,7 @@ from agents_sync.mcp.channel import Channel, start_thread
 from agents_sync.mcp.failures import Exited, Failure, closed
 from agents_sync.mcp.pipes import READ_BYTES, PipeWriter, read_lines
 from agents_sync.mcp.process import ServerProcess
-from agents_sync.mcp.protocol import Json, decode, encode
+from agents_sync.mcp.protocol import Json, decode, encode, is_broken_message
 from agents_sync.mcp.request import Request
 
 _STDERR_BYTES = 16384
@@ -48,15 +48,24 @@ class StdioChannel(Channel):
     def notify(self, request: Request) -> None:
         self._send(request.message)
 
-    def close(self, failure: Failure | None = None) -> None:
-        self._fail(failure or closed())
-        self._stop(0 if failure else _EXIT_SECONDS)
+    def close(self) -> None:
+        self._fail(closed())
+        self._stop(_EXIT_SECONDS)
+
+    def retire(self) -> None:
+        if self.usable:  # Otherwise the supervisor is about to say how the process ended.
+            self._fail(Failure("stopped answering"))
+        self._stop(0)
 
     def wait_closed(self) -> None:
         self._supervisor.join(3 * _EXIT_SECONDS)
 
     def discard(self) -> None:
         self._stop(_EXIT_SECONDS)
+
+    def _break_off(self, failure: Failure) -> None:
+        self._fail(failure)
+        self._stop(0)
 
     def _stop(self, grace: float) -> None:
         self._stopping = True
@@ -94,7 +103,7 @@ class StdioChannel(Channel):
 
     def _send(self, message: Json) -> None:
         if not self._input.write(encode(message) + b"\n"):
-            self.close(Failure("does not read its standard input"))
+            self._break_off(Failure("does not read its standard input"))
 
     _send_soon = _send
 
@@ -108,7 +117,7 @@ class StdioChannel(Channel):
                 for line in read_lines(stdout):
                     self._take(line.decode(errors="replace"))
         except Failure as failure:
-            self.close(failure)
+            self._break_off(failure)
         finally:
             self._stop(_DRAIN_SECONDS)
 
@@ -125,7 +134,7 @@ class StdioChannel(Channel):
 
     def _skip(self, line: str) -> None:
         """Many servers print a banner or a log line, which does no harm unless it never stops."""
-        if '"jsonrpc"' in line and line.startswith("{"):
+        if is_broken_message(line):
             raise Failure("sent a malformed message", line)
         self._stray_line = line.strip()[:_STDERR_BYTES] or self._stray_line
         self._stray_bytes += len(line) + 1
