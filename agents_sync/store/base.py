@@ -39,6 +39,8 @@ class ThreadRow:
     created_at: float = 0.0
     state: StoredState | None = None
     cancel_reason: str | None = None
+    #: Whether the latest claim, held or not, was asked to cancel.
+    cancel_requested: bool = False
     message_count: int = 0
     #: Plain text. `metadata` and `compaction` are JSON text.
     title: str | None = None

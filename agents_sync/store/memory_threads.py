@@ -60,6 +60,7 @@ class Thread:
             created_at=self.created_at,
             state=self.state,
             cancel_reason=self.cancel_reason,
+            cancel_requested=self.cancel_requested,
             message_count=len(self.messages),
             title=self.title,
             metadata=self.metadata,

@@ -87,7 +87,8 @@ class SqlStore(Store):
             rules.check_claimable(row, tenant_id)
             held = {"fence": row.fence + 1, "held_until": thread.now + lease, "cancel_requested": 0}
             sql_threads.update(sql, thread, held)
-            return Claim(thread=replace(row, fence=row.fence + 1, held=True), lease=lease)
+            claimed = replace(row, fence=row.fence + 1, held=True, cancel_requested=False)
+            return Claim(thread=claimed, lease=lease)
 
         return self._write(work)
 

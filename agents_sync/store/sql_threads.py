@@ -50,6 +50,7 @@ class Thread(NamedTuple):
             created_at=self.created_at,
             state=self.state,
             cancel_reason=self.cancel_reason,
+            cancel_requested=bool(self.cancel_requested),
             message_count=self.message_count,
             title=self.title and json.loads(self.title),
             metadata=self.metadata,

@@ -79,6 +79,15 @@ class Format2Contract:
         assert row == replace(before, watched=True, watched_until=row.watched_until)
         assert 600 <= row.watched_until - row.updated_at < 1200
 
+    def test_a_request_to_cancel_outlives_its_claim_until_the_next(self, store_2: Store) -> None:
+        claim = _claim(store_2)
+        assert not _row(store_2).cancel_requested
+        store_2.request_cancel(claim.thread.incarnation, claim.fence)
+        store_2.commit(claim, Write(release=True))
+        assert _row(store_2).cancel_requested
+        assert not _claim(store_2).thread.cancel_requested
+        assert not _row(store_2).cancel_requested
+
     def test_pages_agree_with_the_threads_under_every_filter(self, store_2: Store) -> None:
         choose, tenants = random.Random(1).choice, [None, "a", "b"]
         for n in range(60):
