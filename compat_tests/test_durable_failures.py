@@ -127,7 +127,7 @@ def execute(statement):
     ("damage", "message"),
     [
         (lambda path: path.write_bytes(b"garbage!" * 20 + path.read_bytes()[160:]), "damaged"),
-        (execute("UPDATE agents_sync_schema SET agents_sync_version = 2"), "newer format"),
+        (execute("UPDATE agents_sync_schema SET agents_sync_version = 999"), "newer format"),
         (execute("UPDATE agents_sync_threads SET head = '[]'"), "damaged, or from a newer"),
         (
             execute("UPDATE agents_sync_threads SET head = replace(head, 'completed', 'novel')"),
