@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from agents_sync import events
@@ -66,8 +67,7 @@ def stored_turn(
         before, log = log, rest_of_log()
         if log == before:
             break
-    rewound = any(isinstance(event, events.ThreadRewound) for event in log)
-    if log != before or log[:1] != [run[-1]] or rewound:
+    if log != before or log[:1] != [run[-1]] or not _shows_every_turn(log):
         return []
     turns: list[list[DurableEvent]] = [list(run)]
     for event in log[1:]:
@@ -80,6 +80,16 @@ def stored_turn(
         return []
     start, end, *_ = [*queries[-kept.count(True) :], len(history)]
     return history[start:end]
+
+
+def _shows_every_turn(log: Sequence[DurableEvent]) -> bool:
+    """Rewinding takes turns out of the history. Queueing may add one that never starts."""
+    taken_up = events.RunStarted | events.RunResumed | events.RunRecovered
+    return not any(
+        isinstance(event, events.ThreadRewound)
+        or (isinstance(event, events.RunQueued) and not isinstance(following, taken_up))
+        for event, following in pairwise([*log, None])
+    )
 
 
 def _has_query(turn: Sequence[DurableEvent]) -> bool | None:

@@ -34,14 +34,15 @@ class Contents:
         self.start = start
         self.files = ThreadFiles(store, row.incarnation)
         if row.head is None:  # The head comes with a thread's first commit.
-            self.stored = Content((), {})
+            stored = Content((), {})
         elif start:
-            self.stored = store.content_range(row.incarnation, start)
+            stored = store.content_range(row.incarnation, start)
         else:
-            self.stored = store.content(row.incarnation)
-        self.messages = self._read(self.stored.messages)
+            stored = store.content(row.incarnation)
+        self.task_digests = digests_in(stored.tasks.values())
+        self.messages = self._read(stored.messages)
         with reading():
-            tasks = {key: json.loads(text) for key, text in self.stored.tasks.items()}
+            tasks = {key: json.loads(text) for key, text in stored.tasks.items()}
             in_order = sorted(tasks.values(), key=lambda task: task["order"])
             self.results = {key: task["result"] for key, task in tasks.items()}
             self.turn = tuple(self._message(each) for task in in_order for each in task["said"])

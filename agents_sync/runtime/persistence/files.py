@@ -44,7 +44,7 @@ def _plain(file: File) -> File:
     return File(file.data, file.media_type, file.name) if type(file) is StoredFile else file
 
 
-def _digest_of(file: File) -> str:
+def digest_of(file: File) -> str:
     return file.digest if isinstance(file, StoredFile) else hashlib.sha256(file.data).hexdigest()
 
 
@@ -67,7 +67,7 @@ class ThreadFiles:
 
         def write(file: File) -> dict[str, Any]:
             rules.require_format_2(self._store, "files")
-            digest = _digest_of(file)
+            digest = digest_of(file)
             found[digest] = file
             described = {"media_type": file.media_type, "name": file.name, "size": file.size}
             return {"kind": "file", "digest": digest, **described}

@@ -6,8 +6,9 @@ from dataclasses import replace
 from agents_sync.errors import ThreadBusyError, ThreadStateError
 from agents_sync.events import ThreadRewound
 from agents_sync.model import Message
+from agents_sync.model.messages import files_in
 from agents_sync.runtime.persistence.contents import Contents, cuts_text
-from agents_sync.runtime.persistence.files import digests_in, loaded
+from agents_sync.runtime.persistence.files import digest_of, loaded
 from agents_sync.runtime.persistence.journal import new_id
 from agents_sync.runtime.persistence.records import Head, head_text, read_head, release
 from agents_sync.runtime.persistence.storage import Storage
@@ -72,7 +73,7 @@ def _rewind(store: Store, claim: Claim, turns: int) -> list[Message]:
         clear_title=not length,
         compaction=cuts_text(cuts) if row.compaction else None,
         keep_messages=length,
-        keep_files=digests_in(contents.stored.messages[:length]),
+        keep_files={digest_of(file) for each in messages[:length] for file in files_in(each)},
         drop_requests=dropped,
         release=True,
     )

@@ -57,7 +57,7 @@ class StoredJournal(Journal):
         #: What the first commit must also write.
         self._opening = Write()
         #: The digests of the files that the turn's tasks have stored.
-        self._digests = digests_in(contents.stored.tasks.values())
+        self._digests = contents.task_digests
 
     def begin_turn(self, head: Head, previous: Head | None) -> None:
         """This ends the `previous` turn, if it was unfinished."""
