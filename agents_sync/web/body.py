@@ -1,6 +1,5 @@
 """A response's frames and heartbeats, for a WSGI server's thread or an ASGI server's loop."""
 
-import math
 import queue
 import threading
 import time
@@ -8,22 +7,28 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import closing, suppress
 from typing import Protocol, Self
 
+from agents_sync.web.frames import Encoder, Frame
+
 HEARTBEAT = b":\n\n"
+
+Wake = Callable[[], object]
 
 
 class Source(Protocol):
+    """The frames of one response. Nothing here blocks."""
+
     @property
     def over(self) -> bool: ...
 
     @property
-    def poll(self) -> float | None:
-        """While `take` blocks on the store, and wakes nobody: the seconds between its calls."""
+    def patience(self) -> float:
+        """The most seconds that may pass between two calls of `take`."""
 
-    def take(self, wake: Callable[[], object]) -> bytes:
+    def take(self, wake: Wake) -> list[Frame]:
         """All the frames that are ready. If there is none, `wake` is called when there is."""
 
     def close(self) -> None:
-        """Never blocks, and may be called twice."""
+        """Any thread may call this, and more than once."""
 
 
 class Body:
@@ -32,12 +37,13 @@ class Body:
     A server learns that a browser has left only by writing to it: hence the heartbeats.
     """
 
-    def __init__(self, source: Source, heartbeat: float) -> None:
+    def __init__(self, source: Source, encoder: Encoder, heartbeat: float) -> None:
         self.opening = HEARTBEAT
         self._source = source
+        self._encoder = encoder
         self._heartbeat = heartbeat
         self._opened = False
-        self._bell = threading.Event()
+        self._ready = threading.Event()
 
     def __iter__(self) -> Self:
         return self
@@ -48,11 +54,13 @@ class Body:
             return self.opening
         due = time.monotonic() + self._heartbeat
         while not self._source.over:
-            self._bell.clear()
-            chunk = self._source.take(self._bell.set)
+            self._ready.clear()
+            frames = self._source.take(self._ready.set)
+            chunk = self._encoder.encode(frames)
             if chunk or time.monotonic() >= due:
                 return chunk or HEARTBEAT
-            self._bell.wait(_pause(self._source, due))
+            if not frames:
+                self._ready.wait(self._pause(due))
         raise StopIteration
 
     def close(self) -> None:
@@ -63,30 +71,30 @@ class Body:
 
         import janus
 
-        source = self._source
-        bell: janus.Queue[None] = janus.Queue(1)
+        source, encoder = self._source, self._encoder
+        wake_ups: janus.Queue[None] = janus.Queue(1)
 
         def wake() -> None:
-            with suppress(queue.Full, RuntimeError):  # it has rung already, or the loop has closed
-                bell.sync_q.put_nowait(None)
+            with suppress(queue.Full, RuntimeError):  # It is awake already, or its loop has closed.
+                wake_ups.sync_q.put_nowait(None)
 
         with closing(source):
             yield self.opening
             due = time.monotonic() + self._heartbeat
             while not source.over:
-                if source.poll is None:
-                    await asyncio.sleep(0)  # a fast run must not keep the loop to itself
-                    chunk = source.take(wake)
+                await asyncio.sleep(0)  # A fast run must not keep the loop to itself.
+                frames = source.take(wake)
+                if encoder.blocks(frames):
+                    chunk = await asyncio.to_thread(encoder.encode, frames)
                 else:
-                    chunk = await asyncio.to_thread(source.take, wake)
+                    chunk = encoder.encode(frames)
                 if chunk or time.monotonic() >= due:
                     yield chunk or HEARTBEAT
                     due = time.monotonic() + self._heartbeat
-                else:
+                elif not frames:
                     with suppress(TimeoutError):
-                        async with asyncio.timeout(_pause(source, due)):
-                            await bell.async_q.get()
+                        async with asyncio.timeout(self._pause(due)):
+                            await wake_ups.async_q.get()
 
-
-def _pause(source: Source, due: float) -> float:
-    return 0 if source.over else min(due - time.monotonic(), source.poll or math.inf)
+    def _pause(self, due: float) -> float:
+        return 0 if self._source.over else min(due - time.monotonic(), self._source.patience)

@@ -1,174 +1,176 @@
-"""Following a thread up to its latest run's outcome, wherever that run is.
+"""The frames of a thread up to its latest turn's outcome, wherever that turn runs.
 
-If the run's window is in this process, a `Reader` takes over. Until then the frames are made from
-the store, which the response's own thread polls: it must anyway, since a crash sends no event.
+They come from the run's window if this process has it, and otherwise from `Runtime.follow`.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 
 from agents_sync import events
-from agents_sync.errors import (
-    DeadlineExceededError,
-    StoreError,
-    TenantMismatchError,
-    ThreadNotFoundError,
-)
-from agents_sync.events import Disconnected, DisconnectReason, DurableEvent, Event, Outcome
+from agents_sync.events import Disconnected, DurableEvent, Event, Outcome, RunEvent
 from agents_sync.runtime.concurrency.workers import logger
-from agents_sync.runtime.persistence.records import Head, read_head
+from agents_sync.runtime.persistence.records import read_head
 from agents_sync.store.base import ThreadRow
-from agents_sync.web.frames import Cursor, frame, gap
-from agents_sync.web.marks import Mark
-from agents_sync.web.reveal import Json, Reveal, event_json
+from agents_sync.web.body import Source, Wake
+from agents_sync.web.frames import Cursor, Frame, gap
+from agents_sync.web.reveal import Reveal, Revealer, log_frames
 from agents_sync.web.threads import Thread
+from agents_sync.web.watchers import Watcher
 from agents_sync.web.window import Access, Reader, Window, windows
 
 _PAGE = 32
 
 
+def follow(
+    thread: Thread,
+    cursor: Cursor | None,
+    reveal: Reveal,
+    grace: float | None,
+    *,
+    whole_turn: bool = False,
+) -> Source | None:
+    """All that follows `cursor`, or else the latest run or turn. `None` if that is nothing.
+
+    Blocks on the store, and raises unless the thread is there and is the tenant's.
+    """
+    row = thread.row()
+    head = read_head(row.head)
+    if cursor and _is_in_log(thread, cursor, row):
+        seq = cursor.seq
+    else:
+        # An id from before its run's first commit is known only to that run's window.
+        cursor = cursor if cursor and not cursor.seq else None
+        seq = head.seq_before_turn if head and whole_turn else _before_latest_run(thread, row)
+    has_all = cursor is not None and cursor.position is None and seq == row.last_seq
+    if not row.held and (has_all or not row.last_seq):
+        return None
+
+    access = Access(thread.id, thread.tenant_id, reveal)
+    if window := _latest_window(row, access):
+        earlier = [event for event in thread.events(row, seq) if event.run_id != window.run_id]
+        frames = log_frames(earlier, reveal)
+        return Reader(window, cursor, [*frames, gap(None)] if frames else [])
+    watcher = Watcher(thread.store, row.incarnation, grace)
+    return Follower(thread, access, cursor, seq, watcher)
+
+
+def _is_in_log(thread: Thread, cursor: Cursor, row: ThreadRow) -> bool:
+    """An id from another thread, or from a deleted one of this name, counts for nothing."""
+    found = thread.events(row, cursor.seq - 1, cursor.seq) if cursor.seq else []
+    return bool(found) and found[0].run_id == cursor.run_id
+
+
+def _before_latest_run(thread: Thread, row: ThreadRow) -> int:
+    count = _PAGE
+    while True:
+        after = max(row.last_seq - count, 0)
+        tail = thread.events(row, after)
+        if row.held and tail and isinstance(tail[-1], events.RunEnded):
+            return row.last_seq  # The latest run has yet to commit anything.
+        earlier = [event.seq for event in tail if event.run_id != tail[-1].run_id]
+        if earlier or not after:
+            return max(earlier, default=0)
+        count *= 4
+
+
+def _latest_window(row: ThreadRow, access: Access) -> Window | None:
+    """The latest run's, unless it has ended and the thread has moved on since."""
+    head = read_head(row.head)
+    if head is None or (window := windows.find(head.run_id, access)) is None:
+        return None
+    if row.held and head.state != "running":
+        return None  # The next run holds the thread.
+    if window.ended and (head.state == "running" or window.seq != row.last_seq):
+        # It may have ended since `row` was read. If not, only the store knows the rest.
+        return window if window.seq > row.last_seq else None
+    return window
+
+
 class Follower:
+    """Follows a turn after `seq`. If a run of it begins in this process, its window takes over."""
+
     def __init__(
-        self, thread: Thread, cursor: Cursor | None, reveal: Reveal, grace: float | None
+        self, thread: Thread, access: Access, cursor: Cursor | None, seq: int, watcher: Watcher
     ) -> None:
-        """Blocks on the store, and raises unless the thread is there and is the tenant's."""
-        self._thread = thread
-        self._reveal = reveal
+        """Blocks on the store."""
+        self._access = access
+        self._cursor = cursor
+        self._seq = seq
+        self._watcher = watcher
+        self._revealer = Revealer(access.reveal)
         self._reader: Reader | None = None
-        self._gap_sent = False
+        self._over = False
+        self._owes_gap = True
+        self._turn = thread.follow(seq)
 
         row = thread.row()
-        self._incarnation = row.incarnation
-        self._mark = Mark(thread.storage.store, row.incarnation, grace)
-        self._cursor = cursor if cursor and self._is_in_log(cursor, row) else None
-        # From before its run's first commit, so only that run's window knows it.
-        self._early_cursor = cursor if cursor and not cursor.seq else None
-        self._seq = self._cursor.seq if self._cursor else self._before_latest_run(row)
-        has_all = self._cursor and self._cursor.position is None and self._seq == row.last_seq
-        self._over = not row.held and bool(has_all or not row.last_seq)
-
-    def _is_in_log(self, cursor: Cursor, row: ThreadRow) -> bool:
-        """An id from another thread, or from a deleted one of this name, counts for nothing."""
-        found = self._thread.events(row, cursor.seq - 1)[:1] if cursor.seq else []
-        return bool(found) and found[0].run_id == cursor.run_id
-
-    def _before_latest_run(self, row: ThreadRow) -> int:
-        count = _PAGE
-        while True:
-            after = max(row.last_seq - count, 0)
-            tail = self._thread.events(row, after)
-            if row.held and tail and isinstance(tail[-1], events.RunEnded):
-                return row.last_seq  # the latest run has yet to commit anything
-            earlier = [event.seq for event in tail if event.run_id != tail[-1].run_id]
-            if earlier or not after:
-                return max(earlier, default=0)
-            count *= 4
+        head = read_head(row.head)
+        is_starting = head is None or (row.held and head.state != "running")
+        # A run that had ended by now was passed over by `follow`, even if it has a window.
+        self._windowless = {event.run_id for event in thread.events(row, seq)}
+        if head and row.held and not is_starting:
+            self._windowless.discard(head.run_id)
+        # A browser may have left off in an earlier turn than the one that is followed.
+        before_turn = head.seq_before_turn if head and not is_starting else row.last_seq
+        self._earlier: Sequence[Event] = thread.events(row, seq, before_turn)
 
     @property
     def over(self) -> bool:
         return self._over or bool(self._reader and self._reader.over)
 
     @property
-    def poll(self) -> float | None:
-        return (
-            None if self._reader else min(self._thread.storage.poll_interval, self._mark.interval)
-        )
+    def patience(self) -> float:
+        return self._watcher.interval
 
     def close(self) -> None:
         self._over = True
+        self._turn.close()
         if self._reader:
             self._reader.close()
 
-    def take(self, wake: Callable[[], object]) -> bytes:
+    def take(self, wake: Wake) -> list[Frame]:
         if self._reader:
             return self._reader.take(wake)
-        try:
-            row = self._thread.row()
-            if row.incarnation == self._incarnation:
-                return self._advance(row, wake)
-        except (ThreadNotFoundError, TenantMismatchError):
-            pass
-        except StoreError:
-            logger.exception("Following thread %r failed in the store", self._thread.id)
-            return self._disconnect(DisconnectReason.REPLAY_FAILED)
-        self._mark.remove()
-        return self._disconnect(DisconnectReason.THREAD_DELETED)
+        earlier, self._earlier = self._earlier, ()
+        frames = self._frames([*earlier, *self._turn.take(wake)])
+        if not self._reader and not self._over:
+            self._watcher.renew()
+            frames += self._gap() if frames or self._cursor else []
+        return frames + self._reader.take(wake) if self._reader else frames
 
-    def _advance(self, row: ThreadRow, wake: Callable[[], object]) -> bytes:
-        head = read_head(row.head)
-        news = self._thread.events(row, self._seq)
-        if window := self._window(row, head):
-            reader = Reader(window, self._cursor or self._early_cursor)
-            earlier = self._frames([event for event in news if event.run_id != window.run_id])
-            chunks = [*earlier, *self._gap()] if earlier else []
-            self._reader = reader
-            if self._over:  # closed meanwhile, from another thread
-                reader.close()
-            chunks.append(reader.take(wake))
-            self._mark.remove()  # only now is the reader a watcher in its place
-            return b"".join(chunks)
-
-        chunks = self._frames(news)
-        if news or self._cursor or not row.held:
-            chunks += self._gap()
-        if row.held:
-            self._mark.keep()
-        else:
-            self._over = True
-            self._mark.remove()
-            if head:
-                chunks.append(frame(self._outcome(row, head), Cursor(head.run_id, self._seq, None)))
-        return b"".join(chunks)
-
-    def _window(self, row: ThreadRow, head: Head | None) -> Window | None:
-        """The latest run's, unless it has ended and the thread has moved on since."""
-        access = Access(self._thread.id, self._thread.tenant_id, self._reveal)
-        if head is None or (window := windows.find(head.run_id, access)) is None:
-            return None
-        if row.held and head.state != "running":
-            return None  # the next run holds the thread
-        if window.ended and (head.state == "running" or window.seq != row.last_seq):
-            # It may have ended since `row` was read. If not, only the store knows the rest.
-            return window if window.seq > row.last_seq else None
-        return window
-
-    def _frames(self, news: list[DurableEvent]) -> list[bytes]:
-        chunks = []
+    def _frames(self, news: Iterable[Event]) -> list[Frame]:
+        frames: list[Frame] = []
         for event in news:
-            self._seq, self._cursor = event.seq, Cursor(event.run_id, event.seq, 0)
-            if data := event_json(event, self._reveal):
-                chunks.append(frame(data, self._cursor))
-        return chunks
+            if isinstance(event, DurableEvent) and event.seq <= self._seq:
+                continue
+            if isinstance(event, RunEvent) and self._hand_over(event.run_id):
+                return frames + self._gap() if frames else frames
+            if isinstance(event, DurableEvent):
+                self._seq = event.seq
+            cursor = Cursor(event.run_id, self._seq, 0) if isinstance(event, RunEvent) else None
+            if isinstance(event, Outcome):
+                frames += self._gap()
+                cursor = Cursor(event.run_id, self._seq, None) if event.run_id else None
+            elif isinstance(event, Disconnected) and event.error:
+                logger.error("Lost thread %r", self._access.thread_id, exc_info=event.error)
+            frames += [Frame(data, cursor) for data in self._revealer.read(event)]
+            if isinstance(event, Outcome | Disconnected):
+                self.close()
+        return frames
 
-    def _gap(self) -> list[bytes]:
-        sent, self._gap_sent = self._gap_sent, True
-        return [] if sent else [gap(None)]
+    def _hand_over(self, run_id: str) -> bool:
+        """Whether that run has a window here. If so, the rest is read from it."""
+        if run_id in self._windowless:
+            return False
+        if (window := windows.find(run_id, self._access)) is None:
+            self._windowless.add(run_id)
+            return False
+        self._reader = Reader(window, self._cursor)
+        self._turn.close()
+        if self._over:  # It was closed meanwhile, from another thread.
+            self._reader.close()
+        return True
 
-    def _outcome(self, row: ThreadRow, head: Head) -> Json:
-        """No outcome is stored, but all that a browser gets of one is."""
-        where: Json = {"agent_id": head.agent_id, "run_id": head.run_id}
-        outcome: Outcome
-        match self._thread.events(row, row.last_seq - 1):
-            case [events.RunCompleted()]:
-                output = head.output["value"]
-                outcome = events.Completed(output=output, finish_reason=head.finish_reason, **where)
-            case [events.RunSuspended()]:
-                outcome = events.Suspended(pending=head.pending, **where)
-            case [events.RunCancelled()]:
-                outcome = events.Cancelled(**where)
-            case [events.RunTimedOut()]:
-                return self._failed(DeadlineExceededError.__name__, where)
-            case [events.RunFailed(error_type=error_type)]:
-                return self._failed(error_type, where)
-            case _:
-                return self._failed("Interrupted", where)
-        return self._shown(outcome)
-
-    def _failed(self, error_type: str, where: Json) -> Json:
-        return self._shown(events.Failed(cause=Exception(), **where)) | {"error_type": error_type}
-
-    def _disconnect(self, reason: DisconnectReason) -> bytes:
-        self._over = True
-        return frame(self._shown(Disconnected(last_seq=self._seq, reason=reason)))
-
-    def _shown(self, event: Event) -> Json:
-        return event_json(event, self._reveal) or {}
+    def _gap(self) -> list[Frame]:
+        """Live frames are missing. The browser is told so once."""
+        owed, self._owes_gap = self._owes_gap, False
+        return [gap(None)] if owed else []

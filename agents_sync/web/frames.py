@@ -1,12 +1,14 @@
-"""Server-sent events, and the ids by which a browser says where it left off."""
+"""A frame is an event as a browser may see it, with the id by which the browser can come back."""
 
 import re
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 from agents_sync.codec import encode
+from agents_sync.errors import InputError
 from agents_sync.events import LiveGap
-from agents_sync.web.replies import Refusal
-from agents_sync.web.reveal import Json
+
+Json = dict[str, Any]
 
 _ID = re.compile(r"([0-9a-z]{1,64})-([0-9]{1,18})-([0-9]{1,18}|end)")
 
@@ -14,7 +16,7 @@ _ID = re.compile(r"([0-9a-z]{1,64})-([0-9]{1,18})-([0-9]{1,18}|end)")
 class Cursor(NamedTuple):
     """A frame's id: its run, the last durable `seq` up to it, and its place in the run's window.
 
-    `position` is 0 in a frame that was made from the store, and `None` in the outcome.
+    `position` is 0 in a frame that did not come from a window, and `None` in the outcome.
     """
 
     run_id: str
@@ -29,23 +31,42 @@ class Cursor(NamedTuple):
         if not (text := (header or "").strip()):
             return None
         if not (found := _ID.fullmatch(text)):
-            raise Refusal(
-                400, "bad_request", "Last-Event-ID is not the id of a frame. Send one, or omit it."
-            )
+            raise InputError("Last-Event-ID is not the id of a frame. Send one, or omit it.")
         run_id, seq, position = found.groups()
         return cls(run_id, int(seq), None if position == "end" else int(position))
 
 
-def frame(data: Json, cursor: Cursor | None = None) -> bytes:
-    """The JSON is one line of ASCII, so no text can break out of its frame.
+class Frame(NamedTuple):
+    """Many responses may share one, so nothing may change its `data`."""
+
+    data: Json
+    cursor: Cursor | None = None
+
+
+QUEUED = Frame({"type": "agent.queued", "version": 1})
+
+
+def gap(dropped: int | None) -> Frame:
+    """`dropped` is `None` where nobody has counted."""
+    return Frame({"type": LiveGap.name, "version": LiveGap.version, "dropped": dropped})
+
+
+def server_sent(data: Json, cursor: Cursor | None = None) -> str:
+    """The JSON is one line of ASCII, so no text can break out of it.
 
     There is no `event:` line: a user's event named "error" or "open" would pass for
     EventSource's own.
     """
     line = f"data: {encode(data)}\n\n"
-    return (f"id: {cursor}\n{line}" if cursor else line).encode()
+    return f"id: {cursor}\n{line}" if cursor else line
 
 
-def gap(dropped: int | None, cursor: Cursor | None = None) -> bytes:
-    """`dropped` is `None` where nobody has counted."""
-    return frame({"type": LiveGap.name, "version": LiveGap.version, "dropped": dropped}, cursor)
+class Encoder:
+    """Turns one response's frames into bytes. A subclass speaks another protocol."""
+
+    def blocks(self, frames: Sequence[Frame]) -> bool:
+        """Whether encoding these may wait on the store or the application."""
+        return False
+
+    def encode(self, frames: Sequence[Frame]) -> bytes:
+        return "".join([server_sent(*frame) for frame in frames]).encode()

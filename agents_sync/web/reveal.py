@@ -1,17 +1,14 @@
 """What a browser may see. An event or a field that is not named here stays on the server."""
 
-import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from agents_sync import events
-from agents_sync.errors import ConfigurationError
+from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.events import DurableEvent, Event, EventType, Pending, RunEvent
-from agents_sync.model import Message, ToolCall, ToolResult
-from agents_sync.runtime.persistence.status import ThreadStatus
-
-Json = dict[str, Any]
+from agents_sync.runtime.delivery.views import Drafts
+from agents_sync.web.frames import Cursor, Frame, Json
 
 _TEXT = ("task_id", "attempt", "text")
 _CALL = ("task_id", "call_id", "tool_name")
@@ -44,7 +41,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     events.Completed: ("finish_reason",),
     events.Failed: (),
     events.Suspended: (),
-    events.Cancelled: (),  # its partial text may be one that was withheld
+    events.Cancelled: ("cancel_reason",),  # Its partial text may be one that was withheld.
+    events.LiveGap: ("dropped",),
     events.Disconnected: ("reason",),
 }
 
@@ -55,12 +53,14 @@ class Reveal:
 
     `arguments` and `results` are tools' names, or `True` for every tool. `events` are your own
     event types, or their names. `thinking` is the model's reasoning, which may quote the prompt.
+    `partial` adds frames with a typed answer as far as it has come.
     """
 
     arguments: bool | Collection[str] = False
     results: bool | Collection[str] = False
     events: Collection[EventType[Any] | str] = ()
     thinking: bool = False
+    partial: bool = False
 
     def __post_init__(self) -> None:
         for keyword in ("arguments", "results", "events"):
@@ -77,8 +77,28 @@ def _names(keyword: str, given: object) -> frozenset[str]:
     raise ConfigurationError(f"Reveal({keyword}=) takes a list of names, not {given!r}.")
 
 
-def _covers(tools: bool | Collection[str], name: str | None) -> bool:
+def covers(tools: bool | Collection[str], name: str | None) -> bool:
     return tools if isinstance(tools, bool) else name in tools
+
+
+class Revealer:
+    """Reads one stream's events in order, and gives what the browser gets for each."""
+
+    def __init__(self, reveal: Reveal) -> None:
+        self._reveal = reveal
+        self._drafts = Drafts(is_text=False) if reveal.partial else None
+
+    def read(self, event: Event) -> list[Json]:
+        shown = [data] if (data := event_json(event, self._reveal)) else []
+        if self._drafts and isinstance(event, RunEvent):
+            partial = {"type": "agent.partial_output", "version": 1, "run_id": event.run_id}
+            shown += [{**partial, "output": draft} for draft in self._drafts.read(event)]
+        return shown
+
+
+def log_frames(log: Iterable[DurableEvent], reveal: Reveal) -> list[Frame]:
+    shown = [(event_json(event, reveal), Cursor(event.run_id, event.seq, 0)) for event in log]
+    return [Frame(data, cursor) for data, cursor in shown if data]
 
 
 def event_json(event: Event, reveal: Reveal) -> Json | None:
@@ -101,75 +121,29 @@ def event_json(event: Event, reveal: Reveal) -> Json | None:
             return None
         case events.UserEvent() | events.UserProgress():
             return data if event.name in reveal.events else None
-        case events.ToolCallReady() if _covers(reveal.arguments, event.tool_name):
+        case events.ModelCallStarted() if reveal.partial and event.answer_format:
+            data["typed"] = True
+        case events.ToolCallReady() if covers(reveal.arguments, event.tool_name):
             data["arguments"] = event.arguments
         # The result of a call that failed is, as a rule, an exception's message.
-        case events.ToolCallFinished(is_error=False) if _covers(reveal.results, event.tool_name):
+        case events.ToolCallFinished(is_error=False) if covers(reveal.results, event.tool_name):
             data["result"] = event.result
         case events.Completed():
             data["output"] = event.to_dict()["output"]
         case events.Failed():
             data["error_type"] = type(event.cause).__name__
+            if isinstance(event.cause, ProviderError) and event.cause.kind:
+                data["error_kind"] = event.cause.kind
         case events.Suspended():
-            data["pending"] = [_pending(item, reveal) for item in event.pending]
+            data["pending"] = [pending_json(item, reveal) for item in event.pending]
     return data
 
 
-def _pending(item: Pending, reveal: Reveal) -> Json:
+def pending_json(item: Pending, reveal: Reveal) -> Json:
     fields = ("id", "kind", "agent_id", "call_id", "tool_name")
     data = {field: getattr(item, field) for field in fields}
     if item.kind == "question":
         data["question"] = item.question
-    if item.kind == "approval" or _covers(reveal.arguments, item.tool_name):
+    if item.kind == "approval" or covers(reveal.arguments, item.tool_name):
         data["arguments"] = item.arguments
-    return data
-
-
-def status_json(status: ThreadStatus, reveal: Reveal) -> Json:
-    return {
-        "thread_id": status.thread_id,
-        "state": status.state,
-        "run_id": status.run_id,
-        "pending": [_pending(item, reveal) for item in status.pending],
-        "output": status.output,
-    }
-
-
-def history_json(messages: Sequence[Message], reveal: Reveal, held: Collection[str]) -> Json:
-    """Of the agents in `held` it gives only what their streams do: an answer's text."""
-    shown: list[Json] = []
-    for message in messages:
-        if message.role == "tool":
-            shown += [_result(result, reveal) for result in message.tool_results]
-            continue
-        data: Json = {"role": message.role, "text": message.text}
-        if message.tool_calls:
-            data["tool_calls"] = [_call(call, reveal) for call in message.tool_calls]
-            if message.agent in held:
-                data["text"] = ""
-        if reveal.thinking and message.thinking and message.agent not in held:
-            data["thinking"] = message.thinking
-        shown.append(data)
-    return {"messages": shown}
-
-
-def _call(call: ToolCall, reveal: Reveal) -> Json:
-    data: Json = {"call_id": call.id, "tool_name": call.name}
-    if _covers(reveal.arguments, call.name):
-        try:
-            data["arguments"] = json.loads(call.arguments, parse_constant=str)
-        except (ValueError, RecursionError):
-            pass  # the model wrote them badly, and its result says so
-    return data
-
-
-def _result(result: ToolResult, reveal: Reveal) -> Json:
-    data: Json = {
-        "role": "tool",
-        "call_id": result.call_id,
-        "tool_name": result.name,
-        "is_error": result.is_error,
-    }
-    if _covers(reveal.results, result.name) and not result.is_error:
-        data["result"] = result.content
     return data

@@ -11,11 +11,12 @@ from agents_sync.compose.base import ContinueOptions
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.answers import Answer
-from agents_sync.web.frames import Cursor
+from agents_sync.web.frames import Cursor, Json
+from agents_sync.web.records import history_json, status_json
 from agents_sync.web.replies import Refusal, Reply, forbidden, json_reply, or_refusal
-from agents_sync.web.reveal import Json, Reveal, history_json, status_json
+from agents_sync.web.reveal import Reveal
 from agents_sync.web.streams import GRACE_SECONDS, HEARTBEAT_SECONDS, NOTHING_MORE, Streams, Visit
-from agents_sync.web.threads import Thread, holding_output, storage_of
+from agents_sync.web.threads import Thread, holding_output, store_of
 
 #: Each route is at `<thread_id>/<its name>`.
 METHODS = {
@@ -81,8 +82,7 @@ class Routes:
         check_limit("max_body", max_body)
         if timeout is not None:
             check_seconds("timeout", timeout, ConfigurationError)
-        self._runtime = agent.runtime
-        storage_of(self._runtime)  # refuse one with no store now, not at the first request
+        store_of(agent.runtime)  # Refuse one with no store now, not at the first request.
         self._agent = agent
         self._authorize = authorize
         self._context = context
@@ -101,7 +101,7 @@ class Routes:
                 raise Refusal(405, "wrong_method", f"Use {allowed}.", {"Allow": allowed})
             check_id("thread_id", thread_id)
             tenant_id = self._tenant(request, thread_id)
-            thread = Thread(storage_of(self._runtime), thread_id, tenant_id)
+            thread = Thread(self._agent.runtime, thread_id, tenant_id)
             reply: Reply = getattr(self, f"_{route}")(thread, request)
             return reply
 
@@ -149,19 +149,20 @@ class Routes:
         return self._streams.run(session, request, self._slots)
 
     def _events(self, thread: Thread, request: Request) -> Reply:
-        reply = self._streams.follow(thread, Cursor.parse(request.last_event_id))
+        source = self._streams.follow(thread, Cursor.parse(request.last_event_id))
+        reply = self._streams.reply(source)
         return Reply(reply.status, headers=reply.headers) if request.method == "HEAD" else reply
 
     def _cancel(self, thread: Thread, request: Request) -> Reply:
-        self._runtime.cancel(thread.id, tenant_id=thread.tenant_id)
+        thread.runtime.cancel(thread.id, tenant_id=thread.tenant_id)
         return self._status(thread, request)
 
     def _status(self, thread: Thread, request: Request) -> Reply:
-        status = self._runtime.status(thread.id, tenant_id=thread.tenant_id)
+        status = thread.runtime.status(thread.id, tenant_id=thread.tenant_id)
         return json_reply(status_json(status, self._streams.reveal))
 
     def _history(self, thread: Thread, request: Request) -> Reply:
-        messages = self._runtime.history(thread.id, tenant_id=thread.tenant_id)
+        messages = thread.runtime.history(thread.id, tenant_id=thread.tenant_id)
         return json_reply(history_json(messages, self._streams.reveal, holding_output(self._agent)))
 
     # Bodies

@@ -2,31 +2,30 @@
 
 import math
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from agents_sync.errors import ConfigurationError, GuardrailError, StoreError, ThreadBusyError
+from agents_sync.errors import ConfigurationError, GuardrailError, ThreadBusyError
 from agents_sync.events import Disconnected, DurableEvent, Event, Failed, Outcome
 from agents_sync.runtime.concurrency.workers import WorkerContext, logger, worker_context
 from agents_sync.runtime.session import Session
-from agents_sync.web import marks
 from agents_sync.web.body import Body, Source
-from agents_sync.web.follower import Follower
-from agents_sync.web.frames import Cursor, frame
+from agents_sync.web.follower import follow
+from agents_sync.web.frames import Cursor, Encoder, Frame
 from agents_sync.web.grace import Grace
 from agents_sync.web.replies import Refusal, Reply
-from agents_sync.web.reveal import Reveal, event_json
-from agents_sync.web.threads import Thread, Turn
+from agents_sync.web.reveal import Reveal, Revealer, event_json
+from agents_sync.web.threads import Thread, Turn, abandon
+from agents_sync.web.watchers import is_watched
 from agents_sync.web.window import Access, Reader, Window, windows
 
 HEARTBEAT_SECONDS = 5.0
 GRACE_SECONDS = 15.0
 NOTHING_MORE = Reveal()
 
-_HEADERS = {
+HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-store, no-transform",
     # Compressing middleware would hold frames back, and leaves alone what names an encoding.
@@ -68,7 +67,11 @@ class Streams:
             )
 
     def run(
-        self, session: Session[Any], visit: Visit, slots: threading.Semaphore | None = None
+        self,
+        session: Session[Any],
+        visit: Visit,
+        slots: threading.Semaphore | None = None,
+        encoder: Encoder | None = None,
     ) -> Reply:
         """Start the session, unless the request comes back for an earlier run. Blocks on the store.
 
@@ -79,46 +82,64 @@ class Streams:
                 f"Give a session, as from agent.session(query), not a {type(session).__name__}."
             )
         turn, cursor = Turn.of(session), Cursor.parse(visit.last_event_id)
-        access = Access(session.thread_id, turn.tenant_id, self.reveal)
         if visit.method == "HEAD":
-            return Reply(200, headers=_HEADERS)
+            return Reply(200, headers=HEADERS)
         if cursor:
-            return self._come_back(turn, access, cursor)
+            return self.reply(self._come_back(turn, cursor), encoder)
+        return self.reply(self.start(session, visit, slots), encoder)
+
+    def start(
+        self,
+        session: Session[Any],
+        visit: Visit,
+        slots: threading.Semaphore | None,
+        earlier: Sequence[Frame] = (),
+    ) -> Source | None:
+        """The frames of a new run after `earlier`, or of the run that has the same request."""
+        turn = Turn.of(session)
         try:
-            return self._reply(Reader(self._start(session, turn, access, visit, slots)))
+            return Reader(self._start(session, turn, visit, slots), earlier=earlier)
         except (ThreadBusyError, Refusal):
             if turn.thread and turn.request_id and turn.thread.has_taken(turn.request_id):
                 return self.follow(turn.thread, None)
             raise
 
-    def follow(self, thread: Thread, cursor: Cursor | None) -> Reply:
-        return self._reply(Follower(thread, cursor, self.reveal, self.grace))
+    def follow(
+        self, thread: Thread, cursor: Cursor | None, *, whole_turn: bool = False
+    ) -> Source | None:
+        return follow(thread, cursor, self.reveal, self.grace, whole_turn=whole_turn)
 
-    def _come_back(self, turn: Turn, access: Access, cursor: Cursor) -> Reply:
-        if cursor.position is None:
+    def reply(
+        self,
+        source: Source | None,
+        encoder: Encoder | None = None,
+        headers: Mapping[str, str] = HEADERS,
+    ) -> Reply:
+        if source is None:
             return _NOTHING_TO_SEND
+        return Reply(200, Body(source, encoder or Encoder(), self.heartbeat), headers)
+
+    def _access(self, turn: Turn) -> Access:
+        return Access(turn.thread.id if turn.thread else None, turn.tenant_id, self.reveal)
+
+    def _come_back(self, turn: Turn, cursor: Cursor) -> Source | None:
+        if cursor.position is None:
+            return None
         if turn.thread:
             return self.follow(turn.thread, cursor)
-        if window := windows.find(cursor.run_id, access):
-            return self._reply(Reader(window, cursor))
+        if window := windows.find(cursor.run_id, self._access(turn)):
+            return Reader(window, cursor)
         raise Refusal(404, "not_found", "That run is gone, or is in another process. Ask again.")
 
-    def _reply(self, source: Source) -> Reply:
-        if source.over:
-            return _NOTHING_TO_SEND
-        return Reply(200, Body(source, self.heartbeat), _HEADERS)
-
     def _start(
-        self,
-        session: Session[Any],
-        turn: Turn,
-        access: Access,
-        visit: Visit,
-        slots: threading.Semaphore | None,
+        self, session: Session[Any], turn: Turn, visit: Visit, slots: threading.Semaphore | None
     ) -> Window:
-        watched_elsewhere = turn.thread.is_marked if turn.thread else lambda: False
-        grace = Grace(self.grace, partial(session.cancel, wait=False), watched_elsewhere)
-        window = Window(session.run_id, access, grace)
+        thread = turn.thread
+        watched_elsewhere = (
+            partial(is_watched, thread.store, thread.id) if thread else lambda: False
+        )
+        grace = Grace(self.grace, partial(abandon, session), watched_elsewhere)
+        window = Window(session.run_id, self._access(turn), grace)
         if slots and not slots.acquire(blocking=False):
             advice = "The server is at its limit of runs. Try again shortly."
             raise Refusal(429, "too_many_runs", advice, {"Retry-After": "1"})
@@ -128,7 +149,7 @@ class Streams:
         try:
             with worker_context(visit.worker_context):
                 # The listener only appends to the window, so blocking on it costs the run nothing.
-                session.start(_Recorder(window, turn, release), overflow="block")
+                session.start(_Recorder(window, release), overflow="block")
         except BaseException:
             windows.discard(window)
             release()
@@ -137,41 +158,38 @@ class Streams:
         return window
 
 
-@dataclass(frozen=True)
 class _Recorder:
-    """The run's listener."""
+    """The run's listener, which fills its window."""
 
-    window: Window
-    turn: Turn
-    release: Callable[[], None]
+    def __init__(self, window: Window, release: Callable[[], None]) -> None:
+        self._window = window
+        self._release = release
+        self._revealer = Revealer(window.access.reveal)
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Outcome | Disconnected):
             self._end(event)
         else:
-            data = event_json(event, self.window.access.reveal)
-            self.window.add(data, event.seq if isinstance(event, DurableEvent) else None)
+            seq = event.seq if isinstance(event, DurableEvent) else None
+            self._window.add(self._revealer.read(event), seq)
 
     def _end(self, event: Outcome | Disconnected) -> None:
-        window, reveal = self.window, self.window.access.reveal
+        window, reveal = self._window, self._window.access.reveal
         try:
             data = event_json(event, reveal)
-        except Exception as error:  # the output has no JSON form; the stream must still end
+        except Exception as error:  # The output has no JSON form, but the stream must still end.
             event = Failed(cause=error, run_id=window.run_id)
             data = event_json(event, reveal)
         cursor = Cursor(window.run_id, window.seq, None) if isinstance(event, Outcome) else None
         cause = event.cause if isinstance(event, Failed) else None
         if isinstance(cause, GuardrailError) or cursor is None:
-            windows.discard(window)  # its text is blocked, or not the whole run's
+            windows.discard(window)  # Its text is blocked, or is not the whole run's.
         elif cause is not None:
             logger.error("Run %s failed", window.run_id, exc_info=cause)
-        self.release()  # first, so that the browser's next request finds the slot free
+        self._release()  # First, so that the browser's next request finds the slot free.
         window.grace.end()
-        window.end(frame(data or {}, cursor))
+        window.end(Frame(data or {}, cursor))
         windows.retire(window)
-        if self.turn.thread:
-            with suppress(StoreError):  # the next run's end will do it
-                marks.sweep(self.turn.thread.storage.store)
 
 
 def _once(action: Callable[[], object]) -> Callable[[], None]:

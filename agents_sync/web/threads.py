@@ -1,5 +1,7 @@
 """Threads and turns as the web layer sees them. Only this module reads private attributes."""
 
+import math
+import threading
 import time
 from dataclasses import dataclass
 from typing import Any, Self
@@ -7,74 +9,92 @@ from typing import Any, Self
 from agents_sync.agent.agent import Agent
 from agents_sync.compose.runnable import Runnable
 from agents_sync.compose.structure import walk
-from agents_sync.errors import StoreError
-from agents_sync.events import DurableEvent
-from agents_sync.runtime.concurrency.workers import logger
+from agents_sync.errors import ThreadStateError
+from agents_sync.events import DurableEvent, Event, Outcome
+from agents_sync.runtime.delivery.stream import Stream
 from agents_sync.runtime.persistence.records import read_events, read_head
-from agents_sync.runtime.persistence.storage import Storage
 from agents_sync.runtime.runtime import Runtime
 from agents_sync.runtime.session import Session
 from agents_sync.store import rules
-from agents_sync.store.base import ThreadRow
-from agents_sync.web import marks
+from agents_sync.store.base import Store, ThreadRow
+from agents_sync.web.body import Wake
 
 _FIRST_COMMIT_SECONDS = 5.0
-_LOOK_SECONDS = 0.05
 
 
-def storage_of(runtime: Runtime) -> Storage:
-    """Raises `ConfigurationError` if it has no store."""
-    return runtime._registry.storage
+def store_of(runtime: Runtime) -> Store:
+    """Raises `ConfigurationError` if it has none."""
+    return runtime._storage.store
+
+
+class FollowedTurn:
+    """What `Runtime.follow` gives, read without blocking, since a response sends heartbeats."""
+
+    def __init__(self, stream: Stream[Any]) -> None:
+        self._mailbox = stream._mailbox
+        self.close = stream.close
+
+    def take(self, wake: Wake) -> list[Event]:
+        """All the events that are ready. If there is none, `wake` is called when there is."""
+        events: list[Event] = []
+        while not self._mailbox.over and (ready := self._mailbox.poll(lambda _: wake())):
+            events += ready
+        return events
 
 
 @dataclass(frozen=True)
 class Thread:
     """A stored thread, as one tenant sees it. Its methods block on the store."""
 
-    storage: Storage
+    runtime: Runtime
     id: str
     tenant_id: str | None
 
+    @property
+    def store(self) -> Store:
+        return store_of(self.runtime)
+
     def row(self) -> ThreadRow:
-        row = self.storage.store.thread(self.id)
+        row = self.runtime._find(self.id, self.tenant_id)
         if row is None:
             raise rules.not_found(self.id)
-        row.check_tenant(self.tenant_id)
         return row
 
-    def events(self, row: ThreadRow, after_seq: int) -> list[DurableEvent]:
-        """The log as far as it went when `row` was read."""
-        if after_seq >= row.last_seq:
-            return []
-        log = read_events(self.storage.store, row.incarnation, after_seq)
-        return [event for event in log if event.seq <= row.last_seq]
+    def events(self, row: ThreadRow, after_seq: int, up_to: float = math.inf) -> list[DurableEvent]:
+        """Part of the log, as far as it went when `row` was read."""
+        return list(read_events(self.store, row.incarnation, after_seq, min(up_to, row.last_seq)))
+
+    def follow(self, after_seq: int) -> FollowedTurn:
+        stream = self.runtime.follow(self.id, tenant_id=self.tenant_id, after_seq=after_seq)
+        return FollowedTurn(stream)
 
     def has_taken(self, request_id: str) -> bool:
-        """Whether the latest turn is that request's, and needs no new run.
-
-        A run's request is unknown until its first commit, so this waits a while for that.
-        """
-        limit = time.monotonic() + _FIRST_COMMIT_SECONDS
-        while (row := self.storage.store.thread(self.id)) and row.tenant_id == self.tenant_id:
+        """Whether the latest turn is that request's, and needs no new run."""
+        row = self.store.thread(self.id)
+        if row is None or row.tenant_id != self.tenant_id:
+            return False
+        head = read_head(row.head)
+        if row.held and not (head and head.state == "running"):
+            self._wait_for_commit(row)  # Until then, nobody knows whose run it is.
+            row = self.row()
             head = read_head(row.head)
-            if head and head.state == "running":
-                return row.held and head.request_id == request_id
-            if not row.held:
-                return head is not None and head.request_id == request_id and head.state != "failed"
-            if time.monotonic() > limit:
-                break
-            time.sleep(_LOOK_SECONDS)
-        return False
+        if head is None or head.request_id != request_id:
+            return False
+        if row.held or head.state == "running":
+            return row.held and head.state == "running"
+        return head.state != "failed"
 
-    def is_marked(self) -> bool:
-        """Whether a browser may be following it from another process. This sweeps all marks."""
+    def _wait_for_commit(self, row: ThreadRow) -> None:
+        ready, limit = threading.Event(), time.monotonic() + _FIRST_COMMIT_SECONDS
         try:
-            watched = marks.sweep(self.storage.store)
-            row = self.storage.store.thread(self.id) if watched else None
-        except StoreError as error:
-            logger.warning("Could not see who follows thread %r: %s", self.id, error)
-            return True  # if the store stays away, the run loses its claim
-        return row is not None and row.incarnation in watched
+            turn = self.follow(row.last_seq)
+        except ThreadStateError:  # The run has gone, and stored nothing.
+            return
+        while not any(isinstance(each, DurableEvent | Outcome) for each in turn.take(ready.set)):
+            if not ready.wait(limit - time.monotonic()):
+                break
+            ready.clear()
+        turn.close()
 
 
 @dataclass(frozen=True)
@@ -87,10 +107,17 @@ class Turn:
 
     @classmethod
     def of(cls, session: Session[Any]) -> Self:
-        job, engine = session._run.request, session._run.registry
-        job.check_options()
-        thread = Thread(engine.storage, job.thread_id, job.tenant_id) if job.thread_id else None
-        return cls(thread, job.tenant_id, job.request_id)
+        request = session._run.request
+        request.check_options()
+        member: Any = request.member
+        thread_id, tenant_id = request.thread_id, request.tenant_id
+        thread = Thread(member.runtime, thread_id, tenant_id) if thread_id else None
+        return cls(thread, tenant_id, request.request_id)
+
+
+def abandon(session: Session[Any]) -> None:
+    """Cancel a run that no browser watches. Repeating its request will continue it."""
+    session._run.cancel("abandoned")
 
 
 def holding_output(outermost: Runnable[Any, Any]) -> frozenset[str]:

@@ -3,23 +3,29 @@
 The run's dispatcher writes, and never waits for a browser. Each response has its own `Reader`.
 """
 
+import math
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from agents_sync.web.frames import Cursor, frame, gap
+from agents_sync.codec import encode
+from agents_sync.web.body import Wake
+from agents_sync.web.frames import Cursor, Frame, Json, gap
 from agents_sync.web.grace import Grace
-from agents_sync.web.reveal import Json, Reveal
+from agents_sync.web.reveal import Reveal
 
 #: The most that a window holds, beside the run's durable frames and its outcome.
 WINDOW_BYTES = 2 << 20
 #: The windows of ended runs are kept this long, and this many bytes of them.
 KEPT_SECONDS = 60.0
 KEPT_BYTES = 32 << 20
+
+# About what a token's frame takes beside its text.
+_TOKEN_BYTES = 220
 
 
 class Access(NamedTuple):
@@ -30,10 +36,16 @@ class Access(NamedTuple):
     reveal: Reveal
 
 
-class _Frame(NamedTuple):
+class _Entry(NamedTuple):
     position: int
-    seq: int | None  # if it is durable
-    data: bytes
+    seq: int | None  # If it is durable.
+    size: int
+    frame: Frame
+
+
+def _size(data: Json) -> int:
+    """Nearly all frames are tokens, which are not encoded just to be measured."""
+    return _TOKEN_BYTES + len(data["text"]) if "text" in data else len(encode(data))
 
 
 class Window:
@@ -44,39 +56,41 @@ class Window:
         # Guards all below. A reader finds nothing new and leaves its waker in one hold, so it
         # misses no wake-up.
         self._lock = threading.Lock()
-        self._recent: deque[_Frame] = deque()
-        self._durable: list[_Frame] = []
-        self._wakers: set[Callable[[], object]] = set()
+        self._recent: deque[_Entry] = deque()
+        self._durable: list[_Entry] = []
+        self._wakers: set[Wake] = set()
         self._position = 0
-        self._last = b""
+        self._last: Frame | None = None
         self.seq = 0
         self.size = 0
 
     @property
     def ended(self) -> bool:
-        return bool(self._last)
+        return self._last is not None
 
-    def add(self, data: Json | None, seq: int | None) -> None:
-        """`data` is `None` for an event that no browser sees. Only the dispatcher calls this."""
-        if data is None:
-            self.seq = seq or self.seq
-            return
-        position = self._position + 1
-        new = _Frame(position, seq, frame(data, Cursor(self.run_id, seq or self.seq, position)))
+    def add(self, shown: Sequence[Json], seq: int | None) -> None:
+        """Add what a browser sees of one event. Only the run's dispatcher calls this."""
+        sizes = list(map(_size, shown))
         with self._lock:
-            self._position, self.seq = position, seq or self.seq
-            if seq:
-                self._durable.append(new)
-            self._recent.append(new)
-            self.size += len(new.data)
+            self.seq = seq or self.seq
+            for data, size in zip(shown, sizes, strict=True):
+                self._position += 1
+                frame = Frame(data, Cursor(self.run_id, self.seq, self._position))
+                entry = _Entry(self._position, seq, size, frame)
+                if seq:
+                    self._durable.append(entry)
+                self._recent.append(entry)
+                self.size += size
             while self.size > WINDOW_BYTES:
-                self.size -= len(self._recent.popleft().data)
-        self._wake()
+                self.size -= self._recent.popleft().size
+        if shown:
+            self._wake()
 
-    def end(self, last: bytes) -> None:
+    def end(self, last: Frame) -> None:
+        size = _size(last.data)
         with self._lock:
             self._last = last
-            self.size += len(last)
+            self.size += size
         self._wake()
 
     def _wake(self) -> None:
@@ -85,18 +99,16 @@ class Window:
         for wake in wakers:
             wake()
 
-    def read(
-        self, position: int, seq: int, wake: Callable[[], object]
-    ) -> tuple[list[bytes], int, bool]:
+    def read(self, position: int, seq: int, wake: Wake) -> tuple[list[Frame], int, bool]:
         """The frames after `position`, the position that they reach, and whether they end the run.
 
-        A negative `position` is a browser that has had the log up to `seq` from the store. What
-        it has of the live frames is unknown, so it goes on from now and gets none twice.
+        A negative `position` is a browser that has had the log up to `seq` from another process.
+        What it has of the live frames is unknown, so it goes on from now and gets none twice.
         """
         with self._lock:
             behind = self._position - position if position >= 0 else 0
             recent = list(islice(reversed(self._recent), max(behind, 0)))[::-1]
-            chunks = []
+            frames = []
             if position < 0 or behind > len(recent):
                 edge = self._position - len(recent)
                 missed = [
@@ -105,39 +117,46 @@ class Window:
                     if position < each.position <= edge and (each.seq or 0) > seq
                 ]
                 dropped = None if position < 0 else edge - position - len(missed)
-                chunks = [gap(dropped)] if dropped != 0 else []
+                frames = [gap(dropped)] if dropped != 0 else []
                 recent = missed + recent
-            chunks += [each.data for each in recent]
+            frames += [each.frame for each in recent]
             if self._last:
-                chunks.append(self._last)
-            elif not chunks:
+                frames.append(self._last)
+            elif not frames:
                 self._wakers.add(wake)
-            return chunks, self._position, self.ended
+            return frames, self._position, self.ended
 
 
 class Reader:
-    """One response's place in a window. It counts as a watcher from its first read."""
+    """One response's place in a window. It counts as a watcher from its first read.
 
-    poll = None
+    The `earlier` frames, which are of earlier runs, come first.
+    """
 
-    def __init__(self, window: Window, cursor: Cursor | None = None) -> None:
+    patience = math.inf
+
+    def __init__(
+        self, window: Window, cursor: Cursor | None = None, earlier: Sequence[Frame] = ()
+    ) -> None:
         self._window = window
+        self._earlier = earlier
         self._position = self._seq = 0
         if cursor and cursor.run_id == window.run_id:
             self._position, self._seq = cursor.position or -1, cursor.seq
         self._arrived = self._closed = False
         self.over = False
 
-    def take(self, wake: Callable[[], object]) -> bytes:
+    def take(self, wake: Wake) -> list[Frame]:
         if not self._arrived:
             self._arrived = True
             self._window.grace.arrive(self)
-            if self._closed:  # meanwhile, from another thread
+            if self._closed:  # Meanwhile, from another thread.
                 self._window.grace.leave(self)
-        chunks, self._position, ended = self._window.read(self._position, self._seq, wake)
+        earlier, self._earlier = self._earlier, ()
+        frames, self._position, ended = self._window.read(self._position, self._seq, wake)
         if ended:
             self.over = True
-        return b"".join(chunks)
+        return [*earlier, *frames]
 
     def close(self) -> None:
         if not self._closed:
@@ -154,7 +173,7 @@ class Windows:
             os.register_at_fork(after_in_child=self.clear)
 
     def clear(self) -> None:
-        self._lock = threading.Lock()  # guards all below
+        self._lock = threading.Lock()  # Guards all below.
         self._by_run: dict[str, Window] = {}
         self._ended: deque[tuple[float, str, int]] = deque()
         self._ended_bytes = 0

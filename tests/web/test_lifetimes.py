@@ -5,15 +5,16 @@ import os
 import threading
 import weakref
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from agents_sync import Skill, StoreError
+from agents_sync.store import MemoryStore, Store
 from agents_sync.store.base import Claim, Write
-from agents_sync.web import Reveal, follower, grace, marks, window
+from agents_sync.web import Reveal, follower, grace, watchers, window
 from agents_sync.web.streams import Streams, Visit
-from agents_sync.web.threads import Thread, storage_of
 from agents_sync.web.window import Access, Windows, windows
 from support.provider_server import Hold
 from support.waiting import PATIENCE, wait_until
@@ -106,16 +107,28 @@ def far_browser(serve, make_agent, monkeypatch):
     return follow
 
 
+class Format1Store(MemoryStore):
+    format_version = 1
+    mark_watched = Store.mark_watched
+
+
+@pytest.fixture
+def store(request, stack):
+    return stack.enter_context(getattr(request, "param", MemoryStore)())
+
+
 def lapse(store):
-    """As when nobody has renewed them."""
-    rows = store.threads(" web")
-    assert rows
-    for row in rows:
+    """End every mark, as when nobody has renewed it."""
+    for row in store.threads(" web"):
         store.commit(Claim(thread=row, lease=1), Write(release=True))
+    read = store.thread
+    store.thread = lambda id: (row := read(id)) and replace(row, watched=False)
 
 
+@pytest.mark.parametrize("store", [MemoryStore, Format1Store], indirect=True)
 def test_a_browser_on_another_worker_keeps_the_run(far_browser, timers, store):
     site, response = far_browser(threading.Event())
+    wait_until(lambda: watchers.is_watched(store, "t"))
 
     def outlives_a_period():
         timers.wait_for([7])
@@ -125,72 +138,34 @@ def test_a_browser_on_another_worker_keeps_the_run(far_browser, timers, store):
     assert outlives_a_period()
     assert outlives_a_period()
     assert [each.thread_id for each in site.agent.runtime.threads(tenant_id="ann")] == ["t"]
+    assert bool(store.threads(" web")) == (store.format_version == 1)
     response.leave()
-    assert outlives_a_period()  # that browser has its own grace to come back in
+    assert outlives_a_period()  # That browser has its own grace to come back in.
     lapse(store)
     assert not outlives_a_period()
     wait_until(lambda: site.state() == "cancelled")
     assert store.threads(" web") == []
 
 
-def test_a_mark_is_renewed_and_one_that_lapsed_is_replaced(store, monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(marks, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    renewals, standing = [], store.standing
-    store.standing = lambda claims, renew: renewals.append(renew) or standing(claims, renew=renew)
-    mark = marks.Mark(store, "abc", grace=60)
+def test_a_mark_is_renewed_twice_in_each_grace(store, monkeypatch):
+    now, marks = [0.0], []
+    monkeypatch.setattr(watchers, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(watchers, "spawn", lambda role, work: work())
+    store.mark_watched = lambda incarnation, seconds: marks.append((now[0], seconds))
+    watcher, careless = watchers.Watcher(store, "abc", 60), watchers.Watcher(store, "abc", None)
     for now[0] in (0, 29, 30, 59):
-        mark.keep()
-    assert (renewals, marks.sweep(store)) == ([True], {"abc"})
-    lapse(store)
-    assert marks.sweep(store) == set()
-    now[0] = 60
-    mark.keep()
-    assert marks.sweep(store) == {"abc"}
+        watcher.renew(), careless.renew()
+    assert marks == [(0, 90), (30, 90)]
 
 
-def test_a_store_that_stumbles_cancels_no_watched_run(far_browser, timers, store):
+def test_a_store_that_stumbles_cancels_no_watched_run(store, make_agent):
     def fail(*args):
         raise StoreError("Restarting.")
 
-    site, _ = far_browser(threading.Event())
-    timers.wait_for([7])
-    store.thread = store.threads = fail
-    timers.expire()
-    del store.thread, store.threads
-    assert (list(timers.values()), site.state()) == ([7], "running")
-
-
-@pytest.mark.parametrize("end", ["outcome", "deletion"])
-def test_a_browser_that_stays_to_the_end_leaves_no_row(far_browser, store, end):
-    site, response = far_browser(gate := threading.Event())
-    assert store.threads(" web")
-    if end == "deletion":
-        site.agent.runtime.delete_thread("t", tenant_id="ann")
-    gate.set()
-    list(response)
-    assert store.threads(" web") == []
-
-
-def test_the_next_run_removes_the_row_that_a_crash_left(serve, make_agent, store):
-    store.claim("crashed", "ann", 60, create=True)  # and its process is never heard of again
-    agent = make_agent("One.")
-    body = (
-        Streams(0.01, 7, Reveal())
-        .follow(Thread(storage_of(agent.runtime), "crashed", "ann"), None)
-        .body
-    )
-    next(body), next(body)
-    body.close()
-    agent.runtime.delete_thread("crashed", tenant_id="ann")
-    lapse(store)
-    list(serve(agent).ask(thread="another", tenant="bob"))
-    wait_until(lambda: store.threads(" web") == [])
-
-
-def test_with_no_grace_no_row_is_written(far_browser, store):
-    far_browser(threading.Event(), grace=None)
-    assert store.threads(" web") == []
+    make_agent("One.").invoke("Hello", thread_id="t")
+    assert not watchers.is_watched(store, "t")
+    store.thread = fail
+    assert watchers.is_watched(store, "t")
 
 
 def test_a_head_request_is_no_watcher(serve, make_agent, timers):

@@ -1,7 +1,6 @@
 """Coming back to a run, in its own process or another."""
 
 import threading
-from types import SimpleNamespace
 
 import pytest
 
@@ -121,7 +120,7 @@ def test_an_id_from_another_worker_repeats_no_token(serve, make_agent, elsewhere
     site = serve(make_agent(["One ", gate, "two."]))
     interrupted(site)
     elsewhere()
-    second = site.get("events")
+    second = serve(make_agent()).get("events")
     assert kinds(second.until("live_gap")) == ["run_started", "live_gap"]
     monkeypatch.setattr(follower, "windows", windows)
     third = site.get("events", last_id=second.last_id)
@@ -202,8 +201,8 @@ def test_a_post_that_comes_before_the_first_commit_waits_to_know_whose_run_it_is
     slow = [lambda value: screened.wait(PATIENCE) and value]
     site = serve(make_agent(model=model, input_guardrails=slow))
     site.ask(request_id="r")
-    clock = SimpleNamespace(monotonic=lambda: 0, sleep=lambda seconds: screened.set())
-    monkeypatch.setattr(threads, "time", clock)
+    follow = threads.Thread.follow
+    monkeypatch.setattr(threads.Thread, "follow", lambda *args: (follow(*args), screened.set())[0])
     repeat = site.ask(request_id=request_id)
     screened.set(), gate.set()
     if request_id == "r":

@@ -193,7 +193,7 @@ def test_text_cannot_break_out_of_its_frame(serve, make_agent):
 def test_each_kind_of_event_is_listed_or_known_to_be_left_out():
     named = {k for k in vars(events).values() if isinstance(k, type) and issubclass(k, Event)}
     left_out = {kind.__name__ for kind in named - reveal._FIELDS.keys() if kind.name}
-    assert left_out == {"ToolCallArgumentsDelta", "Nested", "LiveGap"}  # a gap is the window's
+    assert left_out == {"ToolCallArgumentsDelta", "Nested"}
 
 
 @pytest.mark.parametrize("options", [{"arguments": "look"}, {"results": [look]}, {"events": True}])
