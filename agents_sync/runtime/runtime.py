@@ -202,7 +202,8 @@ def _at_exit() -> None:
     # A session can outlive the Runtime object that it came from, so this goes by registry.
     runs = {run for each in list(_registries) if each.pid == os.getpid() for run in each.close()}
     try:
-        _wait_for(runs, _EXIT_SECONDS)
+        # The main thread's own run too: a signal handler may have given its end to another thread.
+        wait_all([run.finished.wait for run in runs], _EXIT_SECONDS)
     finally:
         _stop(runs)
     for runtime in list(_runtimes):

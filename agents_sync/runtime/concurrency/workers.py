@@ -84,7 +84,7 @@ class Background:
         """Make sure that `step` is called again. Raises `RuntimeError` if no thread can start."""
         with self._lock:
             self._wanted = True
-            if self._thread is None:
+            if not (self._thread and self._thread.is_alive()):
                 thread: threading.Thread = threading.Thread(
                     target=lambda: self._loop(thread), name=self._name, daemon=True
                 )

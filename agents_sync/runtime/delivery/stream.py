@@ -45,6 +45,8 @@ class Stream(Generic[T_co]):
     session's own stream, that cancels an unfinished run.
     """
 
+    _closed = True  # For `__del__`, if Ctrl-C cuts `__init__` short.
+
     def __init__(self, producer: Producer, mailbox: Mailbox, view: View | None = None) -> None:
         # Nothing that outlives the stream may refer to it, or dropping it would go unnoticed.
         self._producer = producer

@@ -97,7 +97,7 @@ def _partial_json(text: str, *, boxed: bool) -> tuple[Any, ...]:
     if not (start := _JSON_START.search(text)):
         return ()
     try:
-        whole_numbers = text[start.start() :].rstrip("0123456789.+-")
+        whole_numbers = text[start.start() :].rstrip("0123456789.+-").encode()
         data = from_json(whole_numbers, allow_partial="trailing-strings", allow_inf_nan=False)
     except ValueError:
         return ()

@@ -13,6 +13,7 @@ from agents_sync.errors import GuardrailError, InputError, UsageError
 from agents_sync.events import DurableEvent, LiveEvent, Nested
 from agents_sync.events.event_type import check_identity
 from agents_sync.model import CancelToken, LlmResponse, ModelClient
+from agents_sync.runtime.concurrency.workers import logger
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.execution.accounting import AccountedClient
 from agents_sync.runtime.execution.run import Run, callers
@@ -81,7 +82,13 @@ class Place(RunContext):
         self.token.sleep(seconds)
 
     def on_cancel(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
-        return self.token.on_cancel(callback)
+        def guarded() -> None:
+            try:
+                callback()
+            except Exception:  # The token's other callbacks close the run's sockets.
+                logger.exception("An on_cancel callback raised")
+
+        return self.token.on_cancel(guarded)
 
     def fail_run(self, error: BaseException) -> None:
         """Fail the whole run, whatever error handlers lie between. Any thread may call this."""

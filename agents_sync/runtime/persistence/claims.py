@@ -122,7 +122,7 @@ class Claims:
                 lease.renewed_at = now
             if standing == "cancel_requested":
                 lease.holder.cancel("requested")
-        lost = {id(each) for each, now in zip(leases, standings, strict=True) if now == "lost"}
+        lost = {id(each) for each, said in zip(leases, standings, strict=True) if said == "lost"}
         self.lose_all(lambda lease: id(lease) in lost)
         return 0.0
 

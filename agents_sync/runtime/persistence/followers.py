@@ -118,8 +118,9 @@ class TurnFollower(Follower):
         self._seen = (0, 0, False, False)
 
     def _refuse(self, error: Exception) -> None:
-        self.refusal = error
-        self.mailbox.end(Failed(cause=error))
+        if not self.mailbox.closed:  # A second read must not replace the error that was sent.
+            self.refusal = error
+            self.mailbox.end(Failed(cause=error))
 
     def _other_tenant(self, row: ThreadRow) -> None:
         try:
