@@ -1,0 +1,115 @@
+// The chat page. It opens the conversation that the URL names after "#", and connects it to the
+// views. chat/ talks to the server, and view/ draws.
+
+import { Conversation } from "./chat/conversation.js";
+import { saveDraft } from "./chat/drafts.js";
+import { settings } from "./settings.js";
+import { Composer } from "./view/composer.js";
+import { announce, button, byId, element, whenChanged } from "./view/dom.js";
+import { Notices } from "./view/notices.js";
+import { Pending } from "./view/pending.js";
+import { Scroller } from "./view/scroller.js";
+import { Sidebar } from "./view/sidebar.js";
+import { Transcript } from "./view/transcript.js";
+
+let conversation;
+let drawnPhase;
+let nextFrame = 0;
+
+const scroller = new Scroller();
+const transcript = new Transcript(scroller, send);
+const composer = new Composer({ send, stop: () => conversation.stop() });
+const notices = new Notices({ recover: () => command(() => conversation.recover()) });
+const pending = new Pending({
+  answer: (answer) => command(() => conversation.answer(answer)),
+  withdraw: () => command(() => conversation.stop()),
+});
+const sidebar = settings.manageThreads ? new Sidebar({ onRenamed, onDeleted }) : null;
+
+// Commands
+
+function open() {
+  const threadId = threadIdInUrl();
+  conversation?.close();
+  conversation = new Conversation(threadId);
+  conversation.addEventListener("change", () => (nextFrame ||= requestAnimationFrame(draw)));
+  conversation.addEventListener("stored", () => sidebar?.refresh());
+  conversation.addEventListener("accepted", () => composer.accepted());
+  conversation.addEventListener("returned", ({ detail }) => composer.restore(detail));
+  composer.open(threadId);
+  sidebar?.select(threadId);
+  draw();
+  scroller.follow();
+}
+
+function threadIdInUrl() {
+  const text = location.hash.slice(1);
+  try {
+    return decodeURIComponent(text) || null;
+  } catch {
+    return text; // it has a "%" that escapes nothing
+  }
+}
+
+/** Send a message, or with `index` replace the turns from there on. Says whether it could. */
+function send(message, index) {
+  if (conversation.phase !== "idle") return false;
+  if (!location.hash) {
+    history.replaceState(null, "", `#${conversation.id}`);
+    composer.moveTo(conversation.id);
+    sidebar?.select(conversation.id);
+  }
+  command(() => conversation.send(message, index));
+  return true;
+}
+
+/** The control that gave a command is about to go, so it must neither repeat it nor keep focus. */
+function command(give) {
+  give();
+  draw();
+  scroller.follow();
+  composer.focus();
+}
+
+function onRenamed(threadId) {
+  if (threadId === conversation.id) conversation.refresh();
+}
+
+function onDeleted(threadId) {
+  if (threadId === conversation.id) {
+    history.replaceState(null, "", "#");
+    open();
+  }
+  saveDraft(threadId, "");
+}
+
+// Drawing
+
+const drawTitle = whenChanged((title) => {
+  document.title = title ? `${title} – ${settings.title}` : settings.title;
+});
+
+function draw() {
+  cancelAnimationFrame(nextFrame);
+  nextFrame = 0;
+  const { phase, status, turns } = conversation;
+  if (document.body.dataset.phase !== phase) document.body.dataset.phase = phase;
+  byId("welcome").hidden = phase !== "idle" || turns.length > 0;
+  drawTitle(status.title);
+  for (const view of [transcript, pending, notices, composer]) view.update(conversation);
+  // A screen reader gets the answer once it is whole, and not token by token.
+  const hasAnswered = drawnPhase === "working" && phase === "idle" && status.state === "completed";
+  if (hasAnswered) announce(transcript.latestAnswer);
+  drawnPhase = phase;
+}
+
+document.body.classList.toggle("manages-threads", settings.manageThreads);
+for (const text of settings.suggestions) {
+  byId("suggestions").append(button("", text, () => send({ text, files: [] })));
+}
+for (const [text, href] of settings.links) {
+  byId("links").append(element("a.button.quiet", { href }, text));
+}
+addEventListener("hashchange", open);
+setInterval(() => notices.update(conversation), 1000); // a wait grows longer with no event
+open();

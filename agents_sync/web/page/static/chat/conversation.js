@@ -1,0 +1,299 @@
+// One conversation: what the server says of it, and what the visitor asks of it. It draws nothing.
+//
+// One loop keeps it in line with the server: follow the run if there is one, read what is stored,
+// then wait for a change. Each command ends that loop and starts another with its own request.
+
+import { Refusal, newId, pause, persist, requestJson, runEvents, urlOf } from "./http.js";
+import { otherTabs } from "./tabs.js";
+import { LiveTurn, newTurn, turnsOf, withPending } from "./turns.js";
+
+const NO_THREAD = { state: "new", pending: [] };
+const JOIN = { route: "events" };
+const RECOVER = { route: "recover", body: {} };
+const FIRST_FRAMES = ["agent.queued", "agent.run_started", "agent.run_resumed", "agent.run_recovered"];
+
+const WAITING_POLL_MS = 2000;
+const IDLE_POLL_MS = 15_000;
+const MAX_AUTOMATIC_RECOVERIES = 5;
+// Opening an old conversation must not set its tools going again.
+const AUTOMATIC_RECOVERY_SECONDS = 3600;
+
+/**
+ * Its events are "change", for any field below; "stored", when the server's record of it may have
+ * changed; "accepted", when the server has a message; and "returned", with a message that the
+ * server did not keep as the `detail`.
+ */
+export class Conversation extends EventTarget {
+  /** "loading", "working", "waiting" (for answers to `status.pending`) or "idle". */
+  phase = "loading";
+  status = NO_THREAD;
+  /** The last frame of the latest run that this page saw end. */
+  outcome = null;
+  /** The `Refusal` of the latest request, if it was refused. */
+  refusal = null;
+  /** The error that keeps the server out of reach, while the page tries again. */
+  trouble = null;
+  queued = false;
+  /** Whether the visitor has pressed Stop since their last command. */
+  stopping = false;
+  /** Whether the latest message was given back, since the server did not keep it. */
+  wasReturned = false;
+  /** When the run last showed a sign of life. */
+  heardAt = Date.now();
+
+  #stored = [];
+  #live = null; // { index, turn }: the LiveTurn, and its place among the turns
+  #sent = null; // { index, message }: a message that has yet to be seen in the history
+  #unaccepted = false; // whether a POST is on its way
+  #recoveries = 0;
+  #loop = new AbortController();
+
+  /** With no `id`, it is a new conversation, which the server hears of at the first message. */
+  constructor(id) {
+    super();
+    this.id = id ?? newId();
+    if (id) this.#restart();
+    else this.phase = "idle";
+  }
+
+  get turns() {
+    if (!this.#live) return this.#stored;
+    return [...this.#stored.slice(0, this.#live.index), this.#live.turn.turn];
+  }
+
+  get attempt() {
+    return this.#live?.turn.attempt ?? 1;
+  }
+
+  // Commands
+
+  /** Send `{ text, files }`. With `index`, it replaces that turn and all that follow. */
+  send(message, index) {
+    const body = { input: message.text, request_id: newId(), keep_turns: index };
+    if (message.files.length) body.attachments = message.files.map(attachmentOf);
+    this.#sent = { index: index ?? this.#stored.length, message };
+    this.#command({ route: "turns", body });
+  }
+
+  answer(answer) {
+    this.#command({ route: "answers", body: { answers: [answer] } });
+  }
+
+  recover() {
+    this.#command(RECOVER);
+  }
+
+  /** Stop the run, or drop the turn that waits for answers. */
+  stop() {
+    this.stopping = true;
+    if (this.#unaccepted && this.trouble) this.#restart(); // it has not got through, so give up
+    else if (!this.#unaccepted) this.#cancel();
+    this.#changed();
+  }
+
+  /** Read it again, after a change that was made elsewhere on this page. */
+  refresh() {
+    if (this.phase !== "working") this.#restart();
+  }
+
+  close() {
+    this.#loop.abort();
+  }
+
+  #command(request) {
+    this.stopping = this.wasReturned = false;
+    this.#recoveries = 0;
+    this.#restart(request);
+  }
+
+  async #cancel() {
+    const { signal } = this.#loop;
+    try {
+      await persist(() => this.#json("cancel", signal, {}), { signal });
+      this.refresh();
+    } catch (error) {
+      if (signal.aborted) return;
+      this.stopping = false;
+      this.#refused(error);
+    }
+  }
+
+  // The loop
+
+  async #restart(request) {
+    this.#loop.abort();
+    this.#loop = new AbortController();
+    const { signal } = this.#loop;
+    this.#unaccepted = false;
+    this.refusal = null;
+    try {
+      for (;;) request = await this.#step(request, signal);
+    } catch (error) {
+      if (!signal.aborted) throw error;
+    }
+  }
+
+  /** One round of the loop. Gives the request that the next round should begin with, if any. */
+  async #step(request, signal) {
+    const refuse = (error) => this.#refused(error);
+    if (request) await this.#follow(request, signal).catch(refuse);
+    let next;
+    try {
+      await this.#load(signal);
+      next = await this.#nextRequest(request, signal);
+    } catch (error) {
+      refuse(error);
+    }
+    if (next) return next;
+    this.#settle();
+    await this.#waitForChange(signal);
+  }
+
+  async #follow(request, signal) {
+    this.#beginLive(request);
+    Object.assign(this, { phase: "working", outcome: null, heardAt: Date.now() });
+    this.queued = request === JOIN && this.status.state === "queued";
+    this.#unaccepted = request !== JOIN;
+    this.#changed();
+    const onAccepted = () => this.#accepted(request);
+    for await (const event of runEvents(this.id, request, { ...this.#retrying(signal), onAccepted })) {
+      // The history that was read before the run began may lack its message.
+      if (event.type === "agent.run_started" && request === JOIN && !this.#hasRead(event)) {
+        await this.#load(signal);
+        this.#beginLive(request);
+      }
+      if (request !== JOIN && FIRST_FRAMES.includes(event.type)) this.#began();
+      this.#live.turn.apply(event);
+      Object.assign(this, { outcome: event, heardAt: Date.now() });
+      this.queued = event.type === "agent.queued";
+      this.#changed();
+    }
+  }
+
+  #hasRead(event) {
+    return this.status.state === "running" && this.status.run_id === event.run_id;
+  }
+
+  #beginLive(request) {
+    const isNew = request.route === "turns";
+    const index = isNew ? this.#sent.index : Math.max(this.#stored.length - 1, 0);
+    const { text, files } = this.#sent?.message ?? {};
+    const stored = isNew ? newTurn(text, files) : (this.#stored[index] ?? newTurn());
+    this.#live = { index, turn: new LiveTurn(stored, { isReplay: request === JOIN }) };
+  }
+
+  #accepted(request) {
+    this.#unaccepted = false;
+    if (request.route === "turns") this.dispatchEvent(new Event("accepted"));
+    if (this.stopping) this.#cancel();
+  }
+
+  #began() {
+    this.dispatchEvent(new Event("stored"));
+    otherTabs.tell();
+  }
+
+  #refused(error) {
+    if (!(error instanceof Refusal)) throw error;
+    // Another tab or person was first. What they did is about to be read, and says enough.
+    const isStale = error.status === 409 || error.code === "not_found";
+    if (!isStale || this.#sent) this.refusal = error;
+    this.#unaccepted = false;
+    this.trouble = null;
+    this.#returnMessage();
+    this.#changed();
+  }
+
+  async #load(signal) {
+    const status = await persist(() => this.#readStatus(signal), this.#retrying(signal));
+    const history = await persist(() => this.#json("history", signal), this.#retrying(signal));
+    const turns = turnsOf(history.messages);
+    if (turns.length) turns.push(withPending(turns.pop(), status.pending));
+    // A turn that has not changed stays the same object, so that it need not be drawn again.
+    const isSame = (turn, index) => JSON.stringify(turn) === JSON.stringify(this.#stored[index]);
+    this.#stored = turns.map((turn, index) => (isSame(turn, index) ? this.#stored[index] : turn));
+    this.status = status;
+  }
+
+  async #nextRequest(previous, signal) {
+    const { state, run_id: runId } = this.status;
+    if (this.#sent && this.#sent.index >= this.#stored.length) this.#returnMessage();
+    this.#sent = null;
+    if (state === "running" || state === "queued") {
+      if (previous === JOIN) await pause(250, signal); // never spin, whatever the server says
+      return JOIN;
+    }
+    if (this.#wasCutOff() && this.#recoveries++ < MAX_AUTOMATIC_RECOVERIES) return RECOVER;
+    if (state === "failed" && this.outcome?.run_id !== runId) {
+      // Only the run's last frame says why it failed.
+      const options = this.#retrying(signal);
+      for await (const event of runEvents(this.id, JOIN, options)) this.outcome = event;
+    }
+  }
+
+  /** Whether the run was cancelled lately, but not by a person: the network or the server left. */
+  #wasCutOff() {
+    const { cancel_reason: reason, updated_at: time } = this.status;
+    const isRecent = Date.now() / 1000 - time < AUTOMATIC_RECOVERY_SECONDS;
+    return ["abandoned", "shutdown"].includes(reason) && isRecent && !this.stopping;
+  }
+
+  #returnMessage() {
+    const message = this.#sent?.message;
+    const isInHistory = message && this.#stored[this.#sent.index]?.text === message.text;
+    this.#sent = null;
+    if (!message || isInHistory) return;
+    this.wasReturned = true;
+    this.dispatchEvent(new CustomEvent("returned", { detail: message }));
+  }
+
+  #settle() {
+    this.#live = null;
+    this.stopping = this.queued = false;
+    this.phase = this.status.state === "suspended" ? "waiting" : "idle";
+    this.#changed();
+    this.dispatchEvent(new Event("stored"));
+  }
+
+  async #waitForChange(signal) {
+    const known = JSON.stringify(this.status);
+    const wakers = [[document, "visibilitychange"], [window, "online"], [otherTabs, "change"]];
+    for (;;) {
+      await pause(this.phase === "waiting" ? WAITING_POLL_MS : IDLE_POLL_MS, signal, wakers);
+      if (document.hidden) continue;
+      const status = await this.#readStatus(signal).catch(() => this.status);
+      signal.throwIfAborted();
+      if (JSON.stringify(status) !== known) break;
+    }
+    this.refusal = null;
+    this.wasReturned = false;
+  }
+
+  // Requests
+
+  #json(route, signal, body) {
+    return requestJson(urlOf(this.id, route), { body, signal });
+  }
+
+  #readStatus(signal) {
+    return this.#json("status", signal).catch((error) => {
+      if (error.code === "not_found") return NO_THREAD;
+      throw error;
+    });
+  }
+
+  #retrying(signal) {
+    const onTrouble = (error) => {
+      this.trouble = error;
+      this.#changed();
+    };
+    return { signal, onTrouble };
+  }
+
+  #changed() {
+    this.dispatchEvent(new Event("change"));
+  }
+}
+
+const attachmentOf = ({ digest, name, media_type, data }) =>
+  digest ? { digest } : { name, media_type, data };
