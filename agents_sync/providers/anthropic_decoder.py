@@ -39,8 +39,6 @@ class _Block:
 
 
 class AnthropicDecoder(Decoder):
-    arguments_key = b'"input"'
-
     def __init__(self, server: str = "") -> None:
         super().__init__(server)
         self._blocks: list[_Block] = []
@@ -53,7 +51,7 @@ class AnthropicDecoder(Decoder):
             if chunk := self._delta(frame.get("index"), frame["delta"]):
                 yield chunk
         elif kind == "content_block_start":
-            yield from self._open(frame.get("index"), frame["content_block"])
+            yield from self._open(frame.get("index"), self.frames.as_written()["content_block"])
         elif kind == "content_block_stop":
             if block := self._by_index.get(frame.get("index")):
                 yield from self._close(block)
@@ -72,7 +70,8 @@ class AnthropicDecoder(Decoder):
             self.identify(frame)
             self._stop(frame)
             self.reason = self.reason or "stop"
-            for index, start in enumerate(frame["content"] or ()):  # Ollama may send null.
+            content = self.frames.as_written()["content"] or ()  # Ollama may send null.
+            for index, start in enumerate(content):
                 yield from self._open(index, start)
                 yield from self._close(self._blocks[-1])
 

@@ -40,7 +40,8 @@ class Decoder(ABC):
     """Decodes one reply. Data that only its own host may get back is marked with `server`."""
 
     json_lines: ClassVar[bool] = False
-    arguments_key: ClassVar[bytes] = b'"arguments"'
+    #: The reply that is being read. Arguments that come as an object are taken `as_written`.
+    frames: Frames
 
     def __init__(self, server: str = "") -> None:
         self.server = server
@@ -73,10 +74,10 @@ class Decoder(ABC):
         return with_think_block(self._chunks(reads))
 
     def _chunks(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
-        frames = Frames(reads, json_lines=self.json_lines, arguments_key=self.arguments_key)
+        self.frames = Frames(reads, json_lines=self.json_lines)
         try:
             try:
-                for frame in frames:
+                for frame in self.frames:
                     if frame is DONE:
                         self.ended = True
                     else:

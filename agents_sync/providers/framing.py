@@ -37,15 +37,10 @@ class WrittenNumber(float):
 
 
 class Frames:
-    """The frames of one body. Servers mislabel bodies, so its first line decides the format.
+    """The frames of one body. Servers mislabel bodies, so its first line decides the format."""
 
-    In a frame with an object under the key `arguments_key`, fractions are `WrittenNumber`s.
-    """
-
-    def __init__(
-        self, reads: Iterable[bytes], *, json_lines: bool, arguments_key: bytes = b'"arguments"'
-    ) -> None:
-        self._arguments_key = arguments_key
+    def __init__(self, reads: Iterable[bytes], *, json_lines: bool) -> None:
+        self._latest: bytes | str = ""
         self._reads = reads
         self._json_lines = json_lines
         self._unframed = 0  # Bytes read since the last frame ended.
@@ -67,6 +62,11 @@ class Frames:
         if isinstance(document, list) and len(document) == 1:  # Gemini wraps errors so.
             document = document[0]
         return iter([document])
+
+    def as_written(self) -> Any:
+        """The latest frame again, with each fraction as a `WrittenNumber`. This is slower."""
+        frame = json.loads(self._latest, parse_float=WrittenNumber)
+        return frame[0] if isinstance(frame, list) else frame
 
     def raw_events(self) -> Iterator[Event]:
         """The body as SSE events with their `data`, `id` and `retry`, within the same limits."""
@@ -138,15 +138,11 @@ class Frames:
                 yield self._parse(data.encode())
 
     def _parse(self, data: bytes) -> Any:
+        self._latest = data
         try:
-            frame = from_json(data)
+            return from_json(data)
         except ValueError:
-            text = self._mend_surrogates(data.decode(errors="replace"))
-        else:
-            key = self._arguments_key
-            if data.find(key) < 0 or not re.search(key + rb"\s*:\s*\{", data):
-                return frame
-            return json.loads(data, parse_float=WrittenNumber)
+            text = self._latest = self._mend_surrogates(data.decode(errors="replace"))
         try:
             return from_json(text)
         except ValueError as error:

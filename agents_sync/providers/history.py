@@ -26,14 +26,11 @@ class MergedMessage:
     parts: list[Part]
     calls: list[ToolCall]
     results: list[ToolResult]
+    files: tuple[File, ...] = ()
 
     @property
     def text(self) -> str:
         return "".join([part.text for part in self.parts if type(part) is Text])
-
-    @property
-    def files(self) -> list[File]:
-        return [part for part in self.parts if type(part) is not Text and isinstance(part, File)]
 
 
 def merge_messages(
@@ -53,7 +50,7 @@ def merge_messages(
             continue
         if message.role not in ("user", "assistant"):
             raise ValueError(f"a message has the role {message.role!r}")
-        calls, worth_sending = [], False
+        calls, worth_sending, has_files = [], False, False
         for part in message.content:
             if type(part) is Text:
                 worth_sending = worth_sending or bool(part.text.strip())
@@ -62,7 +59,9 @@ def merge_messages(
             elif server_blocks and type(part) is Thinking:
                 worth_sending = worth_sending or _is_server_block(part)
             elif isinstance(part, File):
-                worth_sending = worth_sending or message.role == "user"
+                if message.role != "user":
+                    raise ValueError("an assistant's message holds a File")
+                worth_sending = has_files = True
             elif not isinstance(part, Part):
                 raise TypeError(f"a message's content holds a {type(part).__name__}")
         if not (calls or worth_sending):
@@ -72,6 +71,8 @@ def merge_messages(
             found[-1].calls = calls
         else:
             found.append(MergedMessage(message.role, list(message.content), calls, []))
+        if has_files:
+            found[-1].files += message.files
     taken: set[str] = set()
     for merged in found:
         if merged.calls:

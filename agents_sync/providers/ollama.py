@@ -64,7 +64,8 @@ class OllamaDecoder(Decoder):
             if text := message.get("content"):
                 self._text.append(string(text))
                 yield TextChunk(text)
-            for wire in message.get("tool_calls") or ():
+            calls = message.get("tool_calls") and self.frames.as_written()["message"]["tool_calls"]
+            for wire in calls or ():
                 call = PartialCall(name=string(wire["function"].get("name")))
                 yield self.start(call, wire.get("id"))
                 if arguments := arguments_text(wire["function"].get("arguments")):

@@ -72,7 +72,7 @@ class OpenAIDecoder(Decoder):
         self._loose_extra: Any = None
 
     def feed(self, frame: dict[str, Any]) -> Iterator[LlmChunk]:
-        choices = frame.get("choices")
+        choices: Any = frame.get("choices")
         if frame.get("error") or (choices is None and frame.get("message")):
             raise reported(frame)
         if usage := frame.get("usage") or ("x_groq" in frame and _groq_usage(frame)):
@@ -86,6 +86,9 @@ class OpenAIDecoder(Decoder):
             if delta := choice.get("delta") or choice.get("message"):
                 text = delta.get("content")
                 if type(text) is not str or len(delta) > 1:
+                    if "tool_calls" in delta and _has_object_arguments(delta):
+                        written = self.frames.as_written()["choices"][choices.index(choice)]
+                        delta = written.get("delta") or written["message"]
                     yield from self._delta(delta)
                 elif text:  # Nearly every frame of a reply is this.
                     self._text.append(text)
@@ -255,6 +258,11 @@ class OpenAIDecoder(Decoder):
 
     def _own(self, data: dict[str, Any]) -> dict[str, Any]:
         return {"openai": {"server": self.server, **data}}
+
+
+def _has_object_arguments(delta: dict[str, Any]) -> bool:
+    functions = [fragment.get("function") or {} for fragment in delta["tool_calls"] or ()]
+    return any(isinstance(function.get("arguments"), dict) for function in functions)
 
 
 def _groq_usage(frame: dict[str, Any]) -> Any:
