@@ -1,9 +1,10 @@
 """Read by mypy, never run. Each `type: ignore` is a wrong use, and fails if it is not needed."""
 
 from dataclasses import dataclass
-from typing import Literal, assert_type
+from typing import Any, Literal, assert_type
 
 from agents_sync import Agent, Completed, Failed, RunContext, Session, Token, tool
+from agents_sync.testing import fake_context
 
 
 @dataclass
@@ -52,6 +53,15 @@ async def awaited(agent: Agent[str, Order]) -> None:
     async for event in agent.session("Tea."):
         if isinstance(event, Completed):
             assert_type(event.output, Order)
+
+
+def contexts(typed: RunContext[Order], quoted: "RunContext[Order]", bare: RunContext) -> None:
+    assert_type(typed.context.item, str)
+    assert_type(bare.context, Any)
+    assert_type(fake_context(Order("tea")), RunContext[Order])
+    print(typed.context.itme)  # type: ignore[attr-defined]
+    print(quoted.context.itme)  # type: ignore[attr-defined]
+    contexts(fake_context(Refusal("no")), quoted, typed)  # type: ignore[arg-type]
 
 
 def forms() -> None:

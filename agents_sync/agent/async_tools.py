@@ -8,8 +8,8 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from agents_sync.errors import ToolError
@@ -19,32 +19,37 @@ from agents_sync.runtime.concurrency import django_locale
 from agents_sync.runtime.concurrency.event_loop import tool_loop
 from agents_sync.runtime.concurrency.workers import Background
 
-# A loop that is closed with a task still waiting tells nobody, so the worker looks this often.
+# A loop that stops with a task still waiting tells nobody, so the worker looks this often.
 _LOOK_SECONDS = 0.2
+_EXECUTOR_THREADS = 1024
 
 
 def run_async(coroutine: Coroutine[Any, Any, Any], token: CancelToken) -> Any:
     """Block until the coroutine ends. Cancelling `token` cancels its task."""
     result: Future[Any] = Future()
     main = _await(coroutine, token, result, django_locale.capture())
-    loop = tool_loop.get()
-    if isinstance(loop, str):
+    where = tool_loop.get()
+    if isinstance(where, str):
         asyncio.run(main)
-    elif loop and loop.is_running():
-        _run_on(loop, main)
     else:
-        with _shared.running() as shared:
-            _run_on(shared, main)
+        with where.for_tool() as loop:
+            if loop:
+                _run_on(loop, main, lambda: token.cancelled and not loop.is_running())
+            else:
+                with _shared.running() as shared:
+                    _run_on(shared, main, lambda: False)
     if result.done():
         return result.result()
     raise Interrupted if token.cancelled else ToolError("The tool's own task was cancelled.")
 
 
-def _run_on(loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any, None]) -> None:
+def _run_on(
+    loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any, None], give_up: Callable[[], bool]
+) -> None:
     ended: Future[None] = Future()
     task = asyncio.run_coroutine_threadsafe(main, loop)
     task.add_done_callback(lambda task: ended.set_result(None))
-    while wait([ended], _LOOK_SECONDS).not_done and not loop.is_closed():
+    while wait([ended], _LOOK_SECONDS).not_done and not (loop.is_closed() or give_up()):
         pass
 
 
@@ -65,7 +70,8 @@ async def _await(
     tool_loop.set("own")
     activate_locale()
     try:
-        with token.on_cancel(cancel):
+        with token.on_cancel(cancel), closing(coroutine):
+            token.check()  # The loop may have been busy, or stopped, since the tool was called.
             result.set_result(await coroutine)
     except (asyncio.CancelledError, GeneratorExit):
         pass
@@ -109,7 +115,13 @@ class _SharedLoop:
     def _step(self) -> float | None:
         if not (self._loop and self._users):
             return None
-        self._loop.run_forever()
+        # The loop's own executor would keep its threads for ever, and has too few for all runs.
+        executor = ThreadPoolExecutor(_EXECUTOR_THREADS, "agents_sync-executor")
+        self._loop.set_default_executor(executor)
+        try:
+            self._loop.run_forever()
+        finally:
+            executor.shutdown(wait=False)
         return 0.0
 
 

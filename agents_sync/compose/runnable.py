@@ -58,6 +58,10 @@ class Runnable(BaseRunnable[IN_contra, OUT_co]):
         """The runnables that this one may run."""
         return self._members
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A runnable keeps no state, so its copy shares its members, clients and runtime."""
+        return copy(self)
+
     def with_runtime(self, runtime: Runtime) -> Self:
         """A copy that runs in `runtime`."""
         other = copy(self)

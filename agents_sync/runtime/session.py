@@ -65,6 +65,9 @@ class _RunProducer(Producer):
     def start(self, *, blocking: bool) -> None:
         self._run.start(blocking=blocking)
 
+    def before_blocking(self) -> None:
+        self._run.callers_loop.check_may_block()
+
     def reader_left(self, *, shutdown: bool) -> Latch | None:
         if self._owned:
             self._run.cancel("shutdown" if shutdown else "abandoned")
@@ -249,6 +252,8 @@ class Session(Generic[OUT_co]):
         Once it has, listeners get 5 s to finish. Ctrl-C cancels the run.
         """
         self._want_result()
+        if timeout != 0 and not self._run.broadcaster.outcome:
+            self._run.callers_loop.check_may_block()
         try:
             self._run.start()
             with awaiting_result():

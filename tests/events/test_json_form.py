@@ -1,7 +1,10 @@
 import dataclasses
 import json
+from types import UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import pytest
+from dataclasses_json import DataClassJsonMixin
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -92,6 +95,55 @@ def test_users_data_is_never_coerced(data):
         a.Completed(output=data),
     ):
         assert repr(Event.from_json(event.to_json())) == repr(event)
+
+
+TEXT = st.text('a"\\\né😀', max_size=4)
+NUMBER = st.integers(0, 2**40)
+
+
+def values(form):
+    """A strategy for a field's declared type."""
+    inner = get_args(form)
+    if form in (str, int, float, Any):
+        return {str: TEXT, int: NUMBER, float: st.floats(0, 2e9), Any: DATA}[form]
+    if dataclasses.is_dataclass(form):
+        return instances(form)
+    if get_origin(form) in (Union, UnionType):
+        return st.one_of(map(values, inner))
+    if get_origin(form) is tuple:
+        return st.lists(values(inner[0]), max_size=2).map(tuple)
+    if get_origin(form) is dict:
+        return st.dictionaries(KEYS, DATA, max_size=2)
+    return values(Any) if isinstance(form, TypeVar) else st.from_type(form)
+
+
+def instances(kind):
+    hints = get_type_hints(kind)
+    return st.builds(kind, **{f.name: values(hints[f.name]) for f in dataclasses.fields(kind)})
+
+
+def without_omitted(data, value):
+    """`data` less the fields of `value` that our form leaves out while they have their default."""
+    if not dataclasses.is_dataclass(value):
+        return data
+    return {
+        field.name: without_omitted(data[field.name], each)
+        for field in dataclasses.fields(value)
+        if (each := getattr(value, field.name)) != field.default or not field.metadata
+    }
+
+
+# The other three hold an exception or an event of any kind, which dataclasses-json cannot write.
+@pytest.mark.parametrize("name", sorted(SAMPLES.keys() - {"failed", "disconnected", "nested"}))
+@settings(max_examples=10)
+@given(data=st.data())
+def test_the_json_is_what_dataclasses_json_writes_and_reads(name, data):
+    event = data.draw(instances(kind := type(SAMPLES[name])))
+    ours = event.to_dict()
+    assert (ours.pop("type"), ours.pop("version")) == (kind.name, kind.version)
+    theirs = without_omitted(DataClassJsonMixin.to_dict(event, encode_json=True), event)
+    assert json.dumps(ours, sort_keys=True) == json.dumps(theirs, sort_keys=True)
+    assert Event.from_json(json.dumps({**theirs, "type": kind.name, "version": 1})) == event
 
 
 def test_a_typed_output_becomes_plain_data():

@@ -1,7 +1,9 @@
 """History, request ids, and what is refused before a run begins."""
 
+import functools
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 import pytest
 
@@ -247,3 +249,32 @@ def test_a_stopped_run_whose_tool_is_stuck_keeps_others_out(runtime):
     leave.set()
     session.cancel()
     assert (agent.recover("t"), ran.count("a")) == ("ABC", 1)
+
+
+@pytest.mark.parametrize("thread_id", ["t", None])
+@pytest.mark.parametrize("kind", ["deep", "huge", "circular"])
+def test_input_with_no_json_form_is_refused_before_anything_is_stored(kind, thread_id):
+    circular = []
+    circular.append(circular)
+    value = {
+        "deep": functools.reduce(lambda inner, _: [inner], range(5000), []),
+        "huge": 10**5000,
+        "circular": circular,
+    }[kind]
+    with Runtime("memory://") as runtime:
+        agent = Agent("a", model=ScriptedModel(), input_type=Any, runtime=runtime)
+        for run in (agent.invoke, lambda *args, **rest: agent.session(*args, **rest).iter_events()):
+            with pytest.raises(InputError, match="JSON"):
+                run(value, thread_id=thread_id)
+        assert runtime.threads() == []
+
+
+@pytest.mark.parametrize(
+    "value", [object(), float("inf"), {"a": "\ud800"}, b"\xff"], ids=lambda v: type(v).__name__
+)
+def test_input_that_cannot_be_stored_as_it_is_makes_no_thread(value):
+    with Runtime("memory://") as runtime:
+        agent = Agent("a", model=ScriptedModel(), input_type=Any, runtime=runtime)
+        with pytest.raises(InputError, match="JSON"):
+            agent.invoke(value, thread_id="t")
+        assert runtime.threads() == []

@@ -104,7 +104,7 @@ def test_a_local_turn_is_live_and_a_remote_one_is_durable(near, far):
     local, remote = far.follow("t"), near.follow("t")
     go.set()
     local, remote = list(local), list(remote)
-    assert (texts(local), texts(remote)) == (["late"], [])
+    assert (texts(local), texts(remote)) == (["early", "late"], [])
     assert durable(local) == remote[:-1] == far.events("t")
     assert local[-1].output == remote[-1].output == session.result()
 

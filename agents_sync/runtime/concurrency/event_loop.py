@@ -1,17 +1,63 @@
 """The caller's event loop, if there is one."""
 
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Literal
+
+from agents_sync.errors import UsageError
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-#: Where async tools run: on an async caller's loop, or for `None` on the shared one. Within an
-#: async tool it is "own": that tool may be blocking its loop, so each gets a loop of its own.
-tool_loop: ContextVar["AbstractEventLoop | Literal['own'] | None"] = ContextVar(
-    "tool_loop", default=None
-)
+
+class CallersLoop:
+    """The loop of a run's async caller. The run's async tools use it until the caller blocks it."""
+
+    def __init__(self, loop: "AbstractEventLoop | None") -> None:
+        self._loop = loop
+        self._pid = os.getpid()
+        # `for_tool` writes _tools before it reads `blocked`, and `may_block` does the reverse. So
+        # when they race, at least one sees the other.
+        self._tools: set[object] = set()
+        self.blocked = False
+
+    @contextmanager
+    def for_tool(self) -> Iterator["AbstractEventLoop | None"]:
+        """Gives the loop, or `None` if a tool cannot run there now."""
+        loop, marker = self._loop, object()
+        self._tools.add(marker)
+        try:
+            if self.blocked or self._pid != os.getpid() or not (loop and loop.is_running()):
+                self._tools.discard(marker)
+                loop = None
+            yield loop
+        finally:
+            self._tools.discard(marker)
+
+    def may_block(self) -> bool:
+        """Call this before waiting for the run. False means that a tool needs this very thread."""
+        if self._loop is None or self._loop is not running_loop():
+            return True
+        self.blocked = True
+        return not self._tools
+
+    def check_may_block(self) -> None:
+        if not self.may_block():
+            raise UsageError(
+                "An async tool of this run is on this event loop, so a blocking wait would never "
+                "end. Use `await session` or `async for`."
+            )
+
+
+#: The loop of a run whose caller is not async.
+NO_LOOP = CallersLoop(None)
+
+#: Where async tools run: on their caller's loop, or else on the shared one. Within an async tool
+#: it is "own": that tool may be blocking its loop, so each gets a loop of its own.
+tool_loop: ContextVar[CallersLoop | Literal["own"]] = ContextVar("tool_loop", default=NO_LOOP)
 
 
 def blocks_a_loop() -> bool:

@@ -34,6 +34,9 @@ class Producer:
     def start(self, *, blocking: bool) -> None:
         """Called before the first read."""
 
+    def before_blocking(self) -> None:
+        """Called before each blocking read. It raises if that read could never end."""
+
     def reader_left(self, *, shutdown: bool) -> Latch | None:
         """Called when the stream ends. It may return a latch for the reader to wait on."""
 
@@ -77,6 +80,7 @@ class Stream(Generic[T_co]):
                 if self._mailbox.over:
                     raise StopIteration
                 self._begin()
+                self._producer.before_blocking()
                 self._items = _viewed(self._mailbox.take(), self._view, self._producer)
         except BaseException as error:
             self._shut(shutdown=isinstance(error, SHUTDOWN))

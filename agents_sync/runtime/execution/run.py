@@ -73,6 +73,7 @@ class Run:
         self.in_user_code: set[object] = set()
         #: Workers that Ctrl-C left running.
         self.stragglers: list[threading.Thread] = []
+        self.callers_loop = event_loop.NO_LOOP
         self._body = body
         self.pid = os.getpid()
         self._worker_contexts = registry.policy.worker_contexts
@@ -123,11 +124,12 @@ class Run:
 
         If not `blocking`, the worker admits the run, and a refusal is only its outcome.
         """
-        callers_loop = None if blocking else event_loop.running_loop()
+        if not blocking and self.lifecycle.state == "new":
+            self.callers_loop = event_loop.CallersLoop(event_loop.running_loop())
 
         def work() -> None:
             if not blocking:
-                event_loop.tool_loop.set(callers_loop)
+                event_loop.tool_loop.set(self.callers_loop)
                 with suppress(BaseException):
                     self._admit()
             self._execute()

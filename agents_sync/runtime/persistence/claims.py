@@ -14,6 +14,7 @@ from typing import Protocol
 
 from agents_sync.errors import ClaimLostError
 from agents_sync.events.outcomes import CancelReason
+from agents_sync.runtime.concurrency.event_loop import CallersLoop
 from agents_sync.runtime.concurrency.latch import Latch
 from agents_sync.runtime.concurrency.watchdog import watchdog
 from agents_sync.runtime.concurrency.workers import Background, logger
@@ -35,6 +36,7 @@ class Holder(Protocol):
     broadcaster: Broadcaster
     journal: Journal
     finished: Latch
+    callers_loop: CallersLoop
 
     @property
     def stopping(self) -> bool: ...
@@ -144,7 +146,8 @@ class Claims:
 
 
 def wait_until_free(holder: Holder, thread_id: str | None) -> None:
-    if not holder.is_caller and not holder.finished.wait(RELEASE_SECONDS):
+    may_wait = not holder.is_caller and holder.callers_loop.may_block()
+    if may_wait and not holder.finished.wait(RELEASE_SECONDS):
         warn_still_held(thread_id)
 
 
