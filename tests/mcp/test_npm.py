@@ -1,5 +1,6 @@
 """The reference servers and the official conformance suite, from npm."""
 
+import base64
 import json
 import shlex
 import subprocess
@@ -7,11 +8,12 @@ import sys
 
 import pytest
 
-from agents_sync import ToolError, UserProgress
+from agents_sync import Agent, ToolError, UserProgress
 from agents_sync.mcp import McpServer
 from agents_sync.model import File
 from support.mcp.npm import node_command, require_node
 from support.mcp.servers import HERE, NEW, OLD, agent_calling, tool_names, use
+from support.provider_server import Call
 
 pytestmark = [pytest.mark.mcp, pytest.mark.timeout(300)]
 
@@ -50,6 +52,18 @@ def test_server_filesystem(tmp_path):
         assert agent_calling(server, "fs_read_text_file", note).invoke("Go.") == "Grüße"
         with pytest.raises(ToolError, match="Access denied"):
             use(server, "fs_read_text_file", {"path": str(tmp_path / "private.txt")})
+
+
+def test_an_image_from_a_folder_reaches_the_provider(tmp_path, provider_server):
+    image = b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 4000
+    (tmp_path / "chart.png").write_bytes(image)
+    provider_server.reply(Call("read_media_file", {"path": str(tmp_path / "chart.png")}))
+    provider_server.reply("A rise.")
+    model = provider_server.client()
+    with McpServer.stdio(node_command("server-filesystem", tmp_path)) as server:
+        Agent("test", model=model, tools=[server]).invoke("What does the chart show?")
+    sent = json.dumps(provider_server.requests[-1].body)
+    assert sent.count(f"data:image/png;base64,{base64.b64encode(image).decode()}") == 1
 
 
 @pytest.mark.parametrize(

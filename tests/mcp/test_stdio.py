@@ -332,6 +332,33 @@ def test_a_fork_during_the_start_leaves_the_child_no_pipe():
     """)
 
 
+CANCELLED_GREENLET = """
+    import gevent.monkey; gevent.monkey.patch_all()
+    import asyncio, gevent.util, pathlib, sys
+    from agents_sync import RunCancelledError
+    from agents_sync.mcp import McpServer
+    from support.mcp.servers import Log, agent_calling, use
+
+    log, target = Log(pathlib.Path(sys.argv[1])), sys.argv[2:]
+    server = McpServer.http(*target) if target[0].startswith("http:") else McpServer.stdio(target)
+    run = agent_calling(server, "wait").session("Go.")
+    waiting = gevent.spawn(gevent.util.wrap_errors(RunCancelledError, run.result))
+    log.wait_for("waiting")
+    assert use(server, "echo", {"text": "meanwhile"}) == "meanwhile"
+    assert asyncio._get_running_loop() is None  # Django's ORM would refuse to work.
+    run.cancel()
+    assert isinstance(waiting.get(), RunCancelledError)
+    log.wait_for("cancelled")
+"""
+
+
+@pytest.mark.parametrize(("transport", "revision"), [("stdio", OLD), ("http", NEW)])
+def test_under_gevent_a_call_blocks_nobody_and_can_be_cancelled(transport, revision, log, stack):
+    target = fake_command(transport, revision, log)
+    target = target if transport == "stdio" else [stack.enter_context(listening(target))]
+    assert run_python(CANCELLED_GREENLET, log.path, *target).stderr == ""
+
+
 HOSTED = """
     import os, sys, threading
     from concurrent.futures import ThreadPoolExecutor

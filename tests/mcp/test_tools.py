@@ -15,6 +15,8 @@ from agents_sync.testing import ScriptedModel, call
 from support.mcp.servers import NEW, OLD, agent_calling, fake_command, in_run, tool_names, use
 from support.processes import run_python
 
+PNG = b"\x89PNG\r\n\x1a\n"
+
 
 def test_prefix_and_only_decide_what_the_model_is_offered(stdio):
     model = ScriptedModel(call("a_echo", text="hi"), call("a_pid"), "Done.")
@@ -23,6 +25,18 @@ def test_prefix_and_only_decide_what_the_model_is_offered(stdio):
     echoed, hidden = [request.messages[-1].tool_results[0] for request in model.requests[1:]]
     assert echoed.content == "hi"
     assert "no tool named 'a_pid'" in hidden.content
+
+
+def test_an_image_reaches_the_model_now_and_in_later_turns(stdio, tmp_path):
+    model = ScriptedModel(call("picture"), "A dot.", "Still a dot.")
+    with Runtime(f"sqlite:///{tmp_path}/runs.db") as runtime:
+        agent = Agent("test", model=model, tools=[stdio()], runtime=runtime)
+        for text in ("Look.", "And now?"):
+            agent.invoke(text, thread_id="t")
+    for request in model.requests[1:]:
+        [result] = [each for message in request.messages for each in message.tool_results]
+        assert "Here." in result.content
+        assert [(f.media_type, f.data) for f in result.files] == [("image/png", PNG)]
 
 
 def test_a_mistyped_name_in_only_lists_the_real_ones(stdio):
