@@ -8,6 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from support import ROOT
+from support.mcp.npm import provide_to_npx
 from support.programs import run_program
 
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])
@@ -65,8 +66,19 @@ def run_page(page, folder, provider_server):
     return run_program(script, folder, provider_server)
 
 
-@each([page for page in PAGES if program(page)])
+def needs_node(page):
+    return '"npx"' in program(page)
+
+
+@each([page for page in PAGES if program(page) and not needs_node(page)])
 def test_code_runs(page, tmp_path, provider_server):
+    run_page(page, tmp_path, provider_server)
+
+
+@pytest.mark.mcp
+@each([page for page in PAGES if needs_node(page)])
+def test_code_that_needs_node_runs(page, tmp_path, provider_server):
+    provide_to_npx(tmp_path)
     run_page(page, tmp_path, provider_server)
 
 

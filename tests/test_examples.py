@@ -1,12 +1,27 @@
 import pytest
 
 from support import ROOT
+from support.mcp.npm import provide_to_npx
 from support.programs import run_program
+from support.provider_server import Call
 
-# The demo needs a model that calls tools: live_tests/ runs it.
-EXAMPLES = sorted(path for path in ROOT.glob("examples/*.py") if path.name != "demo.py")
+# The demo needs a model that calls tools, so live_tests/ runs it. The other needs Node.
+TESTED_APART = ("demo.py", "ask_a_folder.py")
+EXAMPLES = sorted(path for path in ROOT.glob("examples/*.py") if path.name not in TESTED_APART)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_example_runs_and_prints(example, tmp_path, provider_server):
     assert run_program(example, tmp_path, provider_server).stdout.strip()
+
+
+@pytest.mark.mcp
+def test_ask_a_folder_reads_a_file_through_the_real_server(tmp_path, provider_server):
+    provide_to_npx(tmp_path)
+    (tmp_path / "weather.txt").write_text("Oslo has sun today.")
+    provider_server.reply(Call("read_text_file", {"path": str(tmp_path / "weather.txt")}))
+    done = run_program(ROOT / "examples/ask_a_folder.py", tmp_path, provider_server)
+    first, second = [request.body for request in provider_server.requests]
+    assert len(first["tools"]) == 3
+    assert second["messages"][-1]["content"] == "Oslo has sun today."
+    assert done.stdout.endswith("It is sunny in Oslo.\n")
