@@ -22,6 +22,7 @@ class Approval:
 
     def __init__(self, scope: Scope, written: str) -> None:
         self._scope = scope
+        scope.approved_by = None  # An approval of an enclosing call is not one of this call.
         item = scope.in_task().waited_for
         rounds = takewhile(bool, (scope.answer(_slot(n)) for n in count())) if item else ()
         answers = [answer for answer in rounds if answer]
@@ -73,6 +74,7 @@ class Approval:
         ]
         if self.answer is None or unseen:
             raise self._scope.suspension(_slot(self._rounds), "approval", arguments=shown)
+        self._scope.approved_by = self.answer.by
         # If the tool now asks a question, that pending item carries what was approved.
         task.call = {**task.call, "arguments": shown}
 

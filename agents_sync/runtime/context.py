@@ -33,6 +33,8 @@ class RunContext(ABC, Generic[CONTEXT_co]):
     path: tuple[str, ...]
     #: The files attached to the turn's query, wherever the conversation is read.
     attachments: tuple[File, ...] = ()
+    #: In a tool that was approved, the `by=` of that answer.
+    approved_by: str | None = None
 
     @property
     @abstractmethod

@@ -192,3 +192,17 @@ def test_who_answered_is_recorded(runtime, answer, outcome):
     agent.resume("t", [answer(item.id)])
     before, after = [event for event in runtime.events("t") if isinstance(event, ToolExecuted)]
     assert (before.answered_by, after.answered_by, after.outcome) == (None, "ann", outcome)
+
+
+def test_only_the_approved_tool_is_told_who_approved(runtime):
+    def approver(ctx: RunContext) -> str:
+        return str(ctx.approved_by)
+
+    inner = clerk(None, approver, call("pay"), needs_approval=False)
+
+    def paying(ctx: RunContext) -> str:
+        return f"{ctx.task('t', approver, str)}, {ctx.run(inner, 'Pay.')}, {ctx.approved_by}"
+
+    agent = clerk(runtime, paying, call("pay"))
+    item = waiting(agent.invoke, "Pay.", thread_id="t")
+    assert agent.resume("t", [Answer.approve(item.id, by="ann")]) == "ann, None, ann"

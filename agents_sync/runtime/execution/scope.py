@@ -40,6 +40,7 @@ _PENDING = Record(Pending)
 class Scope(Place):
     history: History = NO_HISTORY
     attachments: tuple[File, ...] = ()
+    approved_by: str | None = None
     #: Whether the messages made here go into the conversation. Only the outermost agent's do.
     writes_history: bool = False
     #: For each agent that has delegated on the way here, outermost first: its check on how many
