@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Unpack
 
 from agents_sync.errors import ConfigurationError
 from agents_sync.model import ModelClient
 from agents_sync.providers.anthropic import AnthropicClient
+from agents_sync.providers.client import Options
 from agents_sync.providers.ollama import OllamaClient
 from agents_sync.providers.openai import OpenAIClient
 from agents_sync.providers.openai_servers import SERVICES
@@ -21,10 +23,11 @@ _CLIENTS: dict[str, Callable[..., ModelClient]] = {
 }
 
 
-def client_for(spec: str, base_url: str | None = None) -> ModelClient:
+def client_for(spec: str, base_url: str | None = None, **options: Unpack[Options]) -> ModelClient:
     """The client for a string such as "openai:MODEL", "anthropic:MODEL" or "groq:MODEL".
 
-    Its key, and its address unless `base_url` is given, come from the environment.
+    Its key, and its address unless `base_url` is given, come from the environment. `options` are
+    those that every client takes, such as `price`.
     """
     provider, _, model = spec.partition(":") if isinstance(spec, str) else ("", "", "")
     client = _CLIENTS.get(provider.strip().lower())
@@ -34,4 +37,4 @@ def client_for(spec: str, base_url: str | None = None) -> ModelClient:
             'Write "openai:MODEL", "anthropic:MODEL" or "ollama:MODEL". '
             f"The other providers are {', '.join(list(_CLIENTS)[3:])}."
         )
-    return client(model, base_url=base_url)
+    return client(model, base_url=base_url, **options)

@@ -39,6 +39,7 @@ class Options(TypedDict, total=False):
     idle_timeout: float
     max_retries: int
     price: Price | Literal["auto"] | None
+    vision: bool
     proxy: str | None
     ca_bundle: str | os.PathLike[str] | None
 
@@ -75,6 +76,7 @@ class HttpClient(ModelClient):
         idle_timeout: float = 300.0,
         max_retries: int = 2,
         price: Price | Literal["auto"] | None = None,
+        vision: bool = True,
         proxy: str | None = None,
         ca_bundle: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -98,6 +100,7 @@ class HttpClient(ModelClient):
         check_type("extra_body", extra_body, Mapping, "a dict")
         if price != "auto":
             check_type("price", price, Price, 'a Price or "auto"')
+        check_type("vision", vision, bool, "True or False")
         check_type("proxy", proxy, str, "a URL")
         check_type("ca_bundle", ca_bundle, str | os.PathLike, "a path")
         self._sampling = {"temperature": temperature, "top_p": top_p}
@@ -105,6 +108,7 @@ class HttpClient(ModelClient):
         self._stop = list(filter(None, stops)) or None
         self._extra_body = json_copy("extra_body", dict(extra_body or {}))
         self._max_retries = max_retries
+        self._vision = vision is not False
         self._endpoint = endpoint
         self._workarounds = Workarounds(*workarounds, *FILE_WORKAROUNDS)
         self._credentials = Credentials(endpoint, extra_headers or {})
@@ -223,7 +227,7 @@ class HttpClient(ModelClient):
         self, request: LlmRequest, stream: bool, in_use: InUse
     ) -> tuple[WireRequest, bytes]:
         try:
-            sendable = with_sendable_files(request, self.check_file, in_use)
+            sendable = with_sendable_files(request, self.check_file, in_use, self._vision)
             wire = self._build(sendable, stream, in_use)
             return wire, serialised(merged(wire.body, self._extra_body))
         except InputError:

@@ -76,7 +76,7 @@ def pdf_name(file: File) -> str:
 
 
 def with_sendable_files(
-    request: LlmRequest, check: Callable[[File], None], in_use: InUse
+    request: LlmRequest, check: Callable[[File], None], in_use: InUse, vision: bool
 ) -> LlmRequest:
     """The request, whose only remaining `File`s are images and PDFs that pass `check`."""
     if not any(all_files(request.messages)):
@@ -87,6 +87,8 @@ def with_sendable_files(
         if file.is_text:
             name = f" name={json.dumps(file.name, ensure_ascii=False)}" if file.name else ""
             return f'<file{name} type="{file.media_type}">\n{file.text()}\n</file>'
+        if file.is_image and not vision:
+            return _note(file)
         try:
             check(file)
         except InputError as error:

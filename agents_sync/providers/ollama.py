@@ -129,7 +129,8 @@ class OllamaClient(HttpClient):
 
     def _prepare(self, request: LlmRequest) -> None:
         """Ask whether the model has vision, since Ollama silently drops an image if it has none."""
-        if self._has_vision is not None or not any(f.is_image for f in all_files(request.messages)):
+        known = self._has_vision is not None or not self._vision
+        if known or not any(file.is_image for file in all_files(request.messages)):
             return
         chat_url = without_login(self._endpoint.url)
         url = chat_url._replace(path=chat_url.path.removesuffix("chat") + "show").geturl()

@@ -163,6 +163,17 @@ def test_a_model_with_no_vision_never_answers_a_query_about_an_image(chat, provi
     assert caught.value.kind == "content_filter"
 
 
+def test_with_vision_off_a_query_with_an_image_is_answered_from_a_note(provider_server, protocol):
+    provider_server.rules.vision = False
+    provider_server.respond = lambda request: ["Noted."]
+    client = provider_server.client(protocol, vision=False)
+    agent = Agent("a", model=client, runtime=Runtime("memory://"))
+    for _ in range(2):
+        assert agent.invoke("Look.", attachments=[PNG], thread_id="t") == "Noted."
+    assert json.dumps(provider_server.requests[-1].body).count(NOTE) == 2
+    assert list(agent.runtime.history("t")[0].files) == [PNG]
+
+
 def test_ollama_behind_a_gateway_that_does_not_describe_models():
     with responses.RequestsMock() as mock:
         mock.post("http://127.0.0.1:1/api/show", status=404, body="404 page not found")

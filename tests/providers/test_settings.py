@@ -36,6 +36,7 @@ def test_client_for(env):
     assert [type(client) for client in made] == CLIENTS
     assert [client.model for client in made] == ["ft:a:B", "c", "llama3.2:1b"]
     assert sent(client_for("ollama:m", "box")).url == "http://box:11434/api/chat"
+    assert client_for("ollama:m", price=Price(1, 2)).price == Price(1, 2)
 
 
 @pytest.mark.parametrize("spec", ["gpt-4o", "llama3.2:1b", "openai: ", "", None])
