@@ -44,6 +44,12 @@ class Response:
         finally:
             self.close()
 
+    def read(self):
+        try:
+            return self._raw.read()
+        finally:
+            self.close()
+
     def refusal(self):
         return self.status, self.json()["error"]
 

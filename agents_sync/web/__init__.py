@@ -1,5 +1,6 @@
 """Runs as server-sent events. The adapters are `agents_sync.web.flask` and `.django`."""
 
+from agents_sync.web.page import Page
 from agents_sync.web.reveal import Reveal
 
-__all__ = ["Reveal"]
+__all__ = ["Page", "Reveal"]

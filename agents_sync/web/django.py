@@ -1,6 +1,7 @@
 """Django: a streaming response for a view of your own, and ready urls. Both for WSGI and ASGI."""
 
-from collections.abc import AsyncIterator, Iterator
+import re
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Unpack
@@ -9,17 +10,19 @@ from django.conf import settings
 from django.core.exceptions import PermissionDenied
 from django.db import connections, transaction
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
-from django.middleware.csrf import CsrfViewMiddleware
+from django.middleware.csrf import CsrfViewMiddleware, get_token
 from django.urls import URLPattern, re_path
 from django.utils.asyncio import async_unsafe
-from django.views.decorators.csrf import csrf_exempt
+from django.views.decorators.csrf import csrf_exempt, ensure_csrf_cookie
 
 from agents_sync.compose.runnable import Runnable
 from agents_sync.runtime.session import Session
 from agents_sync.web.body import Body
+from agents_sync.web.options import RouteOptions
 from agents_sync.web.replies import Refusal, Reply, forbidden, or_refusal
+from agents_sync.web.requests import Request
 from agents_sync.web.reveal import Reveal
-from agents_sync.web.routes import METHODS, Request, RouteOptions, Routes
+from agents_sync.web.routes import Route, Routes
 from agents_sync.web.streams import GRACE_SECONDS, HEARTBEAT_SECONDS, NOTHING_MORE, Streams, Visit
 
 __all__ = ["sse_response", "urls"]
@@ -66,7 +69,7 @@ def urls(
     """
     routes = Routes(agent, **options)
 
-    def view(route: str, request: HttpRequest, thread_id: str, **_: object) -> HttpResponseBase:
+    def view(route: Route, request: HttpRequest, /, **variables: object) -> HttpResponseBase:
         if _fails_csrf(request):
             advice = "The CSRF check failed. Send the page's token in the X-CSRFToken header."
             return _response(Refusal(403, "cross_site", advice).reply, request)
@@ -76,28 +79,39 @@ def urls(
             last_event_id=request.headers.get("Last-Event-ID"),
             worker_context=_closing_connections,
             native=request,
+            variables=variables,
+            path=request.path,
+            query=request.GET,
             media_type=request.content_type or "",
             content_length=int(length) if length.isdecimal() and len(length) < 20 else 0,
             read=request.read,
+            for_later=_for_later,
+            csrf_token=partial(get_token, request),
         )
         try:
-            return _response(routes.handle(route, thread_id, neutral), request)
+            return _response(route.handle(neutral), request)
         except PermissionDenied:
             return _response(forbidden().reply, request)
 
-    def view_of(route: str) -> Any:
+    def view_of(route: Route) -> Any:
+        made: Any = partial(view, route)
+        if route.name == "page":
+            made = ensure_csrf_cookie(made)
         # The middleware's refusal is a page, so the view makes the same check itself.
-        made: Any = csrf_exempt(partial(view, route))
+        made = csrf_exempt(made)
         # A run's tools could not see what the request's transaction wrote, and might wait for it.
         for alias in settings.DATABASES:
             made = transaction.non_atomic_requests(alias)(made)
         return made
 
-    patterns = [
-        re_path(rf"^(?P<thread_id>[^/]+)/{route}/?\Z", view_of(route), name=route)
-        for route in METHODS
-    ]
-    return patterns, name
+    return [re_path(_pattern(each), view_of(each), name=each.name) for each in routes], name
+
+
+def _pattern(route: Route) -> str:
+    """It also matches with a trailing slash."""
+    pattern = re.sub(r"<(\w+)>", r"(?P<\1>[^/]+)", route.path)
+    pattern = re.sub(r"<path:(\w+)>", r"(?P<\1>.+)", pattern)
+    return rf"^{pattern}/?\Z"
 
 
 def _fails_csrf(request: HttpRequest) -> bool:
@@ -116,12 +130,28 @@ def _closing_connections() -> Iterator[None]:
         connections.close_all()
 
 
+def _close_idle_connections() -> None:
+    for connection in connections.all(initialized_only=True):
+        if not connection.in_atomic_block:
+            connection.close()
+
+
+def _for_later(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under ASGI it is called on a pool's thread, whose connections no request will close."""
+
+    def call(*args: object) -> Any:
+        try:
+            return function(*args)
+        finally:
+            _close_idle_connections()
+
+    return call
+
+
 def _response(reply: Reply, request: HttpRequest | None) -> HttpResponseBase:
     if isinstance(reply.body, bytes):
         return HttpResponse(reply.body, status=reply.status, headers=dict(reply.headers))
-    for connection in connections.all(initialized_only=True):
-        if not connection.in_atomic_block:
-            connection.close()  # or else it would lie idle until the stream ends
+    _close_idle_connections()  # Or else they would lie idle until the stream ends.
     return _EventStream(reply.body, hasattr(request, "scope"), dict(reply.headers))
 
 

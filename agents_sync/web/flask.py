@@ -1,19 +1,21 @@
 """Flask: a streaming response for a view of your own, and a blueprint of ready routes."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Unpack
 from urllib.parse import urlsplit
 
-from flask import Blueprint, Flask, Response, current_app, request
+from flask import Blueprint, Flask, Response, copy_current_request_context, current_app, g, request
 from werkzeug.exceptions import Forbidden
 
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.session import Session
+from agents_sync.web.options import RouteOptions
 from agents_sync.web.replies import Refusal, Reply, forbidden, or_refusal
+from agents_sync.web.requests import Request
 from agents_sync.web.reveal import Reveal
-from agents_sync.web.routes import METHODS, Request, RouteOptions, Routes
+from agents_sync.web.routes import Route, Routes
 from agents_sync.web.streams import GRACE_SECONDS, HEARTBEAT_SECONDS, NOTHING_MORE, Streams, Visit
 
 __all__ = ["blueprint", "sse_response"]
@@ -51,32 +53,46 @@ def blueprint(
     routes = Routes(agent, **options)
     trusted = {_origin(each) for each in trusted_origins}
 
-    def view(route: str, thread_id: str, **_: object) -> Response:
+    def view(route: Route, /, **variables: object) -> Response:
         if request.method == "POST" and _is_cross_site(trusted):
             advice = "This request came from another site. The server must trust its origin."
             return _response(Refusal(403, "cross_site", advice).reply)
-        request.max_content_length = routes.max_body + 1
+        request.max_content_length = route.max_body + 1
         neutral = Request(
             method=request.method,
             last_event_id=request.headers.get("Last-Event-ID"),
             worker_context=_app().app_context,
             native=request._get_current_object(),  # type: ignore[attr-defined]
+            variables=variables,
+            path=request.path,
+            query=request.args,
             media_type=request.mimetype,
             content_length=request.content_length or 0,
             read=lambda size: request.get_data()[:size],
+            for_later=_for_later,
         )
         try:
-            return _response(routes.handle(route, thread_id, neutral))
+            return _response(route.handle(neutral))
         except Forbidden:
             return _response(forbidden().reply)
 
     made = Blueprint(name, __name__)
-    for route in METHODS:
-        rule = f"/<thread_id>/{route}"
-        made.add_url_rule(
-            rule, route, partial(view, route), methods=_ALL_METHODS, strict_slashes=False
-        )
+    for route in routes:
+        rule, handler = f"/{route.path}", partial(view, route)
+        made.add_url_rule(rule, route.name, handler, methods=_ALL_METHODS, strict_slashes=False)
     return made
+
+
+def _for_later(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Flask's copy of a request's context has an empty `g`, where the user is often kept."""
+    kept = vars(g._get_current_object())
+
+    @copy_current_request_context
+    def call(*args: object) -> Any:
+        vars(g._get_current_object()).update(kept)
+        return function(*args)
+
+    return call
 
 
 def _app() -> Flask:

@@ -6,13 +6,13 @@ They come from the run's window if this process has it, and otherwise from `Runt
 from collections.abc import Iterable, Sequence
 
 from agents_sync import events
-from agents_sync.events import Disconnected, DurableEvent, Event, Outcome, RunEvent
+from agents_sync.events import Disconnected, DurableEvent, Event, LiveGap, Outcome, RunEvent
 from agents_sync.runtime.concurrency.workers import logger
-from agents_sync.runtime.persistence.records import read_head
+from agents_sync.runtime.persistence.records import Head, read_head
 from agents_sync.store.base import ThreadRow
 from agents_sync.web.body import Source, Wake
-from agents_sync.web.frames import Cursor, Frame, gap
-from agents_sync.web.reveal import Reveal, Revealer, log_frames
+from agents_sync.web.frames import Cursor, Frame, Json, gap
+from agents_sync.web.reveal import Reveal, Revealer, frame_of, log_frames
 from agents_sync.web.threads import Thread
 from agents_sync.web.watchers import Watcher
 from agents_sync.web.window import Access, Reader, Window, windows
@@ -21,14 +21,9 @@ _PAGE = 32
 
 
 def follow(
-    thread: Thread,
-    cursor: Cursor | None,
-    reveal: Reveal,
-    grace: float | None,
-    *,
-    whole_turn: bool = False,
+    thread: Thread, cursor: Cursor | None, turn: Head | None, reveal: Reveal, grace: float | None
 ) -> Source | None:
-    """All that follows `cursor`, or else the latest run or turn. `None` if that is nothing.
+    """All that follows `cursor`, or else the whole of `turn`, or else the latest run.
 
     Blocks on the store, and raises unless the thread is there and is the tenant's.
     """
@@ -38,19 +33,28 @@ def follow(
         seq = cursor.seq
     else:
         # An id from before its run's first commit is known only to that run's window.
-        cursor = cursor if cursor and not cursor.seq else None
-        seq = head.seq_before_turn if head and whole_turn else _before_latest_run(thread, row)
+        cursor = cursor._replace(live=None) if cursor and not cursor.seq else None
+        seq = turn.seq_before_turn if turn else _before_latest_run(thread, row)
     has_all = cursor is not None and cursor.position is None and seq == row.last_seq
-    if not row.held and (has_all or not row.last_seq):
+    was_rewound = head is None or head.state == "new" or 0 < head.last_seq < row.last_seq
+    if not row.held and (has_all or (was_rewound and not turn)):
         return None
 
     access = Access(thread.id, thread.tenant_id, reveal)
-    if window := _latest_window(row, access):
+    is_latest = turn is None or (head is not None and head.turn_id == turn.turn_id)
+    window = _latest_window(row, access) if is_latest else None
+    if window and _fits(cursor, window):
         earlier = [event for event in thread.events(row, seq) if event.run_id != window.run_id]
         frames = log_frames(earlier, reveal)
         return Reader(window, cursor, [*frames, gap(None)] if frames else [])
     watcher = Watcher(thread.store, row.incarnation, grace)
-    return Follower(thread, access, cursor, seq, watcher)
+    return Follower(thread, access, cursor, seq, turn.request_id if turn else None, watcher)
+
+
+def _fits(cursor: Cursor | None, window: Window) -> bool:
+    """A window cannot find a place that another process counted, but `Runtime.follow` can."""
+    is_counted = cursor is not None and cursor.position == 0 and cursor.live is not None
+    return not (cursor and is_counted and cursor.run_id == window.run_id)
 
 
 def _is_in_log(thread: Thread, cursor: Cursor, row: ThreadRow) -> bool:
@@ -89,18 +93,29 @@ class Follower:
     """Follows a turn after `seq`. If a run of it begins in this process, its window takes over."""
 
     def __init__(
-        self, thread: Thread, access: Access, cursor: Cursor | None, seq: int, watcher: Watcher
+        self,
+        thread: Thread,
+        access: Access,
+        cursor: Cursor | None,
+        seq: int,
+        request_id: str | None,
+        watcher: Watcher,
     ) -> None:
         """Blocks on the store."""
         self._access = access
         self._cursor = cursor
-        self._seq = seq
         self._watcher = watcher
         self._revealer = Revealer(access.reveal)
         self._reader: Reader | None = None
         self._over = False
-        self._owes_gap = True
-        self._turn = thread.follow(seq)
+        self._has_relay = thread.has_relay
+        self._seq = seq
+        #: The live events since `_seq`: how many have come, and how many the browser has already.
+        self._live: int | None = 0
+        self._had = cursor.live if cursor and cursor.seq and cursor.position is not None else 0
+        # Without a relay, the live events of another process's run never come.
+        self._owes_gap = not self._has_relay or self._had is None
+        self._turn = thread.follow(seq, request_id)
 
         row = thread.row()
         head = read_head(row.head)
@@ -111,7 +126,7 @@ class Follower:
             self._windowless.discard(head.run_id)
         # A browser may have left off in an earlier turn than the one that is followed.
         before_turn = head.seq_before_turn if head and not is_starting else row.last_seq
-        self._earlier: Sequence[Event] = thread.events(row, seq, before_turn)
+        self._earlier: Sequence[Event] = () if request_id else thread.events(row, seq, before_turn)
 
     @property
     def over(self) -> bool:
@@ -144,24 +159,49 @@ class Follower:
                 continue
             if isinstance(event, RunEvent) and self._hand_over(event.run_id):
                 return frames + self._gap() if frames else frames
-            if isinstance(event, DurableEvent):
-                self._seq = event.seq
-            cursor = Cursor(event.run_id, self._seq, 0) if isinstance(event, RunEvent) else None
-            if isinstance(event, Outcome):
-                frames += self._gap()
-                cursor = Cursor(event.run_id, self._seq, None) if event.run_id else None
-            elif isinstance(event, Disconnected) and event.error:
-                logger.error("Lost thread %r", self._access.thread_id, exc_info=event.error)
-            frames += [Frame(data, cursor) for data in self._revealer.read(event)]
+            shown = self._revealer.read(event)
             if isinstance(event, Outcome | Disconnected):
-                self.close()
+                return [*frames, *self._last_frames(event, shown[0])]
+            if self._advance(event):
+                cursor = self._cursor_at(event)
+                frames += [Frame(data, cursor) for data in shown]
         return frames
+
+    def _advance(self, event: Event) -> bool:
+        """Count an event, and return whether the browser lacks it."""
+        if isinstance(event, DurableEvent):
+            self._seq, self._live, self._had = event.seq, 0, 0
+        elif isinstance(event, LiveGap):
+            self._live, self._had = None, None if self._had != 0 else 0
+        elif self._had is None:
+            return False  # The browser may have it, and text must never come twice.
+        elif self._live is not None:
+            self._live += 1
+            if self._live <= self._had:
+                return False
+            self._had = 0
+        return True
+
+    def _cursor_at(self, event: Event) -> Cursor | None:
+        if not isinstance(event, RunEvent) or not event.run_id:
+            return None
+        return Cursor(event.run_id, self._seq, 0, self._live if self._has_relay else None)
+
+    def _last_frames(self, event: Outcome | Disconnected, data: Json) -> list[Frame]:
+        self.close()
+        if isinstance(event, Outcome):
+            cursor = Cursor(event.run_id, self._seq, None) if event.run_id else None
+            return [*self._gap(), frame_of(data, cursor, event)]
+        if event.error:
+            logger.error("Following thread %r failed", self._access.thread_id, exc_info=event.error)
+        return [Frame(data)]
 
     def _hand_over(self, run_id: str) -> bool:
         """Whether that run has a window here. If so, the rest is read from it."""
         if run_id in self._windowless:
             return False
-        if (window := windows.find(run_id, self._access)) is None:
+        window = windows.find(run_id, self._access)
+        if window is None or not _fits(self._cursor, window):
             self._windowless.add(run_id)
             return False
         self._reader = Reader(window, self._cursor)

@@ -6,25 +6,28 @@ from typing import Any, NamedTuple, Self
 
 from agents_sync.codec import encode
 from agents_sync.errors import InputError
-from agents_sync.events import LiveGap
+from agents_sync.events import LiveGap, Pending
 
 Json = dict[str, Any]
 
-_ID = re.compile(r"([0-9a-z]{1,64})-([0-9]{1,18})-([0-9]{1,18}|end)")
+_ID = re.compile(r"([0-9a-z]{1,64})-([0-9]{1,18})-(?:end|([0-9]{1,18})(?:_([0-9]{1,18}))?)")
 
 
 class Cursor(NamedTuple):
     """A frame's id: its run, the last durable `seq` up to it, and its place in the run's window.
 
-    `position` is 0 in a frame that did not come from a window, and `None` in the outcome.
+    `position` is 0 in a frame that did not come from a window, and `None` in the outcome. `live`
+    counts the run's live events since `seq`, if that is known. It is the same in every process.
     """
 
     run_id: str
     seq: int
     position: int | None
+    live: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.run_id}-{self.seq}-{'end' if self.position is None else self.position}"
+        text = f"{self.run_id}-{self.seq}-{'end' if self.position is None else self.position}"
+        return text if self.live is None else f"{text}_{self.live}"
 
     @classmethod
     def parse(cls, header: str | None) -> Self | None:
@@ -32,8 +35,8 @@ class Cursor(NamedTuple):
             return None
         if not (found := _ID.fullmatch(text)):
             raise InputError("Last-Event-ID is not the id of a frame. Send one, or omit it.")
-        run_id, seq, position = found.groups()
-        return cls(run_id, int(seq), None if position == "end" else int(position))
+        position, live = [int(each) if each else None for each in found.groups()[2:]]
+        return cls(found[1], int(found[2]), position, live)
 
 
 class Frame(NamedTuple):
@@ -41,9 +44,8 @@ class Frame(NamedTuple):
 
     data: Json
     cursor: Cursor | None = None
-
-
-QUEUED = Frame({"type": "agent.queued", "version": 1})
+    #: What a suspended run waits for, so that each response can ask who may answer it.
+    pending: Sequence[Pending] = ()
 
 
 def gap(dropped: int | None) -> Frame:
@@ -69,4 +71,4 @@ class Encoder:
         return False
 
     def encode(self, frames: Sequence[Frame]) -> bytes:
-        return "".join([server_sent(*frame) for frame in frames]).encode()
+        return "".join([server_sent(frame.data, frame.cursor) for frame in frames]).encode()

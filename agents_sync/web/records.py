@@ -1,40 +1,66 @@
 """A stored thread's status and history, as a browser may see them."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from agents_sync.model import Message, ToolCall, ToolResult
+from agents_sync.model import File, Message, ToolCall, ToolResult
+from agents_sync.runtime.persistence.files import StoredFile
 from agents_sync.runtime.persistence.status import ThreadStatus
 from agents_sync.web.frames import Json
-from agents_sync.web.reveal import Reveal, covers, pending_json
+from agents_sync.web.reveal import Reveal, covers
+
+_STATUS = ("thread_id", "state", "run_id", "output")
+_DETAILS = ("title", "request_id", "created_at", "updated_at")
+_FILE = ("digest", "name", "media_type", "size")
 
 
-def status_json(status: ThreadStatus, reveal: Reveal) -> Json:
-    return {
-        "thread_id": status.thread_id,
-        "state": status.state,
-        "run_id": status.run_id,
-        "pending": [pending_json(item, reveal) for item in status.pending],
-        "output": status.output,
-    }
+def status_json(status: ThreadStatus, pending: list[Json], *, detailed: bool) -> Json:
+    data = {field: getattr(status, field) for field in _STATUS + (_DETAILS if detailed else ())}
+    return {**data, "pending": pending, **_if_set(cancel_reason=status.cancel_reason)}
 
 
-def history_json(messages: Sequence[Message], reveal: Reveal, held: Collection[str]) -> Json:
+def history_json(
+    messages: Sequence[Message], reveal: Reveal, held: Collection[str], own_name: str
+) -> list[Json]:
     """Of the agents in `held` it gives only what their streams do: an answer's text."""
     shown: list[Json] = []
     for message in messages:
         if message.role == "tool":
             shown += [_result(result, reveal) for result in message.tool_results]
             continue
-        data: Json = {"role": message.role, "text": message.text}
-        if message.tool_calls:
-            data["tool_calls"] = [_call(call, reveal) for call in message.tool_calls]
-            if message.agent in held:
-                data["text"] = ""
-        if reveal.thinking and message.thinking and message.agent not in held:
-            data["thinking"] = message.thinking
-        shown.append(data)
-    return {"messages": shown}
+        is_held, calls = message.agent in held, message.tool_calls
+        others = _if_set(
+            tool_calls=[_call(call, reveal) for call in calls],
+            thinking=reveal.thinking and not is_held and message.thinking,
+            agent=message.role == "assistant" and message.agent != own_name and message.agent,
+            files=_files(message.files),
+            stopped=message.stopped,
+            refused=message.refused,
+        )
+        text = "" if is_held and calls else message.text
+        shown.append({"role": message.role, "text": text, **others})
+    return shown
+
+
+def shown_files(messages: Iterable[Message], reveal: Reveal) -> Iterator[StoredFile]:
+    """The files that `history_json` lists."""
+    for message in messages:
+        results = [result for result in message.tool_results if _is_shown(result, reveal)]
+        for file in (*message.files, *[file for result in results for file in result.files]):
+            if isinstance(file, StoredFile):
+                yield file
+
+
+def _if_set(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _files(files: Iterable[File]) -> list[Json]:
+    return [{field: getattr(file, field) for field in _FILE} for file in files]
+
+
+def _is_shown(result: ToolResult, reveal: Reveal) -> bool:
+    return covers(reveal.results, result.name) and not result.is_error
 
 
 def _call(call: ToolCall, reveal: Reveal) -> Json:
@@ -43,7 +69,7 @@ def _call(call: ToolCall, reveal: Reveal) -> Json:
         try:
             data["arguments"] = json.loads(call.arguments, parse_constant=str)
         except (ValueError, RecursionError):
-            pass  # the model wrote them badly, and its result says so
+            pass  # The model wrote them badly, and its result says so.
     return data
 
 
@@ -54,6 +80,6 @@ def _result(result: ToolResult, reveal: Reveal) -> Json:
         "tool_name": result.name,
         "is_error": result.is_error,
     }
-    if covers(reveal.results, result.name) and not result.is_error:
-        data["result"] = result.content
+    if _is_shown(result, reveal):
+        data |= {"result": result.content, **_if_set(files=_files(result.files))}
     return data

@@ -54,6 +54,13 @@ def or_refusal(work: Callable[[], Reply]) -> Reply:
         raise
 
 
+def is_refusal(error: Exception) -> bool:
+    """Whether `or_refusal` has a reply for it."""
+    threads = errors.ThreadNotFoundError | errors.ThreadBusyError | errors.ThreadStateError
+    others = errors.InputError | errors.TenantMismatchError | errors.StoreError
+    return isinstance(error, threads | others)
+
+
 def _refusal_for(error: errors.AgentsError) -> Refusal | None:
     """An error's own message may quote a validator or a database, so each gets a new one."""
     match error:
@@ -84,7 +91,7 @@ def _input_fault(error: errors.InputError) -> str:
     from pydantic_core import ValidationError
 
     if error.__cause__ is None:
-        return str(error)  # the library's own words, about an id or a blank query
+        return str(error)  # The library's own words, as about an id or a blank query.
     faults = error.__cause__.errors()[:10] if isinstance(error.__cause__, ValidationError) else []
     places = [f"{'.'.join(map(str, ['input', *each['loc']]))}: {each['type']}" for each in faults]
     return f"The input is not of the agent's type. {'; '.join(places)}".strip()

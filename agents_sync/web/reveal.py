@@ -23,6 +23,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     events.ToolCallFinished: (*_CALL, "is_error"),
     events.SubagentStarted: ("task_id", "child"),
     events.UserProgress: ("payload",),
+    events.RunQueued: (),
     events.RunStarted: (),
     events.RunResumed: (),
     events.RunRecovered: (),
@@ -96,6 +97,10 @@ class Revealer:
         return shown
 
 
+def frame_of(data: Json, cursor: Cursor | None, event: Event) -> Frame:
+    return Frame(data, cursor, event.pending if isinstance(event, events.Suspended) else ())
+
+
 def log_frames(log: Iterable[DurableEvent], reveal: Reveal) -> list[Frame]:
     shown = [(event_json(event, reveal), Cursor(event.run_id, event.seq, 0)) for event in log]
     return [Frame(data, cursor) for data, cursor in shown if data]
@@ -128,6 +133,8 @@ def event_json(event: Event, reveal: Reveal) -> Json | None:
         # The result of a call that failed is, as a rule, an exception's message.
         case events.ToolCallFinished(is_error=False) if covers(reveal.results, event.tool_name):
             data["result"] = event.result
+        case events.LiveGap(dropped=0):  # Nobody could count them.
+            data["dropped"] = None
         case events.Completed():
             data["output"] = event.to_dict()["output"]
         case events.Failed():

@@ -1,114 +1,123 @@
-"""The ready routes. An adapter turns its framework's request into a `Request`, and no more."""
+"""The ready routes, for any framework."""
 
-import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn, Required, TypedDict
+from functools import partial
+from typing import Any, Unpack
 
-from agents_sync.checks import check_id, check_limit, check_seconds
-from agents_sync.compose.base import ContinueOptions
+from agents_sync.checks import check_id
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.answers import Answer
-from agents_sync.web.frames import Cursor, Json
-from agents_sync.web.records import history_json, status_json
+from agents_sync.store import rules
+from agents_sync.web import listing, uploads
+from agents_sync.web.body import Source
+from agents_sync.web.chat import Chat
+from agents_sync.web.frames import Cursor, Encoder, Json
+from agents_sync.web.options import Options, RouteOptions
+from agents_sync.web.page import PageFiles
 from agents_sync.web.replies import Refusal, Reply, forbidden, json_reply, or_refusal
-from agents_sync.web.reveal import Reveal
-from agents_sync.web.streams import GRACE_SECONDS, HEARTBEAT_SECONDS, NOTHING_MORE, Streams, Visit
-from agents_sync.web.threads import Thread, holding_output, store_of
+from agents_sync.web.requests import Request, bad, with_keys
+from agents_sync.web.streams import Streams
+from agents_sync.web.threads import Thread, store_of
 
-#: Each route is at `<thread_id>/<its name>`.
-METHODS = {
-    "turns": ("POST",),
-    "events": ("GET", "HEAD"),
-    "cancel": ("POST",),
-    "answers": ("POST",),
-    "recover": ("POST",),
-    "history": ("GET", "HEAD"),
-    "status": ("GET", "HEAD"),
-}
+GET = ("GET", "HEAD")
+POST = ("POST",)
 
 _ANSWER_FIELDS = {"approve": None, "reject": "reason", "edit": "arguments", "reply": "value"}
 
 
-class RouteOptions(TypedDict, total=False):
-    authorize: Required[Callable[[Any, str], str | None]]
-    context: Callable[[Any], object] | None
-    reveal: Reveal
-    allow_edits: bool
-    timeout: float | None
-    heartbeat: float
-    grace: float | None
-    max_runs: int
+@dataclass(frozen=True)
+class Route:
+    """In `path`, `<name>` stands for one segment, and `<path:name>` for all that are left."""
+
+    name: str
+    path: str
+    methods: tuple[str, ...]
+    view: Callable[[Request], Reply]
     max_body: int
 
-
-@dataclass(frozen=True)
-class Request(Visit):
-    native: Any  # the framework's own, for the application's callbacks
-    media_type: str
-    content_length: int
-    read: Callable[[int], bytes]  # gives at most that many bytes of the body
+    def handle(self, request: Request) -> Reply:
+        """Blocks on the store. A refusal comes before any stream begins, and changes nothing."""
+        if request.method not in self.methods:
+            allowed = ", ".join(self.methods)
+            return Refusal(405, "wrong_method", f"Use {allowed}.", {"Allow": allowed}).reply
+        reply = or_refusal(partial(self.view, request))
+        if request.method == "HEAD" and not isinstance(reply.body, bytes):
+            return Reply(reply.status, headers=reply.headers)  # Unread, it is no watcher of a run.
+        return reply
 
 
 class Routes:
-    def __init__(
-        self,
-        agent: Runnable[Any, Any],
-        *,
-        authorize: Callable[[Any, str], str | None],
-        context: Callable[[Any], object] | None = None,
-        reveal: Reveal = NOTHING_MORE,
-        allow_edits: bool = False,
-        timeout: float | None = None,
-        heartbeat: float = HEARTBEAT_SECONDS,
-        grace: float | None = GRACE_SECONDS,
-        max_runs: int = 32,
-        max_body: int = 256 * 1024,
-    ) -> None:
+    """Iterate over it for the routes that the options ask for."""
+
+    def __init__(self, agent: Runnable[Any, Any], **given: Unpack[RouteOptions]) -> None:
         if not isinstance(agent, Runnable):
             raise ConfigurationError(
                 f"The routes serve an agent, operator or graph, not a {type(agent).__name__}."
             )
-        if not callable(authorize):
-            raise ConfigurationError(
-                "authorize is a function of the request and the thread's id. It returns the "
-                "tenant's id, or None to refuse. The routes are never open without one."
-            )
-        if context is not None and not callable(context):
-            raise ConfigurationError("context is a function of the request, or None.")
-        check_limit("max_runs", max_runs)
-        check_limit("max_body", max_body)
-        if timeout is not None:
-            check_seconds("timeout", timeout, ConfigurationError)
-        store_of(agent.runtime)  # Refuse one with no store now, not at the first request.
         self._agent = agent
-        self._authorize = authorize
-        self._context = context
-        self._allow_edits = allow_edits
-        self._timeout = timeout
-        self._streams = Streams(heartbeat, grace, reveal)
-        self._slots = threading.Semaphore(max_runs)
-        self.max_body = max_body
+        self._options = options = Options(**given)
+        store = store_of(agent.runtime)  # Refuse an unfit store now, not at the first request.
+        for keyword in ("manage_threads", "uploads", "ai_sdk", "submit"):
+            if getattr(options, keyword):
+                rules.require_format_2(store, f"{keyword}=True")
+        # A worker's run does not depend on any browser.
+        grace = None if options.submit else options.grace
+        self._streams = Streams(options.heartbeat, grace, options.reveal)
+        self._slots = threading.Semaphore(options.max_runs)
+        self._page = options.page is not False and PageFiles(
+            options.page,
+            manage_threads=options.manage_threads,
+            max_upload=options.max_upload if options.uploads else None,
+            allow_edits=options.allow_edits,
+            max_body=options.max_body,
+        )
 
-    def handle(self, route: str, thread_id: str, request: Request) -> Reply:
-        """Blocks on the store. A refusal comes before any stream begins, and changes nothing."""
+    def __iter__(self) -> Iterator[Route]:
+        options = self._options
+        yield self._on_thread("turns", POST, _turns, _turn_limit(options))
+        yield self._on_thread("events", GET, _events)
+        yield self._on_thread("cancel", POST, _cancel)
+        yield self._on_thread("answers", POST, _answers)
+        yield self._on_thread("recover", POST, _recover)
+        yield self._on_thread("history", GET, _history)
+        yield self._on_thread("status", GET, _status)
+        if options.manage_threads:
+            yield Route("threads", "", GET, self._threads, options.max_body)
+            yield self._on_thread("rename", POST, _rename)
+            yield self._on_thread("rewind", POST, _rewind)
+            yield self._on_thread("delete", POST, _delete)
+        if options.uploads:
+            yield self._on_thread("file", GET, _file)
+        if self._page:
+            yield Route("page", "ui", GET, partial(_page, self._page), options.max_body)
+            path = "ui/<page_version>/<path:page_file>"
+            yield Route("page_file", path, GET, partial(_page_file, self._page), options.max_body)
 
-        def work() -> Reply:
-            if request.method not in METHODS[route]:
-                allowed = ", ".join(METHODS[route])
-                raise Refusal(405, "wrong_method", f"Use {allowed}.", {"Allow": allowed})
-            check_id("thread_id", thread_id)
-            tenant_id = self._tenant(request, thread_id)
-            thread = Thread(self._agent.runtime, thread_id, tenant_id)
-            reply: Reply = getattr(self, f"_{route}")(thread, request)
-            return reply
+    def _on_thread(
+        self,
+        name: str,
+        methods: tuple[str, ...],
+        view: Callable[[Chat], Reply],
+        max_body: int | None = None,
+        path: str | None = None,
+    ) -> Route:
+        def on_request(request: Request) -> Reply:
+            return view(self._chat(request, request.variables["thread_id"]))
 
-        return or_refusal(work)
+        path = path or f"<thread_id>/{name}"
+        return Route(name, path, methods, on_request, max_body or self._options.max_body)
 
-    def _tenant(self, request: Request, thread_id: str) -> str:
-        tenant_id: object = self._authorize(request.native, thread_id)
+    def _chat(self, request: Request, thread_id: Any) -> Chat:
+        check_id("thread_id", thread_id, optional=False)
+        # The runtime is looked up each time, so that `override` reaches it.
+        thread = Thread(self._agent.runtime, thread_id, self._tenant(request, thread_id))
+        return Chat(self._agent, self._options, self._streams, self._slots, request, thread)
+
+    def _tenant(self, request: Request, thread_id: str | None) -> str:
+        tenant_id: object = self._options.authorize(request.native, thread_id)
         # "None" is str(user.pk) for an anonymous user. It would make one tenant of them all.
         if not tenant_id or tenant_id == "None":
             raise forbidden()
@@ -119,98 +128,129 @@ class Routes:
             )
         return tenant_id
 
-    def _options(self, thread: Thread, request: Request) -> ContinueOptions:
-        context = self._context(request.native) if self._context else None
-        return {"tenant_id": thread.tenant_id, "timeout": self._timeout, "context": context}
-
-    # The routes
-
-    def _turns(self, thread: Thread, request: Request) -> Reply:
-        body = _object(self._json(request), "The body", ["input"], ["request_id"])
-        check_id("request_id", body.get("request_id"))
-        session = self._agent.session(
-            body["input"],
-            thread_id=thread.id,
-            request_id=body.get("request_id"),
-            **self._options(thread, request),
-        )
-        return self._streams.run(session, request, self._slots)
-
-    def _answers(self, thread: Thread, request: Request) -> Reply:
-        given = _object(self._json(request), "The body", ["answers"], [])["answers"]
-        if not isinstance(given, list):
-            _bad('"answers" must be a list, such as [{"id": "...", "kind": "approve"}].')
-        answers = [self._answer(each) for each in given]
-        session = self._agent.resume_session(thread.id, answers, **self._options(thread, request))
-        return self._streams.run(session, request, self._slots)
-
-    def _recover(self, thread: Thread, request: Request) -> Reply:
-        session = self._agent.recover_session(thread.id, **self._options(thread, request))
-        return self._streams.run(session, request, self._slots)
-
-    def _events(self, thread: Thread, request: Request) -> Reply:
-        source = self._streams.follow(thread, Cursor.parse(request.last_event_id))
-        reply = self._streams.reply(source)
-        return Reply(reply.status, headers=reply.headers) if request.method == "HEAD" else reply
-
-    def _cancel(self, thread: Thread, request: Request) -> Reply:
-        thread.runtime.cancel(thread.id, tenant_id=thread.tenant_id)
-        return self._status(thread, request)
-
-    def _status(self, thread: Thread, request: Request) -> Reply:
-        status = thread.runtime.status(thread.id, tenant_id=thread.tenant_id)
-        return json_reply(status_json(status, self._streams.reveal))
-
-    def _history(self, thread: Thread, request: Request) -> Reply:
-        messages = thread.runtime.history(thread.id, tenant_id=thread.tenant_id)
-        return json_reply(history_json(messages, self._streams.reveal, holding_output(self._agent)))
-
-    # Bodies
-
-    def _json(self, request: Request) -> object:
-        if request.media_type.lower() != "application/json":
-            _bad("Send the body as JSON, with Content-Type: application/json.")
-        # A chunked body declares no length, so one byte too many is asked for.
-        too_long = request.content_length > self.max_body
-        if too_long or len(body := request.read(self.max_body + 1)) > self.max_body:
-            advice = f"The body is over the limit of {self.max_body} bytes. Send less."
-            raise Refusal(413, "too_large", advice)
-        if not body:
-            _bad("The body is empty, or came with no Content-Length. Send JSON, with its length.")
-        try:
-            return json.loads(body, parse_constant=lambda name: _bad(f"{name} is not JSON."))
-        except json.JSONDecodeError as error:
-            _bad(f"The body is not JSON: see line {error.lineno}, column {error.colno}.")
-        except (ValueError, RecursionError):
-            _bad("The body is not JSON in UTF-8, or has too deep a value or too long a number.")
-
-    def _answer(self, given: object) -> Answer:
-        kind = given.get("kind") if isinstance(given, dict) else None
-        if not isinstance(kind, str) or kind not in _ANSWER_FIELDS:
-            _bad(f'Each answer is an object whose "kind" is one of: {", ".join(_ANSWER_FIELDS)}.')
-        if kind == "edit" and not self._allow_edits:
-            raise Refusal(403, "forbidden", "This server takes no edits. Approve, or reject.")
-        field = _ANSWER_FIELDS[kind]
-        needs = ["id", "kind", *([field] if field and kind != "reject" else [])]
-        answer = _object(given, f"An answer of kind {kind}", needs, [field] if field else [])
-        if not isinstance(answer.get("reason", ""), str):
-            _bad('A rejection\'s "reason" must be text.')
-        made: Answer = getattr(Answer, kind)(
-            answer["id"], *([answer[field]] if field in answer else [])
-        )
-        return made
+    def _threads(self, request: Request) -> Reply:
+        tenant_id = self._tenant(request, None)
+        return json_reply(listing.thread_page(self._agent.runtime, tenant_id, request.query))
 
 
-def _object(given: object, what: str, required: list[str], optional: list[str]) -> Json:
-    """A misspelt key is refused: ignored, it could cost a request its `request_id`."""
-    if not isinstance(given, dict) or not {*required} <= given.keys() <= {*required, *optional}:
-        extra = [key for key in optional if key not in required]
-        perhaps = f", perhaps {json.dumps(extra)}," if extra else ""
-        _bad(
-            f"{what} must be an object with the keys {json.dumps(required)}{perhaps} and no other."
-        )
-    return given
+# Streams
 
 
-def _bad(message: str) -> NoReturn:
-    raise Refusal(400, "bad_request", message)
+def _turn_limit(options: Options) -> int:
+    return options.max_body + (uploads.encoded_size(options.max_upload) if options.uploads else 0)
+
+
+def _turns(chat: Chat) -> Reply:
+    given = chat.request.json(_turn_limit(chat.options))
+    body = with_keys(given, "The body", ["input"], ["request_id", "attachments", "keep_turns"])
+    request_id, keep = body.get("request_id"), body.get("keep_turns")
+    check_id("request_id", request_id)
+    if keep is not None and not chat.options.manage_threads:
+        raise Refusal(403, "forbidden", "This server rewinds no thread. Leave keep_turns out.")
+
+    def start() -> Source | None:
+        is_new = keep is not None and not (request_id and chat.thread.turn(request_id))
+        keep_turns = _keep_turns(body) if is_new else None
+        return chat.start(body["input"], request_id, body.get("attachments"), keep_turns)
+
+    return _run(chat, start)
+
+
+def _answers(chat: Chat) -> Reply:
+    given = _body(chat, "answers")["answers"]
+    if not isinstance(given, list):
+        bad('"answers" must be a list, such as [{"id": "...", "kind": "approve"}].')
+    answers = [_answer(each, chat.options) for each in given]
+    return _run(chat, partial(chat.answer, answers))
+
+
+def _answer(given: object, options: Options) -> Answer:
+    kind = given.get("kind") if isinstance(given, dict) else None
+    if not isinstance(kind, str) or kind not in _ANSWER_FIELDS:
+        bad(f'Each answer is an object whose "kind" is one of: {", ".join(_ANSWER_FIELDS)}.')
+    if kind == "edit" and not options.allow_edits:
+        raise Refusal(403, "forbidden", "This server takes no edits. Approve, or reject.")
+    field = _ANSWER_FIELDS[kind]
+    needs = ["id", "kind", *([field] if field and kind != "reject" else [])]
+    answer = with_keys(given, f"An answer of kind {kind}", needs, [field] if field else [])
+    if not isinstance(answer.get("reason", ""), str):
+        bad('A rejection\'s "reason" must be text.')
+    made: Answer = getattr(Answer, kind)(
+        answer["id"], *([answer[field]] if field in answer else [])
+    )
+    return made
+
+
+def _recover(chat: Chat) -> Reply:
+    return _run(chat, chat.recover)
+
+
+def _run(chat: Chat, start: Callable[[], Source | None]) -> Reply:
+    """A request with Last-Event-ID has come back for a run, and starts none."""
+    cursor = Cursor.parse(chat.request.last_event_id)
+    source = chat.streams.come_back(chat.thread, cursor) if cursor else start()
+    return chat.streams.reply(source, chat.encoder(Encoder()))
+
+
+def _events(chat: Chat) -> Reply:
+    source = chat.streams.follow(chat.thread, Cursor.parse(chat.request.last_event_id))
+    return chat.streams.reply(source, chat.encoder(Encoder()))
+
+
+# JSON and files
+
+
+def _status(chat: Chat) -> Reply:
+    return json_reply(chat.status_json())
+
+
+def _history(chat: Chat) -> Reply:
+    return json_reply({"messages": chat.history_json(chat.thread.history())})
+
+
+def _cancel(chat: Chat) -> Reply:
+    thread = chat.thread
+    thread.runtime.cancel(thread.id, tenant_id=thread.tenant_id)
+    return _status(chat)
+
+
+def _rename(chat: Chat) -> Reply:
+    thread, title = chat.thread, _body(chat, "title")["title"]
+    if not isinstance(title, str):
+        bad('"title" must be text.')
+    thread.runtime.update_thread(thread.id, title=title, tenant_id=thread.tenant_id)
+    return _status(chat)
+
+
+def _rewind(chat: Chat) -> Reply:
+    chat.thread.rewind(_keep_turns(_body(chat, "keep_turns")))
+    return _status(chat)
+
+
+def _delete(chat: Chat) -> Reply:
+    thread = chat.thread
+    deleted = thread.runtime.delete_thread(thread.id, tenant_id=thread.tenant_id)
+    return json_reply({"deleted": deleted})
+
+
+def _file(chat: Chat) -> Reply:
+    return uploads.file_reply(chat.request.query.get("digest"), chat.files)
+
+
+def _page(files: PageFiles, request: Request) -> Reply:
+    return files.reply("/" if request.path.endswith("/") else "", request.csrf_token())
+
+
+def _page_file(files: PageFiles, request: Request) -> Reply:
+    return files.reply("/{page_version}/{page_file}".format_map(request.variables))
+
+
+def _body(chat: Chat, key: str) -> Json:
+    return with_keys(chat.request.json(chat.options.max_body), "The body", [key], [])
+
+
+def _keep_turns(body: Json) -> int:
+    keep: object = body["keep_turns"]
+    if type(keep) is not int or keep < 0:
+        bad('"keep_turns" is how many turns stay: a whole number from 0.')
+    return keep

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,13 +10,14 @@ from typing import Any
 from agents_sync.errors import ConfigurationError, GuardrailError, ThreadBusyError
 from agents_sync.events import Disconnected, DurableEvent, Event, Failed, Outcome
 from agents_sync.runtime.concurrency.workers import WorkerContext, logger, worker_context
+from agents_sync.runtime.persistence.records import Head
 from agents_sync.runtime.session import Session
 from agents_sync.web.body import Body, Source
 from agents_sync.web.follower import follow
-from agents_sync.web.frames import Cursor, Encoder, Frame
+from agents_sync.web.frames import Cursor, Encoder
 from agents_sync.web.grace import Grace
 from agents_sync.web.replies import Refusal, Reply
-from agents_sync.web.reveal import Reveal, Revealer, event_json
+from agents_sync.web.reveal import Reveal, Revealer, event_json, frame_of
 from agents_sync.web.threads import Thread, Turn, abandon
 from agents_sync.web.watchers import is_watched
 from agents_sync.web.window import Access, Reader, Window, windows
@@ -48,6 +49,8 @@ class Visit:
 
 @dataclass(frozen=True)
 class Streams:
+    """Its methods block on the store. Where they give no source, there is nothing to send."""
+
     heartbeat: float
     grace: float | None
     reveal: Reveal
@@ -66,17 +69,8 @@ class Streams:
                 f"reveal is a Reveal, such as Reveal(arguments=True), not {self.reveal!r}."
             )
 
-    def run(
-        self,
-        session: Session[Any],
-        visit: Visit,
-        slots: threading.Semaphore | None = None,
-        encoder: Encoder | None = None,
-    ) -> Reply:
-        """Start the session, unless the request comes back for an earlier run. Blocks on the store.
-
-        The run takes one of the `slots` until it has an outcome.
-        """
+    def run(self, session: Session[Any], visit: Visit) -> Reply:
+        """Start the session, unless the request comes back for an earlier run."""
         if not isinstance(session, Session):
             raise ConfigurationError(
                 f"Give a session, as from agent.session(query), not a {type(session).__name__}."
@@ -84,55 +78,64 @@ class Streams:
         turn, cursor = Turn.of(session), Cursor.parse(visit.last_event_id)
         if visit.method == "HEAD":
             return Reply(200, headers=HEADERS)
-        if cursor:
-            return self.reply(self._come_back(turn, cursor), encoder)
-        return self.reply(self.start(session, visit, slots), encoder)
+        if cursor is None:
+            return self.reply(self.start(session, visit), Encoder())
+        if turn.thread:
+            return self.reply(self.come_back(turn.thread, cursor), Encoder())
+        if cursor.position is None:
+            return _NOTHING_TO_SEND
+        if window := windows.find(cursor.run_id, self._access(turn)):
+            return self.reply(Reader(window, cursor), Encoder())
+        raise Refusal(404, "not_found", "That run is gone, or is in another process. Ask again.")
 
     def start(
         self,
         session: Session[Any],
         visit: Visit,
-        slots: threading.Semaphore | None,
-        earlier: Sequence[Frame] = (),
+        slots: threading.Semaphore | None = None,
+        prepare: Callable[[], object] = lambda: None,
     ) -> Source | None:
-        """The frames of a new run after `earlier`, or of the run that has the same request."""
+        """The frames of a new run, or of the run that has the same request.
+
+        The run takes one of the `slots` until it has an outcome. With that, `prepare` is called.
+        """
         turn = Turn.of(session)
         try:
-            return Reader(self._start(session, turn, visit, slots), earlier=earlier)
+            return Reader(self._start(session, turn, visit, slots, prepare))
         except (ThreadBusyError, Refusal):
             if turn.thread and turn.request_id and turn.thread.has_taken(turn.request_id):
-                return self.follow(turn.thread, None)
+                return self.follow(turn.thread)
             raise
 
     def follow(
-        self, thread: Thread, cursor: Cursor | None, *, whole_turn: bool = False
+        self, thread: Thread, cursor: Cursor | None = None, *, turn: Head | None = None
     ) -> Source | None:
-        return follow(thread, cursor, self.reveal, self.grace, whole_turn=whole_turn)
+        return follow(thread, cursor, turn, self.reveal, self.grace)
+
+    def come_back(self, thread: Thread, cursor: Cursor) -> Source | None:
+        """For a request that began a run. After that run's outcome, there is nothing to send."""
+        return None if cursor.position is None else self.follow(thread, cursor)
 
     def reply(
         self,
         source: Source | None,
-        encoder: Encoder | None = None,
+        encoder: Encoder,
         headers: Mapping[str, str] = HEADERS,
     ) -> Reply:
         if source is None:
             return _NOTHING_TO_SEND
-        return Reply(200, Body(source, encoder or Encoder(), self.heartbeat), headers)
+        return Reply(200, Body(source, encoder, self.heartbeat), headers)
 
     def _access(self, turn: Turn) -> Access:
         return Access(turn.thread.id if turn.thread else None, turn.tenant_id, self.reveal)
 
-    def _come_back(self, turn: Turn, cursor: Cursor) -> Source | None:
-        if cursor.position is None:
-            return None
-        if turn.thread:
-            return self.follow(turn.thread, cursor)
-        if window := windows.find(cursor.run_id, self._access(turn)):
-            return Reader(window, cursor)
-        raise Refusal(404, "not_found", "That run is gone, or is in another process. Ask again.")
-
     def _start(
-        self, session: Session[Any], turn: Turn, visit: Visit, slots: threading.Semaphore | None
+        self,
+        session: Session[Any],
+        turn: Turn,
+        visit: Visit,
+        slots: threading.Semaphore | None,
+        prepare: Callable[[], object],
     ) -> Window:
         thread = turn.thread
         watched_elsewhere = (
@@ -147,6 +150,7 @@ class Streams:
         release = _once(slots.release if slots else lambda: None)
         windows.add(window)
         try:
+            prepare()
             with worker_context(visit.worker_context):
                 # The listener only appends to the window, so blocking on it costs the run nothing.
                 session.start(_Recorder(window, release), overflow="block")
@@ -188,7 +192,7 @@ class _Recorder:
             logger.error("Run %s failed", window.run_id, exc_info=cause)
         self._release()  # First, so that the browser's next request finds the slot free.
         window.grace.end()
-        window.end(Frame(data or {}, cursor))
+        window.end(frame_of(data or {}, cursor, event))
         windows.retire(window)
 
 

@@ -11,11 +11,11 @@ from agents_sync.compose.runnable import Runnable
 from agents_sync.compose.structure import walk
 from agents_sync.errors import ThreadStateError
 from agents_sync.events import DurableEvent, Event, Outcome
+from agents_sync.model import Message
 from agents_sync.runtime.delivery.stream import Stream
-from agents_sync.runtime.persistence.records import read_events, read_head
+from agents_sync.runtime.persistence.records import Head, read_events, read_head
 from agents_sync.runtime.runtime import Runtime
 from agents_sync.runtime.session import Session
-from agents_sync.store import rules
 from agents_sync.store.base import Store, ThreadRow
 from agents_sync.web.body import Wake
 
@@ -54,19 +54,35 @@ class Thread:
     def store(self) -> Store:
         return store_of(self.runtime)
 
+    @property
+    def has_relay(self) -> bool:
+        return self.runtime._storage.relay is not None
+
     def row(self) -> ThreadRow:
+        return self.runtime._get(self.id, self.tenant_id)
+
+    def turn(self, request_id: str) -> Head | None:
+        """The turn that a request began, if the thread is there and has one."""
         row = self.runtime._find(self.id, self.tenant_id)
-        if row is None:
-            raise rules.not_found(self.id)
-        return row
+        return read_head(self.store.request(row.incarnation, request_id)) if row else None
+
+    def history(self) -> list[Message]:
+        """A file's bytes are read only when they are used."""
+        return self.runtime._history(self.id, self.tenant_id)
+
+    def rewind(self, keep_turns: int) -> None:
+        """A thread that does not exist has no turns to remove."""
+        turns = [message.role for message in self.history()].count("user") - keep_turns
+        if turns > 0:
+            self.runtime.rewind(self.id, turns, tenant_id=self.tenant_id)
 
     def events(self, row: ThreadRow, after_seq: int, up_to: float = math.inf) -> list[DurableEvent]:
         """Part of the log, as far as it went when `row` was read."""
         return list(read_events(self.store, row.incarnation, after_seq, min(up_to, row.last_seq)))
 
-    def follow(self, after_seq: int) -> FollowedTurn:
-        stream = self.runtime.follow(self.id, tenant_id=self.tenant_id, after_seq=after_seq)
-        return FollowedTurn(stream)
+    def follow(self, after_seq: int, request_id: str | None = None) -> FollowedTurn:
+        follow, tenant_id = self.runtime.follow, self.tenant_id
+        return FollowedTurn(follow(self.id, request_id, tenant_id=tenant_id, after_seq=after_seq))
 
     def has_taken(self, request_id: str) -> bool:
         """Whether the latest turn is that request's, and needs no new run."""
@@ -80,9 +96,11 @@ class Thread:
             head = read_head(row.head)
         if head is None or head.request_id != request_id:
             return False
+        if head.queued_as and head.is_unfinished:
+            return True
         if row.held or head.state == "running":
             return row.held and head.state == "running"
-        return head.state != "failed"
+        return head.state != "failed" and head.cancel_reason in (None, "requested")
 
     def _wait_for_commit(self, row: ThreadRow) -> None:
         ready, limit = threading.Event(), time.monotonic() + _FIRST_COMMIT_SECONDS
@@ -113,6 +131,15 @@ class Turn:
         thread_id, tenant_id = request.thread_id, request.tenant_id
         thread = Thread(member.runtime, thread_id, tenant_id) if thread_id else None
         return cls(thread, tenant_id, request.request_id)
+
+
+def check_request(session: Session[Any]) -> None:
+    """Raise the `InputError` that starting the session would."""
+    session._run.request.validated()
+
+
+def submit_recovery(agent: Runnable[Any, Any], thread: Thread, timeout: float | None) -> None:
+    agent._submit_recovery(thread.id, tenant_id=thread.tenant_id, timeout=timeout)
 
 
 def abandon(session: Session[Any]) -> None:

@@ -59,7 +59,7 @@ class Window:
         self._recent: deque[_Entry] = deque()
         self._durable: list[_Entry] = []
         self._wakers: set[Wake] = set()
-        self._position = 0
+        self._position = self._live = 0
         self._last: Frame | None = None
         self.seq = 0
         self.size = 0
@@ -72,10 +72,10 @@ class Window:
         """Add what a browser sees of one event. Only the run's dispatcher calls this."""
         sizes = list(map(_size, shown))
         with self._lock:
-            self.seq = seq or self.seq
+            self.seq, self._live = (seq, 0) if seq else (self.seq, self._live + 1)
             for data, size in zip(shown, sizes, strict=True):
                 self._position += 1
-                frame = Frame(data, Cursor(self.run_id, self.seq, self._position))
+                frame = Frame(data, Cursor(self.run_id, self.seq, self._position, self._live))
                 entry = _Entry(self._position, seq, size, frame)
                 if seq:
                     self._durable.append(entry)

@@ -5,7 +5,8 @@ import pytest
 from agents_sync import Agent, Runtime
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel
-from agents_sync.web.window import windows
+from agents_sync.web import follower
+from agents_sync.web.window import Windows, windows
 from support.web import Site
 
 
@@ -30,8 +31,8 @@ def store(stack):
 def make_agent(stack, store):
     """Each agent has a runtime of its own, on the one store."""
 
-    def make(*replies, name="helper", model=None, lease=30, **options):
-        runtime = Runtime(store, poll_interval=0.01, lease=lease)
+    def make(*replies, name="helper", model=None, lease=30, relay=None, **options):
+        runtime = Runtime(store, poll_interval=0.01, lease=lease, relay=relay)
         stack.callback(runtime.close, 0)
         return Agent(name, model=model or ScriptedModel(*replies), runtime=runtime, **options)
 
@@ -41,3 +42,9 @@ def make_agent(stack, store):
 @pytest.fixture
 def serve(stack, framework):
     return lambda agent, **options: stack.enter_context(Site(framework, agent, **options))
+
+
+@pytest.fixture
+def elsewhere(monkeypatch):
+    """From this call on, followers find no window, as in a process that did not run the turn."""
+    return lambda: monkeypatch.setattr(follower, "windows", Windows())

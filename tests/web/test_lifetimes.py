@@ -168,6 +168,28 @@ def test_a_store_that_stumbles_cancels_no_watched_run(store, make_agent):
     assert watchers.is_watched(store, "t")
 
 
+def test_a_repeated_request_continues_a_turn_that_was_left_but_not_one_that_was_stopped(
+    serve, make_agent, timers
+):
+    replies = [["One ", threading.Event()], ["Two ", threading.Event()], "Whole."]
+    site = serve(make_agent(*replies), grace=7)
+    left = site.ask(request_id="r", thread="left")
+    left.until("token")
+    left.close()
+    timers.wait_for([7])
+    timers.expire()
+    wait_until(lambda: site.state(thread="left") == "cancelled")
+    stopped = site.ask(request_id="r")
+    stopped.until("token")
+    assert site.post("cancel").json()["cancel_reason"] == "requested"
+    assert list(stopped)[-1]["cancel_reason"] == "requested"
+    assert site.get("status", "left").json()["cancel_reason"] == "abandoned"
+    assert list(site.get("events", "left"))[-1]["cancel_reason"] == "abandoned"
+
+    assert kinds(site.ask(request_id="r")) == ["cancelled"]
+    assert list(site.ask(request_id="r", thread="left"))[-1]["output"] == "Whole."
+
+
 def test_a_head_request_is_no_watcher(serve, make_agent, timers):
     site = serve(make_agent(["One ", threading.Event()]), grace=7)
     first = site.ask()

@@ -7,15 +7,9 @@ import pytest
 from agents_sync import Block, ProviderError, RunContext, StoreError, tool
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web import Reveal, follower, threads, window
-from agents_sync.web.window import Windows, windows
+from agents_sync.web.window import windows
 from support.waiting import PATIENCE, wait_until
 from support.web import kinds, text_of
-
-
-@pytest.fixture
-def elsewhere(monkeypatch):
-    """From this call on, followers find no window, as in a process that did not run the turn."""
-    return lambda: monkeypatch.setattr(follower, "windows", Windows())
 
 
 def interrupted(site, **options):

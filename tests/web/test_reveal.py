@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from dataclasses import dataclass
 
 import pytest
 
@@ -27,6 +28,12 @@ from support.waiting import PATIENCE
 from support.web import kinds, text_of
 
 Checked = EventType("app.checked", 1, str)
+
+
+@dataclass
+class Ticket:
+    title: str
+    tags: list[str]
 
 
 def look(key: str, ctx: RunContext) -> str:
@@ -190,10 +197,30 @@ def test_text_cannot_break_out_of_its_frame(serve, make_agent):
     assert (text_of(events), kinds(events).count("completed")) == (text, 1)
 
 
+@pytest.mark.parametrize("partial", [False, True])
+def test_drafts_of_a_typed_answer(serve, make_agent, partial):
+    agent = make_agent(['{"title": "Bro', 'ken", "tags": ["a"', "]}"], output_type=Ticket)
+    frames = list(serve(agent, reveal=Reveal(partial=partial)).ask())
+    drafts = [each["output"] for each in frames if each["type"] == "agent.partial_output"]
+    whole = {"title": "Broken", "tags": ["a"]}
+    assert drafts == ([{"title": "Bro"}, whole] if partial else [])
+    assert any(each.get("typed") for each in frames) == partial
+    assert frames[-1]["output"] == whole
+
+
+def test_no_draft_shows_what_a_guardrail_blocks(serve, make_agent):
+    def block(value):
+        raise Block("No.")
+
+    reply = '{"title": "SECRET-answer", "tags": []}'
+    agent = make_agent(reply, output_type=Ticket, output_guardrails=[block], hold_output=True)
+    assert secrets_in(everything(serve(agent, reveal=Reveal(partial=True)))) == set()
+
+
 def test_each_kind_of_event_is_listed_or_known_to_be_left_out():
     named = {k for k in vars(events).values() if isinstance(k, type) and issubclass(k, Event)}
     left_out = {kind.__name__ for kind in named - reveal._FIELDS.keys() if kind.name}
-    assert left_out == {"ToolCallArgumentsDelta", "Nested"}
+    assert left_out == {"ToolCallArgumentsDelta", "Nested", "HistoryCompacted", "ThreadRewound"}
 
 
 @pytest.mark.parametrize("options", [{"arguments": "look"}, {"results": [look]}, {"events": True}])

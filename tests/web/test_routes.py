@@ -9,7 +9,7 @@ from pydantic import BaseModel, field_validator
 
 from agents_sync import Agent, ConfigurationError, RunContext, Runtime, StoreError, tool
 from agents_sync.testing import ScriptedModel, call
-from agents_sync.web.routes import METHODS, Routes
+from agents_sync.web.routes import Routes
 from support.provider_server import Hold
 from support.waiting import wait_until
 from support.web import by_header, kinds, text_of
@@ -141,11 +141,17 @@ def test_typed_input_and_output(serve, make_agent):
 # Who may
 
 
+METHODS = {
+    **dict.fromkeys(["turns", "cancel", "answers", "recover"], "POST"),
+    **dict.fromkeys(["events", "history", "status"], "GET"),
+}
+
+
 def every_route(site, **options):
     bodies = {"turns": {"input": "Hi"}, "answers": {"answers": [{"id": "x", "kind": "approve"}]}}
     return {
-        route: site.request(methods[0], f"/chat/t/{route}", bodies.get(route), **options)
-        for route, methods in METHODS.items()
+        route: site.request(method, f"/chat/t/{route}", bodies.get(route), **options)
+        for route, method in METHODS.items()
     }
 
 
@@ -188,7 +194,7 @@ def test_a_post_from_another_site_is_refused(serve, make_agent):
     site = serve(make_agent())
     headers = {"Origin": "https://other.example", "Sec-Fetch-Site": "cross-site"}
     for route, response in every_route(site, headers=headers).items():
-        assert (response.status == 403) == (METHODS[route] == ("POST",)), route
+        assert (response.status == 403) == (METHODS[route] == "POST"), route
     assert site.ask(headers=headers).refusal() == (403, "cross_site")
 
 
@@ -302,6 +308,11 @@ def test_a_failing_store_is_a_503_that_keeps_its_message(serve, make_agent, stor
         {"max_runs": 0},
         {"max_body": 1.5},
         {"reveal": True},
+        {"may_answer": True},
+        {"answered_by": "ann"},
+        {"uploads": "yes"},
+        {"max_upload": 0},
+        {"page": "Help"},
     ],
     ids=str,
 )

@@ -1,0 +1,69 @@
+"""A request of either framework, and reading its JSON body."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from agents_sync.web.frames import Json
+from agents_sync.web.replies import Refusal
+from agents_sync.web.streams import Visit
+
+
+@dataclass(frozen=True)
+class Request(Visit):
+    """An adapter makes one of these from its framework's request, and does no more."""
+
+    #: The framework's own, for the application's functions.
+    native: Any
+    #: The variables of the route's path, and of any prefix.
+    variables: Mapping[str, Any]
+    path: str
+    query: Mapping[str, Any]
+    media_type: str
+    content_length: int
+    #: Gives at most that many bytes of the body.
+    read: Callable[[int], bytes]
+    #: Wraps a function so that it can still use the request once the view has returned.
+    for_later: Callable[[Callable[..., Any]], Callable[..., Any]]
+    #: Gives the token that a page must send with each POST, if the framework wants one.
+    csrf_token: Callable[[], str | None] = lambda: None
+
+    def json(self, limit: int) -> object:
+        if self.media_type.lower() != "application/json":
+            bad("Send the body as JSON, with Content-Type: application/json.")
+        # A chunked body declares no length, so one byte too many is asked for.
+        if self.content_length > limit or len(body := self.read(limit + 1)) > limit:
+            too_large("The body is", limit)
+        if not body:
+            bad("The body is empty, or came with no Content-Length. Send JSON, with its length.")
+        try:
+            return json.loads(body, parse_constant=lambda name: bad(f"{name} is not JSON."))
+        except json.JSONDecodeError as error:
+            bad(f"The body is not JSON: see line {error.lineno}, column {error.colno}.")
+        except (ValueError, RecursionError):
+            bad("The body is not JSON in UTF-8, or has too deep a value or too long a number.")
+
+
+def with_keys(given: object, what: str, required: list[str], optional: list[str]) -> Json:
+    """A misspelt key is refused. If it were ignored, a request could lose its `request_id`."""
+    if not isinstance(given, dict) or not {*required} <= given.keys() <= {*required, *optional}:
+        extra = [key for key in optional if key not in required]
+        perhaps = f", perhaps {json.dumps(extra)}," if extra else ""
+        bad(f"{what} must be an object with the keys {json.dumps(required)}{perhaps} and no other.")
+    return given
+
+
+def check_size(what: str, value: object, limit: int) -> None:
+    """For part of a body that has a higher limit as a whole."""
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    if len(text.encode(errors="replace")) > limit:
+        too_large(what, limit)
+
+
+def too_large(what: str, limit: int) -> NoReturn:
+    raise Refusal(413, "too_large", f"{what} over the limit of {limit} bytes. Send less.")
+
+
+def bad(message: str) -> NoReturn:
+    raise Refusal(400, "bad_request", message)

@@ -1,0 +1,208 @@
+"""Listing, renaming, rewinding and deleting threads, and what every added route must check."""
+
+import threading
+
+import pytest
+
+from agents_sync import Agent, Runtime, StoreError
+from agents_sync.errors import ProviderError
+from agents_sync.store import MemoryStore
+from agents_sync.testing import ScriptedModel, call
+from agents_sync.web import Page
+from agents_sync.web.routes import Routes
+from support.web import by_header, kinds
+
+EVERYTHING = {"manage_threads": True, "uploads": True, "ai_sdk": True}
+
+
+def echo(request):
+    return f"Re: {request.messages[-1].text}"
+
+
+def texts(site, **options):
+    return [each["text"] for each in site.get("history", **options).json()["messages"]]
+
+
+@pytest.fixture
+def site(serve, make_agent):
+    return serve(make_agent(model=ScriptedModel(echo)), manage_threads=True)
+
+
+def test_the_list_comes_in_pages_and_has_only_the_tenants_threads(site):
+    ids = [f"é {n}&" for n in range(5)]
+    for id in ids:
+        site.agent.invoke(f"Query {id}", thread_id=id, tenant_id="ann")
+    site.agent.invoke("Private", thread_id="other", tenant_id="bob")
+    pages = [site.request("GET", "/chat/?limit=2").json()]
+    while pages[-1]["next"]:
+        pages.append(site.request("GET", f"/chat/?limit=2&before={pages[-1]['next']}").json())
+    found = [[each["thread_id"] for each in page["threads"]] for page in pages]
+    assert found == [[ids[4], ids[3]], [ids[2], ids[1]], [ids[0]]]
+    newest = pages[0]["threads"][0]
+    assert newest.keys() == {"thread_id", "title", "state", "created_at", "updated_at"}
+    assert (newest["title"], newest["state"]) == (f"Query {ids[4]}", "completed")
+    assert site.request("GET", "/chat/?limit=5").json()["next"] is None
+    assert site.request("GET", "/chat/", tenant="eve").json() == {"threads": [], "next": None}
+    for query in ("limit=0", "limit=101", "limit=x", "before=x", "before=WzFd", "before=%C3%A9"):
+        assert site.request("GET", f"/chat/?{query}").refusal() == (400, "bad_request"), query
+
+
+def test_authorize_gets_no_thread_id_for_the_list(serve, make_agent):
+    seen = []
+    site = serve(make_agent(), manage_threads=True, authorize=lambda request, id: seen.append(id))
+    assert site.request("GET", "/chat/").refusal() == (403, "forbidden")
+    assert seen == [None]
+
+
+def test_a_thread_is_renamed_and_deleted_while_it_runs(serve, make_agent):
+    site = serve(make_agent(["One ", threading.Event()]), manage_threads=True)
+    response = site.ask(request_id="r")
+    response.until("token")
+    status = site.post("rename", {"title": " My\r\n order "}).json()
+    assert (status["title"], status["state"], status["request_id"]) == ("My order", "running", "r")
+    for title in (" ", "x" * 201, None, 3):
+        assert site.post("rename", {"title": title}).refusal() == (400, "bad_request")
+    assert site.post("rewind", {"keep_turns": 0}).refusal() == (409, "busy")
+    assert site.post("delete").json() == {"deleted": True}
+    assert kinds(response)[-1] == "failed"
+    assert site.post("delete").json() == {"deleted": False}
+    assert site.post("rename", {"title": "Gone"}).refusal() == (404, "not_found")
+    assert site.post("rewind", {"keep_turns": 0}).refusal() == (404, "not_found")
+
+
+def test_a_repeated_rewind_removes_no_more(site):
+    for query in "abc":
+        list(site.ask(query))
+    for keep in (9, 1, 1):
+        assert site.post("rewind", {"keep_turns": keep}).json()["state"] == "completed"
+    assert texts(site) == ["a", "Re: a"]
+    assert site.get("events").status == 204
+    for keep in (-1, True, "1", None):
+        assert site.post("rewind", {"keep_turns": keep}).refusal() == (400, "bad_request")
+    assert site.post("rewind", {"keep_turns": 0}).json()["state"] == "new"
+    assert (texts(site), site.get("events").status) == ([], 204)
+
+
+def test_an_edit_is_one_request_that_can_be_repeated(site):
+    for query in "abc":
+        list(site.ask(query))
+    edit = {"input": "B", "request_id": "edit", "keep_turns": 1}
+    assert list(site.post("turns", edit))[-1]["output"] == "Re: B"
+    list(site.ask("C"))
+    assert list(site.post("turns", edit))[-1]["output"] == "Re: B"
+    assert texts(site) == ["a", "Re: a", "B", "Re: B", "C", "Re: C"]
+    assert kinds(site.post("turns", {"input": "x", "keep_turns": 0}, "new"))[-1] == "completed"
+
+
+def test_an_edit_that_is_refused_removes_nothing(serve, make_agent):
+    agent = make_agent("One.", [threading.Event()])
+    site = serve(agent, manage_threads=True, max_runs=1)
+    list(site.ask())
+    assert site.post("turns", {"input": " ", "keep_turns": 0}).refusal() == (400, "bad_request")
+    edit = {"input": "Hi", "keep_turns": 0}
+    assert serve(agent).post("turns", edit).refusal() == (403, "forbidden")
+    site.ask(thread="other").until("model_call_started")
+    assert site.post("turns", edit).refusal() == (429, "too_many_runs")
+    assert texts(site) == ["Hello", "One."]
+
+
+def test_a_failed_turn_says_why_and_can_be_edited(serve, make_agent):
+    agent = make_agent(ProviderError("SECRET", kind="context_overflow"), "Fine.")
+    site = serve(agent, manage_threads=True)
+    assert list(site.ask("Long"))[-1]["error_kind"] == "context_overflow"
+    assert site.get("history").json()["messages"][0]["refused"] is True
+    list(site.post("turns", {"input": "Short", "keep_turns": 0}))
+    assert texts(site) == ["Short", "Fine."]
+
+
+def test_the_history_shows_a_stopped_answer_and_who_gave_it(serve, make_agent):
+    billing = Agent("billing", model=ScriptedModel("Paid.", ["You owe ", threading.Event()]))
+    site = serve(make_agent(call("transfer_to_billing"), handoffs=[billing]))
+    list(site.ask())
+    site.ask().until("token")
+    site.post("cancel").json()
+    answers = [m for m in site.get("history").json()["messages"] if m["role"] == "assistant"]
+    assert "agent" not in answers[0]
+    assert answers[1] == {"role": "assistant", "text": "Paid.", "agent": "billing"}
+    assert (answers[2]["text"], answers[2]["stopped"]) == ("You owe ", True)
+
+
+def test_the_page_is_served_beside_a_thread_of_its_name(serve, make_agent, framework):
+    site = serve(make_agent("One."), page=Page(title="Help desk"))
+    for path, base in (("/chat/ui", "/chat/"), ("/chat/ui/", "/chat/ui/")):
+        page = site.request("GET", path, tenant=None, headers={"Cookie": None})
+        assert ("csrftoken" in page.headers.get("Set-Cookie", "")) == (framework != "flask")
+        html = page.read().decode()
+        assert "Help desk" in html
+        style = html.partition('rel="stylesheet" href="')[2].partition('"')[0]
+        assert site.request("GET", base + style).headers["Content-Type"].startswith("text/css")
+    assert site.request("GET", "/chat/ui/1/no/such.js").refusal() == (404, "not_found")
+    assert list(site.ask(thread="ui"))[-1]["output"] == "One."
+
+
+def test_override_reaches_routes_that_were_built_earlier(make_agent):
+    import flask
+
+    from agents_sync.web.flask import blueprint
+
+    agent, app = make_agent(), flask.Flask("site")
+    app.register_blueprint(blueprint(agent, authorize=lambda *_: "ann", manage_threads=True))
+    client = app.test_client()
+    with Runtime("memory://") as other, agent.override(model=ScriptedModel("Hi."), runtime=other):
+        assert '"output":"Hi."' in client.post("/t/turns", json={"input": "Hello"}).text
+        assert client.get("/t/status").json["state"] == "completed"
+        assert len(client.get("/").json["threads"]) == 1
+    assert client.get("/t/status").status_code == 404
+
+
+# What every added route checks
+
+MESSAGE = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
+ADDED = {
+    "rename": ("POST", "t/rename", {"title": "Mine"}),
+    "rewind": ("POST", "t/rewind", {"keep_turns": 0}),
+    "delete": ("POST", "t/delete", None),
+    "file": ("GET", "t/file?digest=0", None),
+}
+
+
+def added_routes(site, **options):
+    for name, (method, path, body) in ADDED.items():
+        yield name, site.request(method, f"/chat/{path}", body, **options)
+
+
+def test_no_added_route_is_left_out_of_these_tests(make_agent):
+    released = {each.name for each in Routes(make_agent(), authorize=by_header)}
+    names = {each.name for each in Routes(make_agent(), authorize=by_header, **EVERYTHING)}
+    assert names - released == {*ADDED, "threads"}
+
+
+def test_added_routes_refuse_other_tenants_other_sites_and_large_bodies(serve, make_agent):
+    agent = make_agent("One.")
+    site = serve(agent, max_body=100, max_upload=1, **EVERYTHING)
+    list(site.ask())
+    for tenant in ("bob", None):
+        for name, response in added_routes(site, tenant=tenant):
+            assert response.refusal() == (403, "forbidden"), name
+    edit = site.post("turns", {"input": "Hi", "keep_turns": 0}, tenant="bob")
+    assert edit.refusal() == (403, "forbidden")
+    headers = {"Origin": "https://other.example", "Sec-Fetch-Site": "cross-site"}
+    for name, (method, path, body) in ADDED.items():
+        wrong = site.request("POST" if method == "GET" else "GET", f"/chat/{path}")
+        assert wrong.refusal() == (405, "wrong_method"), name
+        if method == "POST":
+            response = site.request(method, f"/chat/{path}", body, headers=headers)
+            assert response.refusal() == (403, "cross_site"), name
+        if body:
+            response = site.request(method, f"/chat/{path}", {**body, "more": "x" * 30_000})
+            assert response.refusal() == (413, "too_large"), name
+    assert texts(site) == ["Hello", "One."]
+    assert {response.status for _, response in added_routes(serve(agent))} == {404}
+
+
+@pytest.mark.parametrize("option", [*EVERYTHING, "submit"])
+def test_a_format_1_store_is_refused_at_once_for_what_it_cannot_serve(option):
+    store = type("Old", (MemoryStore,), {"format_version": 1})()
+    with Runtime(store) as runtime, pytest.raises(StoreError, match=option):
+        agent = Agent("a", model=ScriptedModel(), runtime=runtime)
+        Routes(agent, authorize=by_header, **{option: True})

@@ -1,0 +1,149 @@
+"""Attachments on turns, and getting them back."""
+
+import base64
+import hashlib
+
+import pytest
+
+from agents_sync import File, InputError
+from agents_sync.testing import ScriptedModel, call
+from agents_sync.web import Reveal
+from support.web import kinds
+
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
+JPEG = b"\xff\xd8\xff\xe0 and so on"
+
+
+def upload(data, name=None, media_type=None):
+    return {"name": name, "media_type": media_type, "data": base64.b64encode(data).decode()}
+
+
+def send(site, *files, text="Look", **more):
+    return site.post("turns", {"input": text, "attachments": list(files), **more})
+
+
+def fetch(site, data, **options):
+    return site.get(f"file?digest={hashlib.sha256(data).hexdigest()}", **options)
+
+
+@pytest.fixture
+def model():
+    return ScriptedModel(lambda request: "Seen.")
+
+
+@pytest.fixture
+def site(serve, make_agent, model):
+    options = {"uploads": True, "manage_threads": True, "max_body": 1000, "max_upload": 100_000}
+    return serve(make_agent(model=model), **options)
+
+
+def test_a_file_reaches_the_model_and_comes_back_to_its_tenant_alone(site, model):
+    assert kinds(send(site, upload(PNG, "shot.png", "image/png")))[-1] == "completed"
+    assert model.requests[0].messages[-1].files == (File(PNG, "image/png", "shot.png"),)
+    digest = hashlib.sha256(PNG).hexdigest()
+    described = {"digest": digest, "name": "shot.png", "media_type": "image/png", "size": len(PNG)}
+    assert site.get("history").json()["messages"][0]["files"] == [described]
+    response = fetch(site, PNG)
+    assert (response.headers["Content-Type"], response.read()) == ("image/png", PNG)
+    assert fetch(site, PNG, tenant="bob").refusal() == (403, "forbidden")
+    list(site.ask(thread="bobs", tenant="bob"))
+    assert fetch(site, PNG, tenant="bob", thread="bobs").refusal() == (404, "not_found")
+    stolen = {"input": "Hi", "attachments": [{"digest": digest}]}
+    assert site.post("turns", stolen, "bobs", tenant="bob").refusal() == (400, "bad_request")
+    assert site.get("file").refusal() == (404, "not_found")
+
+
+@pytest.mark.parametrize("media_type", ["text/html", "application/xml", "text/javascript", None])
+def test_an_upload_is_never_served_as_a_page(site, media_type):
+    page = b"<script>alert(1)</script>"
+    list(send(site, upload(page, '../a"\r\nSet-Cookie: é.html', media_type)))
+    response = fetch(site, page)
+    assert response.headers["Content-Type"] == "text/plain; charset=utf-8"
+    assert response.headers["X-Content-Type-Options"] == "nosniff"
+    assert response.headers["Content-Security-Policy"].startswith("sandbox")
+    name = "a%22Set-Cookie%3A%20%C3%A9.html"
+    assert response.headers["Content-Disposition"] == f"attachment; filename*=UTF-8''{name}"
+    assert response.read() == page
+
+
+def test_files_as_browsers_and_people_send_them(site, model):
+    wrapped = base64.encodebytes(PNG).decode().replace("\n", "\r\n")
+    files = [
+        ({"data": f"data:image/png;base64,{base64.b64encode(PNG).decode()}"}, "image/png"),
+        ({"data": wrapped, "name": "C:\\Users\\ann\\A.PNG"}, "image/png"),
+        (upload(JPEG, "really-a-jpeg.png", "image/png"), "image/jpeg"),
+        (upload(b"a,b\r\n", "orders.csv", "application/vnd.ms-excel"), "text/csv"),
+        (upload(b"# Notes", "notes.md", ""), "text/markdown"),
+        (upload(b"all:", "Makefile", "application/octet-stream"), "text/plain"),
+        (upload(b"It begins with %PDF-", "a.txt", "Text/Plain; charset=utf-8"), "text/plain"),
+        (upload(b"%PDF-1.7", "bill", None), "application/pdf"),
+    ]
+    assert kinds(send(site, *[given for given, _ in files], text=""))[-1] == "completed"
+    received = model.requests[0].messages[-1].files
+    assert [file.media_type for file in received] == [media_type for _, media_type in files]
+    assert (received[1].name, received[1].data) == ("A.PNG", PNG)
+
+
+def test_bad_files_are_refused_in_words_that_can_be_shown(site):
+    for files, words in [
+        ([upload(b"<svg onload='x'/>", "a.svg", "image/svg+xml")], "'a.svg' is not a PNG"),
+        ([upload(b"<html>", "a.png", "image/png")], "'a.png' is not a PNG"),
+        ([upload(b"PK\x03\x04\0", "a.zip")], "'a.zip' is not a PNG"),
+        ([upload(b"caf\xe9", "a.txt")], "Save it as UTF-8"),
+        ([upload(b"", "a.txt")], "is empty"),
+        ([{"data": "https://example.com/a.png"}], "base64"),
+        ([{"data": "é"}], "base64"),
+        ([{"data": 3}], "strings"),
+        ([{"file": "x"}], '["data"]'),
+        ([{"digest": ["x"]}], "no file with that digest"),
+        ({"data": "eA=="}, "must be a list"),
+    ]:
+        response = site.post("turns", {"input": "Look", "attachments": files})
+        assert (response.status, words in response.json()["message"]) == (400, True), words
+    assert site.get("status").status == 404
+
+
+def test_the_limits(site, serve):
+    half = upload(b"x" * 50_000, "a.txt")
+    for response in [
+        send(site, half, half, upload(b"x")),
+        send(site, half, half, half),
+        send(site, *[upload(b"x")] * 11),
+        send(site, text="x" * 1000),
+    ]:
+        assert response.refusal() == (413, "too_large")
+    assert kinds(send(site, half, half))[-1] == "completed"
+    assert send(serve(site.agent), upload(PNG)).refusal() == (403, "forbidden")
+
+
+def test_a_file_that_the_model_cannot_take_is_refused_before_an_edit_removes_anything(site, model):
+    def refuse(file):
+        raise InputError("This model takes no images.")
+
+    list(site.ask())
+    model.check_file = refuse
+    assert send(site, upload(PNG), keep_turns=0).json()["message"] == "This model takes no images."
+    assert len(site.get("history").json()["messages"]) == 2
+
+
+def test_an_edit_keeps_a_file_by_its_digest(site, model):
+    list(send(site, upload(PNG, "a.png"), upload(JPEG, "b.jpg")))
+    list(send(site, {"digest": hashlib.sha256(PNG).hexdigest()}, text="Again", keep_turns=0))
+    [query] = model.requests[1].messages
+    assert query.files == (File(PNG, "image/png", "a.png"),)
+    assert (fetch(site, PNG).status, fetch(site, JPEG).status) == (200, 404)
+
+
+def test_a_tools_file_is_served_only_if_its_result_is_revealed(serve, make_agent):
+    def chart() -> File:
+        """Draw."""
+        return File(PNG, "image/png", "chart.png")
+
+    agent = make_agent(call("chart"), "Done.", tools=[chart])
+    hiding = serve(agent, uploads=True)
+    showing = serve(agent, uploads=True, reveal=Reveal(results=True))
+    list(showing.ask())
+    assert "files" not in hiding.get("history").json()["messages"][2]
+    assert fetch(hiding, PNG).status == 404
+    assert showing.get("history").json()["messages"][2]["files"][0]["name"] == "chart.png"
+    assert fetch(showing, PNG).read() == PNG
