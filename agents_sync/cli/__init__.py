@@ -3,11 +3,14 @@
 rich and prompt_toolkit are imported by whatever draws, so `--help` and `run` start without them.
 """
 
+from collections.abc import Sequence
 from typing import Any, TypeVar, overload
 
+from agents_sync.checks import check_list
 from agents_sync.cli.commands import main
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError
+from agents_sync.model import File
 
 __all__ = ["live_show", "main"]
 
@@ -24,6 +27,7 @@ def live_show(
     tenant_id: str | None = None,
     timeout: float | None = None,
     context: Any = None,
+    attachments: Sequence[File] = (),
 ) -> None: ...
 
 
@@ -37,6 +41,7 @@ def live_show(
     tenant_id: str | None = None,
     timeout: float | None = None,
     context: Any = None,
+    attachments: Sequence[File] = (),
 ) -> OUT: ...
 
 
@@ -49,11 +54,13 @@ def live_show(
     tenant_id: str | None = None,
     timeout: float | None = None,
     context: Any = None,
+    attachments: Sequence[File] = (),
 ) -> Any:
     """Chat with `runnable` in the terminal, and block until the user leaves.
 
     Given an `input`, show that one turn instead, and return or raise as `invoke` does. Without a
-    `thread_id`, the conversation is kept in memory. `timeout` applies to each run.
+    `thread_id`, the conversation is kept in memory. `timeout` applies to each run, and
+    `attachments` go with the first message.
     """
     from agents_sync.cli.chat import Chat
     from agents_sync.cli.conversation import open_conversation
@@ -63,5 +70,5 @@ def live_show(
             f"live_show takes an agent, an operator or a graph, not a {type(runnable).__name__}."
         )
     with open_conversation(runnable, None, thread_id, tenant_id, timeout, context) as conversation:
-        chat = Chat(conversation)
+        chat = Chat(conversation, check_list("attachments", attachments, File))
         return chat.repl() if input is ... else chat.once(input)

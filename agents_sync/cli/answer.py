@@ -28,6 +28,7 @@ from agents_sync.events import (
     Suspended,
     Token,
 )
+from agents_sync.model import File
 from agents_sync.runtime.persistence.journal import Path
 
 
@@ -103,14 +104,20 @@ class _AnswerWriter:
 
 
 def run_once(
-    conversation: Conversation, prompt: str, out: TextIO, *, as_json: bool, stream: bool
+    conversation: Conversation,
+    prompt: str,
+    files: Sequence[File],
+    out: TextIO,
+    *,
+    as_json: bool,
+    stream: bool,
 ) -> None:
     """Run a turn and write its answer. Raises unless the output is exactly that answer."""
     if pending := conversation.status().pending:
         raise _waiting(conversation, pending)
     path = answering_path(conversation.runnable) if stream else None
     answer = _AnswerWriter(out, path)
-    session = conversation.turn(conversation.read(prompt))
+    session = conversation.turn(conversation.read(prompt), files)
     event: Event
     with on_hangup(out, lambda: session.cancel(wait=False)) as gone:
         try:

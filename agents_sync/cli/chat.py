@@ -1,56 +1,54 @@
-"""The REPL: reading a line, running its turn, and asking what the turn waits for."""
+"""The REPL: its commands, and running each turn to its end."""
 
-import json
 import re
-import sys
-from collections.abc import Callable
-from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any
 
-from rich.text import Text
-
+from agents_sync.cli import transcript
+from agents_sync.cli.attachments import read_files, typed_paths
 from agents_sync.cli.conversation import Conversation, new_thread_id
 from agents_sync.cli.display import Display
-from agents_sync.cli.keyboard import discard_typeahead
-from agents_sync.cli.pipes import read_input, write
+from agents_sync.cli.prompts import Prompts
 from agents_sync.cli.screen import Screen
-from agents_sync.cli.text import cancelled_text, error_text, one_line, pending_text, terminal_safe
+from agents_sync.cli.text import cancelled_text, error_text, one_line
 from agents_sync.codec import to_text
 from agents_sync.errors import AgentsError, AnswerError
-from agents_sync.events import Cancelled, Completed, Event, Failed, Pending, Suspended
+from agents_sync.events import Cancelled, Completed, Event, Failed, Suspended
 from agents_sync.events.outcomes import error_of
-from agents_sync.runtime.answers import Answer
+from agents_sync.model import File
 from agents_sync.runtime.delivery.stream import Stream
 from agents_sync.runtime.session import Session
-
-if TYPE_CHECKING:
-    from prompt_toolkit import PromptSession
 
 #: A run of our own, or a turn that we only follow.
 _Step = Session[Any] | Stream[Event]
 
 _PROMPT = "› "
 _HELP = """\
-/clear   Start a new conversation. A stored one is kept.
-/retry   Go on with a failed or cancelled turn. No finished step is repeated.
-/help    Show this.
-/quit    Leave. So does Ctrl-D.
+/attach FILE  Send an image, a PDF or text with the next message. /detach takes them off.
+/history      Show the conversation so far.
+/rewind       Take the last turn out of the conversation.
+/retry        Go on with a failed or cancelled turn. No finished step is repeated.
+/clear        Start a new conversation. A stored one is kept.
+/help         Show this.
+/quit         Leave. So does Ctrl-D.
 Ctrl-C cancels the turn."""
-_CHOICES = "y to approve, n [reason] to reject, or e {arguments as JSON} to edit"
 _UNDER_WAY = ("queued", "running")
 _UNFINISHED = ("failed", "cancelled", "interrupted")
 
 
 class Chat:
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(self, conversation: Conversation, files: Sequence[File] = ()) -> None:
         self._conversation = conversation
         self._screen = Screen()
-        self._editor: PromptSession[str] | None = None
+        self._prompts = Prompts(self._screen)
+        self._files = list(files)  # For the next message.
 
     def once(self, input: object) -> Any:
         """Show one turn, and return its output. If nobody answers it, it stays suspended."""
-        self._echo(_PROMPT, to_text(input))
-        outcome = self._play(self._conversation.turn(input))
+        self._prompts.echo(_PROMPT, to_text(input))
+        self._show_files()
+        outcome = self._play(self._conversation.turn(input, self._files))
         if isinstance(outcome, Completed):
             return outcome.output
         error = error_of(outcome)
@@ -60,11 +58,15 @@ class Chat:
     def repl(self) -> None:
         self._greet()
         with suppress(EOFError):
-            self._join_open_turn()
+            with self._reporting():
+                self._join_open_turn()
+            self._show_files()
             while True:
                 self._screen.say()
                 try:
-                    self._respond(self._read(_PROMPT).strip())
+                    line = self._prompts.read(_PROMPT).strip()
+                    with self._reporting():
+                        self._respond(line)
                 except KeyboardInterrupt:
                     self._screen.say("Ctrl-D or /quit leaves.", "dim")
 
@@ -88,28 +90,56 @@ class Chat:
             self._take_turn(self._retry)
 
     def _respond(self, line: str) -> None:
-        conversation = self._conversation
-        match line.lower():
-            case "":
+        match line.lower().split(maxsplit=1):
+            case []:
                 pass
-            case "/quit" | "/exit":
+            case ["/quit" | "/exit"]:
                 raise EOFError
-            case "/help":
+            case ["/help"]:
                 self._screen.say(_HELP)
-            case "/clear":
-                conversation.thread_id = new_thread_id()
-                where = (
-                    f", in thread {conversation.thread_id}. The last one is kept"
-                    if conversation.stored
-                    else ""
-                )
-                self._screen.say(f"This is a new conversation{where}.", "dim")
-            case "/retry":
+            case ["/attach"]:
+                self._screen.say("Type /attach and the path of a file.", "yellow")
+            case ["/attach", _]:
+                self._files += read_files(typed_paths(line.split(maxsplit=1)[1]))
+                self._show_files()
+            case ["/detach"]:
+                self._files = []
+                self._screen.say("No files are attached.", "dim")
+            case ["/history"]:
+                name = self._conversation.runnable.name
+                transcript.print_messages(self._screen, self._conversation.history(), name)
+            case ["/rewind"]:
+                self._rewind()
+            case ["/retry"]:
                 self._take_turn(self._retry)
-            case word if re.fullmatch(r"/[a-z]+", word):
+            case ["/clear"]:
+                self._clear()
+            case [word] if re.fullmatch(r"/[a-z]+", word):
                 self._screen.say(f"There is no command {word}. /help lists them.", "yellow")
             case _:
-                self._take_turn(lambda: conversation.turn(conversation.read(line)))
+                self._send(line)
+
+    def _send(self, line: str) -> None:
+        """If the turn is refused, its files stay attached."""
+        conversation = self._conversation
+        self._take_turn(lambda: conversation.turn(conversation.read(line), self._files))
+        self._files = []
+
+    def _show_files(self) -> None:
+        self._screen.print(map(transcript.file_line, self._files))
+
+    def _rewind(self) -> None:
+        self._wait_for_thread()
+        if not self._conversation.history():
+            raise AgentsError("There is no turn to take out.")
+        transcript.print_removed(
+            self._screen, self._conversation.rewind(), self._conversation.runnable.name
+        )
+
+    def _clear(self) -> None:
+        thread_id = self._conversation.thread_id = new_thread_id()
+        kept = f", in thread {thread_id}. The last one is kept" if self._conversation.stored else ""
+        self._screen.say(f"This is a new conversation{kept}.", "dim")
 
     def _retry(self) -> _Step:
         status = self._conversation.status()
@@ -127,13 +157,11 @@ class Chat:
         self._attempt(begin_when_free, "Cancelled.")
 
     def _attempt(self, begin: Callable[[], _Step], after_ctrl_c: str) -> None:
-        """Play a turn and say how it ended. The REPL goes on, unless its input has ended."""
+        """Play a turn and say how it ended. A turn that is refused raises instead."""
         try:
             outcome = self._play(begin())
         except KeyboardInterrupt:
             self._screen.say(after_ctrl_c, "yellow")
-        except AgentsError as refusal:
-            self._report(refusal)
         else:
             match outcome:
                 case Suspended():
@@ -142,6 +170,15 @@ class Chat:
                     self._screen.say(cancelled_text(reason), "yellow")
                 case Failed(cause=cause):
                     self._report(cause)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """Show a refusal, and let the REPL go on."""
+        try:
+            yield
+        except AgentsError as refusal:
+            self._report(refusal)
+            self._show_files()
 
     def _report(self, error: BaseException) -> None:
         self._screen.say(f"Error: {error_text(error)}", "red")
@@ -160,7 +197,7 @@ class Chat:
         outcome = _watch(display, step)
         while isinstance(outcome, Suspended):
             try:
-                answers = [self._answer(item) for item in outcome.pending]
+                answers = [self._prompts.answer(item) for item in outcome.pending]
             except EOFError:
                 break
             except KeyboardInterrupt:
@@ -175,41 +212,6 @@ class Chat:
                 outcome = _watch(display, now)
         return outcome
 
-    # Asking
-
-    def _answer(self, item: Pending) -> Answer:
-        discard_typeahead()  # What was typed before the question was shown must not answer it.
-        self._screen.say()
-        self._screen.say(f"? {pending_text(item)}", "bold yellow")
-        if item.kind == "question":
-            return Answer.reply(item.id, self._read("Reply: ").strip())
-        while (answer := _decision(item.id, self._read("Approve? [y/n/e] "))) is None:
-            self._screen.say(f"Type {_CHOICES}.", "dim")
-        return answer
-
-    def _read(self, prompt: str) -> str:
-        """A line from the user. Raises `EOFError` when there are no more."""
-        if sys.stdin is None:
-            raise EOFError
-        is_typed = sys.stdin.isatty()
-        if is_typed and sys.stdout.isatty() and not self._screen.console.is_dumb_terminal:
-            if self._editor is None:
-                from prompt_toolkit import PromptSession
-
-                self._editor = PromptSession()
-            return self._editor.prompt([("bold", prompt)])
-        if is_typed:
-            write(sys.stdout, prompt)
-        line = read_input(sys.stdin.readline)
-        if not line:
-            raise EOFError
-        if not is_typed:
-            self._echo(prompt, line.rstrip())
-        return line
-
-    def _echo(self, prompt: str, text: str) -> None:
-        self._screen.print([Text.assemble((prompt, "bold"), terminal_safe(text))])
-
 
 def _watch(display: Display, step: _Step) -> Event:
     """Draw `step` until its outcome. Leaving early cancels a run of our own."""
@@ -220,18 +222,3 @@ def _watch(display: Display, step: _Step) -> Event:
         return display.watch(step.iter_events(nested=True))
     finally:
         step.cancel(wait=False)
-
-
-def _decision(id: str, line: str) -> Answer | None:
-    """Only a bare yes approves: "yes, but only the first" is not one."""
-    word, _, rest = line.strip().partition(" ")
-    match word.lower().rstrip(",.:"), rest.strip():
-        case "y" | "yes", "":
-            return Answer.approve(id)
-        case "n" | "no", reason:
-            return Answer.reject(id, reason)
-        case "e" | "edit", arguments:
-            with suppress(ValueError, RecursionError):
-                if isinstance(data := json.loads(arguments), dict):
-                    return Answer.edit(id, data)
-    return None

@@ -3,24 +3,25 @@
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from agents_sync.cli.answer import run_once, whole_prompt
+from agents_sync.cli.attachments import read_files
 from agents_sync.cli.conversation import (
     Conversation,
     choose_runnable,
     existing_store,
     open_conversation,
 )
+from agents_sync.cli.options import STORE_HELP, json_option, options, store_option, tenant_option
 from agents_sync.cli.pipes import prepare_streams, reserved_stdout
 from agents_sync.cli.text import error_text
+from agents_sync.cli.thread_commands import threads
 from agents_sync.errors import ConfigurationError, InputError
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # As a shell reports death by these signals.
 _INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
@@ -33,7 +34,7 @@ class _Commands(click.Group):
         before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(_TERMINATED))
         try:
             return super().invoke(ctx)
-        except (click.ClickException, click.exceptions.Exit):
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
             raise
         except KeyboardInterrupt:
             sys.exit(_INTERRUPTED)
@@ -51,34 +52,21 @@ class _Commands(click.Group):
 
 @click.group("agents-sync", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 def main() -> None:
-    """Talk to an agent, run it from a script, or look at its stored runs."""
+    """Talk to an agent, run it from a script, or manage its stored threads."""
 
 
-def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
-    def decorate(command: F) -> F:
-        for option in reversed(options):
-            option(command)
-        return command
-
-    return decorate
-
-
-_STORE_HELP = "sqlite:///runs.db, or postgresql://..."
-_tenant = click.option("--tenant", metavar="ID", help="The tenant that owns the thread.")
-_run_options = _options(
+_run_options = options(
     click.option("--model", metavar="PROVIDER:NAME", help="openai:, anthropic: or ollama:NAME."),
     click.option("--base-url", metavar="URL", help="Where the --model is served."),
     click.option("--system", metavar="TEXT", help="A system prompt for the --model."),
     click.option("--agent", metavar="MODULE:ATTRIBUTE", help="Your own runnable, in its place."),
-    click.option("--store", metavar="URL", help=_STORE_HELP),
+    click.option("--store", metavar="URL", help=STORE_HELP),
     click.option("--thread", metavar="ID", help="The stored conversation to start or continue."),
-    _tenant,
+    tenant_option,
     click.option("--timeout", metavar="SECONDS", type=float, help="A limit for each run."),
-)
-_store_options = _options(
-    click.option("--store", metavar="URL", required=True, help=_STORE_HELP),
-    _tenant,
-    click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line."),
+    click.option(
+        "-a", "paths", metavar="FILE", multiple=True, help="Attach an image, a PDF or text."
+    ),
 )
 
 
@@ -100,12 +88,13 @@ def _open_from_flags(
 
 @main.command()
 @_run_options
-def chat(**flags: Any) -> None:
+def chat(paths: tuple[str, ...], **flags: Any) -> None:
     """Talk to a model or an agent, and watch it work."""
     from agents_sync.cli.chat import Chat
 
+    files = read_files(paths)
     with _open_from_flags(**flags) as conversation:
-        Chat(conversation).repl()
+        Chat(conversation, files).repl()
 
 
 @main.command()
@@ -113,7 +102,9 @@ def chat(**flags: Any) -> None:
 @_run_options
 @click.option("--json", "as_json", is_flag=True, help="Print each event as a line of JSON.")
 @click.option("--no-stream", is_flag=True, help="Print nothing until the answer is whole.")
-def run(prompt: tuple[str, ...], as_json: bool, no_stream: bool, **flags: Any) -> None:
+def run(
+    prompt: tuple[str, ...], paths: tuple[str, ...], as_json: bool, no_stream: bool, **flags: Any
+) -> None:
     """Run one turn, and print only its answer.
 
     Piped input is added to PROMPT. The exit status is 0 for an answer, 1 for a run that gave
@@ -121,27 +112,25 @@ def run(prompt: tuple[str, ...], as_json: bool, no_stream: bool, **flags: Any) -
     """
     if flags["store"] is not None and flags["thread"] is None:
         raise click.UsageError("--store needs a --thread to keep the turn in.")
+    files = read_files(paths)
     with reserved_stdout() as out, _open_from_flags(**flags) as conversation:
-        run_once(conversation, whole_prompt(prompt), out, as_json=as_json, stream=not no_stream)
+        run_once(
+            conversation, whole_prompt(prompt), files, out, as_json=as_json, stream=not no_stream
+        )
 
 
-@main.command()
-@_store_options
-def threads(store: str, tenant: str | None, as_json: bool) -> None:
-    """List a tenant's threads, the latest first."""
-    from agents_sync.cli.inspector import list_threads
-
-    with existing_store(store) as runtime:
-        list_threads(runtime, tenant, as_json=as_json)
+main.add_command(threads)
 
 
 @main.command()
 @click.argument("thread")
-@_store_options
+@store_option
+@tenant_option
+@json_option
 @click.option("-f", "--follow", is_flag=True, help="Go on to show new events, until Ctrl-C.")
 def log(thread: str, store: str, tenant: str | None, as_json: bool, follow: bool) -> None:
     """Show a timeline of a thread's runs."""
-    from agents_sync.cli.inspector import show_log
+    from agents_sync.cli.log import show_log
 
     with existing_store(store) as runtime:
         show_log(runtime, thread, tenant, as_json=as_json, follow=follow)

@@ -17,6 +17,7 @@ from agents_sync.compose.base import ContinueOptions
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError, InputError, ThreadNotFoundError
 from agents_sync.events import Event
+from agents_sync.model import File, Message
 from agents_sync.providers import client_for
 from agents_sync.runtime.answers import Answer
 from agents_sync.runtime.delivery.stream import Stream
@@ -63,9 +64,12 @@ def _imported(spec: str) -> Runnable[Any, Any]:
 
 
 @contextmanager
-def existing_store(url: str) -> Iterator[Runtime]:
-    """A read-only runtime, so that a mistyped URL creates no database and no tables."""
-    with open_store(url, read_only=True) as store, Runtime(store) as runtime:
+def existing_store(url: str, *, writable: bool = False) -> Iterator[Runtime]:
+    """A runtime on a database that is already a store. A mistyped URL creates nothing."""
+    if writable:
+        with open_store(url, read_only=True) as store:
+            store.thread_page(limit=1)
+    with open_store(url, read_only=not writable) as store, Runtime(store) as runtime:
         yield runtime
 
 
@@ -97,8 +101,10 @@ class Conversation:
                     f"{self.runnable.name!r} takes {codec.name}, written as JSON: {explain(error)}"
                 ) from error
 
-    def turn(self, input: object) -> Session[Any]:
-        return self.runnable.session(input, thread_id=self.thread_id, **self.options)
+    def turn(self, input: object, files: Sequence[File] = ()) -> Session[Any]:
+        return self.runnable.session(
+            input, thread_id=self.thread_id, attachments=files, **self.options
+        )
 
     def resume(self, answers: Sequence[Answer]) -> Session[Any]:
         return self.runnable.resume_session(self.thread_id, answers, **self.options)
@@ -114,6 +120,12 @@ class Conversation:
 
     def cancel(self) -> None:
         self.runnable.runtime.cancel(self.thread_id, tenant_id=self.options["tenant_id"])
+
+    def history(self) -> list[Message]:
+        return self.runnable.runtime._history(self.thread_id, self.options["tenant_id"])
+
+    def rewind(self) -> list[Message]:
+        return self.runnable.runtime.rewind(self.thread_id, tenant_id=self.options["tenant_id"])
 
     def status(self) -> ThreadStatus:
         try:

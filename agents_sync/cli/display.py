@@ -15,8 +15,10 @@ from agents_sync.cli.screen import Screen
 from agents_sync.cli.spending import Spending
 from agents_sync.cli.text import (
     call_text,
+    compaction_text,
     cut_short_text,
     duration_text,
+    file_text,
     one_line,
     terminal_safe,
 )
@@ -44,6 +46,22 @@ class _Call:
     text: str
     began: float | None  # None once it has finished.
     result: str = ""
+
+
+def _result_text(result: object) -> str:
+    """A tool's result on one line. Its event describes a file by its name, type and size."""
+    items = result if isinstance(result, list) else [result]
+    files = [_described_file(item) for item in items]
+    if not any(files):
+        return one_line(result)
+    return "  ".join([file or one_line(item) for file, item in zip(files, items, strict=True)])
+
+
+def _described_file(item: object) -> str | None:
+    match item:
+        case {"file": str() | None as name, "media_type": str(kind), "size": int(size), **rest}:
+            return None if rest else f"+ {file_text(name, kind, size)}"
+    return None
 
 
 class Display:
@@ -111,7 +129,7 @@ class Display:
                 self._calls[task_id] = _Call(speaker, text, time.monotonic())
             case events.ToolCallFinished(task_id=task_id):
                 text = one_line(call_text(event.tool_name, event.arguments))
-                self._calls[task_id] = _Call(speaker, text, None, one_line(event.result))
+                self._calls[task_id] = _Call(speaker, text, None, _result_text(event.result))
             case events.ToolExecuted(task_id=task_id):
                 # Only the name is known of a call that another process made.
                 self._calls.setdefault(task_id, _Call(speaker, one_line(event.tool_name), None))
@@ -120,6 +138,8 @@ class Display:
                 self._end_call(task_id, one_line(event.error_type), event.duration)
             case events.HandedOff(target=target):
                 self._note(speaker, Text(f"→ hands over to {one_line(target)}", "cyan"))
+            case events.HistoryCompacted():
+                self._note(speaker, Text(f"· history compacted: {compaction_text(event)}", "dim"))
             case events.UserEvent() | events.UserProgress():
                 self._note(speaker, Text(f"· {event.name} {one_line(event.payload)}", "dim"))
             case events.GuardrailBlocked() | events.Failed(cause=GuardrailError()):

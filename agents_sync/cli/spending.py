@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from agents_sync.cli.text import cost_text
 from agents_sync.events import ModelCallCompleted, Usage
 
 
@@ -25,5 +26,5 @@ class Spending:
             cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
             parts.append(f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out")
         if (cost := self.cost) is not None:
-            parts.append(f"${cost:.4f}" if cost >= 0.001 else f"${cost:.6f}")
+            parts.append(cost_text(cost))
         return parts

@@ -3,11 +3,12 @@
 import json
 import os
 import re
+import time
 import traceback
 from typing import Any
 
 from agents_sync.errors import AgentsError
-from agents_sync.events import Pending
+from agents_sync.events import HistoryCompacted, Pending
 
 # C0 controls but tab and newline, DEL, C1 controls, line and paragraph separators, the controls
 # that reorder text, and surrogates. Each is escaped alone, so it does not matter where a
@@ -62,6 +63,41 @@ def error_text(error: BaseException) -> str:
         if not frame.filename.startswith("<"):
             text += f" ({os.path.basename(frame.filename)}, line {frame.lineno})"
     return terminal_safe(text)
+
+
+def file_text(name: str | None, media_type: str, size: int) -> str:
+    return f"{one_line(name or 'a file')} ({one_line(media_type)}, {size_text(size)})"
+
+
+def compaction_text(event: HistoryCompacted) -> str:
+    done = "summarised" if event.summarized else "left out"
+    parts = [f"{count_text(event.left_out, 'old message')} {done}"] if event.left_out else []
+    parts.append(f"about {event.tokens_before:,} → {event.tokens_after:,} tokens")
+    return ", ".join([*parts, "after an overflow"] if event.reason == "overflow" else parts)
+
+
+def size_text(size: int) -> str:
+    if size < 1000:
+        return count_text(size, "byte")
+    return f"{size / 1e3:.1f} kB" if size < 999_950 else f"{size / 1e6:.1f} MB"
+
+
+def count_text(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def cost_text(cost: float) -> str:
+    return f"${cost:,.4f}" if cost >= 0.001 else f"${cost:.6f}"
+
+
+def whose_text(tenant_id: str | None, all_tenants: bool) -> str:
+    if all_tenants:
+        return "of any tenant"
+    return "without a tenant" if tenant_id is None else f"of tenant {tenant_id!r}"
+
+
+def clock_text(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
 def duration_text(seconds: float) -> str:

@@ -1,7 +1,6 @@
 """A thread's log as lines of text: a block for each run, and a row for each event."""
 
 import math
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -10,10 +9,11 @@ from rich.text import Text
 
 from agents_sync import events
 from agents_sync.cli.spending import Spending
-from agents_sync.cli.text import duration_text, one_line
+from agents_sync.cli.text import clock_text, compaction_text, count_text, duration_text, one_line
 
 _LABEL_CELLS, _BAR_CELLS = 28, 16
 _OPENINGS = {
+    events.RunQueued: "queued",
     events.RunStarted: "started",
     events.RunResumed: "resumed",
     events.RunRecovered: "recovered",
@@ -25,6 +25,8 @@ _ENDINGS = {
     events.RunCancelled: "cancelled",
     events.RunTimedOut: "timed out",
 }
+#: These open a block, but no run follows them under their `run_id`.
+_OUTSIDE_RUNS = (events.RunQueued, events.ThreadRewound)
 STATE_COLOURS = {
     "completed": "green",
     "queued": "cyan",
@@ -32,10 +34,6 @@ STATE_COLOURS = {
     "suspended": "yellow",
     "cancelled": "yellow",
 }
-
-
-def clock_text(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
 @dataclass
@@ -68,7 +66,10 @@ class Timeline:
                 is_over = isinstance(part[-1], events.RunEnded) or part[-1] is not batch[-1]
                 length = max(event.time for event in part) - began if is_over else None
                 run = self._run = _Run(run_id, began, length)
-                self._runs += 1
+                if isinstance(part[0], _OUTSIDE_RUNS):
+                    run.ended = True
+                else:
+                    self._runs += 1
                 yield _heading(part[0], began)
             for event in part:
                 if isinstance(event, events.ModelCallCompleted):
@@ -86,7 +87,7 @@ class Timeline:
             yield _last_line(state, self._run.spending.words())
 
     def total(self) -> Text:
-        runs = f"{self._runs:,} run{'' if self._runs == 1 else 's'}"
+        runs = count_text(self._runs, "run")
         return Text(" · ".join([runs, *self._spending.words()]), "bold")
 
 
@@ -96,13 +97,13 @@ def _duration(event: events.DurableEvent) -> float:
 
 def _heading(first: events.DurableEvent, began: float) -> Text:
     when = f"{_OPENINGS.get(type(first), 'at')} {clock_text(began)}"
-    return Text.assemble(
-        (one_line(first.agent_id), "bold cyan"), f" {when}  ", (one_line(first.run_id), "dim")
-    )
+    run_id = f"  {one_line(first.run_id)}" if first.run_id else ""
+    return Text.assemble((one_line(first.agent_id), "bold cyan"), f" {when}", (run_id, "dim"))
 
 
 def _ending(run: _Run, event: events.RunEnded) -> Text:
-    cause = [one_line(event.error_type)] if isinstance(event, events.RunFailed) else []
+    named = [event.error_type, event.error_kind] if isinstance(event, events.RunFailed) else []
+    cause = [one_line(each) for each in named if each]
     took = duration_text(event.time - run.began)
     return _last_line(_ENDINGS[type(event)], [*cause, took, *run.spending.words()])
 
@@ -132,6 +133,10 @@ def _describe(event: events.DurableEvent) -> tuple[str, str, list[str]]:
             return label, "red", [f"raised {event.error_type}"]
         case events.HandedOff():
             return f"handoff to {event.target}", "cyan", []
+        case events.HistoryCompacted():
+            return "history compacted", "cyan", [compaction_text(event)]
+        case events.ThreadRewound(turns=turns):
+            return f"rewound by {count_text(turns, 'turn')}", "yellow", []
         case events.GuardrailBlocked():
             return f"guardrail {event.guardrail}", "red", [f"blocked the {event.phase}"]
         case events.UserEvent():

@@ -14,6 +14,7 @@ from agents_sync import (
     Answer,
     Block,
     ConfigurationError,
+    KeepRecent,
     Parallel,
     Price,
     ProviderError,
@@ -22,6 +23,7 @@ from agents_sync import (
     RunSuspendedError,
     Runtime,
     Skill,
+    Summarize,
     ToolError,
     Usage,
     tool,
@@ -309,3 +311,36 @@ def test_a_turn_waits_for_the_tool_of_a_cancelled_run(chat, monkeypatch):
         helper = agent(call("stuck"), "Next.", tools=[stuck], runtime=runtime)
         shown = chat(helper, "one", "two", thread_id="t")
     assert re.search(r"(?s)The run was cancelled\.\n.*Waiting for the last run.*Next\.", shown)
+
+
+def test_rewind_takes_the_last_turn_out(chat):
+    helper = agent("A", "B", "C")
+    shown = chat(helper, "/rewind", "one", "two", "/rewind", "three")
+    assert (
+        "Error: There is no turn to" in shown
+        and "Removed 1 turn:\n\n› two\n\n● helper\nB\n" in shown
+    )
+    assert texts(helper.model.requests[2]) == ["one", "A", "three"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "done"),
+    [
+        (KeepRecent(200), "left out"),
+        (Summarize(200, ScriptedModel(lambda _: "Gist.")), "summarised"),
+    ],
+)
+def test_compaction_is_noted_and_its_summary_is_not_an_answer(chat, policy, done):
+    shown = chat(agent(lambda request: "Yes.", compaction=policy), *["word " * 50] * 5)
+    assert re.search(
+        rf"· history compacted: \d+ old messages {done}, about \d+ → \d+ tokens", shown
+    )
+    assert "Gist." not in shown
+
+
+def test_a_queued_turn_is_followed_once_a_worker_takes_it(chat, monkeypatch):
+    on_message(monkeypatch, "Its last turn is queued", lambda: runtime.work("t", None))
+    with Runtime("memory://", queue=lambda thread_id, tenant_id: None) as runtime:
+        runtime.register(helper := agent("Done.", runtime=runtime))
+        helper.submit("go", thread_id="t")
+        assert "● helper\nDone.\n" in chat(helper, thread_id="t")

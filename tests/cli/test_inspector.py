@@ -83,6 +83,26 @@ def test_log_shows_every_run_and_a_total(cli, filled):
     ), shown
 
 
+def test_log_shows_queueing_compaction_and_rewinds(cli, store):
+    with a.Runtime(store, queue=lambda thread_id, tenant_id: None) as runtime:
+        model = ScriptedModel(lambda request: "Yes.")
+        agent = a.Agent("helper", model=model, compaction=a.KeepRecent(50), runtime=runtime)
+        runtime.register(agent)
+        agent.invoke("word " * 50, thread_id="t")
+        agent.submit("two", thread_id="t")
+        runtime.work("t", None)
+        runtime.rewind("t")
+        agent.submit("three", thread_id="t")
+    shown = cli("log", "t", "--store", store).stdout
+    assert re.search(
+        r"(?s)helper queued.*helper started.*history compacted.*2 old messages left out.*"
+        r"rewound by 1 turn.*helper queued [^\n]+\n\n2 runs\n$",
+        shown,
+    ), shown
+    assert "interrupted" not in shown
+    assert cli("threads", "--store", store).stdout.splitlines()[1].split()[:2] == ["t", "queued"]
+
+
 def test_tenants_see_only_their_own(cli, filled):
     shown = cli("threads", "--store", filled).stdout
     assert [line.split()[:3] for line in shown.splitlines()] == [

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from agents_sync import Agent, Parallel, ProviderError, Retry, Runtime, Skill, tool
+from agents_sync import Agent, Parallel, ProviderError, Retry, Runtime, Skill, Summarize, tool
 from agents_sync.cli.drafts import show_drafts
 from agents_sync.cli.markdown import MarkdownStream
 from agents_sync.cli.pipes import MAX_INPUT_CHARACTERS
@@ -227,3 +227,12 @@ def test_a_prompt_is_never_a_draft(monkeypatch):
     session = agent("Be brief.", name="coach").wrap(agent("Right")).session("go")
     assert show_drafts(session.iter_events(), io.StringIO()).output == "Right"
     assert drafted == ["Right"]
+
+
+def test_a_summary_of_the_history_is_not_part_of_the_answer(cli, store):
+    summarizer = ScriptedModel(lambda request: "Gist.")
+    helper = agent(lambda request: "Yes.", compaction=Summarize(200, summarizer))
+    for _ in range(5):
+        result = cli("run", "word " * 50, "--store", store, "--thread", "t", agent=helper)
+        assert (result.exit_code, result.stdout) == (0, "Yes.\n")
+    assert summarizer.requests

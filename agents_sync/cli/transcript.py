@@ -1,0 +1,103 @@
+"""A stored conversation as text. Files appear by name and size, and are never read."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.text import Text
+
+from agents_sync.cli.markdown import markdown_lines
+from agents_sync.cli.screen import Screen
+from agents_sync.cli.tables import state_text
+from agents_sync.cli.text import (
+    clock_text,
+    count_text,
+    file_text,
+    one_line,
+    pending_text,
+    terminal_safe,
+)
+from agents_sync.model import File, Message
+from agents_sync.runtime.persistence.status import ThreadStatus
+
+
+def print_thread(status: ThreadStatus, messages: Sequence[Message]) -> None:
+    screen = Screen()
+    screen.print(_heading(status))
+    print_messages(screen, messages, status.agent_id)
+    for item in status.pending:
+        screen.print([Text(), Text(f"? {pending_text(item)}", "bold yellow")])
+
+
+def print_removed(screen: Screen, messages: Sequence[Message], agent: str | None = None) -> None:
+    turns = sum(message.role == "user" for message in messages)
+    screen.say(f"Removed {count_text(turns, 'turn')}:", "yellow")
+    print_messages(screen, messages, agent)
+
+
+def print_messages(screen: Screen, messages: Sequence[Message], agent: str | None) -> None:
+    """`agent` is the speaker until a message names one."""
+    speaker = None
+    for message in messages:
+        agent = message.agent or agent
+        if message.role == "user":
+            speaker = None
+            screen.print([Text(), Text.assemble(("› ", "bold"), terminal_safe(message.text))])
+            screen.print(map(file_line, message.files))
+        elif message.role == "assistant":
+            if speaker != (name := agent or "assistant"):
+                speaker = name
+                screen.print([Text(), Text(f"● {one_line(name)}", "bold cyan")])
+            screen.print(markdown_lines(screen.console, message.text))
+            for call in message.tool_calls:
+                screen.say(f"→ {one_line(f'{call.name} {call.arguments}')}")
+            if message.stopped:
+                screen.say("■ This answer was stopped.", "yellow")
+        for result in message.tool_results:
+            mark = ("✗ ", "red") if result.is_error else ("✓ ", "green")
+            content = (f"  {one_line(result.content)}", "dim")
+            screen.print([Text.assemble(mark, one_line(result.name), content)])
+            screen.print(map(file_line, result.files))
+        if message.refused:
+            screen.say("■ The provider refused this, so it is not sent again.", "yellow")
+
+
+def file_line(file: File) -> Text:
+    return Text(f"  + {file_text(file.name, file.media_type, file.size)}", "magenta")
+
+
+def message_data(message: Message) -> dict[str, Any]:
+    return {
+        "role": message.role,
+        "agent": message.agent,
+        "text": message.text,
+        "stopped": message.stopped,
+        "refused": message.refused,
+        "files": _files_data(message.files),
+        "tool_calls": [
+            {"id": call.id, "name": call.name, "arguments": call.arguments}
+            for call in message.tool_calls
+        ],
+        "tool_results": [
+            {
+                "call_id": result.call_id,
+                "name": result.name,
+                "content": result.content,
+                "is_error": result.is_error,
+                "files": _files_data(result.files),
+            }
+            for result in message.tool_results
+        ],
+    }
+
+
+def _files_data(files: Sequence[File]) -> list[dict[str, Any]]:
+    return [{"name": f.name, "media_type": f.media_type, "size": f.size} for f in files]
+
+
+def _heading(status: ThreadStatus) -> Iterator[Text]:
+    yield Text(one_line(status.title or status.thread_id, 500), "bold")
+    times = f"created {clock_text(status.created_at)} · updated {clock_text(status.updated_at)}"
+    yield Text.assemble(state_text(status), (f" · {times}", "dim"))
+    if status.metadata:
+        yield Text(terminal_safe(json.dumps(status.metadata, ensure_ascii=False)), "dim")
