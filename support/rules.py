@@ -7,23 +7,17 @@ temperature. Thinking blocks are checked against their conversation for every mo
 
 import json
 import re
-from base64 import b64decode
 from dataclasses import dataclass
 
+from support.file_rules import check_file, files_in
 from support.protocols import blocks_of, digest, signature
+from support.refusals import Refusal, require
 
 TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 REASONING_MODEL = re.compile(r"o\d|gpt-[5-9]")
 RESPONSES_MODEL = re.compile(r"gpt-(5\.[6-9]|[6-9])")
 CURRENT_CLAUDE = re.compile(r"claude-[a-z]+-(4-[7-9]|[5-9])")
 _FILE_DATA = r'"(?:data:[\w/]+;base64,)?(?:iVBOR|/9j/|R0lGOD|UklGR|JVBER)[\w+/=]*"'
-_STARTS = {
-    b"\x89PNG": "image/png",
-    b"\xff\xd8\xff": "image/jpeg",
-    b"GIF8": "image/gif",
-    b"RIFF": "image/webp",
-    b"%PDF": "application/pdf",
-}
 FIELDS = {
     "openai": """model messages stream stream_options tools tool_choice response_format stop seed
         reasoning_effort temperature top_p max_tokens max_completion_tokens n user metadata store
@@ -34,16 +28,6 @@ FIELDS = {
     "anthropic": """model messages system stream tools tool_choice output_config thinking metadata
         max_tokens cache_control stop_sequences temperature top_p top_k service_tier""",
 }
-
-
-class Refusal(Exception):
-    def __init__(self, message, code="invalid_request_error", status=400):
-        self.message, self.code, self.status = message, code, status
-
-
-def require(condition, message, code="invalid_request_error", status=400):
-    if not condition:
-        raise Refusal(message, code, status)
 
 
 def tokens_in(body):
@@ -88,7 +72,7 @@ class Rules:
         for declared, data in files_in(protocol, body):
             # Ollama 0.24 answers as if there were no image.
             require(self.vision or protocol == "ollama", "This model does not support image input.")
-            _check_file(protocol, declared, data)
+            check_file(protocol, declared, data)
         if self.window is not None and (size := tokens_in(body)) > self.window:
             _overflow(protocol, body, size, self.window)
 
@@ -101,67 +85,6 @@ class Rules:
         if protocol == "ollama":
             raise Refusal("unauthorized", status=401)
         raise Refusal(f"Incorrect API key provided: {given}.", "invalid_api_key", 401)
-
-
-def files_in(protocol, body):
-    """The declared type and the bytes of each file. Raises if one is in the wrong place or form."""
-    messages = body.get("messages") or body.get("input")
-    for message in messages if isinstance(messages, list) else ():
-        for data in message.get("images", ()):
-            yield None, b64decode(data, validate=True)
-        for part in _parts(message.get("content") or message.get("output")):
-            kind = part["type"]
-            if kind in ("image", "document") and protocol == "anthropic":
-                require(message["role"] == "user", f"'{kind}' blocks are not permitted here.")
-                source = part["source"]
-                is_pdf = source["media_type"] == "application/pdf"
-                require(is_pdf == (kind == "document"), f"{kind}.source.base64.media_type: wrong")
-                yield source["media_type"], b64decode(source["data"], validate=True)
-            elif url := _file_url(protocol, part):
-                allowed = message.get("role", "user") == "user"
-                require(allowed, "Image URLs are only allowed for messages with role 'user'.")
-                found = re.fullmatch(r"data:([\w/]+);base64,(.+)", url)
-                require(found, "Invalid image: expected a base64-encoded data URL.")
-                yield found[1], b64decode(found[2], validate=True)
-
-
-def _parts(content):
-    for part in content if isinstance(content, list) else ():
-        yield part
-        if part["type"] == "tool_result":
-            inner = list(_parts(part.get("content")))
-            allowed = not part.get("is_error") or all(each["type"] == "text" for each in inner)
-            require(allowed, "tool_result: all content must be type `text` if `is_error` is true")
-            yield from inner
-
-
-def _file_url(protocol, part):
-    match protocol, part["type"]:
-        case "openai", "image_url":
-            return part["image_url"]["url"]
-        case "openai-responses", "input_image":
-            return part["image_url"]
-        case ("openai", "file") | ("openai-responses", "input_file"):
-            file = part.get("file", part)
-            require(file.get("filename", "").endswith(".pdf"), "Missing required: 'filename'.")
-            return file["file_data"]
-    return None
-
-
-def _check_file(protocol, declared, data):
-    actual = next((name for start, name in _STARTS.items() if data.startswith(start)), None)
-    if protocol == "ollama":
-        readable = actual and actual != "application/pdf"
-        require(readable, "failed to process inputs: image: unknown format", status=500)
-    elif protocol == "anthropic":
-        require(actual, "Could not process image")
-        wrong = f"image.source.base64: The image was specified using the {declared} media type, "
-        require(actual == declared, f"{wrong}but the image appears to be a {actual} image")
-        size, limit = len(data) * 4 // 3, 10 * 2**20
-        too_large = size > limit and actual != "application/pdf"
-        require(not too_large, f"image exceeds 10 MB maximum: {size} bytes > {limit} bytes")
-    else:
-        require(actual, "You uploaded an unsupported image.", "image_parse_error")
 
 
 def _unknown_model(protocol, model):

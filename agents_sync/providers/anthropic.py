@@ -94,7 +94,8 @@ class AnthropicClient(HttpClient):
                 raise ConfigurationError(f"max_tokens must be above budget_tokens, {budget}.")
 
     def check_file(self, file: File) -> None:
-        if self._is_anthropic and file.is_image and file.size > _MAX_IMAGE_BYTES:
+        is_sent = self._vision and file.is_image
+        if self._is_anthropic and is_sent and file.size > _MAX_IMAGE_BYTES:
             raise InputError(
                 f"The image {described(file)} is over Claude's limit of "
                 f"{_MAX_IMAGE_BYTES / 2**20} MiB. Scale it down, or save it as a JPEG."

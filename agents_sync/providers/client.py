@@ -164,7 +164,6 @@ class HttpClient(ModelClient):
             raise UsageError(
                 f"{self!r} was called inside block_real_models(). Give the agent a ScriptedModel."
             )
-        self._prepare(request)
         in_use = learned = self._workarounds.learned(request)
         wire, payload = self._encode(request, stream, in_use)
         cancel = request.cancel
@@ -227,6 +226,7 @@ class HttpClient(ModelClient):
         self, request: LlmRequest, stream: bool, in_use: InUse
     ) -> tuple[WireRequest, bytes]:
         try:
+            self._prepare(request)
             sendable = with_sendable_files(request, self.check_file, in_use, self._vision)
             wire = self._build(sendable, stream, in_use)
             return wire, serialised(merged(wire.body, self._extra_body))

@@ -11,9 +11,9 @@ import responses
 from agents_sync import Agent, Fallback, File, InputError, ProviderError, Runtime
 from agents_sync.model import LlmRequest, Message, ToolCall, ToolResult
 from agents_sync.providers import AnthropicClient, OllamaClient, OpenAIClient
+from support.file_rules import files_in
 from support.files import CSV, PDF, PNG, png
 from support.provider_server import Call, HttpError, Think, client_for
-from support.rules import files_in
 from tests.providers.test_requests import sent
 
 BLUE = File(png((0, 0, 255)), "image/png", "blue.png")
@@ -329,3 +329,10 @@ def test_a_fallback_that_cannot_carry_the_file_is_passed_over(provider_server):
     others = Fallback(provider_server.client("ollama"), provider_server.client("anthropic"))
     agent = Agent("a", model=provider_server.client(max_retries=0), middleware=[others])
     assert agent.invoke("Read.", attachments=[PDF]) == "Blank."
+
+
+def test_claudes_limit_does_not_apply_to_an_image_that_is_not_sent():
+    client = AnthropicClient("m", api_key="k", vision=False)
+    large = File(PNG.data.ljust(LIMIT + 1), "image/png")
+    client.check_file(large)
+    assert NOTE in json.dumps(sent(client, LlmRequest((Message.user("See.", [large]),))))

@@ -18,9 +18,9 @@ from typing_extensions import NotRequired, Required, get_type_hints, is_typeddic
 
 from agents_sync import Agent, Runtime
 from agents_sync.model import LlmRequest, Message
+from support.file_rules import files_in
 from support.files import CSV, PDF, PNG
 from support.provider_server import Call, Finish, Think
-from support.rules import files_in
 from tests.providers.test_files import returned
 
 USER = [{"role": "user", "content": "Hi"}]
