@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from agents_sync.checks import check_limit, check_seconds
 from agents_sync.errors import BudgetExceededError, ConfigurationError
+from agents_sync.frozen import frozen
 from agents_sync.runtime.concurrency.watchdog import watchdog
 from agents_sync.runtime.execution.scope import Scope
 
@@ -14,7 +15,7 @@ from agents_sync.runtime.execution.scope import Scope
 Limit = Literal["max_model_calls", "max_tool_calls", "max_handoffs"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Budget:
     """What one agent, with those it hands off to, may use in a turn. `None` is no limit.
 
@@ -60,7 +61,7 @@ class Budget:
         )
 
 
-@dataclass(frozen=True)
+@frozen()
 class Spending:
     """What has been spent of one agent's budget. A replay counts it up again."""
 

@@ -5,7 +5,7 @@ that they take half of it. So it moves seldom, and a provider's prompt cache kee
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from agents_sync.agent.resending import without_refused
 from agents_sync.checks import check_limit
 from agents_sync.codec import Record
 from agents_sync.events import HistoryCompacted
+from agents_sync.frozen import frozen
 from agents_sync.model import Message
 from agents_sync.runtime.execution.scope import Scope
 from agents_sync.runtime.persistence.files import loaded
@@ -28,7 +29,7 @@ _MAX_SUMMARIES = 8
 _CUT = Record(Cut)
 
 
-@dataclass(frozen=True)
+@frozen()
 class KeepRecent:
     """Send only the latest turns, within `max_tokens`. Older files are left out first."""
 
@@ -38,7 +39,7 @@ class KeepRecent:
         check_limit("max_tokens", self.max_tokens)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Summarize:
     """Like `KeepRecent`, with a summary in place of the older turns.
 
@@ -68,7 +69,7 @@ class _Turn(NamedTuple):
         return self.tokens if self.start >= cut.files_from else self.tokens_without_files
 
 
-@dataclass(frozen=True)
+@frozen()
 class Compactor:
     """Gives the earlier turns as one agent sends them. With no `max_tokens`, it sends all."""
 

@@ -17,6 +17,7 @@ from agents_sync.agent.step import Step, StepCodec
 from agents_sync.agent.tool_calls import Offer, ToolRunner
 from agents_sync.codec import explain, to_text
 from agents_sync.errors import AskAgain, OutputError
+from agents_sync.frozen import frozen
 from agents_sync.model import LlmRequest, LlmResponse, Message
 from agents_sync.runtime.execution.guardrails import apply_all
 from agents_sync.runtime.execution.scope import Scope
@@ -42,7 +43,7 @@ class TurnState:
             each.check_tokens()
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ModelLoop:
     """A skill that a model carries out."""
 

@@ -4,25 +4,21 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import (
-    Annotated,
     Any,
     NotRequired,
-    Optional,
     Required,
     get_args,
     get_origin,
     get_type_hints,
 )
 
-from agents_sync.codec import Reader, description_in, first_line, jsonable, typed_dicts_admitted
+from agents_sync.agent.argument_forms import ModelArguments, Parameter, PlainArguments
+from agents_sync.codec import description_in, first_line, jsonable
 from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.hooks import is_context
-
-#: A parameter's type and its default, which is `...` if it has none.
-Parameter = tuple[Any, Any]
 
 #: The default of a keyword that is not passed at all unless the model gives it.
 _ABSENT = object()
@@ -150,45 +146,20 @@ class Arguments:
     def __init__(
         self, tool: str, parameters: Mapping[str, Parameter], descriptions: Mapping[str, str]
     ) -> None:
-        from pydantic import ConfigDict, Field, create_model
-
-        from agents_sync.codec.describing import ForModels
-
-        # Aliases let a parameter have any name, even one that pydantic keeps for itself.
-        self._names = {f"field{index}": name for index, name in enumerate(parameters)}
-        fields: dict[str, Any] = {}
+        plain = PlainArguments.can_take(parameters)
         try:
-            for field, name in self._names.items():
-                form, default = parameters[name]
-                if default is None and not hasattr(form, "__metadata__"):
-                    form = Optional[form]  # noqa: UP045 - `n: int = None` shows null as its default
-                fields[field] = Annotated[form, Field(alias=name)]
-                if default is not ...:
-                    fields[field] = (fields[field], default)
-            with typed_dicts_admitted(*[form for form, _ in parameters.values()]):
-                config = ConfigDict(extra="forbid")
-                self._model = create_model("Arguments", __config__=config, **fields)
-            self.schema: dict[str, Any] = self._model.model_json_schema(schema_generator=ForModels)
+            self._form = PlainArguments(parameters) if plain else ModelArguments(parameters)
+            self.schema = self._form.schema()
         except Exception as error:
             raise ConfigurationError(
                 f"Tool {tool!r} has a parameter that a model cannot write as JSON. To pass your "
                 f"own objects, use context= and a RunContext. ({first_line(error)})"
             ) from error
-        self.schema.pop("title", None)
         for name, schema in self.schema["properties"].items():
-            schema.pop("title", None)
             if description := description_in(parameters[name][0]) or descriptions.get(name):
                 schema.setdefault("description", description)
 
-    @cached_property
-    def _reader(self) -> Reader[Any]:
-        from agents_sync.codec.describing import ForReading
-
-        schema = self._model.model_json_schema(schema_generator=ForReading)
-        return Reader(schema, self._model.model_validate_json)
-
     def parse(self, text: str) -> dict[str, Any]:
         """Keyword arguments for the function. Raises `ValueError` if they do not fit."""
-        parsed = self._reader.read("{}" if text.strip() in ("", "null") else text)
-        values = {name: getattr(parsed, field) for field, name in self._names.items()}
+        values = self._form.read("{}" if text.strip() in ("", "null") else text)
         return {name: value for name, value in values.items() if value is not _ABSENT}

@@ -2,18 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from typing import Any
 
 from agents_sync.agent.toolset import Toolset
 from agents_sync.checks import check_name
 from agents_sync.errors import ConfigurationError
+from agents_sync.frozen import frozen
 from agents_sync.runtime.context import RunContext
 
 Prompt = str | Callable[[RunContext], str]
 
 
-@dataclass(frozen=True)
+@frozen()
 class Skill:
     """Code, if `implemented_by(input)` is given. Otherwise the model drives it.
 

@@ -1,15 +1,15 @@
 """The result of a model task, and its stored form."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from agents_sync.agent.tool_calls import Offer
 from agents_sync.codec import Codec
+from agents_sync.frozen import frozen
 from agents_sync.model import Message
 from agents_sync.model.messages import FileReader, read_message
 
 
-@dataclass(frozen=True)
+@frozen()
 class Step:
     """A reply that is the `answer`, that has a `fault`, or that asks to go on."""
 
@@ -21,10 +21,10 @@ class Step:
     fault: str | None = None
     #: Whether the fault is an `AskAgain`, and not an answer that could not be read.
     refused: bool = False
-    offer: Offer = Offer()  # noqa: RUF009 - it is frozen
+    offer: Offer = Offer()
 
 
-@dataclass(frozen=True)
+@frozen()
 class StepCodec:
     output: Codec[Any]
     read_file: FileReader

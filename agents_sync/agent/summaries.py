@@ -1,12 +1,12 @@
 """Having a model summarise the turns that a compaction leaves out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from agents_sync.agent import sizes
 from agents_sync.agent.model_call import Attempts
 from agents_sync.agent.models import ModelChoice
 from agents_sync.errors import ProviderError
+from agents_sync.frozen import frozen
 from agents_sync.model import LlmRequest, Message
 from agents_sync.runtime.concurrency.workers import logger
 from agents_sync.runtime.execution.scope import Scope
@@ -21,7 +21,7 @@ _PROMPT = (
 _INPUT_RATIO = 6
 
 
-@dataclass(frozen=True)
+@frozen()
 class ModelSummarizer:
     model: ModelChoice
     middleware: Sequence[Middleware]

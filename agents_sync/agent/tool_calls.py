@@ -18,13 +18,14 @@ from agents_sync.agent.tools import ErrorHandler, Tool
 from agents_sync.codec import NoJsonForm, clip, explain, result_data, to_text
 from agents_sync.errors import AskAgain, Deny, OutputError, ToolError
 from agents_sync.events.durable import ToolOutcome
+from agents_sync.frozen import frozen
 from agents_sync.model import File, Message, ToolCall, ToolResult
 from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.execution.scope import Scope
 from agents_sync.runtime.middleware import Middleware, ToolInvocation, chain
 
 
-@dataclass(frozen=True)
+@frozen()
 class Offer:
     """What the request behind a reply let the model call."""
 
@@ -34,7 +35,7 @@ class Offer:
     tools: Mapping[str, Tool] | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class ToolRunner:
     toolbox: Toolbox
     middleware: Sequence[Middleware]

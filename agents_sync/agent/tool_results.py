@@ -1,8 +1,8 @@
 """The files in what a tool returns, and the stored form of its result."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from agents_sync.frozen import frozen
 from agents_sync.model import File, ToolResult
 from agents_sync.model.messages import FileReader, read_part
 
@@ -21,7 +21,7 @@ def take_files(value: Any, files: list[File], depth: int = 0) -> Any:
     return value
 
 
-@dataclass(frozen=True)
+@frozen()
 class ResultCodec:
     read_file: FileReader
 

@@ -1,7 +1,6 @@
 """Run several members at once: `Parallel`, and `Forum`, which then has a captain decide."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from types import GenericAlias
 from typing import Any, TypeVar, cast, overload
 
@@ -11,6 +10,7 @@ from agents_sync.compose.base import IN_contra, OUT_co
 from agents_sync.compose.flow import check_flow, common_input
 from agents_sync.compose.runnable import Runnable, runnables
 from agents_sync.errors import ConfigurationError
+from agents_sync.frozen import frozen
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.runtime import Runtime
 
@@ -81,7 +81,7 @@ class Parallel(Runnable[IN_contra, OUT_co]):
         return cast(OUT_co, tuple(outputs))
 
 
-@dataclass(frozen=True)
+@frozen()
 class Discussion:
     """A forum's input, and each member's name and output. `str()` is what a model reads."""
 

@@ -1,10 +1,11 @@
 """The kinds of event."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypeVar
 
 import agents_sync.events.json_form as json_form
+from agents_sync.frozen import frozen
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class Event:
         return event
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunEvent(Event):
     """`path` is the emitter's place in the composition; the outermost runnable's is empty."""
 
@@ -49,7 +50,7 @@ class LiveEvent(RunEvent):
     """May hold content. It is not numbered, and no store sees it."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class DurableEvent(RunEvent):
     """Delivered once committed. `seq` counts from 1 in each thread; `time` is Unix time."""
 

@@ -1,37 +1,37 @@
 """Events that make up a thread's log. Apart from `UserEvent`, none holds content."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from agents_sync.events.base import DurableEvent, omitted_if
 from agents_sync.events.usage import Usage
+from agents_sync.frozen import frozen
 
 ToolOutcome = Literal["succeeded", "errored", "denied", "rejected", "needs_approval", "asked"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunQueued(DurableEvent):
     """A turn, or its answers, were stored for a worker. That worker's run has another `run_id`."""
 
     name = "agent.run_queued"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunStarted(DurableEvent):
     name = "agent.run_started"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunResumed(DurableEvent):
     name = "agent.run_resumed"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunRecovered(DurableEvent):
     name = "agent.run_recovered"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ModelCallCompleted(DurableEvent):
     """`attempts` is 0 when middleware answered by itself, and for a hook's own call.
 
@@ -55,7 +55,7 @@ class ModelCallCompleted(DurableEvent):
     response_model: str = omitted_if("")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ToolExecuted(DurableEvent):
     """`task` is the task's key. The `path` of a subagent that it ran begins with it."""
 
@@ -69,7 +69,7 @@ class ToolExecuted(DurableEvent):
     answered_by: str | None = omitted_if(None)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class HistoryCompacted(DurableEvent):
     """An agent sends less than the whole history, by its policy or after an overflow.
 
@@ -84,7 +84,7 @@ class HistoryCompacted(DurableEvent):
     tokens_after: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ThreadRewound(DurableEvent):
     """The last `turns` were taken out of the history. This event belongs to no run."""
 
@@ -92,21 +92,21 @@ class ThreadRewound(DurableEvent):
     turns: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class HandedOff(DurableEvent):
     name = "agent.handed_off"
     source: str
     target: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class GuardrailBlocked(DurableEvent):
     name = "agent.guardrail_blocked"
     guardrail: str
     phase: Literal["input", "output"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class SubagentEnded(DurableEvent):
     name = "agent.subagent_ended"
     task_id: str = ""
@@ -116,7 +116,7 @@ class SubagentEnded(DurableEvent):
     usage: Usage | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class TaskFailed(DurableEvent):
     """`task` is the task's key, and `error_type` the name of the exception's class."""
 
@@ -132,17 +132,17 @@ class RunEnded(DurableEvent):
     """One of its kinds ends each run, unless the run crashed or lost its claim."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunCompleted(RunEnded):
     name = "agent.run_completed"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunSuspended(RunEnded):
     name = "agent.run_suspended"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunFailed(RunEnded):
     """`error_kind` is the `kind` of a `ProviderError`."""
 
@@ -151,17 +151,17 @@ class RunFailed(RunEnded):
     error_kind: str | None = omitted_if(None)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunCancelled(RunEnded):
     name = "agent.run_cancelled"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunTimedOut(RunEnded):
     name = "agent.run_timed_out"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class UserEvent(DurableEvent):
     """A user's own durable event. Its payload is stored as it is."""
 

@@ -1,22 +1,22 @@
 """Events that show a run as it happens."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from agents_sync.events.base import Event, LiveEvent, omitted_if
 from agents_sync.events.usage import Usage
+from agents_sync.frozen import frozen
 
 AnswerFormat = Literal["json", "boxed"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class SkillStarted(LiveEvent):
     name = "agent.skill_started"
     skill_name: str
     effective_prompt: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class SkillCompleted(LiveEvent):
     """`usage` is that of the turn's model calls so far, at or under this `path`."""
 
@@ -25,7 +25,7 @@ class SkillCompleted(LiveEvent):
     usage: Usage | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ModelCallStarted(LiveEvent):
     """A later `attempt` under the same `task_id` replaces the text of the earlier ones.
 
@@ -39,7 +39,7 @@ class ModelCallStarted(LiveEvent):
     answer_format: AnswerFormat | None = omitted_if(None)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Token(LiveEvent):
     """In `a.wrap(b)`, a's text is b's prompt and no part of the answer, so it `is_prompt`."""
 
@@ -51,7 +51,7 @@ class Token(LiveEvent):
     is_prompt: bool = omitted_if(False)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ThinkingDelta(LiveEvent):
     name = "agent.thinking_delta"
     task_id: str = ""
@@ -61,7 +61,7 @@ class ThinkingDelta(LiveEvent):
     is_prompt: bool = omitted_if(False)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ToolCallStarted(LiveEvent):
     name = "agent.tool_call_started"
     task_id: str = ""
@@ -70,7 +70,7 @@ class ToolCallStarted(LiveEvent):
     tool_name: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ToolCallArgumentsDelta(LiveEvent):
     name = "agent.tool_call_arguments_delta"
     task_id: str = ""
@@ -78,7 +78,7 @@ class ToolCallArgumentsDelta(LiveEvent):
     delta_json: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ToolCallReady(LiveEvent):
     """The arguments are valid. Middleware and approval come next."""
 
@@ -89,7 +89,7 @@ class ToolCallReady(LiveEvent):
     arguments: dict[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ToolCallFinished(LiveEvent):
     """`result` is the returned value as JSON data or, if `is_error`, what the model is told."""
 
@@ -102,14 +102,14 @@ class ToolCallFinished(LiveEvent):
     is_error: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class SubagentStarted(LiveEvent):
     name = "agent.subagent_started"
     task_id: str = ""
     child: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Nested(LiveEvent):
     """A subagent's live event, for consumers that ask with `nested=True`."""
 
@@ -118,7 +118,7 @@ class Nested(LiveEvent):
     event: Event
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class UserProgress(LiveEvent):
     """A user's own live event."""
 

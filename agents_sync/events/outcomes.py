@@ -1,12 +1,13 @@
 """How a stream ends, and the notices that it may carry."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, final
 
 from agents_sync.errors import DisconnectedError, RunCancelledError, RunSuspendedError
 from agents_sync.events.base import DurableEvent, Event, LiveEvent, Notice, Outcome
 from agents_sync.events.usage import Usage
+from agents_sync.frozen import frozen
 
 OUT_co = TypeVar("OUT_co", covariant=True)
 
@@ -14,7 +15,7 @@ OUT_co = TypeVar("OUT_co", covariant=True)
 CancelReason = Literal["requested", "shutdown", "abandoned"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Pending:
     """What a suspended run waits for: a tool's approval, or the reply to a `question`."""
 
@@ -29,7 +30,7 @@ class Pending:
 
 
 @final
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Completed(Outcome, Generic[OUT_co]):
     """`usage` covers the whole turn, earlier runs of it included."""
 
@@ -40,21 +41,21 @@ class Completed(Outcome, Generic[OUT_co]):
 
 
 @final
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Failed(Outcome):
     name = "agent.failed"
     cause: BaseException
 
 
 @final
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Suspended(Outcome):
     name = "agent.suspended"
     pending: tuple[Pending, ...]
 
 
 @final
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Cancelled(Outcome):
     """`partial_text` is the text of the latest model call that had written any."""
 
@@ -63,7 +64,7 @@ class Cancelled(Outcome):
     cancel_reason: CancelReason = "requested"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class LiveGap(Notice):
     """Stands in the place of `dropped` live events for which the consumer had no room.
 
@@ -82,7 +83,7 @@ class DisconnectReason(StrEnum):
     THREAD_DELETED = "thread_deleted"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Disconnected(Notice):
     """A subscription's last event. Subscribing again after `last_seq` loses nothing durable."""
 

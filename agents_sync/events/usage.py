@@ -1,9 +1,11 @@
 """Token counts."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from agents_sync.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Usage:
     """The tokens of one model call, or the sum of several.
 

@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Literal
 
 from agents_sync.errors import OutputError, ProviderError
 from agents_sync.events import Usage
+from agents_sync.frozen import frozen
 from agents_sync.model.messages import Message, Part, Text, Thinking, ToolCall
 
 # "pause" asks for the reply to be sent back, so that the model can go on with it.
 FinishReason = Literal["stop", "tool_calls", "length", "content_filter", "refusal", "pause"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class LlmResponse:
     """A whole reply.
 
@@ -29,34 +30,34 @@ class LlmResponse:
     model: str = field(default="", kw_only=True, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class TextChunk:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class ThinkingChunk:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class CallStartedChunk:
     call_id: str
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class ArgumentsChunk:
     call_id: str
     delta_json: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class CallFinishedChunk:
     call: ToolCall
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class EndChunk:
     """The last chunk of a whole reply.
 

@@ -2,24 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from agents_sync.events import Usage
+from agents_sync.frozen import frozen
 from agents_sync.model.cancel import CancelToken
 from agents_sync.model.chunks import LlmChunk, LlmResponse, to_chunks
 from agents_sync.model.files import File
 from agents_sync.model.messages import Message
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class ToolSpec:
     name: str
     description: str
     parameters: dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class LlmRequest:
     """One model call.
 
@@ -36,7 +37,7 @@ class LlmRequest:
     cancel: CancelToken = field(default_factory=CancelToken, compare=False, repr=False)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Price:
     """The cost of a million tokens, in any one currency.
 

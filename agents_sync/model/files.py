@@ -3,10 +3,11 @@
 import codecs
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from agents_sync.errors import InputError
+from agents_sync.frozen import frozen
 
 MAX_FILE_BYTES = 20 * 2**20
 
@@ -38,7 +39,7 @@ _ALIASES = {
 _SUPPORTED = "Use a PNG, JPEG, GIF or WebP image, a PDF, or text."
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@frozen(slots=True)
 class File:
     """A PNG, JPEG, GIF or WebP image, a PDF, or text, of at most 20 MiB.
 

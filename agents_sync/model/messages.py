@@ -7,18 +7,19 @@ import base64
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import field, fields, replace
 from typing import Any, Literal
 
 from agents_sync.codec.plain import fields_of, from_fields
 from agents_sync.errors import InputError
+from agents_sync.frozen import frozen
 from agents_sync.model.files import File
 
 # A field with this mark is left out of JSON while it has its default value.
 _OMIT_DEFAULT = {"omit_default": True}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Text:
     """`provider_data` is as on `Thinking`."""
 
@@ -29,7 +30,7 @@ class Text:
     kind: Literal["text"] = field(default="text", repr=False, kw_only=True)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Thinking:
     """A model's reasoning.
 
@@ -42,7 +43,7 @@ class Thinking:
     kind: Literal["thinking"] = field(default="thinking", repr=False, kw_only=True)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class ToolCall:
     """A call as the model wrote it: `arguments` is text, and may not be valid JSON."""
 
@@ -53,7 +54,7 @@ class ToolCall:
     kind: Literal["tool_call"] = field(default="tool_call", repr=False, kw_only=True)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class ToolResult:
     """What the model is told of a call: its text, and any `files` that the tool returned."""
 
@@ -72,7 +73,7 @@ class ToolResult:
 Part = Text | Thinking | ToolCall | ToolResult | File
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Message:
     """One message. A "tool" message holds one `ToolResult`.
 
@@ -168,19 +169,26 @@ def read_part(data: Mapping[str, Any], read_file: FileReader) -> Any:
 
 
 def map_files(message: Message, change: Callable[[File], File]) -> Message:
+    if not files_in(message):
+        return message
+
     def changed(part: Part) -> Part:
         if isinstance(part, ToolResult):
             return replace(part, files=tuple(map(change, part.files)))
         return change(part) if isinstance(part, File) else part
 
-    if not files_in(message):
-        return message
     return replace(message, content=tuple(map(changed, message.content)))
 
 
 def files_in(message: Message) -> list[File]:
     """Those attached to it, and those of its tool results."""
-    return [*message.files, *[file for result in message.tool_results for file in result.files]]
+    files: list[File] = []
+    for part in message.content:
+        if type(part) is ToolResult:
+            files += part.files
+        elif type(part) is not Text and isinstance(part, File):
+            files.append(part)
+    return files
 
 
 def _file_to_dict(file: File) -> dict[str, Any]:

@@ -10,9 +10,11 @@ import re
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from agents_sync.errors import InputError, ProviderError
 from agents_sync.model import File, LlmRequest, Message, Part, Text, ToolResult
+from agents_sync.model.messages import files_in
 from agents_sync.providers.faults import Fault
 from agents_sync.providers.workarounds import InUse, Workaround
 
@@ -142,9 +144,4 @@ def _latest_query(messages: Sequence[Message]) -> int:
 
 
 def all_files(messages: Sequence[Message]) -> Iterator[File]:
-    for message in messages:
-        for part in message.content:
-            if type(part) is ToolResult:
-                yield from part.files
-            elif type(part) is not Text and isinstance(part, File):
-                yield part
+    return chain.from_iterable(map(files_in, messages))

@@ -1,17 +1,18 @@
 """Where an OpenAI client's requests go, and how the known services differ."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 from urllib.parse import SplitResult, quote, unquote
 
 from agents_sync.errors import ConfigurationError
+from agents_sync.frozen import frozen
 from agents_sync.providers.credentials import ApiKey, Endpoint, bearer, checked_key, missing_key
 from agents_sync.providers.history import CALL_ID
 from agents_sync.providers.settings import checked_url, variable, with_path
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Dialect:
     """The defaults suit a server of which nothing is known, such as vLLM or llama.cpp."""
 
@@ -98,7 +99,7 @@ SERVICES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Server:
     dialect: Dialect
     #: Its URL is that of Chat Completions.

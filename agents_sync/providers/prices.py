@@ -1,16 +1,17 @@
 """`price="auto"`: list prices from the data that genai-prices ships. Nothing is fetched."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import Any
 
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import Usage
+from agents_sync.frozen import frozen
 from agents_sync.model import Price
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class _ListPrice(Price):
     """The fields are the base rates. `of` also applies tiers, such as one for long prompts."""
 

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+from agents_sync.frozen import frozen
 from agents_sync.model import LlmRequest
 from agents_sync.providers.settings import checked_choice
 
@@ -23,7 +23,7 @@ class _Inexpressible(Exception):
     """No closed schema accepts the same values."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Grammar:
     """The subset of JSON Schema that a provider can enforce while it generates."""
 

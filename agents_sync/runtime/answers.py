@@ -1,12 +1,12 @@
 """Suspending a run, and what people say to it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from agents_sync.codec import jsonable
 from agents_sync.errors import AnswerError
 from agents_sync.events import Pending
+from agents_sync.frozen import frozen
 
 
 class Suspension(BaseException):
@@ -16,7 +16,7 @@ class Suspension(BaseException):
         self.pending = tuple(pending)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Answer:
     """An answer to the pending item with this `id`. Make one with a class method.
 

@@ -3,11 +3,11 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, Literal, get_origin
 
 from agents_sync.codec import alternatives
 from agents_sync.errors import ConfigurationError
+from agents_sync.frozen import frozen
 from agents_sync.runtime.context import RunContext
 
 #: A user's callback, made to take the context first and then one value.
@@ -65,7 +65,7 @@ def hook(role: str, function: Callable[..., Any]) -> Hook:
     return call
 
 
-@dataclass(frozen=True)
+@frozen()
 class Guardrail:
     name: str
     phase: Literal["input", "output"]

@@ -3,11 +3,11 @@
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from agents_sync.errors import ConfigurationError
+from agents_sync.frozen import frozen
 from agents_sync.model import LlmRequest, LlmResponse, ModelClient
 from agents_sync.runtime.context import RunContext
 
@@ -17,7 +17,7 @@ R = TypeVar("R")
 _wrapping: ContextVar[tuple["Middleware", ...]] = ContextVar("wrapping", default=())
 
 
-@dataclass(frozen=True)
+@frozen()
 class ModelCall:
     """Use `dataclasses.replace` to send another request, or to another client."""
 
@@ -25,7 +25,7 @@ class ModelCall:
     request: LlmRequest
 
 
-@dataclass(frozen=True)
+@frozen()
 class ToolInvocation:
     """A call whose `arguments` have been validated, and converted to the tool's own types."""
 

@@ -1,12 +1,12 @@
 """What a caller asks the runtime to run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from agents_sync.checks import check_id, check_seconds
 from agents_sync.codec import to_text
 from agents_sync.errors import InputError
+from agents_sync.frozen import copy_with, frozen
 from agents_sync.model import File, Message
 from agents_sync.runtime.answers import Answer
 from agents_sync.runtime.context import Member
@@ -15,7 +15,7 @@ from agents_sync.runtime.context import Member
 RequestKind = Literal["new", "resume", "recover", "work"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RunRequest:
     member: Member[Any, Any]
     kind: RequestKind
@@ -45,7 +45,7 @@ class RunRequest:
         if self.kind != "new":
             return self
         history, files = self._history(), self._attachments()
-        return replace(self, history=history, attachments=files, input=self._input(files))
+        return copy_with(self, history=history, attachments=files, input=self._input(files))
 
     def _history(self) -> list[Message] | None:
         history: object = self.history

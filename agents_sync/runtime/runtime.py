@@ -25,7 +25,6 @@ from agents_sync.runtime.hooks import guardrails
 from agents_sync.runtime.middleware import Middleware
 from agents_sync.runtime.persistence.status import ThreadStatus, status_of
 from agents_sync.runtime.persistence.storage import Storage
-from agents_sync.runtime.relay.relay import Relay
 from agents_sync.store import open_store
 from agents_sync.store.base import Store
 
@@ -100,7 +99,11 @@ class Runtime(Conversations):
         _runtimes.add(self)
 
     def _begin(self) -> None:
-        relay = None if self._relay_url is None else Relay(self._relay_url)
+        relay = None
+        if self._relay_url is not None:
+            from agents_sync.runtime.relay.relay import Relay
+
+            relay = Relay(self._relay_url)
         storage = Storage(self._store, *self._timing, relay) if self._store is not None else None
         self._registry = Registry(storage, self._policy)
         _registries.add(self._registry)

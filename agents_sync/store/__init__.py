@@ -1,10 +1,19 @@
 """Where threads are kept: one interface, and stores for memory, SQLite and PostgreSQL."""
 
+from typing import TYPE_CHECKING
+
+from agents_sync.lazy import lazy_names
 from agents_sync.store.base import Claim, Content, Standing, Store, ThreadRow, UsageRow, Write
-from agents_sync.store.memory import MemoryStore
-from agents_sync.store.postgres import PostgresStore
-from agents_sync.store.sqlite import SqliteStore
 from agents_sync.store.urls import open_store
+
+if TYPE_CHECKING:
+    from agents_sync.store.memory import MemoryStore
+    from agents_sync.store.postgres import PostgresStore
+    from agents_sync.store.sqlite import SqliteStore
+else:
+    __getattr__ = lazy_names(
+        __name__, MemoryStore="memory", PostgresStore="postgres", SqliteStore="sqlite"
+    )
 
 __all__ = [
     "Claim",

@@ -7,11 +7,12 @@ has checked a thread's tenant cannot reach its successor by accident.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, Self
 
 from agents_sync.errors import StoreError, TenantMismatchError
 from agents_sync.events import Usage
+from agents_sync.frozen import frozen
 
 Standing = Literal["held", "cancel_requested", "lost"]
 StoredState = Literal[
@@ -20,7 +21,7 @@ StoredState = Literal[
 ListedState = StoredState | Literal["interrupted"]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class ThreadRow:
     """A thread as of one moment.
 
@@ -73,7 +74,7 @@ class ThreadRow:
             )
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class Claim:
     """The right to write to a thread, which is shown as it was once claimed."""
 
@@ -86,7 +87,7 @@ class Claim:
         return self.thread.fence
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(slots=True, kw_only=True)
 class UsageRow:
     """What a tenant used of one model. `cost` is `None` if no call had a price."""
 
@@ -96,7 +97,7 @@ class UsageRow:
     cost: float | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@frozen(kw_only=True)
 class Write:
     """What one commit changes.
 
@@ -137,7 +138,7 @@ class Write:
     drop_requests: Collection[str] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Content:
     """A thread's messages, in order, and its current turn's tasks, as of one moment."""
 

@@ -2,9 +2,6 @@
 
 from agents_sync.errors import ConfigurationError
 from agents_sync.store.base import Store
-from agents_sync.store.memory import MemoryStore
-from agents_sync.store.postgres import PostgresStore
-from agents_sync.store.sqlite import SqliteStore
 
 
 def open_store(url: str, *, read_only: bool = False) -> Store:
@@ -17,6 +14,8 @@ def open_store(url: str, *, read_only: bool = False) -> Store:
         case "memory://" if read_only:
             raise ConfigurationError("A new memory store has nothing to read. Name a database.")
         case "memory://" if not rest.strip("/"):
+            from agents_sync.store.memory import MemoryStore
+
             return MemoryStore()
         case "memory://":
             raise ConfigurationError(
@@ -24,6 +23,8 @@ def open_store(url: str, *, read_only: bool = False) -> Store:
                 "To share one, pass the same MemoryStore object."
             )
         case "sqlite://" if rest.startswith("/") and "?" not in rest:
+            from agents_sync.store.sqlite import SqliteStore
+
             return SqliteStore(rest[1:], read_only=read_only)
         case "sqlite://":
             raise ConfigurationError(
@@ -31,6 +32,8 @@ def open_store(url: str, *, read_only: bool = False) -> Store:
                 "slashes) for a relative path, or sqlite:////var/lib/runs.db for an absolute one."
             )
         case "postgresql://" | "postgres://":
+            from agents_sync.store.postgres import PostgresStore
+
             return PostgresStore(url, read_only=read_only)
     raise ConfigurationError(
         "That is not a store's URL. Use a string such as memory://, sqlite:///runs.db or "

@@ -2,20 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from agents_sync.lazy import lazy_names
 from agents_sync.testing.blocking import block_real_models
 from agents_sync.testing.context import fake_context
 from agents_sync.testing.scripted import ScriptedModel, call
 
 if TYPE_CHECKING:
     from agents_sync.testing.store_contract import StoreContract as StoreContract
+else:
+    __getattr__ = lazy_names(__name__, StoreContract="store_contract")
 
 # StoreContract is left out, so that `import *` does not need pytest.
 __all__ = ["ScriptedModel", "block_real_models", "call", "fake_context"]
-
-
-def __getattr__(name: str) -> object:
-    if name == "StoreContract":
-        from agents_sync.testing.store_contract import StoreContract
-
-        return StoreContract
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

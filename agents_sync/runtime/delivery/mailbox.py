@@ -22,6 +22,7 @@ from agents_sync.events import (
     LiveGap,
     Outcome,
 )
+from agents_sync.frozen import frozen
 from agents_sync.runtime.delivery.backpressure import Backpressure
 from agents_sync.runtime.delivery.tape import Group
 
@@ -40,7 +41,7 @@ class Sender(Protocol):
     muted: bool
 
 
-@dataclass(frozen=True)
+@frozen()
 class MailboxPolicy:
     """Room for live and durable events (`None`: no limit), and which live ones are wanted."""
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from agents_sync.codec import jsonable
 from agents_sync.errors import GuardrailError, InputError, UsageError
 from agents_sync.events import DurableEvent, LiveEvent, Nested
 from agents_sync.events.event_type import check_identity
+from agents_sync.frozen import copy_with
 from agents_sync.model import CancelToken, LlmResponse, ModelClient
 from agents_sync.runtime.concurrency.workers import logger
 from agents_sync.runtime.context import RunContext
@@ -146,7 +147,7 @@ class Place(RunContext):
 
     @contextmanager
     def skill(self, name: str) -> Iterator[None]:
-        outside = replace(self)
+        outside = copy_with(self)
         span = self.span = SkillSpan(
             lambda: outside.send(
                 events.SkillStarted, skill_name=name, effective_prompt=self.prompt

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from agents_sync.errors import ConfigurationError, UsageError
+from agents_sync.frozen import frozen
 from agents_sync.runtime.concurrency.workers import WorkerContext
 from agents_sync.runtime.delivery.mailbox import MailboxPolicy
 from agents_sync.runtime.delivery.subscription import AnyListener
@@ -19,7 +20,7 @@ class ActiveRun(Holder, Protocol):
     def finish(self) -> None: ...
 
 
-@dataclass(frozen=True)
+@frozen()
 class Policy:
     """What a `Runtime` applies to every run."""
 

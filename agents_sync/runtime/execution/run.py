@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from agents_sync import events
@@ -22,6 +21,7 @@ from agents_sync.errors import (
 )
 from agents_sync.events import Cancelled, Completed, DurableEvent, Failed, Outcome, Suspended
 from agents_sync.events.outcomes import CancelReason, error_of
+from agents_sync.frozen import copy_with
 from agents_sync.model import CancelToken
 from agents_sync.model.cancel import Interrupted
 from agents_sync.model.messages import well_formed
@@ -105,7 +105,7 @@ class Run:
         return within or self._invoker == threading.get_ident()
 
     def _stamp(self, event: E) -> E:
-        return replace(event, agent_id=self.request.member.name, run_id=self.id)
+        return copy_with(event, agent_id=self.request.member.name, run_id=self.id)
 
     # Starting
 

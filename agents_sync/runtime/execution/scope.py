@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -17,6 +17,7 @@ from agents_sync import events
 from agents_sync.codec import Codec, Record, Storable, codec_for
 from agents_sync.errors import UsageError
 from agents_sync.events import Pending
+from agents_sync.frozen import copy_with
 from agents_sync.model import CancelToken, File, Message
 from agents_sync.runtime.answers import Answer, Suspension
 from agents_sync.runtime.concurrency.latch import waitable
@@ -145,12 +146,12 @@ class Scope(Place):
             self.token.check()
         if self.span:
             self.span.open()
-        scope = replace(self, prefix=prefix, current=task, prompt=None, begun={})
+        scope = copy_with(self, prefix=prefix, current=task, prompt=None, begun={})
         began = time.monotonic()
         try:
             result = journal.result(scope.call(work), codec, task.messages)
             if task.cuts:
-                result = replace(result, cuts=task.cuts)
+                result = copy_with(result, cuts=task.cuts)
         except Suspension:
             item = task.waits_for
             results = {f"{task.key}?": journal.result(item, _PENDING)} if item else {}
@@ -202,7 +203,7 @@ class Scope(Place):
     # Workers
 
     def _job(self, work: Callable[["Scope"], T]) -> Callable[[CancelToken], T]:
-        return lambda token: replace(self, token=token).call(work)
+        return lambda token: copy_with(self, token=token).call(work)
 
     def in_parallel(
         self, works: Sequence[Callable[["Scope"], T]], limit: int = MAX_WORKERS
@@ -220,7 +221,7 @@ class Scope(Place):
     def child(self, name: str, *, history: bool = False) -> "Scope":
         """The scope of the next member to run here."""
         path = (*self.prefix, str(self._position("")))
-        return replace(
+        return copy_with(
             self,
             agent_id=name,
             path=path,

@@ -1,10 +1,11 @@
 """The body of a run: its outermost runnable, whose input and output open and close the turn."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from agents_sync.codec import Storable, to_text
 from agents_sync.errors import GuardrailError, InputError, StoreError
+from agents_sync.frozen import frozen
 from agents_sync.model import Message
 from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.execution.guardrails import apply_all
@@ -52,7 +53,7 @@ class UnstorableInputError(InputError, StoreError):
     """The input has no stored form. Either base class catches it."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class _InputCodec:
     codec: Storable[Any]
 

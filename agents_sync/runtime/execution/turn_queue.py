@@ -7,12 +7,13 @@ no harm, and `sweep` makes up for one that never comes.
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
 
 from agents_sync import errors
+from agents_sync.frozen import frozen
 from agents_sync.runtime.concurrency.workers import logger
 from agents_sync.runtime.context import Member
 from agents_sync.runtime.execution.registry import Registry
@@ -29,7 +30,7 @@ from agents_sync.store.base import ThreadRow
 MAX_CRASHES = 4
 
 
-@dataclass(frozen=True)
+@frozen()
 class _Registered:
     runnable: Member[Any, Any]
     context: Callable[[ThreadStatus], object] | None

@@ -6,12 +6,13 @@ writes nothing and is in nobody's way. It is checked again if the thread has mov
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from agents_sync.codec import Record
 from agents_sync.errors import ThreadBusyError, ThreadStateError
 from agents_sync.events import Completed, Outcome, Suspended
+from agents_sync.frozen import copy_with, frozen
 from agents_sync.runtime.answers import Answer, checked_answers
 from agents_sync.runtime.delivery.broadcaster import Broadcaster
 from agents_sync.runtime.persistence.contents import Contents
@@ -55,7 +56,7 @@ class Admitted(NamedTuple):
     journal: StoredJournal
 
 
-@dataclass(frozen=True)
+@frozen()
 class _Plan:
     """The turn to go on with, or none for a new one, and the answers that it gets."""
 
@@ -183,7 +184,7 @@ def _open(
     journal = StoredJournal(broadcaster, store, claim, contents)
     if plan.turn and INPUT_TASK in contents.results:
         request, head = _continued(request, plan.turn, contents.last_order)
-        journal.continue_turn(_for_run(replace(head, run_id=run_id, shape=shape), request))
+        journal.continue_turn(_for_run(copy_with(head, run_id=run_id, shape=shape), request))
         journal.new_answers = {answer_key(a.id): journal.result(a, ANSWER) for a in plan.answers}
     elif request.kind == "new":
         head = Head(
@@ -206,20 +207,20 @@ def _open(
 
 def _continued(request: RunRequest, turn: Head, tasks: int) -> tuple[RunRequest, Head]:
     """The request and the head of a run that goes on with `turn`, which has finished `tasks`."""
-    head = replace(turn.without_ending(), state="running", last_seq=0)
+    head = copy_with(turn.without_ending(), state="running", last_seq=0)
     kind: RequestKind = "resume" if request.kind == "resume" else "recover"
     if turn.state == "queued" and turn.queued_as:
         kind = turn.queued_as
     if request.kind != "work":
-        head = replace(head, queued_as=None, timeout=None, crashes=0)
+        head = copy_with(head, queued_as=None, timeout=None, crashes=0)
     elif turn.state == "running":
         in_a_row = turn.crashes if tasks == turn.tasks_at_crash else 0
-        head = replace(head, crashes=in_a_row + 1, tasks_at_crash=tasks)
-    return replace(request, kind=kind), head
+        head = copy_with(head, crashes=in_a_row + 1, tasks_at_crash=tasks)
+    return copy_with(request, kind=kind), head
 
 
 def _for_run(head: Head, request: RunRequest) -> Head:
     if not request.queue:
         return head
     timeout = None if request.timeout == math.inf else request.timeout
-    return replace(head, state="queued", queued_as=request.kind, timeout=timeout)
+    return copy_with(head, state="queued", queued_as=request.kind, timeout=timeout)

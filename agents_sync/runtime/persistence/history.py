@@ -1,14 +1,14 @@
 """A conversation's earlier turns. A long one is read from its store only as far back as needed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
+from agents_sync.frozen import frozen
 from agents_sync.model import Message
 
 _RECENT_MESSAGES = 16
 
 
-@dataclass(frozen=True)
+@frozen()
 class Cut:
     """What one agent's compaction leaves out. It is stored, and the numbers index the history."""
 

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field
 from typing import Any, NamedTuple, TypeVar
 
 from agents_sync.codec import Storable
@@ -18,6 +18,7 @@ from agents_sync.events import (
     Outcome,
     Usage,
 )
+from agents_sync.frozen import copy_with, frozen
 from agents_sync.model import File, Message
 from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.delivery.broadcaster import Broadcaster
@@ -32,7 +33,7 @@ def new_id() -> str:
     return os.urandom(12).hex()
 
 
-@dataclass(frozen=True)
+@frozen()
 class TaskResult:
     """A task's result, its stored form, and what it adds to the conversation."""
 
@@ -43,7 +44,7 @@ class TaskResult:
     cuts: Mapping[str, Cut] | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class Draft:
     """The text that the latest model call has shown so far."""
 
@@ -173,7 +174,7 @@ class Journal:
             self._apply(self._in_doubt)
         now = time.time()
         numbered = [
-            replace(event, seq=seq, time=event.time or now)
+            copy_with(event, seq=seq, time=event.time or now)
             for seq, event in enumerate([*self._deferred, *events], self._seq + 1)
         ]
         self._in_doubt = _Commit(numbered, results, len(self._deferred))

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any, cast, get_args
 
 from agents_sync.codec import decode, encode
@@ -12,6 +12,7 @@ from agents_sync.codec.plain import from_fields
 from agents_sync.errors import StoreError
 from agents_sync.events import DurableEvent, Event, Pending, Usage
 from agents_sync.events.outcomes import CancelReason
+from agents_sync.frozen import frozen
 from agents_sync.model import Message
 from agents_sync.model.messages import mark_refused, well_formed
 from agents_sync.runtime.request import RequestKind
@@ -20,7 +21,7 @@ from agents_sync.store.base import Claim, Store, StoredState, Write
 _PAGE = 256
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Head:
     """A thread's latest turn. A copy is filed under the turn's `key`, and outlives it."""
 

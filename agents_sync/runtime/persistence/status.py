@@ -1,16 +1,17 @@
 """How a stored thread stands."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from agents_sync.events import Pending
 from agents_sync.events.outcomes import CancelReason
+from agents_sync.frozen import frozen
 from agents_sync.runtime.persistence.records import read_head, reading
 from agents_sync.store.base import ListedState, ThreadRow
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class ThreadStatus:
     """A thread as of one moment.
 

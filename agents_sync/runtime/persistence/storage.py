@@ -2,22 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agents_sync.runtime.delivery.feed import Feed
 from agents_sync.runtime.delivery.mailbox import Mailbox
 from agents_sync.runtime.persistence.claims import Claims, Holder
 from agents_sync.runtime.persistence.records import release
 from agents_sync.runtime.persistence.subscriptions import Subscriptions
-from agents_sync.runtime.relay.relay import Relay
 from agents_sync.store.base import Claim, Store, ThreadRow
+
+if TYPE_CHECKING:
+    from agents_sync.runtime.relay.relay import Relay
 
 _PAGE_SIZE = 500
 
 
 class Storage:
     def __init__(
-        self, store: Store, lease: float, poll_interval: float, watch: bool, relay: Relay | None
+        self, store: Store, lease: float, poll_interval: float, watch: bool, relay: "Relay | None"
     ) -> None:
         self.store = store
         self.relay = relay

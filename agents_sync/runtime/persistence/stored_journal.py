@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from agents_sync.codec import Storable
@@ -16,6 +15,7 @@ from agents_sync.events import (
     Outcome,
     Suspended,
 )
+from agents_sync.frozen import copy_with
 from agents_sync.model import File, Message
 from agents_sync.runtime.delivery.broadcaster import Broadcaster
 from agents_sync.runtime.persistence.contents import Contents, cuts_text, task_record
@@ -63,12 +63,12 @@ class StoredJournal(Journal):
         """This ends the `previous` turn, if it was unfinished."""
         unfinished = previous.kept(self._contents.turn) if previous else ()
         self.history = self._contents.history(*unfinished)
-        self.head = replace(head, first_message=self.history.length)
+        self.head = copy_with(head, first_message=self.history.length)
         self.turn_id = head.turn_id
         write = self._ending_tasks(head_write(self.head), unfinished)
         if previous and previous.state == "running":  # It crashed, and so was never filed.
-            crashed = {previous.key: head_text(replace(previous, last_seq=self._seq))}
-            write = replace(write, requests={**crashed, **write.requests})
+            crashed = {previous.key: head_text(copy_with(previous, last_seq=self._seq))}
+            write = copy_with(write, requests={**crashed, **write.requests})
         self._opening, self._digests = write, set()
 
     def continue_turn(self, head: Head) -> None:
@@ -134,9 +134,9 @@ class StoredJournal(Journal):
             raise
 
     def _last_write(self, outcome: Outcome, last_seq: int) -> Write:
-        head = self._last_head(outcome, replace(self.head, last_seq=last_seq))
+        head = self._last_head(outcome, copy_with(self.head, last_seq=last_seq))
         own, opening = head_write(head), self._opening
-        write = replace(
+        write = copy_with(
             own,
             requests={**opening.requests, **own.requests},
             messages=opening.messages,
@@ -144,7 +144,7 @@ class StoredJournal(Journal):
             keep_files=opening.keep_files,
         )
         if head.state == "blocked":  # The first query is also the thread's title.
-            write = replace(write, erase=True, clear_title=not self.history.length)
+            write = copy_with(write, erase=True, clear_title=not self.history.length)
         if head.state in ("completed", "blocked"):
             return self._ending_tasks(write, self.kept_messages())
         return write
@@ -152,24 +152,24 @@ class StoredJournal(Journal):
     def _last_head(self, outcome: Outcome, head: Head) -> Head:
         if isinstance(outcome, Completed) and self.answer:
             output, usage, reason = self.answer.stored, outcome.usage, outcome.finish_reason
-            return replace(
+            return copy_with(
                 head, state="completed", output=output, usage=usage, finish_reason=reason
             )
         if isinstance(outcome, Suspended):
-            return replace(head, state="suspended", pending=outcome.pending)
+            return copy_with(head, state="suspended", pending=outcome.pending)
         if block := self.blocked_by:
-            return replace(head, state="blocked", blocked_by=(block.guardrail, block.phase))
+            return copy_with(head, state="blocked", blocked_by=(block.guardrail, block.phase))
         if isinstance(outcome, Cancelled):
             why, text = outcome.cancel_reason, self._stopped_text
-            return replace(head, state="cancelled", cancel_reason=why, stopped_text=text)
-        return replace(head, state="failed", refused=self._refused)
+            return copy_with(head, state="cancelled", cancel_reason=why, stopped_text=text)
+        return copy_with(head, state="failed", refused=self._refused)
 
     def _ending_tasks(self, write: Write, kept: Sequence[Message]) -> Write:
         """`write`, which now also removes the turn's tasks, and the files that only they have."""
         messages = [*write.messages, *[self._contents.files.record(each, {}) for each in kept]]
-        write = replace(write, messages=messages, clear_tasks=True)
+        write = copy_with(write, messages=messages, clear_tasks=True)
         if self._digests and self._digests - (needed := digests_in(messages)):
-            return replace(write, keep_files=needed | self._contents.history_digests())
+            return copy_with(write, keep_files=needed | self._contents.history_digests())
         return write
 
     def _check_process(self) -> None:
@@ -185,5 +185,5 @@ class StoredJournal(Journal):
             if type(call) is ModelCallCompleted
             if call.usage and call.inner_run_id not in self._billed
         ]
-        self._store.commit(self.claim, replace(write, events=numbered, usage=usage, **changes))
+        self._store.commit(self.claim, copy_with(write, events=numbered, usage=usage, **changes))
         self._opening = Write()

@@ -1,0 +1,15 @@
+"""Names that a package exports, but imports only when they are first used."""
+
+from collections.abc import Callable
+from importlib import import_module
+
+
+def lazy_names(package: str, **modules: str) -> Callable[[str], object]:
+    """A package's `__getattr__`. Each keyword is a name, and its value the module that has it."""
+
+    def look_up(name: str) -> object:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(import_module(f"{package}.{modules[name]}"), name)
+
+    return look_up
