@@ -30,6 +30,11 @@ SAMPLES = {
     "subagent_started": a.SubagentStarted(child="c"),
     "nested": a.Nested(child="c", event=a.Nested(child="d", event=a.Token(text="t", **WHERE))),
     "run_started": a.RunStarted(seq=1, time=1.5, **WHERE),
+    "run_queued": a.RunQueued(),
+    "thread_rewound": a.ThreadRewound(turns=2),
+    "history_compacted": a.HistoryCompacted(
+        reason="policy", left_out=4, tokens_before=90, tokens_after=30
+    ),
     "run_resumed": a.RunResumed(),
     "run_recovered": a.RunRecovered(),
     "model_call_completed": a.ModelCallCompleted(

@@ -272,9 +272,9 @@ def test_input_with_no_json_form_is_refused_before_anything_is_stored(kind, thre
 @pytest.mark.parametrize(
     "value", [object(), float("inf"), {"a": "\ud800"}, b"\xff"], ids=lambda v: type(v).__name__
 )
-def test_input_that_cannot_be_stored_as_it_is_makes_no_thread(value):
+def test_input_that_cannot_be_stored_as_it_is_fails_its_turn_and_is_not_kept(value):
     with Runtime("memory://") as runtime:
         agent = Agent("a", model=ScriptedModel(), input_type=Any, runtime=runtime)
         with pytest.raises(InputError, match="JSON"):
             agent.invoke(value, thread_id="t")
-        assert runtime.threads() == []
+        assert (runtime.status("t").state, runtime.history("t")) == ("failed", [])

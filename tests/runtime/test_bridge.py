@@ -50,6 +50,7 @@ async def until(condition):
 
 def comparable(event):
     blanks = {"run_id": "", "task_id": "", "call_id": "", "time": 0, "duration": 0}
+    blanks["response_id"] = None
     return replace(event, **{key: blanks[key] for key in blanks.keys() & vars(event).keys()})
 
 

@@ -148,6 +148,7 @@ def test_a_killed_process_ends_it_with_a_failure(url, fork):
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_joining_at_any_commit_misses_and_repeats_nothing(store, near, far, where, when):
     follower, streams = far if where == "local" else near, []
+    echo(far).invoke("An earlier turn, of which it gets nothing.", thread_id="t")
     for commit in range(1, COMMITS + 1):
         before = len(far.events("t"))
         tap(store, "commit", call=commit, **{when: lambda: streams.append(follower.follow("t"))})

@@ -1,6 +1,7 @@
 """Listeners: what they get, and what they cannot do to a run."""
 
 import threading
+import time
 import tracemalloc
 
 import pytest
@@ -313,3 +314,17 @@ def test_a_listener_whose_body_would_never_run_is_refused(function):
     for listener in (function, inner, EventHandlers().on_child("child", inner)):
         with pytest.raises(ConfigurationError, match="for event in session"):
             playing("a").stream("go", listener)
+
+
+def test_a_run_does_not_wait_for_a_slow_listener_that_may_drop():
+    heard = []
+
+    def slow(event):
+        heard.append(event)
+        time.sleep(0.001)
+
+    session = playing(*numbers(5000)).session("go").start(slow, capacity=64)
+    session.result()
+    dropped = sum(event.dropped for event in heard if isinstance(event, LiveGap))
+    assert dropped > 2500  # A run that waited for each half of the queue would drop none.
+    assert sum(isinstance(event, LiveEvent) for event in heard) + dropped == 5003

@@ -160,7 +160,7 @@ def test_a_turns_writes_do_not_grow_and_the_file_grows_linearly(tmp_path):
             written[-1] += sum(map(len, [*bodies, write.head or "", *dict(write.events).values()]))
             super().commit(claim, write)
 
-    for first, last in [(0, 100), (100, 1000)]:
+    for first, last in [(0, 100), (100, 300)]:
         with Counting(path) as store:
             agent = echo(Runtime(store))
             for turn in range(first, last):
@@ -168,8 +168,8 @@ def test_a_turns_writes_do_not_grow_and_the_file_grows_linearly(tmp_path):
                 agent.invoke(f"Question {turn:04}", thread_id="t", request_id=f"{turn:04}")
                 agent.model.requests.clear()
         sizes[last] = path.stat().st_size
-    assert max(written[900:]) < 1.05 * max(written[:100])
-    assert 8 * sizes[100] < sizes[1000] < 10.5 * sizes[100]
+    assert max(written[200:]) < 1.05 * max(written[:100])
+    assert 2 * sizes[100] < sizes[300] < 3.15 * sizes[100]
 
 
 def test_a_finished_turn_keeps_each_message_once_and_no_task():

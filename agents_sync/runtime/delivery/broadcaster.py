@@ -78,7 +78,8 @@ class Broadcaster:
             put_live_after(seq)
 
     def _join(self, mailbox: Mailbox, seq_before_run: int) -> None:
-        mailbox.put_backlog(self._log[-1].seq if self._log else seq_before_run)
+        if mailbox.fetches:
+            mailbox.put_backlog(self._log[-1].seq if self._log else seq_before_run)
         self._mailboxes = (*_open(self._mailboxes), mailbox)
 
     def send_live(self, event: LiveEvent, token: CancelToken) -> None:
