@@ -15,7 +15,7 @@ from agents_sync import Event
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 MODULES = ["", "cli", "model", "providers", "store", "testing", "mcp", "tracing", "web"]
-MODULES += ["web.django", "web.flask"]
+MODULES += ["web.django", "web.flask", "celery"]
 # Only the library makes these, so their constructors are its own business.
 HANDED_OUT = {"McpServer", "RunContext", "Session", "Stream", "Subscription", "ThreadTrace"}
 PUBLIC = re.compile(r"[a-z].*|__(init|call|or|add|await|a?(enter|exit|iter|next))__")

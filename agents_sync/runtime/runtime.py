@@ -96,6 +96,8 @@ class Runtime(Conversations):
         self._store = open_store(store) if isinstance(store, str) else store
         self._timing = (lease, poll_interval, watch)
         self._begin()
+        if serve := getattr(queue, "_serve", None):  # A CeleryQueue's tasks call `work`.
+            serve(self)
         _runtimes.add(self)
 
     def _begin(self) -> None:

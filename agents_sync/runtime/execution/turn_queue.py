@@ -26,7 +26,7 @@ from agents_sync.runtime.persistence.status import ThreadStatus, status_of
 from agents_sync.runtime.request import RunRequest
 from agents_sync.store.base import ThreadRow
 
-#: A turn fails once this many of its workers have died in a row, with no task finished between.
+#: A turn fails once this many of its workers have died or exited in a row, with no task finished.
 MAX_CRASHES = 4
 
 
@@ -73,6 +73,9 @@ class TurnQueue:
     def work(self, registry: Registry, row: ThreadRow) -> None:
         head = read_head(row.head)
         if row.held or head is None or not head.is_unfinished:
+            return
+        if row.cancel_requested:  # Its worker died before it heard, and a new claim would forget.
+            end_turn(registry.storage, row)
             return
         registered = self._registered.get(head.agent_id)
         if registered is None:

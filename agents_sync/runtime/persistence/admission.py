@@ -213,7 +213,7 @@ def _continued(request: RunRequest, turn: Head, tasks: int) -> tuple[RunRequest,
         kind = turn.queued_as
     if request.kind != "work":
         head = copy_with(head, queued_as=None, timeout=None, crashes=0)
-    elif turn.state == "running":
+    elif turn.state != "queued":  # A shutdown counts too: a tool may have called `sys.exit`.
         in_a_row = turn.crashes if tasks == turn.tasks_at_crash else 0
         head = copy_with(head, crashes=in_a_row + 1, tasks_at_crash=tasks)
     return copy_with(request, kind=kind), head

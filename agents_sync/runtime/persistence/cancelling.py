@@ -30,8 +30,10 @@ def cancel_thread(storage: Storage, row: ThreadRow, wait: bool) -> bool:
         if wait:
             _wait_until_free(storage.store, row)
     now = storage.store.thread(row.thread_id)
-    if now and now.same_claim(row) and not now.held:
-        end_turn(storage, now)  # The run may have suspended or crashed first.
+    if now and not now.same_claim(row):
+        _cancel_at_worker(storage, row, wait)
+    elif now and not now.held:  # The run may have suspended, queued the turn or crashed first.
+        cancel_thread(storage, now, wait)
     return True
 
 
@@ -44,7 +46,8 @@ def _cancel_at_worker(storage: Storage, row: ThreadRow, wait: bool) -> bool:
     latest = read_head(now.head) if now and not now.same_claim(row) else None
     if now is None or latest is None or latest.turn_id != turn.turn_id:
         return False
-    return cancel_thread(storage, now, wait)
+    goes_on = latest.is_unfinished or latest.state == "suspended"  # Or else a claim is the next's.
+    return goes_on and cancel_thread(storage, now, wait)
 
 
 def _wait_until_free(store: Store, row: ThreadRow) -> None:

@@ -1,0 +1,89 @@
+"""Running submitted turns on Celery's workers. This module does not import Celery itself."""
+
+import weakref
+from typing import Any
+
+from agents_sync.errors import ConfigurationError, StoreError, TenantMismatchError
+from agents_sync.runtime.concurrency.workers import logger
+from agents_sync.runtime.runtime import Runtime
+
+__all__ = ["CeleryQueue"]
+
+# Celery would silently keep the first of two tasks that have one name.
+_names: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+
+
+class CeleryQueue:
+    """The `queue=` of one `Runtime`. `app` is a `celery.Celery`.
+
+    It declares two tasks: `<name>.work`, which runs one thread's turn, and `<name>.sweep`, for
+    Celery beat. A message holds only a thread's and a tenant's id. It is acknowledged once the
+    turn has stopped, so it comes again if the worker is killed.
+    """
+
+    def __init__(self, app: Any, *, name: str = "agents_sync") -> None:
+        if isinstance(app, type) or not hasattr(app, "send_task"):
+            raise ConfigurationError(
+                "CeleryQueue takes your Celery app, as in CeleryQueue(Celery(broker=url))."
+            )
+        if name in (taken := _names.setdefault(app, set())):
+            raise ConfigurationError(
+                f"This Celery app already has a CeleryQueue named {name!r}. Give each runtime's "
+                "queue its own name=."
+            )
+        taken.add(name)
+        self._runtime: Runtime | None = None
+
+        def work(task: Any, thread_id: str, tenant_id: str | None) -> None:
+            # An eager task would be retried at once, and so for ever.
+            if self._work(thread_id, tenant_id) and not task.request.is_eager:
+                raise task.retry(countdown=self._served._storage.lease / 3)
+
+        def sweep() -> int:
+            return self._served.sweep()
+
+        options = {"shared": False, "ignore_result": True, "serializer": "json"}
+        app.task(name=f"{name}.sweep", **options)(sweep)
+        self._task = app.task(
+            name=f"{name}.work",
+            bind=True,
+            acks_late=True,
+            reject_on_worker_lost=True,
+            max_retries=None,  # The runtime fails a turn that keeps killing its worker.
+            **options,
+        )(work)
+
+    def __call__(self, thread_id: str, tenant_id: str | None) -> None:
+        """Blocks on the broker, and raises if that is down."""
+        self._task.apply_async((thread_id, tenant_id))
+
+    def _serve(self, runtime: Runtime) -> None:
+        """A runtime calls this on its queue."""
+        if self._runtime is not None:
+            raise ConfigurationError(
+                "A CeleryQueue serves one runtime. Make another, with its own name=."
+            )
+        self._runtime = runtime
+
+    @property
+    def _served(self) -> Runtime:
+        if self._runtime is None:
+            raise ConfigurationError(
+                "This CeleryQueue has no runtime. Pass it as Runtime(queue=...), in a module that "
+                "workers import."
+            )
+        return self._runtime
+
+    def _work(self, thread_id: str, tenant_id: str | None) -> bool:
+        """Returns whether to look again later: a worker that may be dead still holds the turn."""
+        try:
+            status = self._served.work(thread_id, tenant_id)
+        except TenantMismatchError:  # The thread was deleted, and its id used again.
+            return False
+        except StoreError as error:
+            logger.warning("Thread %r waits for the store: %s", thread_id, error)
+            return True
+        return status is not None and (
+            status.state in ("queued", "running", "interrupted")
+            or status.cancel_reason == "shutdown"
+        )
