@@ -20,7 +20,8 @@ from collections import Counter, deque
 from random import Random
 
 from replay import serving, status
-from soak_runs import STORES, WAYS, PlannedError, Rig, Violation, draw
+from soak_faults import PlannedError
+from soak_runs import STORES, WAYS, Rig, Violation, draw
 
 DRIVERS = 16
 WARM_UP_RUNS = 200

@@ -2,11 +2,13 @@
 
 import asyncio
 import itertools
+import time
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from contenders import lookup, our_client
 from replay import WORD, End, Script
+from soak_faults import PlannedError, StoreFaults, ThreadShortage
 
 from agents_sync import (
     Agent,
@@ -14,18 +16,18 @@ from agents_sync import (
     Cancelled,
     Completed,
     Disconnected,
+    DurableEvent,
     Failed,
     Outcome,
     RunCancelledError,
     RunEnded,
     Runtime,
-    StoreError,
     Token,
 )
 from agents_sync.store import MemoryStore, SqliteStore
 
 PROTOCOLS = ("openai", "anthropic", "ollama")
-WAYS = ("invoke", "iterator", "break", "listeners", "async")
+WAYS = ("invoke", "iterator", "break", "listeners", "async", "follow")
 STORES = (None, "memory", "sqlite")
 
 #: How the server ends its reply under each fault, and the outcomes that are then right.
@@ -40,21 +42,27 @@ FAULTS = {
     "cut stream": (End.CUT, {"ProviderError"}),
     "raising listener": (End.FINISH, {"Completed"}),
     "store error": (End.FINISH, {"StoreError"}),
+    "slow listener": (End.FINISH, {"Completed"}),
+    "no thread can start": (End.FINISH, {"RuntimeError", "Completed"}),
+    "close in a stall": (End.STALL, {"Cancelled"}),
+    "remote cancel after the lease thread fails": (End.STALL, {"Cancelled"}),
+    "hung renewal": (End.STALL, {"ClaimLostError"}),
 }
+#: Under these faults, a run's last commit may never be made.
+_UNWRITTEN = ("store error", "hung renewal")
+#: These wait for the lease thread, so they are drawn a tenth as often.
+_SLOW = ("remote cancel after the lease thread fails", "hung renewal")
 _LAST_EVENT = {
     "Completed": "RunCompleted",
     "Cancelled": "RunCancelled",
     "DeadlineExceededError": "RunTimedOut",
 }
 _IDLE_SECONDS = 0.1
+_LEASE_SECONDS = 1.0
 
 
 class Violation(Exception):
     """Its arguments are the name of a check, and what was seen."""
-
-
-class PlannedError(Exception):
-    """What a raising listener raises."""
 
 
 def require(condition, check, seen):
@@ -76,11 +84,10 @@ class Plan(NamedTuple):
 
 
 def draw(random, store, faults=tuple(FAULTS), ways=WAYS, **script_fields):
+    weights = [0.1 if fault in _SLOW else 1 for fault in faults]
     while True:
-        way, fault = random.choice(ways), random.choice(faults)
-        # Only through its thread can a blocking call be cancelled, or listened to.
-        needs_thread = fault == "store error" or (way == "invoke" and _has_listener(fault))
-        if store or not needs_thread:
+        way, (fault,) = random.choice(ways), random.choices(faults, weights)
+        if _is_possible(way, fault, store):
             break
     # Some replies are longer than an iterator's buffer, so that the run has to wait for room.
     tokens = random.choice((1, 3, 10, 30, 150))
@@ -90,22 +97,24 @@ def draw(random, store, faults=tuple(FAULTS), ways=WAYS, **script_fields):
     return Plan(random.choice(PROTOCOLS), way, store, fault, script, at, commit, deadline)
 
 
+def _is_possible(way, fault, store):
+    if fault == "no thread can start" and way not in ("invoke", "iterator"):
+        return False
+    if way == "follow" and fault in (*_UNWRITTEN, "close in a stall"):
+        return False  # A follower could not learn the outcome.
+    if way == "invoke" and fault == "slow listener":
+        return False
+    # Only through its thread can a blocking call be cancelled, or listened to.
+    listens = way == "invoke" and _has_listener(fault)
+    return bool(store) or not (listens or way == "follow" or fault in (*_UNWRITTEN, *_SLOW))
+
+
+def _stops(fault):
+    return fault.startswith(("cancel", "remote cancel", "close in"))
+
+
 def _has_listener(fault):
-    return fault.startswith("cancel") or fault == "raising listener"
-
-
-def failing(store_class, countdowns):
-    """A real store, in which a thread's commit fails when its countdown reaches zero."""
-
-    class Failing(store_class):
-        def commit(self, claim, write):
-            if (thread_id := claim.thread.thread_id) in countdowns:
-                countdowns[thread_id] -= 1
-                if countdowns[thread_id] == 0:
-                    raise StoreError("A planned failure.")
-            super().commit(claim, write)
-
-    return Failing
+    return _stops(fault) or fault == "raising listener"
 
 
 class Rig(ExitStack):
@@ -113,13 +122,14 @@ class Rig(ExitStack):
 
     def __init__(self, url, folder):
         super().__init__()
-        self.countdowns = {}
-        stores = {
+        self.faults = StoreFaults()
+        self.shortage = self.enter_context(ThreadShortage())
+        self.stores = {
             None: None,
-            "memory": self.enter_context(failing(MemoryStore, self.countdowns)()),
-            "sqlite": self.enter_context(failing(SqliteStore, self.countdowns)(f"{folder}/db")),
+            "memory": self.enter_context(self.faults.subclass(MemoryStore)()),
+            "sqlite": self.enter_context(self.faults.subclass(SqliteStore)(f"{folder}/db")),
         }
-        self.runtimes = {name: Runtime(store) for name, store in stores.items()}
+        self.runtimes = {name: Runtime(store) for name, store in self.stores.items()}
         for runtime in self.runtimes.values():
             self.callback(runtime.close, 0)  # Any run that is left has hung.
         self.clients = {
@@ -141,12 +151,14 @@ class Rig(ExitStack):
         runtime = self.runtimes[plan.store]
         earlier = runtime.events(thread_id) if thread_id else []
         after_seq = earlier[-1].seq if earlier else 0
-        if plan.fault == "store error":
-            self.countdowns[thread_id] = plan.commit
-        try:
-            outcome, streams = self._consume(plan, thread_id, after_seq)
-        finally:
-            self.countdowns.pop(thread_id, None)
+        with ExitStack() as stack:
+            agent = self._agent(plan, thread_id, stack)
+            try:
+                outcome, streams = self._consume(plan, agent, thread_id, after_seq)
+            except RuntimeError as error:
+                if error is not self.shortage.error:
+                    raise
+                outcome, streams = Failed(cause=error), []
         check_outcome(plan, outcome, streams)
         if thread_id:
             log = runtime.events(thread_id)
@@ -155,16 +167,42 @@ class Rig(ExitStack):
             require(state != "running", "claim freed", state)
         return kind(outcome)
 
-    def _consume(self, plan, thread_id, after_seq):
-        """The outcome as the caller has it, and each stream of events that was read to its end."""
+    def _agent(self, plan, thread_id, stack):
+        """The agent for a plan, with the plan's fault in place until `stack` closes."""
         agent = self.agents[plan.protocol, plan.fault == "idle time-out", plan.store]
-        runtime, prompt = self.runtimes[plan.store], plan.script.prompt()
+        store = self.stores[plan.store]
+        match plan.fault:
+            case "store error":
+                stack.enter_context(self.faults.failing_commit(thread_id, plan.commit))
+            case "no thread can start":
+                stack.enter_context(self.shortage.once())
+            case "close in a stall":
+                return agent.with_runtime(stack.enter_context(Runtime(store)))
+            case "hung renewal":
+                stack.enter_context(self.faults.hung_renewal(thread_id))
+                return agent.with_runtime(stack.enter_context(Runtime(store, lease=_LEASE_SECONDS)))
+        return agent
+
+    def _stop(self, plan, runtime, thread_id, session=None):
+        if plan.fault == "close in a stall":
+            runtime.close(0)  # From a listener, this goes the same way as from a signal handler.
+        elif plan.fault.startswith("remote"):
+            self.faults.fail_a_check()
+            Runtime(self.stores[plan.store]).cancel(thread_id, wait=False)
+        elif session:
+            session.cancel()
+        else:
+            runtime.cancel(thread_id, wait=False)
+
+    def _consume(self, plan, agent, thread_id, after_seq):
+        """The outcome as the caller has it, and each stream of events that was read to its end."""
+        runtime, prompt = agent.runtime, plan.script.prompt()
         timeout = plan.deadline if plan.fault == "deadline in a stall" else None
         keywords = {"thread_id": thread_id, "timeout": timeout}
         if plan.way == "invoke":
             with ExitStack() as stack:
                 if _has_listener(plan.fault):
-                    listener = meddler(plan, lambda: runtime.cancel(thread_id, wait=False), [])
+                    listener = meddler(plan, lambda: self._stop(plan, runtime, thread_id), [])
                     subscription = runtime.subscribe(thread_id, listener, after_seq)
                     stack.callback(subscription.wait)
                     stack.enter_context(subscription)
@@ -172,7 +210,10 @@ class Rig(ExitStack):
 
         session, streams, heard, subscriptions = agent.session(prompt, **keywords), [], [], []
         if _has_listener(plan.fault) or plan.way == "break":
-            subscriptions.append(session.subscribe(meddler(plan, session.cancel, heard)))
+            listener = meddler(plan, lambda: self._stop(plan, runtime, thread_id, session), heard)
+            subscriptions.append(session.subscribe(listener))
+        if plan.fault == "slow listener":
+            subscriptions.append(session.subscribe(lambda event: time.sleep(0.001), capacity=8))
         match plan.way:
             case "iterator":
                 streams.append(list(session.iter_events()))
@@ -184,7 +225,11 @@ class Rig(ExitStack):
                 subscriptions += [session.subscribe(stream.append) for stream in streams]
             case "async":
                 streams.append(asyncio.run(collect(session)))
-        outcome = outcome_of(session.result)
+            case "follow":
+                session.start()
+                check_followed(runtime, session, after_seq)
+        with session:  # On a busy machine, a stopped run's outcome can come before its last commit.
+            outcome = outcome_of(session.result)
         for subscription in subscriptions:
             subscription.wait()
         if plan.fault == "raising listener" and len(heard) > plan.at:
@@ -200,7 +245,7 @@ def meddler(plan, cancel, heard):
         heard.append(event)
         if len(heard) == plan.at and plan.fault == "raising listener":
             raise PlannedError
-        if len(heard) == plan.at and plan.fault.startswith("cancel"):
+        if len(heard) == plan.at and _stops(plan.fault):
             cancel()
 
     return listener
@@ -237,11 +282,22 @@ def check_outcome(plan, outcome, streams):
         require(text.split() == [WORD.strip()] * plan.script.tokens, "whole answer", repr(text))
 
 
+def check_followed(runtime, session, after_seq):
+    *events, outcome = runtime.follow(session.thread_id)
+    own = outcome_of(session.result)
+    require(kind(outcome) == kind(own), "follower's outcome", f"{outcome} for {own}")
+    durable = [event for event in events if isinstance(event, DurableEvent)]
+    log = runtime.events(session.thread_id)[after_seq:]
+    require(durable == log, "follower's events", f"{durable} for {log}")
+
+
 def check_log(plan, outcome, log, after_seq):
     numbers = [event.seq for event in log]
     require(numbers == list(range(1, len(log) + 1)), "gapless log", numbers)
     names = [type(event).__name__ for event in log[after_seq:]]
     ends = [type(event).__name__ for event in log[after_seq:] if isinstance(event, RunEnded)]
-    if ends or plan.fault != "store error":  # The commit that failed may have been the last.
+    if outcome == "RuntimeError":
+        require(not names, "a refusal writes nothing", names)
+    elif ends or plan.fault not in _UNWRITTEN:
         last = _LAST_EVENT.get(outcome, "RunFailed")
         require(ends == names[-1:] == [last], "log's last event", f"{names} for {outcome}")
