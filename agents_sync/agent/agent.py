@@ -146,7 +146,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
             self._model.check_file(file)
 
     def _deliver(self, value: object) -> OUT_co:
-        """The runner has checked it."""
+        """Return the output unchanged, since the runner has already checked it."""
         return cast(OUT_co, value)
 
     def _check(self) -> None:

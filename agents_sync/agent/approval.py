@@ -30,7 +30,7 @@ class Approval:
         self._rounds = len(answers)
         self._written = written
         self._shown: dict[str, Any] = (item and item.arguments) or {}
-        #: Values that an edit stands behind, although they were not shown, as `_comparable` has it.
+        #: Values that an edit approves although they were not shown, in `_comparable`'s form.
         self._edited: dict[str, str | None] = {}
         self.answer: Answer | None = answers[-1] if answers else None
         #: The arguments of the latest edit, which stand in for the model's in later rounds too.

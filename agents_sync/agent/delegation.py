@@ -22,7 +22,7 @@ def _tool_name(text: str) -> str:
 
 
 class Handoff(Tool):
-    """Calling it only records the choice. The loop then passes the conversation on."""
+    """A handoff, as a tool. A call only records the choice, and the loop then acts on it."""
 
     def __init__(self, target: Runnable[Any, Any]) -> None:
         name = _tool_name(f"transfer_to_{target.name}")
@@ -74,7 +74,7 @@ class Sibling(Tool):
 
 
 class Subagent(Sibling):
-    """A child whose live events only reach those who ask for them."""
+    """A subagent. Its live events reach only consumers that pass `nested=True`."""
 
     def _run(self, scope: Scope, child: Scope, task: object) -> Any:
         call = {"child": self.member.name, "task_id": scope.in_task().id}

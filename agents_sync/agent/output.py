@@ -79,7 +79,7 @@ class Output:
 def _spellings(text: str) -> list[str]:
     """The JSON that a whole reply may stand for, likeliest first.
 
-    A model that is not held to the schema often leaves out the box, or a word's quotes. Broken
+    Without an enforced schema, models often omit `{"value": ...}` or a word's quotes. Broken
     JSON is never taken for a word.
     """
     if boxed := _BOXED.fullmatch(text):
@@ -98,7 +98,7 @@ def _root(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _box(schema: dict[str, Any]) -> dict[str, Any]:
-    """Providers want an object at the root, so any other type goes in its one field."""
+    """Providers want an object at the root, so any other type goes in `{"value": ...}`."""
     inner = {key: value for key, value in schema.items() if key != "$defs"}
     box = {"type": "object", "properties": {"value": inner}, "required": ["value"]}
     return {**box, "$defs": schema["$defs"]} if "$defs" in schema else box

@@ -25,7 +25,7 @@ _ABSENT = object()
 
 
 def layers(function: Any) -> Iterator[Any]:
-    """A callable, then each that it stands for: through decorators, partials and `__call__`."""
+    """A callable, then each one that it wraps: through decorators, partials and `__call__`."""
     yield function
     if isinstance(function, partial):
         yield from layers(function.func)

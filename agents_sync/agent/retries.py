@@ -13,7 +13,7 @@ from agents_sync.runtime.middleware import Middleware, ModelCall, client_of
 _LONGEST_WAIT = 120.0
 
 
-def _may_pass(error: ProviderError) -> bool:
+def _is_worth_retrying(error: ProviderError) -> bool:
     """Whether the same call is worth making again."""
     lasting = error.status is not None or error.kind not in (None, "timeout", "rate_limit")
     return error.retryable or not lasting
@@ -42,7 +42,7 @@ class Retry(Middleware):
                 return call_next(call)
             except ProviderError as error:
                 wait = delay if error.retry_after is None else error.retry_after
-                if wait > _LONGEST_WAIT or not _may_pass(error):
+                if wait > _LONGEST_WAIT or not _is_worth_retrying(error):
                     raise
             ctx.sleep(wait)
             delay = min(delay * 2, _LONGEST_WAIT)

@@ -11,7 +11,7 @@ from agents_sync.model.messages import FileReader, read_message
 
 @frozen()
 class Step:
-    """A reply that is the `answer`, that has a `fault`, or that asks to go on."""
+    """A model's reply: the `answer`, an answer with a `fault`, or else tool calls or a pause."""
 
     message: Message
     finish_reason: str
@@ -36,7 +36,7 @@ class StepCodec:
             "answer": step.answer and (self.output.store(step.answer[0]),),
             "fault": step.fault,
         }
-        if step.refused:  # it may hold just what a guardrail is there to keep out of the store
+        if step.refused:  # a refused answer may hold what a guardrail must keep out of the store
             data |= {"message": Message.assistant(""), "refused": True}
         if any(call.name not in step.offer.names for call in step.message.tool_calls):
             data["offered"] = step.offer.names

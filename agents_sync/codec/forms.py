@@ -23,7 +23,7 @@ import typing_extensions
 
 _NEEDS_TWINS = sys.version_info < (3, 12)
 _HOOK = "__get_pydantic_core_schema__"
-_lending = threading.RLock()  # so that no thread takes back a hook that another is using
+_lending = threading.RLock()  # so that no thread removes a hook that another is using
 
 
 def type_name(form: Any) -> str:
@@ -73,8 +73,8 @@ def _fields_of(cls: type) -> dict[str, Any]:
 def typed_dicts_admitted(*forms: Any) -> Iterator[None]:
     """Within the block, pydantic accepts each `typing.TypedDict` that these types hold.
 
-    On Python 3.11 it takes only those of `typing_extensions`. So each class is lent pydantic's own
-    hook, which points at such a twin.
+    On Python 3.11 it takes only those of `typing_extensions`. So each class temporarily gets a
+    pydantic hook that points at a `typing_extensions` copy of it.
     """
     parts = [each for form in forms for each in forms_in(form)] if _NEEDS_TWINS else []
     classes = [cls for each in parts if is_typeddict(cls := get_origin(each) or each)]

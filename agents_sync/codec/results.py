@@ -86,7 +86,7 @@ def _key(key: Any, depth: int) -> str:
 
 
 def _simpler(value: Any) -> Any:
-    """The value, one step nearer to plain data."""
+    """Convert the value itself to a plainer one. Its items are converted later."""
     cls = value.__class__  # for a lazy proxy, this is the class of what it stands for
     if cls is type(value) and cls.__module__ in _COMMON_MODULES:
         import pydantic_core
@@ -125,7 +125,9 @@ def _foreign(value: Any, has: Callable[..., bool]) -> Any:
         # numpy gives a time that is finer than a microsecond as a bare number.
         is_time = getattr(getattr(value, "dtype", None), "kind", "") in ("M", "m")
         listed = (value.astype(str) if is_time and not has("isna") else value).tolist()
-        return str(value) if type(listed) is type(value) else listed  # a long double stays one
+        return (
+            str(value) if type(listed) is type(value) else listed
+        )  # a long double has no plain form
     if has("to_dict"):
         return value.to_dict()
     if has("keys", "__getitem__"):  # a driver's row, which iterates over its values

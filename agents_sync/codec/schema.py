@@ -138,7 +138,7 @@ def _refers_out(node: Any) -> bool:
 
 
 def _unmet(data: Any, node: dict[str, Any]) -> Iterator[str]:
-    """What a node asks of the value itself, and does not get."""
+    """The ways in which the value itself, apart from its items, breaks a node's rules."""
     options = [node["const"]] if "const" in node else keyword(node, "enum", list)
     if options and _comparable(data) not in map(_comparable, options):
         yield " or ".join(json.dumps(each, ensure_ascii=False) for each in options)

@@ -56,7 +56,9 @@ class Codec(Generic[T]):
         try:
             with typed_dicts_admitted(self.form):
                 adapter: TypeAdapter[T] = TypeAdapter(self.form)
-                if not adapter.pydantic_complete:  # a name in it is missing: have that raised now
+                if (
+                    not adapter.pydantic_complete
+                ):  # the type names something undefined, so raise that error now
                     adapter.rebuild()
             return adapter
         except Exception as error:
@@ -192,7 +194,7 @@ def _differences(value: Any, restored: Any, place: _Place) -> Iterator[tuple[_Pl
 
 
 def _replaced(value: Any, place: _Place, part: Any) -> Any:
-    """`value`, which nobody else has yet and so may be changed, with `part` at `place`."""
+    """Put `part` at `place` in `value`. Nobody else has `value` yet, so it may be changed."""
     if not place:
         return part
     key, *rest = place

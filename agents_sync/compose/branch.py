@@ -170,6 +170,6 @@ def _is_case(value: Any, case: Any) -> bool:
         valid = codec_for(case).validate(value)
     except ValueError:
         return False
-    if is_typeddict(case):  # one that extends it has more keys
+    if is_typeddict(case):  # a TypedDict that extends it has more keys
         return isinstance(value, dict) and all(value.get(name) == valid[name] for name in valid)
     return bool(valid == value)

@@ -23,7 +23,7 @@ N = TypeVar("N", bound=Node)
 
 def walk(root: N) -> Iterator[N]:
     """`root` and all within it, depth first, each once."""
-    seen: dict[int, N] = {}  # It keeps each alive, so that no id is used twice.
+    seen: dict[int, N] = {}  # It holds each runnable, so that no id is used twice.
     stack = [(root, 0)]
     while stack:
         each, depth = stack.pop()
@@ -42,8 +42,8 @@ def walk(root: N) -> Iterator[N]:
 def shape(root: Node) -> str:
     """A digest of each place's name and layout. Stored threads hold it, so it must not change.
 
-    Each round folds the members' digests into their owner's, until that tells no more runnables
-    apart. So cycles are harmless, and one object in two places equals two that are alike.
+    Each round hashes the members' digests into their owner's, until the number of distinct digests
+    stops growing. So cycles are harmless, and one object in two places equals two that are alike.
     """
     found = list(walk(root))
     digests = {id(each): _digest(each.name, each._layout()) for each in found}

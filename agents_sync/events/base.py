@@ -63,4 +63,4 @@ class Outcome(RunEvent):
 
 
 class Notice(Event):
-    """Speaks of one consumer's stream, not of the run."""
+    """An event about one consumer's stream, and not about the run."""

@@ -105,7 +105,7 @@ class EventHandlers(Generic[R_co]):
         return [*routed, *self._children.values(), *filter(None, [self._otherwise])]
 
     def _wants(self, event: Event, nested: bool) -> bool:
-        """Whether an event is worth room in a queue. Naming a child asks for its events."""
+        """Whether any handler takes this event. `on_child` asks for that subagent's events."""
         if (event.name, event.version) in self._routes:
             return True
         if isinstance(event, Nested):

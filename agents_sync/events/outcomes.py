@@ -100,7 +100,7 @@ StreamEvent: TypeAlias = (
 
 
 def error_of(event: Event) -> BaseException | None:
-    """The exception that stands for a last event, unless it brings an answer."""
+    """The exception to raise for a stream's last event, or `None` if the run completed."""
     match event:
         case Failed(cause=cause):
             return cause

@@ -1,4 +1,4 @@
-"""Suspending a run, and what people say to it."""
+"""Suspending a run, and the answers that resume it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal

@@ -97,7 +97,7 @@ def around_model(
 
 
 def outside_own_call(middleware: Sequence[Middleware]) -> list[Middleware]:
-    """Those that are not within their own `wrap_model`. One that is would call itself for ever."""
+    """Leave out middleware whose `wrap_model` is making this call, or it would recurse."""
     return [each for each in middleware if not any(each is other for other in _wrapping.get())]
 
 

@@ -17,7 +17,7 @@ T = TypeVar("T")
 #: How long a run waits for a blocking consumer that takes nothing, before it is cancelled.
 STALL_SECONDS = 300.0
 
-# Time beyond _QUICK on an event is debt, and a consumer with more than _SLOW of it is slow. One
+# A consumer is slow once its time beyond _QUICK for each event adds up to more than _SLOW. One
 # event adds at most _ONE_EVENT, because a single long pause may be the scheduler's doing.
 _QUICK = 5e-6
 _ONE_EVENT = 1e-3
@@ -38,7 +38,7 @@ class Backpressure:
         self.given = 0
         self.taken = 0
         self.asleep = False
-        self._debt = 0.0
+        self._excess = 0.0
         self._lifts = 0
         # Guards _lifts and _wake_at. A producer sets _wake_at before it checks the level, and the
         # consumer lowers the level before it checks _wake_at, so no wake-up is missed.
@@ -48,11 +48,11 @@ class Backpressure:
 
     @property
     def slow(self) -> bool:
-        return self._debt > _SLOW
+        return self._excess > _SLOW
 
     def wait(self, token: CancelToken) -> bool:
         """Block while the mailbox is full. Returns False if a blocking consumer has stalled."""
-        if self.given - self.taken < self.size or self._lifts or self._debt > _SLOW:
+        if self.given - self.taken < self.size or self._lifts or self._excess > _SLOW:
             return True
         with token.on_cancel(self._wake):
             if self._drops:
@@ -72,7 +72,7 @@ class Backpressure:
                 return
             if not self.asleep or time.monotonic() > waking_until:
                 waits -= 1
-        self._debt = 2 * _SLOW
+        self._excess = 2 * _SLOW
 
     def _wait_for_level(self, level: int, seconds: float, token: CancelToken) -> bool:
         def ready() -> bool:
@@ -92,8 +92,8 @@ class Backpressure:
                 self._wake()
             began = clock() if timed else 0.0
             yield event
-            if timed and ((excess := clock() - began - _QUICK) > 0 or self._debt):
-                self._debt = min(max(self._debt + min(excess, _ONE_EVENT), 0.0), 2 * _SLOW)
+            if timed and ((excess := clock() - began - _QUICK) > 0 or self._excess):
+                self._excess = min(max(self._excess + min(excess, _ONE_EVENT), 0.0), 2 * _SLOW)
 
     def _wake(self) -> None:
         with self._lock:
@@ -101,7 +101,7 @@ class Backpressure:
             self._changed.notify_all()
 
     def lift(self) -> None:
-        """Hold no producer up, until a matching `lower`."""
+        """Stop making producers wait, until a matching `lower`."""
         with self._lock:
             self._lifts += 1
             self._changed.notify_all()

@@ -221,7 +221,7 @@ class Mailbox:
             self._close(outcome)
 
     def disconnect(self, reason: DisconnectReason, error: BaseException | None = None) -> None:
-        """End after what is queued. Any other reason replaces lagging, which invites a retry."""
+        """End after what is queued. Any other reason replaces lagging, which is retryable."""
         with self._lock:
             if self._ending is _LAGGING:
                 self._ending = (reason, error)

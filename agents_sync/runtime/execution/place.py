@@ -1,4 +1,4 @@
-"""A place in a run: who is running there, and the events that come from there."""
+"""A position in a run: the agent that is running there, and the events that it sends."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ from agents_sync.runtime.persistence.journal import Path
 
 @dataclass(eq=False, repr=False)
 class Place(RunContext):
-    """The half of `Scope` that needs no tasks of its own. Its tasks' keys begin with `prefix`."""
+    """The part of `Scope` that sends events. Its tasks' keys begin with `prefix`."""
 
     _run: Run
     token: CancelToken

@@ -167,7 +167,7 @@ class Run:
                 self.request.check_options()
                 if (timeout := self.request.timeout) is not None and not self.request.queue:
                     self.lifecycle.after(timeout, self._time_out)
-                with give_up_when(self._is_impatient):
+                with give_up_when(self._gives_up_on_store):
                     if earlier_outcome := self._open_journal():
                         return self._skip(earlier_outcome)
                 opening = events.RunQueued if self.request.queue else _OPENING[self.request.kind]
@@ -209,7 +209,7 @@ class Run:
         journal = self.journal
         try:
             context = nullcontext() if self._invoker else self.on_worker()
-            with context, give_up_when(self._is_impatient):
+            with context, give_up_when(self._gives_up_on_store):
                 journal.answer = answer = self._body(self)
             usage, reason = journal.usage(), journal.finish_reason
             self._decide(Completed(output=answer.value, usage=usage, finish_reason=reason))
@@ -267,7 +267,7 @@ class Run:
         )
         self.fail(self._deadline)
 
-    def _is_impatient(self) -> bool:
+    def _gives_up_on_store(self) -> bool:
         """Whether the run should give up on a database that does not answer."""
         return self.token.cancelled or self._deadline is not None
 
@@ -327,7 +327,7 @@ class Run:
                 self._end(lifecycle.outcome or outcome)
 
     def _finish_after_stragglers(self) -> None:
-        """The claim waits for workers that Ctrl-C left behind. The caller waits only briefly."""
+        """Keep the claim until workers that Ctrl-C left running end. The caller waits briefly."""
 
         def join() -> None:
             for worker in self.stragglers:
@@ -352,7 +352,7 @@ class Run:
         try:
             queued = self.request.queue and isinstance(outcome, Suspended)
             last = [] if queued else [self._stamp(_last_event(outcome, self._deadline))]
-            with give_up_when(self._is_impatient):
+            with give_up_when(self._gives_up_on_store):
                 self.journal.close(last, outcome)
         except BaseException as error:
             if isinstance(outcome, Completed | Suspended):

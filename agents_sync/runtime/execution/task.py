@@ -27,5 +27,5 @@ class Task:
     call: dict[str, Any] = field(default_factory=dict)
 
     def own_events(self) -> list[DurableEvent]:
-        """Those that are true even if the task does not finish, such as tokens spent."""
+        """The events to keep even if the task does not finish, such as those for tokens spent."""
         return [event for event in self.events if not isinstance(event, UserEvent)]

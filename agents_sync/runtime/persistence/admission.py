@@ -149,7 +149,7 @@ def _check_state(thread_id: str, head: Head | None, request: RunRequest) -> None
 
 
 def _earlier_outcome(request: RunRequest, turn: Head, row: ThreadRow) -> Outcome | None:
-    """What a repeated request came to, unless it is to be continued."""
+    """The outcome that a repeated request already has, or `None` if it is to be continued."""
     under_way = turn.state == "queued" or (
         turn.state == "running" and not turn.last_seq and row.held
     )

@@ -22,7 +22,7 @@ class Follower(ABC):
     """It binds to the first incarnation of its thread that it sees, and never to another."""
 
     mailbox: Mailbox
-    #: Whether it must be watched even by a runtime that was told not to watch.
+    #: Whether it needs the watch thread even with `Runtime(watch=False)`.
     needs_watch = False
 
     def __init__(self, store: Store, thread_id: str, tenant_id: str | None) -> None:

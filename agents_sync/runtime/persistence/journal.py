@@ -120,7 +120,7 @@ class Journal:
         return any(error is block for block in self.blocks)
 
     def defer(self, events: Sequence[DurableEvent], *, billed: bool = False) -> None:
-        """Have the next commit carry these, so that they share its fate.
+        """Add these events to the next commit, so that they are stored only if it succeeds.
 
         `billed` says that an inner run's own thread has their usage.
         """
@@ -169,7 +169,7 @@ class Journal:
                     self._usage[path] = event.usage + self._usage.get(path)
 
     def _begin(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> _Commit:
-        """Number a commit. The one before may be written although it raised, as on Ctrl-C."""
+        """Number a commit's events. The last commit may be stored although Ctrl-C made it raise."""
         if self._in_doubt and self._was_written(self._in_doubt.events):
             self._apply(self._in_doubt)
         now = time.time()
