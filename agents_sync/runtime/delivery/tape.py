@@ -74,9 +74,10 @@ class Tape:
         """Copies of what came after the first `count` live events, as far as it is kept."""
         groups = []
         for group in reversed(self._groups):
-            if group.stop <= count:
+            if group.stop > count:
+                groups.append(group.since(count))
+            if group.start <= count:
                 break
-            groups.append(group.since(count))
         return groups[::-1]
 
 

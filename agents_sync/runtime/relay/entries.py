@@ -7,13 +7,16 @@ without the others, and `start` shows a reader what it has missed, or has had al
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import lru_cache
+from json.encoder import encode_basestring_ascii as _quoted
 from typing import cast
 
-from agents_sync.codec import encode
 from agents_sync.events import Event, LiveEvent
 from agents_sync.runtime.delivery.tape import Group, split, with_text
+
+#: A stream is kept up to this long after its latest entry, and this long after its run has ended.
+RUNNING_SECONDS = 600
+ENDED_SECONDS = 60
 
 
 class Encoder:
@@ -23,18 +26,24 @@ class Encoder:
         self._shared: dict[object, str] = {}
 
     def entry(self, seq: int, groups: Sequence[Group]) -> str:
+        """A slow stream has an entry for each token, so this is quicker than `json.dumps`."""
         written = []
         for group in groups:
-            with suppress(ValueError, TypeError, RecursionError):  # Its followers get a gap.
-                written.append((group.start, group.after, self._event(group), group.texts))
-        return encode([seq, written])
+            try:
+                texts = (
+                    "null" if group.texts is None else f"[{','.join(map(_quoted, group.texts))}]"
+                )
+                written.append(f"[{group.start},{group.after},{self._event(group)},{texts}]")
+            except (ValueError, TypeError, RecursionError):  # Its followers get a gap.
+                continue
+        return f"[{seq},[{','.join(written)}]]"
 
     def _event(self, group: Group) -> str:
         if group.texts is None:
-            return group.event.to_json()
+            return _quoted(group.event.to_json())
         series, _ = split(group.event)
         if series not in self._shared:
-            self._shared[series] = with_text(group.event, "").to_json()
+            self._shared[series] = _quoted(with_text(group.event, "").to_json())
         return self._shared[series]
 
 

@@ -14,16 +14,15 @@ from typing import TYPE_CHECKING
 from agents_sync.runtime.concurrency.latch import Latch
 from agents_sync.runtime.concurrency.workers import Background
 from agents_sync.runtime.delivery.broadcaster import Broadcaster
-from agents_sync.runtime.relay.entries import Encoder
+from agents_sync.runtime.relay.entries import ENDED_SECONDS, RUNNING_SECONDS, Encoder
 from agents_sync.runtime.relay.outage import Outage
 
 if TYPE_CHECKING:
     from agents_sync.runtime.relay.streams import Streams
 
 FLUSH_SECONDS = 0.025
-#: After this long the text has expired, so an erasure that has failed is not tried again.
-ERASE_SECONDS = 600.0
 
+_RENEW_SECONDS = 10.0
 _RETRY_SECONDS = 0.25
 
 
@@ -35,6 +34,7 @@ class _Source:
     encoder: Encoder = field(default_factory=Encoder)
     #: What Redis is known to have: a number of live events, and a `seq`.
     sent: tuple[int, int] = (0, 0)
+    renew_at: float = 0.0
     ended: bool = False
 
 
@@ -64,7 +64,7 @@ class Flusher:
             self._start()
 
     def erase(self, incarnations: Iterable[str], fence: int) -> None:
-        until = time.monotonic() + ERASE_SECONDS
+        until = time.monotonic() + RUNNING_SECONDS  # By then the text has expired.
         with self._lock:
             for each in incarnations:
                 self._erasures[each] = (max(fence, self._erasures.get(each, (0,))[0]), until)
@@ -121,15 +121,18 @@ class Flusher:
         if erasures:
             self._streams.erase({key: fence for key, (fence, _) in erasures.items()})
             self._outage.end()
-        entries, reached = [], {}
+        entries, reached, clock = [], [], time.monotonic()
         for run_id, source in sources.items():
             groups, seq = source.broadcaster.recorded(source.sent[0])
-            now = reached[source] = (groups[-1].stop if groups else source.sent[0], seq)
-            if now != source.sent or (run_id in ended and seq):
+            if groups or seq != source.sent[1] or (seq and run_id in ended):
+                life = ENDED_SECONDS if run_id in ended else 0
+                if not life and clock >= source.renew_at:
+                    life, source.renew_at = RUNNING_SECONDS, clock + _RENEW_SECONDS
                 entry = source.encoder.entry(seq, groups)
-                entries.append(((source.incarnation, run_id), source.fence, entry, run_id in ended))
+                entries.append((source.incarnation, run_id, source.fence, life, entry))
+                reached.append((source, (groups[-1].stop if groups else source.sent[0], seq)))
         if entries:
             self._streams.write(entries)
             self._outage.end()
-        for source, now in reached.items():
-            source.sent = now
+        for source, sent in reached:
+            source.sent = sent

@@ -6,7 +6,9 @@ that fence, so a run that has yet to hear of an erasure cannot bring its text ba
 """
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
+from urllib.parse import quote
 
 import redis
 from redis.backoff import NoBackoff
@@ -14,22 +16,28 @@ from redis.connection import parse_url
 from redis.retry import Retry
 
 from agents_sync.errors import ConfigurationError
+from agents_sync.runtime.relay.entries import RUNNING_SECONDS
 
-#: A stream is kept this long after its latest entry, and this long after its run has ended.
-RUNNING_SECONDS = 600
-ENDED_SECONDS = 60
 #: A stream keeps about this many of its latest entries.
 ENTRIES = 20_000
 TIMEOUT_SECONDS = 2.0
 
+_PREFIX = "agents_sync:"
+
+# All entries come as the lines of one argument, since redis-py takes longer to pack an argument
+# than we take to make an entry. A stream that exists has not been erased, so most need one command.
 _WRITE = f"""
-for i = 1, #KEYS / 2 do
-    local index, stream, fence = KEYS[2 * i - 1], KEYS[2 * i], tonumber(ARGV[3 * i - 2])
-    if fence > tonumber(redis.call('HGET', index, 'erased') or -1) then
+local line = '(%S+) (%S+) (%d+) (%d+) (%C+)'
+for incarnation, run, fence, seconds, entry in string.gmatch(ARGV[1], line) do
+    local index = '{_PREFIX}' .. incarnation
+    local stream = index .. ':' .. run
+    local added = seconds == '0' and
+        redis.call('XADD', stream, 'NOMKSTREAM', 'MAXLEN', '~', {ENTRIES}, '*', 'e', entry)
+    if not added and tonumber(fence) > tonumber(redis.call('HGET', index, 'erased') or -1) then
         redis.call('HSET', index, stream, fence)
         redis.call('EXPIRE', index, {RUNNING_SECONDS})
-        redis.call('XADD', stream, 'MAXLEN', '~', {ENTRIES}, '*', 'e', ARGV[3 * i])
-        redis.call('EXPIRE', stream, ARGV[3 * i - 1])
+        redis.call('XADD', stream, 'MAXLEN', '~', {ENTRIES}, '*', 'e', entry)
+        redis.call('EXPIRE', stream, seconds == '0' and {RUNNING_SECONDS} or seconds)
     end
 end
 """
@@ -79,25 +87,24 @@ class Streams:
         self._write = self._client.register_script(_WRITE)
         self._erase = self._client.register_script(_ERASE)
 
-    def write(self, entries: Iterable[tuple[Run, int, str, bool]]) -> None:
-        """Each entry comes with its run, the run's fence, and whether it is the run's last."""
-        keys: list[str] = []
-        values: list[str | int] = []
-        for run, fence, entry, last in entries:
-            keys += (_key(run[0]), _key(*run))
-            values += (fence, ENDED_SECONDS if last else RUNNING_SECONDS, entry)
-        self._write(keys, values)
+    def write(self, entries: Iterable[tuple[str, str, int, int, str]]) -> None:
+        """Each is an incarnation, a run's id, its fence, its stream's new lifetime, and the entry.
+
+        A lifetime of 0 leaves the stream's as it is. An entry is printable ASCII.
+        """
+        lines = [f"{_word(key)} {run} {fence} {life} {e}" for key, run, fence, life, e in entries]
+        self._write([], ["\n".join(lines)])
 
     def erase(self, fences: Mapping[str, int]) -> None:
         """For each incarnation, remove and refuse the entries of its runs up to a fence."""
-        self._erase(list(map(_key, fences)), list(fences.values()))
+        self._erase([_PREFIX + _word(each) for each in fences], list(fences.values()))
 
     def read(self, cursors: Mapping[Run, str]) -> dict[Run, tuple[str, list[str]]]:
         """For each run that has entries after its cursor: its next cursor, and the entries.
 
         The first cursor is "0".
         """
-        runs = {_key(*run): run for run in cursors}
+        runs = {f"{_PREFIX}{_word(run[0])}:{run[1]}": run for run in cursors}
         found: Any = self._client.xread({key: cursors[run] for key, run in runs.items()})
         return {
             runs[key]: (entries[-1][0], [fields["e"] for _, fields in entries])
@@ -109,5 +116,7 @@ class Streams:
         self._pool.disconnect(inuse_connections=False)
 
 
-def _key(*parts: str) -> str:
-    return ":".join(("agents_sync", *parts))
+@lru_cache(maxsize=4096)
+def _word(incarnation: str) -> str:
+    """A store of the user's own may put anything in an incarnation."""
+    return quote(incarnation, safe="")
