@@ -23,12 +23,12 @@ from agents_sync.runtime.delivery.subscription import (
     wanted,
 )
 from agents_sync.runtime.execution.registry import Registry
-from agents_sync.runtime.persistence import rewinding
 from agents_sync.runtime.persistence.cancelling import cancel_thread
 from agents_sync.runtime.persistence.contents import Contents
 from agents_sync.runtime.persistence.files import loaded
 from agents_sync.runtime.persistence.followers import LogFollower, TurnFollower
 from agents_sync.runtime.persistence.records import read_events, read_head
+from agents_sync.runtime.persistence.rewinding import HowMany, rewind
 from agents_sync.runtime.persistence.status import ThreadStatus, status_of
 from agents_sync.runtime.persistence.storage import Storage
 from agents_sync.store import rules
@@ -149,8 +149,11 @@ class Conversations:
         `ThreadBusyError` while a turn runs or is queued.
         """
         check_limit("turns", turns, InputError)
+        return self._rewind(thread_id, tenant_id, lambda count: turns)
+
+    def _rewind(self, thread_id: str, tenant_id: str | None, how_many: HowMany) -> list[Message]:
         self._get(thread_id, tenant_id)
-        return rewinding.rewind(self._storage, thread_id, tenant_id, turns)
+        return rewind(self._storage, thread_id, tenant_id, how_many)
 
     def subscribe(
         self,

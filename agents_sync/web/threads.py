@@ -72,9 +72,8 @@ class Thread:
 
     def rewind(self, keep_turns: int) -> None:
         """A thread that does not exist has no turns to remove."""
-        turns = [message.role for message in self.history()].count("user") - keep_turns
-        if turns > 0:
-            self.runtime.rewind(self.id, turns, tenant_id=self.tenant_id)
+        if [message.role for message in self.history()].count("user") > keep_turns:
+            self.runtime._rewind(self.id, self.tenant_id, lambda count: count - keep_turns)
 
     def events(self, row: ThreadRow, after_seq: int, up_to: float = math.inf) -> list[DurableEvent]:
         """Part of the log, as far as it went when `row` was read."""

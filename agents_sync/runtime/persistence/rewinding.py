@@ -1,43 +1,52 @@
 """Taking a thread's last turns out of its history, with all that is stored of their content."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from agents_sync.errors import ThreadBusyError, ThreadStateError
-from agents_sync.events import ThreadRewound
+from agents_sync.events import GuardrailBlocked, RunFailed, RunStarted, TaskFailed, ThreadRewound
 from agents_sync.model import Message
 from agents_sync.model.messages import files_in
 from agents_sync.runtime.persistence.contents import Contents, cuts_text
 from agents_sync.runtime.persistence.files import digest_of, loaded
 from agents_sync.runtime.persistence.journal import new_id
-from agents_sync.runtime.persistence.records import Head, head_text, read_head, release
+from agents_sync.runtime.persistence.records import Head, head_text, read_events, read_head, release
 from agents_sync.runtime.persistence.storage import Storage
 from agents_sync.store import rules
 from agents_sync.store.base import Claim, Store, Write
 
+#: Says how many turns to take out, given how many there are. It is called under the claim.
+HowMany = Callable[[int], int]
 
-def rewind(storage: Storage, thread_id: str, tenant_id: str | None, turns: int) -> list[Message]:
+
+def rewind(
+    storage: Storage, thread_id: str, tenant_id: str | None, how_many: HowMany
+) -> list[Message]:
     store = storage.store
     rules.require_format_2(store, "rewind")
     claim = store.claim(thread_id, tenant_id, storage.lease, create=False)
     try:
-        removed = _rewind(store, claim, turns)
+        removed = _rewind(store, claim, how_many)
     except BaseException:
         release(store, claim)
         raise
     storage.subscriptions.refresh(thread_id)
-    if storage.relay:
+    if storage.relay and removed:
         storage.relay.erase([claim.thread.incarnation], claim.fence)
     return removed
 
 
-def _rewind(store: Store, claim: Claim, turns: int) -> list[Message]:
+def _rewind(store: Store, claim: Claim, how_many: HowMany) -> list[Message]:
     row, head = claim.thread, read_head(claim.thread.head)
     if head and head.state == "queued":
         raise ThreadBusyError(f"Thread {row.thread_id!r} has a queued turn. Cancel it first.")
     contents = Contents(store, row)
     messages = [*contents.messages, *(head.kept(contents.turn) if head else ())]
     queries = [index for index, message in enumerate(messages) if message.role == "user"]
+    if (turns := how_many(len(queries))) < 1:
+        release(store, claim)
+        return []
     if head is None or turns > len(queries):
         raise ThreadStateError(
             f"Cannot rewind {turns} turn(s): thread {row.thread_id!r} has {len(queries)}."
@@ -46,7 +55,14 @@ def _rewind(store: Store, claim: Claim, turns: int) -> list[Message]:
     removed = list(map(loaded, messages[length:]))
     filed = list(filter(None, map(read_head, store.requests(row.incarnation).values())))
     filed.sort(key=lambda turn: turn.seq_before_turn)
-    dropped = _turns_at(queries[-turns:], filed, head)
+    dropped = {turn.key for turn in filed if (turn.first_message or 0) >= length}
+    if any(turn.first_message is None for turn in filed):
+        kept = _turn_starts(store, row.incarnation)[: len(queries) - turns]
+        dropped |= {
+            turn.key
+            for turn in filed
+            if turn.first_message is None and turn.seq_before_turn >= (kept[-1] if kept else 0)
+        }
     remaining = [turn for turn in filed if turn.key not in dropped]
     previous = remaining[-1] if remaining and length else None
     if not (previous and previous.state == "completed" and previous.first_message is not None):
@@ -81,14 +97,19 @@ def _rewind(store: Store, claim: Claim, turns: int) -> list[Message]:
     return removed
 
 
-def _turns_at(queries: list[int], filed: list[Head], head: Head) -> set[str]:
-    """The keys of the filed turns whose queries are at these indexes, which are the last ones.
-
-    Format 1 did not say where a turn's query is. Of its turns, as many of the last are taken as
-    there are queries left over.
-    """
-    placed = {turn.first_message for turn in [*filed, head]}
-    unplaced = [turn for turn in filed if turn.first_message is None and turn.state != "blocked"]
-    left_over = len([index for index in queries if index not in placed])
-    later = [t for t in filed if t.first_message is not None and t.first_message >= queries[0]]
-    return {turn.key for turn in [*later, *unplaced[::-1][:left_over]]}
+def _turn_starts(store: Store, incarnation: str) -> list[int]:
+    """The `seq` at which each turn with a query began. Format 1 kept only the log to tell that."""
+    starts: list[int] = []
+    blocked = False
+    for event in read_events(store, incarnation, 0):
+        match event:
+            case RunStarted():
+                starts.append(event.seq)
+                blocked = False
+            case GuardrailBlocked():
+                blocked = True
+            case RunFailed(error_type="GuardrailError") if blocked:
+                del starts[-1:]
+            case TaskFailed(task="input"):
+                del starts[-1:]
+    return starts
