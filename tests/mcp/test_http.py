@@ -104,7 +104,8 @@ def test_replacing_a_silent_session_spares_its_other_calls(http, log, tmp_path, 
         assert other.result() == "found"
 
 
-def test_the_timeout_covers_the_end_of_the_handshake(http, log):
+def test_the_timeout_covers_the_end_of_the_handshake(http, monkeypatch):
+    monkeypatch.setattr("agents_sync.mcp.endpoint.BRIEF_SECONDS", 600)
     with pytest.raises(McpError, match="timed out after 1 s"):
         tool_names(http("hang-on-initialized", timeout=1))
 
