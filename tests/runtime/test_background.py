@@ -197,8 +197,8 @@ def test_a_timeout_bounds_invoke_when_postgresql_stops_answering(hanging_proxy, 
             hanging_proxy.hang()
         else:
             tap(store, "commit", before=hanging_proxy.hang, call=2 if "turn" in hangs else 3)
-        try:
-            with pytest.raises(DeadlineExceededError):
+        try:  # A run that has its answer reports what kept it from being stored.
+            with pytest.raises(StoreError if "last" in hangs else DeadlineExceededError):
                 in_thread(lambda: echo(runtime).invoke("go", thread_id="t", timeout=1))()
         finally:
             hanging_proxy.resume()

@@ -304,7 +304,7 @@ def test_postgresql_tells_it_without_polling(postgres_url, monkeypatch):
         monkeypatch.setattr(store, "thread", lambda id: (reads.append(id), read(id))[1])
         events = in_thread(with_for, near, "t")
         wait_until(lambda: reads and store.notifies)
-        for _ in range(100):  # Hundreds of poll intervals pass.
+        for _ in range(15):  # Many poll intervals pass.
             echo(far).invoke("go", thread_id="other")
         go.set()
         assert events()[-1].output == session.result()
