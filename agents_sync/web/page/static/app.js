@@ -12,7 +12,12 @@ import { Scroller } from "./view/scroller.js";
 import { Sidebar } from "./view/sidebar.js";
 import { Transcript } from "./view/transcript.js";
 
+// Runs that go on while another conversation is open. A browser has six connections to a host.
+const MAX_BACKGROUND_RUNS = 2;
+
 let conversation;
+let background = [];
+let listening;
 let drawnPhase;
 let nextFrame = 0;
 
@@ -30,16 +35,26 @@ const sidebar = settings.manageThreads ? new Sidebar({ onRenamed, onDeleted }) :
 
 function open() {
   const threadId = threadIdInUrl();
-  conversation?.close();
+  if (conversation) leave();
   conversation = new Conversation(threadId);
-  conversation.addEventListener("change", () => (nextFrame ||= requestAnimationFrame(draw)));
+  listening = new AbortController();
+  const { signal } = listening;
+  const on = (type, listener) => conversation.addEventListener(type, listener, { signal });
+  on("change", () => (nextFrame ||= requestAnimationFrame(draw)));
+  on("accepted", () => composer.accepted());
+  on("returned", ({ detail }) => composer.restore(detail));
   conversation.addEventListener("stored", () => sidebar?.refresh());
-  conversation.addEventListener("accepted", () => composer.accepted());
-  conversation.addEventListener("returned", ({ detail }) => composer.restore(detail));
   composer.open(threadId);
   sidebar?.select(threadId);
   draw();
   scroller.follow();
+}
+
+function leave() {
+  listening.abort();
+  conversation.leave();
+  background = [...background, conversation].filter((each) => each.phase === "working");
+  if (background.length > MAX_BACKGROUND_RUNS) background.shift().close();
 }
 
 function threadIdInUrl() {

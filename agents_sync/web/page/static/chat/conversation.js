@@ -10,7 +10,7 @@ import { LiveTurn, newTurn, turnsOf, withPending } from "./turns.js";
 const NO_THREAD = { state: "new", pending: [] };
 const JOIN = { route: "events" };
 const RECOVER = { route: "recover", body: {} };
-const FIRST_FRAMES = ["agent.queued", "agent.run_started", "agent.run_resumed", "agent.run_recovered"];
+const FIRST_FRAMES = ["agent.run_queued", "agent.run_started", "agent.run_resumed", "agent.run_recovered"];
 
 const WAITING_POLL_MS = 2000;
 const IDLE_POLL_MS = 15_000;
@@ -27,14 +27,15 @@ export class Conversation extends EventTarget {
   /** "loading", "working", "waiting" (for answers to `status.pending`) or "idle". */
   phase = "loading";
   status = NO_THREAD;
-  /** The last frame of the latest run that this page saw end. */
-  outcome = null;
+  /** The latest frame that this page has had. Once a run has ended, it says how. */
+  lastEvent = null;
   /** The `Refusal` of the latest request, if it was refused. */
   refusal = null;
   /** The error that keeps the server out of reach, while the page tries again. */
   trouble = null;
+  /** Whether the turn waits for a worker. */
   queued = false;
-  /** Whether the visitor has pressed Stop since their last command. */
+  /** Whether the visitor has pressed Stop, and the run has yet to end. */
   stopping = false;
   /** Whether the latest message was given back, since the server did not keep it. */
   wasReturned = false;
@@ -45,7 +46,8 @@ export class Conversation extends EventTarget {
   #live = null; // { index, turn }: the LiveTurn, and its place among the turns
   #sent = null; // { index, message }: a message that has yet to be seen in the history
   #unaccepted = false; // whether a POST is on its way
-  #recoveries = 0;
+  #recoveriesLeft = MAX_AUTOMATIC_RECOVERIES;
+  #isLeft = false;
   #loop = new AbortController();
 
   /** With no `id`, it is a new conversation, which the server hears of at the first message. */
@@ -86,14 +88,22 @@ export class Conversation extends EventTarget {
   /** Stop the run, or drop the turn that waits for answers. */
   stop() {
     this.stopping = true;
-    if (this.#unaccepted && this.trouble) this.#restart(); // it has not got through, so give up
-    else if (!this.#unaccepted) this.#cancel();
+    this.#recoveriesLeft = 0;
     this.#changed();
+    // A request that is on its way is cancelled when it is accepted, or given up if it is stuck.
+    if (!this.#unaccepted) this.#cancel();
+    else if (this.trouble) this.#giveUp();
   }
 
   /** Read it again, after a change that was made elsewhere on this page. */
   refresh() {
     if (this.phase !== "working") this.#restart();
+  }
+
+  /** Close it once its run has ended. The server cancels a run that nobody is watching. */
+  leave() {
+    this.#isLeft = true;
+    if (this.phase !== "working" || this.#unaccepted) this.close();
   }
 
   close() {
@@ -102,7 +112,7 @@ export class Conversation extends EventTarget {
 
   #command(request) {
     this.stopping = this.wasReturned = false;
-    this.#recoveries = 0;
+    this.#recoveriesLeft = MAX_AUTOMATIC_RECOVERIES;
     this.#restart(request);
   }
 
@@ -116,6 +126,12 @@ export class Conversation extends EventTarget {
       this.stopping = false;
       this.#refused(error);
     }
+  }
+
+  #giveUp() {
+    this.#returnMessage();
+    this.#settle();
+    this.#restart();
   }
 
   // The loop
@@ -146,12 +162,13 @@ export class Conversation extends EventTarget {
     }
     if (next) return next;
     this.#settle();
+    if (this.#isLeft) this.close();
     await this.#waitForChange(signal);
   }
 
   async #follow(request, signal) {
     this.#beginLive(request);
-    Object.assign(this, { phase: "working", outcome: null, heardAt: Date.now() });
+    Object.assign(this, { phase: "working", lastEvent: null, heardAt: Date.now() });
     this.queued = request === JOIN && this.status.state === "queued";
     this.#unaccepted = request !== JOIN;
     this.#changed();
@@ -164,8 +181,8 @@ export class Conversation extends EventTarget {
       }
       if (request !== JOIN && FIRST_FRAMES.includes(event.type)) this.#began();
       this.#live.turn.apply(event);
-      Object.assign(this, { outcome: event, heardAt: Date.now() });
-      this.queued = event.type === "agent.queued";
+      Object.assign(this, { lastEvent: event, heardAt: Date.now() });
+      this.queued = event.type === "agent.run_queued";
       this.#changed();
     }
   }
@@ -220,14 +237,14 @@ export class Conversation extends EventTarget {
     if (this.#sent && this.#sent.index >= this.#stored.length) this.#returnMessage();
     this.#sent = null;
     if (state === "running" || state === "queued") {
-      if (previous === JOIN) await pause(250, signal); // never spin, whatever the server says
+      if (previous === JOIN) await pause(1000, signal); // never spin, whatever the server says
       return JOIN;
     }
-    if (this.#wasCutOff() && this.#recoveries++ < MAX_AUTOMATIC_RECOVERIES) return RECOVER;
-    if (state === "failed" && this.outcome?.run_id !== runId) {
+    if (this.#wasCutOff() && this.#recoveriesLeft-- > 0) return RECOVER;
+    if (state === "failed" && this.lastEvent?.run_id !== runId) {
       // Only the run's last frame says why it failed.
       const options = this.#retrying(signal);
-      for await (const event of runEvents(this.id, JOIN, options)) this.outcome = event;
+      for await (const event of runEvents(this.id, JOIN, options)) this.lastEvent = event;
     }
   }
 
@@ -235,7 +252,7 @@ export class Conversation extends EventTarget {
   #wasCutOff() {
     const { cancel_reason: reason, updated_at: time } = this.status;
     const isRecent = Date.now() / 1000 - time < AUTOMATIC_RECOVERY_SECONDS;
-    return ["abandoned", "shutdown"].includes(reason) && isRecent && !this.stopping;
+    return ["abandoned", "shutdown"].includes(reason) && isRecent;
   }
 
   #returnMessage() {
@@ -285,6 +302,7 @@ export class Conversation extends EventTarget {
   #retrying(signal) {
     const onTrouble = (error) => {
       this.trouble = error;
+      if (error && this.stopping && this.#unaccepted) this.#giveUp();
       this.#changed();
     };
     return { signal, onTrouble };

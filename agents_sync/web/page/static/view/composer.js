@@ -14,6 +14,7 @@ export class Composer {
   #inFlight = ""; // text that was sent, and that the server has yet to accept
   #unsentFiles = new Map(); // those of the other conversations, by their ids
 
+  /** `send(message)` says whether it took the message. */
   constructor({ send, stop }) {
     byId("composer").onsubmit = (event) => {
       event.preventDefault();
@@ -69,7 +70,7 @@ export class Composer {
     const hadFocus = [byId("send"), byId("stop")].includes(document.activeElement);
     byId("stop").hidden = phase !== "working";
     byId("send").hidden = phase === "working";
-    this.#field.placeholder = phase === "waiting" ? "Waiting for the request above" : "Write a message";
+    this.#field.placeholder = phase === "waiting" ? "Waiting for an answer" : "Write a message";
     this.#changed("");
     if (hadFocus) this.focus();
   }
@@ -88,7 +89,7 @@ export class Composer {
     this.#inFlight = text;
     this.#field.value = "";
     this.#attachments.set([]);
-    send({ text, files });
+    if (!send({ text, files })) this.restore({ text, files });
   }
 
   /** `problem` replaces the words above the box. If it is undefined, they stay. */

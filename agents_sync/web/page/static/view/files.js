@@ -19,7 +19,7 @@ export function drawFile(file, threadId) {
   const face =
     url && PICTURES.includes(file.media_type)
       ? element("img", { loading: "lazy", src: url, alt: name, title: name })
-      : element("span.file", {}, icon("file"), caption);
+      : element("span.document", {}, icon("file"), caption);
   return element("li", {}, isServed ? element("a", { href: url, target: "_blank" }, face) : face);
 }
 

@@ -70,8 +70,8 @@ function draw(token) {
 }
 
 function frameTable(table) {
-  const asText = () =>
-    [...table.rows].map((row) => [...row.cells].map((cell) => cell.textContent).join("\t")).join("\n");
+  const textOf = (cell) => cell.innerText.replaceAll(/\s+/g, " ");
+  const asText = () => [...table.rows].map((row) => [...row.cells].map(textOf).join("\t")).join("\n");
   const frame = element("div.table");
   table.replaceWith(frame);
   frame.append(element("div.wide", { tabIndex: 0 }, table), copyButton("Copy table", asText));

@@ -53,7 +53,7 @@ function refusalOf({ refusal }) {
   return { text: words.problem(refusal), isError: true, needsSignIn };
 }
 
-function endOf({ phase, status, outcome, turns, wasReturned }) {
+function endOf({ phase, status, lastEvent: outcome, turns, wasReturned }) {
   if (phase !== "idle") return null;
   // With no stored message, there is no turn to go on with.
   const offer = (recovery) => (turns.length && !wasReturned ? recovery : null);

@@ -21,14 +21,19 @@ export function viewOf(part) {
 class Text {
   element = element("div.text");
   #markdown = new Markdown();
-  #drawFields = whenChanged((data) => setChildren(this.element, [element("div.typed", {}, drawValue(data))]));
+  #fields = element("div.typed");
+  #drawFields = whenChanged((data) => this.#fields.replaceChildren(drawValue(data)));
 
   update({ text, writing, typed, data }) {
     const fields = writing ? data : unboxed(parseNested(text));
-    if (fields !== undefined) return this.#drawFields(fields);
-    const looksTyped = typed || /^\s*\{\s*"/.test(text);
-    this.#markdown.update(writing && looksTyped ? "" : text);
-    setChildren(this.element, [this.#markdown.element]);
+    if (fields === undefined) {
+      const isHalfJson = writing && (typed || /^\s*\{\s*"/.test(text));
+      this.#markdown.update(isHalfJson ? "" : text);
+      setChildren(this.element, [this.#markdown.element]);
+    } else {
+      this.#drawFields(fields);
+      setChildren(this.element, [this.#fields]);
+    }
   }
 }
 

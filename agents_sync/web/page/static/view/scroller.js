@@ -48,12 +48,12 @@ export class Scroller {
     if (top < this.#lastTop && this.#distance > 1) this.#follows = false;
     else if (this.#distance < NEAR_PIXELS) this.#follows = true;
     this.#lastTop = top;
-    this.#offerLatest();
+    this.#draw();
   }
 
   #resized() {
     if (this.#follows) this.#scrollTo(this.#box.scrollHeight);
-    this.#offerLatest();
+    this.#draw();
   }
 
   #scrollTo(top) {
@@ -61,7 +61,8 @@ export class Scroller {
     this.#lastTop = this.#box.scrollTop;
   }
 
-  #offerLatest() {
+  #draw() {
+    this.#box.classList.toggle("follows", this.#follows);
     this.#latest.hidden = this.#follows || this.#distance < FAR_PIXELS;
   }
 }

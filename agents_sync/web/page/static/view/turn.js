@@ -83,9 +83,9 @@ export class TurnView {
     const buttons = element(
       "div.buttons",
       {},
-      element("small", {}, "This replaces everything after it."),
+      element("small", {}, "Replaces all that follows."),
       button("", "Cancel", cancel),
-      element("button.primary", {}, "Send again"),
+      element("button.primary.rewinds", {}, "Send again"),
     );
     this.#message.replaceChildren(element("form.editor", { onsubmit, onkeydown }, field, buttons));
     submitOnEnter(field);
