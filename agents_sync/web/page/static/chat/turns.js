@@ -34,10 +34,10 @@ function addReply(parts, { thinking, text, stopped, tool_calls: calls = [] }) {
   for (const call of calls) parts.push({ ...newCall(call, "unfinished"), arguments: call.arguments });
 }
 
-function addResult(parts, { call_id: id, is_error: isError, rejected, result, files }) {
+function addResult(parts, { call_id: id, is_error: isError, rejected, unfinished, result, files }) {
   const call = parts.find((part) => part.id === id && part.state === "unfinished");
   const state = rejected ? "declined" : isError ? "failed" : "done";
-  if (call) Object.assign(call, { state, result, files });
+  if (call && !unfinished) Object.assign(call, { state, result, files });
 }
 
 const newCall = ({ call_id: id, tool_name: name }, state) => ({ kind: "tool", id, name, state });
