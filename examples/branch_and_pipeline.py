@@ -1,6 +1,6 @@
 """A branch picks the kind of reply, and a pipeline streams a draft and then its edit.
 
-MODEL=ollama:llama3.2 python examples/support_desk.py
+MODEL=ollama:llama3.2 python examples/branch_and_pipeline.py
 """
 
 import os
