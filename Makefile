@@ -1,7 +1,7 @@
 # Each target sets up what it needs. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 
-.PHONY: test demo bench soak
+.PHONY: test demo desk bench soak
 
 test: .venv-test/ready
 	.venv-test/bin/pytest $(ARGS)
@@ -9,6 +9,10 @@ test: .venv-test/ready
 # With MODEL=provider:name, that model. Without, a local one, downloaded on first use.
 demo: .venv-demo/ready
 	@$(if $(MODEL),,.venv-demo/bin/python scripts/local_model.py --) .venv-demo/bin/python examples/demo.py
+
+# The Django support desk, with a model chosen as for `demo`. See examples/support_desk/README.md.
+desk: .venv-desk/ready
+	@$(if $(MODEL),,.venv-desk/bin/python scripts/local_model.py --) .venv-desk/bin/python examples/support_desk/manage.py demo $(PORT)
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/compare.py $(ARGS)
@@ -18,6 +22,7 @@ soak: .venv-test/ready
 
 .venv-test/ready: INSTALL = -e '.[test]'
 .venv-demo/ready: INSTALL = -e '.[local-model]'
+.venv-desk/ready: INSTALL = -e '.[django,celery,redis,prices,local-model]'
 .venv-bench/ready: INSTALL = -e . -r benchmarks/requirements.txt
 .venv-bench/ready: benchmarks/requirements.txt
 

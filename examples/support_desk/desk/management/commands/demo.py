@@ -1,0 +1,45 @@
+import subprocess
+import sys
+from contextlib import ExitStack
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.core.management import BaseCommand, call_command
+from django.db import transaction
+
+from desk.agent import runtime
+from desk.models import Customer
+
+WORKER = [sys.executable, "-m", "celery", "-A", "desk", "worker", "--beat", "--loglevel", "info"]
+
+
+@transaction.atomic
+def fill_the_shop():
+    User.objects.create_superuser("staff", password="demo")
+    for name, first in ("customer", 1001), ("premium", 2001):
+        user = User.objects.create_user(name, password="demo")
+        orders = Customer.objects.create(user=user, premium=name == "premium").orders
+        orders.create(number=first, item="Blue kettle", euros=39, status="delivered")
+        orders.create(number=first + 1, item="Iron pan", euros=54, status="shipped")
+        orders.create(number=first + 2, item="Bread knife", euros=18, status="placed")
+
+
+class Command(BaseCommand):
+    help = "Make the database, add sample customers and orders, and serve the shop."
+
+    def add_arguments(self, parser):
+        parser.add_argument("port", nargs="?", type=int, default=8000)
+
+    def handle(self, port, **options):
+        call_command("migrate", verbosity=0)
+        if not User.objects.exists():
+            fill_the_shop()
+        runtime.sweep()  # Go on with the turns that the last shutdown cut short.
+        # Two host names, so that one browser can be logged in to both.
+        self.stdout.write(f"Shop:  http://127.0.0.1:{port}/        customer / demo")
+        self.stdout.write(f"Admin: http://localhost:{port}/admin/  staff / demo\n\n")
+        with ExitStack() as stack:
+            if settings.CELERY_BROKER_URL:
+                worker = stack.enter_context(subprocess.Popen(WORKER, cwd=settings.BASE_DIR))
+                stack.callback(worker.terminate)
+            call_command("runserver", str(port), use_reloader=False)

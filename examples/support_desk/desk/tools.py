@@ -1,0 +1,60 @@
+"""What the model can do. Each tool starts from the customer, and so sees only their orders."""
+
+from django.db import transaction
+
+from agents_sync import RunContext, ToolError, tool
+from desk.models import Customer, Order, Refund
+
+CARRIER_SECONDS = 5
+
+
+def my_orders(ctx: RunContext[Customer]):
+    """List the customer's orders."""
+    return ctx.context.orders.values("number", "item", "euros", "status")
+
+
+def track_parcels(ctx: RunContext[Customer]) -> list[str]:
+    """Ask the carrier when the customer's shipped orders will arrive."""
+    news = []
+    for order in ctx.context.orders.filter(status=Order.Status.SHIPPED):
+        ctx.sleep(CARRIER_SECONDS)  # Stands for a slow carrier. Stop ends the wait at once.
+        news.append(f"Order {order.number} ({order.item}) arrives tomorrow.")
+    return news
+
+
+@tool(needs_approval=True)
+def cancel_order(ctx: RunContext[Customer], number: int) -> str:
+    """Cancel an order that has not been shipped."""
+    unshipped = ctx.context.orders.filter(status__in=[Order.Status.PLACED, Order.Status.CANCELLED])
+    if not unshipped.filter(number=number).update(status=Order.Status.CANCELLED):
+        raise ToolError(f"The customer has no unshipped order {number}.")
+    return f"Order {number} is cancelled."
+
+
+def refundable(ctx: RunContext[Customer], number: int) -> Order:
+    order = ctx.context.orders.filter(number=number).first()
+    if order is None:
+        raise ToolError(f"The customer has no order {number}.")
+    # After a crash, this very call may have paid already. It must then succeed again.
+    if order.status != Order.Status.DELIVERED and not paid(ctx):
+        raise ToolError(f"Order {number} is {order.status}. Only a delivered one can be refunded.")
+    return order
+
+
+def paid(ctx: RunContext[Customer]) -> bool:
+    return Refund.objects.filter(key=ctx.idempotency_key).exists()
+
+
+@tool(needs_approval=True)
+@transaction.atomic
+def refund(ctx: RunContext[Customer], number: int, reason: str) -> str:
+    """Refund a delivered order."""
+    order = refundable(ctx, number)
+    # Give a payment service the same key, and it too pays only once.
+    Refund.objects.get_or_create(
+        key=ctx.idempotency_key,
+        defaults={"order": order, "reason": reason, "approved_by": ctx.approved_by},
+    )
+    order.status = Order.Status.REFUNDED
+    order.save()
+    return f"Refunded {order.euros} euros for order {number}."

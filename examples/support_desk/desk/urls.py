@@ -1,0 +1,43 @@
+from django.contrib import admin
+from django.contrib.auth.decorators import login_required
+from django.contrib.auth.views import LoginView, logout_then_login
+from django.urls import include, path, reverse_lazy
+from django.views.generic import TemplateView
+
+from agents_sync.web import Page, Reveal
+from agents_sync.web.django import urls
+from desk.agent import support
+
+
+def authorize(request, thread_id):
+    """Each customer is a tenant. Anyone else is refused."""
+    return str(request.user.pk) if hasattr(request.user, "customer") else None
+
+
+chat = urls(
+    support,
+    authorize=authorize,
+    # Customers confirm their own cancellations. Anything else waits for staff, in the admin.
+    may_answer=lambda request, pending: pending.tool_name == "cancel_order",
+    answered_by=lambda request: request.user.get_username(),
+    submit=True,
+    manage_threads=True,
+    uploads=True,
+    reveal=Reveal(arguments=True, results=True),
+    page=Page(
+        title="Kitchen shop",
+        greeting="How can we help with your orders?",
+        suggestions=["List my orders.", "Track my parcels.", "Refund order 1001. It leaks."],
+        accent="#0f766e",
+        links={"My orders": reverse_lazy("orders")},
+        sign_in_url=reverse_lazy("login"),
+    ),
+)
+
+urlpatterns = [
+    path("", login_required(TemplateView.as_view(template_name="orders.html")), name="orders"),
+    path("login/", LoginView.as_view(), name="login"),
+    path("logout/", logout_then_login, name="logout"),
+    path("chat/", include(chat)),
+    path("admin/", admin.site.urls),
+]
