@@ -29,3 +29,4 @@ def test_manage_py_succeeds(command, tmp_path):
     done = subprocess.run([sys.executable, MANAGE, *command.split()], env=env, capture_output=True)
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
     assert b"Ran 0 tests" not in done.stderr
+    assert b"WARNINGS" not in done.stderr  # from Django's system checks

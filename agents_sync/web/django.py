@@ -111,7 +111,7 @@ def _pattern(route: Route) -> str:
     """It also matches with a trailing slash."""
     pattern = re.sub(r"<(\w+)>", r"(?P<\1>[^/]+)", route.path)
     pattern = re.sub(r"<path:(\w+)>", r"(?P<\1>.+)", pattern)
-    return rf"^{pattern}/?\Z"
+    return rf"^{pattern}/?\Z" if pattern else r"^\Z"  # Django warns of a leading slash.
 
 
 def _fails_csrf(request: HttpRequest) -> bool:
