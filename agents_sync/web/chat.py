@@ -25,7 +25,7 @@ from agents_sync.web.frames import Encoder, Frame, Json
 from agents_sync.web.options import Options
 from agents_sync.web.records import history_json, shown_files, status_json
 from agents_sync.web.replies import Refusal, is_refusal
-from agents_sync.web.requests import Request, check_size
+from agents_sync.web.requests import Request
 from agents_sync.web.reveal import pending_json
 from agents_sync.web.streams import Streams
 from agents_sync.web.threads import Thread, check_request, holding_output, submit_recovery
@@ -88,7 +88,6 @@ class Chat:
         """Run a turn. With `keep_turns`, it takes the place of the turns after that many."""
         thread, options = self.thread, self.options
         check_id("request_id", request_id)
-        check_size("The input is", input, options.max_body)
         if attachments and not options.uploads:
             raise Refusal(403, "forbidden", "This server takes no files. Send only text.")
         given = [] if attachments is None else attachments

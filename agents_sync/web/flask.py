@@ -64,7 +64,7 @@ def blueprint(
             worker_context=_app().app_context,
             native=request._get_current_object(),  # type: ignore[attr-defined]
             variables=variables,
-            path=request.path,
+            path=request.script_root + request.path,
             query=request.args,
             media_type=request.mimetype,
             content_length=request.content_length or 0,

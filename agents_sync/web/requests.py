@@ -56,7 +56,10 @@ def with_keys(given: object, what: str, required: list[str], optional: list[str]
 
 def check_size(what: str, value: object, limit: int) -> None:
     """For part of a body that has a higher limit as a whole."""
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    try:
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    except RecursionError:
+        bad("The body has too deep a value.")
     if len(text.encode(errors="replace")) > limit:
         too_large(what, limit)
 

@@ -12,13 +12,14 @@ from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.answers import Answer
 from agents_sync.store import rules
 from agents_sync.web import listing, uploads
+from agents_sync.web.ai_sdk import views as ai_sdk
 from agents_sync.web.body import Source
 from agents_sync.web.chat import Chat
 from agents_sync.web.frames import Cursor, Encoder, Json
 from agents_sync.web.options import Options, RouteOptions
 from agents_sync.web.page import PageFiles
 from agents_sync.web.replies import Refusal, Reply, forbidden, json_reply, or_refusal
-from agents_sync.web.requests import Request, bad, with_keys
+from agents_sync.web.requests import Request, bad, check_size, with_keys
 from agents_sync.web.streams import Streams
 from agents_sync.web.threads import Thread, store_of
 
@@ -91,6 +92,12 @@ class Routes:
             yield self._on_thread("delete", POST, _delete)
         if options.uploads:
             yield self._on_thread("file", GET, _file)
+        if options.ai_sdk:
+            limit = ai_sdk.max_body(options)
+            yield Route("ai_sdk", "ai-sdk", POST, partial(ai_sdk.post, self._chat, limit), limit)
+            for name, view in (("stream", ai_sdk.resume), ("messages", ai_sdk.messages)):
+                path = f"ai-sdk/<thread_id>/{name}"
+                yield self._on_thread(f"ai_sdk_{name}", GET, view, path=path)
         if self._page:
             yield Route("page", "ui", GET, partial(_page, self._page), options.max_body)
             path = "ui/<page_version>/<path:page_file>"
@@ -143,6 +150,8 @@ def _turn_limit(options: Options) -> int:
 def _turns(chat: Chat) -> Reply:
     given = chat.request.json(_turn_limit(chat.options))
     body = with_keys(given, "The body", ["input"], ["request_id", "attachments", "keep_turns"])
+    if chat.options.uploads:
+        check_size("The input is", body["input"], chat.options.max_body)
     request_id, keep = body.get("request_id"), body.get("keep_turns")
     check_id("request_id", request_id)
     if keep is not None and not chat.options.manage_threads:

@@ -83,23 +83,37 @@ class Thread:
         follow, tenant_id = self.runtime.follow, self.tenant_id
         return FollowedTurn(follow(self.id, request_id, tenant_id=tenant_id, after_seq=after_seq))
 
+    def turns(self) -> list[Head]:
+        """All that it has a record of, in order."""
+        row = self.runtime._find(self.id, self.tenant_id)
+        texts = [*self.store.requests(row.incarnation).values(), row.head] if row else []
+        heads = {head.turn_id: head for head in map(read_head, texts) if head}
+        found = [head for head in heads.values() if head.state != "new"]
+        return sorted(found, key=lambda head: head.seq_before_turn)
+
+    def latest_turn(self) -> Head | None:
+        """Nobody knows a run's turn until its first commit, so this waits a while for that."""
+        row = self.runtime._find(self.id, self.tenant_id)
+        head = read_head(row.head) if row else None
+        if row and row.held and not (head and head.state in ("running", "queued")):
+            self._wait_for_commit(row)
+            return read_head(self.row().head)
+        return head
+
+    def is_under_way(self, turn: Head) -> bool:
+        """Whether a run has the turn, or a worker will take it up."""
+        row = self.row()
+        head = read_head(row.head)
+        if head is None or head.turn_id != turn.turn_id:
+            return False
+        return (row.held and head.state == "running") or bool(head.queued_as and head.is_unfinished)
+
     def has_taken(self, request_id: str) -> bool:
         """Whether the latest turn is that request's, and needs no new run."""
-        row = self.store.thread(self.id)
-        if row is None or row.tenant_id != self.tenant_id:
-            return False
-        head = read_head(row.head)
-        if row.held and not (head and head.state == "running"):
-            self._wait_for_commit(row)  # Until then, nobody knows whose run it is.
-            row = self.row()
-            head = read_head(row.head)
+        head = self.latest_turn()
         if head is None or head.request_id != request_id:
             return False
-        if head.queued_as and head.is_unfinished:
-            return True
-        if row.held or head.state == "running":
-            return row.held and head.state == "running"
-        return head.state != "failed" and head.cancel_reason in (None, "requested")
+        return self.is_under_way(head) or not (self.row().held or can_go_on(self.turn(request_id)))
 
     def _wait_for_commit(self, row: ThreadRow) -> None:
         ready, limit = threading.Event(), time.monotonic() + _FIRST_COMMIT_SECONDS
@@ -130,6 +144,13 @@ class Turn:
         thread_id, tenant_id = request.thread_id, request.tenant_id
         thread = Thread(member.runtime, thread_id, tenant_id) if thread_id else None
         return cls(thread, tenant_id, request.request_id)
+
+
+def can_go_on(turn: Head | None) -> bool:
+    """Whether repeating its request would continue a turn that no run has."""
+    if turn is None:
+        return False
+    return turn.is_unfinished or turn.state == "failed" or turn.cancel_reason == "abandoned"
 
 
 def check_request(session: Session[Any]) -> None:

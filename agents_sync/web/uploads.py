@@ -22,7 +22,7 @@ _SIGNATURES = {
     "image/jpeg": re.compile(rb"\xff\xd8\xff"),
     "image/gif": re.compile(rb"GIF8[79]a"),
     "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
-    "application/pdf": re.compile(rb".{0,1024}?%PDF-", re.DOTALL),
+    "application/pdf": re.compile(rb"\s*%PDF-"),
 }
 
 ShownFiles = Callable[[], Iterable[StoredFile]]
@@ -73,7 +73,7 @@ def _uploaded(given: object) -> File:
         bad(f"{label} did not come as base64, or as a data: URL of that.")
     if not data:
         bad(f"{label} is empty.")
-    return _typed(data, (declared or "").strip().lower(), name, label)
+    return _typed(data, (declared or "").partition(";")[0].strip().lower(), name, label)
 
 
 def _plain_name(name: str) -> str:

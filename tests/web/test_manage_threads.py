@@ -163,6 +163,9 @@ ADDED = {
     "rewind": ("POST", "t/rewind", {"keep_turns": 0}),
     "delete": ("POST", "t/delete", None),
     "file": ("GET", "t/file?digest=0", None),
+    "ai_sdk": ("POST", "ai-sdk", {"id": "t", "messages": [MESSAGE]}),
+    "ai_sdk_stream": ("GET", "ai-sdk/t/stream", None),
+    "ai_sdk_messages": ("GET", "ai-sdk/t/messages", None),
 }
 
 

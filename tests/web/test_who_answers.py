@@ -85,3 +85,15 @@ def test_in_flask_it_sees_the_session_and_g_after_the_view_has_returned(agent):
     app.register_blueprint(blueprint(agent, authorize=lambda *_: "ann", may_answer=may_answer))
     text = app.test_client().post("/t/turns", json={"input": "Hello"}).text
     assert (text.count('"may_answer":true'), text.count('"may_answer":false')) == (1, 1)
+
+
+def test_the_history_tells_a_rejected_call_from_one_that_never_ran(serve, agent):
+    site = serve(agent)
+    small, _ = list(site.ask())[-1]["pending"]
+    list(site.post("answers", {"answers": [{"id": small["id"], "kind": "reject", "reason": "No"}]}))
+    site.post("cancel").json()
+    results = site.get("history").json()["messages"][2:]
+    assert [each.keys() & {"rejected", "unfinished"} for each in results] == [
+        {"rejected"},
+        {"unfinished"},
+    ]

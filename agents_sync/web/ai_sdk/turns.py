@@ -1,0 +1,63 @@
+"""A thread's turns, by the ids that `useChat` has for their messages."""
+
+import re
+from dataclasses import dataclass
+
+from agents_sync.model import Message
+from agents_sync.runtime.persistence.journal import new_id
+from agents_sync.runtime.persistence.records import Head
+from agents_sync.web.threads import Thread
+
+_RETRY = re.compile(r"~[0-9a-f]{24}\Z")
+
+
+def retry_id(message_id: str) -> str:
+    """A request id for another try at a message, whose own id would only get the old outcome."""
+    return f"{message_id}~{new_id()}"
+
+
+def message_id(head: Head) -> str:
+    """The id of the turn's query."""
+    if head.request_id and head.first_message is not None:
+        return _RETRY.sub("", head.request_id)
+    return _by_place(head.first_message)
+
+
+def answer_id(message_id: str) -> str:
+    return f"{message_id}-answer"
+
+
+def _by_place(index: int | None) -> str:
+    """For a turn that no browser has named."""
+    return f"stored-message-{index}"
+
+
+@dataclass(frozen=True)
+class StoredTurn:
+    #: How many turns of the history come before it.
+    number: int
+    #: The first is its query. There are none if a guardrail blocked the turn.
+    messages: list[Message]
+    head: Head | None
+
+
+def stored_turns(thread: Thread) -> dict[str, StoredTurn]:
+    """By the ids of their queries. Those that have messages come first, in order."""
+    heads, history = thread.turns(), thread.history()
+    starts = [index for index, message in enumerate(history) if message.role == "user"]
+    # A turn that left no message shares its index with the next one, which replaces it here.
+    by_start = {head.first_message: head for head in heads if head.state != "blocked"}
+    turns = {}
+    for number, (start, stop) in enumerate(zip(starts, [*starts[1:], None], strict=False)):
+        head = by_start.get(start)
+        if head is None and stop is None and heads and heads[-1].first_message is None:
+            head = heads[-1] if heads[-1].state != "blocked" else None  # It is from format 1.
+        id = message_id(head) if head else _by_place(start)
+        turns[id if id not in turns else _by_place(start)] = StoredTurn(
+            number, history[start:stop], head
+        )
+    for head in reversed(heads):
+        if head.first_message is not None and message_id(head) not in turns:
+            number = len([start for start in starts if start < head.first_message])
+            turns[message_id(head)] = StoredTurn(number, [], head)
+    return turns

@@ -1,0 +1,197 @@
+"""The SDK's requests. Of what the browser says, only a new query or an answer is believed."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote
+
+from agents_sync.checks import check_id
+from agents_sync.errors import AgentsError, ThreadStateError
+from agents_sync.runtime.answers import Answer
+from agents_sync.runtime.persistence.records import Head
+from agents_sync.web import uploads
+from agents_sync.web.ai_sdk.messages import answer_message, query_message, with_pending
+from agents_sync.web.ai_sdk.stream import MessageEncoder
+from agents_sync.web.ai_sdk.tools import CallIds
+from agents_sync.web.ai_sdk.turns import StoredTurn, message_id, retry_id, stored_turns
+from agents_sync.web.body import Source
+from agents_sync.web.chat import Chat
+from agents_sync.web.frames import Frame, Json
+from agents_sync.web.options import Options
+from agents_sync.web.replies import Reply, json_reply
+from agents_sync.web.requests import Request, bad, check_size
+from agents_sync.web.reveal import log_frames
+from agents_sync.web.streams import HEADERS
+from agents_sync.web.threads import can_go_on
+
+_HEADERS = {**HEADERS, "x-vercel-ai-ui-message-stream": "v1"}
+_OWN_FILE = re.compile(r"/file/?\?digest=([0-9a-f]{64})\Z")
+
+# By default the SDK sends the whole conversation each time.
+_CONVERSATION_BODIES = 16
+_MAX_MESSAGE_ID = 200
+
+
+def max_body(options: Options) -> int:
+    files = uploads.encoded_size(options.max_upload) if options.uploads else 0
+    return _CONVERSATION_BODIES * options.max_body + files
+
+
+def post(open_chat: Callable[[Request, Any], Chat], limit: int, request: Request) -> Reply:
+    """Unknown keys are passed over, since pages and versions of the SDK add their own."""
+    body = request.json(limit)
+    if not isinstance(body, dict) or "id" not in body:
+        bad('The body must be an object with the chat\'s "id", and its "messages".')
+    chat = open_chat(request, body["id"])
+    if "/" in chat.thread.id:
+        bad("A chat's id is part of the other routes' paths, so it cannot have a slash.")
+    match body:
+        case {"messages": [*_, message]} | {"message": message} if _is_message(message):
+            pass
+        case _:
+            bad('The last of "messages" must have an "id", a "role" and a list of "parts".')
+    if message["role"] == "assistant":
+        return _answer(chat, message["parts"])
+    return _query(chat, message, body)
+
+
+def _is_message(given: object) -> bool:
+    match given:
+        case {"id": str(), "role": "user" | "assistant", "parts": list(parts)}:
+            return all(isinstance(part, dict) for part in parts)
+    return False
+
+
+# A user's message
+
+
+def _query(chat: Chat, message: Json, body: Json) -> Reply:
+    id, parts = message["id"], message["parts"]
+    check_id("A message's id", id)
+    if len(id) > _MAX_MESSAGE_ID:
+        bad(f"A message's id may have {_MAX_MESSAGE_ID} characters.")
+    is_regenerate = body.get("trigger") == "regenerate-message"
+    is_edit = body.get("messageId") == id and not is_regenerate
+    turn = stored_turns(chat.thread).get(id)
+    if turn and turn.head and not is_edit:
+        if chat.thread.is_under_way(turn.head):
+            return _replay(chat, turn.head)
+        if _can_go_on(chat, turn):  # Starting again would repeat what its tools have done.
+            earlier = _log(chat, turn.head)
+            return _reply(chat, chat.recover(), id, earlier=earlier)
+        if not is_regenerate:
+            return _replay(chat, turn.head)
+    texts = [part.get("text") for part in parts if part.get("type") == "text"]
+    if not all(isinstance(text, str) for text in texts):
+        bad('A text part needs its "text".')
+    text = "\n\n".join(texts)
+    check_size("The text is", text, chat.options.max_body)
+    files = [_attachment(part) for part in parts if part.get("type") == "file"]
+    request_id, keep_turns = (retry_id(id), turn.number) if turn else (id, None)
+    return _reply(chat, chat.start(text, request_id, files, keep_turns), id)
+
+
+def _attachment(part: Json) -> Json:
+    """No URL is ever fetched."""
+    url = part.get("url")
+    if isinstance(url, str) and url[:5].lower() == "data:":
+        return {"data": url, "name": part.get("filename"), "media_type": part.get("mediaType")}
+    if isinstance(url, str) and (own := _OWN_FILE.search(url)):
+        return {"digest": own[1]}
+    bad("A file part needs a data: URL, or the URL of one of this chat's files.")
+
+
+def _can_go_on(chat: Chat, turn: StoredTurn) -> bool:
+    """Whether it is the latest turn, and ended for a reason other than its query or Stop."""
+    head, latest = turn.head, chat.thread.latest_turn()
+    if not (head and latest and turn.messages) or head.turn_id != latest.turn_id or head.refused:
+        return False
+    return can_go_on(latest)
+
+
+# Answers
+
+
+def _answer(chat: Chat, parts: list[Json]) -> Reply:
+    """An approval's arguments also come back, and are never read."""
+    head = chat.thread.latest_turn()
+    waiting = {item.id: item.kind for item in head.pending} if head else {}
+    answers = {}
+    for part in parts:
+        match part:
+            case {"state": "approval-responded", "approval": {"id": str(id)} as approval}:
+                if waiting.get(id) == "approval":
+                    answers[id] = _verdict(id, approval)
+            case {"state": "output-available", "toolCallId": str(id)}:
+                if waiting.get(id) == "question":
+                    answers[id] = Answer.reply(id, part.get("output"))
+    if not (head and answers):
+        raise ThreadStateError(f"Thread {chat.thread.id!r} waits for none of these answers.")
+    check_size("The answers are", [each.value for each in answers.values()], chat.options.max_body)
+    ids = CallIds(message_id(head), _log(chat, head))
+    shown = [id for part in parts if isinstance(id := part.get("toolCallId", 0), str)]
+    source = chat.answer(list(answers.values()))
+    return _reply(chat, source, message_id(head), ids=ids, shown=shown)
+
+
+def _verdict(id: str, approval: Json) -> Answer:
+    approved, reason = approval.get("approved"), approval.get("reason") or ""
+    if not isinstance(approved, bool) or not isinstance(reason, str):
+        bad('An approval has "approved", which is true or false, and perhaps a "reason" as text.')
+    return Answer.approve(id) if approved else Answer.reject(id, reason)
+
+
+# Coming back
+
+
+def resume(chat: Chat) -> Reply:
+    """With `?replay=true`, the latest turn is sent even if it has ended meanwhile."""
+    head = chat.thread.latest_turn()
+    replay = chat.request.query.get("replay", "").strip().lower() in ("true", "1")
+    if head and head.state != "new" and (replay or chat.thread.is_under_way(head)):
+        return _replay(chat, head)
+    return _reply(chat, None, "")
+
+
+def messages(chat: Chat) -> Reply:
+    """The answer that is under way is left out, since its stream has all of it."""
+    thread, own_name = chat.thread, chat.agent.name
+    latest = thread.latest_turn()
+    running = bool(latest and chat.thread.is_under_way(latest))
+    prefix = chat.request.path.rstrip("/").rsplit("/", 3)[0]
+    file_url = quote(f"{prefix}/{thread.id}/file") if chat.options.uploads else None
+    shown = []
+    for id, turn in stored_turns(thread).items():
+        if not turn.messages:
+            break
+        query, *rest = chat.history_json(turn.messages)
+        shown.append(query_message(id, query, file_url))
+        answer = answer_message(id, rest, own_name, is_typed=chat.agent.output_type is not str)
+        is_latest = latest and turn.head and turn.head.turn_id == latest.turn_id
+        if latest and is_latest and latest.pending:
+            ids = CallIds(id, _log(chat, latest))
+            answer = with_pending(answer, chat.pending_json(latest.pending), ids)
+        if answer["parts"] and not (is_latest and running):
+            shown.append(answer)
+    return json_reply({"messages": shown, "running": running})
+
+
+def _log(chat: Chat, head: Head) -> list[Frame]:
+    thread = chat.thread
+    return log_frames(thread.events(thread.row(), head.seq_before_turn), chat.options.reveal)
+
+
+def _replay(chat: Chat, head: Head) -> Reply:
+    return _reply(chat, chat.streams.follow(chat.thread, turn=head), message_id(head))
+
+
+def _reply(chat: Chat, source: Source | None, id: str, **so_far: Any) -> Reply:
+    def history() -> list[Json]:
+        try:
+            turn = stored_turns(chat.thread).get(id)
+        except AgentsError:  # The stream goes on without it, and its end says what is wrong.
+            return []
+        return chat.history_json(turn.messages[1:]) if turn else []
+
+    encoder = MessageEncoder(id, history, chat.agent.name, **so_far)
+    return chat.streams.reply(source, chat.encoder(encoder), _HEADERS)

@@ -1,0 +1,119 @@
+"""What `ai_sdk=True` does with requests that the real client would not send, or not on demand."""
+
+import json
+import threading
+
+import pytest
+
+from agents_sync import ProviderError, Retry, tool
+from agents_sync.testing import ScriptedModel, call
+
+
+@tool(needs_approval=True)
+def refund(euros: int) -> str:
+    """Refund."""
+    return "Refunded."
+
+
+def query(text="Hi", id="m1"):
+    return {"id": id, "role": "user", "parts": [{"type": "text", "text": text}]}
+
+
+def post(site, message, **more):
+    return site.request("POST", "/chat/ai-sdk", {"id": "t", "messages": [message], **more})
+
+
+def chunks(response, until=None):
+    assert response.status == 200, response.read()
+    found = []
+    while (block := response.block()) not in ([], ["data: [DONE]"]):
+        if block != [":"]:
+            found.append(json.loads(block[0].removeprefix("data: ")))
+            if found[-1]["type"] == until:
+                break
+    return found
+
+
+def text_of(found):
+    return "".join(chunk["delta"] for chunk in found if chunk["type"] == "text-delta")
+
+
+@pytest.fixture
+def framework():
+    return "flask"
+
+
+def test_a_repeated_message_joins_its_turn_or_gets_its_answer(serve, make_agent):
+    gate = threading.Event()
+    model = ScriptedModel(["One ", gate, "two."], "Three.")
+    site = serve(make_agent(model=model), ai_sdk=True)
+    first = post(site, query(), anything="else")
+    assert first.headers["x-vercel-ai-ui-message-stream"] == "v1"
+    chunks(first, until="text-delta")
+    repeats = [post(site, query()), post(site, query(), trigger="regenerate-message")]
+    assert post(site, query(id="m2")).refusal() == (409, "busy")
+    assert post(site, query("Edited"), messageId="m1").refusal() == (409, "busy")
+    gate.set()
+    assert [text_of(chunks(each)) for each in repeats] == ["One two."] * 2
+    alone = site.request("POST", "/chat/ai-sdk/", {"id": "t", "message": query(id="m2")})
+    assert text_of(chunks(alone)) == "Three."
+    assert text_of(chunks(post(site, query()))) == "One two."
+    assert len(model.requests) == 2
+
+
+def test_the_text_of_a_failed_attempt_is_marked(serve, make_agent):
+    replies = [["Half", ProviderError("Cut.")], "Whole."]
+    site = serve(make_agent(*replies, middleware=[Retry(delay=0.001)]), ai_sdk=True)
+    ends = [chunk for chunk in chunks(post(site, query())) if chunk["type"] == "text-end"]
+    marks = [chunk.get("providerMetadata") for chunk in ends]
+    assert marks == [{"agents_sync": {"discarded": True}}, None]
+
+
+def test_bad_requests(serve, make_agent):
+    site = serve(make_agent(), ai_sdk=True, max_body=100)
+    for body in [
+        b"[]",
+        {"messages": [query()]},
+        {"id": 3, "messages": [query()]},
+        {"id": "a/b", "messages": [query()]},
+        {"id": "t"},
+        {"id": "t", "messages": []},
+        {"id": "t", "messages": "Hi"},
+        *[
+            {"id": "t", "messages": [{**query(), **change}]}
+            for change in [
+                {"role": "system"},
+                {"id": " "},
+                {"id": "x" * 201},
+                {"parts": []},
+                {"parts": ["Hi"]},
+                {"parts": [{"type": "text", "text": 3}]},
+                {"parts": [{"type": "file"}]},
+            ]
+        ],
+    ]:
+        assert site.request("POST", "/chat/ai-sdk", body).refusal() == (400, "bad_request"), body
+    assert post(site, query("x" * 100)).refusal() == (413, "too_large")
+    file = {"type": "file", "url": "data:text/plain;base64,eA=="}
+    assert post(site, {**query(), "parts": [file]}).refusal() == (403, "forbidden")
+    assert site.request("GET", "/chat/ai-sdk/t/stream").status == 204
+    assert site.request("GET", "/chat/ai-sdk/t/messages").json()["messages"] == []
+
+
+def test_only_a_plain_answer_to_what_is_pending_counts(serve, make_agent):
+    site = serve(make_agent(call("refund", euros=5), "Done.", tools=[refund]), ai_sdk=True)
+    id = chunks(post(site, query()), until="tool-approval-request")[-1]["approvalId"]
+
+    def answer(part):
+        return post(site, {"id": "a", "role": "assistant", "parts": [part]})
+
+    def verdict(**approval):
+        return answer({"state": "approval-responded", "approval": approval})
+
+    assert verdict(id=id, approved="false").refusal() == (400, "bad_request")
+    assert verdict(id="other", approved=True).refusal() == (409, "wrong_state")
+    made_up = {"state": "output-available", "toolCallId": id, "output": "Refunded."}
+    assert answer(made_up).refusal() == (409, "wrong_state")
+    assert post(site, query(id="m2")).refusal() == (409, "wrong_state")
+    assert text_of(chunks(verdict(id=id, approved=True))) == "Done."
+    assert verdict(id=id, approved=True).refusal() == (409, "wrong_state")
