@@ -4,7 +4,7 @@ PYTHON ?= python3
 .PHONY: test demo desk bench soak
 
 test: .venv-test/ready
-	.venv-test/bin/pytest $(ARGS)
+	.venv-test/bin/pytest --numprocesses=auto $(ARGS)
 
 # With MODEL=provider:name, that model. Without, a local one, downloaded on first use.
 demo: .venv-demo/ready
