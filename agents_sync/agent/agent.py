@@ -126,6 +126,10 @@ class Agent(Runnable[IN_contra, OUT_co]):
     def budget(self) -> Budget:
         return self._budget
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """An agent never changes, so its copy shares its tools too."""
+        return copy(self)
+
     def absorb(self, *siblings: Runnable[Any, Any]) -> Self:
         """A new agent that has each sibling as a tool. Siblings called together run at once."""
         agent = copy(self)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from copy import copy
+from copy import copy, deepcopy
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 
@@ -59,8 +59,11 @@ class Runnable(BaseRunnable[IN_contra, OUT_co]):
         return self._members
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """A runnable keeps no state, so its copy shares its members, clients and runtime."""
-        return copy(self)
+        """The copy shares the types, clients and runtime, which never change."""
+        memo.update({id(each): each for each in (self._input, self._output, self._identity)})
+        other = memo[id(self)] = copy(self)
+        vars(other).update(deepcopy(vars(self), memo))
+        return other
 
     def with_runtime(self, runtime: Runtime) -> Self:
         """A copy that runs in `runtime`."""

@@ -146,6 +146,10 @@ class HttpClient(ModelClient):
         """Close the connections, each as soon as it is idle. A later call opens a new one."""
         self._transport.close()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy of whatever holds this client shares it, and its connections."""
+        return self
+
     def __enter__(self) -> Self:
         return self
 

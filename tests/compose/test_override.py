@@ -113,9 +113,12 @@ def test_a_deep_copy_shares_what_a_users_own_runnable_holds():
         def __init__(self):
             super().__init__("custom")
             self.client = OpenAIClient("m", base_url="https://127.0.0.1:1/v1", api_key="")
-            self.lock = threading.Lock()
+            self.notes = []
 
         def run(self, ctx, input):
             return input
 
-    assert copy.deepcopy(Custom() | Custom()).invoke("same") == "same"
+    root = Custom() | Custom()
+    other = copy.deepcopy(root)
+    other.members[0].notes.append("changed")
+    assert (other.invoke("same"), root.members[0].notes) == ("same", [])
