@@ -4,7 +4,7 @@ Time is this process's CPU, the least of a few tries. Memory is the peak of Pyth
 in a try of its own, since tracing them is slow. Linear growth gives a ratio of up to 10, and
 quadratic growth up to 100. Exits with 1 if a ratio is over 20.
 
-With --stores, it checks the targets of store_scaling.py instead.
+With --stores, it checks the targets for large stores and long threads in store_scaling.py.
 """
 
 import argparse

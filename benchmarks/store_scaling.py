@@ -1,11 +1,12 @@
-"""The stores' targets, which `scaling.py --stores` checks: pages, file size and deletion.
+"""What `scaling.py --stores` checks: pages of threads, long threads, file size and deletion.
 
-Two stores of each kind are filled through their own interface, with 1,000 threads and with
-100,000. The common tenants and states are nearly all of them, so that a rare filter has to find
-its 50 among the rest.
+Everything is measured through `Runtime`. Two stores of each kind hold 1,000 threads and 100,000,
+which are copies of one real turn. The common tenants and states are nearly all of them, so that a
+rare filter has to find its 50 among the rest.
 """
 
 import itertools
+import json
 import multiprocessing
 import sqlite3
 import statistics
@@ -15,27 +16,28 @@ import threading
 import time
 import tracemalloc
 from contextlib import closing
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from report import number, table
 
-from agents_sync import Agent, Runtime, Usage
-from agents_sync.store import Write, open_store
+from agents_sync import Agent, KeepRecent, Runtime, Summarize, Usage
+from agents_sync.store import MemoryStore, Write, open_store
 from agents_sync.testing import ScriptedModel
 
 PAGE = 50
-MESSAGE = '{"role":"user","content":[{"text":"Hi.","kind":"text"}],"agent":null}'
 FILTERS = {
     "no tenant": {},
     "a common tenant": {"tenant_id": "common"},
     "a rare tenant": {"tenant_id": "rare"},
     "all tenants": {"all_tenants": True},
     "a common state": {"all_tenants": True, "state": "completed"},
-    "a rare state": {"all_tenants": True, "state": "queued"},
-    "a tenant and a rare state": {"tenant_id": "common", "state": "queued"},
+    "a rare state": {"all_tenants": True, "state": "failed"},
+    "a tenant and a rare state": {"tenant_id": "common", "state": "failed"},
     "running": {"all_tenants": True, "state": "running"},
     "interrupted": {"tenant_id": "common", "state": "interrupted"},
-    "cancelled by a shutdown": {"all_tenants": True, "cancel_reason": "shutdown"},
     "the oldest page": {"all_tenants": True},
 }
 
@@ -45,47 +47,96 @@ def row(work, figures, value, limit, unit="×"):
     return [work, figures, f"{value:.2f}{unit}", f"≤ {limit:g}{unit}", verdict]
 
 
-def add_thread(store, n):
-    """The first 500 are the rare ones. Every later filter has a page among the first 1,000."""
-    tenant, state, reason, release = [
-        ("rare", "completed", None, True),
-        ("common", "queued", None, True),
-        ("common", "cancelled", "shutdown", True),
-        ("common", "running", None, False),
-        ("common", "running", None, True),
-        ("common", "cancelled", "requested", True),
-        ("common", "completed", None, True),
-        (None, "completed", None, True),
-    ][n % 8 if n < 500 else 4 + n % 4]
-    write = Write(
-        head="{}",
-        messages=[MESSAGE],
-        state=state,
-        cancel_reason=reason,
-        title="Hi.",
-        release=release,
-    )
-    store.commit(store.claim(f"thread-{n}", tenant, 86400, create=True), write)
+def real_turn():
+    """A completed turn's head, and a write of its messages and events."""
+    with MemoryStore() as store, Runtime(store) as runtime:
+        echo(runtime).invoke("Hi.", thread_id="t")
+        thread = store.thread("t")
+        events = list(enumerate(store.events(thread.incarnation, 0, 100), 1))
+        messages = store.content(thread.incarnation).messages
+        return json.loads(thread.head), Write(events=events, messages=messages, title=thread.title)
 
 
-def page_time(store, name):
+def fill(store, size):
+    """The rare threads are among the first 500. Every filter has a page among the first 1,000."""
+    head, write = real_turn()
+    for n in range(size):
+        tenant, state, release = [
+            ("rare", "completed", True),
+            ("common", "failed", True),
+            ("common", "running", False),
+            ("common", "running", True),
+            ("common", "cancelled", True),
+            ("common", "completed", True),
+            (None, "completed", True),
+        ][n % 7 if n < 500 else 3 + n % 4]
+        store.commit(
+            store.claim(f"thread-{n}", tenant, 86400, create=True),
+            replace(write, head=json.dumps({**head, "state": state}), state=state, release=release),
+        )
+
+
+def page_time(runtime, name, clock):
     """The milliseconds that a page takes with this filter."""
-    old = store.thread("thread-200")
-    before = (old.updated_at, old.thread_id) if name == "the oldest page" else None
-    began = time.perf_counter()
-    page = store.thread_page(limit=PAGE, before=before, **FILTERS[name])
-    seconds = time.perf_counter() - began
+    before = runtime.status("thread-202") if name == "the oldest page" else None
+    began = clock()
+    page = runtime.threads(limit=PAGE, before=before, **FILTERS[name])
+    seconds = clock() - began
     if len(page) != PAGE:
         raise RuntimeError(f"The page for {name} has {len(page)} threads.")
     return seconds * 1e3
 
 
 def pages(kind, small, large):
-    """The least of 30 tries. The two stores take turns, so that both meet the same load."""
+    """The least of 30 tries, in CPU time, or in wall time where a server does the work.
+
+    The two stores take turns, so that both meet the same load.
+    """
+    clock = time.perf_counter if kind == "postgres" else time.process_time
     for name in FILTERS:
-        tries = [(page_time(small, name), page_time(large, name)) for _ in range(30)]
+        tries = [[page_time(each, name, clock) for each in (small, large)] for _ in range(30)]
         few, many = map(min, zip(*tries, strict=True))
         yield row(f"{kind}: page, {name}", f"{number(few)} → {number(many)} ms", many / few, 2)
+
+
+def cpu_milliseconds(work):
+    began = time.process_time()
+    work()
+    return (time.process_time() - began) * 1e3
+
+
+def peak_megabytes(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1] / 1e6
+    finally:
+        tracemalloc.stop()
+
+
+def long_threads(kind, runtime, policy, length):
+    """A thread of 100 turns and one of `length` take turns, 40 each for time and then for memory.
+
+    A turn's cost rises until the history is next cut, and 40 turns span more than one cut.
+    """
+    model = ScriptedModel(lambda request: "A short answer. " * 10)
+    agent = Agent("a", model=model, compaction=policy(2000), runtime=runtime)
+
+    def turn(thread):
+        agent.invoke("A short question. " * 10, thread_id=f"{policy.__name__}-{thread}")
+        model.requests.clear()
+
+    for thread in (100, length):
+        for _ in range(thread - 1):
+            turn(thread)
+    for what, measure, summary, unit in [
+        ("CPU", cpu_milliseconds, statistics.median, "ms"),
+        ("peak memory", peak_megabytes, max, "MB"),
+    ]:
+        tries = [[measure(partial(turn, thread)) for thread in (100, length)] for _ in range(40)]
+        early, late = map(summary, zip(*tries, strict=True))
+        work = f"{kind}: {policy.__name__}, turn 100 → {length:,}, {what}"
+        yield row(work, f"{number(early)} → {number(late)} {unit}", late / early, 1.5)
 
 
 def take_turns(store, ready, done, results):
@@ -101,23 +152,21 @@ def take_turns(store, ready, done, results):
     results.put(times)
 
 
-def deletion(kind, store, url):
-    """Delete every thread that is not held, while another process, or else a thread, takes turns."""
-    spawn, cutoff, count = multiprocessing.get_context("spawn"), time.time(), 0
+def deletion(kind, runtime, store, url):
+    """Delete every thread that is not held, while another process or thread takes turns."""
+    spawn, cutoff, counts = multiprocessing.get_context("spawn"), datetime.now(UTC), []
     ready, done, results = spawn.Event(), spawn.Event(), spawn.Queue()
     start, shared = (threading.Thread, store) if kind == "memory" else (spawn.Process, url)
     other = start(target=take_turns, args=[shared, ready, done, results], daemon=True)
     other.start()
     ready.wait(60)
-    tracemalloc.start()
-    while batch := store.delete_threads(all_tenants=True, updated_before=cutoff):
-        count += len(batch)
-    peak = tracemalloc.get_traced_memory()[1] / 1e6
-    tracemalloc.stop()
+    peak = peak_megabytes(
+        lambda: counts.append(runtime.delete_threads(all_tenants=True, older_than=cutoff))
+    )
     done.set()
     times = results.get(timeout=60)
     other.join()
-    yield row(f"{kind}: deleting {count:,}", "peak memory", peak, 5, " MB")
+    yield row(f"{kind}: deleting {counts[0]:,}", "peak memory", peak, 5, " MB")
     figures = f"{len(times):,} turns, median {number(statistics.median(times))} ms"
     yield row(f"{kind}: longest turn meanwhile", figures, max(times) / 1e3, 2, " s")
 
@@ -170,11 +219,17 @@ def main(small, postgres_url):
         rows += file_sizes(folder, 100 if small else 1000)
         for kind, urls in url_pairs(folder, postgres_url):
             print(kind, file=sys.stderr)
-            with open_store(urls[0]) as few, open_store(urls[1]) as many:
-                for store, size in [(few, 1000), (many, 2000 if small else 100_000)]:
-                    for n in range(size):
-                        add_thread(store, n)
+            with (
+                open_store(urls[0]) as small_store,
+                open_store(urls[1]) as large_store,
+                Runtime(small_store) as few,
+                Runtime(large_store) as many,
+            ):
+                fill(small_store, 1000)
+                fill(large_store, 2000 if small else 100_000)
                 rows += pages(kind, few, many)
-                rows += deletion(kind, many, urls[1])
+                rows += deletion(kind, many, large_store, urls[1])
+                for policy in (KeepRecent, Summarize):
+                    rows += long_threads(kind, few, policy, 200 if small else 1500)
     print(table(rows))
     return any(each[-1] == "missed" for each in rows)
