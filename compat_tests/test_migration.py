@@ -145,6 +145,21 @@ def test_turns_of_every_state_go_on(old):
         assert shop.clerk.invoke("hello", thread_id="new") == FOUND
 
 
+def test_old_threads_are_rewound_and_their_usage_is_counted_once(old):
+    with Runtime(old) as runtime:
+        ran = []
+        clerk = make.agents(runtime, ran).clerk
+        [before] = runtime.usage()
+        clerk.recover("failed")
+        [after] = runtime.usage()
+        assert after.usage == before.usage + Usage(10, 5, cached_tokens=2)
+        assert texts(runtime.rewind("finished"))[0] == "second"
+        ran.clear()
+        assert (clerk.invoke("first", thread_id="finished", request_id="r1"), ran) == (FOUND, [])
+        assert texts(runtime.rewind("suspended"))[0] == "pay pay"
+        assert clerk.invoke("again", thread_id="suspended", request_id="r1") == FOUND
+
+
 def test_a_read_only_store_reads_without_migrating(old):
     with open_store(old, read_only=True) as store, Runtime(store) as runtime:
         assert {name: row.listed_state for name, row in rows(store).items()} == STATES

@@ -4,10 +4,20 @@ from dataclasses import replace
 
 import pytest
 
-from agents_sync import Runtime, StoreError
-from agents_sync.store import MemoryStore, Store, ThreadRow, Write, rules
-from agents_sync.testing import StoreContract
-from support.stored import texts, worker
+from agents_sync import (
+    Agent,
+    Answer,
+    File,
+    KeepRecent,
+    RunCancelledError,
+    RunSuspendedError,
+    Runtime,
+    StoreError,
+    tool,
+)
+from agents_sync.store import MemoryStore, Store, ThreadRow, Write
+from agents_sync.testing import ScriptedModel, StoreContract, call
+from support.stored import echo, texts, worker
 
 ROW = ("thread_id", "tenant_id", "incarnation", "last_seq", "head", "fence", "held", "updated_at")
 WRITE = ("events", "messages", "tasks", "requests", "head", "clear_tasks", "erase", "release")
@@ -90,7 +100,53 @@ def test_a_newer_call_names_the_missing_method(method, arguments):
         getattr(ReleasedStore(), method)(*arguments)
 
 
-def test_a_newer_write_is_refused_by_name():
-    rules.require_format_2(MemoryStore(), "rewind")
-    with pytest.raises(StoreError, match=r"ReleasedStore cannot serve rewind.*commit\(\)"):
-        rules.require_format_2(ReleasedStore(), "rewind")
+def test_it_suspends_resumes_follows_and_keeps_a_stopped_answer():
+    @tool(needs_approval=True)
+    def pay() -> str:
+        return "paid"
+
+    with Runtime(ReleasedStore()) as runtime:
+        stop = ["Half", lambda: runtime.cancel("t", wait=False), 60.0]
+        model = ScriptedModel(call("pay"), "Paid.", stop, "Whole.")
+        agent = Agent("a", model=model, tools=[pay], runtime=runtime)
+        with pytest.raises(RunSuspendedError) as waiting:
+            agent.invoke("one", thread_id="t")
+        assert agent.resume("t", [Answer.approve(waiting.value.pending[0].id)]) == "Paid."
+        assert list(runtime.follow("t"))[-1].output == "Paid."
+        with pytest.raises(RunCancelledError):
+            agent.invoke("two", thread_id="t")
+        assert agent.invoke("three", thread_id="t") == "Whole."
+        assert texts(runtime.history("t"))[-4:] == ["two", "Half", "three", "Whole."]
+        assert runtime.delete_thread("t")
+
+
+NOTES = File(b"notes", "text/plain")
+FEATURES = {
+    "thread_page": lambda agent: agent.runtime.threads(limit=1),
+    "update_thread": lambda agent: agent.runtime.update_thread("t", title="New"),
+    "delete_threads": lambda agent: agent.runtime.delete_threads(tenant_id="acme"),
+    "usage": lambda agent: agent.runtime.usage(),
+    "rewind": lambda agent: agent.runtime.rewind("t"),
+    "files": lambda agent: agent.invoke("two", thread_id="t", attachments=[NOTES]),
+    "submit": lambda agent: agent.submit("two", thread_id="t"),
+}
+
+
+@pytest.mark.parametrize("use", FEATURES.values(), ids=FEATURES)
+def test_a_newer_feature_names_what_is_missing_and_leaves_the_thread_usable(use):
+    with Runtime(ReleasedStore(), queue=lambda thread_id, tenant_id: None) as runtime:
+        runtime.register(agent := echo(runtime))
+        agent.invoke("one", thread_id="t")
+        with pytest.raises(StoreError, match=r"ReleasedStore .*\w\(\)"):
+            use(agent)
+        agent.invoke("three", thread_id="t")
+        assert texts(runtime.history("t")) == ["one", "re: one", "three", "re: three"]
+
+
+def test_compaction_is_refused_rather_than_forgotten():
+    with Runtime(ReleasedStore()) as runtime:
+        model = ScriptedModel(lambda request: "Yes.")
+        agent = Agent("a", model=model, compaction=KeepRecent(50), runtime=runtime)
+        with pytest.raises(StoreError, match="ReleasedStore cannot serve compaction"):
+            for _ in range(2):
+                agent.invoke("word " * 50, thread_id="t")
