@@ -1,9 +1,12 @@
-"""A semaphore that serves threads in the order they came."""
+"""A semaphore that serves threads in the order they came, and that Ctrl-C cannot leave taken."""
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
+from itertools import islice
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _CHECK_SECONDS = 0.25
 
@@ -21,42 +24,47 @@ class FairSemaphore:
     def __init__(
         self, slots: int = 1, while_waiting: Callable[[float], None] | None = None
     ) -> None:
+        self._slots = slots
         self._while_waiting = while_waiting
-        # Guards _free and _waiting. A slot passes straight to the first waiter, so _free is
-        # above zero only while nobody waits.
+        # Guards _queue. Its first `slots` tickets are inside, and the rest sleep on their locks.
         self._lock = threading.Lock()
-        self._free = slots
-        self._waiting: deque[threading.Lock] = deque()
+        self._queue: dict[object, threading.Lock] = {}
 
-    def __enter__(self) -> None:
-        turn = threading.Lock()
-        turn.acquire()
-        with self._lock:
-            if self._free:
-                self._free -= 1
-                return
-            self._waiting.append(turn)
+    def hold(self, work: Callable[[], T]) -> T:
+        """Wait for a slot, and call `work` in it.
+
+        This is not a context manager, since Ctrl-C can stop an `__exit__` before its first line.
+        """
+        ticket = object()
         try:
-            if self._while_waiting is None:
-                turn.acquire()
-                return
-            since = time.monotonic()
-            while not turn.acquire(timeout=_CHECK_SECONDS):
-                self._while_waiting(since)
-        except BaseException:  # Ctrl-C or a killed greenlet must not take a slot with it.
-            with self._lock:
-                if turn in self._waiting:
-                    self._waiting.remove(turn)
-                else:
-                    self._pass_on()
-            raise
+            self.enter(ticket)
+            return work()
+        finally:
+            try:
+                self.leave(ticket)
+            except BaseException:
+                self.leave(ticket)
+                raise
 
-    def __exit__(self, *exc_info: object) -> None:
+    def enter(self, ticket: object) -> None:
+        """Wait for a slot. The caller must `leave`, even if this raises."""
+        asleep = threading.Lock()
+        asleep.acquire()
         with self._lock:
-            self._pass_on()
+            self._queue[ticket] = asleep
+            if len(self._queue) <= self._slots:
+                return
+        if self._while_waiting is None:
+            asleep.acquire()
+            return
+        since = time.monotonic()
+        while not asleep.acquire(timeout=_CHECK_SECONDS):
+            self._while_waiting(since)
 
-    def _pass_on(self) -> None:
-        if self._waiting:
-            self._waiting.popleft().release()
-        else:
-            self._free += 1
+    def leave(self, ticket: object) -> None:
+        """Give up a slot, or a place in the queue. This can be repeated."""
+        with self._lock:
+            self._queue.pop(ticket, None)
+            for asleep in islice(self._queue.values(), self._slots):
+                if asleep.locked():
+                    asleep.release()

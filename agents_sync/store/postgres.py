@@ -167,14 +167,17 @@ class PostgresStore(SqlStore, forks.ForkAware):
 
         self._check_for_fork()
         queued_at = time.monotonic()
+
+        def in_slot() -> T:
+            # Fail if no call has succeeded for a whole time-out. Otherwise each call would wait
+            # out the time-outs of all those ahead of it in the queue.
+            if time.monotonic() - max(queued_at, self._server.worked_at or 0) > self._timeout:
+                raise self._server.stalled()
+            return self._retry(work)
+
         try:
             self._server.give_up_if_stopped(queued_at)
-            with self._slots:
-                # Fail if no call has succeeded for a whole time-out. Otherwise each call would
-                # wait out the time-outs of all those ahead of it in the queue.
-                if time.monotonic() - max(queued_at, self._server.worked_at or 0) > self._timeout:
-                    raise self._server.stalled()
-                return self._retry(work)
+            return self._slots.hold(in_slot)
         except Error as error:
             raise self._server.explain(error, in_doubt()) from error
 

@@ -27,12 +27,13 @@ class Notifier:
         with self._lock:
             batch = self._batch
             batch.update(thread_ids)
-        with self._sending:
-            with self._lock:
-                if batch is not self._batch:
-                    return
-                self._batch = set()
-            sql.run(
-                f"SELECT pg_notify('{CHANNEL}', id) FROM unnest(CAST(? AS TEXT[])) AS id",
-                [list(batch)],
-            )
+        self._sending.hold(lambda: self._send_batch(sql, batch))
+
+    def _send_batch(self, sql: Sql, batch: set[str]) -> None:
+        with self._lock:
+            if batch is not self._batch:  # A writer ahead in the queue has sent it.
+                return
+            self._batch = set()
+        sql.run(
+            f"SELECT pg_notify('{CHANNEL}', id) FROM unnest(CAST(? AS TEXT[])) AS id", [list(batch)]
+        )

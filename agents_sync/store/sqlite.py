@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_FORK = object()  # The ticket with which a fork holds the connection.
+
 
 class _LockedError(StoreError):
     """Another connection has the database locked, so the call can be tried again."""
@@ -68,7 +70,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
             raise ConfigurationError(f"There is no database at {self._path!r}. Check the path.")
         # Writers queue here, so that only the first polls a locked database.
         self._writers = FairSemaphore()
-        # Guards what follows. No thread sleeps here, so reads go on while a writer waits.
+        # Guards the connection. No thread sleeps here, so reads go on while a writer waits.
         self._access = FairSemaphore()
         self._connection: Connection | None = None
         self._closed = False
@@ -80,9 +82,8 @@ class SqliteStore(SqlStore, forks.ForkAware):
         return f"SqliteStore({self._path!r})"
 
     def close(self) -> None:
-        with self._access:
-            self._closed = True
-            self._disconnect()
+        self._closed = True
+        self._access.hold(self._disconnect)
 
     def _read(self, work: Callable[[Sql], T]) -> T:
         return self._retry(work, time.monotonic())
@@ -95,9 +96,8 @@ class SqliteStore(SqlStore, forks.ForkAware):
             return result
 
         started = time.monotonic()
-        with self._writers:
-            # The time-out counts from the last successful write, not from joining the queue.
-            result = self._retry(transact, max(started, self._wrote_at))
+        # The time-out counts from the last successful write, not from joining the queue.
+        result = self._writers.hold(lambda: self._retry(transact, max(started, self._wrote_at)))
         # The write is committed, so a failure to erase must not be reported as its failure.
         if erase:
             try:
@@ -133,7 +133,8 @@ class SqliteStore(SqlStore, forks.ForkAware):
         from agents_sync.store import sqlite_connection as driver
 
         place = f"The SQLite database {self._path}"
-        with self._access:
+
+        def attempt() -> T:
             if self._closed:
                 raise rules.closed()
             if self._connection and self._connection.pid != os.getpid():
@@ -153,6 +154,8 @@ class SqliteStore(SqlStore, forks.ForkAware):
                 self._disconnect()  # The next call sees the file afresh, as it may be restored.
                 raise driver.explain(error, place) from error
 
+        return self._access.hold(attempt)
+
     def _locked(self) -> _LockedError:
         return _LockedError(
             f"The SQLite database {self._path} stayed locked for {self._timeout:g} s. End the "
@@ -171,11 +174,11 @@ class SqliteStore(SqlStore, forks.ForkAware):
         # A child inherits SQLite's record of the locks that the process holds, but not the locks.
         # Even its new connections would trust that record, and the parent could then delete the
         # log from under them. So no connection may be open across a fork.
-        self._access.__enter__()
+        self._access.enter(_FORK)
         self._disconnect()
 
     def _after_fork_in_parent(self) -> None:
-        self._access.__exit__()
+        self._access.leave(_FORK)
 
     def _after_fork_in_child(self) -> None:
         self._writers, self._access = FairSemaphore(), FairSemaphore()

@@ -1,44 +1,98 @@
+import itertools
 import signal
+import sys
 import threading
 
 import pytest
 
+from agents_sync.store import SqliteStore
 from agents_sync.store.fair_semaphore import FairSemaphore
-from support.waiting import wait_until
+from support.waiting import PATIENCE, wait_until
 
 
 def test_a_thread_that_leaves_goes_behind_those_waiting():
     semaphore, order = FairSemaphore(), []
 
     def enter(name):
-        with semaphore:
-            order.append(name)
+        semaphore.hold(lambda: order.append(name))
 
-    with semaphore:
+    def queue_twenty():
         for n in range(20):
             threading.Thread(target=enter, args=[n]).start()
-            wait_until(lambda n=n: len(semaphore._waiting) > n)
+            wait_until(lambda n=n: len(semaphore._queue) > n + 1)
+
+    semaphore.hold(queue_twenty)
     enter("again")
     assert order == [*range(20), "again"]
 
 
-def test_ctrl_c_while_waiting_loses_no_place():
+def test_ctrl_c_while_waiting_loses_no_slot():
     semaphore = FairSemaphore()
 
     def interrupt(signum, frame):
-        if semaphore._waiting:
-            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-            raise KeyboardInterrupt
+        raise KeyboardInterrupt
 
     def press():
-        wait_until(lambda: semaphore._waiting and not semaphore._lock.locked())
+        wait_until(lambda: len(semaphore._queue) == 2)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
     previous = signal.signal(signal.SIGUSR1, interrupt)
+    semaphore.enter("holder")
+    # A signal that comes just before the wait begins is handled when the wait next wakes.
+    semaphore._while_waiting = lambda since: None
     try:
-        with semaphore, pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt):
             threading.Thread(target=press).start()
-            semaphore.__enter__()
+            semaphore.hold(lambda: None)
     finally:
         signal.signal(signal.SIGUSR1, previous)
-    assert (semaphore._free, len(semaphore._waiting)) == (1, 0)
+    assert list(semaphore._queue) == ["holder"]
+
+
+def interrupted_at(point, work):
+    """Raise at the nth place where Python would run a signal handler. False if there is none."""
+    count = itertools.count()
+
+    def profile(frame, event, arg):
+        if event in ("call", "c_return") and frame.f_code is not here and next(count) == point:
+            raise KeyboardInterrupt
+
+    here = sys._getframe().f_code
+    sys.setprofile(profile)
+    try:
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+def test_ctrl_c_at_any_point_lets_the_next_waiter_in():
+    for point in itertools.count():
+        semaphore, woken = FairSemaphore(), threading.Lock()
+        woken.acquire()
+
+        def queue_a_waiter(semaphore=semaphore, woken=woken):
+            semaphore._queue["waiter"] = woken
+
+        was_interrupted = interrupted_at(point, lambda s=semaphore: s.hold(queue_a_waiter))
+        assert not semaphore._queue or (list(semaphore._queue), woken.locked()) == (
+            ["waiter"],
+            False,
+        )
+        if not was_interrupted:
+            break
+    assert point > 8
+
+
+def test_ctrl_c_at_any_point_of_a_read_leaves_sqlite_usable(tmp_path):
+    store = SqliteStore(tmp_path / "runs.db")
+    store.threads(None)
+    for point in itertools.count():
+        was_interrupted = interrupted_at(point, lambda: store.request("i", "r"))
+        assert not store._access._queue
+        if not was_interrupted:
+            break
+    assert point > 15 and store.claim("t", None, PATIENCE, create=True)
+    store.close()

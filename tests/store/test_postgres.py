@@ -194,7 +194,7 @@ def test_connections_are_bounded_and_need_no_thread(postgres_url, admin):
         with ThreadPoolExecutor(50) as pool, psycopg.connect(postgres_url) as rival:
             rival.execute("SELECT * FROM agents_sync_threads FOR UPDATE")
             commits = [pool.submit(store.commit, held, Write(messages=["1"])) for _ in range(50)]
-            wait_until(lambda: len(store._slots._waiting) == 47)
+            wait_until(lambda: len(store._slots._queue) == 50)
         assert [commit.result() for commit in commits] == [None] * 50
         assert connections(admin) == 3
         assert_threads_end(before)

@@ -66,7 +66,7 @@ def test_a_stopped_run_does_not_wait_out_the_timeout(hanging_proxy, waiting_for)
         try:
             if waiting_for == "a place":
                 pool.submit(store.thread, "t")
-                wait_until(lambda: not store._slots._free)
+                wait_until(lambda: store._slots._queue)
             deadline = time.monotonic() + 0.1
             with give_up_when(lambda: time.monotonic() > deadline):
                 for _ in range(3):
@@ -145,11 +145,16 @@ def test_notifications_are_sent_after_their_commits_and_in_batches(postgres_url)
     with PostgresStore(postgres_url) as store, psycopg.connect(postgres_url) as admin:
         store.watch(heard.put)
         assert heard.get(timeout=PATIENCE) is None
-        with ThreadPoolExecutor(5) as pool, store._notifier._sending:
+        sending = store._notifier._sending
+
+        def commit_all():
             for name in names:
                 pool.submit(claim, store, name)
-            wait_until(lambda: len(store._notifier._sending._waiting) == 5)
+            wait_until(lambda: len(sending._queue) == 6)
             assert (len(store.threads(None)), heard.empty()) == (5, True)
+
+        with ThreadPoolExecutor(5) as pool:
+            sending.hold(commit_all)
         assert {heard.get(timeout=PATIENCE) for _ in names} == names
         senders = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'SELECT pg_notify%'"
         assert admin.execute(f"{senders} AND datname = current_database()").fetchone() == (1,)

@@ -201,7 +201,7 @@ def test_a_writer_waits_for_a_lock_while_reads_go_on(path):
         with rival(path) as other:
             other.execute("BEGIN IMMEDIATE")
             commit = pool.submit(store.commit, held, Write(messages=["1"]))
-            wait_until(lambda: not store._writers._free)
+            wait_until(lambda: store._writers._queue)
             assert messages(store) == []
         commit.result()
         assert messages(store) == ["1"]
