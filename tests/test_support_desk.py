@@ -1,4 +1,4 @@
-"""examples/support_desk: its own tests."""
+"""examples/support_desk: its own tests, and the whole of it in Chromium."""
 
 import os
 import subprocess
@@ -7,6 +7,10 @@ import sys
 import pytest
 
 from support import ROOT
+from support.browser import Visitor, chromium
+from support.files import PNG
+from support.provider_server import Call, Hold
+from support.web import Server
 
 MANAGE = ROOT / "examples" / "support_desk" / "manage.py"
 
@@ -30,3 +34,52 @@ def test_manage_py_succeeds(command, tmp_path):
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
     assert b"Ran 0 tests" not in done.stderr
     assert b"WARNINGS" not in done.stderr  # from Django's system checks
+
+
+def log_in(visitor, url, username):
+    tab = visitor.open(url)
+    tab.page.get_by_label("Username").fill(username)
+    tab.page.get_by_label("Password").fill("demo")
+    tab.click("Log in")
+    return tab
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("queue", ["threads", pytest.param("celery", marks=pytest.mark.workers)])
+def test_the_page_goes_on_once_staff_approve(queue, request, provider_server, tmp_path):
+    broker = request.getfixturevalue("redis_server").url if queue == "celery" else ""
+    env = settings(tmp_path, broker) | {"MODEL": "openai:test-model"}
+    hold = Hold()
+    provider_server.reply(Call("refund", {"number": 1001, "reason": "It leaks."}))
+    provider_server.reply("Your money ", hold, "is on its way.")
+    with (
+        Server([MANAGE, "demo", "{port}"], tmp_path, provider_server.environ | env) as server,
+        chromium() as browser,
+        Visitor(browser) as customer,
+        Visitor(browser) as staff,
+    ):
+        chat = log_in(customer, server.wait_until_up().url, "customer")
+        chat.page.get_by_role("link", name="Chat with support").click()
+        chat.wait_for("idle")
+        screenshot = {"name": "leak.png", "mimeType": "image/png", "buffer": PNG.data}
+        chat.page.locator("input[type=file]").set_input_files(screenshot)
+        chat.say("My kettle leaks.")
+        chat.wait_for("waiting")
+        chat.expect(chat.button("Approve")).to_have_count(0)
+        chat.picture("desk-waiting")
+
+        admin = log_in(staff, f"{server.url}admin/desk/refund/", "staff")
+        admin.page.get_by_role("link", name="Review order 1001").click()
+        admin.expect("img[alt='leak.png']").not_to_have_js_property("naturalWidth", 0)
+        admin.picture("desk-review")
+        admin.click("Approve")
+
+        chat.shows("My kettle leaks.", "Your money", phase="working")
+        hold.event.set()
+        chat.shows("My kettle leaks.", "Your money is on its way.")
+        chat.picture("desk-done")
+        admin.page.reload()
+        admin.expect(".field-approved_by").to_have_text("staff")
+        admin.picture("desk-refunds")
+        assert ("Task agents_sync.work" in server.log) == (queue == "celery")
+        assert "Traceback" not in server.log
