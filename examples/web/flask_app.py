@@ -4,7 +4,7 @@ import os
 import secrets
 
 from assistant import agent, reveal
-from flask import Flask, request
+from flask import Flask, redirect, request
 
 from agents_sync.web.flask import blueprint
 
@@ -15,12 +15,13 @@ def authorize(request, thread_id):
 
 
 app = Flask(__name__)
-app.register_blueprint(blueprint(agent, authorize=authorize, reveal=reveal), url_prefix="/chat")
+chat = blueprint(agent, authorize=authorize, reveal=reveal, page=True, manage_threads=True)
+app.register_blueprint(chat, url_prefix="/chat")
 
 
 @app.get("/")
-def page():
-    response = app.send_static_file("index.html")
+def home():
+    response = redirect("/chat/ui")
     if "visitor" not in request.cookies:
         response.set_cookie("visitor", secrets.token_hex(16), httponly=True, samesite="Lax")
     return response
