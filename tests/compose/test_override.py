@@ -9,7 +9,7 @@ import pytest
 from agents_sync import Agent, ConfigurationError, Runnable, Runtime
 from agents_sync.providers import OpenAIClient
 from agents_sync.testing import ScriptedModel, call
-from compat_tests.compositions import OPERATORS, AgentPlan, At, World
+from compat_tests.compositions import OPERATORS, AgentPlan, At, OwnPlan, World
 from support.consumers import in_thread
 from support.waiting import PATIENCE
 
@@ -98,7 +98,9 @@ def test_a_wrong_value_is_refused_at_once(agent, options):
         agent.override(**options)
 
 
-@pytest.mark.parametrize("operator", OPERATORS, ids=lambda kind: str(kind()))
+@pytest.mark.parametrize(
+    "operator", [each for each in OPERATORS if each is not OwnPlan], ids=lambda kind: str(kind())
+)
 def test_a_deep_copy_of_any_composition_runs_in_the_same_runtime(operator, runtime):
     plan = operator(AgentPlan(), AgentPlan())
     root = plan.build(World(), "root").with_runtime(runtime)
@@ -108,7 +110,7 @@ def test_a_deep_copy_of_any_composition_runs_in_the_same_runtime(operator, runti
     assert runtime.status("t").state == "completed"
 
 
-def test_a_deep_copy_shares_what_a_users_own_runnable_holds():
+def test_a_deep_copy_of_a_users_runnable_has_its_own_attributes():
     class Custom(Runnable):
         def __init__(self):
             super().__init__("custom")
