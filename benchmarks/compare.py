@@ -68,7 +68,7 @@ def compare(contenders, works, repeat, small):
         "small": small,
         "versions": versions,
     }
-    return {"method": method, "figures": figures, "targets": judge(figures), "samples": samples}
+    return {"method": method, "figures": figures, "targets": judge(samples), "samples": samples}
 
 
 def some_of(known):
@@ -85,7 +85,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", **some_of(BUILDERS))
     parser.add_argument("--work", **some_of(WORKS))
-    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--repeat", type=int, default=5)
     parser.add_argument("--small", action="store_true", help="a twentieth of each work, as a check")
     parser.add_argument("--json", action="store_true", help="print JSON, which report.py reads")
     args = parser.parse_args()

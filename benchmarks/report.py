@@ -52,7 +52,7 @@ def figure_rows(figures):
 
 
 def target_rows(targets):
-    yield ["Target", "Ratio", "Aim", "Measured", "Verdict"]
+    yield ["Target", "Ratio", "Aim", "Measured", "Spread", "Verdict"]
     for target in targets:
         label, unit = FIGURES[target["figure"]]
         ratio, suffix = "–", f" {unit}"
@@ -61,7 +61,8 @@ def target_rows(targets):
             ratio, suffix = " / ".join(pair if target["at_most"] else pair[::-1]), "×"
         aim = f"{'≤' if target['at_most'] else '≥'} {target['target']:g}{suffix}"
         verdict = "met" if target["met"] else "missed"
-        yield [label, ratio, aim, number(target["value"]) + suffix, verdict]
+        spread = "–".join(map(number, target["spread"]))
+        yield [label, ratio, aim, number(target["value"]) + suffix, spread, verdict]
 
 
 def table(rows):

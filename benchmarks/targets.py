@@ -1,5 +1,7 @@
 """What we aim for. All but the cancellation times are ratios within one run."""
 
+from itertools import repeat
+from statistics import median
 from typing import NamedTuple
 
 from contenders import FLOOR, OURS, PEERS
@@ -11,33 +13,39 @@ class Target(NamedTuple):
     rivals: tuple[str, ...]
     factor: float
     at_most: bool = False
+    #: The figure that the rivals have, if it is not the same one.
+    rivals_figure: str | None = None
 
 
 TARGETS = [
-    Target("token", (FLOOR,), 1.6, at_most=True),
-    Target("token", PEERS, 3),
-    Target("turn", PEERS, 2),
-    Target("cold", PEERS, 4),
-    Target("crowd.late", PEERS, 5),
-    Target("crowd.memory", PEERS, 1.6),
-    Target("stored.time", PEERS, 3),
+    Target("token", (FLOOR,), 1.1, at_most=True),
+    Target("turn", (FLOOR,), 1.4, at_most=True),
+    Target("cold", PEERS, 6),
+    Target("crowd.late", (FLOOR,), 2.5, at_most=True),
+    Target("crowd.memory", (FLOOR,), 1.4, at_most=True),
+    Target("fsync.time", PEERS, 3, rivals_figure="stored.time"),
     Target("stored.size", ("langgraph",), 10),
     Target("cancel.p99", (), 10, at_most=True),
     Target("crowd_cancel.p99", (), 100, at_most=True),
 ]
 
 
-def judge(figures):
-    """A verdict on each target that `figures` has enough for."""
+def judge(samples):
+    """A verdict on each target that `samples` has enough for.
+
+    A ratio is taken within each round, whose samples were made one after another. Its `value` is
+    the median over the rounds, and its `spread` the least and the greatest.
+    """
     verdicts = []
-    for figure, rivals, factor, at_most in TARGETS:
-        row = figures.get(figure, {})
-        rival = min((name for name in rivals if name in row), key=row.get, default=None)
-        if OURS not in row or (rivals and not rival):
+    for figure, rivals, factor, at_most, rivals_figure in TARGETS:
+        ours, row = samples.get(figure, {}).get(OURS), samples.get(rivals_figure or figure, {})
+        rival = min(row.keys() & rivals, key=lambda name: median(row[name]), default=None)
+        if not ours or (rivals and not rival):
             continue
-        share = row[OURS] / row.get(rival, 1)
-        value = share if at_most else 1 / share
+        shares = [a / b for a, b in zip(ours, row.get(rival, repeat(1)), strict=False)]
+        ratios = shares if at_most else [1 / share for share in shares]
+        value = median(ratios)
         met = value <= factor if at_most else value >= factor
         aim = {"figure": figure, "rival": rival, "target": factor, "at_most": at_most}
-        verdicts.append(aim | {"value": value, "met": met})
+        verdicts.append(aim | {"value": value, "spread": [min(ratios), max(ratios)], "met": met})
     return verdicts

@@ -39,21 +39,24 @@ def test_every_figure_is_measured_and_reported(tmp_path):
     assert len(chart.findall("{*}rect[@class='ours']")) == 6
 
 
-def test_targets_are_judged_against_the_best_peer():
-    figures = {
-        "token": {"floor": 10, "agents_sync": 20, "agno": 70, "langgraph": 200},
-        "turn": {"agents_sync": 6, "agno": 30, "langgraph": 9},
-        "cold": {"agents_sync": 1},
-        "cancel.p99": {"agents_sync": 4},
+def test_targets_are_judged_round_by_round_against_the_best_peer():
+    samples = {
+        "token": {"floor": [10, 20, 10], "agents_sync": [10, 21, 30], "agno": [70] * 3},
+        "turn": {"agents_sync": [6], "agno": [30]},
+        "cold": {"agents_sync": [2], "agno": [30], "langgraph": [9]},
+        "fsync.time": {"agents_sync": [10]},
+        "stored.time": {"agents_sync": [1], "agno": [40]},
+        "cancel.p99": {"agents_sync": [4]},
     }
     code = "import json, targets; print(json.dumps(targets.judge(json.loads(sys.argv[1]))))"
-    verdicts = json.loads(inside(code, json.dumps(figures)).stdout)
+    verdicts = json.loads(inside(code, json.dumps(samples)).stdout)
     assert [(v["figure"], v["rival"], v["value"], v["met"]) for v in verdicts] == [
-        ("token", "floor", 2, False),
-        ("token", "agno", pytest.approx(3.5), True),
-        ("turn", "langgraph", pytest.approx(1.5), False),
+        ("token", "floor", 1.05, True),
+        ("cold", "langgraph", pytest.approx(4.5), False),
+        ("fsync.time", "agno", 4, True),
         ("cancel.p99", None, 4, True),
     ]
+    assert verdicts[0]["spread"] == [1, 3]
 
 
 def test_scaling_runs_each_case_and_fails_on_quadratic_memory():
