@@ -275,7 +275,7 @@ class Server(Client):
         # A link, since the checkout itself on the path would hide an installed agents_sync.
         with suppress(FileExistsError):
             (folder / "support").symlink_to(ROOT / "support")
-        path = os.pathsep.join([str(EXAMPLES), str(folder)])
+        path = os.pathsep.join(filter(None, [str(EXAMPLES), str(folder), os.getenv("PYTHONPATH")]))
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, *[str(each).format(port=self.port) for each in arguments]],

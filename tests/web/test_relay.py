@@ -1,6 +1,7 @@
 """With a relay, a browser gets the same frames from every process."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -73,3 +74,25 @@ def test_when_redis_fails_there_is_a_gap_and_then_the_answer(sites, elsewhere, r
     frames = list(response)
     assert frames[kinds(frames).index("live_gap")]["dropped"] is None
     assert frames[-1]["output"] == "One two."
+
+
+def test_a_submitted_turn_streams_its_tokens_in_both_protocols(redis_server, serve, make_agent):
+    gate = threading.Event()
+    worker = make_agent(["One ", gate, "two."], relay=redis_server.url)
+    worker.runtime.register(worker)
+    site = serve(make_agent(relay=redis_server.url), submit=True, ai_sdk=True)
+    response = site.ask()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(worker.runtime.sweep)
+            frames = response.until("token")
+            resumed = site.request("GET", "/chat/ai-sdk/t/stream")
+            while '"delta":"One "' not in resumed.text:
+                assert resumed.block()
+        finally:
+            gate.set()
+    frames += response
+    assert (kinds(frames)[0], text_of(frames)) == ("run_queued", "One two.")
+    assert "live_gap" not in kinds(frames)
+    rest = resumed.read().decode()
+    assert (rest.count("text-delta"), '"delta":"two."' in rest) == (1, True)
