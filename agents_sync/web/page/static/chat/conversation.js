@@ -10,7 +10,7 @@ import { LiveTurn, newTurn, turnsOf, withPending } from "./turns.js";
 const NO_THREAD = { state: "new", pending: [] };
 const JOIN = { route: "events" };
 const RECOVER = { route: "recover", body: {} };
-const FIRST_FRAMES = ["agent.run_queued", "agent.run_started", "agent.run_resumed", "agent.run_recovered"];
+const FIRST_FRAMES = ["queued", "started", "resumed", "recovered"].map((how) => `agent.run_${how}`);
 
 const WAITING_POLL_MS = 2000;
 const IDLE_POLL_MS = 15_000;
@@ -179,10 +179,12 @@ export class Conversation extends EventTarget {
         await this.#load(signal);
         this.#beginLive(request);
       }
-      if (request !== JOIN && FIRST_FRAMES.includes(event.type)) this.#began();
+      if (FIRST_FRAMES.includes(event.type)) {
+        this.queued = event.type === "agent.run_queued";
+        if (request !== JOIN) this.#began();
+      }
       this.#live.turn.apply(event);
       Object.assign(this, { lastEvent: event, heardAt: Date.now() });
-      this.queued = event.type === "agent.run_queued";
       this.#changed();
     }
   }
