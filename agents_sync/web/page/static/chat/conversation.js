@@ -173,7 +173,10 @@ export class Conversation extends EventTarget {
     this.#unaccepted = request !== JOIN;
     this.#changed();
     const onAccepted = () => this.#accepted(request);
-    for await (const event of runEvents(this.id, request, { ...this.#retrying(signal), onAccepted })) {
+    for await (const event of runEvents(this.id, request, {
+      ...this.#retrying(signal),
+      onAccepted,
+    })) {
       // The history that was read before the run began may lack its message.
       if (event.type === "agent.run_started" && request === JOIN && !this.#hasRead(event)) {
         await this.#load(signal);
@@ -276,7 +279,11 @@ export class Conversation extends EventTarget {
 
   async #waitForChange(signal) {
     const known = JSON.stringify(this.status);
-    const wakers = [[document, "visibilitychange"], [window, "online"], [otherTabs, "change"]];
+    const wakers = [
+      [document, "visibilitychange"],
+      [window, "online"],
+      [otherTabs, "change"],
+    ];
     for (;;) {
       await pause(this.phase === "waiting" ? WAITING_POLL_MS : IDLE_POLL_MS, signal, wakers);
       if (document.hidden) continue;

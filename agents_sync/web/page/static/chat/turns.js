@@ -31,7 +31,8 @@ export function turnsOf(messages) {
 function addReply(parts, { thinking, text, stopped, tool_calls: calls = [] }) {
   if (thinking) parts.push({ kind: "thinking", text: thinking });
   if (text) parts.push({ kind: "text", text, stopped });
-  for (const call of calls) parts.push({ ...newCall(call, "unfinished"), arguments: call.arguments });
+  for (const call of calls)
+    parts.push({ ...newCall(call, "unfinished"), arguments: call.arguments });
 }
 
 function addResult(parts, { call_id: id, is_error: isError, rejected, unfinished, result, files }) {
@@ -102,7 +103,10 @@ export class LiveTurn {
         call?.tools.push(this.#toolCall(event));
         return;
       case "tool_call_ready":
-        return Object.assign(this.#toolCall(event), { state: "running", arguments: event.arguments });
+        return Object.assign(this.#toolCall(event), {
+          state: "running",
+          arguments: event.arguments,
+        });
       case "tool_call_finished":
         return Object.assign(this.#toolCall(event), { result: event.result });
       case "tool_executed":
@@ -124,7 +128,8 @@ export class LiveTurn {
     text.writing = false;
     this.attempt = 1;
     for (const part of [thinking, text]) {
-      const isSame = (stored) => stored.kind === part.kind && stored.text.trim() === part.text.trim();
+      const isSame = (stored) =>
+        stored.kind === part.kind && stored.text.trim() === part.text.trim();
       if (this.#match(isSame)) this.#remove(part);
     }
   }

@@ -74,7 +74,8 @@ export class Attachments {
     const total = this.files.reduce((sum, file) => sum + file.size, blob.size);
     if (!blob.size) return "it is empty.";
     if (this.files.length >= MAX_FILES) return `a message can have ${MAX_FILES} files.`;
-    if (total > settings.maxUpload) return `a message can have ${size(settings.maxUpload)} of files.`;
+    if (total > settings.maxUpload)
+      return `a message can have ${size(settings.maxUpload)} of files.`;
     return null;
   }
 

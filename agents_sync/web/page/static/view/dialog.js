@@ -18,7 +18,12 @@ export function openDialog({ title, content, confirm, isDangerous, action }) {
       submit.disabled = false;
     }
   };
-  const buttons = element("div.buttons", {}, button("", "Cancel", () => dialog.close()), submit);
+  const buttons = element(
+    "div.buttons",
+    {},
+    button("", "Cancel", () => dialog.close()),
+    submit,
+  );
   const form = element("form", { onsubmit }, element("h2", {}, title), content, trouble, buttons);
   const dialog = element("dialog", { ariaLabel: title, onclose: () => dialog.remove() }, form);
   document.body.appendChild(dialog).showModal();

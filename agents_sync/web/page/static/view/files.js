@@ -15,7 +15,12 @@ export function drawFile(file, threadId) {
   const name = file.name || "File";
   const isServed = file.digest && settings.maxUpload;
   const url = isServed ? urlOf(threadId, `file?digest=${file.digest}`) : file.data;
-  const caption = element("span", {}, element("b", {}, name), element("small", {}, size(file.size)));
+  const caption = element(
+    "span",
+    {},
+    element("b", {}, name),
+    element("small", {}, size(file.size)),
+  );
   const face =
     url && PICTURES.includes(file.media_type)
       ? element("img", { loading: "lazy", src: url, alt: name, title: name })

@@ -51,7 +51,10 @@ export class Markdown {
       const drawn = this.#blocks[index];
       return drawn?.source === source ? drawn : { source, nodes: draw(token) };
     });
-    setChildren(this.element, this.#blocks.flatMap((block) => block.nodes));
+    setChildren(
+      this.element,
+      this.#blocks.flatMap((block) => block.nodes),
+    );
   }
 }
 
@@ -71,7 +74,8 @@ function draw(token) {
 
 function frameTable(table) {
   const textOf = (cell) => cell.innerText.replaceAll(/\s+/g, " ");
-  const asText = () => [...table.rows].map((row) => [...row.cells].map(textOf).join("\t")).join("\n");
+  const asText = () =>
+    [...table.rows].map((row) => [...row.cells].map(textOf).join("\t")).join("\n");
   const frame = element("div.table");
   table.replaceWith(frame);
   frame.append(element("div.wide", { tabIndex: 0 }, table), copyButton("Copy table", asText));
@@ -84,7 +88,12 @@ function frameCode(code) {
   const content = canColour
     ? DOMPurify.sanitize(highlighter.highlight(text, { language }).value, ALLOWED)
     : text;
-  const bar = element("div.bar", {}, element("span", {}, language), copyButton("Copy code", () => text));
+  const bar = element(
+    "div.bar",
+    {},
+    element("span", {}, language),
+    copyButton("Copy code", () => text),
+  );
   const pre = element("pre.wide", { tabIndex: 0 }, element("code", {}, content));
   code.parentElement.replaceWith(element("div.code", {}, bar, pre));
 }

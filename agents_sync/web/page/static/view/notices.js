@@ -42,7 +42,9 @@ export class Notices {
       isError && icon("alert"),
       element("p", {}, text),
       recovery && button("", recovery, this.#recover),
-      needsSignIn && settings.signInUrl && element("a.button", { href: settings.signInUrl }, "Sign in"),
+      needsSignIn &&
+        settings.signInUrl &&
+        element("a.button", { href: settings.signInUrl }, "Sign in"),
     );
   }
 }
@@ -58,15 +60,25 @@ function endOf({ phase, status, lastEvent: outcome, turns, wasReturned }) {
   // With no stored message, there is no turn to go on with.
   const offer = (recovery) => (turns.length && !wasReturned ? recovery : null);
   if (status.state === "interrupted") {
-    return { text: words.failure({ error_type: "Interrupted" }), isError: true, recovery: offer("Try again") };
+    return {
+      text: words.failure({ error_type: "Interrupted" }),
+      isError: true,
+      recovery: offer("Try again"),
+    };
   }
   if (status.state === "cancelled") {
     const text = status.cancel_reason === "requested" ? "Stopped." : "This answer was cut short.";
     return { text, recovery: offer("Try again") };
   }
   if (outcome?.type === "agent.failed" && (status.state === "failed" || wasReturned)) {
-    const isFinal = [outcome.error_type, outcome.error_kind].some((each) => FINAL_FAILURES.includes(each));
-    return { text: words.failure(outcome), isError: true, recovery: isFinal ? null : offer("Try again") };
+    const isFinal = [outcome.error_type, outcome.error_kind].some((each) =>
+      FINAL_FAILURES.includes(each),
+    );
+    return {
+      text: words.failure(outcome),
+      isError: true,
+      recovery: isFinal ? null : offer("Try again"),
+    };
   }
   if (outcome?.finish_reason === "length" && outcome.run_id === status.run_id) {
     return { text: "The answer reached the model's limit of length. Ask it to go on." };

@@ -44,7 +44,12 @@ function unboxed(data) {
 
 class Thinking {
   #markdown = new Markdown();
-  element = element("details.thinking", {}, element("summary", {}, "Reasoning"), this.#markdown.element);
+  element = element(
+    "details.thinking",
+    {},
+    element("summary", {}, "Reasoning"),
+    this.#markdown.element,
+  );
 
   update({ text }) {
     this.#markdown.update(text);

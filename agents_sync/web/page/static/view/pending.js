@@ -48,7 +48,12 @@ function drawCard(item, onAnswer) {
   const answer = (fields) => onAnswer({ id: item.id, ...fields });
   const isMine = item.may_answer ?? true;
   const [title, detail] = wordsOf(item, isMine);
-  const card = element("div.card", {}, element("h2", { dir: "auto" }, title), detail && drawValue(detail));
+  const card = element(
+    "div.card",
+    {},
+    element("h2", { dir: "auto" }, title),
+    detail && drawValue(detail),
+  );
   if (!isMine) {
     const note = "Someone else has to answer this. The chat will go on by itself once they have.";
     card.append(element("p.elsewhere", {}, icon("clock"), note));
@@ -60,7 +65,8 @@ function drawCard(item, onAnswer) {
 
 /** The card's title, and the data to show under it, if there is any. */
 function wordsOf({ kind, question, tool_name: tool, arguments: given }, isMine) {
-  if (kind === "question") return typeof question === "string" ? [question] : ["A question", question];
+  if (kind === "question")
+    return typeof question === "string" ? [question] : ["A question", question];
   const title = `${label(tool)} ${isMine ? "needs your approval" : "is waiting for approval"}`;
   return [title, Object.keys(given).length ? given : undefined];
 }
@@ -74,7 +80,11 @@ function form(submit, ...fields) {
 }
 
 function replyForm(answer) {
-  const field = element("input", { ariaLabel: "Your reply", placeholder: "Your reply", dir: "auto" });
+  const field = element("input", {
+    ariaLabel: "Your reply",
+    placeholder: "Your reply",
+    dir: "auto",
+  });
   const reply = () => field.value.trim() && answer({ kind: "reply", value: field.value.trim() });
   return form(reply, element("div.buttons", {}, field, element("button.primary", {}, "Reply")));
 }

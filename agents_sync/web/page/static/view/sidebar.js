@@ -25,7 +25,10 @@ export class Sidebar {
     this.#onDeleted = onDeleted;
     const drawer = byId("sidebar");
     drawer.hidden = byId("menu").hidden = false;
-    drawer.addEventListener("click", ({ target }) => target.closest("a") && drawer.togglePopover(false));
+    drawer.addEventListener(
+      "click",
+      ({ target }) => target.closest("a") && drawer.togglePopover(false),
+    );
     otherTabs.addEventListener("change", () => this.refresh());
     addEventListener("online", () => this.refresh());
     document.addEventListener("visibilitychange", () => document.hidden || this.refresh());
@@ -89,7 +92,13 @@ export class Sidebar {
       waits && element("small", {}, "Waiting"),
     );
     const rename = iconButton("edit", `Rename ${title}`, () => this.#rename(id, title));
-    return element("li", {}, link, rename, iconButton("trash", `Delete ${title}`, () => this.#delete(id, title)));
+    return element(
+      "li",
+      {},
+      link,
+      rename,
+      iconButton("trash", `Delete ${title}`, () => this.#delete(id, title)),
+    );
   }
 
   #showMore() {
@@ -98,7 +107,12 @@ export class Sidebar {
   }
 
   #rename(id, title) {
-    const field = element("input", { value: title, ariaLabel: "Title", maxLength: MAX_TITLE_LENGTH, required: true });
+    const field = element("input", {
+      value: title,
+      ariaLabel: "Title",
+      maxLength: MAX_TITLE_LENGTH,
+      required: true,
+    });
     openDialog({
       title: "Rename this conversation",
       content: field,

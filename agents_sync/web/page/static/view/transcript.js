@@ -41,7 +41,10 @@ export class Transcript {
       views.set(index, view);
     }
     this.#views = views;
-    setChildren(this.#list, [...views.values()].map((view) => view.element));
+    setChildren(
+      this.#list,
+      [...views.values()].map((view) => view.element),
+    );
     this.#earlier.hidden = this.#first === 0;
   }
 

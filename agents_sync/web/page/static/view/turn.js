@@ -2,7 +2,14 @@
 
 import { settings } from "../settings.js";
 import {
-  button, copyButton, element, fit, iconButton, setChildren, submitOnEnter, whenChanged,
+  button,
+  copyButton,
+  element,
+  fit,
+  iconButton,
+  setChildren,
+  submitOnEnter,
+  whenChanged,
 } from "./dom.js";
 import { drawFiles } from "./files.js";
 import { viewOf } from "./parts.js";
@@ -10,8 +17,19 @@ import { viewOf } from "./parts.js";
 export class TurnView {
   #message = element("div.message");
   #parts = element("div.parts");
-  #reply = element("div.reply", {}, element("h2.spoken", {}, `${settings.title} said`), this.#parts);
-  element = element("div.turn", {}, element("h2.spoken", {}, "You said"), this.#message, this.#reply);
+  #reply = element(
+    "div.reply",
+    {},
+    element("h2.spoken", {}, `${settings.title} said`),
+    this.#parts,
+  );
+  element = element(
+    "div.turn",
+    {},
+    element("h2.spoken", {}, "You said"),
+    this.#message,
+    this.#reply,
+  );
 
   #turn;
   #views = [];
@@ -37,18 +55,25 @@ export class TurnView {
     this.#drawChangedMessage(turn.text, files);
     this.#views = turn.parts.map((part, index) => {
       const View = viewOf(part);
-      const view = this.#views[index] instanceof View ? this.#views[index] : new View(this.#threadId);
+      const view =
+        this.#views[index] instanceof View ? this.#views[index] : new View(this.#threadId);
       view.update(part);
       return view;
     });
-    setChildren(this.#parts, this.#views.map((view) => view.element));
+    setChildren(
+      this.#parts,
+      this.#views.map((view) => view.element),
+    );
     this.#reply.hidden = !turn.parts.length;
     this.#copy.hidden = !this.#answer();
     this.#stopped.hidden = !turn.parts.at(-1)?.stopped;
   }
 
   #answer() {
-    return this.#turn.parts.filter((part) => part.kind === "text").map((part) => part.text).join("\n\n");
+    return this.#turn.parts
+      .filter((part) => part.kind === "text")
+      .map((part) => part.text)
+      .join("\n\n");
   }
 
   #drawChangedMessage = whenChanged(() => this.#drawMessage());
@@ -57,7 +82,12 @@ export class TurnView {
     const { text, files } = this.#turn;
     const edit = iconButton("edit", "Edit message", () => this.#edit());
     edit.classList.add("rewinds");
-    const actions = element("div.actions", {}, copyButton("Copy message", () => text), edit);
+    const actions = element(
+      "div.actions",
+      {},
+      copyButton("Copy message", () => text),
+      edit,
+    );
     const bubble = element("div.bubble", { dir: "auto" }, text);
     this.#message.replaceChildren(drawFiles(files, this.#threadId) ?? "", bubble, actions);
     this.#message.hidden = !text;
@@ -65,7 +95,12 @@ export class TurnView {
 
   #edit() {
     const { text, files } = this.#turn;
-    const field = element("textarea", { value: text, rows: 1, dir: "auto", ariaLabel: "Edited message" });
+    const field = element("textarea", {
+      value: text,
+      rows: 1,
+      dir: "auto",
+      ariaLabel: "Edited message",
+    });
     const cancel = () => {
       this.#drawMessage();
       this.#message.querySelector(".rewinds").focus();

@@ -4,7 +4,11 @@ import { isNested } from "../chat/json.js";
 import { element } from "./dom.js";
 import { label } from "./words.js";
 
-const CONSTANTS = new Map([[null, "None"], [true, "Yes"], [false, "No"]]);
+const CONSTANTS = new Map([
+  [null, "None"],
+  [true, "Yes"],
+  [false, "No"],
+]);
 
 export function drawValue(value) {
   if (!isNested(value)) return element("span.value", { dir: "auto" }, textOf(value));

@@ -45,7 +45,12 @@ export const TOOL_STATES = {
 /** "find_order" or "findOrder" as "Find order". */
 export function label(name) {
   const words = name.replace(/([a-z])([A-Z])(?=[a-z])/g, (_, a, b) => `${a} ${b.toLowerCase()}`);
-  return words.replaceAll("_", " ").trim().replace(/^./, (first) => first.toUpperCase()) || name;
+  return (
+    words
+      .replaceAll("_", " ")
+      .trim()
+      .replace(/^./, (first) => first.toUpperCase()) || name
+  );
 }
 
 export function size(bytes) {
@@ -72,7 +77,8 @@ export function problem(error) {
 export function progress(conversation, seconds) {
   const { phase, trouble, stopping, queued, attempt } = conversation;
   if (trouble?.status === 429) return { text: "The assistant is busy. Waiting for a free place…" };
-  if (trouble && !navigator.onLine) return { text: "You are offline. This will go on when you are back." };
+  if (trouble && !navigator.onLine)
+    return { text: "You are offline. This will go on when you are back." };
   if (trouble) return { text: "The server cannot be reached. Trying again…" };
   if (phase === "loading") return { text: "Loading…" };
   if (stopping) return { text: "Stopping…" };
@@ -83,10 +89,14 @@ export function progress(conversation, seconds) {
   const tool = parts.findLast((part) => part.state === "running");
   if (queued) return { text: "Waiting in the queue…", isSlow };
   if (seconds >= VERY_SLOW_SECONDS) {
-    return { text: "This is taking longer than usual. You can wait, or stop and try again.", isSlow };
+    return {
+      text: "This is taking longer than usual. You can wait, or stop and try again.",
+      isSlow,
+    };
   }
   if (tool) return { text: "Working…", isSlow };
   if (parts.at(-1)?.writing && !isSlow) return { text: "Writing…" };
-  if (attempt > 1) return { text: `The model did not answer. Trying again (try ${attempt})…`, isSlow };
+  if (attempt > 1)
+    return { text: `The model did not answer. Trying again (try ${attempt})…`, isSlow };
   return { text: isSlow ? "Still waiting for the model…" : "Thinking…", isSlow };
 }
