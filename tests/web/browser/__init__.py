@@ -1,0 +1,1 @@
+"""The chat page in Chromium. It is a package so that its tests can share one browser."""

@@ -1,0 +1,140 @@
+"""How a reply is shown: Markdown, tools, handoffs and typed answers."""
+
+import threading
+from dataclasses import dataclass
+
+import pytest
+
+from agents_sync import Agent, ProviderError, Retry
+from agents_sync.model import ThinkingChunk
+from agents_sync.testing import ScriptedModel, call
+from agents_sync.web import Reveal
+
+from .shop import find_order, one_framework
+
+pytestmark = pytest.mark.browser
+
+CODE = 'if a < b and c:\n    print("<b>&amp;</b>")'
+
+
+def clipboard(chat):
+    return chat.page.evaluate("navigator.clipboard.readText()")
+
+
+def test_markdown_is_formatted_as_it_streams_and_can_be_copied(make_agent, site_of, visit):
+    go_on = threading.Event()
+    start = f"Two **steps**:\n\n1. Boil\n2. Pour\n\n```python\n{CODE}"
+    rest = "\n```\n\n| Item | Euros |\n|---|--:|\n| Kettle<br>blue | 39 |\n\n- [x] Done"
+    site = site_of(make_agent([start, go_on, rest]))
+    chat = visit(site, permissions=["clipboard-read", "clipboard-write"])
+    chat.say("A list and some code, please.")
+    chat.expect(".text ol li").to_have_text(["Boil", "Pour"])
+    chat.expect(".text strong").to_have_text("steps")
+    chat.expect(".text pre .hljs-keyword").to_have_text(["if", "and"])
+
+    chat.page.locator(".text strong").select_text()
+    go_on.set()
+    chat.wait_for("idle")
+    assert chat.page.evaluate("getSelection().toString()") == "steps"
+    chat.expect(".text td").to_have_text(["Kettleblue", "39"])
+    chat.expect(".text ul").to_have_text("☑ Done")
+    for button, copied in [("code", CODE), ("table", "Item\tEuros\nKettle blue\t39")]:
+        chat.click(f"Copy {button}")
+        assert clipboard(chat) == copied
+    chat.click("Copy answer")
+    assert clipboard(chat) == start + rest
+
+
+@one_framework
+def test_markup_stays_text_and_nothing_is_loaded(make_agent, chat_with):
+    markup = '<img src="/seen" onerror="document.title=1"> <script>document.title=1</script>'
+    reply = (
+        f"{markup}\n\nIn a line: <code><b>bold</b></code> <style>p {{}}</style>\n\n"
+        "![a chart](/seen.png) [run](javascript:document.title=1) [help](/help)\n\n"
+        '```"><img src=/seen>\ncode\n```'
+    )
+    agent = make_agent(call("find_order", number=markup), reply, tools=[find_order])
+    chat = chat_with(agent, reveal=Reveal(arguments=True))
+    urls = []
+    chat.page.on("request", lambda request: urls.append(request.url))
+    chat.say(markup)
+    chat.expect(".text").to_contain_text(markup)
+    chat.wait_for("idle")
+    chat.expect(".text").to_contain_text("<code><b>bold</b></code>")
+    for shown in (".bubble", ".tool .value"):
+        chat.expect(shown).to_have_text(markup)
+    chat.expect("#threads a").to_contain_text("<img src=")
+    chat.expect("body :is(img, script, style, b)").to_have_count(0)
+    chat.expect(".text a[href]").to_have_text(["Image: a chart", "help"])
+    chat.expect(".text a[href='/help']").to_have_attribute("rel", "noopener noreferrer")
+    assert [url for url in urls if "seen" in url] == []
+
+
+def test_a_reload_mid_answer_shows_each_part_once(make_agent, chat_with):
+    go_on = threading.Event()
+    first = [ThinkingChunk("An order."), "Let me look.", call("find_order", number=7)]
+    replies = [first, call("find_order", number=1042), ["It came ", go_on, "on Monday."]]
+    agent = make_agent(*replies, tools=[find_order])
+    chat = chat_with(agent, reveal=Reveal(arguments=True, results=True, thinking=True))
+    chat.say("Where is it?")
+
+    def check(answer, phase):
+        chat.shows("Where is it?", "Let me look.", answer, phase=phase)
+        chat.expect(".tool .line").to_have_text(["Find orderFailed", "Find orderDone"])
+        chat.expect(".thinking").to_have_text(["ReasoningAn order."])
+
+    check("It came", "working")
+    chat.page.reload()
+    check("It came", "working")
+    chat.page.locator(".tool summary").last.click()
+    go_on.set()
+    check("It came on Monday.", "idle")
+    chat.expect(".tool [open] dd").to_have_text(["1042", "Blue kettle", "39", "Yes"])
+
+
+@one_framework
+def test_a_retried_model_call_starts_its_text_afresh(make_agent, chat_with):
+    fail, answer, finish = (threading.Event() for _ in range(3))
+    broken = ["Wrong start", fail, ProviderError("Cut off.", retryable=True)]
+    agent = make_agent(broken, [answer, "Right.", finish], middleware=[Retry(delay=0.01)])
+    chat = chat_with(agent)
+    chat.say("Hello")
+    chat.shows("Hello", "Wrong start", phase="working")
+    fail.set()
+    chat.expect("#progress").to_contain_text("Trying again (try 2)")
+    chat.shows("Hello", phase="working")
+    answer.set()
+    chat.shows("Hello", "Right.", phase="working")
+
+
+@one_framework
+def test_a_handoff_is_shown_live_and_after_a_reload(make_agent, chat_with):
+    go_on = threading.Event()
+    billing = Agent("billing", model=ScriptedModel(["Billing here.", go_on]))
+    chat = chat_with(make_agent(call("transfer_to_billing"), handoffs=[billing]))
+    chat.say("My invoice is wrong.")
+    chat.expect(".parts > *").to_have_text(["Handed over to Billing", "Billing here."])
+    go_on.set()
+    chat.wait_for("idle")
+    chat.page.reload()
+    chat.expect(".parts > *").to_have_text(["Handed over to Billing", "Billing here."])
+
+
+@dataclass
+class Ticket:
+    short_title: str
+    tags: list[str]
+
+
+@one_framework
+def test_a_typed_answer_is_shown_as_fields_while_it_is_written(make_agent, chat_with):
+    go_on = threading.Event()
+    reply = ['{"short_title": "Leaking ket', go_on, 'tle", "tags": ["refund", "urgent"]}']
+    chat = chat_with(make_agent(reply, output_type=Ticket), reveal=Reveal(partial=True))
+    chat.say("It leaks.")
+    chat.expect(".typed :is(dt, dd)").to_have_text(["Short title", "Leaking ket"])
+    go_on.set()
+    for _ in range(2):
+        chat.wait_for("idle")
+        chat.expect(".typed .value").to_have_text(["Leaking kettle", "refund", "urgent"])
+        chat.page.reload()

@@ -1,0 +1,99 @@
+"""Approvals and questions."""
+
+import pytest
+
+from agents_sync import Answer
+from agents_sync.testing import call
+
+from .shop import book_pickup, one_framework, refund_tool
+
+pytestmark = pytest.mark.browser
+
+
+def test_a_double_click_approves_only_what_was_shown(make_agent, chat_with):
+    paid = []
+    refunds = [call("refund", order=1, euros=euros) for euros in (5, 500)]
+    chat = chat_with(make_agent(*refunds, "Done.", tools=[refund_tool(paid)]))
+    chat.say("Refund both.")
+    chat.expect(chat.button("Approve")).to_be_enabled()
+    # The second click comes at the worst moment: just as the next card appears.
+    chat.page.evaluate("""() => {
+        const pending = document.querySelector("#pending");
+        new MutationObserver(() => pending.querySelector(".primary")?.click())
+            .observe(pending, { childList: true });
+    }""")
+    chat.click("Approve")
+    chat.expect(".card dd").to_have_text(["1", "500"])
+    chat.expect(chat.button("Approve")).to_be_enabled()
+    chat.button("Approve").dispatch_event("click", {"detail": 2})  # or it comes very late
+    chat.click("Reject")
+    chat.shows("Refund both.", "Done.")
+    assert paid == [5]
+    chat.expect(".tool .state").to_have_text(["Done", "Declined"])
+
+
+def test_a_customer_waits_for_staff_and_the_page_goes_on_by_itself(make_agent, chat_with):
+    paid = []
+    agent = make_agent(call("refund", order=1, euros=39), "Paid.", tools=[refund_tool(paid)])
+    chat = chat_with(agent, may_answer=lambda request, pending: False)
+    chat.say("Refund it.")
+    chat.expect(".card").to_contain_text("Someone else has to answer this.")
+    chat.expect(".card button").to_have_count(0)
+    chat.expect(".tool .state").to_have_text("Waiting")
+
+    [item] = agent.runtime.status(chat.thread_id, tenant_id="ann").pending
+    agent.resume(chat.thread_id, [Answer.approve(item.id, by="staff")], tenant_id="ann")
+    chat.shows("Refund it.", "Paid.")
+    assert paid == [39]
+
+
+@one_framework
+def test_a_question_keeps_its_reply_while_another_item_is_answered(make_agent, chat_with):
+    paid = []
+    calls = [call("book_pickup"), call("refund", order=1, euros=39)]
+    agent = make_agent(calls, "All set.", tools=[book_pickup, refund_tool(paid)])
+    chat = chat_with(agent)
+    chat.say("Take it back.")
+    chat.expect(".card h2").to_have_text(["Which day suits you?", "Refund needs your approval"])
+    chat.page.get_by_label("Your reply").fill("Friday")
+    chat.click("Approve")
+    chat.expect(".card h2").to_have_text(["Which day suits you?"])
+    chat.click("Reply")
+    chat.shows("Take it back.", "All set.")
+    history = agent.runtime.history(chat.thread_id, tenant_id="ann")
+    results = [result.content for message in history for result in message.tool_results]
+    assert results == ["Booked for Friday.", "Paid 39."]
+
+
+@one_framework
+def test_arguments_are_shown_and_edited_with_every_digit(make_agent, chat_with):
+    paid, long = [], 2**53 + 1
+    agent = make_agent(call("refund", order=1, euros=long), "Paid.", tools=[refund_tool(paid)])
+    chat = chat_with(agent, allow_edits=True)
+    chat.say("Refund it.")
+    chat.expect(".card dd").to_have_text(["1", str(long)])
+    chat.click("Edit")
+    chat.page.get_by_label("Euros").fill("twenty")
+    chat.click("Approve with changes")
+    chat.expect(".card textarea:invalid").to_have_count(1)
+    chat.page.get_by_label("Euros").fill(str(long + 2))
+    chat.click("Approve with changes")
+    chat.shows("Refund it.", "Paid.")
+    assert paid == [long + 2]
+
+
+@one_framework
+def test_a_request_can_be_cancelled_to_say_something_else(make_agent, chat_with):
+    paid = []
+    agent = make_agent(call("refund", order=1, euros=39), "Kept.", tools=[refund_tool(paid)])
+    chat = chat_with(agent)
+    chat.say("Refund it.")
+    chat.wait_for("waiting")
+    chat.box.fill("No, I will keep it.")
+    chat.box.press("Enter")
+    chat.expect("#composer-problem").to_contain_text("answered or cancelled first")
+    chat.click("Cancel this request")
+    chat.click("Send")
+    chat.shows("Refund it.", "No, I will keep it.", "Kept.")
+    chat.expect(".tool .state").to_have_text("Not finished")
+    assert paid == []

@@ -1,0 +1,173 @@
+"""The list of conversations, drafts, edit and regenerate, and attachments."""
+
+import threading
+
+import pytest
+
+from agents_sync.web import Page
+
+from .shop import one_framework, png
+
+pytestmark = pytest.mark.browser
+
+PICTURE = {"name": "crack.png", "mimeType": "image/png", "buffer": png()}
+SEND_FILE = """([type, name, text]) => {
+    const data = new DataTransfer();
+    data.items.add(new File([text], name));
+    const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+    const event = new (type === "paste" ? ClipboardEvent : DragEvent)(type, options);
+    document.querySelector("#message").dispatchEvent(event);
+}"""
+
+
+def echo(request):
+    message = request.messages[-1]
+    return " ".join([f"Re: {message.text}", *(file.name for file in message.files)])
+
+
+def click_in_list(chat, action, title):
+    chat.page.get_by_role("link", name=title).hover()
+    chat.click(f"{action} {title}")
+
+
+def test_an_old_chat_is_in_the_list_and_can_be_renamed_and_deleted(make_agent, chat_with, visit):
+    chat = chat_with(make_agent(echo))
+    chat.say("Kettle")
+    chat.shows("Kettle", "Re: Kettle")
+    chat.page.get_by_role("link", name="New chat").click()
+    chat.shows()
+    chat.say("Toaster")
+    chat.expect("#threads a").to_have_text(["Toaster", "Kettle"])
+    chat.page.get_by_role("link", name="Kettle").click()
+    chat.shows("Kettle", "Re: Kettle")
+
+    click_in_list(chat, "Rename", "Kettle")
+    chat.page.get_by_label("Title").fill(" ")
+    chat.click("Save")
+    chat.expect("dialog .problem").to_contain_text("title")
+    chat.page.get_by_label("Title").fill("Leak")
+    chat.click("Save")
+    chat.expect("#threads [aria-current]").to_have_text("Leak")
+    chat.expect(chat.page).to_have_title("Leak – Assistant")
+
+    bob = visit(chat.site, f"ui#{chat.thread_id}", name="bob")
+    bob.expect(".notice").to_contain_text("may not")
+    bob.expect("#threads").to_have_text("Your conversations will appear here.")
+    bob.shows()
+
+    click_in_list(chat, "Delete", "Leak")
+    chat.click("Delete")
+    chat.expect("#threads a").to_have_text(["Toaster"])
+    chat.shows()
+    assert [each.title for each in chat.site.agent.runtime.threads(tenant_id="ann")] == ["Toaster"]
+
+
+@one_framework
+def test_an_answer_goes_on_while_another_chat_is_open(make_agent, chat_with):
+    go_on = threading.Event()
+    chat = chat_with(make_agent(["Slow ", go_on, "answer."], "Quick."), grace=0, heartbeat=0.01)
+    chat.say("Kettle")
+    chat.shows("Kettle", "Slow", phase="working")
+    chat.page.get_by_role("link", name="New chat").click()
+    chat.say("Toaster")
+    chat.shows("Toaster", "Quick.")
+    go_on.set()
+    chat.page.get_by_role("link", name="Kettle").click()
+    chat.shows("Kettle", "Slow answer.")
+
+
+@one_framework
+def test_a_long_list_comes_in_pages(make_agent, chat_with):
+    agent = make_agent(echo)
+    for number in range(35):
+        agent.invoke(f"Chat {number}", thread_id=f"é {number}%", tenant_id="ann")
+    chat = chat_with(agent)
+    chat.expect("#threads a").to_have_count(30)
+    chat.click("Show more")
+    chat.expect("#threads a").to_have_count(35)
+    chat.page.get_by_role("link", name="Chat 0").click()
+    chat.shows("Chat 0", "Re: Chat 0")
+
+
+@one_framework
+def test_each_conversation_keeps_its_own_draft(make_agent, chat_with):
+    chat = chat_with(make_agent(echo))
+    chat.say("Kettle")
+    chat.shows("Kettle", "Re: Kettle")
+    chat.box.fill("About the lid")
+    chat.page.get_by_role("link", name="New chat").click()
+    chat.expect(chat.box).to_have_value("")
+    chat.box.fill("Something new")
+    chat.page.reload()
+    chat.expect(chat.box).to_have_value("Something new")
+    chat.page.go_back()
+    chat.expect(chat.box).to_have_value("About the lid")
+
+
+def test_regenerate_and_edit_replace_what_followed(make_agent, chat_with):
+    chat = chat_with(make_agent("One.", "Two.", "Two again.", echo))
+    chat.page.locator("#picker").set_input_files(PICTURE)
+    chat.say("First")
+    chat.say("Second")
+    chat.shows("First", "One.", "Second", "Two.")
+    chat.click("Regenerate")
+    chat.shows("First", "One.", "Second", "Two again.")
+
+    chat.button("Edit message").first.click()
+    chat.page.get_by_label("Edited message").fill("Better")
+    chat.page.keyboard.press("Enter")
+    chat.shows("Better", "Re: Better crack.png")
+    chat.page.reload()
+    chat.shows("Better", "Re: Better crack.png")
+
+
+def test_files_come_by_button_paste_and_drop(make_agent, chat_with):
+    chat = chat_with(make_agent(echo))
+    with chat.page.expect_file_chooser() as chooser:
+        chat.click("Attach files")
+    chooser.value.set_files(PICTURE)
+    for way, name in [("paste", "pasted.txt"), ("drop", "Dropped.CSV"), ("drop", "wrong.txt")]:
+        chat.page.evaluate(SEND_FILE, [way, name, f"Some text in {name}"])
+    chat.click("Remove wrong.txt")
+    chat.say("See these.")
+    chat.shows("See these.", "Re: See these. crack.png pasted.txt Dropped.CSV")
+    chat.expect("#attachments li").to_have_count(0)
+
+    chat.page.reload()
+    chat.expect(".message img").to_have_js_property("naturalWidth", 120)
+    with chat.page.expect_download() as download:
+        chat.page.get_by_role("link", name="pasted.txt").click()
+    assert download.value.path().read_text() == "Some text in pasted.txt"
+
+
+@one_framework
+def test_a_file_that_cannot_be_sent_is_explained_and_nothing_is_lost(make_agent, chat_with):
+    chat = chat_with(make_agent(echo), max_upload=2048)
+    chat.wait_for("idle")
+    for text, words in [("x" * 3000, "2 KB of files"), ("", "it is empty")]:
+        chat.page.evaluate(SEND_FILE, ["drop", "notes.txt", text])
+        chat.expect("#composer-problem").to_contain_text(words)
+
+    chat.page.evaluate(SEND_FILE, ["drop", "notes.txt", "Notes"])
+    chat.page.evaluate(SEND_FILE, ["drop", "backup.zip", "PK\0\0"])
+    chat.say("Both")
+    chat.expect(".notice").to_contain_text("backup.zip")
+    chat.expect(chat.box).to_have_value("Both")
+    chat.click("Remove backup.zip")
+    chat.box.fill("")
+    chat.click("Send")
+    chat.shows("notes.txt", "Re: notes.txt notes.txt")
+
+
+def test_the_page_alone_offers_only_what_its_routes_have(make_agent, site_of, visit):
+    page = Page(
+        title="Shop", greeting="Ask us.", suggestions=["Hours?"], accent="#fc0", links={"Home": "/"}
+    )
+    chat = visit(site_of(make_agent(echo), page=page, manage_threads=False, uploads=False), "ui/")
+    chat.expect("h1, #welcome h2").to_have_text(["Shop", "Ask us."])
+    chat.expect("#send").to_have_css("background-color", "rgb(255, 204, 0)")
+    chat.click("Hours?")
+    chat.shows("Hours?", "Re: Hours?")
+    controls = chat.page.locator(":is(a, button):visible")
+    names = controls.evaluate_all("all => all.map((each) => each.ariaLabel ?? each.textContent)")
+    assert names == ["Home", "New chat", "Copy message", "Copy answer", "Send"]

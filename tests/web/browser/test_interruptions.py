@@ -1,0 +1,255 @@
+"""Stop, failures, waiting, a lost network and several tabs."""
+
+import threading
+from pathlib import Path
+
+import pytest
+
+import agents_sync
+from agents_sync import Block, ProviderError, Runtime
+from agents_sync.testing import call
+from agents_sync.web import Page
+from support.provider_server import Hold
+from support.waiting import wait_until
+from support.web import Server
+
+from .shop import one_framework, refund_tool
+
+pytestmark = pytest.mark.browser
+
+APP = """
+import os, flask
+from agents_sync import Agent, Runtime
+from agents_sync.web.flask import blueprint
+
+agent = Agent("helper", model="openai:test-model", runtime=Runtime("sqlite:///chat.db", lease=2))
+app = flask.Flask("app")
+app.register_blueprint(blueprint(agent, authorize=lambda *_: "ann", page=True), url_prefix="/chat")
+app.run(port=int(os.environ["PORT"]))
+"""
+
+
+def status(chat):
+    return chat.site.agent.runtime.status(chat.thread_id, tenant_id="ann")
+
+
+def test_stop_keeps_what_was_read_across_a_reload(make_agent, chat_with):
+    chat = chat_with(make_agent(["Once upon a ", threading.Event()], "A whole story."))
+    chat.say("A story, please.")
+    chat.shows("A story, please.", "Once upon a", phase="working")
+    chat.click("Stop")
+    for _ in range(2):
+        chat.shows("A story, please.", "Once upon a")
+        chat.expect(".notice").to_contain_text("Stopped.")
+        chat.page.reload()
+    chat.click("Try again")
+    chat.shows("A story, please.", "A whole story.")
+
+
+def test_the_answer_comes_after_an_outage_longer_than_grace(make_agent, chat_with):
+    chat = chat_with(make_agent(["One ", threading.Event()], "One two three."), grace=0.1)
+    chat.say("Count.")
+    chat.shows("Count.", "One", phase="working")
+    chat.go_offline()
+    chat.expect("#progress").to_contain_text("You are offline.")
+    wait_until(lambda: status(chat).cancel_reason == "abandoned")
+    chat.go_online()
+    chat.shows("Count.", "One two three.")
+    chat.expect(".notice").to_have_count(0)
+
+
+def test_a_short_outage_loses_and_repeats_nothing(make_agent, chat_with):
+    second, last = threading.Event(), threading.Event()
+    chat = chat_with(make_agent(["One ", second, "two ", last, "three."]))
+    chat.say("Count.")
+    chat.shows("Count.", "One", phase="working")
+    chat.go_offline()
+    second.set()
+    chat.expect("#progress").to_contain_text("You are offline.")
+    chat.go_online()
+    chat.shows("Count.", "One two", phase="working")
+    last.set()
+    chat.shows("Count.", "One two three.")
+
+
+def test_a_server_that_is_killed_mid_answer(stack, tmp_path, provider_server, visit):
+    env = {**provider_server.environ, "PYTHONPATH": str(Path(agents_sync.__file__).parents[1])}
+
+    def start(port=None):
+        server = Server(["-c", APP], tmp_path, env, port)
+        return stack.enter_context(server).wait_until_up()
+
+    provider_server.reply("Half an ", Hold())
+    provider_server.reply("A whole answer.")
+    chat = visit(server := start())
+    chat.say("Hello")
+    chat.shows("Hello", "Half an", phase="working")
+    server.kill()
+    chat.expect("#progress").to_contain_text("The server cannot be reached.")
+    start(server.port)
+    chat.expect(".notice").to_contain_text("The server stopped in the middle")
+    chat.click("Try again")
+    chat.shows("Hello", "A whole answer.")
+
+
+@one_framework
+def test_stop_while_offline_is_not_undone_on_return(make_agent, chat_with):
+    chat = chat_with(make_agent(["One ", threading.Event()], "Unwanted."), grace=0.1)
+    chat.say("Count.")
+    chat.shows("Count.", "One", phase="working")
+    chat.go_offline()
+    chat.click("Stop")
+    wait_until(lambda: status(chat).cancel_reason == "abandoned")
+    chat.go_online()
+    chat.shows("Count.", "One")
+
+
+@one_framework
+def test_a_message_written_offline_is_sent_on_return_or_given_back(make_agent, chat_with):
+    chat = chat_with(make_agent("Hi."))
+    chat.wait_for("idle")
+    chat.go_offline()
+    chat.say("Hello")
+    chat.expect("#progress").to_contain_text("You are offline.")
+    chat.click("Stop")
+    chat.expect(chat.box).to_have_value("Hello")
+    chat.click("Send")
+    chat.expect("#progress").to_contain_text("You are offline.")
+    chat.go_online()
+    chat.shows("Hello", "Hi.")
+    chat.expect(chat.box).to_have_value("")
+
+
+@one_framework
+def test_a_message_whose_reply_is_lost_is_not_run_twice(make_agent, chat_with):
+    chat = chat_with(make_agent("Once.", "Twice."))
+
+    def lose_the_reply(route):
+        route.fetch()
+        route.abort()
+
+    chat.page.route("**/turns", lose_the_reply, times=1)
+    chat.say("Hello")
+    chat.shows("Hello", "Once.")
+
+
+def test_a_hanging_model_is_explained_and_its_failure_keeps_the_message(make_agent, chat_with):
+    give_up = threading.Event()
+    chat = chat_with(make_agent([give_up, ProviderError("SECRET", kind="timeout")], "Here."))
+    chat.page.clock.install()
+    chat.say("Are you there?")
+    chat.expect("#progress").to_have_text("Thinking…")
+    for words in ["Still waiting for the model…", "taking longer than usual"]:
+        progress = chat.page.locator("#progress")
+        wait_until(lambda: chat.page.clock.fast_forward(5000) or words in progress.inner_text())  # noqa: B023
+    chat.expect("#announcer").to_contain_text("taking longer than usual")
+
+    give_up.set()
+    for _ in range(2):
+        chat.expect(".notice").to_contain_text("The model took too long to answer.")
+        chat.shows("Are you there?")
+        assert "SECRET" not in chat.page.content()
+        chat.page.reload()
+    chat.click("Try again")
+    chat.shows("Are you there?", "Here.")
+
+
+@one_framework
+def test_a_message_that_is_blocked_or_too_long_goes_back_in_the_box(make_agent, chat_with):
+    def no_secrets(text):
+        if "password" in text:
+            raise Block("A secret.")
+
+    chat = chat_with(make_agent("Hi.", input_guardrails=[no_secrets]), max_body=1024, uploads=False)
+    chat.say("Hello")
+    chat.shows("Hello", "Hi.")
+    for text, where, words in [
+        ("My password", ".notice", "blocked by this assistant's rules"),
+        ("x" * 1020, ".notice", "too large to send"),
+        ("é" * 1000, "#composer-problem", "The limit is 1 KB."),
+    ]:
+        chat.say(text)
+        chat.expect(where).to_contain_text(words)
+        chat.expect(chat.box).to_have_value(text)
+        chat.shows("Hello", "Hi.")
+        chat.expect(".notice button").to_have_count(0)
+
+
+def test_a_visitor_who_is_signed_out_is_told_so_and_keeps_the_message(make_agent, site_of, visit):
+    chat = visit(site_of(make_agent(), page=Page(sign_in_url="/login")), name=None)
+    chat.say("Hello")
+    chat.expect(".notice").to_contain_text("You are not signed in")
+    chat.expect(".notice a").to_have_attribute("href", "/login")
+    chat.page.reload()
+    chat.expect(chat.box).to_have_value("Hello")
+
+
+@one_framework
+def test_a_full_server_is_waited_for(make_agent, chat_with):
+    free = threading.Event()
+    chat = chat_with(make_agent(["First.", free], "Second."), max_runs=1)
+    chat.site.ask(tenant="bob").until("token")
+    chat.say("Hello")
+    chat.expect("#progress").to_contain_text("The assistant is busy.")
+    free.set()
+    chat.shows("Hello", "Second.")
+
+
+def test_two_tabs_show_the_same_turn_and_one_answer_serves_both(make_agent, chat_with):
+    paid, go_on = [], threading.Event()
+    reply = ["One moment.", go_on, call("refund", order=1, euros=39)]
+    first = chat_with(make_agent("Hi.", reply, "Paid.", tools=[refund_tool(paid)]))
+    first.say("Hello")
+    first.shows("Hello", "Hi.")
+    second = first.another_tab()
+    second.shows("Hello", "Hi.")
+    second.box.fill("Half a thought")
+
+    first.say("Refund it.")
+    second.shows("Hello", "Hi.", "Refund it.", "One moment.", phase="working")
+    go_on.set()
+    first.wait_for("waiting")
+    second.click("Approve")
+    for tab in (first, second):
+        tab.shows("Hello", "Hi.", "Refund it.", "One moment.", "Paid.")
+    second.expect(second.box).to_have_value("Half a thought")
+    assert paid == [39]
+
+
+@one_framework
+def test_a_message_that_loses_to_another_device_is_kept(make_agent, chat_with):
+    chat = chat_with(make_agent("Hi.", ["From afar", threading.Event()]))
+    chat.say("Hello")
+    chat.shows("Hello", "Hi.")
+    chat.site.ask("Me first", thread=chat.thread_id).until("token")
+    chat.say("Me too")
+    chat.shows("Hello", "Hi.", "Me first", "From afar", phase="working")
+    chat.expect(".notice").to_contain_text("Your message was not sent")
+    chat.expect(chat.box).to_have_value("Me too")
+
+
+@one_framework
+def test_a_run_outside_the_routes_is_followed_to_its_answer(make_agent, site_of, visit):
+    go_on = threading.Event()
+    elsewhere = make_agent(["One ", go_on, "two."])
+    with elsewhere.stream("Count.", lambda event: None, thread_id="t", tenant_id="ann"):
+        wait_until(lambda: elsewhere.runtime.history("t", tenant_id="ann"))
+        chat = visit(site_of(make_agent()), "ui#t")
+        chat.shows("Count.", phase="working")
+        go_on.set()
+        chat.shows("Count.", "One two.")
+
+
+@one_framework
+def test_a_queued_turn_says_so_across_a_reload(make_agent, stack, store, chat_with):
+    runtime = stack.enter_context(Runtime(store, poll_interval=0.01, queue=lambda *ids: None))
+    agent = make_agent("Done.").with_runtime(runtime)
+    runtime.register(agent)
+    chat = chat_with(agent, submit=True)
+    chat.say("Audit my orders.")
+    for _ in range(2):
+        chat.expect("#progress").to_have_text("Waiting in the queue…")
+        chat.shows("Audit my orders.", phase="working")
+        chat.page.reload()
+    runtime.work(chat.thread_id, "ann")
+    chat.shows("Audit my orders.", "Done.")
