@@ -36,6 +36,9 @@ from agents_sync.store.base import ListedState, StoredState, ThreadRow, UsageRow
 
 _STATES = (*get_args(StoredState), "interrupted")
 
+# Between two batches of deletions. Other processes only poll for SQLite's lock, and need a gap.
+_PAUSE_SECONDS = 0.01
+
 MAX_TITLE_LENGTH = 200
 MAX_METADATA_BYTES = 16 * 1024
 
@@ -259,6 +262,7 @@ class Conversations:
         ):
             storage.note_deleted(rows)
             count += len(rows)
+            time.sleep(_PAUSE_SECONDS)
         return count
 
     def usage(
