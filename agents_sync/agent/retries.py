@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from agents_sync.checks import check_limit
+from agents_sync.compose.overrides import is_override
 from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.model import LlmResponse, ModelClient
 from agents_sync.runtime.concurrency.workers import logger
@@ -60,7 +61,9 @@ class Fallback(Middleware):
     def wrap_model(
         self, ctx: RunContext, call: ModelCall, call_next: Callable[[ModelCall], LlmResponse]
     ) -> LlmResponse:
-        for client in self._clients:
+        # A test's model stands in for these too, or its scripted failure would reach a provider.
+        clients = [call.client] * len(self._clients) if is_override(call.client) else self._clients
+        for client in clients:
             try:
                 return call_next(call)
             except ProviderError as error:

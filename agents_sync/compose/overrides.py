@@ -25,6 +25,10 @@ def override_of(identity: object) -> Override:
     return _overrides.get().get(identity, _NONE)
 
 
+def is_override(client: ModelClient) -> bool:
+    return any(each.model is client for each in _overrides.get().values())
+
+
 @contextmanager
 def overriding(identities: Iterable[object], new: Override) -> Iterator[None]:
     """What `new` leaves as `None` stays as an outer block has set it."""

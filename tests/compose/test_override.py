@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from agents_sync import Agent, ConfigurationError, Runnable, Runtime
+from agents_sync import Agent, ConfigurationError, Fallback, ProviderError, Runnable, Runtime
 from agents_sync.providers import OpenAIClient
 from agents_sync.testing import ScriptedModel, call
 from compat_tests.compositions import OPERATORS, AgentPlan, At, OwnPlan, World
@@ -21,6 +21,15 @@ def always(text):
 @pytest.fixture
 def agent():
     return Agent("a", model=always("own"))
+
+
+def test_it_stands_in_for_a_fallbacks_models_too():
+    agent = Agent(
+        "a", model=ScriptedModel(ProviderError("Down.")), middleware=[Fallback(always("spare"))]
+    )
+    with agent.override(model=ScriptedModel(ProviderError("Down."), "the test's")):
+        assert agent.invoke("go") == "the test's"
+    assert agent.invoke("go") == "spare"
 
 
 def test_the_innermost_wins_and_each_is_undone_even_by_an_error(agent, runtime):
