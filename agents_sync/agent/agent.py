@@ -120,10 +120,12 @@ class Agent(Runnable[IN_contra, OUT_co]):
 
     @property
     def prompt(self) -> Prompt:
+        """The `prompt=` that it was given: text, or a function of the `RunContext`."""
         return self._prompt
 
     @property
     def budget(self) -> Budget:
+        """The limits on each of its turns."""
         return self._budget
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

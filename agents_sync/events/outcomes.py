@@ -76,6 +76,8 @@ class LiveGap(Notice):
 
 
 class DisconnectReason(StrEnum):
+    """Why a subscription ended early. It is the `reason` of `Disconnected`."""
+
     LAGGING = "lagging"
     LISTENER_FAILED = "listener_failed"
     REPLAY_FAILED = "replay_failed"

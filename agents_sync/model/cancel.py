@@ -20,6 +20,7 @@ class CancelToken:
         self._callbacks: dict[object, Callable[[], object]] = {}
 
     def cancel(self) -> None:
+        """Cancel the work that holds this token. Any thread may call it, any number of times."""
         with self._lock:
             if not self.cancelled:
                 self.cancelled = True

@@ -51,6 +51,7 @@ class Price:
     cache_write: float | None = None
 
     def of(self, usage: Usage) -> float:
+        """The cost of `usage` at this price."""
         cached = self.input if self.cached_input is None else self.cached_input
         written = self.input if self.cache_write is None else self.cache_write
         return (

@@ -91,14 +91,17 @@ class File:
 
     @property
     def size(self) -> int:
+        """The length of `data`, in bytes."""
         return len(self.data)
 
     @property
     def is_image(self) -> bool:
+        """Whether the media type is that of an image."""
         return self.media_type.startswith("image/")
 
     @property
     def is_text(self) -> bool:
+        """Whether it is sent as text, as every file is but images and PDFs."""
         return not self.is_image and self.media_type != "application/pdf"
 
     def text(self) -> str:

@@ -90,10 +90,12 @@ class Message:
 
     @classmethod
     def user(cls, text: str, files: Iterable[File] = ()) -> "Message":
+        """A user's message, with any files that are attached to it."""
         return cls("user", (Text(text), *files))
 
     @classmethod
     def assistant(cls, text: str) -> "Message":
+        """An assistant's message that has only text."""
         return cls("assistant", (Text(text),))
 
     def to_dict(self) -> dict[str, Any]:
@@ -113,10 +115,12 @@ class Message:
 
     @property
     def text(self) -> str:
+        """Its text parts, joined. Thinking is not included."""
         return "".join([part.text for part in self.content if isinstance(part, Text)])
 
     @property
     def thinking(self) -> str:
+        """Its thinking parts, joined."""
         return "".join([part.text for part in self.content if isinstance(part, Thinking)])
 
     @property
@@ -126,10 +130,12 @@ class Message:
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
+        """The calls that an assistant's message asks for, in order."""
         return tuple([part for part in self.content if isinstance(part, ToolCall)])
 
     @property
     def tool_results(self) -> tuple[ToolResult, ...]:
+        """The results that a tool message carries, in order."""
         return tuple([part for part in self.content if isinstance(part, ToolResult)])
 
 

@@ -30,6 +30,7 @@ class Answer:
 
     @classmethod
     def approve(cls, id: str, *, by: str | None = None) -> "Answer":
+        """The tool runs, with the arguments that were shown."""
         return cls(id, "approve", by=by)
 
     @classmethod

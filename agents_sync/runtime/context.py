@@ -43,15 +43,18 @@ class RunContext(ABC, Generic[CONTEXT_co]):
 
     @property
     @abstractmethod
-    def run_id(self) -> str: ...
+    def run_id(self) -> str:
+        """This run's id. A turn that is resumed or recovered is a new run, with a new id."""
 
     @property
     @abstractmethod
-    def thread_id(self) -> str | None: ...
+    def thread_id(self) -> str | None:
+        """The stored conversation's id, or `None` if this run is not stored."""
 
     @property
     @abstractmethod
-    def tenant_id(self) -> str | None: ...
+    def tenant_id(self) -> str | None:
+        """What the caller passed as `tenant_id=`."""
 
     @property
     @abstractmethod

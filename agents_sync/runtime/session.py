@@ -94,14 +94,17 @@ class Session(Generic[OUT_co]):
 
     @property
     def run_id(self) -> str:
+        """The id that this run's events carry."""
         return self._run.id
 
     @property
     def thread_id(self) -> str | None:
+        """The stored conversation's id, or `None` if this run is not stored."""
         return self._run.request.thread_id
 
     @property
     def status(self) -> Status:
+        """`"new"` before the run starts, then `"running"`, and then how it ended."""
         unfinished: Status = "new" if self._run.lifecycle.state == "new" else "running"
         return _STATUS.get(type(self._run.broadcaster.outcome), unfinished)
 
