@@ -9,9 +9,11 @@ from markdown_it import MarkdownIt
 
 from support import ROOT
 from support.mcp.npm import provide_to_npx
+from support.processes import run_python
 from support.programs import run_program
 
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
 def tokens(page):
@@ -70,7 +72,7 @@ def needs_node(page):
     return '"npx"' in program(page)
 
 
-@each([page for page in PAGES if program(page) and not needs_node(page)])
+@each([page for page in PAGES if program(page) and not needs_node(page) and page != TUTORIAL])
 def test_code_runs(page, tmp_path, provider_server):
     run_page(page, tmp_path, provider_server)
 
@@ -80,6 +82,25 @@ def test_code_runs(page, tmp_path, provider_server):
 def test_code_that_needs_node_runs(page, tmp_path, provider_server):
     provide_to_npx(tmp_path)
     run_page(page, tmp_path, provider_server)
+
+
+def test_the_tutorial_can_be_followed(tmp_path, provider_server):
+    """Save each file that it shows, and run each script and test where it says to."""
+    printed = []
+    for block in [token for token in tokens(TUTORIAL) if token.type == "fence"]:
+        words = block.content.split()
+        if block.info == "python":  # Its first line is a comment with the file's name.
+            (tmp_path / words[1]).write_text(block.content, encoding="utf-8")
+        elif words[0] == "python" and words[1].endswith(".py"):
+            provider_server.respond = lambda request: ["It has ", "shipped."]
+            code = f"import sys; sys.path.insert(0, ''); import {words[1].removesuffix('.py')}"
+            printed.append(run_python(code, cwd=tmp_path, env=provider_server.environ).stdout)
+        elif words == ["pytest"]:
+            printed.append(run_python("import pytest; pytest.main(['-q'])", cwd=tmp_path).stdout)
+    streamed, stored, tested = printed
+    assert streamed == "It has shipped.\n"
+    assert stored.endswith("4 messages are stored.\n")
+    assert tested.splitlines()[-1].startswith("3 passed"), tested
 
 
 @each(PAGES)
