@@ -96,7 +96,13 @@ def flushed(runtime):
 @pytest.mark.parametrize("joins", ["early", "late", "after the end"])
 def test_a_follower_gets_what_the_runs_own_consumer_gets(near, far, joins):
     gates = {"early": Gate(), "late": Gate()}
-    first = [gates["early"], ThinkingChunk("Hm"), "Let ", "me \ud83d\x7f\x00\n", call("look_up", what="ü")]
+    first = [
+        gates["early"],
+        ThinkingChunk("Hm"),
+        "Let ",
+        "me \ud83d\x7f\x00\n",
+        call("look_up", what="ü"),
+    ]
     agent = playing(far, first, [*numbers(3000), gates["late"], "done"], tools=[look_up])
     session, own = start(agent)
     for name, gate in gates.items():
