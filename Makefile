@@ -1,7 +1,7 @@
 # Each target sets up what it needs. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 
-.PHONY: test demo desk bench soak
+.PHONY: test demo desk workers bench soak
 
 test: .venv-test/ready
 	.venv-test/bin/pytest --numprocesses=auto $(ARGS)
@@ -14,6 +14,10 @@ demo: .venv-demo/ready
 desk: .venv-desk/ready
 	@$(if $(MODEL),,.venv-desk/bin/python scripts/local_model.py --) .venv-desk/bin/python examples/support_desk/manage.py demo $(PORT)
 
+# A chat with its turns on a Celery worker. It needs redis-server, and takes MODEL as `demo` does.
+workers: .venv-workers/ready
+	@$(if $(MODEL),,.venv-workers/bin/python scripts/local_model.py --) .venv-workers/bin/python examples/workers/run.py
+
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/compare.py $(ARGS)
 
@@ -23,6 +27,7 @@ soak: .venv-test/ready
 .venv-test/ready: INSTALL = -e '.[test]'
 .venv-demo/ready: INSTALL = -e '.[local-model]'
 .venv-desk/ready: INSTALL = -e '.[django,celery,redis,prices,local-model]'
+.venv-workers/ready: INSTALL = -e '.[flask,celery,redis,local-model]'
 .venv-bench/ready: INSTALL = -e . -r benchmarks/requirements.txt
 .venv-bench/ready: benchmarks/requirements.txt
 

@@ -1,0 +1,130 @@
+"""Queued turns on two real Celery workers, with seeded kills. It fails if one is lost or doubled.
+
+One worker's pool is prefork, and the other's is threads. Redis is the broker and the relay,
+PostgreSQL is the store, and Celery beat sweeps. Each turn has a follower in this process. The seed
+decides after which submissions a whole worker, or one child, gets `kill -9`.
+"""
+
+import argparse
+import os
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import servers
+
+from agents_sync import (
+    Completed,
+    DurableEvent,
+    ModelCallCompleted,
+    RunEnded,
+    RunRecovered,
+    ToolExecuted,
+)
+from support.workers import Cluster
+from support.workers_app import ANSWER, POINTS
+
+#: How many turns may be unfinished at once.
+WINDOW = 40
+
+
+def faults_of(cluster, thread_id, heard):
+    """The names of the checks that a turn fails. `heard` is what its follower got."""
+    log = cluster.runtime.events(thread_id)
+    if not heard or type(heard[-1]) is not Completed or heard[-1].output != "".join(ANSWER):
+        yield "not completed"
+    if [event for event in heard if isinstance(event, DurableEvent)] != log:
+        yield "follower's events"
+    if [event for event in log if isinstance(event, RunEnded)] != log[-1:]:
+        yield "not one ending"
+    if sum(isinstance(event, ModelCallCompleted | ToolExecuted) for event in log) != len(POINTS):
+        yield "tasks in the log"
+    # Only the task under way at a kill may run again: so each one in order, once for each run.
+    passed = cluster.passed(thread_id)
+    order = [POINTS.index(each["point"]) for each in passed]
+    recoveries = sum(type(event) is RunRecovered for event in log)
+    if order != sorted(order) or not 0 <= len(order) - len(POINTS) <= recoveries:
+        yield "a finished task ran again"
+    if len({(each["point"], each["key"]) for each in passed}) != len(POINTS):
+        yield "idempotency keys"
+    if len(cluster.runtime.history(thread_id)) != len(POINTS) + 1:
+        yield "history"
+
+
+class Killer:
+    def __init__(self, cluster, rng):
+        self.cluster, self.rng, self.kills = cluster, rng, Counter()
+        self.workers = {pool: cluster.worker(pool) for pool in ("prefork", "threads")}
+
+    def kill(self):
+        """Wait for both workers to be up, so that each kill finds turns under way."""
+        for worker in self.workers.values():
+            self.cluster.wait_until_ready(worker)
+        victim = self.rng.choice(["child", "prefork", "threads"])
+        self.kills[victim] += 1
+        if victim == "child":
+            with suppress(ProcessLookupError, ValueError):
+                os.kill(min(servers.children(self.workers["prefork"].pid)), signal.SIGKILL)
+        else:
+            self.cluster.kill(self.workers[victim])
+            self.workers[victim] = self.cluster.worker(victim)
+
+
+def soak(cluster, turns, kills, seed, patience):
+    rng, room, heard = random.Random(seed), threading.Semaphore(WINDOW), {}
+    kill_at, killer = set(rng.sample(range(turns), kills)), Killer(cluster, rng)
+    cluster.celery("beat")
+
+    def follow(thread_id, stream):
+        with suppress(Exception):  # Closing the runtime ends those that are still waiting.
+            for event in stream:
+                heard[thread_id].append(event)
+        room.release()
+
+    with ThreadPoolExecutor(WINDOW) as pool:
+        try:
+            for number in range(turns):
+                if not room.acquire(timeout=patience):
+                    break
+                heard[thread_id := f"t{number}"] = []
+                cluster.agent.submit(thread_id, thread_id=thread_id)
+                pool.submit(follow, thread_id, cluster.runtime.follow(thread_id))
+                if number in kill_at:
+                    killer.kill()
+            all(room.acquire(timeout=patience) for _ in range(WINDOW))
+            faults = Counter(f for each in heard for f in faults_of(cluster, each, heard[each]))
+        finally:
+            cluster.runtime.close()
+    if len(heard) < turns:
+        faults["never submitted"] = turns - len(heard)
+    recovered = sum(type(e) is RunRecovered for each in heard.values() for e in each)
+    print(f"{len(heard)} turns, {kills} kills {dict(killer.kills)}, {recovered} recoveries")
+    return faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=2000)
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--patience", type=float, default=90, help="seconds with no turn ending")
+    args, began = parser.parse_args(), time.monotonic()
+    with servers.running() as (postgres, redis), tempfile.TemporaryDirectory() as folder:
+        options = {"lease": 3.0, "concurrency": 4, "pause": 0.02}
+        with Cluster(postgres.url(), redis.url, Path(folder), "prefork", **options) as cluster:
+            faults = soak(cluster, args.turns, args.kills, args.seed, args.patience)
+    for name, count in faults.items():
+        print(f"FAILED {name}: {count}")
+    print(f"{'Failed' if faults else 'None lost or doubled'}, in {time.monotonic() - began:.0f} s.")
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
