@@ -23,6 +23,14 @@ from works import percentile
 from agents_sync import Agent, Completed, Runtime, Token
 
 
+PARTIES = {
+    "worker": "Workers'",
+    "web": "Web processes'",
+    "redis": "Redis's",
+    "postgres": "PostgreSQL's",
+}
+
+
 @cache
 def agent_of(model_url, store, relay):
     agent = Agent(
@@ -73,10 +81,14 @@ class Rig:
         agent, ids = agent_of(*urls), [uuid.uuid4().hex for _ in range(turns)]
         before, began = self.clocks(), time.process_time()
         with ThreadPoolExecutor(turns) as pool:
-            for thread_id in ids:
-                agent.submit(script.prompt(), thread_id=thread_id)
-            followers = [pool.submit(read, agent.runtime.follow(each)) for each in ids]
-            worker = self.worker.submit(work, urls, ids, at_once, apart).result()
+            try:
+                for thread_id in ids:
+                    agent.submit(script.prompt(), thread_id=thread_id)
+                followers = [pool.submit(read, agent.runtime.follow(each)) for each in ids]
+                worker = self.worker.submit(work, urls, ids, at_once, apart).result()
+            except BaseException:
+                agent.runtime.close()  # Or the followers would wait for ever.
+                raise
         web = time.process_time() - began
         used = {name: now - before[name] for name, now in self.clocks().items()}
         seen = [token for follower in followers for token in follower.result()]
@@ -104,7 +116,19 @@ def added_cost(name, relayed, plain, tokens):
     return target(label, ours / base, "×", 1.2)
 
 
-def measure(rig, streams, tokens, tries):
+def reckoning(per_token):
+    """What 100,000 conversations need, from each party's CPU seconds and Redis's bytes a token."""
+    rates = [100_000 * 50 / 6, 100_000 * 50]
+    yield ["100,000 conversations", "One in six answering", "All answering"]
+    yield ["Tokens a second", *map(number, rates)]
+    for party, label in PARTIES.items():
+        yield [f"{label} cores", *(number(rate * per_token[party]) for rate in rates)]
+    kept = per_token["redis_bytes"] * 65 / 1e9  # A minute after the end of a ten-second answer.
+    yield ["Redis's memory (GB)", *(number(rate * kept) for rate in rates)]
+
+
+def measure(rig, streams, tokens, tries, per_token):
+    """Yields the rows of the figures, and fills `per_token` in."""
     for relay in (True, False):  # Imports, connections and tables.
         rig.play(Script(tokens=5, rounds=1), 8, relay=relay, at_once=8)
 
@@ -131,6 +155,8 @@ def measure(rig, streams, tokens, tries):
             "",
         ]
     size = max(used["redis_bytes"] for used, _ in relayed) / count  # Earlier ones may expire.
+    per_token |= {party: cost(relayed, party, count, 1) for party in PARTIES}
+    per_token["redis_bytes"] = size
     yield [f"{name}: Redis's memory per token", f"{number(size)} bytes", "", ""]
 
     script = Script(tokens=20, rounds=1)
@@ -149,8 +175,9 @@ def main():
     with replay.serving() as model_url, servers.running() as (postgres, redis):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
             rig = Rig(model_url, postgres, redis, worker)
-            rows = list(measure(rig, args.streams, args.tokens, args.tries))
+            rows = list(measure(rig, args.streams, args.tokens, args.tries, per_token := {}))
     print(table([["Figure", "Measured", "Aim", "Verdict"], *rows]))
+    print(f"\n{table(list(reckoning(per_token)))}")
     return any(row[-1] == "missed" for row in rows)
 
 

@@ -33,10 +33,6 @@ def _stats():
             yield int(pid), int(fields[1]), sum(map(int, fields[11:15]))
 
 
-def children(pid):
-    return [child for child, parent, _ in _stats() if parent == pid]
-
-
 def cpu_seconds(pid):
     """What a process and its children, living or dead, have used."""
     ticks = sum(ticks for own, parent, ticks in _stats() if pid in (own, parent))

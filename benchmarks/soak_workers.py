@@ -2,7 +2,7 @@
 
 One worker's pool is prefork, and the other's is threads. Redis is the broker and the relay,
 PostgreSQL is the store, and Celery beat sweeps. Each turn has a follower in this process. The seed
-decides after which submissions a whole worker, or one child, gets `kill -9`.
+decides at which point of which turns a whole worker, or one child, gets `kill -9`.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from agents_sync import (
     RunRecovered,
     ToolExecuted,
 )
+from support.waiting import wait_until
 from support.workers import Cluster
 from support.workers_app import ANSWER, POINTS
 
@@ -59,27 +60,34 @@ def faults_of(cluster, thread_id, heard):
 
 
 class Killer:
-    def __init__(self, cluster, rng):
-        self.cluster, self.rng, self.kills = cluster, rng, Counter()
+    def __init__(self, cluster, rng, patience):
+        self.cluster, self.rng, self.patience, self.kills = cluster, rng, patience, Counter()
         self.workers = {pool: cluster.worker(pool) for pool in ("prefork", "threads")}
 
-    def kill(self):
-        """Wait for both workers to be up, so that each kill finds turns under way."""
-        for worker in self.workers.values():
-            self.cluster.wait_until_ready(worker)
-        victim = self.rng.choice(["child", "prefork", "threads"])
-        self.kills[victim] += 1
-        if victim == "child":
-            with suppress(ProcessLookupError, ValueError):
-                os.kill(min(servers.children(self.workers["prefork"].pid)), signal.SIGKILL)
+    def submit_and_kill(self, thread_id, submit):
+        """Hold a new turn at some point, and kill the process that has it, with all its turns."""
+        point, whole = self.rng.choice(POINTS), self.rng.random() < 0.5
+        hold = self.cluster.folder / f"{thread_id}.{point}.hold"
+        hold.touch()
+        submit(thread_id)
+        [*_, there] = wait_until(
+            lambda: [each for each in self.cluster.passed(thread_id) if each["point"] == point],
+            self.patience,
+        )
+        pool = "threads" if there["pid"] == self.workers["threads"].pid else "prefork"
+        if pool == "prefork" and not whole:
+            os.kill(there["pid"], signal.SIGKILL)
+            self.kills["child"] += 1
         else:
-            self.cluster.kill(self.workers[victim])
-            self.workers[victim] = self.cluster.worker(victim)
+            self.cluster.kill(self.workers[pool])
+            self.workers[pool] = self.cluster.worker(pool)
+            self.kills[pool] += 1
+        hold.unlink()
 
 
 def soak(cluster, turns, kills, seed, patience):
     rng, room, heard = random.Random(seed), threading.Semaphore(WINDOW), {}
-    kill_at, killer = set(rng.sample(range(turns), kills)), Killer(cluster, rng)
+    kill_at, killer = set(rng.sample(range(turns), kills)), Killer(cluster, rng, patience)
     cluster.celery("beat")
 
     def follow(thread_id, stream):
@@ -88,16 +96,20 @@ def soak(cluster, turns, kills, seed, patience):
                 heard[thread_id].append(event)
         room.release()
 
+    def submit(thread_id):
+        heard[thread_id] = []
+        cluster.agent.submit(thread_id, thread_id=thread_id)
+        pool.submit(follow, thread_id, cluster.runtime.follow(thread_id))
+
     with ThreadPoolExecutor(WINDOW) as pool:
         try:
             for number in range(turns):
                 if not room.acquire(timeout=patience):
                     break
-                heard[thread_id := f"t{number}"] = []
-                cluster.agent.submit(thread_id, thread_id=thread_id)
-                pool.submit(follow, thread_id, cluster.runtime.follow(thread_id))
                 if number in kill_at:
-                    killer.kill()
+                    killer.submit_and_kill(f"t{number}", submit)
+                else:
+                    submit(f"t{number}")
             all(room.acquire(timeout=patience) for _ in range(WINDOW))
             faults = Counter(f for each in heard for f in faults_of(cluster, each, heard[each]))
         finally:

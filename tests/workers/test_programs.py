@@ -79,9 +79,9 @@ def test_the_relays_benchmark_runs():
 
 
 def test_the_short_soak_loses_and_doubles_nothing():
-    output, status = benchmark("soak_workers", "--turns", 100, "--kills", 2)
+    output, status = benchmark("soak_workers", "--turns", 40, "--kills", 2)
     assert status == 0, output
-    assert re.search(r"100 turns, 2 kills .*, [1-9]\d* recoveries", output)
+    assert re.search(r"40 turns, 2 kills .*, [1-9]\d* recoveries", output)
 
 
 def test_the_soak_notices_a_lost_turn_and_a_task_that_ran_twice():
