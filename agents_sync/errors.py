@@ -6,7 +6,7 @@ ErrorKind = Literal["context_overflow", "content_filter", "auth", "quota", "rate
 
 
 class AgentsError(Exception):
-    """The base of all of them."""
+    """The base class of every exception that this library defines."""
 
 
 class ConfigurationError(AgentsError, ValueError):
@@ -132,7 +132,7 @@ class ThreadNotFoundError(AgentsError, LookupError):
 
 
 class ThreadStateError(AgentsError):
-    """The thread is in no state for that call."""
+    """The conversation's state does not allow that call, such as a new turn while one waits."""
 
 
 class ThreadBusyError(ThreadStateError):

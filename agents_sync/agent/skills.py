@@ -16,9 +16,9 @@ Prompt = str | Callable[[RunContext], str]
 
 @frozen()
 class Skill:
-    """Code, if `implemented_by(input)` is given. Otherwise the model drives it.
+    """One kind of work for an agent. `implemented_by(input)` does it, or else the model does.
 
-    It has its own `prompt` and `tools` alone, or the agent's where it has none.
+    Its `prompt` and `tools` replace the agent's. If one is left out, the agent's is used.
     `transform_output(text)` makes the output; if it raises `ValueError` or `AskAgain`, the model
     tries again. Both functions may take a `RunContext` too.
     """

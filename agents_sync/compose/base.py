@@ -104,7 +104,7 @@ class BaseRunnable(ABC, Generic[IN_contra, OUT_co]):
         return await self.session(input, **options)
 
     def session(self, input: IN_contra, **options: Unpack[TurnOptions]) -> Session[OUT_co]:
-        """A turn that has not yet started."""
+        """Make a session for one turn. It starts when it is first iterated, started or awaited."""
         return Session(self._new_run("new", input=input, options=options))
 
     def stream(
@@ -124,17 +124,19 @@ class BaseRunnable(ABC, Generic[IN_contra, OUT_co]):
     def resume_session(
         self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]
     ) -> Session[OUT_co]:
+        """Like `resume`, but returns a session that has not yet started."""
         run = self._new_run("resume", thread_id=thread_id, answers=answers, options=options)
         return Session(run)
 
     def recover(self, thread_id: str, **options: Unpack[ContinueOptions]) -> OUT_co:
-        """Go on here after a failure, cancellation or crash. No finished task is repeated."""
+        """Continue a failed, cancelled or crashed turn in this thread. No finished task repeats."""
         output: OUT_co = self._new_run("recover", thread_id=thread_id, options=options).invoke()
         return output
 
     def recover_session(
         self, thread_id: str, **options: Unpack[ContinueOptions]
     ) -> Session[OUT_co]:
+        """Like `recover`, but returns a session that has not yet started."""
         return Session(self._new_run("recover", thread_id=thread_id, options=options))
 
     def submit(self, input: IN_contra, *, thread_id: str, **options: Unpack[SubmitOptions]) -> str:

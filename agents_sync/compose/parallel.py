@@ -94,7 +94,7 @@ class Discussion:
 
 
 class Forum(Runnable[IN_contra, OUT_co]):
-    """The members at once, then the captain, which takes a `Discussion` or its text."""
+    """Runs the members at once, and then the captain, which takes a `Discussion` or its text."""
 
     def __init__(
         self,

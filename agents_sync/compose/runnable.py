@@ -87,6 +87,7 @@ class Runnable(BaseRunnable[IN_contra, OUT_co]):
         return Chain(*steps, other, runtime=self._runtime)
 
     def __or__(self, other: "Runnable[OUT_co, NEXT]") -> "Runnable[IN_contra, NEXT]":
+        """`a | b` is the same as `a.then(b)`."""
         return self.then(other)
 
     def wrap(

@@ -39,7 +39,10 @@ class Event:
 
 @frozen(kw_only=True)
 class RunEvent(Event):
-    """`path` is the emitter's place in the composition; the outermost runnable's is empty."""
+    """An event that belongs to one run.
+
+    `path` is the emitter's place in the composition; the outermost runnable's is empty.
+    """
 
     agent_id: str = ""
     run_id: str = ""
@@ -47,12 +50,18 @@ class RunEvent(Event):
 
 
 class LiveEvent(RunEvent):
-    """May hold content. It is not numbered, and no store sees it."""
+    """An event that reports what is happening now.
+
+    May hold content. It is not numbered, and no store sees it.
+    """
 
 
 @frozen(kw_only=True)
 class DurableEvent(RunEvent):
-    """Delivered once committed. `seq` counts from 1 in each thread; `time` is Unix time."""
+    """An event that records a finished step, and that a stored conversation keeps in its log.
+
+    Delivered once committed. `seq` counts from 1 in each thread; `time` is Unix time.
+    """
 
     seq: int = 0
     time: float = 0.0

@@ -18,22 +18,30 @@ class RunQueued(DurableEvent):
 
 @frozen(kw_only=True)
 class RunStarted(DurableEvent):
+    """A run began a new turn."""
+
     name = "agent.run_started"
 
 
 @frozen(kw_only=True)
 class RunResumed(DurableEvent):
+    """A run began, to continue a suspended turn with its answers."""
+
     name = "agent.run_resumed"
 
 
 @frozen(kw_only=True)
 class RunRecovered(DurableEvent):
+    """A run began, to continue a turn that failed, was cancelled or crashed."""
+
     name = "agent.run_recovered"
 
 
 @frozen(kw_only=True)
 class ModelCallCompleted(DurableEvent):
-    """`attempts` is 0 when middleware answered by itself, and for a hook's own call.
+    """A model call returned a reply.
+
+    `attempts` is 0 when middleware answered by itself, and for a hook's own call.
 
     If an agent that a tool invoked made the call, `inner_run_id` names that agent's run.
     """
@@ -57,7 +65,10 @@ class ModelCallCompleted(DurableEvent):
 
 @frozen(kw_only=True)
 class ToolExecuted(DurableEvent):
-    """`task` is the task's key. The `path` of a subagent that it ran begins with it."""
+    """A tool call was handled, and `outcome` says how.
+
+    `task` is the task's key. The `path` of a subagent that it ran begins with it.
+    """
 
     name = "agent.tool_executed"
     task_id: str = ""
@@ -94,6 +105,8 @@ class ThreadRewound(DurableEvent):
 
 @frozen(kw_only=True)
 class HandedOff(DurableEvent):
+    """The agent `source` passed the conversation to the agent `target`."""
+
     name = "agent.handed_off"
     source: str
     target: str
@@ -101,6 +114,8 @@ class HandedOff(DurableEvent):
 
 @frozen(kw_only=True)
 class GuardrailBlocked(DurableEvent):
+    """A guardrail blocked the turn's input or its answer."""
+
     name = "agent.guardrail_blocked"
     guardrail: str
     phase: Literal["input", "output"]
@@ -108,6 +123,8 @@ class GuardrailBlocked(DurableEvent):
 
 @frozen(kw_only=True)
 class SubagentEnded(DurableEvent):
+    """The subagent `child` stopped, and `status` says how."""
+
     name = "agent.subagent_ended"
     task_id: str = ""
     child: str
@@ -118,7 +135,10 @@ class SubagentEnded(DurableEvent):
 
 @frozen(kw_only=True)
 class TaskFailed(DurableEvent):
-    """`task` is the task's key, and `error_type` the name of the exception's class."""
+    """A task, such as a model call or a tool call, raised an exception.
+
+    `task` is the task's key, and `error_type` the name of the exception's class.
+    """
 
     name = "agent.task_failed"
     task_id: str = ""
@@ -129,22 +149,29 @@ class TaskFailed(DurableEvent):
 
 
 class RunEnded(DurableEvent):
-    """One of its kinds ends each run, unless the run crashed or lost its claim."""
+    """One of this class's subclasses ends each run, unless the run crashed or lost its claim."""
 
 
 @frozen(kw_only=True)
 class RunCompleted(RunEnded):
+    """The run ended with an answer."""
+
     name = "agent.run_completed"
 
 
 @frozen(kw_only=True)
 class RunSuspended(RunEnded):
+    """The run ended, and its turn waits for an approval or a reply."""
+
     name = "agent.run_suspended"
 
 
 @frozen(kw_only=True)
 class RunFailed(RunEnded):
-    """`error_kind` is the `kind` of a `ProviderError`."""
+    """The run ended with an error.
+
+    `error_kind` is the `kind` of a `ProviderError`.
+    """
 
     name = "agent.run_failed"
     error_type: str = ""
@@ -153,11 +180,15 @@ class RunFailed(RunEnded):
 
 @frozen(kw_only=True)
 class RunCancelled(RunEnded):
+    """The run was stopped before it had an answer."""
+
     name = "agent.run_cancelled"
 
 
 @frozen(kw_only=True)
 class RunTimedOut(RunEnded):
+    """The run ended because it took longer than its `timeout=`."""
+
     name = "agent.run_timed_out"
 
 

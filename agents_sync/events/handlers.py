@@ -19,7 +19,10 @@ R_co = TypeVar("R_co", covariant=True, default=Never)
 
 
 class Listener:
-    """Override what you need. All three are called on the listener's own dispatcher thread."""
+    """Receives a run's events.
+
+    Override what you need. All three are called on the listener's own dispatcher thread.
+    """
 
     def on_event(self, event: Event) -> None:
         """Called with each event, the last one included."""

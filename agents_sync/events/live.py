@@ -11,6 +11,8 @@ AnswerFormat = Literal["json", "boxed"]
 
 @frozen(kw_only=True)
 class SkillStarted(LiveEvent):
+    """A skill, or an operator's own part, began. `effective_prompt` is set only under `wrap`."""
+
     name = "agent.skill_started"
     skill_name: str
     effective_prompt: str | None = None
@@ -18,7 +20,10 @@ class SkillStarted(LiveEvent):
 
 @frozen(kw_only=True)
 class SkillCompleted(LiveEvent):
-    """`usage` is that of the turn's model calls so far, at or under this `path`."""
+    """A skill, or an operator's own part, finished.
+
+    `usage` is that of the turn's model calls so far, at or under this `path`.
+    """
 
     name = "agent.skill_completed"
     skill_name: str
@@ -27,7 +32,9 @@ class SkillCompleted(LiveEvent):
 
 @frozen(kw_only=True)
 class ModelCallStarted(LiveEvent):
-    """A later `attempt` under the same `task_id` replaces the text of the earlier ones.
+    """An attempt at a model call is about to begin.
+
+    A later `attempt` under the same `task_id` replaces the text of the earlier ones.
 
     `answer_format` is set if the call's text is JSON of the run's own output type. A "boxed"
     answer is inside `{"value": ...}`.
@@ -41,7 +48,10 @@ class ModelCallStarted(LiveEvent):
 
 @frozen(kw_only=True)
 class Token(LiveEvent):
-    """In `a.wrap(b)`, a's text is b's prompt and no part of the answer, so it `is_prompt`."""
+    """A piece of the model's text, as the provider sent it.
+
+    In `a.wrap(b)`, a's text is b's prompt and no part of the answer, so it `is_prompt`.
+    """
 
     name = "agent.token"
     task_id: str = ""
@@ -53,6 +63,8 @@ class Token(LiveEvent):
 
 @frozen(kw_only=True)
 class ThinkingDelta(LiveEvent):
+    """A piece of the model's reasoning, as the provider sent it."""
+
     name = "agent.thinking_delta"
     task_id: str = ""
     skill_name: str = ""
@@ -63,6 +75,8 @@ class ThinkingDelta(LiveEvent):
 
 @frozen(kw_only=True)
 class ToolCallStarted(LiveEvent):
+    """The model began to write a tool call."""
+
     name = "agent.tool_call_started"
     task_id: str = ""
     skill_name: str = ""
@@ -72,6 +86,8 @@ class ToolCallStarted(LiveEvent):
 
 @frozen(kw_only=True)
 class ToolCallArgumentsDelta(LiveEvent):
+    """A piece of the JSON text of a tool call's arguments."""
+
     name = "agent.tool_call_arguments_delta"
     task_id: str = ""
     call_id: str
@@ -91,7 +107,10 @@ class ToolCallReady(LiveEvent):
 
 @frozen(kw_only=True)
 class ToolCallFinished(LiveEvent):
-    """`result` is the returned value as JSON data or, if `is_error`, what the model is told."""
+    """A tool call has its result.
+
+    `result` is the returned value as JSON data or, if `is_error`, what the model is told.
+    """
 
     name = "agent.tool_call_finished"
     task_id: str = ""
@@ -104,6 +123,8 @@ class ToolCallFinished(LiveEvent):
 
 @frozen(kw_only=True)
 class SubagentStarted(LiveEvent):
+    """The subagent `child` began to work."""
+
     name = "agent.subagent_started"
     task_id: str = ""
     child: str

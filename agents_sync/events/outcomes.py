@@ -32,7 +32,10 @@ class Pending:
 @final
 @frozen(kw_only=True)
 class Completed(Outcome, Generic[OUT_co]):
-    """`usage` covers the whole turn, earlier runs of it included."""
+    """The turn ended with an `output`.
+
+    `usage` covers the whole turn, earlier runs of it included.
+    """
 
     name = "agent.completed"
     output: OUT_co
@@ -43,6 +46,8 @@ class Completed(Outcome, Generic[OUT_co]):
 @final
 @frozen(kw_only=True)
 class Failed(Outcome):
+    """The run ended with an exception, which is `cause`."""
+
     name = "agent.failed"
     cause: BaseException
 
@@ -50,6 +55,8 @@ class Failed(Outcome):
 @final
 @frozen(kw_only=True)
 class Suspended(Outcome):
+    """The turn waits for answers to its `pending` items. Pass them to `resume`."""
+
     name = "agent.suspended"
     pending: tuple[Pending, ...]
 
@@ -57,7 +64,10 @@ class Suspended(Outcome):
 @final
 @frozen(kw_only=True)
 class Cancelled(Outcome):
-    """`partial_text` is the text of the latest model call that had written any."""
+    """The run was stopped before it had an answer.
+
+    `partial_text` is the text of the latest model call that had written any.
+    """
 
     name = "agent.cancelled"
     partial_text: str = ""

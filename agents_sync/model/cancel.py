@@ -10,7 +10,10 @@ class Interrupted(BaseException):
 
 
 class CancelToken:
-    """Set once, from any thread. `cancelled` is a plain attribute, cheap to read per token."""
+    """Tells a model call to stop.
+
+    Set once, from any thread. `cancelled` is a plain attribute, cheap to read per token.
+    """
 
     def __init__(self) -> None:
         self.cancelled = False

@@ -32,28 +32,38 @@ class LlmResponse:
 
 @frozen(slots=True)
 class TextChunk:
+    """A piece of the reply's text."""
+
     text: str
 
 
 @frozen(slots=True)
 class ThinkingChunk:
+    """A piece of the model's reasoning."""
+
     text: str
 
 
 @frozen(slots=True)
 class CallStartedChunk:
+    """A tool call begins. Its id must be unique in the reply."""
+
     call_id: str
     name: str
 
 
 @frozen(slots=True)
 class ArgumentsChunk:
+    """A piece of the JSON text of a tool call's arguments."""
+
     call_id: str
     delta_json: str
 
 
 @frozen(slots=True)
 class CallFinishedChunk:
+    """A tool call's arguments are complete."""
+
     call: ToolCall
 
 

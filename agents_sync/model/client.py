@@ -15,6 +15,8 @@ from agents_sync.model.messages import Message
 
 @frozen(slots=True)
 class ToolSpec:
+    """A tool as the model sees it: its name, its description and its JSON Schema."""
+
     name: str
     description: str
     parameters: dict[str, Any]

@@ -21,7 +21,10 @@ _OMIT_DEFAULT = {"omit_default": True}
 
 @frozen(slots=True)
 class Text:
-    """`provider_data` is as on `Thinking`."""
+    """A message's text.
+
+    `provider_data` is as on `Thinking`.
+    """
 
     text: str
     provider_data: dict[str, Any] | None = field(
