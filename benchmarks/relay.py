@@ -22,7 +22,6 @@ from works import percentile
 
 from agents_sync import Agent, Completed, Runtime, Token
 
-
 PARTIES = {
     "worker": "Workers'",
     "web": "Web processes'",

@@ -18,6 +18,8 @@ from agents_sync.runtime.delivery.tape import Group, split, with_text
 RUNNING_SECONDS = 600
 ENDED_SECONDS = 60
 
+_parse = json.JSONDecoder().raw_decode
+
 
 class Encoder:
     """Writes one run's entries. It writes the event that a model call's tokens share only once."""
@@ -49,7 +51,7 @@ class Encoder:
 
 def decode(entry: str) -> tuple[int, list[Group]]:
     """Raises if this is no entry, or has an event of a newer release."""
-    seq, groups = json.loads(entry)
+    seq, groups = _parse(entry)[0]
     return int(seq), [
         Group(int(start), int(after), (_read if texts is None else _read_shared)(event), texts)
         for start, after, event, texts in groups

@@ -186,7 +186,8 @@ class MergingFeed(Feed):
                     batch = []
                 batch.append(group)
                 self._in_gap = False
-        self.mailbox.put_groups(batch, self)
+        if batch:
+            self.mailbox.put_groups(batch, self)
 
     def _put_gap(self, dropped: int) -> None:
         if not self._in_gap:

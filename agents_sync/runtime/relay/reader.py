@@ -57,7 +57,7 @@ class Reader:
                 self._streams.disconnect()
             return None
         # Followers of one run share a read. Each skips the events that it has had.
-        cursors = {run: min((r.cursor for _, r in each), key=_order) for run, each in runs.items()}
+        cursors = {run: _earliest({r.cursor for _, r in each}) for run, each in runs.items()}
         try:
             found, read_at = self._streams.read(cursors), began
             self._outage.end()
@@ -73,8 +73,10 @@ class Reader:
         return _RETRY_SECONDS if self._outage.active else began + READ_SECONDS - time.monotonic()
 
 
-def _order(cursor: str) -> list[int]:
-    return list(map(int, cursor.split("-")))
+def _earliest(cursors: set[str]) -> str:
+    if len(cursors) == 1:
+        return cursors.pop()
+    return min(cursors, key=lambda cursor: list(map(int, cursor.split("-"))))
 
 
 def _decoded(entries: list[str]) -> tuple[int, list[Group]]:

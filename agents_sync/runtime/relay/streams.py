@@ -84,6 +84,8 @@ class Streams:
                 "rediss://:password@host:6380/0 or unix:///run/redis.sock."
             ) from None
         self._client = redis.Redis(connection_pool=self._pool)
+        # Making dicts of the entries would cost more than all else that is done with them.
+        self._client.set_response_callback("XREAD", lambda reply, **options: reply or [])
         self._write = self._client.register_script(_WRITE)
         self._erase = self._client.register_script(_ERASE)
 
@@ -107,7 +109,7 @@ class Streams:
         runs = {f"{_PREFIX}{_word(run[0])}:{run[1]}": run for run in cursors}
         found: Any = self._client.xread({key: cursors[run] for key, run in runs.items()})
         return {
-            runs[key]: (entries[-1][0], [fields["e"] for _, fields in entries])
+            runs[key]: (entries[-1][0], [fields[1] for _, fields in entries])
             for key, entries in found
         }
 
