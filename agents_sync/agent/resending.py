@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from agents_sync.agent import sizes
 from agents_sync.agent.model_call import Refusal
@@ -9,6 +10,7 @@ from agents_sync.errors import ProviderError
 from agents_sync.events import HistoryCompacted
 from agents_sync.model import LlmResponse, Message
 from agents_sync.model.messages import files_in, mark_refused
+from agents_sync.runtime.concurrency.workers import logger
 from agents_sync.runtime.execution.scope import Scope
 
 _LEFT_OUT = "[The tool ran, but the provider refused to read its result.]"
@@ -16,6 +18,8 @@ _LEFT_OUT = "[The tool ran, but the provider refused to read its result.]"
 # After an overflow, results are first cut to no less than a tenth of the request that is aimed
 # at. If leaving out earlier turns is not enough either, they are cut down to this many tokens.
 _SHORTEST_RESULT = 100
+# Each time that the earlier turns are filtered, one in this many of them is tried next.
+_FILTERED_SHARE = 4
 
 
 def without_refused(messages: Sequence[Message]) -> list[Message]:
@@ -25,6 +29,20 @@ def without_refused(messages: Sequence[Message]) -> list[Message]:
         for each in messages
         if not each.refused or each.role == "tool"
     ]
+
+
+def without_unanswered(messages: Sequence[Message]) -> list[Message]:
+    """The same for what no reply followed: its turn may have ended before it was judged."""
+    return [
+        each for turn in sizes.turns_of(messages) for each in without_refused(mark_refused(turn))
+    ]
+
+
+def is_about_content(error: ProviderError) -> bool:
+    """Whether the provider may have refused the request, and not the reply, for what is in it."""
+    if error.kind is None:
+        return error.status in (400, 415, 422)
+    return error.kind == "content_filter" and not isinstance(error, Refusal)
 
 
 def _without_result(message: Message) -> Message:
@@ -39,6 +57,8 @@ class Resender:
         self._history = history
         #: The size that requests are cut to, once one has overflowed.
         self._limit: int | None = None
+        #: Whether the provider has taken the history, and so is not refusing that.
+        self._accepted = False
 
     def call(
         self,
@@ -59,9 +79,10 @@ class Resender:
                     overflowed_at = overflowed_at or size
                     if not self._lower_limit(turn, size):
                         raise
-                elif not (_is_about_content(error) and self._leave_out_unanswered()):
+                elif not self._leave_out_suspects(error):
                     raise
             history, messages = self._fitted(turn)
+        self._accepted = True
         if overflowed_at:
             task.record(
                 HistoryCompacted,
@@ -78,11 +99,20 @@ class Resender:
         history, messages = self._fitted(turn)
         return self._limit > 0 and sizes.tokens([*history, *messages]) < size
 
-    def _leave_out_unanswered(self) -> bool:
-        """An earlier turn may have ended before the provider had judged its last messages."""
-        turns = map(mark_refused, sizes.turns_of(self._history))
-        marked = [message for turn in turns for message in turn]
-        before, self._history = list(self._history), without_refused(marked)
+    def _leave_out_suspects(self, error: ProviderError) -> bool:
+        """Leave out what may have been refused of the earlier turns. Returns whether there is any.
+
+        Even an answered turn may be filtered: code may have answered it, or another provider.
+        """
+        if self._accepted or not is_about_content(error):
+            return False
+        before = list(self._history)
+        self._history = without_unanswered(before)
+        if error.kind and before and self._history == before:
+            turns = sizes.turns_of(before)
+            left_out = len(turns) - len(turns) // _FILTERED_SHARE
+            logger.warning("A request was filtered. The next leaves out %d more turns", left_out)
+            self._history = list(chain.from_iterable(turns[left_out:]))
         return self._history != before
 
     def _fitted(self, turn: Sequence[Message]) -> tuple[Sequence[Message], Sequence[Message]]:
@@ -91,19 +121,30 @@ class Resender:
         if limit is None:
             return history, turn
         both = _with_smaller_results([*history, *turn], limit, max(limit // 10, _SHORTEST_RESULT))
-        earlier, turn = sizes.turns_of(both[: len(history)]), both[len(history) :]
-        excess = sizes.tokens(both) - limit
-        for index, messages in enumerate(earlier):
-            if excess > 0 and any(map(files_in, messages)):
-                earlier[index] = list(map(sizes.without_files, messages))
-                excess -= sizes.tokens(messages) - sizes.tokens(earlier[index])
-        while excess > 0 and earlier:
-            excess -= sizes.tokens(earlier.pop(0))
-        if excess > 0:
+        history, turn = both[: len(history)], both[len(history) :]
+        if sizes.tokens(turn) > limit:
             query, *rest = turn
             turn = [query, *map(sizes.without_files, rest)]
             turn = _with_smaller_results(turn, limit, _SHORTEST_RESULT)
-        return [message for messages in earlier for message in messages], turn
+        return _latest_within(history, limit - sizes.tokens(turn)), turn
+
+
+def _latest_within(history: Sequence[Message], room: int) -> list[Message]:
+    """Leave out the oldest files, then any turn that could never fit, then the oldest turns."""
+    turns, excess = sizes.turns_of(history), sizes.tokens(history) - room
+    for index, turn in enumerate(turns):
+        if excess > 0 and any(map(files_in, turn)):
+            turns[index] = list(map(sizes.without_files, turn))
+            excess -= sizes.tokens(turn) - sizes.tokens(turns[index])
+    kept: list[Sequence[Message]] = []
+    left = room
+    for turn in reversed(turns):
+        if (size := sizes.tokens(turn)) > room:
+            continue
+        if (left := left - size) < 0:
+            break
+        kept.append(turn)
+    return list(chain.from_iterable(reversed(kept)))
 
 
 def _with_smaller_results(messages: Sequence[Message], limit: int, least: int) -> list[Message]:
@@ -117,10 +158,3 @@ def _with_smaller_results(messages: Sequence[Message], limit: int, least: int) -
         if count == len(largest_first) or cap >= largest_first[count]:
             break
     return [sizes.with_short_results(each, max(cap, least)) for each in messages]
-
-
-def _is_about_content(error: ProviderError) -> bool:
-    """Whether the provider may have refused the request, and not the reply, for what is in it."""
-    if error.kind is None:
-        return error.status in (400, 415, 422)
-    return error.kind == "content_filter" and not isinstance(error, Refusal)

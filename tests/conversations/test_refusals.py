@@ -226,3 +226,51 @@ def test_readers_ignore_fields_that_they_do_not_know():
         assert agent.recover("t") == "Seen."
         assert texts(runtime.history("t")) == ["hi", "re: hi", "Look.", "", "x", "Seen."]
         assert list(runtime.follow("t"))[-1].output == "Seen."
+
+
+@pytest.mark.parametrize("place", ["query", "answer"])
+def test_a_turn_that_ended_well_but_is_filtered_does_not_break_later_turns(runtime, place, caplog):
+    """Code or another provider answered it, or the filter has changed since."""
+    query, answer = ("poison", "Sorry.") if place == "query" else ("Hi", "poison")
+    Agent("a", model=ScriptedModel(answer), runtime=runtime).invoke(query, thread_id="t")
+    agent = Agent("a", model=filtering(FILTERED), runtime=runtime)
+    for number in range(9):
+        assert agent.invoke(f"Question {number}", thread_id="t") == "Fine."
+    assert "Question 7" in texts(agent.model.requests[-1].messages)
+    assert "leaves out" in caplog.text
+
+
+def test_a_filtered_result_of_this_turn_does_not_cast_doubt_on_earlier_turns():
+    model = filtering(FILTERED, call("fetch"))
+    agent = Agent("a", model=model, tools=[tool(lambda: "poison", name="fetch")])
+    with pytest.raises(ProviderError):
+        agent.invoke("Fetch it.", history=[Message.user("Hi"), Message.assistant("Hello.")])
+    assert len(model.requests) == 2
+
+
+def test_a_tools_own_refusal_does_not_mark_the_results_beside_it(runtime):
+    inner = Agent("inner", model=filtering(FILTERED))
+    tools = [tool(lambda: "Paid.", name="pay"), tool(lambda: inner.invoke("poison"), name="ask")]
+    model = ScriptedModel([call("pay"), call("ask")], "Yes.")
+    agent = Agent("a", model=model, tools=tools, runtime=runtime)
+    with pytest.raises(ProviderError):
+        agent.invoke("Pay.", thread_id="t")
+    agent.invoke("Did you pay?", thread_id="t")
+    assert "Paid." in texts(model.requests[-1].messages)
+
+
+def test_a_tools_huge_file_is_left_out_before_any_turn(small, provider_server):
+    small.invoke("I am Ada.", thread_id="t")
+    read = tool(lambda: File(LOG.encode(), "text/plain", "app.log"), name="read")
+    provider_server.reply(Call("read", {}))
+    agent = Agent("ops", model=small.model, tools=[read], runtime=small.runtime)
+    assert agent.invoke("Read the log.", thread_id="t") == "Fine."
+    assert "I am Ada." in last_sent(provider_server)
+    assert "'app.log' was left out" in last_sent(provider_server)
+
+
+def test_one_huge_turn_does_not_take_the_turns_before_it_along(small, provider_server):
+    small.invoke("I am Ada.", thread_id="t")
+    echo(small.runtime).invoke(LOG, thread_id="t")
+    assert small.invoke("Who am I?", thread_id="t") == "Fine."
+    assert "I am Ada." in last_sent(provider_server)

@@ -80,7 +80,8 @@ def ended_turn(turn: Sequence[Message], stopped_text: str, *, refused: bool) -> 
     messages = well_formed(turn)
     if messages and stopped_text:
         return (*messages, replace(Message.assistant(stopped_text), stopped=True))
-    return mark_refused(messages) if refused else messages
+    # If a call has no result, it was a tool's own request that the provider refused.
+    return mark_refused(messages) if refused and len(messages) == len(turn) else messages
 
 
 _HEAD_DEFAULTS = {field.name: field.default for field in fields(Head)}
