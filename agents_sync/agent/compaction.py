@@ -80,11 +80,16 @@ class Compactor:
         if self.max_tokens is None or not scope.history.length:
             return list(map(loaded, without_refused(scope.history.since(0))))
         limit = self.max_tokens
-        cut = scope.history.cuts.get(scope.agent_id, Cut())
+        cut = scope.history.cuts.get(self._key(scope), Cut())
+        cut = replace(cut, summary=sizes.shortened(cut.summary, limit // _SUMMARY_SHARE))
         for step in self._steps(scope, cut, limit):
             move = partial(self._move, limit, cut, step)
             cut = scope.perform(f"compact-{step.start}-{step.files_from}", move, _CUT)
         return list(map(loaded, self._sent(scope, cut, limit)))
+
+    def _key(self, scope: Scope) -> str:
+        """A cut without a summary is cheap to find again, so another limit begins its own."""
+        return scope.agent_id if self.summarize else f"{scope.agent_id} within {self.max_tokens}"
 
     def _sent(self, scope: Scope, cut: Cut, limit: int) -> list[Message]:
         messages = self._messages(scope, cut.start, scope.history.length, limit)
@@ -114,7 +119,7 @@ class Compactor:
             passed = without_refused(self._messages(task, old.start, step.start, limit))
             summary = self.summarize(task, summary, passed, limit // _SUMMARY_SHARE)
         new = replace(step, summary=summary)
-        task.in_task().cuts = {task.agent_id: new}
+        task.in_task().cuts = {self._key(task): new}
         task.record(
             HistoryCompacted,
             reason="policy",

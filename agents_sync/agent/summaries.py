@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from agents_sync.agent import sizes
 from agents_sync.agent.model_call import Attempts
 from agents_sync.agent.models import ModelChoice
+from agents_sync.agent.resending import is_about_content, without_unanswered
 from agents_sync.errors import ProviderError
 from agents_sync.frozen import frozen
 from agents_sync.model import LlmRequest, Message
@@ -19,6 +20,8 @@ _PROMPT = (
 )
 # A call reads at most this many times what it may write.
 _INPUT_RATIO = 6
+# After an overflow it reads half as much, unless it read no more tokens than this.
+_LEAST_INPUT = 200
 
 
 @frozen()
@@ -29,23 +32,38 @@ class ModelSummarizer:
 
     def __call__(self, task: Scope, earlier: str, messages: Sequence[Message], limit: int) -> str:
         """If the provider will not summarise these messages, the earlier summary is kept."""
-        transcript = sizes.shortened("\n".join(map(_lines, messages)), limit * _INPUT_RATIO)
-        before = f"<earlier_summary>\n{earlier}\n</earlier_summary>\n" if earlier else ""
-        query = (
-            f"{before}<conversation>\n{transcript}\n</conversation>\n"
-            f"Write one summary of all of the above, in at most {max(limit // 2, 20)} words."
-        )
-        request = LlmRequest((Message.user(query),), system=_PROMPT, cancel=task.token)
         attempts = Attempts(task, "summary", streaming=self.streaming, hold=True)
-        call = ModelCall(self.model.client(task), request)
-        try:
-            text = attempts.call((*task.middleware, *self.middleware), call).message.text
-        except ProviderError as error:
-            if error.kind not in ("context_overflow", "content_filter"):
-                raise
-            logger.warning("Earlier turns of %r were not summarised: %s", task.agent_id, error.kind)
-            return earlier
-        return sizes.shortened(text.strip(), limit) or earlier
+        transcript = _transcript(messages, limit * _INPUT_RATIO)
+        while True:
+            call = ModelCall(self.model.client(task), _request(task, earlier, transcript, limit))
+            try:
+                reply = attempts.call((*task.middleware, *self.middleware), call).message
+                return sizes.shortened(reply.text.strip(), limit) or earlier
+            except ProviderError as error:
+                size = sizes.text_tokens(transcript)
+                answered = without_unanswered(messages)
+                if error.kind == "context_overflow" and size > _LEAST_INPUT:
+                    transcript = _transcript(messages, size // 2)
+                elif is_about_content(error) and answered != list(messages):
+                    messages, transcript = answered, _transcript(answered, size)
+                elif error.kind in ("context_overflow", "content_filter"):
+                    logger.warning("Turns of %r were not summarised: %s", task.agent_id, error.kind)
+                    return earlier
+                else:
+                    raise
+
+
+def _request(task: Scope, earlier: str, transcript: str, limit: int) -> LlmRequest:
+    before = f"<earlier_summary>\n{earlier}\n</earlier_summary>\n" if earlier else ""
+    query = (
+        f"{before}<conversation>\n{transcript}\n</conversation>\n"
+        f"Write one summary of all of the above, in at most {max(limit // 2, 20)} words."
+    )
+    return LlmRequest((Message.user(query),), system=_PROMPT, cancel=task.token)
+
+
+def _transcript(messages: Sequence[Message], limit: int) -> str:
+    return sizes.shortened("\n".join(map(_lines, messages)), limit)
 
 
 def _lines(message: Message) -> str:

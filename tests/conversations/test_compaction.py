@@ -1,5 +1,6 @@
 """Compaction changes what is sent, and never the history."""
 
+import threading
 from itertools import pairwise
 
 import pytest
@@ -8,12 +9,15 @@ from hypothesis import strategies as st
 
 from agents_sync import (
     Agent,
+    Answer,
     ConfigurationError,
     File,
     HistoryCompacted,
     KeepRecent,
     Message,
+    Parallel,
     ProviderError,
+    RunSuspendedError,
     Runtime,
     Summarize,
     Usage,
@@ -26,6 +30,7 @@ from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from support.provider_server import Call, Think
 from support.stored import texts
+from support.waiting import PATIENCE
 
 pytest_plugins = ["support.stored"]
 
@@ -257,3 +262,74 @@ def test_no_call_is_parted_from_its_result(turns, limit):
 def test_a_mistake_is_found_when_the_agent_is_built(build):
     with pytest.raises(ConfigurationError):
         build()
+
+
+def test_a_summarising_model_with_a_small_context_is_given_less():
+    def write(request):
+        overflow = ProviderError("Too long.", kind="context_overflow")
+        return overflow if tokens(request.messages) > 400 else "The gist."
+
+    with Runtime("memory://") as runtime:
+        talk(agent := talker(runtime, Summarize(2000, ScriptedModel(write))), 25)
+    assert sent_histories(agent)[-1][0].text.endswith("The gist.")
+
+
+@pytest.mark.parametrize("kind", [None, "content_filter"])
+def test_a_query_that_no_provider_had_judged_does_not_stop_the_summary(kind):
+    def write(request):
+        rejected = ProviderError("No.", status=400, kind=kind)
+        return rejected if "poison" in request.messages[0].text else "The gist."
+
+    history = [Message.user("poison")]
+    history += [m for n in range(20) for m in (Message.user(query(n)), Message.assistant("Yes."))]
+    agent = talker(None, Summarize(1000, ScriptedModel(write)))
+    agent.invoke("Go on.", history=history)
+    assert sent_histories(agent)[-1][0].text.endswith("The gist.")
+
+
+@pytest.mark.parametrize(
+    "before", [KeepRecent(200), Summarize(400, ScriptedModel(lambda r: "Old"))]
+)
+def test_keep_recent_does_not_go_by_the_cut_of_another_policy(runtime, before):
+    talk(talker(runtime, before), 8)
+    talk(agent := talker(runtime, KeepRecent(5000)), 1)
+    assert list(sent_histories(agent)[0]) == runtime.history("t")[:32]
+
+
+def test_what_keep_recent_left_out_is_summarised_after_a_change_of_policy(runtime):
+    talk(talker(runtime, KeepRecent(200)), 12)
+    talk(talker(runtime, Summarize(1000, writer := numbered_summaries())), 1)
+    assert query(0) in writer.requests[0].messages[0].text
+
+
+def test_a_summary_is_shortened_to_a_limit_that_was_lowered(runtime):
+    writer = ScriptedModel(lambda request: "long " * 900)
+    talk(talker(runtime, Summarize(1200, writer)), 12)
+    talk(agent := talker(runtime, Summarize(700, writer)), 1)
+    assert tokens(sent_histories(agent)[0]) <= 700
+    assert tokens(sent_histories(agent)[0][:1]) < 200
+
+
+def test_members_that_run_at_once_keep_their_cuts_through_an_approval(runtime):
+    def member(name):
+        def reply(request):
+            return call("pay") if request.messages[-1].text == "Pay." else "Done."
+
+        pay = tool(lambda: "Paid.", name="pay", needs_approval=True)
+        policy = Summarize(1000, writer)
+        return Agent(name, model=ScriptedModel(reply), tools=[pay], compaction=policy)
+
+    def write(request):
+        together.wait(PATIENCE)
+        return "The gist."
+
+    together, writer = threading.Barrier(2), ScriptedModel(write)
+    talk(talker(runtime, None), 10)
+    both = Parallel(*map(member, "xy")).with_runtime(runtime)
+    with pytest.raises(RunSuspendedError) as raised:
+        both.invoke("Pay.", thread_id="t")
+    both.resume("t", [Answer.approve(item.id) for item in raised.value.pending])
+    both.invoke("Thanks.", thread_id="t")
+    assert len(writer.requests) == 2
+    for each in both.members:
+        assert [r.messages[0].text[-9:] for r in each.model.requests] == ["The gist."] * 3

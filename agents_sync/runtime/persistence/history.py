@@ -31,7 +31,7 @@ class History:
         cuts: Mapping[str, Cut] | None = None,
     ) -> None:
         self.length = start + len(messages)
-        #: By agent's name. The journal replaces this whole when it commits a new one.
+        #: By agent and policy. The journal replaces this whole when it commits a new one.
         self.cuts = cuts or {}
         self._fetch = fetch
         # Replaced whole, so members that run at once share it without a lock.
