@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Mapping
-from datetime import datetime, timedelta
+from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
 from functools import partial
 from itertools import islice
 from typing import Any, get_args
 
 from agents_sync.checks import check_id, check_limit, check_seq
 from agents_sync.codec import encode, jsonable
-from agents_sync.errors import InputError
+from agents_sync.errors import InputError, StoreError
 from agents_sync.events import DurableEvent, StreamEvent
 from agents_sync.model import Message
 from agents_sync.runtime.concurrency.event_loop import running_loop
@@ -25,7 +25,7 @@ from agents_sync.runtime.delivery.subscription import (
 from agents_sync.runtime.execution.registry import Registry
 from agents_sync.runtime.persistence.cancelling import cancel_thread
 from agents_sync.runtime.persistence.contents import Contents
-from agents_sync.runtime.persistence.files import loaded
+from agents_sync.runtime.persistence.files import digests_of, loaded
 from agents_sync.runtime.persistence.followers import LogFollower, TurnFollower
 from agents_sync.runtime.persistence.records import read_events, read_head
 from agents_sync.runtime.persistence.rewinding import HowMany, rewind
@@ -126,7 +126,13 @@ class Conversations:
 
     def history(self, thread_id: str, *, tenant_id: str | None = None) -> list[Message]:
         """The whole conversation, with what an unfinished turn has said so far."""
-        return list(map(loaded, self._history(thread_id, tenant_id)))
+        while True:
+            messages = self._history(thread_id, tenant_id)
+            try:
+                return list(map(loaded, messages))
+            except StoreError:  # A rewind, a block or a deletion may have taken a file meanwhile.
+                if digests_of(self._history(thread_id, tenant_id)) >= digests_of(messages):
+                    raise
 
     def _history(self, thread_id: str, tenant_id: str | None) -> list[Message]:
         """The same, but a file's bytes are read only when they are used."""
@@ -294,7 +300,9 @@ def _check_tenants(tenant_id: str | None, all_tenants: bool) -> None:
 
 def _unix_time(keyword: str, moment: datetime | float | None) -> float | None:
     if isinstance(moment, datetime):
-        return moment.timestamp()
+        # The local zone cannot be looked up for `datetime.min` or `max`, and does not matter there.
+        in_range = moment.tzinfo or MINYEAR < moment.year < MAXYEAR
+        return (moment if in_range else moment.replace(tzinfo=UTC)).timestamp()
     if isinstance(moment, bool) or not isinstance(moment, int | float | None) or moment != moment:
         raise InputError(f"{keyword} is a datetime or a Unix time, not {moment!r}.")
     return moment

@@ -5,8 +5,11 @@ import hashlib
 import logging
 import random
 import threading
+from collections import OrderedDict
+from dataclasses import dataclass
 
 import pytest
+from pydantic import BaseModel, Field, RootModel
 
 from agents_sync import (
     Agent,
@@ -25,7 +28,7 @@ from agents_sync import (
 )
 from agents_sync.testing import ScriptedModel, call
 from compat_tests.compositions import OPERATORS, AgentPlan, World, mix
-from support.stored import echo
+from support.stored import echo, tap
 
 pytest_plugins = ["support.stored"]
 
@@ -66,12 +69,35 @@ def test_files_come_back_after_approval_recovery_and_in_later_turns(runtime):
         assert messages[2].tool_results[0].files == (CHART,)
 
 
-@pytest.mark.parametrize("value", [CHART, [CHART], ("Text", CHART), {"charts": [CHART]}])
-def test_a_tools_file_is_sent_and_only_described_in_events(value, caplog):
+@dataclass
+class Report:
+    chart: File
+
+
+class Page(BaseModel):
+    charts: list[File]
+    private: str = Field("marker", exclude=True)
+
+
+RESULTS = {
+    "alone": lambda: CHART,
+    "list": lambda: [CHART],
+    "tuple": lambda: ("Text", CHART),
+    "deep": lambda: {"pages": [{"figures": [{"chart": CHART}]}]},
+    "subclass": lambda: OrderedDict(chart=CHART),
+    "dataclass": lambda: Report(CHART),
+    "model": lambda: [Page(charts=[CHART])],
+    "root": lambda: RootModel[list[File]]([CHART]),
+    "generator": lambda: {"charts": (each for each in [CHART])},
+}
+
+
+@pytest.mark.parametrize("draw", RESULTS.values(), ids=RESULTS)
+def test_a_tools_file_is_sent_and_only_described_in_events(draw, caplog):
     caplog.set_level(logging.DEBUG)
     model = ScriptedModel(call("draw"), "Done.")
     with Runtime("memory://") as runtime:
-        agent = Agent("a", model=model, tools=[tool(lambda: value, name="draw")], runtime=runtime)
+        agent = Agent("a", model=model, tools=[tool(draw, name="draw")], runtime=runtime)
         events = list(agent.session("Look.", thread_id="t", attachments=[IMAGE]).iter_events())
     assert model.requests[1].messages[-1].tool_results[0].files == (CHART,)
     shown = "".join(each.to_json() + repr(each) for each in events) + caplog.text
@@ -174,3 +200,10 @@ def test_a_file_that_no_message_has_is_removed(runtime, turn):
     digest = hashlib.sha256(CHART.data).hexdigest()
     assert store.file(store.thread("t").incarnation, digest) is None
     assert runtime.history("t")[0].files == (IMAGE,)
+
+
+def test_a_history_that_is_read_during_a_rewind_is_as_before_or_after(runtime):
+    for file in (IMAGE, CHART):
+        echo(runtime).invoke("Look.", thread_id="t", attachments=[file])
+    tap(runtime._store, "file", before=lambda: runtime.rewind("t"))
+    assert [each.files for each in runtime.history("t")] == [(IMAGE,), ()]

@@ -8,7 +8,7 @@ from typing import Any
 
 from agents_sync.errors import StoreError
 from agents_sync.model import File, Message
-from agents_sync.model.messages import encode_with, map_files
+from agents_sync.model.messages import encode_with, files_in, map_files
 from agents_sync.store import rules
 from agents_sync.store.base import Store
 
@@ -46,6 +46,10 @@ def _plain(file: File) -> File:
 
 def digest_of(file: File) -> str:
     return file.digest if isinstance(file, StoredFile) else hashlib.sha256(file.data).hexdigest()
+
+
+def digests_of(messages: Iterable[Message]) -> set[str]:
+    return {digest_of(file) for message in messages for file in files_in(message)}
 
 
 def digests_in(records: Iterable[str]) -> set[str]:

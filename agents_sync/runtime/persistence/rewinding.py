@@ -7,9 +7,8 @@ from dataclasses import replace
 from agents_sync.errors import ThreadBusyError, ThreadStateError
 from agents_sync.events import GuardrailBlocked, RunFailed, RunStarted, TaskFailed, ThreadRewound
 from agents_sync.model import Message
-from agents_sync.model.messages import files_in
 from agents_sync.runtime.persistence.contents import Contents, cuts_text
-from agents_sync.runtime.persistence.files import digest_of, loaded
+from agents_sync.runtime.persistence.files import digests_of, loaded
 from agents_sync.runtime.persistence.journal import new_id
 from agents_sync.runtime.persistence.records import Head, head_text, read_events, read_head, release
 from agents_sync.runtime.persistence.storage import Storage
@@ -89,7 +88,7 @@ def _rewind(store: Store, claim: Claim, how_many: HowMany) -> list[Message]:
         clear_title=not length,
         compaction=cuts_text(cuts) if row.compaction else None,
         keep_messages=length,
-        keep_files={digest_of(file) for each in messages[:length] for file in files_in(each)},
+        keep_files=digests_of(messages[:length]),
         drop_requests=dropped,
         release=True,
     )
