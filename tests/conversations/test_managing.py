@@ -1,9 +1,11 @@
 """Listing, naming, rewinding and deleting threads, and what they cost."""
 
+import sys
 import threading
 import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import count
 
 import pytest
 
@@ -17,6 +19,7 @@ from agents_sync import (
     ProviderError,
     RunSuspendedError,
     Runtime,
+    StoreError,
     TenantMismatchError,
     ThreadBusyError,
     ThreadNotFoundError,
@@ -26,7 +29,7 @@ from agents_sync import (
     tool,
 )
 from agents_sync.testing import ScriptedModel, call
-from support.stored import Heard, echo, kinds, texts
+from support.stored import Heard, echo, kinds, raising, tap, texts
 
 pytest_plugins = ["support.stored"]
 
@@ -281,3 +284,41 @@ def test_an_agent_that_a_tool_invokes_is_billed_once(runtime, inner_thread):
     outer = Agent("outer", model=priced("big", call("ask"), "Done."), tools=[ask], runtime=runtime)
     outer.invoke("hi", thread_id="t")
     assert bill(runtime) == [(None, "big", 2200, 4), (None, "small", 1100, 2)]
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, StoreError])
+def test_a_call_whose_commit_raised_is_billed_once(runtime, when, error):
+    tap(runtime._store, "commit", call=2, **{when: raising(error("Now."))})
+    with pytest.raises(error):
+        Agent("a", model=priced("m", "Hi"), runtime=runtime).invoke("hi", thread_id="t")
+    assert bill(runtime) == [(None, "m", 1100, 2)]
+
+
+def test_ctrl_c_at_any_step_of_a_commit_stores_and_bills_the_answer_once():
+    def strike(frame, event, _):
+        if frame.f_code.co_name == "_apply" and event in ("call", "c_return") and not next(steps):
+            raise KeyboardInterrupt
+
+    with Runtime("memory://") as runtime:
+        for step in range(100):
+            steps, agent, where = count(-step), echo(runtime), {"tenant_id": str(step)}
+            try:
+                sys.setprofile(strike)
+                agent.invoke("hi", thread_id=str(step), **where)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+            calls = len(agent.model.requests)
+            assert runtime.status(str(step), **where).state in ("cancelled", "completed")
+            assert texts(runtime.history(str(step), **where)) == ["hi", "re: hi"][: calls + 1]
+            assert sum(row.usage.total_tokens for row in runtime.usage(**where)) == 7 * calls
+    assert 5 < step < 99
+
+
+def test_the_first_and_last_datetime_are_bounds_like_any_other(runtime):
+    echo(runtime).invoke("hi", thread_id="t")
+    assert len(runtime.usage(since=datetime.min, until=datetime.max)) == 1
+    assert runtime.delete_threads(older_than=datetime.min) == 0

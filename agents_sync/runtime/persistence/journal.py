@@ -40,7 +40,7 @@ class TaskResult:
     value: Any
     stored: Any = None
     messages: Sequence[Message] = ()
-    #: By agent's name, where the task has moved a compaction's cut to.
+    #: By agent and policy, where the task has moved a compaction's cut to.
     cuts: Mapping[str, Cut] | None = None
 
 
@@ -62,8 +62,8 @@ class Draft:
 class _Commit(NamedTuple):
     events: Sequence[DurableEvent]
     results: Mapping[str, TaskResult]
-    #: How many of the events had been deferred.
-    deferred: int
+    #: The first of the events had been deferred. These are they, without their numbers.
+    deferred: Sequence[DurableEvent]
 
 
 class Journal:
@@ -91,6 +91,8 @@ class Journal:
         self._closed = False
         self._deferred: list[DurableEvent] = []
         self._in_doubt: _Commit | None = None
+        #: The events of commits that failed. Their model calls have to be paid for all the same.
+        self._unwritten: list[DurableEvent] = []
         self._results: dict[str, Any] = {}
         self._usage: dict[Path, Usage] = {}
         self._billed: set[str | None] = set()
@@ -170,25 +172,33 @@ class Journal:
 
     def _begin(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> _Commit:
         """Number a commit's events. The last commit may be stored although Ctrl-C made it raise."""
-        if self._in_doubt and self._was_written(self._in_doubt.events):
-            self._apply(self._in_doubt)
+        if doubt := self._in_doubt:
+            if self._was_written(doubt.events):
+                self._apply(doubt)
+            else:
+                self._in_doubt = None
+                self._unwritten += doubt.events[len(doubt.deferred) :]
         now = time.time()
         numbered = [
             copy_with(event, seq=seq, time=event.time or now)
             for seq, event in enumerate([*self._deferred, *events], self._seq + 1)
         ]
-        self._in_doubt = _Commit(numbered, results, len(self._deferred))
+        self._in_doubt = _Commit(numbered, results, tuple(self._deferred))
         return self._in_doubt
 
     def _apply(self, commit: _Commit) -> None:
-        self._in_doubt = None
-        self._seq += len(commit.events)
-        del self._deferred[: commit.deferred]
+        """If Ctrl-C cuts this short, the next commit does it again, and that does no harm."""
+        if commit.events:
+            self._seq = commit.events[-1].seq
+        written = set(map(id, commit.deferred))
+        self._deferred = [event for event in self._deferred if id(event) not in written]
         for key, result in commit.results.items():
-            self._results[key] = result.value
-            self.messages += result.messages
             if result.cuts:
                 self.history.cuts = {**self.history.cuts, **result.cuts}
+            if key not in self._results:
+                self.messages += result.messages
+            self._results[key] = result.value
+        self._in_doubt = None
         self._broadcaster.send_durable(commit.events)
 
     def _was_written(self, events: Sequence[DurableEvent]) -> bool:

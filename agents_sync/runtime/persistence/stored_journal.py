@@ -101,8 +101,9 @@ class StoredJournal(Journal):
         """If the store cannot say, the next write finds out: it refuses a number that is taken."""
         self._check_process()
         with suppress(StoreError):
-            found = self._store.events(self.claim.thread.incarnation, self._seq, 1)
-            if events and found == [events[0].to_json()]:
+            incarnation = self.claim.thread.incarnation
+            found = self._store.events(incarnation, events[0].seq - 1, 1) if events else []
+            if found and found == [events[0].to_json()]:
                 self._opening = Write()
                 return True
         return False
@@ -122,13 +123,16 @@ class StoredJournal(Journal):
                 changes["title"] = title_of(result.messages[0].text)
         data = {digest: file.data for digest, file in files.items()}
         self._digests |= data.keys()
-        self._send(self._opening, events, tasks=tasks, files=data, **changes)
+        usage = self._usage_of(events)
+        self._send(self._opening, events, tasks=tasks, files=data, usage=usage, **changes)
 
     def _write_last(self, events: Sequence[DurableEvent], outcome: Outcome) -> None:
         self._check_process()
         try:
             write = self._last_write(outcome, events[-1].seq) if events else Write()
-            self._send(write, events, release=True)
+            self._send(
+                write, events, usage=self._usage_of([*self._unwritten, *events]), release=True
+            )
         except BaseException:
             release(self._store, self.claim)
             raise
@@ -177,13 +181,15 @@ class StoredJournal(Journal):
         if os.getpid() != self._pid:
             raise ClaimLostError("This run belongs to the process that this one was forked from.")
 
-    def _send(self, write: Write, events: Sequence[DurableEvent], **changes: Any) -> None:
-        numbered = [(event.seq, event.to_json()) for event in events]
-        usage = [
+    def _usage_of(self, events: Sequence[DurableEvent]) -> list[UsageRow]:
+        return [
             UsageRow(model=call.model, usage=call.usage, cost=call.estimated_cost)
             for call in events
             if type(call) is ModelCallCompleted
             if call.usage and call.inner_run_id not in self._billed
         ]
-        self._store.commit(self.claim, copy_with(write, events=numbered, usage=usage, **changes))
+
+    def _send(self, write: Write, events: Sequence[DurableEvent], **changes: Any) -> None:
+        numbered = [(event.seq, event.to_json()) for event in events]
+        self._store.commit(self.claim, copy_with(write, events=numbered, **changes))
         self._opening = Write()
