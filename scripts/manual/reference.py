@@ -91,7 +91,8 @@ class WholeSignatures(griffe.Extension):
             keys = func.modules_collection[options.annotation.slice.canonical_path].all_members
             del func.parameters[options.name]
             for name, key in keys.items():
-                keyword = {"kind": griffe.ParameterKind.keyword_only, "default": "..."}
+                default = None if str(key.annotation).startswith("Required[") else "..."
+                keyword = {"kind": griffe.ParameterKind.keyword_only, "default": default}
                 func.parameters.add(griffe.Parameter(name, annotation=key.annotation, **keyword))
 
     def on_class_instance(self, *, cls, **_):
