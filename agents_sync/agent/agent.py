@@ -280,16 +280,20 @@ class Agent(Runnable[IN_contra, OUT_co]):
         skills = self._skills.values()
         return "Agent", sorted((each.name, each.implemented_by is not None) for each in skills)
 
+    def _tools_for(self, item: Pending) -> list[Tool]:
+        """Its own tools that `item` may mean. A toolset's are not known outside a run."""
+        skills = self._runner.skills.values() if item.agent_id == self.name else ()
+        fixed = [each.tools.toolbox.fixed for each in skills if isinstance(each, ModelLoop)]
+        return [tool for tools in fixed if (tool := tools.get(item.tool_name or ""))]
+
     def _edit_faults(self, item: Pending, arguments: Any) -> list[str]:
         faults = []
-        for skill in self._runner.skills.values() if item.agent_id == self.name else ():
-            tools = skill.tools.toolbox.fixed if isinstance(skill, ModelLoop) else {}
-            if tool := tools.get(item.tool_name or ""):
-                try:
-                    tool.arguments.parse(json.dumps(arguments))
-                    faults.append("")
-                except ValueError as error:
-                    faults.append(explain(error))
+        for tool in self._tools_for(item):
+            try:
+                tool.arguments.parse(json.dumps(arguments))
+                faults.append("")
+            except ValueError as error:
+                faults.append(explain(error))
         return faults
 
 

@@ -65,7 +65,7 @@ class Approval:
 
     def require(self, arguments: dict[str, Any]) -> None:
         """Return if these very arguments have been approved. Otherwise suspend the task."""
-        shown, task = _as_shown(arguments), self._scope.in_task()
+        shown, task = as_shown(arguments), self._scope.in_task()
         now = _comparable(shown)
         unseen = [
             name
@@ -89,10 +89,10 @@ def _differing(ours: dict[str, Any], theirs: dict[str, Any]) -> set[str]:
 
 def _comparable(arguments: dict[str, Any]) -> dict[str, str]:
     """Each argument as JSON, in which 1 is not true, and the order of keys does not count."""
-    return {name: json.dumps(each, sort_keys=True) for name, each in _as_shown(arguments).items()}
+    return {name: json.dumps(each, sort_keys=True) for name, each in as_shown(arguments).items()}
 
 
-def _as_shown(arguments: dict[str, Any]) -> dict[str, Any]:
+def as_shown(arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments as data for whoever approves them. It is the same in every process."""
     shown: dict[str, Any] = json.loads(to_text(_stable(arguments)), parse_constant=str)
     return shown

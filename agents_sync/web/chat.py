@@ -28,7 +28,7 @@ from agents_sync.web.replies import Refusal, is_refusal
 from agents_sync.web.requests import Request
 from agents_sync.web.reveal import pending_json
 from agents_sync.web.streams import Streams
-from agents_sync.web.threads import Thread, check_request, holding_output, submit_recovery
+from agents_sync.web.threads import Thread, check_request, edited, holding_output, submit_recovery
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,11 @@ class Chat:
             item = next((each for each in status.pending if each.id == answer.id), None)
             if item is None:
                 raise errors.AnswerError("Nothing waits for that answer.")
-            if not self._may_answer(item):
+            # An edit approves another call than the one that is pending, so both must be allowed.
+            is_edit = answer.kind == "edit" and item.kind == "approval"
+            if not self._may_answer(item) or (
+                is_edit and not all(map(self._may_answer, edited(self.agent, item, answer.value)))
+            ):
                 raise Refusal(403, "forbidden", "Somebody else must answer this.")
 
     def recover(self) -> Source | None:

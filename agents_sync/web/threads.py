@@ -1,16 +1,19 @@
 """Threads and turns as the web layer sees them. Only this module reads private attributes."""
 
+import json
 import math
 import threading
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from agents_sync.agent.agent import Agent
+from agents_sync.agent.approval import as_shown
 from agents_sync.compose.runnable import Runnable
 from agents_sync.compose.structure import walk
-from agents_sync.errors import ThreadStateError
-from agents_sync.events import DurableEvent, Event, Outcome
+from agents_sync.errors import AnswerError, ThreadStateError
+from agents_sync.events import DurableEvent, Event, Outcome, Pending
 from agents_sync.model import Message
 from agents_sync.runtime.delivery.stream import Stream
 from agents_sync.runtime.persistence.records import Head, read_events, read_head
@@ -156,6 +159,22 @@ def can_go_on(turn: Head | None) -> bool:
 def check_request(session: Session[Any]) -> None:
     """Raise the `InputError` that starting the session would."""
     session._run.request.validated()
+
+
+def edited(outermost: Runnable[Any, Any], item: Pending, arguments: object) -> list[Pending]:
+    """`item` with the arguments that an edit gives its tool: converted, and with their defaults.
+
+    There is one for each tool that the item may mean. Raises `AnswerError` if the edit fits none.
+    """
+    if not isinstance(arguments, dict):
+        raise AnswerError("An edit's arguments must be an object.")
+    outermost._check_edit(item, arguments)
+    readings = []
+    for agent in walk(outermost):
+        for tool in agent._tools_for(item) if isinstance(agent, Agent) else ():
+            with suppress(ValueError):
+                readings.append(as_shown(tool.arguments.parse(json.dumps(arguments))))
+    return [replace(item, arguments=each) for each in readings or [arguments]]
 
 
 def submit_recovery(agent: Runnable[Any, Any], thread: Thread, timeout: float | None) -> None:

@@ -60,6 +60,30 @@ def test_only_those_who_may_answer_do_and_are_named(serve, agent):
     assert [event.answered_by for event in ran] == ["ann", "sam"]
 
 
+def test_an_edit_is_allowed_only_if_its_own_arguments_are(serve, make_agent):
+    paid = []
+
+    @tool(needs_approval=True)
+    def pay(euros: int = 500) -> str:
+        """Pay."""
+        paid.append(euros)
+        return "Paid."
+
+    agent = make_agent(call("pay", euros=5), "Done.", tools=[pay])
+    site = serve(agent, may_answer=small_or_staff, allow_edits=True)
+    [item] = list(site.ask())[-1]["pending"]
+
+    def edit(arguments):
+        answer = {"id": item["id"], "kind": "edit", "arguments": arguments}
+        return site.post("answers", {"answers": [answer]})
+
+    for arguments in ({"euros": 500}, {"euros": "500"}, {}):
+        assert edit(arguments).refusal() == (403, "forbidden"), arguments
+    for arguments in ({"euros": "many"}, [5], None):
+        assert edit(arguments).refusal() == (400, "bad_answer"), arguments
+    assert (kinds(edit({"euros": 7}))[-1], paid) == ("completed", [7])
+
+
 def test_an_async_may_answer_allows_nothing_and_the_stream_still_ends(serve, agent, caplog):
     async def may_answer(request, pending):
         return False
