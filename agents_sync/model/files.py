@@ -30,6 +30,8 @@ _BY_SUFFIX = {
     ".xml": "application/xml",
     **dict.fromkeys((".yaml", ".yml"), "application/yaml"),
 }
+#: Any other "text/" type is taken too.
+MEDIA_TYPES = frozenset(_BY_SUFFIX.values())
 _ALIASES = {
     "image/jpg": "image/jpeg",
     "image/pjpeg": "image/jpeg",
@@ -76,7 +78,7 @@ class File:
     def from_path(cls, path: str | os.PathLike[str], media_type: str | None = None) -> "File":
         """Read a file. Its type comes from its suffix, in any case, unless you give one."""
         name = os.path.basename(path)
-        media_type = media_type or _BY_SUFFIX.get(os.path.splitext(name)[1].strip().lower())
+        media_type = media_type or media_type_of(name)
         if media_type is None:
             raise InputError(
                 f"The type of {name!r} cannot be told from its name. {_SUPPORTED} "
@@ -112,6 +114,11 @@ class File:
         return f"File(name={self.name!r}, media_type={self.media_type!r}, size={self.size})"
 
 
+def media_type_of(name: str) -> str | None:
+    """The type that a file's suffix stands for, if it is a supported one."""
+    return _BY_SUFFIX.get(os.path.splitext(name)[1].strip().lower())
+
+
 def _decoded(data: bytes) -> str:
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -121,7 +128,7 @@ def _normalised(media_type: object, label: str) -> str:
     """The media type in lower case, without parameters such as `; charset=utf-8`."""
     bare = media_type.partition(";")[0].strip().lower() if isinstance(media_type, str) else ""
     bare = _ALIASES.get(bare, bare)
-    if not re.fullmatch(r"text/[a-z0-9.+-]+", bare) and bare not in _BY_SUFFIX.values():
+    if not re.fullmatch(r"text/[a-z0-9.+-]+", bare) and bare not in MEDIA_TYPES:
         raise InputError(
             f"{label} has the type {media_type!r}, which is not supported. {_SUPPORTED}"
         )

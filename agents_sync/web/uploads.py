@@ -3,12 +3,11 @@
 import base64
 import re
 from collections.abc import Callable, Iterable
-from pathlib import PurePosixPath
 from urllib.parse import quote
 
 from agents_sync.errors import InputError
 from agents_sync.model import File
-from agents_sync.model.files import _BY_SUFFIX
+from agents_sync.model.files import MEDIA_TYPES, media_type_of
 from agents_sync.runtime.persistence.files import StoredFile
 from agents_sync.web.replies import Refusal, Reply
 from agents_sync.web.requests import bad, too_large, with_keys
@@ -16,7 +15,7 @@ from agents_sync.web.requests import bad, too_large, with_keys
 MAX_FILES = 10
 _MAX_NAME_LENGTH = 255
 
-_DATA_URL = re.compile(r"data:([^;,]*)[^,]{0,200};base64,", re.IGNORECASE)
+_DATA_URL = re.compile(r"data:([^;,]{0,200})[^,]{0,200};base64,", re.IGNORECASE)
 _SIGNATURES = {
     "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
     "image/jpeg": re.compile(rb"\xff\xd8\xff"),
@@ -84,9 +83,9 @@ def _plain_name(name: str) -> str:
 
 def _typed(data: bytes, declared: str, name: str, label: str) -> File:
     """Browsers guess a type from the name, and often badly. So the bytes have the last word."""
-    by_name = _BY_SUFFIX.get(PurePosixPath(name).suffix.lower())
+    by_name = media_type_of(name)
     claimed = declared if declared.startswith(("text/", "image/")) else by_name or declared
-    if claimed.startswith("text/") or claimed in set(_BY_SUFFIX.values()) - set(_SIGNATURES):
+    if claimed.startswith("text/") or claimed in MEDIA_TYPES.difference(_SIGNATURES):
         return File(data, claimed, name or None)
     for media_type, signature in _SIGNATURES.items():
         if signature.match(data):

@@ -93,6 +93,7 @@ def test_bad_files_are_refused_in_words_that_can_be_shown(site):
         ([upload(b"", "a.txt")], "is empty"),
         ([{"data": "https://example.com/a.png"}], "base64"),
         ([{"data": "é"}], "base64"),
+        ([{"data": f"data:{'x' * 1000};base64,eA=="}], "base64"),  # The search for it is bounded.
         ([{"data": 3}], "strings"),
         ([{"file": "x"}], '["data"]'),
         ([{"digest": ["x"]}], "no file with that digest"),
