@@ -20,6 +20,7 @@ from agents_sync.errors import AskAgain, Deny, OutputError, ToolError
 from agents_sync.events.durable import ToolOutcome
 from agents_sync.frozen import frozen
 from agents_sync.model import File, Message, ToolCall, ToolResult
+from agents_sync.model.messages import REJECTED
 from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.execution.scope import Scope
 from agents_sync.runtime.middleware import Middleware, ToolInvocation, chain
@@ -157,7 +158,7 @@ class _Execution:
         if self.refusal:
             return "errored", self.refusal
         if answer and answer.kind == "reject":
-            return "rejected", f"The user rejected this call. {answer.value or ''}".strip()
+            return "rejected", f"{REJECTED} {answer.value or ''}".strip()
         if tool is None and call.name in self.offer.names:
             return "errored", f"There is no tool named {call.name!r} any more. It did not run."
         if tool is None:

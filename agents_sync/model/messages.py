@@ -225,7 +225,9 @@ def _checked(message: Message) -> Message:
 
 
 _TOOL = Message("tool", ())
-_UNFINISHED = "The turn ended before this call had a result. It may or may not have run."
+#: What the model is told in place of a result. A person's reason for a rejection follows its text.
+REJECTED = "The user rejected this call."
+UNFINISHED = "The turn ended before this call had a result. It may or may not have run."
 
 
 def pair_results(calls: Sequence[ToolCall], results: Sequence[ToolResult]) -> list[ToolResult]:
@@ -242,7 +244,7 @@ def pair_results(calls: Sequence[ToolCall], results: Sequence[ToolResult]) -> li
     wanted = Counter([call.id for call in calls])
     waiting = {call_id: iter(by_id.get(call_id, [])[-n:]) for call_id, n in wanted.items()}
     return [
-        next(waiting[call.id], None) or ToolResult(call.id, call.name, _UNFINISHED, is_error=True)
+        next(waiting[call.id], None) or ToolResult(call.id, call.name, UNFINISHED, is_error=True)
         for call in calls
     ]
 

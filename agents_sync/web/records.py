@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from agents_sync.model import File, Message, ToolCall, ToolResult
-from agents_sync.model.messages import _UNFINISHED
+from agents_sync.model.messages import REJECTED, UNFINISHED
 from agents_sync.runtime.persistence.files import StoredFile
 from agents_sync.runtime.persistence.status import ThreadStatus
 from agents_sync.web.frames import Json
@@ -12,7 +12,6 @@ from agents_sync.web.reveal import Reveal, covers
 
 _STATUS = ("thread_id", "state", "run_id", "output")
 _DETAILS = ("title", "request_id", "created_at", "updated_at")
-_REJECTED = "The user rejected this call."
 _FILE = ("digest", "name", "media_type", "size")
 
 
@@ -84,7 +83,7 @@ def _result(result: ToolResult, reveal: Reveal) -> Json:
     }
     if result.is_error:
         text = result.content
-        data |= _if_set(rejected=text.startswith(_REJECTED), unfinished=text == _UNFINISHED)
+        data |= _if_set(rejected=text.startswith(REJECTED), unfinished=text == UNFINISHED)
     if _is_shown(result, reveal):
         data |= {"result": result.content, **_if_set(files=_files(result.files))}
     return data
