@@ -72,7 +72,11 @@ class Window:
         """Add what a browser sees of one event. Only the run's dispatcher calls this."""
         sizes = list(map(_size, shown))
         with self._lock:
-            self.seq, self._live = (seq, 0) if seq else (self.seq, self._live + 1)
+            if not seq:
+                self._live += 1
+            elif self.seq:  # A tape puts what came before the run's opening event after it.
+                self._live = 0
+            self.seq = seq or self.seq
             for data, size in zip(shown, sizes, strict=True):
                 self._position += 1
                 frame = Frame(data, Cursor(self.run_id, self.seq, self._position, self._live))

@@ -312,6 +312,20 @@ def test_a_follower_is_told_of_deletion_and_of_a_failing_store(serve, make_agent
     del store.thread
 
 
+def test_an_input_guardrails_progress_does_not_shift_the_ids(serve, make_agent, elsewhere):
+    def check(query, ctx: RunContext):
+        ctx.progress("app.checking", 1, None)
+        return query
+
+    gate = threading.Event()
+    site = serve(make_agent(["One ", gate, "two ", threading.Event()], input_guardrails=[check]))
+    first = interrupted(site)
+    elsewhere()
+    second = site.get("events", last_id=first.last_id)
+    gate.set()
+    assert text_of(second.until("token")) == "two "
+
+
 def test_a_view_of_ones_own_is_resumed_not_run_again(serve, make_agent):
     gate = threading.Event()
     model = ScriptedModel(["One ", gate, "two."])
