@@ -4,15 +4,13 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from agents_sync import errors
-from agents_sync.checks import check_id
 from agents_sync.compose.base import ContinueOptions
 from agents_sync.compose.runnable import Runnable
 from agents_sync.events import Pending
-from agents_sync.model import Message
+from agents_sync.model import File, Message
 from agents_sync.runtime.answers import Answer
 from agents_sync.runtime.concurrency.workers import logger
 from agents_sync.runtime.persistence.files import StoredFile
@@ -82,16 +80,18 @@ class Chat:
 
     # Running
 
+    def attachments(self, given: object) -> list[File]:
+        """The files that a request's body describes."""
+        if given and not self.options.uploads:
+            raise Refusal(403, "forbidden", "This server takes no files. Send only text.")
+        listed = [] if given is None else given
+        return uploads.attachments(listed, self.files, self.options.max_upload)
+
     def start(
-        self, input: object, request_id: Any, attachments: object, keep_turns: int | None
+        self, input: object, request_id: Any, files: Sequence[File], keep_turns: int | None
     ) -> Source | None:
         """Run a turn. With `keep_turns`, it takes the place of the turns after that many."""
         thread, options = self.thread, self.options
-        check_id("request_id", request_id)
-        if attachments and not options.uploads:
-            raise Refusal(403, "forbidden", "This server takes no files. Send only text.")
-        given = [] if attachments is None else attachments
-        files = uploads.attachments(given, self.files, options.max_upload)
         request_id = request_id or (new_id() if options.submit else None)
         turn: Json = {"thread_id": thread.id, "request_id": request_id, "attachments": files}
         turn |= self._run_options()
@@ -100,11 +100,14 @@ class Chat:
         def rewind() -> None:
             if keep_turns is not None:
                 check_request(session)  # A refusal must come before anything is removed.
-                thread.rewind(keep_turns)
+                thread.rewind(keep_turns, request_id)
+
+        def submit() -> None:
+            rewind()
+            self.agent.submit(input, **turn)
 
         if options.submit:
-            rewind()
-            return self._submit_turn(partial(self.agent.submit, input, **turn), request_id)
+            return self._submit_turn(submit, request_id)
         return self.streams.start(session, self.request, self.slots, prepare=rewind)
 
     def _submit_turn(self, submit: Callable[[], object], request_id: str) -> Source | None:

@@ -158,9 +158,9 @@ def _turns(chat: Chat) -> Reply:
         raise Refusal(403, "forbidden", "This server rewinds no thread. Leave keep_turns out.")
 
     def start() -> Source | None:
-        is_new = keep is not None and not (request_id and chat.thread.turn(request_id))
-        keep_turns = _keep_turns(body) if is_new else None
-        return chat.start(body["input"], request_id, body.get("attachments"), keep_turns)
+        keep_turns = None if keep is None else _keep_turns(body)
+        files = chat.attachments(body.get("attachments"))
+        return chat.start(body["input"], request_id, files, keep_turns)
 
     return _run(chat, start)
 

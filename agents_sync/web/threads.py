@@ -73,10 +73,15 @@ class Thread:
         """A file's bytes are read only when they are used."""
         return self.runtime._history(self.id, self.tenant_id)
 
-    def rewind(self, keep_turns: int) -> None:
-        """A thread that does not exist has no turns to remove."""
-        if [message.role for message in self.history()].count("user") > keep_turns:
-            self.runtime._rewind(self.id, self.tenant_id, lambda count: count - keep_turns)
+    def rewind(self, keep_turns: int, request_id: str | None = None) -> None:
+        """Remove all later turns, unless the request that replaces them has begun its own."""
+
+        def surplus(count: int) -> int:
+            return 0 if request_id and self.turn(request_id) else count - keep_turns
+
+        # It is asked again under the claim, since a repeat of the request may overtake this one.
+        if surplus([message.role for message in self.history()].count("user")) > 0:
+            self.runtime._rewind(self.id, self.tenant_id, surplus)
 
     def events(self, row: ThreadRow, after_seq: int, up_to: float = math.inf) -> list[DurableEvent]:
         """Part of the log, as far as it went when `row` was read."""

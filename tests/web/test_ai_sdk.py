@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from agents_sync import ProviderError, Retry, tool
+from agents_sync import File, ProviderError, Retry, tool
 from agents_sync.testing import ScriptedModel, call
 
 
@@ -59,6 +59,31 @@ def test_a_repeated_message_joins_its_turn_or_gets_its_answer(serve, make_agent)
     assert text_of(chunks(alone)) == "Three."
     assert text_of(chunks(post(site, query()))) == "One two."
     assert len(model.requests) == 2
+
+
+def test_the_last_message_sent_again_under_its_id_is_no_edit(serve, make_agent):
+    """That is what `sendMessage()` with no argument sends, when no answer has come."""
+    gate = threading.Event()
+    model = ScriptedModel(["One ", gate, "two."], "Edited.")
+    site = serve(make_agent(model=model), ai_sdk=True)
+    chunks(post(site, query()), until="text-delta")
+    joined = post(site, query(), messageId="m1")
+    gate.set()
+    assert text_of(chunks(joined)) == "One two."
+    assert text_of(chunks(post(site, query(), messageId="m1"))) == "One two."
+    for _ in range(2):
+        assert text_of(chunks(post(site, query("Other"), messageId="m1"))) == "Edited."
+    assert len(model.requests) == 2
+
+
+def test_regenerating_takes_the_query_and_its_files_from_the_store(serve, make_agent):
+    model = ScriptedModel("One.", "Two.")
+    agent, file = make_agent(model=model), File(b"Notes", "text/plain", "a.txt")
+    agent.invoke("Hi", thread_id="t", tenant_id="ann", request_id="m1", attachments=[file])
+    again = post(serve(agent, ai_sdk=True), query("Forged"), trigger="regenerate-message")
+    assert text_of(chunks(again)) == "Two."
+    [sent] = model.requests[1].messages
+    assert (sent.text, sent.files) == ("Hi", (file,))
 
 
 def test_the_text_of_a_failed_attempt_is_marked(serve, make_agent):

@@ -1,6 +1,7 @@
 """Listing, renaming, rewinding and deleting threads, and what every added route must check."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,6 +11,7 @@ from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web import Page
 from agents_sync.web.routes import Routes
+from support.waiting import PATIENCE
 from support.web import by_header, kinds
 
 EVERYTHING = {"manage_threads": True, "uploads": True, "ai_sdk": True}
@@ -92,6 +94,35 @@ def test_an_edit_is_one_request_that_can_be_repeated(site):
     assert list(site.post("turns", edit))[-1]["output"] == "Re: B"
     assert texts(site) == ["a", "Re: a", "B", "Re: B", "C", "Re: C"]
     assert kinds(site.post("turns", {"input": "x", "keep_turns": 0}, "new"))[-1] == "completed"
+
+
+@pytest.mark.parametrize("route", ["t/turns", "ai-sdk"])
+def test_an_edit_that_is_overtaken_by_its_repeat_runs_once(serve, make_agent, route):
+    arrived, go_on = threading.Event(), threading.Event()
+
+    def context(request):
+        if "X-Slow" in request.headers:
+            arrived.set()
+            go_on.wait(PATIENCE)
+
+    def edit(**options):
+        message = {**MESSAGE, "parts": [{"type": "text", "text": "B"}]}
+        body = {"id": "t", "messages": [message], "messageId": "m"}
+        if route == "t/turns":
+            body = {"input": "B", "request_id": "edit", "keep_turns": 0}
+        return site.request("POST", f"/chat/{route}", body, **options).read()
+
+    model = ScriptedModel(echo)
+    site = serve(make_agent(model=model), context=context, **EVERYTHING)
+    list(site.ask("b", request_id="m"))
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(edit, headers={"X-Slow": "1"})
+        assert arrived.wait(PATIENCE)
+        assert b"error" not in edit()
+        list(site.ask("C"))
+        go_on.set()
+        assert b"error" not in slow.result()
+    assert (texts(site), len(model.requests)) == (["B", "Re: B", "C", "Re: C"], 3)
 
 
 def test_an_edit_that_is_refused_removes_nothing(serve, make_agent):

@@ -1,9 +1,14 @@
 """A thread's turns, by the ids that `useChat` has for their messages."""
 
+import hashlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from agents_sync.model import Message
+from agents_sync.codec import encode
+from agents_sync.model import File, Message
+from agents_sync.runtime.persistence.files import digest_of
 from agents_sync.runtime.persistence.journal import new_id
 from agents_sync.runtime.persistence.records import Head
 from agents_sync.web.threads import Thread
@@ -11,9 +16,23 @@ from agents_sync.web.threads import Thread
 _RETRY = re.compile(r"~[0-9a-f]{24}\Z")
 
 
-def retry_id(message_id: str) -> str:
-    """A request id for another try at a message, whose own id would only get the old outcome."""
-    return f"{message_id}~{new_id()}"
+class Query(NamedTuple):
+    text: str
+    files: Sequence[File]
+
+    @property
+    def content(self) -> list[str]:
+        """It is the same for a query as sent and as stored, unless a guardrail has changed it."""
+        return [self.text.strip(), *map(digest_of, self.files)]
+
+
+def retry_id(message_id: str, replaced: Head | None, query: Query) -> str:
+    """A request id for another try at a message, whose own id would only get the old outcome.
+
+    Two requests that replace the same turn with the same query get the same id, and so run once.
+    """
+    key = encode([replaced.turn_id if replaced else new_id(), *query.content])
+    return f"{message_id}~{hashlib.sha256(key.encode()).hexdigest()[:24]}"
 
 
 def message_id(head: Head) -> str:

@@ -8,12 +8,13 @@ from urllib.parse import quote
 from agents_sync.checks import check_id
 from agents_sync.errors import AgentsError, ThreadStateError
 from agents_sync.runtime.answers import Answer
+from agents_sync.runtime.persistence.files import loaded
 from agents_sync.runtime.persistence.records import Head
 from agents_sync.web import uploads
 from agents_sync.web.ai_sdk.messages import answer_message, query_message, with_pending
 from agents_sync.web.ai_sdk.stream import MessageEncoder
 from agents_sync.web.ai_sdk.tools import CallIds
-from agents_sync.web.ai_sdk.turns import StoredTurn, message_id, retry_id, stored_turns
+from agents_sync.web.ai_sdk.turns import Query, StoredTurn, message_id, retry_id, stored_turns
 from agents_sync.web.body import Source
 from agents_sync.web.chat import Chat
 from agents_sync.web.frames import Frame, Json
@@ -70,9 +71,13 @@ def _query(chat: Chat, message: Json, body: Json) -> Reply:
     check_id("A message's id", id)
     if len(id) > _MAX_MESSAGE_ID:
         bad(f"A message's id may have {_MAX_MESSAGE_ID} characters.")
-    is_regenerate = body.get("trigger") == "regenerate-message"
-    is_edit = body.get("messageId") == id and not is_regenerate
     turn = stored_turns(chat.thread).get(id)
+    is_regenerate = body.get("trigger") == "regenerate-message"
+    if is_regenerate and turn and turn.messages:
+        query = Query(turn.messages[0].text, loaded(turn.messages[0]).files)
+    else:
+        query = _sent_query(chat, parts)
+    is_edit = body.get("messageId") == id and not (is_regenerate or _repeats(chat, turn, query))
     if turn and turn.head and not is_edit:
         if chat.thread.is_under_way(turn.head):
             return _replay(chat, turn.head)
@@ -81,14 +86,18 @@ def _query(chat: Chat, message: Json, body: Json) -> Reply:
             return _reply(chat, chat.recover(), id, earlier=earlier)
         if not is_regenerate:
             return _replay(chat, turn.head)
-    texts = [part.get("text") for part in parts if part.get("type") == "text"]
+    request_id, keep_turns = (retry_id(id, turn.head, query), turn.number) if turn else (id, None)
+    return _reply(chat, chat.start(query.text, request_id, query.files, keep_turns), id)
+
+
+def _sent_query(chat: Chat, parts: list[Json]) -> Query:
+    texts: list[Any] = [part.get("text") for part in parts if part.get("type") == "text"]
     if not all(isinstance(text, str) for text in texts):
         bad('A text part needs its "text".')
     text = "\n\n".join(texts)
     check_size("The text is", text, chat.options.max_body)
     files = [_attachment(part) for part in parts if part.get("type") == "file"]
-    request_id, keep_turns = (retry_id(id), turn.number) if turn else (id, None)
-    return _reply(chat, chat.start(text, request_id, files, keep_turns), id)
+    return Query(text, chat.attachments(files))
 
 
 def _attachment(part: Json) -> Json:
@@ -101,12 +110,28 @@ def _attachment(part: Json) -> Json:
     bad("A file part needs a data: URL, or the URL of one of this chat's files.")
 
 
+def _repeats(chat: Chat, turn: StoredTurn | None, query: Query) -> bool:
+    """`sendMessage()` with no argument sends the last message again, in the form of an edit.
+
+    After Stop, it is taken for one, since the old outcome would be of no use.
+    """
+    if turn is None or (latest := _as_latest(chat, turn)) is None:
+        return False
+    stored = Query(turn.messages[0].text, turn.messages[0].files)
+    return stored.content == query.content and (latest.state != "cancelled" or can_go_on(latest))
+
+
 def _can_go_on(chat: Chat, turn: StoredTurn) -> bool:
     """Whether it is the latest turn, and ended for a reason other than its query or Stop."""
+    return can_go_on(_as_latest(chat, turn))
+
+
+def _as_latest(chat: Chat, turn: StoredTurn) -> Head | None:
+    """How the turn stands now, if it is the latest and its query has not been refused."""
     head, latest = turn.head, chat.thread.latest_turn()
     if not (head and latest and turn.messages) or head.turn_id != latest.turn_id or head.refused:
-        return False
-    return can_go_on(latest)
+        return None
+    return latest
 
 
 # Answers
