@@ -170,7 +170,9 @@ class Follower:
     def _advance(self, event: Event) -> bool:
         """Count an event, and return whether the browser lacks it."""
         if isinstance(event, DurableEvent):
-            self._seq, self._live, self._had = event.seq, 0, 0
+            self._seq, self._had = event.seq, 0
+            if not isinstance(event, events.RunStarted):  # A tape puts earlier ones after that.
+                self._live = 0
         elif isinstance(event, LiveGap):
             self._live, self._had = None, None if self._had != 0 else 0
         elif self._had is None:

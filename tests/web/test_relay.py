@@ -9,6 +9,7 @@ from agents_sync import RunContext
 from agents_sync.testing import call
 from agents_sync.web import Reveal, follower
 from agents_sync.web.window import windows
+from support.waiting import PATIENCE
 from support.web import kinds, text_of
 
 pytestmark = pytest.mark.workers
@@ -60,6 +61,26 @@ def test_every_id_is_a_place_to_come_back_to_on_any_worker(sites, elsewhere, mon
     monkeypatch.setattr(follower, "windows", windows)
     for index, id in enumerate(other_ids[:-1]):
         assert tuple(site.get("events", last_id=id)) == frames[index + 1 :]
+
+
+def test_ids_hold_for_a_browser_that_came_while_an_input_guardrail_ran(sites):
+    began, joined, gate = threading.Event(), threading.Event(), threading.Event()
+
+    def check(query, ctx: RunContext):
+        began.set()
+        joined.wait(PATIENCE)
+        ctx.progress("app.step", 1, None)
+        return query
+
+    site, other = sites(["One ", gate, "two."], input_guardrails=[check])
+    site.agent.session("Hello", thread_id="t", tenant_id="ann").start(lambda event: None)
+    assert began.wait(PATIENCE)
+    first = site.get("events")
+    joined.set()
+    first.until("token")
+    second = other.get("events", last_id=first.last_id)
+    gate.set()
+    assert text_of(second) == "two."
 
 
 def test_when_redis_fails_there_is_a_gap_and_then_the_answer(sites, elsewhere, redis_server):
