@@ -53,6 +53,7 @@ validation:
 theme:
   name: readthedocs
   navigation_depth: 2
+extra_css: [site.css]
 
 hooks:
   - scripts/manual/linked_files.py
