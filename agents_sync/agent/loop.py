@@ -127,7 +127,6 @@ class ModelLoop:
             self.name,
             streaming=self.streaming,
             hold=hold,
-            guarded=bool(turn.guardrails),
             answer_format=self.output.format if task.may_answer_with(self.output.codec) else None,
         )
         client, middleware = self.model.client(task), (*task.middleware, *self.middleware)

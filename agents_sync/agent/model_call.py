@@ -39,10 +39,7 @@ class Refusal(ProviderError, OutputError):
 
 
 class Attempts:
-    """Serves one model task. With `hold`, it keeps the text back until `release`.
-
-    Its text is `guarded` if output guardrails will check it.
-    """
+    """Serves one model task. With `hold`, it keeps the text back until `release`."""
 
     def __init__(
         self,
@@ -51,10 +48,8 @@ class Attempts:
         *,
         streaming: bool,
         hold: bool,
-        guarded: bool = False,
         answer_format: AnswerFormat | None = None,
     ) -> None:
-        self._guarded = guarded
         self._answer_format = answer_format
         self._scope = scope
         self._task_id = scope.in_task().id
@@ -197,7 +192,7 @@ class Attempts:
                 "attempt": self._number or 1,
                 "is_prompt": scope.writes_prompt,
             }
-            scope.show_draft(self._text, guarded=self._guarded)
+            scope.show_draft(self._text)
         self._text.append(text)
         # A frozen dataclass's __init__ would cost as much as parsing the token did.
         event = object.__new__(events.Token)

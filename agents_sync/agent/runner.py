@@ -79,6 +79,7 @@ class AgentRunner:
                 tuple(dict.fromkeys([*self.output_guardrails, *so_far.guardrails])),
                 self.hold_output or so_far.hold_output,
             )
+            scope.guarded |= bool(turn.guardrails)
             with scope.retryable():
                 if active is self:
                     return self._run_skill(scope, input, turn)

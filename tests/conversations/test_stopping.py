@@ -137,3 +137,12 @@ def test_an_abandoned_request_stays_cancelled_once_the_thread_has_moved_on(runti
     agent.invoke("Other", thread_id="t")
     with pytest.raises(RunCancelledError):
         agent.invoke("Towns?", thread_id="t", request_id="r")
+
+
+def test_the_text_of_a_member_that_a_guarded_agent_runs_is_not_stored(runtime):
+    def ask(ctx: RunContext) -> str:
+        return ctx.run(halting(None), "Towns?")
+
+    model, checks = ScriptedModel(call("ask")), [lambda answer: None]
+    stopped(Agent("a", model=model, tools=[ask], output_guardrails=checks, runtime=runtime))
+    assert "1. Bergen" not in texts(runtime.history("t"))

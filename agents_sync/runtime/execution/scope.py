@@ -44,6 +44,8 @@ class Scope(Place):
     approved_by: str | None = None
     #: Whether the messages made here go into the conversation. Only the outermost agent's do.
     writes_history: bool = False
+    #: Whether output guardrails, here or further out, have yet to see the text written here.
+    guarded: bool = False
     #: For each agent that has delegated on the way here, outermost first: its check on how many
     #: levels lie below it.
     depth_checks: tuple[Callable[[int], None], ...] = ()
@@ -78,14 +80,11 @@ class Scope(Place):
         if self.writes_history:
             self.in_task().messages.append(message)
 
-    def show_draft(self, pieces: list[str], *, guarded: bool) -> None:
-        """`pieces` is a model call's text so far. The caller goes on appending to it.
-
-        It is `guarded` if output guardrails have yet to see it.
-        """
+    def show_draft(self, pieces: list[str]) -> None:
+        """`pieces` is a model call's text so far. The caller goes on appending to it."""
         if not self.parents and not self.writes_prompt:
             task = self.in_task().key if self.writes_history else None
-            self._run.journal.draft = Draft(pieces, not (guarded or self.depth), task)
+            self._run.journal.draft = Draft(pieces, not (self.guarded or self.depth), task)
 
     def read_file(self, record: Mapping[str, Any]) -> File:
         """A file of a task's stored result."""
