@@ -9,7 +9,8 @@ from agents_sync.agent.model_call import Refusal
 from agents_sync.errors import ProviderError
 from agents_sync.events import HistoryCompacted
 from agents_sync.model import LlmResponse, Message
-from agents_sync.model.messages import files_in, mark_refused
+from agents_sync.model.messages import files_in
+from agents_sync.model.turns import mark_refused
 from agents_sync.runtime.concurrency.workers import logger
 from agents_sync.runtime.execution.scope import Scope
 

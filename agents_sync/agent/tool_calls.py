@@ -20,7 +20,7 @@ from agents_sync.errors import AskAgain, Deny, OutputError, ToolError
 from agents_sync.events.durable import ToolOutcome
 from agents_sync.frozen import frozen
 from agents_sync.model import File, Message, ToolCall, ToolResult
-from agents_sync.model.messages import REJECTED
+from agents_sync.model.turns import REJECTED
 from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.execution.scope import Scope
 from agents_sync.runtime.middleware import Middleware, ToolInvocation, chain

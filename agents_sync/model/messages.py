@@ -5,8 +5,7 @@ These classes are stored as JSON, so their field names and `kind` tags are for e
 
 import base64
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import field, fields, replace
 from typing import Any, Literal
 
@@ -222,54 +221,3 @@ def _checked(message: Message) -> Message:
             if each.type is str and not isinstance(getattr(part, each.name), str):
                 raise TypeError(f"{each.name} must be text")
     return message
-
-
-_TOOL = Message("tool", ())
-#: What the model is told in place of a result. A person's reason for a rejection follows its text.
-REJECTED = "The user rejected this call."
-UNFINISHED = "The turn ended before this call had a result. It may or may not have run."
-
-
-def pair_results(calls: Sequence[ToolCall], results: Sequence[ToolResult]) -> list[ToolResult]:
-    """Exactly one result for each call, in call order, as every provider demands.
-
-    A call that has no result gets an error in its place, and a result that has no call is left
-    out. Calls that share an id take that id's last results, in order.
-    """
-    if len(calls) == len(results) == 1 and calls[0].id == results[0].call_id:
-        return [results[0]]
-    by_id: dict[str, list[ToolResult]] = {}
-    for result in results:
-        by_id.setdefault(result.call_id, []).append(result)
-    wanted = Counter([call.id for call in calls])
-    waiting = {call_id: iter(by_id.get(call_id, [])[-n:]) for call_id, n in wanted.items()}
-    return [
-        next(waiting[call.id], None) or ToolResult(call.id, call.name, UNFINISHED, is_error=True)
-        for call in calls
-    ]
-
-
-def well_formed(messages: Iterable[Message]) -> tuple[Message, ...]:
-    """The conversation with each call followed by one "tool" message, as `pair_results` says."""
-    exchanges: list[tuple[Message, list[Message]]] = []
-    for message in messages:
-        if message.role != "tool":
-            exchanges.append((message, []))
-        elif exchanges:
-            exchanges[-1][1].append(message)
-    formed = []
-    for message, answers in exchanges:
-        formed.append(message)
-        if calls := message.tool_calls:
-            source = {id(result): each for each in answers for result in each.tool_results}
-            results = [result for each in answers for result in each.tool_results]
-            for result in pair_results(calls, results):
-                formed.append(replace(source.get(id(result), _TOOL), content=(result,)))
-    return tuple(formed)
-
-
-def mark_refused(turn: Sequence[Message]) -> tuple[Message, ...]:
-    """Mark what the turn's last model call, which was refused, sent for the first time."""
-    replies = [index for index, message in enumerate(turn) if message.role == "assistant"]
-    new = replies[-1] + 1 if replies else 0
-    return (*turn[:new], *[replace(message, refused=True) for message in turn[new:]])

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from agents_sync.model import File, Message, Part, Text, Thinking, ToolCall, ToolResult
-from agents_sync.model.messages import pair_results
+from agents_sync.model.turns import pair_results
 
 CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from agents_sync.model import File, Message, ToolCall, ToolResult
-from agents_sync.model.messages import REJECTED, UNFINISHED
+from agents_sync.model.turns import REJECTED, UNFINISHED
 from agents_sync.runtime.persistence.files import StoredFile
 from agents_sync.runtime.persistence.status import ThreadStatus
 from agents_sync.web.frames import Json

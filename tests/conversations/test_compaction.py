@@ -25,7 +25,7 @@ from agents_sync import (
 )
 from agents_sync.agent.sizes import tokens
 from agents_sync.model import ToolCall, ToolResult
-from agents_sync.model.messages import well_formed
+from agents_sync.model.turns import well_formed
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from support.provider_server import Call, Think

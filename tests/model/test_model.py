@@ -6,7 +6,7 @@ from agents_sync import Message, Price, Usage
 from agents_sync.model import CancelToken, LlmResponse, Text, Thinking, ToolCall, ToolResult
 from agents_sync.model.cancel import Interrupted
 from agents_sync.model.chunks import from_chunks, to_chunks
-from agents_sync.model.messages import well_formed
+from agents_sync.model.turns import well_formed
 
 
 def test_a_reply_survives_being_cut_into_chunks():

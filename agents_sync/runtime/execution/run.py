@@ -24,7 +24,7 @@ from agents_sync.events.outcomes import CancelReason, error_of
 from agents_sync.frozen import copy_with
 from agents_sync.model import CancelToken
 from agents_sync.model.cancel import Interrupted
-from agents_sync.model.messages import well_formed
+from agents_sync.model.turns import well_formed
 from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.concurrency import event_loop, workers
 from agents_sync.runtime.concurrency.interrupts import SHUTDOWN, despite_interrupts

@@ -14,7 +14,7 @@ from agents_sync.events import DurableEvent, Event, Pending, Usage
 from agents_sync.events.outcomes import CancelReason
 from agents_sync.frozen import frozen
 from agents_sync.model import Message
-from agents_sync.model.messages import mark_refused, well_formed
+from agents_sync.model.turns import mark_refused, well_formed
 from agents_sync.runtime.request import RequestKind
 from agents_sync.store.base import Claim, Store, StoredState, Write
 
