@@ -70,9 +70,11 @@ def test_arguments_are_shown_and_edited_with_every_digit(make_agent, chat_with):
     paid, long = [], 2**53 + 1
     agent = make_agent(call("refund", order=1, euros=long), "Paid.", tools=[refund_tool(paid)])
     chat = chat_with(agent, allow_edits=True)
+    chat.page.set_viewport_size({"width": 800, "height": 400})
     chat.say("Refund it.")
     chat.expect(".card dd").to_have_text(["1", str(long)])
     chat.click("Edit")
+    chat.expect(chat.button("Approve with changes")).to_be_in_viewport()
     chat.page.get_by_label("Euros").fill("twenty")
     chat.click("Approve with changes")
     chat.expect(".card textarea:invalid").to_have_count(1)

@@ -137,11 +137,16 @@ def test_a_hanging_model_is_explained_and_its_failure_keeps_the_message(make_age
     give_up = threading.Event()
     chat = chat_with(make_agent([give_up, ProviderError("SECRET", kind="timeout")], "Here."))
     chat.page.clock.install()
+    chat.page.reload()  # so that the page sets its timers on that clock
     chat.say("Are you there?")
     chat.expect("#progress").to_have_text("Thinking…")
-    for words in ["Still waiting for the model…", "taking longer than usual"]:
-        progress = chat.page.locator("#progress")
-        wait_until(lambda: chat.page.clock.fast_forward(5000) or words in progress.inner_text())  # noqa: B023
+
+    def says_after_a_while(words):
+        chat.page.clock.fast_forward(5000)
+        return words in chat.page.locator("#progress").inner_text()
+
+    wait_until(lambda: says_after_a_while("Still waiting for the model…"))
+    wait_until(lambda: says_after_a_while("taking longer than usual"))
     chat.expect("#announcer").to_contain_text("taking longer than usual")
 
     give_up.set()

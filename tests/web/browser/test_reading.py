@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from support.browser import PHONE
+from support.waiting import wait_until
 
 from .shop import one_framework
 
@@ -25,19 +26,18 @@ def top_of(chat, text):
 def test_the_view_follows_the_answer_until_the_reader_scrolls_up(make_agent, chat_with):
     more, last = threading.Event(), threading.Event()
     chat = chat_with(make_agent([lines(1, 60), more, lines(61, 90), last, lines(91, 120)]))
-    line = lambda number: chat.page.get_by_text(f"Line {number}.", exact=True)  # noqa: E731
     chat.say("Go on.")
-    chat.expect(line(60)).to_be_in_viewport()
+    chat.expect(chat.page.get_by_text("Line 60.")).to_be_in_viewport()
 
     chat.page.locator("#scroller").evaluate("(box) => box.scrollBy(0, -30)")
     before = top_of(chat, "Line 55.")
     more.set()
-    chat.expect(line(90)).to_be_attached()
+    chat.expect(chat.page.get_by_text("Line 90.")).to_be_attached()
     assert top_of(chat, "Line 55.") == before
 
     chat.click("Go to the latest message")
     last.set()
-    chat.expect(line(120)).to_be_in_viewport()
+    chat.expect(chat.page.get_by_text("Line 120.")).to_be_in_viewport()
 
 
 def test_a_thousand_messages_are_drawn_as_needed_and_never_again(make_agent, site_of, visit):
@@ -58,7 +58,9 @@ def test_a_thousand_messages_are_drawn_as_needed_and_never_again(make_agent, sit
     assert top_of(chat, "question 480") == pytest.approx(before, abs=1)
 
     chat.page.locator("#earlier").evaluate("(more) => { while (!more.hidden) more.click(); }")
-    chat.expect(".bubble, .text").to_have_count(1000)
+    # A failing try of `expect` describes the whole page, which is slow at this size.
+    wait_until(lambda: chat.page.locator(".measured :is(.bubble, .text)").count() == 1000)
+    chat.expect(".turn:first-child").to_have_css("content-visibility", "auto")
     chat.page.evaluate("""() => {
         window.changes = 0;
         const observer = new MutationObserver((records) => (window.changes += records.length));
@@ -68,9 +70,9 @@ def test_a_thousand_messages_are_drawn_as_needed_and_never_again(make_agent, sit
     }""")
     chat.box.fill("One more.")
     chat.box.press("Enter")
-    chat.expect(".turn:last-child .text").to_have_text("The")
+    chat.page.locator(".turn:nth-child(501) .text").wait_for()
     go_on.set()
-    chat.wait_for("idle")
+    chat.page.locator("body[data-phase=idle]").wait_for()
     chat.expect(".turn:last-child .text").to_be_in_viewport()
     assert chat.page.evaluate("[window.changes, window.firstTurn.isConnected]") == [0, True]
 

@@ -93,6 +93,7 @@ function approvalForm(item, answer) {
   const edit = () => {
     const editor = editForm(item.arguments, answer, () => editor.replaceWith(buttons));
     buttons.replaceWith(editor);
+    editor.scrollIntoView({ block: "nearest" });
     editor.querySelector("textarea").focus();
   };
   const canEdit = settings.allowEdits && Object.keys(item.arguments).length;

@@ -45,6 +45,8 @@ export class TurnView {
     const again = iconButton("redo", "Regenerate", () => resend(this.#turn));
     again.classList.add("regenerate", "rewinds");
     this.#reply.append(element("div.actions", {}, this.#copy, again, this.#stopped));
+    // After one frame the browser knows its height, and may skip it while it is out of view.
+    requestAnimationFrame(() => setTimeout(() => this.element.classList.add("measured")));
   }
 
   update(turn) {
