@@ -13,7 +13,8 @@ def python_command(code, *args):
     """The command that runs `code` (dedented) with `args` in `sys.argv[1:]`, for `Popen`."""
     # -P keeps the working folder, which may be the source tree, off the front of the path.
     source = f"__import__('sys').path.append({str(ROOT)!r})\n{textwrap.dedent(code)}"
-    return [sys.executable, "-P", "-u", "-c", source, *map(str, args)]
+    forking = "-Wignore:This process:DeprecationWarning"  # Some tests fork while threads run.
+    return [sys.executable, "-P", "-u", forking, "-c", source, *map(str, args)]
 
 
 def run_python(code, *args, env=None, cwd=None, input="", timeout=90, check=True):

@@ -130,7 +130,6 @@ def test_parallel_results_are_kept_in_call_order_however_they_were_committed(run
     assert texts(runtime.history("t")) == ["go", "", "A", "B", "C", "ABC"]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_tools_forked_child_that_unwinds_through_the_run_writes_nothing(url):
     parent = os.getpid()
 
