@@ -2,6 +2,7 @@
 
 import re
 import threading
+from dataclasses import replace
 from functools import cache
 
 from django.conf import settings
@@ -35,17 +36,22 @@ def mask_cards(query: str) -> str:
     return re.sub(r"\b\d{4}([ -]?\d{4}){3}\b", "[card]", query)
 
 
-class CheckRefunds(Middleware):
-    """Runs before a call waits for approval, so staff never get a refund that cannot be paid."""
-
+class RefundRules(Middleware):
     def wrap_tool(self, ctx, call, call_next):
+        """This runs before a call waits, so staff never get a refund that cannot be paid."""
         if call.name == "refund":
             tools.refundable(ctx, call.arguments["number"])
         return call_next(call)
 
+    def wrap_model(self, ctx, call, call_next):
+        """Once a refund is decided, the model must say so. It cannot ask for it again."""
+        if any(result.name == "refund" for result in call.request.messages[-1].tool_results):
+            call = replace(call, request=replace(call.request, allow_tools=False))
+        return call_next(call)
+
 
 def make_runtime(store: str, **options) -> Runtime:
-    return Runtime(store, input_guardrails=[mask_cards], middleware=[CheckRefunds()], **options)
+    return Runtime(store, input_guardrails=[mask_cards], middleware=[RefundRules()], **options)
 
 
 def customer_of(thread: ThreadStatus) -> Customer:

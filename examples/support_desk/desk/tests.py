@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64encode
+from unittest.mock import patch
 
 from django.contrib.auth.models import Permission, User
 from django.test import Client, TestCase, override_settings
@@ -72,6 +73,11 @@ class DeskTest(TestCase):
         orders = json.loads(self.last_result(model))
         self.assertEqual([order["number"] for order in orders], [1001, 1002, 1003])
 
+    @patch.object(tools, "CARRIER_SECONDS", 0)
+    def test_only_shipped_orders_are_tracked(self):
+        news = tools.track_parcels(fake_context(self.customer))
+        self.assertEqual(news, ["Order 1002 (Iron pan) arrives tomorrow."])
+
     def test_a_customer_confirms_a_cancellation(self):
         self.script(call("cancel_order", number=1003), "Cancelled.")
         [item] = self.post("turns", input="Cancel the knife.")["pending"]
@@ -104,6 +110,14 @@ class DeskTest(TestCase):
         self.runtime.sweep()
         self.assertIn("It was dropped.", self.last_result(self.model))
         self.assertFalse(Refund.objects.exists())
+
+    def test_the_model_cannot_ask_staff_again_when_they_have_declined(self):
+        model = self.script(REFUND, REFUND, "Sorry.")
+        [item] = self.post("turns", input="My kettle leaks.")["pending"]
+        self.staff.post(reverse("admin:review_refund", args=[item["id"]]), {"decline": "Decline"})
+        self.runtime.sweep()
+        self.assertEqual([each.allow_tools for each in model.requests], [True, False, False])
+        self.assertEqual(self.client.get("/chat/t1/status").json()["output"], "Sorry.")
 
     def test_nobody_approves_their_own_refund(self):
         item, review = self.ask_for_a_refund()
