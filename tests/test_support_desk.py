@@ -1,15 +1,18 @@
 """examples/support_desk: its own tests, and the whole of it in Chromium."""
 
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
+import requests
 
 from support import ROOT
 from support.browser import Visitor, chromium
 from support.files import PNG
 from support.provider_server import Call, Hold
+from support.waiting import PATIENCE, wait_until
 from support.web import Server
 
 MANAGE = ROOT / "examples" / "support_desk" / "manage.py"
@@ -34,6 +37,27 @@ def test_manage_py_succeeds(command, tmp_path):
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
     assert b"Ran 0 tests" not in done.stderr
     assert b"WARNINGS" not in done.stderr  # from Django's system checks
+
+
+@pytest.mark.servers
+def test_a_turn_that_ctrl_c_cut_short_goes_on_at_the_next_start(provider_server, tmp_path):
+    env = provider_server.environ | settings(tmp_path) | {"MODEL": "openai:test-model"}
+    provider_server.reply("One ", Hold())
+    provider_server.reply("One moment.")
+    with requests.Session() as customer:
+        with Server([MANAGE, "demo", "{port}"], tmp_path, env) as server:
+            customer.get(server.wait_until_up().url)
+            form = {"username": "customer", "password": "demo"}
+            token = {"csrfmiddlewaretoken": customer.cookies["csrftoken"]}
+            customer.post(f"{server.url}login/", form | token)
+            customer.headers["X-CSRFToken"] = customer.cookies["csrftoken"]
+            with customer.post(f"{server.url}chat/t1/turns", json={"input": "Hi."}, stream=True):
+                wait_until(lambda: provider_server.requests)
+                server.process.send_signal(signal.SIGINT)
+                assert server.process.wait(PATIENCE) == 0
+        with Server([MANAGE, "demo", "{port}"], tmp_path, env) as server:
+            status = f"{server.wait_until_up().url}chat/t1/status"
+            wait_until(lambda: customer.get(status).json()["output"] == "One moment.")
 
 
 def log_in(visitor, url, username):
