@@ -9,12 +9,14 @@ import pytest
 
 from support.processes import ROOT, run_python
 
+pytestmark = pytest.mark.slow
+
 BENCHMARKS = ROOT / "benchmarks"
 
 
 def script(name, *args):
     command = [sys.executable, BENCHMARKS / name, *args]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=110)
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=280)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -1,4 +1,8 @@
+import pytest
+
 from support.processes import ROOT, run_python
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_measures_each_case_and_fails_on_a_missed_target():

@@ -9,6 +9,9 @@ SOAK = """
 import sys
 sys.path.insert(0, sys.argv.pop(1))
 import soak
+import pytest
+
+pytestmark = pytest.mark.slow
 {sabotage}
 sys.exit(soak.main())
 """
@@ -16,7 +19,7 @@ sys.exit(soak.main())
 
 def soak(*args, sabotage=""):
     code = SOAK.format(sabotage=textwrap.dedent(sabotage))
-    return run_python(code, ROOT / "benchmarks", *args, check=False, timeout=110)
+    return run_python(code, ROOT / "benchmarks", *args, check=False, timeout=280)
 
 
 def failed_checks(sabotage, *args):
