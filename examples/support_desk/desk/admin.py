@@ -42,6 +42,7 @@ def waiting_refunds():
 @admin.register(Refund)
 class RefundAdmin(admin.ModelAdmin):
     list_display = ["order", "reason", "approved_by", "paid"]
+    actions = None
 
     def has_add_permission(self, request):
         return False  # Only the tool pays refunds.
