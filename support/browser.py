@@ -48,7 +48,9 @@ class Visitor:
         self.context.set_default_timeout(PATIENCE * 1000)
         self.context.add_init_script(_REPORT_VIOLATIONS)
         self._errors = []
-        self.context.on("weberror", lambda error: self._errors.append(error.error.stack))
+        self.context.on(
+            "weberror", lambda error: self._errors.append(error.error.stack or str(error.error))
+        )
 
     def open(self, url):
         chat = Chat(self.context.new_page())
@@ -60,7 +62,7 @@ class Visitor:
 
     def __exit__(self, *exc_info):
         self.context.close()
-        assert self._errors == []
+        assert not self._errors, self._errors
 
 
 class Chat:
