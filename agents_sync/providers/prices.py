@@ -30,7 +30,7 @@ def list_price(model: str, url: str, maker: str, *, hour_cache: bool = False) ->
         import genai_prices
     except ImportError as error:
         raise ConfigurationError(
-            "price=\"auto\" needs genai-prices. Run `pip install 'agents-sync[prices]'`."
+            'price="auto" needs genai-prices, which the prices extra installs.'
         ) from error
 
     def cost(service: dict[str, Any], usage: Usage) -> float:
