@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from support import ROOT
@@ -35,7 +33,7 @@ def test_ask_a_folder_reads_a_file_through_the_real_server(tmp_path, provider_se
 @pytest.mark.parametrize("framework", ["flask", "django"])
 def test_a_web_example_chats_in_chromium(framework, tmp_path, provider_server):
     provider_server.reply("Hello there.")
-    env = {"PYTHONPATH": "", **os.environ, **provider_server.environ, "MODEL": "openai:test-model"}
+    env = provider_server.environ | {"MODEL": "openai:test-model"}
     command = [ROOT / "examples" / "web" / f"{framework}_app.py"]
     with (
         Server(command, tmp_path, env) as server,

@@ -20,14 +20,7 @@ MANAGE = ROOT / "examples" / "support_desk" / "manage.py"
 
 def settings(folder, broker=""):
     """The developer's own variables do not count."""
-    path = os.environ.get("PYTHONPATH", "")
-    return {
-        "DATA": str(folder),
-        "BROKER": broker,
-        "STORE": "",
-        "PREMIUM_MODEL": "",
-        "PYTHONPATH": path,
-    }
+    return {"DATA": str(folder), "BROKER": broker, "STORE": "", "PREMIUM_MODEL": ""}
 
 
 @pytest.mark.parametrize("command", ["test desk", "makemigrations --check"])
