@@ -73,5 +73,5 @@ def test_an_auto_price_has_its_tiers():
 
 def test_auto_prices_name_their_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "genai_prices", None)
-    with pytest.raises(ConfigurationError, match=r"agents-sync\[prices\]"):
+    with pytest.raises(ConfigurationError, match="prices extra"):
         OllamaClient("m", price="auto")
