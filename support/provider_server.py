@@ -306,7 +306,9 @@ class _Handler(BaseHTTPRequestHandler):
             )
             self.stream(self.writer.start())
         for frame in frames:
-            self.wfile.write(b"%x\r\n%s\r\n" % (len(frame), frame))
+            chunk = memoryview(b"%x\r\n%s\r\n" % (len(frame), frame))
+            for start in range(0, len(chunk), 16384):  # One huge write crawls in a small buffer.
+                self.wfile.write(chunk[start : start + 16384])
             self.served[-1].bytes_sent += len(frame)
 
     def send_json(self, status, value, headers):

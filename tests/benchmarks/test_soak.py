@@ -3,15 +3,16 @@
 import re
 import textwrap
 
+import pytest
+
 from support.processes import ROOT, run_python
+
+pytestmark = pytest.mark.slow
 
 SOAK = """
 import sys
 sys.path.insert(0, sys.argv.pop(1))
 import soak
-import pytest
-
-pytestmark = pytest.mark.slow
 {sabotage}
 sys.exit(soak.main())
 """
