@@ -29,6 +29,7 @@ from agents_sync import (
     tool,
 )
 from agents_sync.testing import ScriptedModel, call
+from support.signals import is_signal_point
 from support.stored import Heard, echo, kinds, raising, tap, texts
 
 pytest_plugins = ["support.stored"]
@@ -296,8 +297,12 @@ def test_a_call_whose_commit_raised_is_billed_once(runtime, when, error):
 
 
 def test_ctrl_c_at_any_step_of_a_commit_stores_and_bills_the_answer_once():
-    def strike(frame, event, _):
-        if frame.f_code.co_name == "_apply" and event in ("call", "c_return") and not next(steps):
+    def strike(frame, event, argument):
+        if (
+            frame.f_code.co_name == "_apply"
+            and is_signal_point(event, argument)
+            and not next(steps)
+        ):
             raise KeyboardInterrupt
 
     with Runtime("memory://") as runtime:

@@ -10,6 +10,7 @@ from agents_sync.runtime.concurrency import interrupts, watchdog
 from agents_sync.runtime.execution import lifecycle, registry, run
 from agents_sync.runtime.persistence import claims, storage
 from support.consumers import playing, runtime_threads
+from support.signals import is_signal_point
 from support.waiting import PATIENCE, wait_until
 
 FILES = {
@@ -21,10 +22,10 @@ def interrupt_somewhere_new(action, tried):
     """Raise where Python takes signals: as a function begins, or as a built-in returns."""
     before = len(tried)
 
-    def strike(frame, event, _):
+    def strike(frame, event, argument):
         place = (frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti)
         ours = frame.f_code.co_filename in FILES
-        if ours and event in ("call", "c_return") and place not in tried:
+        if ours and is_signal_point(event, argument) and place not in tried:
             tried.add(place)
             raise KeyboardInterrupt
 

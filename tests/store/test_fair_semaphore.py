@@ -7,6 +7,7 @@ import pytest
 
 from agents_sync.store import SqliteStore
 from agents_sync.store.fair_semaphore import FairSemaphore
+from support.signals import is_signal_point
 from support.waiting import PATIENCE, wait_until
 
 
@@ -53,8 +54,8 @@ def interrupted_at(point, work):
     """Raise at the nth place where Python would run a signal handler. False if there is none."""
     count = itertools.count()
 
-    def profile(frame, event, arg):
-        if event in ("call", "c_return") and frame.f_code is not here and next(count) == point:
+    def profile(frame, event, argument):
+        if is_signal_point(event, argument) and frame.f_code is not here and next(count) == point:
             raise KeyboardInterrupt
 
     here = sys._getframe().f_code

@@ -225,11 +225,12 @@ def test_a_restart_of_redis_in_the_middle_of_the_answer(cluster, turn):
     cluster.redis.start()
     turn.release()
     turn.ended_once()
+    cluster.workers(0)  # Celery 5.7 exits when it acknowledges a message from before the restart.
     assert texts(turn.heard) == ANSWER
 
 
 def test_a_broker_that_is_down_leaves_the_turn_to_the_sweep(cluster, turn, caplog):
-    cluster.workers(1)
+    cluster.workers(0)
     cluster.redis.stop()
     try:
         turn.submit()
@@ -237,6 +238,7 @@ def test_a_broker_that_is_down_leaves_the_turn_to_the_sweep(cluster, turn, caplo
         assert "waits for the next sweep" in caplog.text
     finally:
         cluster.redis.start()
+    cluster.workers(1)
     wait_until(cluster.runtime.sweep)
     turn.ended_once()
 
