@@ -136,6 +136,7 @@ def test_a_typed_dict_keeps_its_config_and_is_left_as_it_was():
         x: int
 
     Strict.__pydantic_config__ = {"extra": "forbid"}
+    assert Strict.__annotations__  # From Python 3.14, the first read stores them on the class.
     before = dict(vars(Strict))
     with pytest.raises(ValueError, match="Extra inputs"):
         codec_for(list[Strict]).parse('[{"x": 1, "y": 2}]')

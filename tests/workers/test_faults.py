@@ -218,6 +218,7 @@ def test_a_hung_redis_does_not_hold_the_answer_up(cluster, turn):
 
 
 def test_a_restart_of_redis_in_the_middle_of_the_answer(cluster, turn):
+    cluster.workers(0)  # One that has just met a hung Redis may still be reconnecting.
     cluster.workers(1)
     turn.submit(hold="answer")
     wait_until(lambda: texts(turn.heard) == ANSWER[:2])
