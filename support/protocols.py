@@ -212,7 +212,8 @@ class Responses(Writer):
             item["encrypted_content"] = digest(item["id"])
         else:
             item |= {"status": "completed", "arguments": text or "{}"}
-            yield self.about_item("function_call_arguments.done", arguments=item["arguments"])
+            call = {"name": item["name"], "arguments": item["arguments"]}
+            yield self.about_item("function_call_arguments.done", **call)
         yield self.frame("output_item.done", output_index=len(self.items), item=item)
         self.items.append(item)
         self.open_item, self.pieces = None, []

@@ -3,6 +3,8 @@
 import re
 from urllib.parse import quote, unquote
 
+import click
+
 from agents_sync.runtime.persistence.status import ThreadStatus
 
 
@@ -14,5 +16,5 @@ def parse(text: str) -> ThreadStatus:
     """As much of a status as `Runtime.threads(before=)` needs."""
     found = re.fullmatch(r"(\d{1,12}\.\d+):(\S+)", text.strip())
     if found is None:
-        raise ValueError("It must be a cursor that the previous page printed.")
+        raise click.BadParameter("It must be a cursor that the previous page printed.")
     return ThreadStatus(thread_id=unquote(found[2]), state="new", updated_at=float(found[1]))

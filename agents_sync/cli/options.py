@@ -42,7 +42,7 @@ def moment(text: str) -> datetime:
             return (datetime.now(UTC) - timedelta(seconds=seconds)).astimezone()
         return datetime.fromisoformat(text.upper()).astimezone()
     except (ValueError, OverflowError):
-        raise ValueError(
+        raise click.BadParameter(
             f"{text!r} is neither an age, such as 90min, 12h, 30d or 2w, nor a date or time, such "
             "as 2026-03-01 or 2026-03-01T09:00."
         ) from None
@@ -54,5 +54,5 @@ def json_object(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         data = None
     if not isinstance(data, dict):
-        raise ValueError("""It must be a JSON object, such as '{"pinned": true}'.""")
+        raise click.BadParameter("""It must be a JSON object, such as '{"pinned": true}'.""")
     return data

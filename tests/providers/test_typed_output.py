@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, make_dataclass
+from typing import Annotated
 
 import pytest
 
@@ -14,9 +15,7 @@ from tests.providers.test_requests import PARAMETERS, TOOLS, sent
 
 @dataclass
 class Stock:
-    """Count single mugs, never boxes."""
-
-    count: int
+    count: Annotated[int, "Count single mugs, never boxes."]
 
 
 def count_stock() -> int:

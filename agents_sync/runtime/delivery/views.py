@@ -11,6 +11,8 @@ from agents_sync.codec import jsonable
 from agents_sync.events import Event, Failed, ModelCallStarted, Outcome, Token
 from agents_sync.runtime.delivery.stream import View
 
+# An escape that is cut short at the end, for which older parsers drop its whole string.
+_CUT_ESCAPE = re.compile(r"(\\\\)|\\(?:u[dD][89abAB]\w\w\\?)?(?:u\w{0,3})?\Z")
 _JSON_START = re.compile(r"[{\[]")
 
 # A draft is read again once it has grown by this share, so all its readings take linear time.
@@ -97,8 +99,8 @@ def _partial_json(text: str, *, boxed: bool) -> tuple[Any, ...]:
     if not (start := _JSON_START.search(text)):
         return ()
     try:
-        whole_numbers = text[start.start() :].rstrip("0123456789.+-").encode()
-        data = from_json(whole_numbers, allow_partial="trailing-strings", allow_inf_nan=False)
+        whole = _CUT_ESCAPE.sub(r"\1", text[start.start() :].rstrip("0123456789.+-"))
+        data = from_json(whole.encode(), allow_partial="trailing-strings", allow_inf_nan=False)
     except ValueError:
         return ()
     if boxed and isinstance(data, dict):
