@@ -220,12 +220,14 @@ def test_a_follower_waits_through_a_shutdown(url):
 
 def kill_a_worker(url, fork, note):
     def work():
-        with Runtime(url, lease=0.3) as runtime:
+        with Runtime(url, lease=600) as runtime:
             registered(worker(runtime, note)).runtime.work("t")
 
     fork(work).assert_killed()
     with Runtime(url) as runtime:
-        wait_until(lambda: runtime.status("t").state == "interrupted")
+        # A lease that was short enough to wait for could run out before the kill.
+        runtime._store._write(lambda sql: sql.run("UPDATE agents_sync_threads SET held_until = 0"))
+        assert runtime.status("t").state == "interrupted"
 
 
 def test_a_turn_that_keeps_killing_its_worker_fails(url, fork):
