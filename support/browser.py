@@ -84,6 +84,10 @@ class Chat:
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
 
+    def text(self, text):
+        """A text in the transcript. The announcer repeats each answer, so it is left out."""
+        return self.page.locator(".turn").get_by_text(text, exact=True)
+
     def click(self, name):
         self.button(name).click()
 

@@ -20,24 +20,25 @@ def lines(first, last):
 
 def top_of(chat, text):
     chat.page.evaluate(TWO_FRAMES)
-    return chat.page.get_by_text(text, exact=True).bounding_box()["y"]
+    return chat.text(text).bounding_box()["y"]
 
 
 def test_the_view_follows_the_answer_until_the_reader_scrolls_up(make_agent, chat_with):
     more, last = threading.Event(), threading.Event()
     chat = chat_with(make_agent([lines(1, 60), more, lines(61, 90), last, lines(91, 120)]))
     chat.say("Go on.")
-    chat.expect(chat.page.get_by_text("Line 60.")).to_be_in_viewport()
+    chat.expect(chat.text("Line 60.")).to_be_in_viewport()
 
     chat.page.locator("#scroller").evaluate("(box) => box.scrollBy(0, -30)")
     before = top_of(chat, "Line 55.")
     more.set()
-    chat.expect(chat.page.get_by_text("Line 90.")).to_be_attached()
+    chat.expect(chat.text("Line 90.")).to_be_attached()
     assert top_of(chat, "Line 55.") == before
 
     chat.click("Go to the latest message")
     last.set()
-    chat.expect(chat.page.get_by_text("Line 120.")).to_be_in_viewport()
+    chat.wait_for("idle")
+    chat.expect(chat.text("Line 120.")).to_be_in_viewport()
 
 
 def test_a_thousand_messages_are_drawn_as_needed_and_never_again(make_agent, site_of, visit):
@@ -46,7 +47,7 @@ def test_a_thousand_messages_are_drawn_as_needed_and_never_again(make_agent, sit
     for number in range(500):
         earlier.invoke(f"question {number}", thread_id="long", tenant_id="ann")
     chat = visit(site_of(make_agent(["The ", go_on, "end."])), "ui#long")
-    chat.expect(chat.page.get_by_text("Answer to question 499")).to_be_in_viewport()
+    chat.expect(chat.text("Answer to question 499")).to_be_in_viewport()
     chat.expect(".turn").to_have_count(20)
 
     # Nearing the top brings more, and leaves in its place what was being read.
