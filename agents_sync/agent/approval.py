@@ -10,8 +10,13 @@ from agents_sync.agent.parameters import loosely_parsed
 from agents_sync.agent.tools import Tool
 from agents_sync.codec import to_text
 from agents_sync.codec.results import ADDRESS
+from agents_sync.model.turns import REJECTED
 from agents_sync.runtime.answers import Answer
 from agents_sync.runtime.execution.scope import Scope
+
+_REJECTED_BY_APPROVER = "The approver rejected this call."
+#: The result of a rejected call begins with one of these.
+REJECTIONS = (REJECTED, _REJECTED_BY_APPROVER)
 
 
 class Approval:
