@@ -1,9 +1,11 @@
 """A `RunContext` for calling a tool directly."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar, overload
 
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import UsageError
+from agents_sync.model import File
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.execution.scope import Scope
 from agents_sync.runtime.execution.task import Task
@@ -26,18 +28,42 @@ class _FakeScope(Scope):
 
 @overload
 def fake_context(
-    context: T, *, thread_id: str | None = ..., tenant_id: str | None = ...
+    context: T,
+    *,
+    thread_id: str | None = ...,
+    tenant_id: str | None = ...,
+    approved_by: str | None = ...,
+    attachments: Sequence[File] = ...,
 ) -> RunContext[T]: ...
 
 
 @overload
-def fake_context(*, thread_id: str | None = ..., tenant_id: str | None = ...) -> RunContext: ...
+def fake_context(
+    *,
+    thread_id: str | None = ...,
+    tenant_id: str | None = ...,
+    approved_by: str | None = ...,
+    attachments: Sequence[File] = ...,
+) -> RunContext: ...
 
 
 def fake_context(
-    context: object = None, *, thread_id: str | None = None, tenant_id: str | None = None
+    context: object = None,
+    *,
+    thread_id: str | None = None,
+    tenant_id: str | None = None,
+    approved_by: str | None = None,
+    attachments: Sequence[File] = (),
 ) -> RunContext:
     """The context of a run that is never started. Its tasks run, and nothing is stored."""
     options = {"context": context, "thread_id": thread_id, "tenant_id": tenant_id}
     run = _NeverRun("test")._new_run("new", options=options)
-    return _FakeScope(run, run.token, "test", prefix=("tool",), current=Task("tool"))
+    return _FakeScope(
+        run,
+        run.token,
+        "test",
+        prefix=("tool",),
+        current=Task("tool"),
+        approved_by=approved_by,
+        attachments=tuple(attachments),
+    )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from agents_sync import Agent, InputError, RunContext, UsageError
+from agents_sync import Agent, File, InputError, RunContext, UsageError
 from agents_sync.model import LlmRequest, Message
 from agents_sync.testing import ScriptedModel, call, fake_context
 from support.consumers import runtime_threads
@@ -22,6 +22,13 @@ def test_it_has_what_it_was_given():
     assert ctx.idempotency_key == ctx.idempotency_key != fake_context().idempotency_key
     assert fake_context().context is None
     assert not runtime_threads()
+
+
+def test_it_can_say_who_approved_and_what_was_attached():
+    note = File(b"Broken.", "text/plain")
+    ctx = fake_context(approved_by="ann", attachments=[note])
+    assert (ctx.approved_by, ctx.attachments) == ("ann", (note,))
+    assert (fake_context().approved_by, fake_context().attachments) == (None, ())
 
 
 def test_a_tool_may_do_all_that_it_does_in_a_run():
