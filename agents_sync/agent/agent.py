@@ -87,7 +87,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         if on_error is not None:
             check_handler(on_error)
         self._prompt = prompt
-        self._model = None if model is None else ModelChoice(name, self._identity, model)
+        self._model = None if model is None else ModelChoice(name, model, self._identity)
         self._needs_query = self._model is not None
         (self._budget,) = check_list("budget", [Budget() if budget is None else budget], Budget)
         self._streaming = streaming
@@ -178,7 +178,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         model = (
             self._model
             if policy.model is None
-            else ModelChoice(self.name, self._identity, policy.model)
+            else ModelChoice(self.name, policy.model, self._identity)
         )
         return Compactor(
             policy.max_tokens, ModelSummarizer(model, self._middleware, self._streaming)

@@ -15,16 +15,19 @@ Model = ModelClient | str | Callable[[RunContext], ModelClient | str]
 
 
 class ModelChoice:
-    """An agent's `model=`. `fixed` is its client, unless a function chooses one for each call."""
+    """A model that `owner` was given. `fixed` is its client, unless a function chooses that.
 
-    def __init__(self, agent: str, identity: object, model: Model) -> None:
+    An `override` of the runnable with this `identity` replaces it.
+    """
+
+    def __init__(self, owner: str, model: Model, identity: object = None) -> None:
         self._identity = identity
-        self._agent = agent
+        self._owner = owner
         self.fixed: ModelClient | None = None
         if isinstance(model, ModelClient | str | type) or not callable(model):
             self.fixed = client_of(model)  # type: ignore[arg-type]
         else:
-            check_function(f"A model of {agent!r} that is not a name or a client", model, "ctx")
+            check_function(f"A model of {owner!r} that is not a name or a client", model, "ctx")
             self._choose = model
             # One client for each name, so that its connections are used again.
             self._named = lru_cache(maxsize=128)(client_of)
@@ -38,14 +41,14 @@ class ModelChoice:
         if (client := self._known()) is not None:
             client.check_file(file)
 
-    def client(self, scope: Scope) -> ModelClient:
+    def client(self, ctx: RunContext) -> ModelClient:
         if (client := self._known()) is not None:
             return client
-        with scope.user_code():
-            chosen = self._choose(scope)
+        with Scope.of(ctx).user_code():
+            chosen = self._choose(ctx)
         if not isinstance(chosen, ModelClient | str):
             raise ConfigurationError(
-                f"The model function of {self._agent!r} must return a name such as "
+                f"The model function of {self._owner!r} must return a name such as "
                 f"'ollama:llama3.2', or a ModelClient, not a {type(chosen).__name__}."
             )
         return self._named(chosen) if isinstance(chosen, str) else chosen

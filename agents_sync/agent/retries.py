@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from agents_sync.agent.models import Model, ModelChoice
 from agents_sync.checks import check_limit
 from agents_sync.compose.overrides import is_override
 from agents_sync.errors import ConfigurationError, ProviderError
-from agents_sync.model import LlmResponse, ModelClient
+from agents_sync.model import LlmResponse
 from agents_sync.runtime.concurrency.workers import logger
 from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.middleware import Middleware, ModelCall, client_of
+from agents_sync.runtime.middleware import Middleware, ModelCall
 
 _LONGEST_WAIT = 120.0
 
 
 def _is_worth_retrying(error: ProviderError) -> bool:
-    """Whether the same call is worth making again."""
     lasting = error.status is not None or error.kind not in (None, "timeout", "rate_limit")
     return error.retryable or not lasting
 
@@ -51,22 +51,25 @@ class Retry(Middleware):
 
 
 class Fallback(Middleware):
-    """After a `ProviderError`, tries each of these models in turn. The last error is raised."""
+    """After a `ProviderError`, tries each of these models in turn. The last error is raised.
 
-    def __init__(self, *models: ModelClient | str) -> None:
+    Each is a name, a client, or a function of the `RunContext` that gives one when it is needed.
+    """
+
+    def __init__(self, *models: Model) -> None:
         if not models:
             raise ConfigurationError("Fallback needs at least one model to fall back on.")
-        self._clients = [client_of(model) for model in models]
+        self._models = [ModelChoice("Fallback", model) for model in models]
 
     def wrap_model(
         self, ctx: RunContext, call: ModelCall, call_next: Callable[[ModelCall], LlmResponse]
     ) -> LlmResponse:
-        # A test's model stands in for these too, or its scripted failure would reach a provider.
-        clients = [call.client] * len(self._clients) if is_override(call.client) else self._clients
-        for client in clients:
+        for model in self._models:
             try:
                 return call_next(call)
             except ProviderError as error:
+                # A test's model replaces these too, or its scripted failure would reach a provider.
+                client = call.client if is_override(call.client) else model.client(ctx)
                 logger.info("Falling back to %r: %s", client.model, error)
                 call = replace(call, client=client)
         return call_next(call)
