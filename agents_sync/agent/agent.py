@@ -43,8 +43,8 @@ class Agent(Runnable[IN_contra, OUT_co]):
     """Turns an `input_type` into an `output_type`, with a model and tools, or with code.
 
     `model` is a name, a client, or a function of the `RunContext` that gives one for each call.
-    `on_error(exception, call)` serves the tools that have no handler of their own. With
-    `hold_output`, no text is shown until the answer has passed the output guardrails.
+    `on_error(exception, call)` serves toolsets, and tools that have no handler of their own.
+    With `hold_output`, no text is shown until the answer has passed the output guardrails.
     `description` tells another agent's model what this one is for. In `handoffs` and
     `subagents`, a function stands for an agent that is defined later, which allows cycles.
     `compaction` limits how much of the earlier turns is sent.
@@ -258,9 +258,8 @@ class Agent(Runnable[IN_contra, OUT_co]):
             compactor=self._compactor,
             prompt=prompt,
             tools=ToolRunner(
-                toolbox=Toolbox(self.name, tools),
+                toolbox=Toolbox(self.name, tools, self._on_error),
                 middleware=self._middleware,
-                on_error=self._on_error,
                 parallel=self._parallel_tools,
                 max_parallel=self._budget.max_parallel,
             ),

@@ -111,11 +111,12 @@ class ModelLoop:
     ) -> Step:
         """One model task. A reply that fails the turn raises here, so that recovery asks again."""
         prompt = self.prompt if given_prompt is None or self.internal else given_prompt
-        tools = self.tools.toolbox.available(task)
+        available = self.tools.toolbox.available(task)
+        system = prompt if isinstance(prompt, str) else _written(prompt, task)
         request = LlmRequest(
             messages,
-            system=prompt if isinstance(prompt, str) else _written(prompt, task),
-            tools=tuple([tool.spec for tool in tools.values()]),
+            system="\n\n".join(filter(None, [system, *available.notes])),
+            tools=tuple([tool.spec for tool in available.tools.values()]),
             output_schema=self.output.schema,
             # Some servers can hold a reply to a schema only if it may call no tool.
             allow_tools=not (self.output.schema and failed and not failed[-1].refused),
@@ -140,7 +141,7 @@ class ModelLoop:
         except (InvalidAnswer, AskAgain) as fault:
             return self._retry(task, response, fault, len(failed))
         if not step.answer:
-            step = replace(step, offer=Offer(attempts.offered, tools))
+            step = replace(step, offer=Offer(attempts.offered, available))
         if not self.internal:
             if hold and step.answer:
                 attempts.release(step.message.text)

@@ -1,7 +1,7 @@
 """Answering a reply's tool calls, each as a task."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -13,8 +13,8 @@ from agents_sync.agent.approval import Approval
 from agents_sync.agent.delegation import Handoff
 from agents_sync.agent.parameters import loosely_parsed
 from agents_sync.agent.tool_results import ResultCodec, take_files
-from agents_sync.agent.toolbox import Toolbox
-from agents_sync.agent.tools import ErrorHandler, Tool
+from agents_sync.agent.toolbox import Available, Toolbox
+from agents_sync.agent.tools import Tool, handled
 from agents_sync.codec import NoJsonForm, clip, explain, result_data, to_text
 from agents_sync.errors import AskAgain, Deny, OutputError, ToolError
 from agents_sync.events.durable import ToolOutcome
@@ -33,14 +33,13 @@ class Offer:
     #: The names in the request, as middleware left it.
     names: Sequence[str] = ()
     #: The tools that the agent had then. A replayed reply has none, so they are looked up again.
-    tools: Mapping[str, Tool] | None = None
+    available: Available | None = None
 
 
 @frozen()
 class ToolRunner:
     toolbox: Toolbox
     middleware: Sequence[Middleware]
-    on_error: ErrorHandler | None
     parallel: bool
     max_parallel: int
 
@@ -99,12 +98,15 @@ class _Execution:
     held: bool
     #: Fails the run, but only once this task has been committed.
     fail_later: Callable[[Exception], None]
-    #: Those that the tool has returned.
+    #: The files that the tool has returned.
     files: Sequence[File] = ()
+    _listed: Available | None = None
 
     def run(self, scope: Scope) -> ToolResult:
         task, call, began = scope.in_task(), self.call, time.monotonic()
-        tool = self._tools(scope).get(call.name) if call.name in self.offer.names else None
+        tool = (
+            self._available(scope).tools.get(call.name) if call.name in self.offer.names else None
+        )
         if self.held and not (tool and tool.gated) and not task.waited_for:
             raise Suspension
         approval = Approval(scope, call.arguments)
@@ -146,9 +148,9 @@ class _Execution:
         scope.add_message(Message("tool", (result,), next_agent))
         return result
 
-    def _tools(self, scope: Scope) -> Mapping[str, Tool]:
-        known = self.offer.tools
-        return self.runner.toolbox.available(scope) if known is None else known
+    def _available(self, scope: Scope) -> Available:
+        self._listed = self._listed or self.offer.available or self.runner.toolbox.available(scope)
+        return self._listed
 
     def _outcome(
         self, scope: Scope, tool: Tool | None, approval: Approval
@@ -159,11 +161,8 @@ class _Execution:
             return "errored", self.refusal
         if answer and answer.kind == "reject":
             return "rejected", f"{REJECTED} {answer.value or ''}".strip()
-        if tool is None and call.name in self.offer.names:
-            return "errored", f"There is no tool named {call.name!r} any more. It did not run."
         if tool is None:
-            known = ", ".join(filter(self._tools(scope).__contains__, self.offer.names)) or "none"
-            return "errored", f"There is no tool named {clip(call.name)!r}. The tools are: {known}."
+            return "errored", self._no_such_tool(self._available(scope))
         try:
             invocation = ToolInvocation(call.id, call.name, approval.arguments(tool))
         except ValueError as error:
@@ -196,6 +195,14 @@ class _Execution:
         except NoJsonForm as fault:
             return "errored", self._unreadable(scope, tool, invocation, fault)
 
+    def _no_such_tool(self, available: Available) -> str:
+        name, offered = self.call.name, self.offer.names
+        if name in offered:
+            gone = f"There is no tool named {name!r} any more. It did not run."
+            return " ".join([gone, *available.notes])
+        known = ", ".join([each for each in offered if each in available.tools]) or "none"
+        return f"There is no tool named {clip(name)!r}. The tools are: {known}."
+
     def _unreadable(self, scope: Scope, tool: Tool, call: ToolInvocation, fault: NoJsonForm) -> str:
         """The tool has had its effect, so its task gets a result even if the run is to fail."""
         error = OutputError(
@@ -210,15 +217,4 @@ class _Execution:
             return f"The tool ran, but what it returned cannot be shown: {fault}."
 
     def _handled(self, scope: Scope, tool: Tool, call: ToolInvocation, error: Exception) -> str:
-        """What `on_error` tells the model. With no handler, the error is raised."""
-        handler = tool.on_error or self.runner.on_error
-        if handler is None or scope.is_block(error):
-            raise error
-        with scope.user_code():
-            text: object = handler(error, call)
-        if not isinstance(text, str):
-            raise OutputError(
-                f"on_error must return text for the model, or raise; for {call.name!r} it "
-                f"returned {type(text).__name__}."
-            ) from error
-        return text
+        return handled(tool.on_error or self.runner.toolbox.on_error, scope, error, call)

@@ -1,19 +1,29 @@
 """Which tools a model is offered."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from agents_sync.agent.tools import FunctionTool, Tool
+from agents_sync.agent.tools import ErrorHandler, FunctionTool, Tool, handled
 from agents_sync.agent.toolset import Toolset
 from agents_sync.errors import ConfigurationError
 from agents_sync.runtime.execution.scope import Scope
+from agents_sync.runtime.middleware import ToolInvocation
+
+
+class Available(NamedTuple):
+    tools: Mapping[str, Tool]
+    #: What `on_error` tells the model about each toolset that could not list its tools.
+    notes: Sequence[str] = ()
 
 
 class Toolbox:
     """The tools of one skill: those that it was built with, and those that its toolsets list."""
 
-    def __init__(self, agent: str, items: Sequence[Tool | Toolset]) -> None:
+    def __init__(
+        self, agent: str, items: Sequence[Tool | Toolset], on_error: ErrorHandler | None
+    ) -> None:
         self._agent = agent
+        self.on_error = on_error
         self._listings = [_Listing(each) for each in items if isinstance(each, Toolset)]
         self.fixed = self._by_name(each for each in items if isinstance(each, Tool))
         self._varies = bool(self._listings) or any(each.enabled for each in self.fixed.values())
@@ -21,14 +31,22 @@ class Toolbox:
     def __bool__(self) -> bool:
         return bool(self.fixed or self._listings)
 
-    def available(self, scope: Scope) -> Mapping[str, Tool]:
+    def available(self, scope: Scope) -> Available:
         """The tools that this run may use now. It runs users' code, so call it in a task."""
         if not self._varies:
-            return self.fixed
+            return Available(self.fixed)
+        tools, notes = [*self.fixed.values()], []
         with scope.user_code():
-            listed = [tool for listing in self._listings for tool in listing.tools(scope)]
-            tools = [*self.fixed.values(), *listed]
-            return self._by_name(each for each in tools if not each.enabled or each.enabled(scope))
+            for listing in self._listings:
+                try:
+                    tools += listing.tools(scope)
+                except ConfigurationError:
+                    raise  # A mistake in the set-up is not for a handler to hide.
+                except Exception as error:
+                    call = ToolInvocation("", listing.name, {})
+                    notes.append(handled(self.on_error, scope, error, call))
+            enabled = [each for each in tools if not each.enabled or each.enabled(scope)]
+        return Available(self._by_name(enabled), notes)
 
     def _by_name(self, tools: Iterable[Tool]) -> dict[str, Tool]:
         found: dict[str, Tool] = {}
@@ -46,6 +64,7 @@ class _Listing:
     """A toolset's functions as tools. Those that it listed last time are not inspected again."""
 
     def __init__(self, toolset: Toolset) -> None:
+        self.name = type(toolset).__name__
         self._toolset = toolset
         # Replaced whole and never changed, so runs share it without a lock.
         self._known: dict[object, FunctionTool] = {}
@@ -54,7 +73,7 @@ class _Listing:
         functions = self._toolset.tools(scope)
         if not isinstance(functions, Iterable):
             raise ConfigurationError(
-                f"{type(self._toolset).__name__}.tools(ctx) must be a plain method that returns "
+                f"{self.name}.tools(ctx) must be a plain method that returns "
                 f"a list of functions, not a {type(functions).__name__}."
             )
         known = self._known
@@ -64,7 +83,10 @@ class _Listing:
 
 
 def _identity(function: Any) -> object:
-    """A method is a new object on each look-up. The ids last, since the tool keeps the function."""
+    """A function's key. A bound method is a new object on each look-up, so it goes by its parts.
+
+    The ids cannot be reused, since the cached tool keeps the function alive.
+    """
     if hasattr(function, "__func__"):
         return id(function.__self__), id(function.__func__)
     return id(function)

@@ -13,7 +13,7 @@ from agents_sync.agent.schema_arguments import SchemaArguments
 from agents_sync.agent.skills import check_function, check_text
 from agents_sync.agent.toolset import Toolset
 from agents_sync.checks import check_seconds
-from agents_sync.errors import ConfigurationError, ToolError
+from agents_sync.errors import ConfigurationError, OutputError, ToolError
 from agents_sync.model import ToolSpec
 from agents_sync.runtime.context import RunContext
 from agents_sync.runtime.execution.parallel import WorkersTimedOut
@@ -114,6 +114,22 @@ def tool(
 
 def check_handler(on_error: object) -> None:
     check_function("on_error", on_error, "exception", "call")
+
+
+def handled(
+    handler: ErrorHandler | None, scope: Scope, error: Exception, call: ToolInvocation
+) -> str:
+    """What an `on_error` handler tells the model. With no handler, the error is raised."""
+    if handler is None or scope.is_block(error):
+        raise error
+    with scope.user_code():
+        text: object = handler(error, call)
+    if not isinstance(text, str):
+        raise OutputError(
+            f"on_error must return text for the model, or raise; for {call.name!r} it "
+            f"returned {type(text).__name__}."
+        ) from error
+    return text
 
 
 class Tool(ABC):

@@ -16,4 +16,5 @@ class Toolset(ABC):
 
         It is called before each model call, and when a resumed or recovered run has calls left
         to make. It may block. Return the same objects each time, and each is inspected only once.
+        If it raises, the agent's `on_error` can let the turn go on without these tools.
         """
