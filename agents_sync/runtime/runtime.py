@@ -111,9 +111,10 @@ class Runtime(Conversations):
         _registries.add(self._registry)
 
     def _with_store(self, url: str) -> "Runtime":
-        """A new runtime that has this one's policy."""
+        """A new runtime with this one's policy and registered runnables, and no queue or relay."""
         other = Runtime(url)
         other._policy = self._policy
+        other._queue.registered.update(self._queue.registered)
         other._begin()
         return other
 

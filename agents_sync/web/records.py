@@ -3,8 +3,9 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from agents_sync.agent.approval import REJECTIONS
 from agents_sync.model import File, Message, ToolCall, ToolResult
-from agents_sync.model.turns import REJECTED, UNFINISHED
+from agents_sync.model.turns import UNFINISHED
 from agents_sync.runtime.persistence.files import StoredFile
 from agents_sync.runtime.persistence.status import ThreadStatus
 from agents_sync.web.frames import Json
@@ -83,7 +84,7 @@ def _result(result: ToolResult, reveal: Reveal) -> Json:
     }
     if result.is_error:
         text = result.content
-        data |= _if_set(rejected=text.startswith(REJECTED), unfinished=text == UNFINISHED)
+        data |= _if_set(rejected=text.startswith(REJECTIONS), unfinished=text == UNFINISHED)
     if _is_shown(result, reveal):
         data |= {"result": result.content, **_if_set(files=_files(result.files))}
     return data

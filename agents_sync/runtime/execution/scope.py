@@ -62,9 +62,14 @@ class Scope(Place):
     def depth(self) -> int:
         return len(self.depth_checks)
 
+    @property
+    def outermost(self) -> Member[Any, Any]:
+        """The runnable that the caller invoked."""
+        return self._run.request.member
+
     def may_answer_with(self, output: Codec[Any]) -> bool:
         """Whether a value of this type that is written here can be a draft of the run's answer."""
-        return not self.depth and output.form == self._run.request.member._output.form
+        return not self.depth and output.form == self.outermost._output.form
 
     def call(self, work: Callable[["Scope"], T]) -> T:
         """Call `work` with this scope, which is then the caller of any run that it starts."""

@@ -43,7 +43,7 @@ class TurnQueue:
                 "queue is a function of (thread_id, tenant_id), such as CeleryQueue(app)."
             )
         self._send = send
-        self._registered: dict[str, _Registered] = {}
+        self.registered: dict[str, _Registered] = {}
 
     def register(
         self, runnable: Member[Any, Any], context: Callable[[ThreadStatus], object] | None
@@ -53,12 +53,12 @@ class TurnQueue:
                 "register takes an agent, operator or graph, and as context= a function of the "
                 "thread's status."
             )
-        known = self._registered.get(runnable.name)
+        known = self.registered.get(runnable.name)
         if known and known.runnable is not runnable:
             raise errors.ConfigurationError(
                 f"Another runnable is registered as {runnable.name!r}. Give each its own name."
             )
-        self._registered[runnable.name] = _Registered(runnable, context)
+        self.registered[runnable.name] = _Registered(runnable, context)
 
     def submit(self, run: Run) -> None:
         """Make a run that only stores its request, and then tell the queue."""
@@ -77,7 +77,7 @@ class TurnQueue:
         if row.cancel_requested:  # Its worker died before it heard, and a new claim would forget.
             end_turn(registry.storage, row)
             return
-        registered = self._registered.get(head.agent_id)
+        registered = self.registered.get(head.agent_id)
         if registered is None:
             raise errors.ConfigurationError(
                 f"Thread {row.thread_id!r} has a turn of {head.agent_id!r}, which this worker does "
@@ -113,7 +113,7 @@ class TurnQueue:
             storage.rows(all_tenants=True, state="cancelled", cancel_reason="shutdown"),
         ):
             head = read_head(row.head)
-            if head and head.agent_id in self._registered:
+            if head and head.agent_id in self.registered:
                 count += 1
                 if self._send:
                     self._send(row.thread_id, row.tenant_id)
