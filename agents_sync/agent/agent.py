@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from agents_sync.agent.budget import Budget
+from agents_sync.agent.choosing import Chooser
 from agents_sync.agent.compaction import Compactor, KeepRecent, Summarize
 from agents_sync.agent.delegation import Handoff, Sibling, Subagent
 from agents_sync.agent.loop import ModelLoop
@@ -218,7 +219,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
             output_guardrails=self._output_guardrails,
             hold_output=self._hold_output,
             skills={name: self._skill(skill, delegates) for name, skill in self._skills.items()},
-            chooser=self._select or self._chooser(),
+            chooser=self._chooser(),
             handoffs={h: partial(_runner_of, h) for h in delegates if isinstance(h, Handoff)},
         )
 
@@ -231,14 +232,16 @@ class Agent(Runnable[IN_contra, OUT_co]):
         output = Output(self._output, transform)
         return self._loop("answer", skill.name, prompt, [*tools, *delegates], output)
 
-    def _chooser(self) -> ModelLoop | None:
+    def _chooser(self) -> Chooser | None:
+        if self._select:
+            return Chooser(self._skills, self._select)
         if len(self._skills) == 1:
             return None
         menu = "\n".join(f"- {skill.name}: {skill.description}" for skill in self._skills.values())
         prompt = f"Name the one skill that best serves the last request. The skills are:\n{menu}"
         purpose = "choose among its skills. Or pass select_skill="
         loop = self._loop(purpose, self.name, prompt, [], choice_of(list(self._skills)))
-        return replace(loop, internal=True)
+        return Chooser(self._skills, replace(loop, internal=True))
 
     def _loop(
         self,

@@ -1,13 +1,13 @@
-"""Running an agent's turn: its middleware and budget, the choice of a skill, and handoffs."""
+"""Running an agent's turn: its middleware and budget, its skill, and handoffs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from agents_sync.agent.budget import Budget, Spending, within_duration
+from agents_sync.agent.choosing import Chooser
 from agents_sync.agent.delegation import Handoff
 from agents_sync.agent.loop import ModelLoop, TurnState
-from agents_sync.agent.step import Step
 from agents_sync.codec import to_text
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import AskAgain, ConfigurationError, OutputError
@@ -32,8 +32,8 @@ class AgentRunner:
     hold_output: bool
     #: Each skill is driven by a model, or is code.
     skills: Mapping[str, ModelLoop | Hook]
-    #: The model or function that picks the skill. `None` if there is only one skill.
-    chooser: ModelLoop | Hook | None
+    #: `None` if there is only one skill.
+    chooser: Chooser | None
     #: Each handoff's target. It is looked up late, since handoffs may form a cycle.
     handoffs: Mapping[Handoff, Callable[[], "AgentRunner"]]
 
@@ -97,7 +97,8 @@ class AgentRunner:
 
     def _run_skill(self, scope: Scope, input: Any, turn: TurnState) -> Any:
         query = Message.user(to_text(input), scope.attachments)
-        name = self._choose(scope, input, query, turn)
+        chooser = self.chooser
+        name = chooser.choose(scope, input, query, turn) if chooser else next(iter(self.skills))
         skill = self.skills[name]
         with scope.skill(name):
             if not isinstance(skill, ModelLoop):
@@ -139,26 +140,6 @@ class AgentRunner:
         scope = source.child(self.agent.name, history=True)
         scope.writes_history, scope.prompt = source.writes_history, None
         return scope
-
-    def _choose(self, scope: Scope, input: Any, query: Message, turn: TurnState) -> str:
-        chooser = self.chooser
-        if chooser is None:
-            return next(iter(self.skills))
-        if not isinstance(chooser, ModelLoop):
-            return scope.task("select", lambda task: self._skill_named(chooser(task, input)), str)
-        choosing = TurnState(spending=turn.spending)
-        step = chooser.run(scope, query, choosing)
-        turn.spending = choosing.spending
-        assert isinstance(step, Step) and step.answer
-        return cast(str, step.answer[0])
-
-    def _skill_named(self, name: object) -> str:
-        if not isinstance(name, str) or name not in self.skills:
-            raise OutputError(
-                f"select_skill gave {name!r}, but the skills of {self.agent.name!r} are "
-                f"{', '.join(self.skills)}."
-            )
-        return name
 
 
 def _around_turn(
