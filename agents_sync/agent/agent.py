@@ -212,7 +212,6 @@ class Agent(Runnable[IN_contra, OUT_co]):
     def _assemble(self, delegates: Sequence[Tool]) -> AgentRunner:
         return AgentRunner(
             agent=self,
-            check_output=super()._deliver,
             budget=self._budget,
             middleware=self._middleware,
             input_guardrails=self._input_guardrails,

@@ -23,8 +23,6 @@ class AgentRunner:
     """An agent's configuration, checked and resolved, and the code that runs a turn with it."""
 
     agent: Runnable[Any, Any]
-    #: Called once, where an answer is made, since a validator may transform its value.
-    check_output: Callable[[object], Any]
     budget: Budget
     middleware: Sequence[Middleware]
     input_guardrails: tuple[Guardrail, ...]
@@ -93,7 +91,7 @@ class AgentRunner:
     def _adopt(self, other: "AgentRunner", output: Any) -> Any:
         """Another agent's answer, checked against this agent's output type."""
         same_type = other.agent.output_type == self.agent.output_type
-        return output if same_type else self.check_output(output)
+        return output if same_type else self.agent._checked_output(output)
 
     def _run_skill(self, scope: Scope, input: Any, turn: TurnState) -> Any:
         query = Message.user(to_text(input), scope.attachments)
@@ -115,9 +113,9 @@ class AgentRunner:
     def _run_code(self, scope: Scope, code: Hook, input: Any, turn: TurnState) -> Any:
         def work(task: Scope) -> Any:
             with task.user_code():
-                output = self.check_output(code(task, input))
+                output = self.agent._checked_output(code(task, input))
             try:
-                return apply_all(turn.guardrails, task, output, self.check_output)
+                return apply_all(turn.guardrails, task, output, self.agent._checked_output)
             except AskAgain as refusal:
                 raise OutputError(
                     f"A guardrail refused the answer of {self.agent.name!r} ({refusal}). Code gave "
@@ -172,7 +170,7 @@ def _around_turn(
 
     output = chain([each.wrap_turn for each in middleware], scope, watched)(input)
     if not any(output is each for each in outputs):
-        output = Runnable._deliver(agent, output)
+        output = agent._checked_output(output)
     if failed:
         scope.remember("turn!", output, agent._output)
     return output

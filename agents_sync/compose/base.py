@@ -1,8 +1,8 @@
 """What every runnable does: check what goes in and comes out, and run in all the ways there are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypedDict, Unpack
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypedDict, Unpack, cast
 
 from typing_extensions import TypeVar
 
@@ -24,6 +24,16 @@ from agents_sync.runtime.session import Session
 
 IN_contra = TypeVar("IN_contra", contravariant=True, default=str)
 OUT_co = TypeVar("OUT_co", covariant=True, default=str)
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def output_is_checked(run: F) -> F:
+    """Mark a `run` whose output has been validated already, since a validator may transform it.
+
+    The mark is on the method, so the output of a subclass's own `run` is still checked.
+    """
+    vars(run)["output_is_checked"] = True
+    return run
 
 
 class ContinueOptions(TypedDict, total=False):
@@ -164,17 +174,17 @@ class BaseRunnable(ABC, Generic[IN_contra, OUT_co]):
         self.runtime._queue.submit(run)
         return run.journal.head.request_id if run.journal.head else None
 
-    # What the runtime asks
+    # Called by the runtime
 
     def _accept(self, value: object) -> Any:
-        """Check a query: a turn's input, or the task that a model has written for this one."""
+        """Check a turn's input, or the task that a model has written for this runnable."""
         accepted = self._validated(value)
         if self._is_blank(accepted):
             raise InputError(f"The query for {self.name!r} is blank. Give it some text.")
         return accepted
 
     def _receive(self, value: object) -> Any:
-        """Check what another member passes on. Between pieces of code, blank text is a value."""
+        """Check what another member passes on. Blank text is refused only if a model reads it."""
         received = self._validated(value)
         if self._needs_query and self._is_blank(received):
             raise OutputError(
@@ -211,6 +221,12 @@ class BaseRunnable(ABC, Generic[IN_contra, OUT_co]):
         return value
 
     def _deliver(self, value: object) -> OUT_co:
+        """Check what `run` has returned."""
+        if hasattr(self.run, "output_is_checked"):
+            return cast(OUT_co, value)
+        return self._checked_output(value)
+
+    def _checked_output(self, value: object) -> OUT_co:
         try:
             output: OUT_co = self._output.validate(value)
         except ValueError as error:
@@ -221,7 +237,7 @@ class BaseRunnable(ABC, Generic[IN_contra, OUT_co]):
         return output
 
     def _layout(self) -> object:
-        """Whatever else, beside its name and members, decides the keys of this one's tasks."""
+        """What decides the keys of this runnable's tasks, apart from its name and members."""
         return type(self).__name__
 
     def _shape(self) -> str:
@@ -229,7 +245,7 @@ class BaseRunnable(ABC, Generic[IN_contra, OUT_co]):
         return shape(self)
 
     def _edit_faults(self, item: Pending, arguments: Any) -> list[str]:
-        """For each tool of its own that `item` may mean: what is wrong with `arguments`, or ""."""
+        """Why `arguments` do not fit each of its tools that `item` may mean; "" where they do."""
         return []
 
     def _check_edit(self, item: Pending, arguments: Any) -> None:

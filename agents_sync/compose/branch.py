@@ -12,7 +12,7 @@ from typing_extensions import is_typeddict
 
 from agents_sync.checks import check_container
 from agents_sync.codec import codec_for, type_name
-from agents_sync.compose.base import IN_contra, OUT_co
+from agents_sync.compose.base import IN_contra, OUT_co, output_is_checked
 from agents_sync.compose.flow import check_flow, common_input
 from agents_sync.compose.runnable import Runnable, runnables
 from agents_sync.compose.subtypes import cases, fits
@@ -88,6 +88,7 @@ class Branch(Runnable[IN_contra, OUT_co]):
     def _layout(self) -> object:
         return "Branch", [_label(key) for key, _ in self._routes], self._pass_input
 
+    @output_is_checked
     def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
         value = ctx.run(self.members[0], input, history=True)
         # Recorded, since a value that has been stored may no longer show which key it matched.

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from agents_sync.checks import check_container, check_limit, check_name
+from agents_sync.compose.base import output_is_checked
 from agents_sync.compose.flow import check_flow
 from agents_sync.compose.merge import merge
 from agents_sync.compose.runnable import Runnable
@@ -30,6 +31,7 @@ class _FunctionNode(Runnable[Any, Any]):
         self._node = node
         self._function = function
 
+    @output_is_checked
     def run(self, ctx: RunContext, input: Any) -> Any:
         with ctx.skill(self._node):
             return ctx.task("node", partial(self._call, input), self.output_type)
@@ -38,7 +40,7 @@ class _FunctionNode(Runnable[Any, Any]):
         result = self._function(task, state)
         if result is None and state is not None:
             raise OutputError(f"Node {self._node!r} of {self.name!r} must return the state.")
-        return self._deliver(result)
+        return self._checked_output(result)
 
 
 class Graph(Runnable[S, S]):
@@ -170,7 +172,7 @@ class Graph(Runnable[S, S]):
         )
 
     def _joined(self, before: S, results: list[S], task: RunContext) -> S:
-        return self._deliver(self._join(before, results))
+        return self._checked_output(self._join(before, results))
 
     def _route(self, name: str, state: S, task: RunContext) -> list[str]:
         targets = self._routes[name](task, deepcopy(state))  # a replay would not repeat a change

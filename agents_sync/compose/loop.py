@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Optional
 
 from agents_sync.checks import check_limit
-from agents_sync.compose.base import IN_contra, OUT_co
+from agents_sync.compose.base import IN_contra, OUT_co, output_is_checked
 from agents_sync.compose.runnable import Runnable, runnables
 from agents_sync.errors import BudgetExceededError
 from agents_sync.runtime.context import RunContext
@@ -44,6 +44,7 @@ class Loop(Runnable[IN_contra, OUT_co]):
         self._next_input = hook("next_input", next_input)
         self._max_iterations = check_limit("max_iterations", max_iterations)
 
+    @output_is_checked
     def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
         following: Any = Optional[self.input_type]  # noqa: UP045 (not every type has `|`)
         for iteration in range(self._max_iterations):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast, overload
 
 from agents_sync.checks import check_container
 from agents_sync.codec import to_text
-from agents_sync.compose.base import IN_contra, OUT_co
+from agents_sync.compose.base import IN_contra, OUT_co, output_is_checked
 from agents_sync.compose.flow import check_flow, common_input
 from agents_sync.compose.runnable import Runnable, runnables
 from agents_sync.errors import ConfigurationError
@@ -76,6 +76,7 @@ class Parallel(Runnable[IN_contra, OUT_co]):
             runtime=runtime,
         )
 
+    @output_is_checked
     def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
         outputs = ctx.run_all([(member, input) for member in self.members], history=True)
         return cast(OUT_co, tuple(outputs))
@@ -120,6 +121,7 @@ class Forum(Runnable[IN_contra, OUT_co]):
             runtime=runtime,
         )
 
+    @output_is_checked
     def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
         *members, captain = self.members
         outputs = ctx.run_all([(member, input) for member in members], history=True)

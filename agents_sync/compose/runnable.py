@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 
 from agents_sync.checks import check_name
 from agents_sync.codec import codec_for
-from agents_sync.compose.base import BaseRunnable, IN_contra, OUT_co
+from agents_sync.compose.base import BaseRunnable, IN_contra, OUT_co, output_is_checked
 from agents_sync.compose.flow import check_flow, common_input
 from agents_sync.compose.overrides import Override, overriding
 from agents_sync.compose.structure import walk
@@ -207,6 +207,7 @@ class Pipeline(Runnable[IN_contra, OUT_co]):
             runtime=runtime,
         )
 
+    @output_is_checked
     def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
         value: Any = input
         with ctx.skill(self.name):
@@ -247,6 +248,7 @@ class Wrap(Runnable[IN_contra, OUT_co]):
         self._teacher = teacher
         self._student = student
 
+    @output_is_checked
     def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
         scope = Scope.of(ctx).child(self._teacher.name, history=True)
         scope.writes_prompt = True
