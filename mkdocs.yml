@@ -38,6 +38,7 @@ nav:
   - Reference: # scripts/manual/reference.py adds the API's pages.
       - web.md
       - cli.md
+      - format.md
       - guarantees.md
       - performance.md
   - Contributing:
