@@ -14,6 +14,7 @@ from agents_sync.model.turns import REJECTED
 from agents_sync.runtime.answers import Answer
 from agents_sync.runtime.execution.scope import Scope
 
+# An answer with `by=` may come from someone other than the user. The model is not told the name.
 _REJECTED_BY_APPROVER = "The approver rejected this call."
 #: The result of a rejected call begins with one of these.
 REJECTIONS = (REJECTED, _REJECTED_BY_APPROVER)
@@ -31,16 +32,30 @@ class Approval:
         item = scope.in_task().waited_for
         rounds = takewhile(bool, (scope.answer(_slot(n)) for n in count())) if item else ()
         answers = [answer for answer in rounds if answer]
-        edits = [answer.value for answer in answers if answer.kind == "edit"]
+        edits = [answer for answer in answers if answer.kind == "edit"]
         self._rounds = len(answers)
         self._written = written
         self._shown: dict[str, Any] = (item and item.arguments) or {}
         #: Values that an edit approves although they were not shown, in `_comparable`'s form.
         self._edited: dict[str, str | None] = {}
         self.answer: Answer | None = answers[-1] if answers else None
-        #: The arguments of the latest edit, which stand in for the model's in later rounds too.
-        self.edit: dict[str, Any] | None = edits[-1] if edits else None
-        self.text = written if self.edit is None else json.dumps(self.edit)
+        #: The latest edit, whose arguments replace the model's in later rounds too.
+        self._edit = edits[-1] if edits else None
+        self.text = json.dumps(self._edit.value) if self._edit else written
+
+    def rejection(self) -> str | None:
+        """What the model is told, if the call has been rejected."""
+        if self.answer is None or self.answer.kind != "reject":
+            return None
+        rejected = _REJECTED_BY_APPROVER if self.answer.by else REJECTED
+        return f"{rejected} {self.answer.value or ''}".strip()
+
+    def with_edit_noted(self, result: str) -> str:
+        """The reply keeps the model's own arguments, so the result says what really ran."""
+        if self._edit is None:
+            return result
+        who = "approver" if self._edit.by else "user"
+        return f"The {who} changed this call's arguments to {to_text(self._edit.value)}.\n{result}"
 
     def arguments(self, tool: Tool) -> dict[str, Any]:
         """The call's arguments, before any middleware. Raises `ValueError` if they do not fit."""

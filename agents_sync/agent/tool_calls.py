@@ -20,7 +20,6 @@ from agents_sync.errors import AskAgain, Deny, OutputError, ToolError
 from agents_sync.events.durable import ToolOutcome
 from agents_sync.frozen import frozen
 from agents_sync.model import File, Message, ToolCall, ToolResult
-from agents_sync.model.turns import REJECTED
 from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.execution.scope import Scope
 from agents_sync.runtime.middleware import Middleware, ToolInvocation, chain
@@ -137,13 +136,10 @@ class _Execution:
             events.ToolCallFinished, task_id=task.id, result=data, is_error=is_error, **described
         )
         record(outcome)
-        next_agent, text = scope.agent_id, to_text(data)
+        next_agent, text = scope.agent_id, approval.with_edit_noted(to_text(data))
         if isinstance(tool, Handoff) and not is_error:
             next_agent = tool.target.name
             scope.record(events.HandedOff, source=scope.agent_id, target=next_agent)
-        if approval.edit is not None:
-            # The reply keeps the model's own arguments, so the result says what really ran.
-            text = f"The user changed this call's arguments to {to_text(approval.edit)}.\n{text}"
         result = ToolResult(call.id, call.name, text, is_error, tuple(self.files))
         scope.add_message(Message("tool", (result,), next_agent))
         return result
@@ -159,8 +155,8 @@ class _Execution:
         call, task, answer = self.call, scope.in_task(), approval.answer
         if self.refusal:
             return "errored", self.refusal
-        if answer and answer.kind == "reject":
-            return "rejected", f"{REJECTED} {answer.value or ''}".strip()
+        if rejection := approval.rejection():
+            return "rejected", rejection
         if tool is None:
             return "errored", self._no_such_tool(self._available(scope))
         try:

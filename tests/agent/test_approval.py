@@ -206,3 +206,18 @@ def test_only_the_approved_tool_is_told_who_approved(runtime):
     agent = clerk(runtime, paying, call("pay"))
     item = waiting(agent.invoke, "Pay.", thread_id="t")
     assert agent.resume("t", [Answer.approve(item.id, by="ann")]) == "ann, None, ann"
+
+
+@pytest.mark.parametrize(("by", "who"), [(None, "The user"), ("ann", "The approver")])
+def test_the_model_is_not_told_that_the_user_gave_someone_elses_answer(runtime, by, who):
+    pay = tool(lambda euros: "Paid.", name="pay", needs_approval=True, parameters={})
+    model = ScriptedModel([call("pay", euros=9), call("pay", euros=9)], "Done.")
+    agent = Agent("a", model=model, tools=[pay], runtime=runtime)
+    *_, outcome = agent.session("Pay.", thread_id="t").iter_events()
+    first, second = outcome.pending
+    answers = [Answer.reject(first.id, "No.", by=by), Answer.edit(second.id, {"euros": 1}, by=by)]
+    agent.resume("t", answers)
+    assert [each.tool_results[0].content for each in model.requests[1].messages[-2:]] == [
+        f"{who} rejected this call. No.",
+        f"""{who} changed this call's arguments to {{"euros": 1}}.\nPaid.""",
+    ]
