@@ -26,6 +26,7 @@ from agents_sync.codec import explain
 from agents_sync.compose.base import IN_contra, OUT_co
 from agents_sync.compose.flow import check_flow
 from agents_sync.compose.runnable import Runnable, runnables
+from agents_sync.compose.structure import walk
 from agents_sync.compose.subtypes import fits
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import Pending
@@ -181,9 +182,16 @@ class Agent(Runnable[IN_contra, OUT_co]):
             if policy.model is None
             else ModelChoice(self.name, policy.model, self._identity)
         )
-        return Compactor(
-            policy.max_tokens, ModelSummarizer(model, self._middleware, self._streaming)
-        )
+        summarizer = ModelSummarizer(model, self._middleware, self._streaming)
+        return Compactor(policy.max_tokens, summarizer, self._summary_key)
+
+    def _summary_key(self, scope: Scope) -> str:
+        """Its name, with a number if other agents of that name come before it in the run."""
+        everyone = walk(cast("Runnable[Any, Any]", scope.outermost))
+        agents = [each for each in everyone if isinstance(each, Agent)]
+        identities = [each._identity for each in [*agents, self] if each.name == self.name]
+        earlier = identities.index(self._identity)
+        return f"{self.name} #{earlier + 1}" if earlier else self.name
 
     @cached_property
     def _delegates(self) -> list[Sibling | Handoff]:

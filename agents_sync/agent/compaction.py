@@ -75,6 +75,8 @@ class Compactor:
 
     max_tokens: int | None = None
     summarize: Summarizer | None = None
+    #: Gives the name under which the agent's summary is stored.
+    summary_key: Callable[[Scope], str] | None = None
 
     def history(self, scope: Scope) -> list[Message]:
         if self.max_tokens is None or not scope.history.length:
@@ -88,8 +90,10 @@ class Compactor:
         return list(map(loaded, self._sent(scope, cut, limit)))
 
     def _key(self, scope: Scope) -> str:
-        """A cut without a summary is cheap to find again, so another limit begins its own."""
-        return scope.agent_id if self.summarize else f"{scope.agent_id} within {self.max_tokens}"
+        """A summary outlives a change of the limit. A plain cut is cheap to work out again."""
+        if self.summary_key:
+            return self.summary_key(scope)
+        return f"{scope.agent_id} within {self.max_tokens}"
 
     def _sent(self, scope: Scope, cut: Cut, limit: int) -> list[Message]:
         messages = self._messages(scope, cut.start, scope.history.length, limit)
@@ -106,7 +110,7 @@ class Compactor:
         return [sizes.with_short_results(each, limit // _RESULT_SHARE) for each in messages]
 
     def _steps(self, scope: Scope, cut: Cut, limit: int) -> list[Cut]:
-        """Where the cut must move to now: nowhere, or to one place for each summary."""
+        """The moves that the cut must make now: one for each summary, or else at most one."""
         room = limit - limit // _SUMMARY_SHARE if self.summarize else limit
         turns = _measured(self._messages(scope, cut.start, scope.history.length, limit), cut.start)
         steps = list(_moves(turns, cut, room))
@@ -140,9 +144,9 @@ def _measured(messages: Sequence[Message], start: int) -> Iterator[_Turn]:
 
 
 def _moves(turns: Iterator[_Turn], cut: Cut, room: int) -> Iterator[Cut]:
-    """Each place that the cut would have moved to, had it been looked at after every turn.
+    """Each move that the cut would have made, had the limit been checked after every turn.
 
-    So a conversation with no thread to keep its cut in still gets the same one each time.
+    So a conversation that is not stored, and cannot keep its cut, gets the same one each time.
     """
     kept: list[_Turn] = []
     size = 0

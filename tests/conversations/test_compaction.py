@@ -333,3 +333,23 @@ def test_members_that_run_at_once_keep_their_cuts_through_an_approval(runtime):
     assert len(writer.requests) == 2
     for each in both.members:
         assert [r.messages[0].text[-9:] for r in each.model.requests] == ["The gist."] * 3
+
+
+def test_agents_with_one_name_keep_a_summary_each(runtime):
+    def member(summary, limit):
+        policy = Summarize(limit, ScriptedModel(lambda request: summary))
+        return Agent("a", model=ScriptedModel(lambda request: "Ok."), compaction=policy)
+
+    brief, patient = member("Short.", 300), member("Long.", 5000)
+    talk(Parallel(brief, patient).with_runtime(runtime), 12)
+    assert sent_histories(brief)[-1][0].text.endswith("Short.")
+    assert list(sent_histories(patient)[-1]) == runtime.history("t")[:-2]
+
+
+def test_a_summary_is_kept_when_its_agent_is_put_in_a_composition(runtime):
+    agent = talker(runtime, Summarize(1000, writer := numbered_summaries()))
+    talk(talker(runtime, None), 10)
+    talk(agent, 1)
+    talk(Agent("coach", model=ScriptedModel("Be kind.")).wrap(agent), 1)
+    assert len(writer.requests) == 1
+    assert sent_histories(agent)[-1][0].text.endswith("Summary 1.")
