@@ -39,3 +39,11 @@ def overriding(identities: Iterable[object], new: Override) -> Iterator[None]:
         yield
     finally:
         _overrides.reset(reset)
+
+
+@contextmanager
+def overriding_store(
+    identities: Iterable[object], new: Override, original: Runtime, url: str
+) -> Iterator[None]:
+    with original._with_store(url) as copy, overriding(identities, new._replace(runtime=copy)):
+        yield

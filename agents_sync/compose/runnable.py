@@ -10,7 +10,7 @@ from agents_sync.checks import check_name
 from agents_sync.codec import codec_for
 from agents_sync.compose.base import BaseRunnable, IN_contra, OUT_co, output_is_checked
 from agents_sync.compose.flow import check_flow, common_input
-from agents_sync.compose.overrides import Override, overriding
+from agents_sync.compose.overrides import Override, overriding, overriding_store
 from agents_sync.compose.structure import walk
 from agents_sync.compose.subtypes import fits
 from agents_sync.errors import ConfigurationError
@@ -72,17 +72,31 @@ class Runnable(BaseRunnable[IN_contra, OUT_co]):
         return other
 
     def override(
-        self, *, model: ModelClient | str | None = None, runtime: Runtime | None = None
+        self,
+        *,
+        model: ModelClient | str | None = None,
+        runtime: Runtime | None = None,
+        store: str | None = None,
     ) -> AbstractContextManager[None]:
         """Within the block, this runnable, its members and their copies use these instead.
+
+        `runtime` replaces the whole runtime. `store`, a URL such as "memory://", gives a copy of it
+        with that store and no queue or relay, and closes the copy at the end of the block.
 
         It is meant for tests. It goes by `contextvars`, so other threads are not affected.
         """
         new = Override(None if model is None else client_of(model), _checked_runtime(runtime))
-        return overriding([each._identity for each in walk(self)], new)
+        identities = [each._identity for each in walk(self)]
+        if store is None:
+            return overriding(identities, new)
+        if not isinstance(store, str):
+            raise ConfigurationError(
+                f"store is a URL such as 'memory://', not a {type(store).__name__}."
+            )
+        return overriding_store(identities, new, runtime or self.runtime, store)
 
     def then(self, other: "Runnable[OUT_co, NEXT]") -> "Runnable[IN_contra, NEXT]":
-        """Give this one's output to `other`."""
+        """Run `other` on this runnable's output."""
         steps = self.members if isinstance(self, Chain) else [self]
         return Chain(*steps, other, runtime=self._runtime)
 
@@ -93,7 +107,7 @@ class Runnable(BaseRunnable[IN_contra, OUT_co]):
     def wrap(
         self: "Runnable[IN_contra, str]", student: "Runnable[IN_contra, NEXT]"
     ) -> "Runnable[IN_contra, NEXT]":
-        """Give both the input, and use this one's text as the student's prompt for that call."""
+        """Run this runnable first, and use its text as `student`'s prompt. Both get the input."""
         return Wrap(self, student)
 
 

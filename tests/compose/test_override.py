@@ -6,7 +6,15 @@ import threading
 
 import pytest
 
-from agents_sync import Agent, ConfigurationError, Fallback, ProviderError, Runnable, Runtime
+from agents_sync import (
+    Agent,
+    ConfigurationError,
+    Fallback,
+    ProviderError,
+    Runnable,
+    Runtime,
+    UsageError,
+)
 from agents_sync.providers import OpenAIClient
 from agents_sync.testing import ScriptedModel, call
 from compat_tests.compositions import OPERATORS, AgentPlan, At, OwnPlan, World
@@ -133,3 +141,27 @@ def test_a_deep_copy_of_a_users_runnable_has_its_own_attributes():
     other = copy.deepcopy(root)
     other.members[0].notes.append("changed")
     assert (other.invoke("same"), root.members[0].notes) == ("same", [])
+
+
+def test_another_store_keeps_the_runtimes_policy_and_is_closed_afterwards():
+    queued = []
+    with Runtime(
+        "memory://",
+        input_guardrails=[lambda text: text.upper()],
+        queue=lambda *ids: queued.append(ids),
+    ) as own:
+        agent = Agent("a", model=ScriptedModel(), runtime=own)
+        own.register(agent)
+        with agent.override(model=always("Hi."), store="memory://"):
+            runtime = agent.runtime
+            agent.submit("go", thread_id="t")
+            assert runtime.work("t").output == "Hi."
+            assert runtime.history("t")[0].text == "GO"
+        assert (agent.runtime, own.threads(), queued) == (own, [], [])
+    with pytest.raises(UsageError, match="closed"):
+        agent.with_runtime(runtime).invoke("go")
+
+
+def test_a_store_that_is_no_url_is_refused_at_once(agent, runtime):
+    with pytest.raises(ConfigurationError, match="store is a URL"):
+        agent.override(store=runtime)
