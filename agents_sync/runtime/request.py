@@ -30,6 +30,8 @@ class RunRequest:
     context: Any = None
     history: Sequence[Message] | None = None
     request_id: str | None = None
+    #: A new turn replaces those after this many, as for "edit" and "regenerate".
+    keep_turns: int | None = None
 
     def check_options(self) -> None:
         check_id("thread_id", self.thread_id, optional=self.kind == "new" and not self.queue)

@@ -26,7 +26,14 @@ from agents_sync.web.replies import Refusal, is_refusal
 from agents_sync.web.requests import Request
 from agents_sync.web.reveal import pending_json
 from agents_sync.web.streams import Streams
-from agents_sync.web.threads import Thread, check_request, edited, holding_output, submit_recovery
+from agents_sync.web.threads import (
+    Thread,
+    edited,
+    holding_output,
+    submit_recovery,
+    submit_turn,
+    turn_session,
+)
 
 
 @dataclass(frozen=True)
@@ -91,28 +98,16 @@ class Chat:
         self, input: object, request_id: Any, files: Sequence[File], keep_turns: int | None
     ) -> Source | None:
         """Run a turn. With `keep_turns`, it takes the place of the turns after that many."""
-        thread, options = self.thread, self.options
-        request_id = request_id or (new_id() if options.submit else None)
-        turn: Json = {"thread_id": thread.id, "request_id": request_id, "attachments": files}
+        turn: Json = {"thread_id": self.thread.id, "request_id": request_id, "attachments": files}
         turn |= self._run_options()
-        session = self.agent.session(input, **turn)
+        if self.options.submit:
+            return self._submit_turn(input, keep_turns, turn)
+        return self._run(turn_session(self.agent, input, keep_turns, turn))
 
-        def rewind() -> None:
-            if keep_turns is not None:
-                check_request(session)  # A refusal must come before anything is removed.
-                thread.rewind(keep_turns, request_id)
-
-        def submit() -> None:
-            rewind()
-            self.agent.submit(input, **turn)
-
-        if options.submit:
-            return self._submit_turn(submit, request_id)
-        return self.streams.start(session, self.request, self.slots, prepare=rewind)
-
-    def _submit_turn(self, submit: Callable[[], object], request_id: str) -> Source | None:
+    def _submit_turn(self, input: object, keep_turns: int | None, turn: Json) -> Source | None:
+        request_id = turn["request_id"] or new_id()
         try:
-            submit()
+            submit_turn(self.agent, input, keep_turns, {**turn, "request_id": request_id})
         except errors.ThreadBusyError:
             if not self.thread.has_taken(request_id):
                 raise

@@ -89,19 +89,15 @@ class Streams:
         raise Refusal(404, "not_found", "That run is gone, or is in another process. Ask again.")
 
     def start(
-        self,
-        session: Session[Any],
-        visit: Visit,
-        slots: threading.Semaphore | None = None,
-        prepare: Callable[[], object] = lambda: None,
+        self, session: Session[Any], visit: Visit, slots: threading.Semaphore | None = None
     ) -> Source | None:
         """The frames of a new run, or of the run that has the same request.
 
-        The run takes one of the `slots` until it has an outcome. With that, `prepare` is called.
+        The run takes one of the `slots` until it has an outcome.
         """
         turn = Turn.of(session)
         try:
-            return Reader(self._start(session, turn, visit, slots, prepare))
+            return Reader(self._start(session, turn, visit, slots))
         except (ThreadBusyError, Refusal):
             if turn.thread and turn.request_id and turn.thread.has_taken(turn.request_id):
                 return self.follow(turn.thread)
@@ -130,12 +126,7 @@ class Streams:
         return Access(turn.thread.id if turn.thread else None, turn.tenant_id, self.reveal)
 
     def _start(
-        self,
-        session: Session[Any],
-        turn: Turn,
-        visit: Visit,
-        slots: threading.Semaphore | None,
-        prepare: Callable[[], object],
+        self, session: Session[Any], turn: Turn, visit: Visit, slots: threading.Semaphore | None
     ) -> Window:
         thread = turn.thread
         watched_elsewhere = (
@@ -150,7 +141,6 @@ class Streams:
         release = _once(slots.release if slots else lambda: None)
         windows.add(window)
         try:
-            prepare()
             with worker_context(visit.worker_context):
                 # The listener only appends to the window, so blocking on it costs the run nothing.
                 session.start(_Recorder(window, release), overflow="block")

@@ -21,6 +21,7 @@ from agents_sync.runtime.runtime import Runtime
 from agents_sync.runtime.session import Session
 from agents_sync.store.base import Store, ThreadRow
 from agents_sync.web.body import Wake
+from agents_sync.web.frames import Json
 
 _FIRST_COMMIT_SECONDS = 5.0
 
@@ -73,15 +74,10 @@ class Thread:
         """A file's bytes are read only when they are used."""
         return self.runtime._history(self.id, self.tenant_id)
 
-    def rewind(self, keep_turns: int, request_id: str | None = None) -> None:
-        """Remove all later turns, unless the request that replaces them has begun its own."""
-
-        def surplus(count: int) -> int:
-            return 0 if request_id and self.turn(request_id) else count - keep_turns
-
-        # It is asked again under the claim, since a repeat of the request may overtake this one.
-        if surplus([message.role for message in self.history()].count("user")) > 0:
-            self.runtime._rewind(self.id, self.tenant_id, surplus)
+    def rewind(self, keep_turns: int) -> None:
+        """Remove all later turns. If there are none, the thread may be busy or missing."""
+        if [message.role for message in self.history()].count("user") > keep_turns:
+            self.runtime._rewind(self.id, self.tenant_id, lambda count: count - keep_turns)
 
     def events(self, row: ThreadRow, after_seq: int, up_to: float = math.inf) -> list[DurableEvent]:
         """Part of the log, as far as it went when `row` was read."""
@@ -161,9 +157,20 @@ def can_go_on(turn: Head | None) -> bool:
     return turn.is_unfinished or turn.state == "failed" or turn.cancel_reason == "abandoned"
 
 
-def check_request(session: Session[Any]) -> None:
-    """Raise the `InputError` that starting the session would."""
-    session._run.request.validated()
+def turn_session(
+    agent: Runnable[Any, Any], input: object, keep_turns: int | None, options: Json
+) -> Session[Any]:
+    """`agent.session`, for a turn that replaces those after `keep_turns`."""
+    session = agent.session(input, **options)
+    session._run.request = replace(session._run.request, keep_turns=keep_turns)
+    return session
+
+
+def submit_turn(
+    agent: Runnable[Any, Any], input: object, keep_turns: int | None, options: Json
+) -> None:
+    """The same for `agent.submit`. The `options` must have a `request_id`."""
+    agent._submit("new", input=input, keep_turns=keep_turns, options=options)
 
 
 def edited(outermost: Runnable[Any, Any], item: Pending, arguments: object) -> list[Pending]:

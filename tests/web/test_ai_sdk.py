@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from agents_sync import File, ProviderError, Retry, tool
+from agents_sync import Block, File, ProviderError, Retry, tool
 from agents_sync.testing import ScriptedModel, call
 
 
@@ -142,3 +142,25 @@ def test_only_a_plain_answer_to_what_is_pending_counts(serve, make_agent):
     assert post(site, query(id="m2")).refusal() == (409, "wrong_state")
     assert text_of(chunks(verdict(id=id, approved=True))) == "Done."
     assert verdict(id=id, approved=True).refusal() == (409, "wrong_state")
+
+
+@pytest.mark.parametrize("then", [{"messageId": "m1"}, {"trigger": "regenerate-message"}])
+def test_a_blocked_edit_removes_nothing_and_can_be_tried_again(serve, make_agent, then):
+    def history():
+        return [each["text"] for each in site.get("history").json()["messages"]]
+
+    def within_quota(text):
+        if blocks and text == "Edited":
+            raise blocks.pop()
+
+    blocks = [Block("Try later.")]
+    agent = make_agent("One.", "Two.", "Three.", input_guardrails=[within_quota])
+    site = serve(agent, ai_sdk=True)
+    for id in ("m1", "m2"):
+        chunks(post(site, query(id=id)))
+    assert "GuardrailError" in chunks(post(site, query("Edited"), messageId="m1"))[-1]["errorText"]
+    assert history() == ["Hi", "One.", "Hi", "Two."]
+    shown = site.request("GET", "/chat/ai-sdk/t/messages").json()["messages"]
+    assert [each["id"] for each in shown] == ["m1", "m1-answer", "m2", "m2-answer"]
+    assert text_of(chunks(post(site, query("Edited"), **then))) == "Three."
+    assert history() == ["Edited", "Three."]

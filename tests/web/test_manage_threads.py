@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agents_sync import Agent, Runtime, StoreError
+from agents_sync import Agent, Block, Runtime, StoreError
 from agents_sync.errors import ProviderError
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
@@ -135,6 +135,21 @@ def test_an_edit_that_is_refused_removes_nothing(serve, make_agent):
     site.ask(thread="other").until("model_call_started")
     assert site.post("turns", edit).refusal() == (429, "too_many_runs")
     assert texts(site) == ["Hello", "One."]
+
+
+@pytest.mark.parametrize("submit", [False, True])
+def test_an_edit_that_is_blocked_removes_nothing(serve, make_agent, submit):
+    def polite(query):
+        if query == "Darn":
+            raise Block("No.")
+
+    agent = make_agent("One.", input_guardrails=[polite])
+    agent.invoke("Hello", thread_id="t", tenant_id="ann")
+    site = serve(agent, manage_threads=True, submit=submit)
+    for _ in range(2):
+        edit = site.post("turns", {"input": "Darn", "request_id": "edit", "keep_turns": 0})
+        assert list(edit)[-1]["error_type"] == "GuardrailError"
+        assert texts(site) == ["Hello", "One."]
 
 
 def test_a_failed_turn_says_why_and_can_be_edited(serve, make_agent):

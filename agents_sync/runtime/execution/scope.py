@@ -26,9 +26,10 @@ from agents_sync.runtime.context import Member, RunContext
 from agents_sync.runtime.execution.parallel import MAX_WORKERS, on_workers, run_parallel
 from agents_sync.runtime.execution.place import Place, plain_data
 from agents_sync.runtime.execution.task import Task
-from agents_sync.runtime.persistence.admission import ANSWER, INPUT_TASK, answer_key
+from agents_sync.runtime.persistence.admission import ANSWER, answer_key
 from agents_sync.runtime.persistence.history import NO_HISTORY, History
 from agents_sync.runtime.persistence.journal import Draft
+from agents_sync.runtime.persistence.stored_journal import INPUT_TASK
 
 T = TypeVar("T")
 IN = TypeVar("IN")

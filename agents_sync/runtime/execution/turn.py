@@ -11,8 +11,8 @@ from agents_sync.runtime.answers import Suspension
 from agents_sync.runtime.execution.guardrails import apply_all
 from agents_sync.runtime.execution.run import Run
 from agents_sync.runtime.execution.scope import Scope
-from agents_sync.runtime.persistence.admission import INPUT_TASK
 from agents_sync.runtime.persistence.journal import TaskResult
+from agents_sync.runtime.persistence.stored_journal import INPUT_TASK
 
 
 def run_turn(run: Run) -> TaskResult:

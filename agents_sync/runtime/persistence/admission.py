@@ -19,13 +19,13 @@ from agents_sync.runtime.persistence.contents import Contents
 from agents_sync.runtime.persistence.journal import new_id
 from agents_sync.runtime.persistence.outcomes import stored_outcome
 from agents_sync.runtime.persistence.records import Head, read_head, release
+from agents_sync.runtime.persistence.rewinding import plan_rewind
 from agents_sync.runtime.persistence.storage import Storage
-from agents_sync.runtime.persistence.stored_journal import StoredJournal
+from agents_sync.runtime.persistence.stored_journal import INPUT_TASK, StoredJournal
 from agents_sync.runtime.request import RequestKind, RunRequest
 from agents_sync.store import rules
 from agents_sync.store.base import Claim, Store, ThreadRow
 
-INPUT_TASK = "input"
 ANSWER = Record(Answer)
 
 _RELEASE_SECONDS = 1.0
@@ -91,7 +91,7 @@ def admit(
         if not (row and row.same_log(claim.thread)):
             plan = _plan(store, replace(claim.thread, held=False), request, shape)
         if not isinstance(plan, Outcome):
-            return _open(store, claim, request, plan, run_id, shape, broadcaster)
+            return _open(storage, claim, request, plan, run_id, shape, broadcaster)
     except BaseException:
         release(store, claim)
         raise
@@ -143,9 +143,13 @@ def _check_state(thread_id: str, head: Head | None, request: RunRequest) -> None
         raise ThreadBusyError(
             f"Thread {thread_id!r} has a turn that waits for a worker. Follow it, or cancel it."
         )
-    elif state not in _ALLOWED_STATES[kind]:
-        verb = "start a turn" if kind == "new" else kind
-        raise ThreadStateError(f"Cannot {verb}: thread {thread_id!r} {_REMEDIES[state]}.")
+    elif state not in _ALLOWED_STATES[kind] and request.keep_turns is None:
+        raise _wrong_state(thread_id, state, kind)
+
+
+def _wrong_state(thread_id: str, state: str, kind: RequestKind) -> ThreadStateError:
+    verb = "start a turn" if kind == "new" else kind
+    return ThreadStateError(f"Cannot {verb}: thread {thread_id!r} {_REMEDIES[state]}.")
 
 
 def _earlier_outcome(request: RunRequest, turn: Head, row: ThreadRow) -> Outcome | None:
@@ -170,7 +174,7 @@ def _earlier_outcome(request: RunRequest, turn: Head, row: ThreadRow) -> Outcome
 
 
 def _open(
-    store: Store,
+    storage: Storage,
     claim: Claim,
     request: RunRequest,
     plan: _Plan,
@@ -178,9 +182,9 @@ def _open(
     shape: str,
     broadcaster: Broadcaster,
 ) -> Admitted:
-    row = claim.thread
+    store, row, keep = storage.store, claim.thread, request.keep_turns
     # With compaction, each agent reads just the messages that it sends.
-    contents = Contents(store, row, row.message_count if row.compaction else 0)
+    contents = Contents(store, row, row.message_count if row.compaction and keep is None else 0)
     journal = StoredJournal(broadcaster, store, claim, contents)
     if plan.turn and INPUT_TASK in contents.results:
         request, head = _continued(request, plan.turn, contents.last_order)
@@ -196,7 +200,13 @@ def _open(
             seq_before_turn=row.last_seq,
             request_id=request.request_id,
         )
-        journal.begin_turn(_for_run(head, request), read_head(row.head))
+        previous = read_head(row.head)
+        rewind = None if keep is None else plan_rewind(store, row, contents, lambda n: n - keep)
+        if previous and previous.state == "suspended" and not rewind:
+            raise _wrong_state(row.thread_id, previous.state, request.kind)
+        if rewind and storage.relay:
+            storage.relay.erase([row.incarnation], claim.fence - 1)
+        journal.begin_turn(_for_run(head, request), previous, rewind)
     else:
         raise ThreadStateError(
             f"The turn on thread {row.thread_id!r} ended before its input was stored. "

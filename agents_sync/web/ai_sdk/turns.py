@@ -26,12 +26,12 @@ class Query(NamedTuple):
         return [self.text.strip(), *map(digest_of, self.files)]
 
 
-def retry_id(message_id: str, replaced: Head | None, query: Query) -> str:
+def retry_id(message_id: str, last_try: Head | None, query: Query) -> str:
     """A request id for another try at a message, whose own id would only get the old outcome.
 
-    Two requests that replace the same turn with the same query get the same id, and so run once.
+    Two requests that follow the same try with the same query get the same id, and so run once.
     """
-    key = encode([replaced.turn_id if replaced else new_id(), *query.content])
+    key = encode([last_try.turn_id if last_try else new_id(), *query.content])
     return f"{message_id}~{hashlib.sha256(key.encode()).hexdigest()[:24]}"
 
 
@@ -58,6 +58,8 @@ class StoredTurn:
     #: The first is its query. There are none if a guardrail blocked the turn.
     messages: list[Message]
     head: Head | None
+    #: That of the latest request for this message. It is not `head` if that request was blocked.
+    last_try: Head | None
 
 
 def stored_turns(thread: Thread) -> dict[str, StoredTurn]:
@@ -66,17 +68,17 @@ def stored_turns(thread: Thread) -> dict[str, StoredTurn]:
     starts = [index for index, message in enumerate(history) if message.role == "user"]
     # A turn that left no message shares its index with the next one, which replaces it here.
     by_start = {head.first_message: head for head in heads if head.state != "blocked"}
+    last_tries = {message_id(head): head for head in heads}
     turns = {}
     for number, (start, stop) in enumerate(zip(starts, [*starts[1:], None], strict=False)):
         head = by_start.get(start)
         if head is None and stop is None and heads and heads[-1].first_message is None:
             head = heads[-1] if heads[-1].state != "blocked" else None  # It is from format 1.
         id = message_id(head) if head else _by_place(start)
-        turns[id if id not in turns else _by_place(start)] = StoredTurn(
-            number, history[start:stop], head
-        )
+        id = _by_place(start) if id in turns else id
+        turns[id] = StoredTurn(number, history[start:stop], head, last_tries.get(id, head))
     for head in reversed(heads):
         if head.first_message is not None and message_id(head) not in turns:
             number = len([start for start in starts if start < head.first_message])
-            turns[message_id(head)] = StoredTurn(number, [], head)
+            turns[message_id(head)] = StoredTurn(number, [], head, head)
     return turns

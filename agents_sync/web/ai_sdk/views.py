@@ -73,7 +73,8 @@ def _query(chat: Chat, message: Json, body: Json) -> Reply:
         bad(f"A message's id may have {_MAX_MESSAGE_ID} characters.")
     turn = stored_turns(chat.thread).get(id)
     is_regenerate = body.get("trigger") == "regenerate-message"
-    if is_regenerate and turn and turn.messages:
+    # After an edit that was blocked, the browser shows another query than the stored one.
+    if is_regenerate and turn and turn.messages and turn.last_try is turn.head:
         query = Query(turn.messages[0].text, loaded(turn.messages[0]).files)
     else:
         query = _sent_query(chat, parts)
@@ -86,7 +87,8 @@ def _query(chat: Chat, message: Json, body: Json) -> Reply:
             return _reply(chat, chat.recover(), id, earlier=earlier)
         if not is_regenerate:
             return _replay(chat, turn.head)
-    request_id, keep_turns = (retry_id(id, turn.head, query), turn.number) if turn else (id, None)
+    request_id = retry_id(id, turn.last_try, query) if turn else id
+    keep_turns = turn.number if turn else None
     return _reply(chat, chat.start(query.text, request_id, query.files, keep_turns), id)
 
 
