@@ -177,6 +177,37 @@ def test_a_run_that_suspends_before_it_hears_of_its_cancel_is_cancelled(store):
     assert agent.runtime.status("t").state == "cancelled"
 
 
+def test_a_cancel_that_does_not_wait_outlasts_a_suspension(store):
+    def ask(query, ctx):
+        assert Runtime(store).cancel("t", wait=False)
+        return ctx.ask(query)
+
+    runtime = Runtime(store, poll_interval=3600)
+    agent = Agent("a", skills=[Skill("ask", implemented_by=ask)], runtime=runtime)
+    with pytest.raises(RunSuspendedError):
+        agent.invoke("Why?", thread_id="t")
+    status = runtime.status("t")
+    assert (status.state, status.cancel_reason, status.pending) == ("cancelled", "requested", ())
+
+
+def test_cancel_waits_while_a_run_drops_the_turn_that_it_suspended(store):
+    def let_the_run_claim_again():
+        tap(store, "claim", after=lambda: (claimed.set(), finish.wait(PATIENCE)))
+        go.set()
+        assert claimed.wait(PATIENCE)
+        tap(store, "thread", call=3, after=finish.set)
+
+    go, claimed, finish = threading.Event(), threading.Event(), threading.Event()
+    skill = Skill("ask", implemented_by=lambda query, ctx: go.wait(PATIENCE) and ctx.ask(query))
+    agent = Agent("a", skills=[skill], runtime=Runtime(store, poll_interval=3600))
+    session = agent.stream("Why?", thread_id="t")
+    tap(store, "request_cancel", after=let_the_run_claim_again)
+    assert Runtime(store).cancel("t")
+    assert agent.runtime.status("t").state == "cancelled"
+    with pytest.raises(RunSuspendedError):
+        session.result(PATIENCE)
+
+
 def test_cancel_warns_if_the_holder_does_not_let_go(store, monkeypatch):
     monkeypatch.setattr(claims, "RELEASE_SECONDS", 0.01)
     store.claim("t", None, 600, create=True)

@@ -36,6 +36,7 @@ from agents_sync.runtime.delivery.subscription import Subscription
 from agents_sync.runtime.execution.lifecycle import Lifecycle
 from agents_sync.runtime.execution.registry import Registry
 from agents_sync.runtime.persistence import admission
+from agents_sync.runtime.persistence.cancelling import end_if_cancelled
 from agents_sync.runtime.persistence.history import History
 from agents_sync.runtime.persistence.journal import Journal, TaskResult, new_id
 from agents_sync.runtime.request import RunRequest
@@ -354,6 +355,8 @@ class Run:
             last = [] if queued else [self._stamp(_last_event(outcome, self._deadline))]
             with give_up_when(self._gives_up_on_store):
                 self.journal.close(last, outcome)
+                if self._claim and isinstance(outcome, Suspended) and not queued:
+                    end_if_cancelled(self.registry.storage, self._claim.thread)
         except BaseException as error:
             if isinstance(outcome, Completed | Suspended):
                 outcome = self._stamp(Failed(cause=error))

@@ -1,9 +1,11 @@
 """Ending a stored thread's turn from outside its run."""
 
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
-from agents_sync.errors import TenantMismatchError, ThreadBusyError, ThreadNotFoundError
+from agents_sync.errors import StoreError, TenantMismatchError, ThreadBusyError, ThreadNotFoundError
 from agents_sync.events import RunCancelled, RunFailed
 from agents_sync.runtime.persistence import claims
 from agents_sync.runtime.persistence.journal import new_id
@@ -28,13 +30,27 @@ def cancel_thread(storage: Storage, row: ThreadRow, wait: bool) -> bool:
     else:
         storage.store.request_cancel(row.incarnation, row.fence)
         if wait:
-            _wait_until_free(storage.store, row)
+            _wait_while_held(storage.store, row.thread_id, row.same_claim)
     now = storage.store.thread(row.thread_id)
     if now and not now.same_claim(row):
         _cancel_at_worker(storage, row, wait)
     elif now and not now.held:  # The run may have suspended, queued the turn or crashed first.
         cancel_thread(storage, now, wait)
+    if wait and not local:  # The run may be in `end_if_cancelled`, under a new claim.
+        _wait_while_held(storage.store, row.thread_id, lambda now: now.state == "suspended")
     return True
+
+
+def end_if_cancelled(storage: Storage, claimed: ThreadRow) -> None:
+    """Drop a turn that has just suspended, if its run was asked to cancel and never noticed.
+
+    The run calls this after it frees its claim, and `cancel_thread` looks at the thread after it
+    asks. So whichever of the two comes second ends the turn.
+    """
+    with suppress(StoreError):
+        row = storage.store.thread(claimed.thread_id)
+        if row and row.same_claim(claimed) and row.cancel_requested:
+            end_turn(storage, row)
 
 
 def _cancel_at_worker(storage: Storage, row: ThreadRow, wait: bool) -> bool:
@@ -50,11 +66,11 @@ def _cancel_at_worker(storage: Storage, row: ThreadRow, wait: bool) -> bool:
     return goes_on and cancel_thread(storage, now, wait)
 
 
-def _wait_until_free(store: Store, row: ThreadRow) -> None:
+def _wait_while_held(store: Store, thread_id: str, matches: Callable[[ThreadRow], bool]) -> None:
     limit = time.monotonic() + claims.RELEASE_SECONDS
-    while (now := store.thread(row.thread_id)) and now.same_claim(row) and now.held:
+    while (row := store.thread(thread_id)) and row.held and matches(row):
         if time.monotonic() > limit:
-            claims.warn_still_held(row.thread_id)
+            claims.warn_still_held(thread_id)
             return
         time.sleep(_LOOK_SECONDS)
 
@@ -83,10 +99,8 @@ def end_turn(storage: Storage, row: ThreadRow, error: Exception | None = None) -
             event: RunFailed | RunCancelled = RunFailed(error_type=type(error).__name__)
             head = replace(head, state="failed", cancel_reason=None)
         else:
-            event, head = (
-                RunCancelled(),
-                replace(head, state="cancelled", cancel_reason="requested"),
-            )
+            event = RunCancelled()
+            head = replace(head, state="cancelled", cancel_reason="requested")
         event = replace(event, agent_id=head.agent_id, run_id=run_id, seq=seq, time=time.time())
         write = replace(head_write(head), events=[(seq, event.to_json())], release=True)
         store.commit(claim, write)
