@@ -138,3 +138,13 @@ def test_a_typed_answer_is_shown_as_fields_while_it_is_written(make_agent, chat_
         chat.wait_for("idle")
         chat.expect(".typed .value").to_have_text(["Leaking kettle", "refund", "urgent"])
         chat.page.reload()
+
+
+@one_framework
+def test_an_answer_that_is_nested_too_deeply_does_not_break_the_page(make_agent, chat_with):
+    quotes, lists = ">" * 20_000 + " Deep.", "[" * 2000 + '"Deeper."' + "]" * 2000
+    chat = chat_with(make_agent(quotes, lists, "**Fine.**"))
+    for question, answer in ("One", "Deep."), ("Two", "Deeper."), ("Three", "Fine."):
+        chat.say(question)
+        chat.expect(".turn:last-child .text").to_contain_text(answer)
+    chat.expect(".text strong").to_have_text("Fine.")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from agents_sync import Answer
+from agents_sync import Answer, tool
 from agents_sync.testing import call
 
 from .shop import book_pickup, one_framework, refund_tool
@@ -99,3 +99,35 @@ def test_a_request_can_be_cancelled_to_say_something_else(make_agent, chat_with)
     chat.shows("Refund it.", "No, I will keep it.", "Kept.")
     chat.expect(".tool .state").to_have_text("Not finished")
     assert paid == []
+
+
+@one_framework
+def test_an_edit_leaves_the_other_arguments_exactly_as_they_were(make_agent, chat_with):
+    sent = []
+
+    @tool(needs_approval=True)
+    def mail(to: str, letter: str) -> str:
+        """Send a letter."""
+        sent.append((to, letter))
+        return "Sent."
+
+    agent = make_agent(call("mail", to="Ann", letter="Hi,\r\nBye"), "Done.", tools=[mail])
+    chat = chat_with(agent, allow_edits=True)
+    chat.say("Write.")
+    chat.click("Edit")
+    chat.page.locator(".card textarea").first.fill("Bob")
+    chat.click("Approve with changes")
+    chat.shows("Write.", "Done.")
+    assert sent == [("Bob", "Hi,\r\nBye")]
+
+
+@one_framework
+def test_a_visitor_who_is_signed_out_while_waiting_is_told_so(make_agent, chat_with):
+    chat = chat_with(make_agent(call("refund", order=1, euros=39), tools=[refund_tool([])]))
+    chat.say("Refund it.")
+    chat.wait_for("waiting")
+    cookies = chat.page.context.cookies()
+    chat.page.context.clear_cookies()
+    chat.expect(".notice").to_contain_text("You are not signed in")
+    chat.page.context.add_cookies(cookies)
+    chat.expect(".notice").to_have_count(0)

@@ -171,3 +171,26 @@ def test_the_page_alone_offers_only_what_its_routes_have(make_agent, site_of, vi
     controls = chat.page.locator(":is(a, button):visible")
     names = controls.evaluate_all("all => all.map((each) => each.ariaLabel ?? each.textContent)")
     assert names == ["Home", "New chat", "Copy message", "Copy answer", "Send"]
+
+
+@one_framework
+def test_coming_back_to_an_answer_takes_no_other_answers_place(make_agent, chat_with):
+    go_on = threading.Event()
+    agent = make_agent(["Slow ", go_on, "answer."], ["Busy", threading.Event()])
+    chat = chat_with(agent, grace=0, heartbeat=0.01)
+    chat.say("Kettle")
+    chat.shows("Kettle", "Slow", phase="working")
+    chat.page.get_by_role("link", name="New chat").click()
+    chat.shows()
+    chat.say("Toaster")
+    streams = []
+    chat.page.on("request", lambda request: streams.append(request.url.endswith("/events")))
+    for _ in range(3):
+        chat.shows("Toaster", "Busy", phase="working")
+        chat.page.get_by_role("link", name="New chat").click()
+        chat.shows()
+        chat.page.get_by_role("link", name="Toaster").click()
+    go_on.set()
+    chat.page.get_by_role("link", name="Kettle").click()
+    chat.shows("Kettle", "Slow answer.")
+    assert not any(streams)

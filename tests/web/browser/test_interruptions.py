@@ -258,3 +258,29 @@ def test_a_queued_turn_says_so_across_a_reload(make_agent, stack, store, chat_wi
         chat.page.reload()
     runtime.work(chat.thread_id, "ann")
     chat.shows("Audit my orders.", "Done.")
+
+
+@one_framework
+def test_a_tab_that_is_reading_does_not_miss_another_tabs_turn(make_agent, chat_with):
+    first = chat_with(make_agent("Hi.", "Again."))
+    first.say("Hello")
+    first.shows("Hello", "Hi.")
+    second = first.another_tab()
+    second.shows("Hello", "Hi.")
+    # Its next read of the history is slow, and no timer of its own comes to its help.
+    held = []
+    second.page.add_init_script("window.setTimeout = () => 0")
+    second.page.route("**/history", lambda route: held.append((route, route.fetch())), times=1)
+    second.page.reload()
+    wait_until(lambda: second.page.title() and held)
+    second.page.evaluate("""async () => {
+        const app = document.querySelector("script").src;
+        const { otherTabs } = await import(new URL("chat/tabs.js", app));
+        otherTabs.addEventListener("change", () => (document.body.dataset.told = "yes"));
+    }""")
+    first.say("More")
+    first.shows("Hello", "Hi.", "More", "Again.")
+    second.expect("body").to_have_attribute("data-told", "yes")
+    [(route, response)] = held
+    route.fulfill(response=response)
+    second.shows("Hello", "Hi.", "More", "Again.")

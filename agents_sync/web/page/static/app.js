@@ -2,7 +2,7 @@
 // views. chat/ talks to the server, and view/ draws.
 
 import { Conversation } from "./chat/conversation.js";
-import { saveDraft } from "./chat/drafts.js";
+import { draftOf } from "./chat/drafts.js";
 import { settings } from "./settings.js";
 import { Composer } from "./view/composer.js";
 import { announce, button, byId, element, whenChanged } from "./view/dom.js";
@@ -16,8 +16,8 @@ import { Transcript } from "./view/transcript.js";
 const MAX_BACKGROUND_RUNS = 2;
 
 let conversation;
+let address; // its id as the URL has it: null in a new chat
 let background = [];
-let listening;
 let drawnPhase;
 let nextFrame = 0;
 
@@ -34,27 +34,37 @@ const sidebar = settings.manageThreads ? new Sidebar({ onRenamed, onDeleted }) :
 // Commands
 
 function open() {
-  const threadId = threadIdInUrl();
-  if (conversation) leave();
-  conversation = new Conversation(threadId);
-  listening = new AbortController();
-  const { signal } = listening;
-  const on = (type, listener) => conversation.addEventListener(type, listener, { signal });
-  on("change", () => (nextFrame ||= requestAnimationFrame(draw)));
-  on("accepted", () => composer.accepted());
-  on("returned", ({ detail }) => composer.restore(detail));
-  conversation.addEventListener("stored", () => sidebar?.refresh());
-  composer.open(threadId);
-  sidebar?.select(threadId);
+  address = threadIdInUrl();
+  conversation?.leave();
+  const running = [...background, conversation].filter((each) => each?.phase === "working");
+  conversation = running.find((each) => each.id === address) ?? create(address);
+  conversation.enter();
+  background = running.filter((each) => each !== conversation);
+  composer.open(address);
+  sidebar?.select(address);
+  if (background.length > MAX_BACKGROUND_RUNS) background.shift().close();
   draw();
   scroller.follow();
 }
 
-function leave() {
-  listening.abort();
-  conversation.leave();
-  background = [...background, conversation].filter((each) => each.phase === "working");
-  if (background.length > MAX_BACKGROUND_RUNS) background.shift().close();
+/** The listeners stay while it is in the background, where its message may still come back. */
+function create(threadId) {
+  const made = new Conversation(threadId);
+  made.addEventListener("change", () => {
+    if (made === conversation) nextFrame ||= requestAnimationFrame(draw);
+  });
+  made.addEventListener("accepted", () => draftOf(made.id).set({ sending: "" }));
+  made.addEventListener("returned", ({ detail }) => onReturned(made, detail));
+  made.addEventListener("stored", () => sidebar?.refresh());
+  return made;
+}
+
+/** Give the open conversation its id as its address, or null to make it the new chat again. */
+function setAddress(threadId) {
+  history.replaceState(null, "", `#${threadId ?? ""}`);
+  composer.move(address, threadId);
+  sidebar?.select(threadId);
+  address = threadId;
 }
 
 function threadIdInUrl() {
@@ -69,11 +79,7 @@ function threadIdInUrl() {
 /** Send a message, or with `index` replace the turns from there on. Says whether it could. */
 function send(message, index) {
   if (conversation.phase !== "idle") return false;
-  if (!location.hash) {
-    history.replaceState(null, "", `#${conversation.id}`);
-    composer.moveTo(conversation.id);
-    sidebar?.select(conversation.id);
-  }
+  if (!address) setAddress(conversation.id);
   command(() => conversation.send(message, index));
   return true;
 }
@@ -86,6 +92,14 @@ function command(give) {
   composer.focus();
 }
 
+function onReturned(from, message) {
+  composer.restore(from.id, message);
+  if (!from.isNew) return;
+  // The list does not have it, so the visitor could not find its draft again, as after signing in.
+  if (from === conversation) setAddress(null);
+  else composer.move(from.id, null);
+}
+
 function onRenamed(threadId) {
   if (threadId === conversation.id) conversation.refresh();
 }
@@ -95,7 +109,9 @@ function onDeleted(threadId) {
     history.replaceState(null, "", "#");
     open();
   }
-  saveDraft(threadId, "");
+  background.find((each) => each.id === threadId)?.close();
+  background = background.filter((each) => each.id !== threadId);
+  draftOf(threadId).clear();
 }
 
 // Drawing
@@ -108,6 +124,7 @@ function draw() {
   cancelAnimationFrame(nextFrame);
   nextFrame = 0;
   const { phase, status, turns } = conversation;
+  if (!address && !conversation.isNew) setAddress(conversation.id); // it was stored after all
   if (document.body.dataset.phase !== phase) document.body.dataset.phase = phase;
   byId("welcome").hidden = phase !== "idle" || turns.length > 0;
   drawTitle(status.title);

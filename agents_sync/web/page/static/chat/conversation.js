@@ -11,6 +11,7 @@ const NO_THREAD = { state: "new", pending: [] };
 const JOIN = { route: "events" };
 const RECOVER = { route: "recover", body: {} };
 const FIRST_FRAMES = ["queued", "started", "resumed", "recovered"].map((how) => `agent.run_${how}`);
+const SUCCESSES = ["agent.completed", "agent.suspended"];
 
 const WAITING_POLL_MS = 2000;
 const IDLE_POLL_MS = 15_000;
@@ -44,18 +45,28 @@ export class Conversation extends EventTarget {
 
   #stored = [];
   #live = null; // { index, turn }: the LiveTurn, and its place among the turns
-  #sent = null; // { index, message }: a message that has yet to be seen in the history
+  // A message that the server may not keep: { index, message, requestId, replacedText }
+  #sent = null;
+  #givenUpId; // the request that Stop gave up, though it may have arrived
   #unaccepted = false; // whether a POST is on its way
   #recoveriesLeft = MAX_AUTOMATIC_RECOVERIES;
   #isLeft = false;
+  #beganHere;
+  #tabChanges; // `otherTabs.changes` at the latest read of the status
   #loop = new AbortController();
 
   /** With no `id`, it is a new conversation, which the server hears of at the first message. */
   constructor(id) {
     super();
     this.id = id ?? newId();
+    this.#beganHere = !id;
     if (id) this.#restart();
     else this.phase = "idle";
+  }
+
+  /** Whether this page made its id, and the server is not known to have it. */
+  get isNew() {
+    return this.#beganHere && this.status === NO_THREAD;
   }
 
   get turns() {
@@ -73,7 +84,12 @@ export class Conversation extends EventTarget {
   send(message, index) {
     const body = { input: message.text, request_id: newId(), keep_turns: index };
     if (message.files.length) body.attachments = message.files.map(attachmentOf);
-    this.#sent = { index: index ?? this.#stored.length, message };
+    this.#sent = {
+      index: index ?? this.#stored.length,
+      message,
+      requestId: body.request_id,
+      replacedText: this.#stored[index]?.text,
+    };
     this.#command({ route: "turns", body });
   }
 
@@ -103,11 +119,17 @@ export class Conversation extends EventTarget {
   /** Close it once its run has ended. The server cancels a run that nobody is watching. */
   leave() {
     this.#isLeft = true;
-    if (this.phase !== "working" || this.#unaccepted) this.close();
+    if (this.phase !== "working") this.close();
+  }
+
+  /** Undo `leave`, while its run goes on. */
+  enter() {
+    this.#isLeft = false;
   }
 
   close() {
     this.#loop.abort();
+    if (this.#unaccepted) this.#returnMessage();
   }
 
   #command(request) {
@@ -129,6 +151,7 @@ export class Conversation extends EventTarget {
   }
 
   #giveUp() {
+    this.#givenUpId = this.#sent?.requestId;
     this.#returnMessage();
     this.#settle();
     this.#restart();
@@ -186,6 +209,7 @@ export class Conversation extends EventTarget {
         this.queued = event.type === "agent.run_queued";
         if (request !== JOIN) this.#began();
       }
+      if (SUCCESSES.includes(event.type)) this.#sent = null;
       this.#live.turn.apply(event);
       Object.assign(this, { lastEvent: event, heardAt: Date.now() });
       this.#changed();
@@ -238,10 +262,12 @@ export class Conversation extends EventTarget {
   }
 
   async #nextRequest(previous, signal) {
-    const { state, run_id: runId } = this.status;
-    if (this.#sent && this.#sent.index >= this.#stored.length) this.#returnMessage();
-    this.#sent = null;
+    const { state, run_id: runId, request_id: requestId } = this.status;
+    const wasGivenUp = requestId && requestId === this.#givenUpId;
+    if (this.#sent && !this.#isKept(this.#sent)) this.#returnMessage();
+    this.#sent = this.#givenUpId = null;
     if (state === "running" || state === "queued") {
+      if (wasGivenUp) this.stop();
       if (previous === JOIN) await pause(1000, signal); // never spin, whatever the server says
       return JOIN;
     }
@@ -258,6 +284,11 @@ export class Conversation extends EventTarget {
     const { cancel_reason: reason, updated_at: time } = this.status;
     const isRecent = Date.now() / 1000 - time < AUTOMATIC_RECOVERY_SECONDS;
     return ["abandoned", "shutdown"].includes(reason) && isRecent;
+  }
+
+  /** Whether a new turn has taken the message's place in the history, and was not blocked. */
+  #isKept({ index, replacedText }) {
+    return this.status.state !== "blocked" && this.#stored[index]?.text !== replacedText;
   }
 
   #returnMessage() {
@@ -278,18 +309,25 @@ export class Conversation extends EventTarget {
   }
 
   async #waitForChange(signal) {
-    const known = JSON.stringify(this.status);
+    let known = JSON.stringify(this.status);
     const wakers = [
       [document, "visibilitychange"],
       [window, "online"],
       [otherTabs, "change"],
     ];
     for (;;) {
-      await pause(this.phase === "waiting" ? WAITING_POLL_MS : IDLE_POLL_MS, signal, wakers);
+      // Another tab may have spoken during the last read, when no pause was there to be woken.
+      if (document.hidden || this.#tabChanges === otherTabs.changes) {
+        await pause(this.phase === "waiting" ? WAITING_POLL_MS : IDLE_POLL_MS, signal, wakers);
+      }
       if (document.hidden) continue;
-      const status = await this.#readStatus(signal).catch(() => this.status);
+      const reply = await this.#readStatus(signal).catch((error) => error);
       signal.throwIfAborted();
-      if (JSON.stringify(status) !== known) break;
+      if (reply.needsSignIn) {
+        known = null; // so that signing in counts as a change
+        this.#refused(reply);
+      }
+      if (!(reply instanceof Error) && JSON.stringify(reply) !== known) break;
     }
     this.refusal = null;
     this.wasReturned = false;
@@ -302,6 +340,7 @@ export class Conversation extends EventTarget {
   }
 
   #readStatus(signal) {
+    this.#tabChanges = otherTabs.changes;
     return this.#json("status", signal).catch((error) => {
       if (error.code === "not_found") return NO_THREAD;
       throw error;

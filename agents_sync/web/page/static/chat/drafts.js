@@ -1,21 +1,48 @@
-// Unsent text, for each conversation. It lasts as long as the tab, so that the next person at a
-// shared computer does not find it.
+// What has yet to be sent, for each conversation. The new chat's id is null.
+//
+// Text lasts as long as the tab, so that the next person at a shared computer does not find it.
+// Files last until a reload.
 
-const keyOf = (threadId) => `agents_sync.draft:${location.pathname}#${threadId ?? ""}`;
+const drafts = new Map();
 
-// A browser may forbid storage, or have it full. The text is then only in the message box.
+export function draftOf(threadId) {
+  if (!drafts.has(threadId)) drafts.set(threadId, new Draft(threadId));
+  return drafts.get(threadId);
+}
 
-export function loadDraft(threadId) {
-  try {
-    return sessionStorage.getItem(keyOf(threadId)) ?? "";
-  } catch {
-    return "";
+class Draft {
+  text = "";
+  files = [];
+  /** Text that was sent, and that the server has yet to accept. A reload puts it back in the box. */
+  sending = "";
+  #key;
+
+  // A browser may forbid storage, or have it full. The text then lasts until a reload.
+
+  constructor(threadId) {
+    this.#key = `agents_sync.draft:${location.pathname}#${threadId ?? ""}`;
+    try {
+      this.text = sessionStorage.getItem(this.#key) ?? "";
+    } catch {}
+  }
+
+  set(fields) {
+    Object.assign(this, fields);
+    const text = joined(this.sending, this.text);
+    try {
+      if (text) sessionStorage.setItem(this.#key, text);
+      else sessionStorage.removeItem(this.#key);
+    } catch {}
+  }
+
+  /** Put a message, or another draft, ahead of what is here. */
+  prepend({ text, files, sending = "" }) {
+    this.set({ text: joined(text, this.text), files: [...files, ...this.files], sending });
+  }
+
+  clear() {
+    this.set({ text: "", files: [], sending: "" });
   }
 }
 
-export function saveDraft(threadId, text) {
-  try {
-    if (text) sessionStorage.setItem(keyOf(threadId), text);
-    else sessionStorage.removeItem(keyOf(threadId));
-  } catch {}
-}
+const joined = (...texts) => texts.filter(Boolean).join("\n\n");

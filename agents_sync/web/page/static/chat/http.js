@@ -15,6 +15,7 @@ export class Refusal extends Error {
     super(message);
     this.status = status;
     this.code = error;
+    this.needsSignIn = [401, 403].includes(status) && error !== "cross_site";
   }
 }
 

@@ -3,11 +3,16 @@
 import { settings } from "../settings.js";
 
 class OtherTabs extends EventTarget {
+  /** How many changes this tab has been told of. */
+  changes = 0;
   #channel = new BroadcastChannel(new URL(settings.routes, location).pathname);
 
   constructor() {
     super();
-    this.#channel.onmessage = () => this.dispatchEvent(new Event("change"));
+    this.#channel.onmessage = () => {
+      this.changes++;
+      this.dispatchEvent(new Event("change"));
+    };
   }
 
   tell() {

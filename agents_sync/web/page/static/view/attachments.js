@@ -37,7 +37,7 @@ export class Attachments {
     return this.files.every((file) => file.data || file.digest);
   }
 
-  set(files, threadId = this.#threadId) {
+  set(files, threadId) {
     this.files = files;
     this.#threadId = threadId;
     this.#draw();
@@ -81,7 +81,7 @@ export class Attachments {
 
   #read(blob) {
     const file = { name: blob.name, media_type: blob.type || undefined, size: blob.size };
-    this.files.push(file);
+    this.files = [...this.files, file];
     const reader = new FileReader();
     reader.onload = () => {
       file.data = reader.result;

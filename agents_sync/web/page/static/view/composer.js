@@ -1,6 +1,6 @@
 // The message box, with Send and Stop. Its text is kept until the server has it.
 
-import { loadDraft, saveDraft } from "../chat/drafts.js";
+import { draftOf } from "../chat/drafts.js";
 import { settings } from "../settings.js";
 import { Attachments } from "./attachments.js";
 import { byId, fit, hasTouchScreen, submitOnEnter } from "./dom.js";
@@ -11,8 +11,6 @@ export class Composer {
   #attachments = new Attachments((problem) => this.#changed(problem));
   #threadId = null; // null in a new chat
   #phase = "loading";
-  #inFlight = ""; // text that was sent, and that the server has yet to accept
-  #unsentFiles = new Map(); // those of the other conversations, by their ids
 
   /** `send(message)` says whether it took the message. */
   constructor({ send, stop }) {
@@ -20,8 +18,9 @@ export class Composer {
       event.preventDefault();
       this.#submit(send);
     };
-    // Stop takes the place of Send, where the second click of a double click would find it.
+    // Send and Stop take each other's place, where the second click of a double click would land.
     byId("stop").onclick = (event) => event.detail > 1 || stop();
+    byId("send").onclick = (event) => event.detail < 2;
     byId("composer").onkeydown = (event) => {
       if (event.key === "Escape" && !event.isComposing && this.#phase === "working") stop();
     };
@@ -29,34 +28,24 @@ export class Composer {
     submitOnEnter(this.#field);
   }
 
-  /** Put the present draft aside, and show that of another conversation. */
+  /** Show another conversation's draft. */
   open(threadId) {
-    this.#unsentFiles.set(this.#threadId, this.#attachments.files);
-    this.#threadId = threadId;
-    this.#inFlight = "";
-    this.#field.value = loadDraft(threadId);
-    this.#attachments.set(this.#unsentFiles.get(threadId) ?? [], threadId);
+    this.#show(threadId);
     this.#changed("");
     this.focus();
   }
 
-  /** The new chat has been given its id. */
-  moveTo(threadId) {
-    saveDraft(this.#threadId, "");
-    this.#threadId = threadId;
-    this.#changed();
-  }
-
-  accepted() {
-    this.#inFlight = "";
-    this.#changed();
+  /** Move a draft to another conversation. If it is in the box, it stays there. */
+  move(fromId, toId) {
+    draftOf(toId).prepend(draftOf(fromId));
+    draftOf(fromId).clear();
+    if ([fromId, toId].includes(this.#threadId)) this.#show(toId);
   }
 
   /** Take back a message that the server did not keep, ahead of whatever was typed since. */
-  restore({ text, files }) {
-    this.#inFlight = "";
-    this.#field.value = joined(text, this.#field.value);
-    this.#attachments.set([...files, ...this.#attachments.files], this.#threadId);
+  restore(threadId, { text, files }) {
+    draftOf(threadId).prepend({ text, files });
+    if (threadId === this.#threadId) this.#show(threadId);
   }
 
   /** On a phone, focus would bring up a keyboard that covers the answer. */
@@ -75,6 +64,13 @@ export class Composer {
     if (hadFocus) this.focus();
   }
 
+  #show(threadId) {
+    const { text, files } = draftOf(threadId);
+    this.#threadId = threadId;
+    this.#field.value = text;
+    this.#attachments.set(files, threadId);
+  }
+
   #submit(send) {
     if (this.#phase === "waiting") {
       return this.#changed("The request above has to be answered or cancelled first.");
@@ -86,10 +82,9 @@ export class Composer {
     if (new Blob([text]).size > settings.maxBody) {
       return this.#changed(`This message is too long. The limit is ${size(settings.maxBody)}.`);
     }
-    this.#inFlight = text;
-    this.#field.value = "";
-    this.#attachments.set([]);
-    if (!send({ text, files })) this.restore({ text, files });
+    draftOf(this.#threadId).set({ text: "", files: [], sending: text });
+    this.#show(this.#threadId);
+    if (!send({ text, files })) this.restore(this.#threadId, { text, files });
   }
 
   /** `problem` replaces the words above the box. If it is undefined, they stay. */
@@ -97,9 +92,7 @@ export class Composer {
     const isEmpty = !this.#field.value.trim() && !this.#attachments.files.length;
     byId("send").disabled = isEmpty || this.#phase !== "idle" || !this.#attachments.areRead;
     if (problem !== undefined) byId("composer-problem").textContent = problem;
-    saveDraft(this.#threadId, joined(this.#inFlight, this.#field.value));
+    draftOf(this.#threadId).set({ text: this.#field.value, files: this.#attachments.files });
     fit(this.#field);
   }
 }
-
-const joined = (...texts) => texts.filter(Boolean).join("\n\n");

@@ -44,6 +44,15 @@ export class Markdown {
   update(text) {
     if (text === this.#text) return;
     this.#text = text;
+    try {
+      this.#format(text);
+    } catch {
+      // The parser's stack overflows on thousands of nested quotes or lists.
+      this.element.replaceChildren(element("p.value", {}, text));
+    }
+  }
+
+  #format(text) {
     const tokens = marked.lexer(text);
     const definitions = JSON.stringify(tokens.links); // a later one changes an earlier block
     this.#blocks = tokens.map((token, index) => {

@@ -51,8 +51,7 @@ export class Notices {
 
 function refusalOf({ refusal }) {
   if (!refusal) return null;
-  const needsSignIn = [401, 403].includes(refusal.status) && refusal.code !== "cross_site";
-  return { text: words.problem(refusal), isError: true, needsSignIn };
+  return { text: words.problem(refusal), isError: true, needsSignIn: refusal.needsSignIn };
 }
 
 function endOf({ phase, status, lastEvent: outcome, turns, wasReturned }) {
@@ -70,7 +69,8 @@ function endOf({ phase, status, lastEvent: outcome, turns, wasReturned }) {
     const text = status.cancel_reason === "requested" ? "Stopped." : "This answer was cut short.";
     return { text, recovery: offer("Try again") };
   }
-  if (outcome?.type === "agent.failed" && (status.state === "failed" || wasReturned)) {
+  const hasFailed = ["failed", "blocked"].includes(status.state) || wasReturned;
+  if (outcome?.type === "agent.failed" && hasFailed) {
     const isFinal = [outcome.error_type, outcome.error_kind].some((each) =>
       FINAL_FAILURES.includes(each),
     );

@@ -113,7 +113,9 @@ function editForm(given, answer, cancel) {
     const isText = typeof value === "string";
     const text = isText ? value : JSON.stringify(value);
     const field = element("textarea", { value: text, rows: Math.min(text.split("\n").length, 8) });
-    const read = () => (isText ? field.value : parse(field.value));
+    const shown = field.value; // a textarea turns each CRLF into LF
+    const typed = () => (isText ? field.value : parse(field.value));
+    const read = () => (field.value === shown ? value : typed());
     field.oninput = () => {
       try {
         read();

@@ -113,7 +113,7 @@ export class TurnView {
       this.#drawMessage();
     };
     const onkeydown = (event) => {
-      if (event.key !== "Escape") return;
+      if (event.key !== "Escape" || event.isComposing) return;
       event.preventDefault();
       cancel();
     };
