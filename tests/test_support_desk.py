@@ -100,3 +100,24 @@ def test_the_page_goes_on_once_staff_approve(queue, request, provider_server, tm
         admin.picture("desk-refunds")
         assert ("Task agents_sync.work" in server.log) == (queue == "celery")
         assert "Traceback" not in server.log
+
+
+@pytest.mark.browser
+def test_the_next_customer_in_a_tab_does_not_find_the_last_ones_draft(tmp_path):
+    with (
+        Server([MANAGE, "demo", "{port}"], tmp_path, settings(tmp_path)) as server,
+        chromium() as browser,
+        Visitor(browser) as visitor,
+    ):
+        chat = log_in(visitor, server.wait_until_up().url, "customer")
+        chat.page.get_by_role("link", name="Chat with support").click()
+        chat.wait_for("idle")
+        chat.box.fill("My address is")
+        chat.page.get_by_role("link", name="My orders").click()
+        chat.click("Log out customer")
+        chat.page.get_by_label("Username").fill("premium")
+        chat.page.get_by_label("Password").fill("demo")
+        chat.click("Log in")
+        chat.page.get_by_role("link", name="Chat with support").click()
+        chat.wait_for("idle")
+        chat.expect(chat.box).to_have_value("")

@@ -77,7 +77,9 @@ class RefundAdmin(admin.ModelAdmin):
             "order": Order.objects.filter(number=item.arguments["number"]).first(),
             "reason": item.arguments["reason"],
             "conversation": [
-                (each, data_urls(each.files)) for each in history if each.text or each.files
+                (each, [(file, data_url(file)) for file in each.files])
+                for each in history
+                if each.text or each.files
             ],
         }
         return render(request, "admin/review.html", self.admin_site.each_context(request) | context)
@@ -98,5 +100,7 @@ def decide(request, thread, item):
         messages.success(request, "Your decision is on its way to the customer.")
 
 
-def data_urls(files):
-    return [(f, f"data:{f.media_type};base64,{b64encode(f.data).decode()}") for f in files]
+def data_url(file):
+    """Only an image keeps its type, so that a customer's HTML cannot open as a page."""
+    media_type = file.media_type if file.is_image else "application/octet-stream"
+    return f"data:{media_type};base64,{b64encode(file.data).decode()}"

@@ -4,6 +4,7 @@ import re
 import threading
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 
 from django.conf import settings
 from django.db import connections
@@ -32,11 +33,11 @@ def client(name: str) -> ModelClient:
 
 
 def mask_cards(query: str) -> str:
-    """Keep card numbers from the store and the model."""
-    return re.sub(r"\b\d{4}([ -]?\d{4}){3}\b", "[card]", query)
+    """Keep card numbers from the store and the model. They have 13 to 19 digits."""
+    return re.sub(r"(?<!\d)\d([\s-]*\d){12,18}(?!\d)", "[card]", query)
 
 
-class RefundRules(Middleware):
+class DeskRules(Middleware):
     def wrap_tool(self, ctx, call, call_next):
         """This runs before a call waits, so staff never get a refund that cannot be paid."""
         if call.name == "refund":
@@ -44,14 +45,18 @@ class RefundRules(Middleware):
         return call_next(call)
 
     def wrap_model(self, ctx, call, call_next):
-        """Once a refund is decided, the model must say so. It cannot ask for it again."""
-        if any(result.name == "refund" for result in call.request.messages[-1].tool_results):
+        """The model must answer once a refund is decided, or once it has repeated a call."""
+        messages = call.request.messages
+        turn = takewhile(lambda message: message.role != "user", reversed(messages))
+        calls = [(each.name, each.arguments) for message in turn for each in message.tool_calls]
+        is_decided = any(result.name == "refund" for result in messages[-1].tool_results)
+        if is_decided or len(set(calls)) < len(calls):
             call = replace(call, request=replace(call.request, allow_tools=False))
         return call_next(call)
 
 
 def make_runtime(store: str, **options) -> Runtime:
-    return Runtime(store, input_guardrails=[mask_cards], middleware=[RefundRules()], **options)
+    return Runtime(store, input_guardrails=[mask_cards], middleware=[DeskRules()], **options)
 
 
 def customer_of(thread: ThreadStatus) -> Customer:

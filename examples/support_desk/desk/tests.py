@@ -104,6 +104,11 @@ class DeskTest(TestCase):
         refund = Refund.objects.get()
         self.assertEqual((refund.order.status, refund.approved_by), ("refunded", "staff"))
 
+    def test_staff_get_a_customers_html_only_as_a_download(self):
+        page = {"name": "a.html", "media_type": "text/html", "data": b64encode(b"<p>").decode()}
+        _, review = self.ask_for_a_refund(attachments=[page])
+        self.assertContains(self.staff.get(review), '<a href="data:application/octet-stream;')
+
     def test_staff_decline_and_the_model_learns_why(self):
         _, review = self.ask_for_a_refund()
         self.staff.post(review, {"decline": "Decline", "why": "It was dropped."})
@@ -118,6 +123,12 @@ class DeskTest(TestCase):
         self.runtime.sweep()
         self.assertEqual([each.allow_tools for each in model.requests], [True, False, False])
         self.assertEqual(self.client.get("/chat/t1/status").json()["output"], "Sorry.")
+
+    def test_a_model_that_repeats_a_call_has_to_answer(self):
+        model = self.script(lambda request: call("my_orders") if request.allow_tools else "Three.")
+        for _ in range(2):
+            self.assertEqual(self.post("turns", input="My orders?")["output"], "Three.")
+        self.assertEqual([each.allow_tools for each in model.requests], [True, True, False] * 2)
 
     def test_nobody_approves_their_own_refund(self):
         item, review = self.ask_for_a_refund()
@@ -152,10 +163,11 @@ class DeskTest(TestCase):
             tools.refund(fake_context(self.customer), 1001, "Once more.")
 
     def test_a_card_number_is_neither_stored_nor_sent(self):
-        model = self.script("Thank you.")
-        self.post("turns", input="I paid with 4111 1111 1111 1111.")
-        self.assertEqual(model.requests[0].messages[0].text, "I paid with [card].")
-        self.assertNotContains(self.client.get("/chat/t1/history"), "4111")
+        model = self.script(lambda request: "Thank you.")
+        for card in "4111 1111 1111 1111", "3782-822463-10005", "4111\xa01111  1111\n1111":
+            self.post("turns", input=f"I paid order 1001 with {card}.")
+            self.assertEqual(model.requests[-1].messages[-1].text, "I paid order 1001 with [card].")
+            self.assertNotContains(self.client.get("/chat/t1/history"), card[:5])
 
     def test_a_long_conversation_is_summarised(self):
         model = self.script(lambda request: "Noted.")

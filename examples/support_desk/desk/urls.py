@@ -14,6 +14,14 @@ def authorize(request, thread_id):
     return str(request.user.pk) if hasattr(request.user, "customer") else None
 
 
+def log_out(request):
+    """Also erase the chat's unsent text, which the next customer in this tab would find."""
+    response = logout_then_login(request)
+    if not request.user.is_authenticated:
+        response["Clear-Site-Data"] = '"storage"'
+    return response
+
+
 chat = urls(
     support,
     authorize=authorize,
@@ -37,7 +45,7 @@ chat = urls(
 urlpatterns = [
     path("", login_required(TemplateView.as_view(template_name="orders.html")), name="orders"),
     path("login/", LoginView.as_view(), name="login"),
-    path("logout/", logout_then_login, name="logout"),
+    path("logout/", log_out, name="logout"),
     path("chat/", include(chat)),
     path("admin/", admin.site.urls),
 ]
