@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any, cast
 
 from agents_sync.agent.skills import check_function
+from agents_sync.compose.base import BaseRunnable
 from agents_sync.compose.overrides import override_of
 from agents_sync.errors import ConfigurationError
 from agents_sync.model import File, ModelClient
@@ -32,20 +34,25 @@ class ModelChoice:
             # One client for each name, so that its connections are used again.
             self._named = lru_cache(maxsize=128)(client_of)
 
-    def _known(self) -> ModelClient | None:
-        overridden = override_of(self._identity).model
-        return self.fixed if overridden is None else overridden
+    def _known(self, *others: object) -> ModelClient | None:
+        """The override for its own identity or else for one of `others`, or its fixed client."""
+        for identity in (self._identity, *others):
+            if (overridden := override_of(identity).model) is not None:
+                return overridden
+        return self.fixed
 
     def check_file(self, file: File) -> None:
         """A client that a function chooses is not known yet. It refuses the file when called."""
         if (client := self._known()) is not None:
             client.check_file(file)
 
-    def client(self, ctx: RunContext) -> ModelClient:
-        if (client := self._known()) is not None:
+    def client(self, scope: Scope) -> ModelClient:
+        # The outermost's override also covers an agent that is run by `ctx.run` but is no member.
+        outermost = cast("BaseRunnable[Any, Any]", scope.outermost)
+        if (client := self._known(outermost._identity)) is not None:
             return client
-        with Scope.of(ctx).user_code():
-            chosen = self._choose(ctx)
+        with scope.user_code():
+            chosen = self._choose(scope)
         if not isinstance(chosen, ModelClient | str):
             raise ConfigurationError(
                 f"The model function of {self._owner!r} must return a name such as "

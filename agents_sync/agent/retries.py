@@ -10,6 +10,7 @@ from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.model import LlmResponse
 from agents_sync.runtime.concurrency.workers import logger
 from agents_sync.runtime.context import RunContext
+from agents_sync.runtime.execution.scope import Scope
 from agents_sync.runtime.middleware import Middleware, ModelCall
 
 _LONGEST_WAIT = 120.0
@@ -69,7 +70,7 @@ class Fallback(Middleware):
                 return call_next(call)
             except ProviderError as error:
                 # A test's model replaces these too, or its scripted failure would reach a provider.
-                client = call.client if is_override(call.client) else model.client(ctx)
-                logger.info("Falling back to %r: %s", client.model, error)
-                call = replace(call, client=client)
+                if not is_override(call.client):
+                    call = replace(call, client=model.fixed or model.client(Scope.of(ctx)))
+                logger.info("Falling back to %r: %s", call.client.model, error)
         return call_next(call)

@@ -10,6 +10,7 @@ from agents_sync import (
     Agent,
     ConfigurationError,
     Fallback,
+    Graph,
     ProviderError,
     Runnable,
     Runtime,
@@ -165,3 +166,11 @@ def test_another_store_keeps_the_runtimes_policy_and_is_closed_afterwards():
 def test_a_store_that_is_no_url_is_refused_at_once(agent, runtime):
     with pytest.raises(ConfigurationError, match="store is a URL"):
         agent.override(store=runtime)
+
+
+def test_it_reaches_an_agent_that_a_graphs_function_runs(agent):
+    graph = Graph(str, {"draft": lambda text, ctx: ctx.run(agent, text)})
+    with graph.override(model=always("swapped")):
+        assert (graph.invoke("go"), agent.invoke("go")) == ("swapped", "own")
+        with agent.override(model=always("its own override")):
+            assert graph.invoke("go") == "its own override"
