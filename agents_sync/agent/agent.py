@@ -1,4 +1,4 @@
-"""The agent and its configuration. `runner.py` has what it does with them."""
+"""The agent and its configuration. `runner.py` runs its turns."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from agents_sync.agent.budget import Budget
+from agents_sync.agent.checks import check_handler, check_prompt, check_text
 from agents_sync.agent.choosing import Chooser
 from agents_sync.agent.compaction import Compactor, KeepRecent, Summarize
 from agents_sync.agent.delegation import Handoff, Sibling, Subagent
@@ -15,11 +16,11 @@ from agents_sync.agent.loop import ModelLoop
 from agents_sync.agent.models import Model, ModelChoice
 from agents_sync.agent.output import Output, choice_of
 from agents_sync.agent.runner import AgentRunner
-from agents_sync.agent.skills import Prompt, Skill, check_prompt, check_text
+from agents_sync.agent.skills import Prompt, Skill
 from agents_sync.agent.summaries import ModelSummarizer
 from agents_sync.agent.tool_calls import ToolRunner
 from agents_sync.agent.toolbox import Toolbox
-from agents_sync.agent.tools import ErrorHandler, FunctionTool, Tool, check_handler
+from agents_sync.agent.tools import ErrorHandler, FunctionTool, Tool
 from agents_sync.agent.toolset import Toolset
 from agents_sync.checks import check_list
 from agents_sync.codec import explain
@@ -86,8 +87,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         )
         check_prompt(prompt)
         check_text("An Agent's description", description)
-        if on_error is not None:
-            check_handler(on_error)
+        check_handler(on_error)
         self._prompt = prompt
         self._model = None if model is None else ModelChoice(name, model, self._identity)
         self._needs_query = self._model is not None
@@ -113,7 +113,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         self._siblings: tuple[Runnable[Any, Any], ...] = ()
         self._check()
 
-    # Read-only: an assignment would be ignored, and a test would go on calling the real model.
+    # These are read-only. An assignment would have no effect, and a test would call the real model.
 
     @property
     def model(self) -> ModelClient | None:
@@ -158,7 +158,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         return cast(OUT_co, value)
 
     def _check(self) -> None:
-        """Raise every configuration error now, but those of agents that are defined later."""
+        """Raise configuration errors now. Delegates wait for first use if one is defined later."""
         later = any(map(callable, [*self._handoffs, *self._subagents]))
         runner = self._assemble([]) if later else self._runner
         has_tools = self._tools or self._handoffs or self._subagents or self._siblings
@@ -290,7 +290,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         return "Agent", sorted((each.name, each.implemented_by is not None) for each in skills)
 
     def _tools_for(self, item: Pending) -> list[Tool]:
-        """Its own tools that `item` may mean. A toolset's are not known outside a run."""
+        """Its tools that `item` may be a call of. A toolset's tools are unknown outside a run."""
         skills = self._runner.skills.values() if item.agent_id == self.name else ()
         fixed = [each.tools.toolbox.fixed for each in skills if isinstance(each, ModelLoop)]
         return [tool for tools in fixed if (tool := tools.get(item.tool_name or ""))]

@@ -36,7 +36,7 @@ class Approval:
         self._rounds = len(answers)
         self._written = written
         self._shown: dict[str, Any] = (item and item.arguments) or {}
-        #: Values that an edit approves although they were not shown, in `_comparable`'s form.
+        #: The values that an edit approves although nobody was shown them, each as JSON text.
         self._edited: dict[str, str | None] = {}
         self.answer: Answer | None = answers[-1] if answers else None
         #: The latest edit, whose arguments replace the model's in later rounds too.
@@ -76,7 +76,7 @@ class Approval:
     def _changed_by_edit(
         self, tool: Tool, typed: dict[str, Any], values: dict[str, str]
     ) -> dict[str, str | None]:
-        """An edit decides the arguments that it names, and those that the model had decided."""
+        """An edit approves the arguments it names, and those that middleware had not changed."""
         names = set(typed)
         with suppress(ValueError):
             original = tool.arguments.parse(self._written)

@@ -19,7 +19,7 @@ from agents_sync.runtime.concurrency import django_locale
 from agents_sync.runtime.concurrency.event_loop import tool_loop
 from agents_sync.runtime.concurrency.workers import Background
 
-# A loop that stops with a task still waiting tells nobody, so the worker looks this often.
+# Nothing reports a loop that stops with a task still waiting, so the worker checks this often.
 _LOOK_SECONDS = 0.2
 _EXECUTOR_THREADS = 1024
 

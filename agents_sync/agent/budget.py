@@ -51,7 +51,7 @@ class Budget:
                 f"not {self.max_output_retries!r}."
             )
         if self.max_duration is not None:
-            check_seconds("max_duration", self.max_duration, ConfigurationError)
+            check_seconds("max_duration", self.max_duration)
 
     def _exceeded(self, agent: str, limit: str) -> BudgetExceededError:
         return BudgetExceededError(

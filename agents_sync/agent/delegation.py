@@ -42,14 +42,15 @@ class Sibling(Tool):
     def __init__(self, member: Runnable[Any, Any], budget: Budget) -> None:
         name = _tool_name(member.name)
         description = member.description or f"Give a task to {member.name}, and get its report."
-        said = {"task": "All that it needs to know: it cannot see this conversation."}
+        descriptions = {"task": "All that it needs to know: it cannot see this conversation."}
         super().__init__(
-            name, description, Arguments(name, {"task": (member.input_type, ...)}, said)
+            name, description, Arguments(name, {"task": (member.input_type, ...)}, descriptions)
         )
         self.member = member
         self._budget = budget
 
     def call(self, scope: Scope, arguments: dict[str, Any]) -> Any:
+        # Each agent that has delegated on the way here limits the levels below itself.
         own: Callable[[int], None] = partial(self._check_depth, scope)
         checks = (*scope.depth_checks, own)
         for index, check in enumerate(checks):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, cast
 
-from agents_sync.agent.skills import check_function
+from agents_sync.agent.checks import check_function
 from agents_sync.compose.base import BaseRunnable
 from agents_sync.compose.overrides import override_of
 from agents_sync.errors import ConfigurationError

@@ -37,7 +37,7 @@ class AgentRunner:
 
     @property
     def streams_only_its_answer(self) -> bool:
-        """Whether its tokens, if it sends any, are known beforehand to be its answer."""
+        """Whether every token that it sends is sure to be part of its answer."""
         loops = [each for each in self.skills.values() if isinstance(each, ModelLoop)]
         plain = all(each.output.is_text and not each.tools.toolbox for each in loops)
         return plain and not self.middleware and not self.output_guardrails
@@ -125,6 +125,7 @@ class AgentRunner:
         return scope.perform("skill", work, self.agent._output)
 
     def _take_over(self, source: Scope, input: Any, turn: TurnState) -> Any:
+        """Answer the rest of the turn, as the target of a handoff."""
         scope, checks = self._scope_after(source), self.input_guardrails
         if checks:
             input = scope.perform(
@@ -135,6 +136,7 @@ class AgentRunner:
         return self._continue(scope, input, turn, self)
 
     def _scope_after(self, source: Scope) -> Scope:
+        """This agent's scope, when the agent in `source` has handed off to it."""
         scope = source.child(self.agent.name, history=True)
         scope.writes_history, scope.prompt = source.writes_history, None
         return scope
@@ -147,10 +149,10 @@ def _around_turn(
     attempt: Callable[[Any], Any],
     input: Any,
 ) -> Any:
-    """Take an agent's turn through its middleware, and check an output of the middleware's own.
+    """Take an agent's turn through its middleware, and validate an output that middleware made.
 
-    A failure is not stored, so a replay could get past it and give another output than the one
-    that later members have acted on. Hence an output that followed a failure is stored itself.
+    If middleware caught a failure, the output is stored. Failures are not stored, so a replay might
+    succeed, and give another output than the one that later members have acted on.
     """
     if not middleware:
         return attempt(input)

@@ -66,7 +66,7 @@ class SchemaArguments:
 
 
 def _copy_of(tool: str, schema: object) -> dict[str, Any]:
-    """The schema as it is, but that it says what providers insist on: that it is an object's."""
+    """A checked copy of the schema, with `"type": "object"` added, since providers demand it."""
     wanted = f"parameters= of tool {tool!r} must be the JSON Schema of an object, as a dict"
     if not isinstance(schema, Mapping):
         raise ConfigurationError(f"{wanted}, not a {type(schema).__name__}.")

@@ -1,10 +1,10 @@
 """The things that an agent can be asked to do."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
+from agents_sync.agent.checks import check_prompt, check_text
 from agents_sync.agent.toolset import Toolset
 from agents_sync.checks import check_name
 from agents_sync.errors import ConfigurationError
@@ -40,26 +40,3 @@ class Skill:
                 f"Skill {self.name!r} is code, so no model sees a prompt, tools or "
                 "transform_output. Leave those out, or implemented_by."
             )
-
-
-def check_text(role: str, text: object) -> None:
-    if not isinstance(text, str):
-        raise ConfigurationError(f"{role} must be text, not a {type(text).__name__}.")
-
-
-def check_prompt(prompt: object) -> None:
-    if not isinstance(prompt, str):
-        check_function("A prompt that is not text", prompt, "ctx")
-
-
-def check_function(role: str, function: object, *parameters: str) -> None:
-    """Refuse a callback that cannot be called with just these arguments."""
-    wanted = f"{role} must be a plain function of ({', '.join(parameters)})"
-    if not callable(function):
-        raise ConfigurationError(f"{wanted}, not a {type(function).__name__}.")
-    if inspect.iscoroutinefunction(function):
-        raise ConfigurationError(f"{wanted}. Only tools can be `async def`.")
-    try:
-        inspect.signature(function).bind(*parameters)
-    except (TypeError, ValueError) as error:
-        raise ConfigurationError(f"{wanted}, and this one is not: {error}.") from error

@@ -11,7 +11,7 @@ from agents_sync.model.messages import FileReader, read_message
 
 @frozen()
 class Step:
-    """A model's reply: the `answer`, an answer with a `fault`, or else tool calls or a pause."""
+    """A model's reply. It has an `answer`, or a `fault`, or else is tool calls or a pause."""
 
     message: Message
     finish_reason: str

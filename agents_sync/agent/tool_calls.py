@@ -27,7 +27,7 @@ from agents_sync.runtime.middleware import Middleware, ToolInvocation, chain
 
 @frozen()
 class Offer:
-    """What the request behind a reply let the model call."""
+    """The tools that the model was offered in the request that a reply answers."""
 
     #: The names in the request, as middleware left it.
     names: Sequence[str] = ()
@@ -69,6 +69,7 @@ class ToolRunner:
             )
 
         def batch_of(index: int) -> int | None:
+            """Neighbours that may run at once share the key `None`. Any other call runs alone."""
             tool = self.toolbox.fixed.get(calls[index].name)
             return None if self.parallel or (tool and tool.concurrent) else index
 
@@ -87,7 +88,7 @@ class ToolRunner:
 
 @dataclass
 class _Execution:
-    """One execution of one call's task."""
+    """One run of a tool call's task. A call that suspends has another when it is resumed."""
 
     runner: ToolRunner
     offer: Offer
@@ -119,7 +120,7 @@ class _Execution:
                 task_id=task.id,
                 task=task.key,
                 call_id=call.id,
-                tool_name=call.name if tool else "<unknown>",  # a made-up name is content
+                tool_name=call.name if tool else "<unknown>",  # the log holds no model's text
                 duration=time.monotonic() - began,
                 outcome=outcome,
                 answered_by=answer.by if answer and outcome != "needs_approval" else None,

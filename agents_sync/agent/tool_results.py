@@ -17,7 +17,7 @@ def take_files(value: Any, files: list[File]) -> Any:
 
     A part that has no file is left as it is. A generator's files are added as it is read.
     """
-    # By id, since a part may come twice or contain itself. Holding the part keeps its id its own.
+    # By id, since a part may come twice or contain itself. It is held, so that no id is reused.
     seen: dict[int, tuple[Any, Any]] = {}
 
     def take(part: Any, depth: int) -> Any:
@@ -61,9 +61,8 @@ def _items(value: Any) -> dict[Any, Any]:
 def _with_items(value: Any, changed: dict[Any, Any]) -> Any:
     if getattr(type(value), "__pydantic_root_model__", False):
         return changed["root"]
-    if hasattr(
-        type(value), "__pydantic_fields_set__"
-    ):  # Its other fields keep their aliases and serialisers.
+    if hasattr(type(value), "__pydantic_fields_set__"):
+        # The model's other fields keep their aliases and serialisers.
         return value.model_dump(by_alias=True, exclude=set(changed)) | changed
     items = _items(value) | changed
     return list(items.values()) if isinstance(value, list | tuple | set | frozenset) else items

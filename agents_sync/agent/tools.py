@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, TypeVar, overload
 
+from agents_sync.agent.checks import check_function, check_handler, check_text
 from agents_sync.agent.docstrings import read_docstring
 from agents_sync.agent.parameters import Arguments, Signature, docstring_of, layers
 from agents_sync.agent.schema_arguments import SchemaArguments
-from agents_sync.agent.skills import check_function, check_text
 from agents_sync.agent.toolset import Toolset
 from agents_sync.checks import check_seconds
 from agents_sync.errors import ConfigurationError, OutputError, ToolError
@@ -72,7 +72,7 @@ def tool(
     parameters: Mapping[str, Any] | None = None,
     enabled: Callable[[RunContext], bool] | None = None,
 ) -> Any:
-    """Give a tool options. It stays a function, and the original is not changed.
+    """Set a tool's options. This returns a new function, and leaves the original unchanged.
 
     `on_error(exception, call)` returns text for the model, or raises. After `timeout` seconds the
     model is told, and the tool is left to end by itself. `needs_approval` is a flag or a function
@@ -81,9 +81,8 @@ def tool(
     Options that the function already has stay, unless they are given again.
     """
     if timeout is not None:
-        check_seconds("A tool's timeout", timeout, ConfigurationError)
-    if on_error is not None:
-        check_handler(on_error)
+        check_seconds("A tool's timeout", timeout)
+    check_handler(on_error)
     check_text("A tool's description", description or "")
     given = {
         "name": name,
@@ -110,10 +109,6 @@ def tool(
         return decorated
 
     return decorate if function is None else decorate(function)
-
-
-def check_handler(on_error: object) -> None:
-    check_function("on_error", on_error, "exception", "call")
 
 
 def handled(
@@ -171,7 +166,7 @@ class FunctionTool(Tool):
             raise ConfigurationError(
                 f"tools= takes an instance of {function.__name__}, not the class."
             )
-        # Every layer counts: a partial of a tool that needs approval needs it too.
+        # Options come from every wrapper, so a partial of a tool keeps its need for approval.
         within = list(layers(function))
         options: dict[str, Any] = {}
         for layer in reversed(within):

@@ -130,7 +130,7 @@ def _key_type(key: object) -> Any:
 
 
 def _label(key: Any) -> str:
-    """Names a key alike in every process, whatever its module is called there."""
+    """A key's name without its module, which may differ between processes (`__main__`)."""
     labels = []
     for case in cases(key):
         if get_origin(case) is Literal:

@@ -1,4 +1,4 @@
-"""Nodes that pass a state along edges, in lockstep."""
+"""A graph of nodes that pass a state along its edges, one step at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -146,7 +146,7 @@ class Graph(Runnable[S, S]):
     def run(self, ctx: RunContext, input: S) -> S:
         state, ready = input, self._start
         for step in range(self._max_steps):
-            # A node waits while another that is ready still leads to it: that makes it a join.
+            # A node waits while another ready node leads to it, so that branches meet once.
             now = [n for n in ready if not any(n in self._downstream[other] for other in ready)]
             now = [name for name in now if name not in self._deferred] or now
             pairs = [(self._nodes[name], deepcopy(state)) for name in now]
@@ -175,7 +175,8 @@ class Graph(Runnable[S, S]):
         return self._checked_output(self._join(before, results))
 
     def _route(self, name: str, state: S, task: RunContext) -> list[str]:
-        targets = self._routes[name](task, deepcopy(state))  # a replay would not repeat a change
+        # The route gets a copy. A replay does not call it, and so would lose a change in place.
+        targets = self._routes[name](task, deepcopy(state))
         return self._names(targets, f"The route from {name!r} chose", OutputError)
 
 

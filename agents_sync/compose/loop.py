@@ -59,5 +59,6 @@ class Loop(Runnable[IN_contra, OUT_co]):
         )
 
     def _next(self, output: object, task: RunContext) -> Any:
-        value = self._next_input(task, deepcopy(output))  # a replay would not repeat a change
+        # It gets a copy. A replay does not call it, and so would lose a change in place.
+        value = self._next_input(task, deepcopy(output))
         return None if value is None else self._body._receive(value)

@@ -13,7 +13,7 @@ _ABSENT = object()
 def merge(before: Any, results: Sequence[Any], where: str = "state") -> Any:
     """Take each field from the one node that changed it, and what each added to a list or set.
 
-    Anything else is refused, even two equal changes: both may have added one to a count.
+    Anything else is refused. That includes two equal changes, since each may be `count + 1`.
     """
     changed = [result for result in results if not _same(result, before)]
     if len(changed) < 2:

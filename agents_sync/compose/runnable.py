@@ -233,11 +233,11 @@ class Pipeline(Runnable[IN_contra, OUT_co]):
         self.members[0]._check_file(file)
 
     def _layout(self) -> object:
-        return "Pipeline"
+        return "Pipeline"  # A `Chain` too, so that either can continue the other's turn.
 
 
 class Chain(Pipeline[Any, Any]):
-    """What `|` makes. A further `|` adds a step to it, which it would not do to a `Pipeline`."""
+    """What `|` makes. A further `|` extends a chain, whereas a `Pipeline` stays a single step."""
 
 
 class Wrap(Runnable[IN_contra, OUT_co]):
@@ -259,12 +259,11 @@ class Wrap(Runnable[IN_contra, OUT_co]):
             members=members,
             description=student.description,
         )
-        self._teacher = teacher
-        self._student = student
 
     @output_is_checked
     def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
-        scope = Scope.of(ctx).child(self._teacher.name, history=True)
+        teacher, student = self.members
+        scope = Scope.of(ctx).child(teacher.name, history=True)
         scope.writes_prompt = True
-        prompt = scope.enter(self._teacher, input)
-        return ctx.run(self._student, input, history=True, prompt=prompt)
+        prompt = scope.enter(teacher, input)
+        return cast(OUT_co, ctx.run(student, input, history=True, prompt=prompt))

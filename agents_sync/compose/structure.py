@@ -43,7 +43,8 @@ def shape(root: Node) -> str:
     """A digest of each place's name and layout. Stored threads hold it, so it must not change.
 
     Each round hashes the members' digests into their owner's, until the number of distinct digests
-    stops growing. So cycles are harmless, and one object in two places equals two that are alike.
+    stops growing. So cycles are harmless, and using one member twice gives the same digest as using
+    two that are alike.
     """
     found = list(walk(root))
     digests = {id(each): _digest(each.name, each._layout()) for each in found}

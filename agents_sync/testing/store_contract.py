@@ -264,7 +264,7 @@ class StoreContract(Format2Contract):
 
         def hear() -> None:
             assert not store.notifies or heard.get(timeout=_PATIENCE) in ("t", None)
-            time.sleep(0.05)  # A report too many must not pass for that of the next change.
+            time.sleep(0.05)  # Let extra reports arrive, or they would count for the next change.
             while not heard.empty():
                 heard.get()
 
