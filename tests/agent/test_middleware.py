@@ -356,3 +356,19 @@ def test_async_middleware_is_refused(method):
 
     with pytest.raises(ConfigurationError, match=f"Hooks.{method} cannot be `async def`"):
         hooks(**{method: later})
+
+
+def test_another_input_after_a_failure_is_read_with_the_finished_calls_results():
+    def reworded(ctx, input, call_next):
+        try:
+            return call_next(input)
+        except ProviderError:
+            return call_next("Pay, briefly.")
+
+    charged = []
+    charge = tool(lambda: charged.append(1) or "Charged.", name="charge")
+    middleware = [hooks(wrap_turn=reworded)]
+    agent = says("a", call("charge"), DOWN, "Paid.", tools=[charge], middleware=middleware)
+    assert (agent.invoke("Pay."), charged) == ("Paid.", [1])
+    query, _, result = texts(agent.model.requests[-1].messages)
+    assert (query, result) == ("Pay, briefly.", "Charged.")
