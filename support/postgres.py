@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from support.ports import free_port
 from support.waiting import PATIENCE, wait_until
 
 
@@ -30,11 +31,6 @@ def _programs():
     if initdb is None:
         pytest.fail("PostgreSQL's initdb was not found. Run: apt-get install postgresql")
     return Path(initdb).resolve().parent
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def _accepts(url):
@@ -65,7 +61,7 @@ class PostgresServer:
             self._as_user |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
             for path in (folder, folder / "password"):
                 os.chown(path, nobody.pw_uid, nobody.pw_gid)
-        self.port = _free_port()
+        self.port = free_port()
         options = "-U tests --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync"
         done = subprocess.run(
             [self._programs / "initdb", "-D", self._data, *options.split()],
@@ -119,7 +115,7 @@ class PostgresServer:
         program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
         if program is None:
             pytest.fail("PgBouncer was not found. Run: apt-get install pgbouncer")
-        port = _free_port()
+        port = free_port()
         settings = self._log.with_name(f"pgbouncer-{port}.ini")
         settings.write_text(
             "[databases]\n"

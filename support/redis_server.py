@@ -10,6 +10,7 @@ import subprocess
 
 import pytest
 
+from support.ports import free_port
 from support.waiting import PATIENCE, wait_until
 
 
@@ -17,8 +18,7 @@ class RedisServer:
     """Keeps its port, but none of its data, from `stop` to `start`."""
 
     def __init__(self):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.process = None
 

@@ -20,6 +20,7 @@ import types
 from contextlib import contextmanager, suppress
 
 from support import ROOT
+from support.ports import free_port
 from support.waiting import PATIENCE, wait_until
 
 CSRF_TOKEN = "a" * 32
@@ -258,11 +259,6 @@ class Site(Client):
 
 
 # In processes of their own
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Server(Client):

@@ -11,9 +11,10 @@ from contextlib import suppress
 import pytest
 
 from support import ROOT
+from support.ports import free_port
 from support.provider_server import Call, Hold
 from support.waiting import PATIENCE, wait_until
-from support.web import Client, Server, free_port, kinds, text_of
+from support.web import Client, Server, kinds, text_of
 
 pytestmark = pytest.mark.servers
 

@@ -9,10 +9,11 @@ import sys
 import pytest
 
 from support import ROOT
+from support.ports import free_port
 from support.processes import python_command
 from support.provider_server import Call, Hold
 from support.waiting import PATIENCE, wait_until
-from support.web import Client, free_port, text_of
+from support.web import Client, text_of
 
 pytestmark = pytest.mark.workers
 
