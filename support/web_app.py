@@ -1,13 +1,15 @@
 """An app for gunicorn to load, made from FRAMEWORK, STORE and GRACE.
 
 Each reply names its process in X-Worker, and a process turns away a request whose
-X-Not-Worker names it. So a test can choose which of two workers it talks to.
+X-Not-Worker names it. So a test can choose which of two workers it talks to. Leases and
+watchers' marks last until the test ends them.
 """
 
 import os
 import types
 
 from agents_sync import Agent, Runtime
+from support.clocks import LONG_LEASE
 from support.web import by_header, django_app, flask_app
 
 
@@ -18,7 +20,9 @@ def charge() -> str:
     return "Charged."
 
 
-_runtime = Runtime(os.environ["STORE"], lease=5, poll_interval=0.05)
+_runtime = Runtime(os.environ["STORE"], lease=LONG_LEASE, poll_interval=0.05)
+_mark_watched = _runtime._store.mark_watched
+_runtime._store.mark_watched = lambda incarnation, seconds: _mark_watched(incarnation, LONG_LEASE)
 _agent = Agent("helper", model="openai:test-model", tools=[charge], runtime=_runtime)
 _options = {"authorize": by_header, "heartbeat": 0.05, "grace": float(os.environ["GRACE"])}
 _site = types.SimpleNamespace()

@@ -8,6 +8,7 @@ import subprocess
 from contextlib import suppress
 
 from support import workers_app
+from support.clocks import LONG_LEASE
 from support.processes import python_command
 from support.waiting import PATIENCE, wait_until
 
@@ -17,8 +18,10 @@ _CELERY = "import sys; from celery.__main__ import main; sys.argv[0] = 'celery';
 class Cluster:
     """`pool` is Celery's. Use it as a context manager: it ends every process that it started."""
 
-    def __init__(self, store, redis_url, folder, pool, *, lease=2.0, concurrency=2, pause=0.0):
-        self.folder, self.pool, self.lease = folder, pool, lease
+    def __init__(
+        self, store, redis_url, folder, pool, *, lease=LONG_LEASE, concurrency=2, pause=0.0
+    ):
+        self.store, self.folder, self.pool = store, folder, pool
         self._concurrency = concurrency
         self._settings = {"store": store, "redis_url": redis_url, "folder": str(folder)}
         self._settings |= {"lease": lease, "pause": pause}

@@ -10,7 +10,7 @@ import os
 import signal
 from pathlib import Path
 
-from celery import Celery
+from celery import Celery, Task
 from celery.signals import worker_ready
 
 from agents_sync import Agent, RunContext, Runtime, tool
@@ -21,9 +21,16 @@ POINTS = ["plan", "first", "replan", "second", "answer"]
 ANSWER = ["It ", "is ", "done ", "now."]
 
 
+class Prompt(Task):
+    """Looks at a held turn again within a second, however long the lease is."""
+
+    def retry(self, *, countdown):
+        return super().retry(countdown=min(countdown, 1))
+
+
 def make(store, redis_url, folder, lease, pause=0.0):
     """The Celery app and the agent. `pause` is how long each point takes."""
-    app = Celery(broker=redis_url, set_as_current=False)
+    app = Celery(broker=redis_url, set_as_current=False, task_cls=Prompt)
     app.conf.worker_prefetch_multiplier = 1
     app.conf.broker_transport_options = {"socket_timeout": 5, "socket_connect_timeout": 5}
     app.conf.beat_schedule = {"sweep": {"task": "agents_sync.sweep", "schedule": 0.5}}

@@ -31,6 +31,7 @@ from agents_sync import (
 )
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.tracing import trace_session, trace_thread
+from support.clocks import let_a_lease_pass
 from support.files import CSV, PNG
 from support.processes import run_python
 from support.waiting import PATIENCE, wait_until
@@ -382,13 +383,14 @@ CRASH = """
     import os, sys
     from agents_sync import Agent, Runtime
     from agents_sync.testing import ScriptedModel, call
+    from support.clocks import LONG_LEASE
 
     def look(what: str) -> str:
         return "ok"
 
     model = ScriptedModel(call("look", what="x"), "ok", call("look", what="x"),
                           [lambda: os._exit(0)], model="m")
-    agent = Agent("a", model=model, tools=[look], runtime=Runtime(sys.argv[1], lease=2))
+    agent = Agent("a", model=model, tools=[look], runtime=Runtime(sys.argv[1], lease=LONG_LEASE))
     for query in "12":
         agent.invoke(query, thread_id="t")
 """
@@ -398,7 +400,8 @@ def test_runs_in_another_process_and_a_crash_there(spans, tmp_path):
     url = f"sqlite:///{tmp_path}/runs.db"
     with Runtime(url, poll_interval=0.01) as runtime, spans.thread(runtime):
         run_python(CRASH, url)
-        wait_until(lambda: runtime.status("t").state == "interrupted")
+        let_a_lease_pass(url)
+        assert runtime.status("t").state == "interrupted"
         agent("ok", tools=[look], runtime=runtime).recover("t")
     assert spans.outcomes() == ["completed", "interrupted", "completed"]
     assert spans.tree() == [LOOKER, (LOOKER[0], LOOKER[1][:2]), (LOOKER[0], ["chat m"])]

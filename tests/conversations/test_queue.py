@@ -24,6 +24,7 @@ from agents_sync import (
 )
 from agents_sync.runtime.execution.turn_queue import MAX_CRASHES
 from agents_sync.testing import ScriptedModel, call
+from support.clocks import LONG_LEASE, let_a_lease_pass
 from support.consumers import in_thread
 from support.stored import TASKS, die, echo, kinds, tap, texts, worker
 from support.waiting import wait_until
@@ -185,11 +186,10 @@ def test_a_turn_outlives_a_queue_that_is_down(url, caplog):
         for agent, thread_id in [(echo(runtime), "t"), (worker(runtime), "unknown")]:
             agent.submit("hi", thread_id=thread_id, tenant_id="ann")
     assert "waits for the next sweep" in caplog.text
-    with Runtime(url, queue=lambda *ids: sent.append(ids), lease=600) as runtime:
+    with Runtime(url, queue=lambda *ids: sent.append(ids), lease=LONG_LEASE) as runtime:
         registered(echo(runtime))
         assert runtime.sweep() == 0  # Its message may still be on the way.
-    with Runtime(url, queue=lambda *ids: sent.append(ids), lease=0.001) as runtime:
-        registered(echo(runtime))
+        let_a_lease_pass(url)
         assert (runtime.sweep(), sent) == (1, [("t", "ann")])
     with Runtime(url) as runtime:
         registered(echo(runtime))
@@ -220,13 +220,12 @@ def test_a_follower_waits_through_a_shutdown(url):
 
 def kill_a_worker(url, fork, note):
     def work():
-        with Runtime(url, lease=600) as runtime:
+        with Runtime(url, lease=LONG_LEASE) as runtime:
             registered(worker(runtime, note)).runtime.work("t")
 
     fork(work).assert_killed()
+    let_a_lease_pass(url)
     with Runtime(url) as runtime:
-        # A lease that was short enough to wait for could run out before the kill.
-        runtime._store._write(lambda sql: sql.run("UPDATE agents_sync_threads SET held_until = 0"))
         assert runtime.status("t").state == "interrupted"
 
 

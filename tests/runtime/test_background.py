@@ -14,11 +14,13 @@ from agents_sync import (
     Runtime,
     StoreError,
 )
+from agents_sync.runtime.concurrency import watchdog as watchdog_module
 from agents_sync.runtime.concurrency import workers
 from agents_sync.runtime.concurrency.watchdog import watchdog
 from agents_sync.runtime.persistence import claims
 from agents_sync.store import MemoryStore, PostgresStore
 from agents_sync.testing import ScriptedModel, call
+from support.clocks import LONG_LEASE, Clock, let_a_lease_pass
 from support.consumers import Gate, in_thread, playing, runtime_threads
 from support.stored import Heard, echo, raising, tap
 from support.waiting import PATIENCE, wait_until
@@ -146,7 +148,7 @@ def test_a_thread_that_dies_between_steps_is_started_again(monkeypatch):
         background.start()
         wait_until(lambda: not runtime_threads())
     background.start()
-    assert stepped.wait(5)
+    assert stepped.wait(PATIENCE)
 
 
 def watchful(runtime, began, told):
@@ -160,46 +162,60 @@ def watchful(runtime, began, told):
 
 
 @pytest.mark.parametrize("renewal", ["hangs", "fails"])
-def test_a_holder_tells_its_tool_by_its_own_clock(store, renewal):
-    began, told = threading.Event(), threading.Event()
-    with Runtime(store, lease=0.3) as runtime, Gate() as gate:
+def test_a_holder_tells_its_tool_by_its_own_clock(store, renewal, monkeypatch):
+    def cut_off():
+        store.standing = (lambda *_, **__: gate()) if renewal == "hangs" else raising(StoreError())
+        clock.advance(LONG_LEASE)
+
+    began, told, clock = threading.Event(), threading.Event(), Clock(monkeypatch, claims)
+    with Runtime(store, lease=LONG_LEASE, poll_interval=0.01) as runtime, Gate() as gate:
         session = watchful(runtime, began, told).stream("go", thread_id="t")
         assert began.wait(PATIENCE)
-        store.standing = (lambda *_, **__: gate()) if renewal == "hangs" else raising(StoreError())
+        tap(store, "standing", after=cut_off)
         assert told.wait(PATIENCE)
         with pytest.raises(ClaimLostError):
             session.result(PATIENCE)
 
 
 @pytest.mark.postgres
-def test_a_tool_is_told_when_postgresql_stops_answering(hanging_proxy, postgres_url):
-    began, told = threading.Event(), threading.Event()
-    with PostgresStore(hanging_proxy.url, timeout=3600) as store, Runtime(store, lease=2) as near:
+def test_a_tool_is_told_when_postgresql_stops_answering(hanging_proxy, postgres_url, monkeypatch):
+    began, told, clock = threading.Event(), threading.Event(), Clock(monkeypatch, claims)
+    with (
+        PostgresStore(hanging_proxy.url, timeout=3600) as store,
+        Runtime(store, lease=LONG_LEASE, poll_interval=0.01) as near,
+    ):
         session = watchful(near, began, told).stream("go", thread_id="t")
         assert began.wait(PATIENCE)
-        hanging_proxy.hang()
+        tap(store, "standing", after=lambda: (hanging_proxy.hang(), clock.advance(LONG_LEASE)))
         try:
             with pytest.raises(ClaimLostError):
                 session.result(PATIENCE)
             assert told.is_set()
+            let_a_lease_pass(postgres_url)
             with Runtime(postgres_url) as far:
-                wait_until(lambda: far.status("t").state == "interrupted")
+                assert far.status("t").state == "interrupted"
         finally:
             hanging_proxy.resume()
 
 
 @pytest.mark.postgres
 @pytest.mark.parametrize("hangs", ["before the claim", "in the turn", "at the last commit"])
-def test_a_timeout_bounds_invoke_when_postgresql_stops_answering(hanging_proxy, hangs):
+def test_a_timeout_bounds_invoke_when_postgresql_stops_answering(hanging_proxy, hangs, monkeypatch):
+    def hang_until_the_deadline():
+        hanging_proxy.hang()
+        clock.advance(600)
+        watchdog._thread.wake()
+
+    clock = Clock(monkeypatch, watchdog_module)
     with PostgresStore(hanging_proxy.url, timeout=3600) as store, Runtime(store) as runtime:
         echo(runtime).invoke("go", thread_id="t")
         if hangs == "before the claim":
-            hanging_proxy.hang()
+            tap(store, "thread", before=hang_until_the_deadline)
         else:
-            tap(store, "commit", before=hanging_proxy.hang, call=2 if "turn" in hangs else 3)
+            tap(store, "commit", before=hang_until_the_deadline, call=2 if "turn" in hangs else 3)
         try:  # A run that has its answer reports what kept it from being stored.
             with pytest.raises(StoreError if "last" in hangs else DeadlineExceededError):
-                in_thread(lambda: echo(runtime).invoke("go", thread_id="t", timeout=1))()
+                in_thread(lambda: echo(runtime).invoke("go", thread_id="t", timeout=600))()
         finally:
             hanging_proxy.resume()
 
@@ -210,7 +226,7 @@ def test_a_cancel_callback_that_raises_spoils_no_cancellation(caplog):
     def work(ctx: RunContext) -> str:
         with ctx.on_cancel(lambda: 1 / 0), ctx.on_cancel(told.set):
             began.set()
-            told.wait(5)
+            told.wait(PATIENCE)
         return "Stopped."
 
     session = Agent("a", model=ScriptedModel(call("work")), tools=[work]).stream("go")

@@ -34,6 +34,7 @@ from agents_sync import (
 from agents_sync.runtime.persistence import subscriptions
 from agents_sync.store import open_store
 from agents_sync.testing import ScriptedModel, call
+from support.clocks import LONG_LEASE, let_a_lease_pass
 from support.consumers import Gate, in_thread, playing, runtime_threads, texts
 from support.stored import COMMITS, die, echo, kinds, processes, raising, tap, worker
 from support.waiting import PATIENCE, wait_until
@@ -131,14 +132,17 @@ def test_a_killed_process_ends_it_with_a_failure(url, fork):
     began, go = processes.Event(), processes.Event()
 
     def turn():
-        agent = playing(began.set, lambda: go.wait(PATIENCE), die, runtime=Runtime(url, lease=0.6))
+        runtime = Runtime(url, lease=LONG_LEASE)
+        agent = playing(began.set, lambda: go.wait(PATIENCE), die, runtime=runtime)
         agent.invoke("go", thread_id="t")
 
-    fork(turn)
+    child = fork(turn)
     assert began.wait(PATIENCE)
     with Runtime(url, poll_interval=0.01) as runtime:
         stream = runtime.follow("t")
         go.set()
+        child.assert_killed()
+        let_a_lease_pass(url)
         events = list(stream)
     assert kinds(events) == ["RunStarted", "Failed"]
     assert "Recover it" in str(events[-1].cause)

@@ -1,7 +1,6 @@
 """A thread from outside its run: status, cancel, deletion, and the leases behind them."""
 
 import threading
-import time
 
 import pytest
 
@@ -19,8 +18,9 @@ from agents_sync import (
     UsageError,
 )
 from agents_sync.runtime.persistence import claims
-from agents_sync.store import Claim, MemoryStore, open_store
+from agents_sync.store import Claim, MemoryStore, memory, memory_threads, open_store
 from agents_sync.testing import ScriptedModel
+from support.clocks import LONG_LEASE, Clock
 from support.stored import Heard, echo, kinds, raising, tap, texts
 from support.waiting import PATIENCE, wait_until
 
@@ -238,13 +238,19 @@ def test_a_late_deletion_never_hits_the_next_incarnation(store):
     assert runtime.status("t", tenant_id="other").output == "re: new"
 
 
-def test_a_lease_is_renewed_while_a_run_commits_nothing():
+def test_a_lease_is_renewed_while_a_run_commits_nothing(monkeypatch):
     store, renewals = MemoryStore(), []
-    standing = store.standing
-    store.standing = lambda claims, renew: renewals.append(renew) or standing(claims, renew=renew)
-    held = Held(Runtime(store, lease=1.5, poll_interval=0.01))
-    began = time.monotonic()
-    wait_until(lambda: time.monotonic() > began + 1.6)
+    clock, standing = Clock(monkeypatch, claims, memory, memory_threads), store.standing
+    held = Held(Runtime(store, lease=LONG_LEASE, poll_interval=0.01))
+
+    def look(claims, renew):
+        if len(renewals) < 30:  # These take a lease and a half.
+            clock.advance(LONG_LEASE / 20)
+            renewals.append(renew)
+        return standing(claims, renew=renew)
+
+    store.standing = look
+    wait_until(lambda: len(renewals) == 30)
     assert held.finish() == "done"
     assert 3 <= sum(renewals) < len(renewals) / 2  # Most looks only read.
 

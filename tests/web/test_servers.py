@@ -5,12 +5,13 @@ import re
 import shutil
 import signal
 import subprocess
-import time
 from contextlib import suppress
 
 import pytest
 
+from agents_sync.store import open_store
 from support import ROOT
+from support.clocks import let_a_lease_pass
 from support.ports import free_port
 from support.provider_server import Call, Hold
 from support.waiting import PATIENCE, wait_until
@@ -33,8 +34,10 @@ each_setup = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def store_url(request, database):
-    return request.getfixturevalue("postgres_url") if database == "postgres" else "sqlite:///t.db"
+def store_url(request, database, tmp_path):
+    if database == "postgres":
+        return request.getfixturevalue("postgres_url")
+    return f"sqlite:///{tmp_path}/t.db"
 
 
 @pytest.fixture
@@ -83,24 +86,35 @@ def test_two_workers_share_a_thread(gunicorn, provider_server):
 
 
 @each_setup
-def test_a_run_lives_while_any_worker_has_a_browser(gunicorn, provider_server):
-    server = gunicorn(grace=2)
+def test_a_run_lives_while_any_worker_has_a_browser(gunicorn, provider_server, stack, store_url):
+    def marked_until():
+        query = "SELECT watched_until FROM agents_sync_threads"
+        return store._read(lambda sql: sql.run(query))[0][0]
+
+    def end_marks():
+        store._write(lambda sql: sql.run("UPDATE agents_sync_threads SET watched_until = 0"))
+
+    server, store = gunicorn(grace=0), stack.enter_context(open_store(store_url))
     provider_server.reply("One ", Hold())
     first = server.ask()
     first.until("token")
     second = on_other_worker(first, server.get, "events", last_id=first.last_id)
     second.until("live_gap")
+    marks = {wait_until(marked_until)}
     first.close()
-    limit = time.monotonic() + 4.5  # more than two periods of grace
-    while time.monotonic() < limit:
-        assert second.block() == [":"]
+    # The first worker looks at the mark every second, which is also how often it is renewed.
+    wait_until(lambda: marks.add(marked_until()) or len(marks) > 2)
+    assert (second.block(), server.state()) == ([":"], "running")
     second.close()
-    assert provider_server.requests[0].closed.wait(PATIENCE)
+    closed = provider_server.requests[0].closed
+    wait_until(lambda: end_marks() or closed.wait(0.1))  # A last renewal may be on its way.
     wait_until(lambda: server.state() == "cancelled")
 
 
 @each_setup
-def test_a_killed_workers_turn_is_recovered_by_another(gunicorn, provider_server, tmp_path):
+def test_a_killed_workers_turn_is_recovered_by_another(
+    gunicorn, provider_server, store_url, tmp_path
+):
     server = gunicorn()
     provider_server.reply(Call("charge", {}))
     provider_server.reply("You have ", Hold())
@@ -109,6 +123,7 @@ def test_a_killed_workers_turn_is_recovered_by_another(gunicorn, provider_server
     first.until("token")
     second = on_other_worker(first, server.get, "events", last_id=first.last_id)
     os.kill(int(first.headers["X-Worker"]), signal.SIGKILL)
+    let_a_lease_pass(store_url)
     assert list(second)[-1]["error_type"] == "Interrupted"
     assert server.state() == "interrupted"
     events = list(server.post("recover"))

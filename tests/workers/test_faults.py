@@ -4,6 +4,7 @@ The tests of one pool share their servers and, as far as they survive, their wor
 """
 
 import os
+import re
 import secrets
 import signal
 from collections import Counter
@@ -25,6 +26,7 @@ from agents_sync import (
     Suspended,
 )
 from agents_sync.runtime.execution.turn_queue import MAX_CRASHES
+from support.clocks import let_a_lease_pass
 from support.consumers import in_thread, names, texts
 from support.redis_server import RedisServer
 from support.stored import Heard
@@ -35,6 +37,7 @@ from support.workers_app import ANSWER, POINTS
 pytestmark = pytest.mark.workers
 #: The threads pool has no children, and cannot end a task.
 prefork_only = pytest.mark.parametrize("cluster", ["prefork"], indirect=True, scope="module")
+RETRIES = re.compile(r'"retries": (\d+)')
 
 
 @pytest.fixture(scope="module", params=["prefork", "threads"])
@@ -72,10 +75,13 @@ class Turn:
         self.heard, stream = Heard(), self.follow()
         self._listening = in_thread(lambda: list(map(self.heard, stream)))
 
-    def reaches(self, point):
-        """Wait for it to get there, and return its process's id."""
-        passed = self.cluster.passed
-        return wait_until(lambda: [e for e in passed(self.id) if e["point"] == point])[-1]["pid"]
+    def reaches(self, point, times=1):
+        """Wait for it to get there so many times, and return its process's id."""
+
+        def pids():
+            return [each["pid"] for each in self.cluster.passed(self.id) if each["point"] == point]
+
+        return wait_until(lambda: pids()[times - 1 :])[-1]
 
     def release(self):
         for file in self.cluster.folder.glob(f"{self.id}.*.hold"):
@@ -135,8 +141,14 @@ def settle(cluster, turn):
     wait_until(lambda: turn.id not in messages(cluster))
 
 
+def wait_for_retries(cluster, count):
+    """Wait until a message has found its thread held so many times."""
+    wait_until(lambda: any(int(n) >= count for n in RETRIES.findall(messages(cluster))))
+
+
 def sweep_once_interrupted(cluster, turn):
-    wait_until(lambda: turn.state() == "interrupted")
+    let_a_lease_pass(cluster.store)
+    assert turn.state() == "interrupted"
     assert cluster.runtime.sweep() == 1
 
 
@@ -163,7 +175,7 @@ def test_a_message_that_is_delivered_twice_runs_nothing_twice(cluster, turn):
     turn.submit(hold="second")
     cluster.app.send_task("agents_sync.work", (turn.id, "ann"))
     turn.reaches("second")
-    wait_until(lambda: '"retries": 2' in messages(cluster))  # It keeps finding the thread held.
+    wait_for_retries(cluster, 2)
     turn.release()
     turn.outcome()
     cluster.app.send_task("agents_sync.work", (turn.id, "ann"))
@@ -178,6 +190,8 @@ def test_a_killed_childs_turn_goes_on_with_no_sweep(cluster, turn):
     os.kill(child := turn.reaches("second"), signal.SIGKILL)
     assert child != worker.pid
     turn.release()
+    wait_for_retries(cluster, 1)
+    let_a_lease_pass(cluster.store)
     assert names(turn.ended_once(points=twice("second"))).count("RunRecovered") == 1
     assert texts(turn.heard) == ANSWER
 
@@ -196,6 +210,7 @@ def test_a_lost_message_is_made_up_for_by_beat(cluster, turn, monkeypatch):
     cluster.workers(1)
     monkeypatch.setattr(cluster.runtime._queue, "_send", lambda *ids: None)
     turn.submit()
+    let_a_lease_pass(cluster.store)
     beat = cluster.celery("beat")
     try:
         turn.ended_once()
@@ -240,7 +255,8 @@ def test_a_broker_that_is_down_leaves_the_turn_to_the_sweep(cluster, turn, caplo
     finally:
         cluster.redis.start()
     cluster.workers(1)
-    wait_until(cluster.runtime.sweep)
+    let_a_lease_pass(cluster.store)
+    assert cluster.runtime.sweep() == 1
     turn.ended_once()
 
 
@@ -266,6 +282,7 @@ def test_a_cold_shutdown_leaves_the_turn_to_another_worker(cluster, turn):
     worker.send_signal(signal.SIGQUIT)
     worker.wait(PATIENCE)
     turn.release()
+    let_a_lease_pass(cluster.store)
     cluster.workers(1)
     wait_until(lambda: cluster.runtime.sweep() or turn.state() == "completed")
     turn.ended_once(points=twice("second"))
@@ -314,10 +331,14 @@ def test_a_turn_that_kills_its_worker_each_time_fails(cluster, turn):
     [worker] = cluster.workers(1)
     turn.file("second", "die").touch()
     turn.submit()
-    for _ in range(MAX_CRASHES if cluster.pool == "threads" else 0):  # The whole worker dies.
-        assert worker.wait(PATIENCE) == -signal.SIGKILL
-        [worker] = cluster.workers(1)
-        sweep_once_interrupted(cluster, turn)
+    for crashes in range(1, MAX_CRASHES + 1):
+        turn.reaches("second", times=crashes)
+        if cluster.pool == "threads":  # The whole worker dies.
+            assert worker.wait(PATIENCE) == -signal.SIGKILL
+            [worker] = cluster.workers(1)
+            sweep_once_interrupted(cluster, turn)
+        else:
+            let_a_lease_pass(cluster.store)
     turn.ended_once(Failed, points=POINTS[:3] + ["second"] * MAX_CRASHES)
     assert isinstance(turn.outcome().cause, ClaimLostError)
     assert cluster.runtime.sweep() == 0

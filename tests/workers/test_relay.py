@@ -23,7 +23,7 @@ from agents_sync import (
     tool,
 )
 from agents_sync.model import ThinkingChunk
-from agents_sync.runtime.relay import merging
+from agents_sync.runtime.relay import merging, relay, streams
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from support.consumers import Gate, in_thread, names, numbers, runtime_threads, texts
@@ -59,8 +59,15 @@ def far(runtimes):
     return runtimes()
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A slow machine must not pass for a Redis that has failed."""
+    monkeypatch.setattr(merging, "PATIENCE_SECONDS", PATIENCE)
+    monkeypatch.setattr(relay, "WAIT_SECONDS", PATIENCE)
+
+
 @pytest.fixture
-def impatient(monkeypatch):
+def impatient(patient, monkeypatch):
     monkeypatch.setattr(merging, "PATIENCE_SECONDS", 0.2)
 
 
@@ -305,6 +312,18 @@ def test_held_text_reaches_redis_only_as_the_guardrails_left_it(redis_server, ne
 # When Redis fails
 
 
+def test_the_run_ends_while_a_write_to_redis_hangs(redis_server, runtimes, monkeypatch, caplog):
+    monkeypatch.setattr(streams, "TIMEOUT_SECONDS", 3600)
+    far = runtimes()
+    redis_server.hang()
+    try:
+        session, _ = start(playing(far, numbers(500)))
+        assert session.result(PATIENCE) == "".join(numbers(500))
+        assert not caplog.records
+    finally:
+        redis_server.resume()
+
+
 @pytest.mark.parametrize("fault", ["stop", "hang"])
 def test_the_run_does_not_wait_and_followers_get_a_gap(redis_server, runtimes, far, fault, caplog):
     near = runtimes(poll_interval=0.01)
@@ -313,8 +332,6 @@ def test_the_run_does_not_wait_and_followers_get_a_gap(redis_server, runtimes, f
         until(stream := near.follow("t"), "early")
         getattr(redis_server, fault)()
     session.result(PATIENCE)
-    if fault == "hang":  # The run has ended before the first call to Redis has timed out.
-        assert not caplog.records
     events = list(stream)
     assert names(events) == ["LiveGap", "ModelCallCompleted", "RunCompleted", "Completed"]
     wait_until(lambda: not runtime_threads())
@@ -388,8 +405,10 @@ def test_a_script_sends_its_last_tokens_before_it_exits(redis_server, tmp_path):
     script = """
         import sys
         from agents_sync import Agent, Runtime
+        from agents_sync.runtime.relay import relay
         from agents_sync.testing import ScriptedModel
 
+        relay.WAIT_SECONDS = 30
         runtime = Runtime(sys.argv[1], relay=sys.argv[2])
         Agent("a", model=ScriptedModel("Good bye"), runtime=runtime).invoke("Hi", thread_id="t")
     """
