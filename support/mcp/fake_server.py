@@ -165,8 +165,8 @@ def die(call, last_words=""):
 
 @tool
 def freeze(call):
-    print("waiting for a lock", file=sys.stderr, flush=True)
     stuck.set()
+    print("waiting for a lock", file=sys.stderr, flush=True)
     time.sleep(600)
 
 

@@ -2,8 +2,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from agents_sync.mcp import McpServer
-from support.mcp.servers import OLD, Log, fake_command, listening
+from agents_sync.mcp import McpServer, request, session
+from agents_sync.runtime.concurrency import watchdog
+from support.clocks import Clock
+from support.consumers import in_thread
+from support.mcp.servers import OLD, Log, fake_command, listening, use
+from support.waiting import wait_until
 
 
 @pytest.fixture
@@ -37,3 +41,18 @@ def http(log, stack):
         return stack.enter_context(McpServer.http(url.replace("/mcp", path), **options))
 
     return make
+
+
+@pytest.fixture
+def time_out(monkeypatch):
+    """Calls a tool, and lets the default time-out of 60 s pass as soon as `once()` is true."""
+    clock = Clock(monkeypatch, request, session, watchdog)
+
+    def call(server, name, arguments=None, *, once):
+        result = in_thread(use, server, name, arguments)
+        wait_until(once)
+        clock.advance(60)
+        watchdog.watchdog._thread.wake()
+        return result()
+
+    return call

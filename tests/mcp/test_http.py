@@ -76,29 +76,27 @@ def test_a_death_during_a_call_is_an_error(http, log, revision):
 
 
 @both_eras
-def test_a_slow_call_times_out_and_is_cancelled(http, log, revision):
+def test_a_slow_call_times_out_and_is_cancelled(http, log, revision, time_out):
     server = http(revision=revision)
-    tool_names(server)
-    server._timeout = 1
-    with pytest.raises(McpError, match="timed out after 1 s"):
-        use(server, "wait")
+    with pytest.raises(McpError, match="timed out after 60 s"):
+        time_out(server, "wait", once=lambda: log("waiting"))
     log.wait_for("cancelled")
-    server._timeout = 60
     assert use(server, "echo", {"text": "fine"}) == "fine"
     assert len(log("call", name="wait")) == 1
 
 
-def test_replacing_a_silent_session_spares_its_other_calls(http, log, tmp_path, monkeypatch):
+def test_replacing_a_silent_session_spares_its_other_calls(
+    http, log, tmp_path, monkeypatch, time_out
+):
     monkeypatch.setattr("agents_sync.mcp.session._PING_SECONDS", 0.05)
-    server, signal = http("ignore-ping"), tmp_path / "go"
+    server, signal = http("ignore-ping", timeout=600), tmp_path / "go"
     first = session_of(server)
     with ThreadPoolExecutor(1) as threads:
         other = threads.submit(use, server, "wait_for_file", {"path": str(signal)})
         log.wait_for("waiting for a file")
-        server._timeout = 0.2
-        with pytest.raises(McpError, match="timed out"):
-            use(server, "wait")
         server._timeout = 60
+        with pytest.raises(McpError, match="timed out"):
+            time_out(server, "wait", once=lambda: log("waiting"))
         assert session_of(server) != first
         signal.touch()
         assert other.result() == "found"

@@ -7,15 +7,14 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
 from agents_sync import DeadlineExceededError, RunCancelledError
-from agents_sync.mcp import McpError, McpServer, handshake
+from agents_sync.mcp import McpError, McpServer, handshake, session
 from agents_sync.mcp.process import INHERITED_VARIABLES, ServerProcess
+from support.clocks import Clock
 from support.mcp.servers import (
     NEW,
     OLD,
@@ -34,16 +33,13 @@ def python(code):
     return [sys.executable, "-I", "-S", "-c", code]
 
 
-def connected(server, timeout):
-    """Start with the generous default, so that a loaded machine does not fail the start."""
-    pid = int(use(server, "pid"))
-    server._timeout = timeout
-    return pid
-
-
-def next_pid(server):
-    server._timeout = 60
+def pid_of(server):
     return int(use(server, "pid"))
+
+
+def channel_of(server):
+    [only] = server._pool._sessions.values()
+    return only._channel
 
 
 def test_nothing_starts_before_first_use(stdio, log):
@@ -139,46 +135,48 @@ def test_a_death_is_seen_though_a_grandchild_holds_the_pipes(stdio):
 
 
 @pytest.mark.parametrize("revision", [OLD, NEW])
-def test_a_slow_call_is_cancelled_and_its_server_is_kept(stdio, log, revision, monkeypatch):
+def test_a_slow_call_is_cancelled_and_its_server_is_kept(
+    stdio, log, revision, monkeypatch, time_out
+):
     monkeypatch.setattr("agents_sync.mcp.session._PING_SECONDS", 30)
     server = stdio(revision=revision)
-    pid = connected(server, timeout=0.3)
-    with pytest.raises(McpError, match="timed out after 0.3 s"):
-        use(server, "wait")
+    pid = pid_of(server)
+    with pytest.raises(McpError, match="timed out after 60 s"):
+        time_out(server, "wait", once=lambda: log("waiting"))
     log.wait_for("cancelled")
-    assert next_pid(server) == pid
+    assert pid_of(server) == pid
 
 
-def test_a_stuck_server_is_replaced(stdio, log, monkeypatch):
+def test_a_stuck_server_is_replaced(stdio, log, monkeypatch, time_out):
     monkeypatch.setattr("agents_sync.mcp.session._PING_SECONDS", 0.1)
     server = stdio()
-    pid = connected(server, timeout=1)
+    pid = pid_of(server)
     with pytest.raises(McpError, match=r"(?s)timed out.*waiting for a lock"):
-        use(server, "freeze")
-    assert next_pid(server) != pid
+        time_out(server, "freeze", once=lambda: b"a lock" in channel_of(server)._stderr)
+    assert pid_of(server) != pid
     wait_until(lambda: not is_running(pid))
     assert len(log("call", name="freeze")) == 1
 
 
-def test_a_stuck_server_is_replaced_though_its_call_was_cancelled_first(stdio, log, monkeypatch):
+def test_a_stuck_server_is_replaced_though_its_call_was_cancelled_first(stdio, monkeypatch):
     monkeypatch.setattr("agents_sync.mcp.session._PING_SECONDS", 0.1)
     server = stdio()
     pid = int(use(server, "pid"))
     run = agent_calling(server, "freeze").session("Go.")
     run.start()
-    log.wait_for("call", name="freeze")
+    wait_until(lambda: b"a lock" in channel_of(server)._stderr)
     run.cancel()
     with pytest.raises(RunCancelledError):
         run.result()
     wait_until(lambda: not server._pool._users)
-    a_timeout_later = SimpleNamespace(monotonic=lambda: time.monotonic() + 60)
-    monkeypatch.setattr("agents_sync.mcp.session.time", a_timeout_later)
+    Clock(monkeypatch, session).advance(60)
     assert int(use(server, "pid")) != pid
 
 
 def test_a_full_pipe_does_not_block_the_caller(stdio):
     server = stdio()
-    pid = connected(server, timeout=0.3)
+    pid = pid_of(server)
+    server._timeout = 0.3
     os.kill(pid, signal.SIGSTOP)
     with pytest.raises(McpError, match="timed out"):
         use(server, "echo", {"text": "x" * 2**20})
@@ -201,14 +199,14 @@ def test_garbage_fails_the_call_and_the_next_call_works(stdio, arguments, messag
     assert use(server, "echo", {"text": "fine"}) == "fine"
 
 
-def test_stray_output_is_skipped_but_explains_a_timeout(stdio):
+def test_stray_output_is_skipped_but_explains_a_timeout(stdio, time_out):
     server = stdio("banner", "crlf")
     assert use(server, "write", {"line": "[" * 10_000, "then": "fine"}) == "fine"
     logged = json.dumps({"level": "debug", "got": {"jsonrpc": "2.0"}})
     assert use(server, "write", {"line": logged, "then": "fine"}) == "fine"
-    connected(server, timeout=1)
+    channel, crash = channel_of(server), {"line": "Segmentation fault"}
     with pytest.raises(McpError, match="timed out.*not JSON-RPC: Segmentation fault"):
-        use(server, "write", {"line": "Segmentation fault"})
+        time_out(server, "write", crash, once=lambda: channel._stray_line == crash["line"])
 
 
 @pytest.mark.parametrize("quirk", ["ignore-unknown", "crash-on-unknown"])
@@ -259,7 +257,8 @@ def test_env_as_a_function_gives_each_tenant_a_process(stdio, log):
     assert len(log("started")) == 2
 
 
-def test_close_lets_the_server_exit_by_itself(stdio, log):
+def test_close_lets_the_server_exit_by_itself(stdio, log, monkeypatch):
+    monkeypatch.setattr("agents_sync.mcp.stdio._EXIT_SECONDS", PATIENCE)
     server = stdio()
     pid = int(use(server, "pid"))
     server.close()
