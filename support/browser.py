@@ -91,6 +91,10 @@ class Chat:
     def click(self, name):
         self.button(name).click()
 
+    def new_chat(self):
+        """Not by its name, which a listed conversation has too until it gets a title."""
+        self.page.locator(".new-chat:visible").click()
+
     def wait_for(self, phase):
         """`phase` is "loading", "working", "waiting" or "idle"."""
         self.expect("body").to_have_attribute("data-phase", phase)
@@ -103,7 +107,7 @@ class Chat:
     def shows(self, *texts, phase="idle"):
         """Wait until these are the messages, the visitor's and the assistant's, in order."""
         self.wait_for(phase)
-        self.expect(".bubble, .text").to_have_text(list(texts))
+        self.expect(f"[data-phase={phase}] :is(.bubble, .text)").to_have_text(list(texts))
 
     def go_offline(self):
         self.page.context.set_offline(True)

@@ -9,6 +9,7 @@ from agents_sync import Agent, ProviderError, Retry
 from agents_sync.model import ThinkingChunk
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web import Reveal
+from support.waiting import wait_until
 
 from .shop import find_order, one_framework
 
@@ -17,8 +18,11 @@ pytestmark = pytest.mark.browser
 CODE = 'if a < b and c:\n    print("<b>&amp;</b>")'
 
 
-def clipboard(chat):
-    return chat.page.evaluate("navigator.clipboard.readText()")
+def copy(chat, what):
+    """What a button puts on the clipboard. The page writes to it some time after the click."""
+    chat.page.evaluate("navigator.clipboard.writeText('')")
+    chat.click(f"Copy {what}")
+    return wait_until(lambda: chat.page.evaluate("navigator.clipboard.readText()"))
 
 
 def test_markdown_is_formatted_as_it_streams_and_can_be_copied(make_agent, site_of, visit):
@@ -38,11 +42,9 @@ def test_markdown_is_formatted_as_it_streams_and_can_be_copied(make_agent, site_
     assert chat.page.evaluate("getSelection().toString()") == "steps"
     chat.expect(".text td").to_have_text(["Kettleblue", "39"])
     chat.expect(".text ul").to_have_text("☑ Done")
-    for button, copied in [("code", CODE), ("table", "Item\tEuros\nKettle blue\t39")]:
-        chat.click(f"Copy {button}")
-        assert clipboard(chat) == copied
-    chat.click("Copy answer")
-    assert clipboard(chat) == start + rest
+    assert copy(chat, "code") == CODE
+    assert copy(chat, "table") == "Item\tEuros\nKettle blue\t39"
+    assert copy(chat, "answer") == start + rest
 
 
 @one_framework

@@ -34,7 +34,7 @@ def test_an_old_chat_is_in_the_list_and_can_be_renamed_and_deleted(make_agent, c
     chat = chat_with(make_agent(echo))
     chat.say("Kettle")
     chat.shows("Kettle", "Re: Kettle")
-    chat.page.get_by_role("link", name="New chat").click()
+    chat.new_chat()
     chat.shows()
     chat.say("Toaster")
     chat.expect("#threads a").to_have_text(["Toaster", "Kettle"])
@@ -68,10 +68,11 @@ def test_an_answer_goes_on_while_another_chat_is_open(make_agent, chat_with):
     chat = chat_with(make_agent(["Slow ", go_on, "answer."], "Quick."), grace=0, heartbeat=0.01)
     chat.say("Kettle")
     chat.shows("Kettle", "Slow", phase="working")
-    chat.page.get_by_role("link", name="New chat").click()
+    chat.new_chat()
     chat.say("Toaster")
     chat.shows("Toaster", "Quick.")
     go_on.set()
+    chat.expect("#threads a").to_have_text(["Kettle", "Toaster"])  # It has ended, and moved up.
     chat.page.get_by_role("link", name="Kettle").click()
     chat.shows("Kettle", "Slow answer.")
 
@@ -95,7 +96,7 @@ def test_each_conversation_keeps_its_own_draft(make_agent, chat_with):
     chat.say("Kettle")
     chat.shows("Kettle", "Re: Kettle")
     chat.box.fill("About the lid")
-    chat.page.get_by_role("link", name="New chat").click()
+    chat.new_chat()
     chat.expect(chat.box).to_have_value("")
     chat.box.fill("Something new")
     chat.page.reload()
@@ -128,6 +129,7 @@ def test_files_come_by_button_paste_and_drop(make_agent, chat_with):
     chooser.value.set_files(PICTURE)
     for way, name in [("paste", "pasted.txt"), ("drop", "Dropped.CSV"), ("drop", "wrong.txt")]:
         chat.page.evaluate(SEND_FILE, [way, name, f"Some text in {name}"])
+    chat.expect(chat.button("Send")).to_be_enabled()  # All are read, and the list stays as it is.
     chat.click("Remove wrong.txt")
     chat.say("See these.")
     chat.shows("See these.", "Re: See these. crack.png pasted.txt Dropped.CSV")

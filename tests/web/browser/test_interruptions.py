@@ -1,14 +1,17 @@
 """Stop, failures, waiting, a lost network and several tabs."""
 
 import threading
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
 
 import agents_sync
 from agents_sync import Block, ProviderError, Runtime
+from agents_sync.model import ThinkingChunk
 from agents_sync.testing import call
-from agents_sync.web import Page
+from agents_sync.web import Page, Reveal
+from support.clocks import let_a_lease_pass
 from support.provider_server import Hold
 from support.waiting import wait_until
 from support.web import Server
@@ -21,8 +24,10 @@ APP = """
 import os, flask
 from agents_sync import Agent, Runtime
 from agents_sync.web.flask import blueprint
+from support.clocks import LONG_LEASE
 
-agent = Agent("helper", model="openai:test-model", runtime=Runtime("sqlite:///chat.db", lease=2))
+runtime = Runtime("sqlite:///chat.db", lease=LONG_LEASE)
+agent = Agent("helper", model="openai:test-model", runtime=runtime)
 app = flask.Flask("app")
 app.register_blueprint(blueprint(agent, authorize=lambda *_: "ann", page=True), url_prefix="/chat")
 app.run(port=int(os.environ["PORT"]))
@@ -86,6 +91,7 @@ def test_a_server_that_is_killed_mid_answer(stack, tmp_path, provider_server, vi
     chat.shows("Hello", "Half an", phase="working")
     server.kill()
     chat.expect("#progress").to_contain_text("The server cannot be reached.")
+    let_a_lease_pass(f"sqlite:///{tmp_path}/chat.db")
     start(server.port)
     chat.expect(".notice").to_contain_text("The server stopped in the middle")
     chat.click("Try again")
@@ -135,18 +141,17 @@ def test_a_message_whose_reply_is_lost_is_not_run_twice(make_agent, chat_with):
 
 def test_a_hanging_model_is_explained_and_its_failure_keeps_the_message(make_agent, chat_with):
     give_up = threading.Event()
-    chat = chat_with(make_agent([give_up, ProviderError("SECRET", kind="timeout")], "Here."))
-    chat.page.clock.install()
-    chat.page.reload()  # so that the page sets its timers on that clock
+    reply = [ThinkingChunk("Hm."), give_up, ProviderError("SECRET", kind="timeout")]
+    chat = chat_with(make_agent(reply, "Here."), reveal=Reveal(thinking=True))
+    began = datetime.now()
+    chat.page.clock.set_fixed_time(began)  # Its timers still run.
+    chat.page.reload()  # so that the page uses that clock
     chat.say("Are you there?")
+    chat.expect(".thinking").to_be_attached()  # No more comes, so the wait counts from `began`.
     chat.expect("#progress").to_have_text("Thinking…")
-
-    def says_after_a_while(words):
-        chat.page.clock.fast_forward(5000)
-        return words in chat.page.locator("#progress").inner_text()
-
-    wait_until(lambda: says_after_a_while("Still waiting for the model…"))
-    wait_until(lambda: says_after_a_while("taking longer than usual"))
+    for seconds, words in [(10, "Still waiting for the model…"), (45, "taking longer than usual")]:
+        chat.page.clock.set_fixed_time(began + timedelta(seconds=seconds))
+        chat.expect("#progress").to_contain_text(words)
     chat.expect("#announcer").to_contain_text("taking longer than usual")
 
     give_up.set()
