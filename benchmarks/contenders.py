@@ -98,10 +98,9 @@ def our_client(url, protocol="openai", **options):
 
 
 def agents_sync(url, protocol="openai", db=None, fsync=False, listeners=0, bridge=False):
-    from agents_sync import Agent, Runtime, Token
-    from agents_sync.store import SqliteStore
+    from agents_sync import Agent, Runtime, Token, store
 
-    runtime = Runtime(SqliteStore(db, fsync=fsync)) if db else None
+    runtime = Runtime(store.SqliteStore(db, fsync=fsync)) if db else None
     agent = Agent("a", model=our_client(url, protocol), tools=[lookup], runtime=runtime)
     thread_id = "t" if db else None
 

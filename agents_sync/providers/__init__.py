@@ -1,25 +1,33 @@
 """Clients for OpenAI and compatible servers, Anthropic and Ollama. They start no thread."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from agents_sync.errors import ConfigurationError
+from agents_sync.lazy import lazy_names
 from agents_sync.model import ModelClient
-from agents_sync.providers.anthropic import AnthropicClient
 from agents_sync.providers.client import Options
-from agents_sync.providers.ollama import OllamaClient
-from agents_sync.providers.openai import OpenAIClient
 from agents_sync.providers.openai_servers import SERVICES
+
+_client_class = lazy_names(
+    __name__, AnthropicClient="anthropic", OllamaClient="ollama", OpenAIClient="openai"
+)
+
+if TYPE_CHECKING:
+    from agents_sync.providers.anthropic import AnthropicClient
+    from agents_sync.providers.ollama import OllamaClient
+    from agents_sync.providers.openai import OpenAIClient
+else:
+    __getattr__ = _client_class
 
 __all__ = ["AnthropicClient", "OllamaClient", "OpenAIClient", "client_for"]
 
-_CLIENTS: dict[str, Callable[..., ModelClient]] = {
-    "openai": OpenAIClient,
-    "anthropic": AnthropicClient,
-    "ollama": OllamaClient,
-    "openai-responses": partial(OpenAIClient, api="responses"),
-    **{name: partial(OpenAIClient, service=name) for name in SERVICES if name != "openai"},
+#: For each provider: its client's class, and the arguments that select the provider.
+_CLIENTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "openai": ("OpenAIClient", {}),
+    "anthropic": ("AnthropicClient", {}),
+    "ollama": ("OllamaClient", {}),
+    "openai-responses": ("OpenAIClient", {"api": "responses"}),
+    **{name: ("OpenAIClient", {"service": name}) for name in SERVICES if name != "openai"},
 }
 
 
@@ -30,11 +38,13 @@ def client_for(spec: str, base_url: str | None = None, **options: Unpack[Options
     those that every client takes, such as `price`.
     """
     provider, _, model = spec.partition(":") if isinstance(spec, str) else ("", "", "")
-    client = _CLIENTS.get(provider.strip().lower())
-    if client is None or not model.strip():
+    known = _CLIENTS.get(provider.strip().lower())
+    if known is None or not model.strip():
         raise ConfigurationError(
             f"{spec!r} does not name a provider and a model. "
             'Write "openai:MODEL", "anthropic:MODEL" or "ollama:MODEL". '
             f"The other providers are {', '.join(list(_CLIENTS)[3:])}."
         )
-    return client(model, base_url=base_url, **options)
+    name, selection = known
+    client: ModelClient = _client_class(name)(model, base_url=base_url, **selection, **options)
+    return client

@@ -1,6 +1,5 @@
 """The delivery mechanism, with the schedule in the test's hands."""
 
-import queue
 import time
 
 import pytest
@@ -229,30 +228,13 @@ def test_a_consumer_is_slow_by_its_own_time_on_events(mailbox, monkeypatch, seco
     assert mailbox.backpressure.slow is slow
 
 
-def test_ctrl_c_that_leaves_the_queue_locked_does_not_hang_the_producer(
-    broadcaster, mailbox, monkeypatch
-):
-    def interrupted(self):
-        self.mutex.acquire()  # as when it strikes in Condition.__enter__
-        raise KeyboardInterrupt
-
-    mailbox.put_live(Token(text="a"), broadcaster)
-    mailbox.put_durable(RunStarted(seq=1))  # which moves the token into the queue
-    monkeypatch.setattr(queue.Queue, "get_nowait", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        mailbox.take()
-    broadcaster.send_durable([RunStarted(seq=1)])
-    assert list(mailbox) == []
-
-
-def test_ctrl_c_in_a_producer_disconnects_rather_than_disorders(broadcaster, mailbox, monkeypatch):
-    def interrupted(self, item):
-        self.put(item)
+def test_ctrl_c_in_a_producer_disconnects_rather_than_skips(broadcaster, mailbox, monkeypatch):
+    def interrupted(item):
         raise KeyboardInterrupt
 
     broadcaster.send_durable([RunStarted(seq=1)])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(queue.Queue, "put_nowait", interrupted)
+        patch.setattr(mailbox, "_put", interrupted)
         broadcaster.send_durable([RunStarted(seq=2)])
     broadcaster.send_durable([RunStarted(seq=3)])
     lagging = Disconnected(last_seq=1, reason=DisconnectReason.LAGGING)

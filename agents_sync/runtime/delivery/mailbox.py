@@ -5,8 +5,10 @@ second. Live events that arrive while the consumer is busy share one item of the
 burst costs one hand-over, and a lone event still goes at once.
 """
 
+import math
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -57,12 +59,12 @@ class MailboxPolicy:
             raise ConfigurationError(f"A buffer holds 1 event or more, not {self.live!r}.")
 
     @property
-    def slots(self) -> int:
+    def slots(self) -> float:
         """The most items ever queued: the events, and two others before each.
 
         A stream that is never disconnected is bounded by its producers' waiting instead.
         """
-        return 0 if self.durable is None else 3 * (self.live + self.durable + 1)
+        return math.inf if self.durable is None else 3 * (self.live + self.durable + 1)
 
 
 @dataclass(slots=True)
@@ -106,14 +108,11 @@ class Mailbox:
         self.fetches = fetch is not None
         self._drops = policy.overflow == "drop"
         self.backpressure = Backpressure(policy.live, drops=self._drops)
-        # Guards all below but the last two. _tail is the newest item, and only it may grow, which
-        # keeps the order. It enters _buffer when another comes behind it, so a consumer that keeps
-        # up never pays for the queue. The consumer finds no item and leaves its _waker in one
-        # hold, so no wake-up is missed.
+        # Guards all below but the last two. Only the newest item may grow, which keeps the order.
+        # The consumer finds no item and leaves its _waker in one hold, so no wake-up is missed.
         self._lock = threading.Lock()
-        self._buffer: queue.Queue[_Item] = queue.Queue(policy.slots)
-        self._buffered = 0
-        self._tail: _Item | None = None
+        self._items: deque[_Item] = deque()
+        self._slots = policy.slots
         self._waker: Waker | None = None
         self._ending: _Ending = None
         self.last_queued_seq = after_seq
@@ -132,7 +131,7 @@ class Mailbox:
         with self._lock:
             if self.closed:
                 return
-            count, tail = self.backpressure, self._tail
+            count, tail = self.backpressure, self._items and self._items[-1]
             if self._drops and count.given - count.taken >= count.size:
                 self._put_gap(1, sender)
             else:
@@ -162,7 +161,7 @@ class Mailbox:
                 self._put_gap(dropped, sender)
 
     def _put_gap(self, dropped: int, sender: Sender) -> None:
-        if type(tail := self._tail) is _Gap and tail.sender is sender:
+        if self._items and type(tail := self._items[-1]) is _Gap and tail.sender is sender:
             tail.dropped = tail.dropped + dropped if tail.dropped and dropped else 0
         else:
             self._put(_Gap(sender, dropped))
@@ -184,8 +183,8 @@ class Mailbox:
         with self._lock:
             if seq <= self.last_queued_seq or self.closed:
                 return
-            if type(self._tail) is _Backlog:
-                self._tail.seq = self.last_queued_seq = seq
+            if self._items and type(tail := self._items[-1]) is _Backlog:
+                tail.seq = self.last_queued_seq = seq
             else:
                 self._put_counted(_Backlog(seq), slack=1)
 
@@ -193,23 +192,21 @@ class Mailbox:
         limit = self._policy.durable
         if limit is not None and self._durable_waiting >= limit + slack:
             self._close(_LAGGING)
-        else:
+            return
+        try:
             self._durable_waiting += 1
             self.last_queued_seq = item.seq
             self._put(item)
-
-    def _put(self, item: _Item) -> None:
-        try:
-            if self._tail is not None:
-                self._buffer.put_nowait(self._tail)
-                self._buffered += 1
-            self._tail = item
-        except queue.Full:
-            self._close(_LAGGING)
-        except BaseException:  # Ctrl-C. The tail may be in the buffer, uncounted: add no more.
+        except BaseException:  # After Ctrl-C the item may be missing, so no other may follow it.
             self._close(_LAGGING)
             raise
-        self._wake()
+
+    def _put(self, item: _Item) -> None:
+        if len(self._items) > self._slots:
+            self._close(_LAGGING)
+        else:
+            self._items.append(item)
+            self._wake()
 
     def _wake(self) -> None:
         if waker := self._waker:
@@ -247,30 +244,17 @@ class Mailbox:
         with self._lock:
             if self.over:
                 return iter(())
-            if self._tail is None:
+            if not self._items:
                 if self.closed:
                     return self._open_ending()
                 self._waker = waker
                 return None
-            if self._buffered:
-                item = self._oldest()
-            else:
-                item, self._tail = self._tail, None
+            item = self._items.popleft()
             if type(item) is _Burst:
                 return self._open_burst(item)
             if isinstance(item, DurableEvent | _Backlog):
                 self._durable_waiting -= 1
         return self._open(item)
-
-    def _oldest(self) -> _Item:
-        try:
-            self._buffered -= 1
-            return self._buffer.get_nowait()
-        except BaseException:
-            # Ctrl-C can leave a Queue locked for ever. No producer must touch it again.
-            self.over = True
-            self._close(None)
-            raise
 
     def take(self) -> Iterator[Event]:
         """Block for the next item, and give its events."""
