@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+#: How many threads one statement names. Older SQLite takes 999 parameters.
+BATCH = 500
+
 
 class Sql(Protocol):
     """A connection. Statements mark their parameters with `?`."""
@@ -29,6 +32,8 @@ class Dialect:
     now: str
     #: Ends a SELECT whose rows nobody else may change before the transaction ends.
     for_update: str
+    #: The aggregate function that joins texts with a separator.
+    join: str
     #: The type of a key that numbers itself.
     serial: str
     #: Selects (table, column) for every table whose name begins with ours.

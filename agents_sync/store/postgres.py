@@ -40,6 +40,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
     _dialect = Dialect(
         now="date_part('epoch', clock_timestamp())",
         for_update="FOR UPDATE",
+        join="string_agg",
         serial="BIGINT GENERATED ALWAYS AS IDENTITY",
         columns="""SELECT relname::text, attname::text
             FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid
@@ -130,7 +131,9 @@ class PostgresStore(SqlStore, forks.ForkAware):
     def _read(self, work: Callable[[Sql], T]) -> T:
         return self._call(work)
 
-    def _write(self, work: Callable[[Sql], T], *, erase: bool = False) -> T:
+    def _write(
+        self, work: Callable[[Sql], T], *, erase: bool = False, leases_only: bool = False
+    ) -> T:
         if self._read_only:
             raise rules.read_only()
         # A connection can break after the server has committed and before it has said so. Each

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-from agents_sync.store import rules, sql_content, sql_threads, sql_usage
+from agents_sync.store import rules, sql_content, sql_leases, sql_threads, sql_usage
 from agents_sync.store.base import (
     Claim,
     Content,
@@ -22,14 +22,12 @@ from agents_sync.store.base import (
     UsageRow,
     Write,
 )
-from agents_sync.store.dialect import Dialect, Sql, marks
+from agents_sync.store.dialect import BATCH, Dialect, Sql, marks
 from agents_sync.store.selection import Selection
 from agents_sync.store.sql_content import THREAD
 from agents_sync.store.sql_threads import MAX_INTEGER, Thread
 
 T = TypeVar("T")
-
-_BATCH = 500  # Threads in one statement; older SQLite takes 999 parameters.
 
 
 class SqlStore(Store):
@@ -41,8 +39,13 @@ class SqlStore(Store):
         """Call `work`, perhaps more than once, outside any transaction."""
 
     @abstractmethod
-    def _write(self, work: Callable[[Sql], T], *, erase: bool = False) -> T:
-        """Call `work` in a transaction, perhaps more than once, and commit exactly one call."""
+    def _write(
+        self, work: Callable[[Sql], T], *, erase: bool = False, leases_only: bool = False
+    ) -> T:
+        """Call `work` in a transaction, perhaps more than once, and commit exactly one call.
+
+        With `leases_only`, it writes nothing that matters once the store's clients have died.
+        """
 
     def _announce(self, sql: Sql, thread_id: str) -> None:
         """Have watchers told of this thread once the transaction has committed."""
@@ -90,7 +93,7 @@ class SqlStore(Store):
             claimed = replace(row, fence=row.fence + 1, held=True, cancel_requested=False)
             return Claim(thread=claimed, lease=lease)
 
-        return self._write(work)
+        return self._write(work, leases_only=True)
 
     def commit(self, claim: Claim, write: Write) -> None:
         def work(sql: Sql) -> None:
@@ -111,23 +114,8 @@ class SqlStore(Store):
         self._write(work, erase=write.erase or write.keep_messages is not None)
 
     def standing(self, claims: Sequence[Claim], *, renew: bool) -> list[Standing]:
-        incarnations = [claim.thread.incarnation for claim in claims]
-
-        def work(sql: Sql) -> list[Standing]:
-            found = self._find_threads(sql, incarnations, lock=renew)
-            threads = {thread.incarnation: thread for thread in found}
-            standings: list[Standing] = []
-            leases = []
-            for claim in claims:
-                thread = threads.get(claim.thread.incarnation)
-                standings.append(thread.standing(claim) if thread else "lost")
-                if thread and standings[-1] != "lost":
-                    leases.append((thread.now + claim.lease, thread.id))
-            if renew and leases:
-                sql.run_many("UPDATE agents_sync_threads SET held_until = ? WHERE id = ?", leases)
-            return standings
-
-        return self._write(work) if renew else self._read(work)
+        work = partial(sql_leases.standings, dialect=self._dialect, claims=claims, renew=renew)
+        return self._write(work, leases_only=True) if renew else self._read(work)
 
     def request_cancel(self, incarnation: str, fence: int) -> None:
         statement = (
@@ -157,7 +145,7 @@ class SqlStore(Store):
                 until = max(thread.watched_until, thread.now + seconds)
                 sql_threads.update(sql, thread, {"watched_until": until})
 
-        self._write(work)
+        self._write(work, leases_only=True)
 
     def delete(self, incarnation: str) -> None:
         self._write(
@@ -182,7 +170,7 @@ class SqlStore(Store):
             self._delete(sql, threads)
             return [thread.row() for thread in threads]
 
-        while page := self._page(selection, min(limit, _BATCH)):
+        while page := self._page(selection, min(limit, BATCH)):
             incarnations = [thread.incarnation for thread in page]
             if deleted := self._write(partial(work, incarnations), erase=True):
                 return deleted
@@ -246,17 +234,14 @@ class SqlStore(Store):
     ) -> list[Thread]:
         return sql_threads.select(sql, self._dialect, where, parameters, lock=lock)
 
-    def _find_threads(self, sql: Sql, incarnations: Iterable[str], *, lock: bool) -> list[Thread]:
+    def _lock_threads(self, sql: Sql, incarnations: Iterable[str]) -> list[Thread]:
         # Everyone locks in the same order, so two transactions cannot deadlock.
         in_order, threads = sorted(set(incarnations)), []
-        for start in range(0, len(in_order), _BATCH):
-            batch = in_order[start : start + _BATCH]
+        for start in range(0, len(in_order), BATCH):
+            batch = in_order[start : start + BATCH]
             where = f"incarnation IN ({marks(batch)}) ORDER BY incarnation"
-            threads += self._select(sql, where, batch, lock=lock)
+            threads += self._select(sql, where, batch, lock=True)
         return threads
-
-    def _lock_threads(self, sql: Sql, incarnations: Iterable[str]) -> list[Thread]:
-        return self._find_threads(sql, incarnations, lock=True)
 
     def _delete(self, sql: Sql, threads: Sequence[Thread]) -> None:
         if threads:

@@ -8,6 +8,7 @@ from agents_sync.store import format_1, schema
 from agents_sync.store.base import Claim, Standing, StoredState, ThreadRow, Write
 from agents_sync.store.dialect import Dialect, Sql
 from agents_sync.store.selection import Selection
+from agents_sync.store.sql_leases import Lease
 
 MAX_INTEGER = 2**63 - 1
 
@@ -60,9 +61,7 @@ class Thread(NamedTuple):
         )
 
     def standing(self, claim: Claim) -> Standing:
-        if self.fence != claim.fence or self.held_until <= self.now:
-            return "lost"
-        return "cancel_requested" if self.cancel_requested else "held"
+        return Lease(self.fence, self.held_until, self.cancel_requested).standing(claim, self.now)
 
     def kept_messages(self, write: Write) -> int:
         if write.keep_messages is None:

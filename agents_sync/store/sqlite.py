@@ -41,6 +41,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
     _dialect = Dialect(
         now="agents_sync_now()",
         for_update="",
+        join="group_concat",
         serial="INTEGER",
         columns=r"""SELECT lower(t.name), c.name FROM sqlite_master t, pragma_table_info(t.name) c
             WHERE t.name LIKE 'agents\_sync\_%' ESCAPE '\'""",
@@ -88,8 +89,12 @@ class SqliteStore(SqlStore, forks.ForkAware):
     def _read(self, work: Callable[[Sql], T]) -> T:
         return self._retry(work, time.monotonic())
 
-    def _write(self, work: Callable[[Sql], T], *, erase: bool = False) -> T:
+    def _write(
+        self, work: Callable[[Sql], T], *, erase: bool = False, leases_only: bool = False
+    ) -> T:
         def transact(connection: "Connection") -> T:
+            # A power cut ends every process that uses the file, so no lease need survive one.
+            connection.wait_for_disk(self._fsync and not leases_only)
             result = connection.transact(work)
             self._wrote_at = time.monotonic()
             self._erase_due |= erase

@@ -38,6 +38,7 @@ class Connection:
         self.pack_bytes = 0
         self._page_bytes = _PAGE_BYTES
         self._encoding = "UTF-8"
+        self._waits_for_disk: bool | None = None
 
     def prepare(self, dialect: Dialect, place: str, fsync: bool, read_only: bool) -> None:
         """Check, create or migrate the tables, and set the connection up."""
@@ -50,7 +51,7 @@ class Connection:
         found = schema.version(self, dialect, place)
         if self.run("PRAGMA journal_mode = WAL") != [("wal",)]:
             raise StoreError(f"{place} cannot have a write-ahead log. Put it on a local disk.")
-        self.run(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
+        self.wait_for_disk(fsync)
         self.run(f"PRAGMA fullfsync = {int(fsync)}")  # Or macOS leaves it in the drive's cache.
         self.run("PRAGMA secure_delete = ON")
         [(self._page_bytes,)] = self.run("PRAGMA page_size")
@@ -60,6 +61,13 @@ class Connection:
         self.pack_bytes = 2 * self._page_bytes
         if found != schema.VERSION:
             self.transact(lambda sql: migration.bring_up_to_date(sql, dialect, place))
+
+    def wait_for_disk(self, wait: bool) -> None:
+        """Choose whether the commits that follow are flushed to the disk before they return."""
+        if wait != self._waits_for_disk:
+            self._waits_for_disk = None  # It is unknown if Ctrl-C comes now.
+            self.run(f"PRAGMA synchronous = {'FULL' if wait else 'NORMAL'}")
+            self._waits_for_disk = wait
 
     def run(self, statement: str, parameters: Sequence[object] = (), /) -> list[Any]:
         return self._raw.execute(statement, parameters).fetchall()

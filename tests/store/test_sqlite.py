@@ -183,6 +183,35 @@ def test_fsync_chooses_the_synchronous_level(path, fsync, level):
         assert store._query("PRAGMA synchronous", []) == [(level,)]
 
 
+def test_with_fsync_only_leases_do_not_wait_for_the_disk(path):
+    with SqliteStore(path, fsync=True) as store:
+        held = claim(store)
+        levels = store._query("PRAGMA synchronous", [])
+        for write in (
+            lambda: store.commit(held, Write(messages=["1"])),
+            lambda: store.standing([held], renew=True),
+            lambda: store.delete(held.thread.incarnation),
+        ):
+            write()
+            levels += store._query("PRAGMA synchronous", [])
+    assert levels == [(1,), (2,), (1,), (2,)]
+
+
+def test_a_thousand_leases_are_renewed_in_a_few_statements(path):
+    with SqliteStore(path) as store:
+        claims = [store.claim(f"t{n}", None, 30, create=True) for n in range(1000)]
+        store.delete(claims[7].thread.incarnation)
+        store.request_cancel(claims[600].thread.incarnation, claims[600].fence)
+        statements = []
+        store._connection._raw.set_trace_callback(statements.append)
+        found = dict(enumerate(store.standing(claims, renew=True)))
+    assert {n: each for n, each in found.items() if each != "held"} == {
+        7: "lost",
+        600: "cancel_requested",
+    }
+    assert len(statements) == 6  # BEGIN, a read and a renewal for each 500, and COMMIT
+
+
 def test_a_locked_database_is_explained_and_still_read(path):
     with SqliteStore(path, timeout=0.05) as store, rival(path) as other:
         held = claim(store)

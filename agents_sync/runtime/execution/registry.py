@@ -7,6 +7,7 @@ from typing import Protocol
 
 from agents_sync.errors import ConfigurationError, UsageError
 from agents_sync.frozen import frozen
+from agents_sync.runtime.concurrency.switch_interval import switch_interval
 from agents_sync.runtime.concurrency.workers import WorkerContext
 from agents_sync.runtime.delivery.mailbox import MailboxPolicy
 from agents_sync.runtime.delivery.subscription import AnyListener
@@ -60,10 +61,12 @@ class Registry:
 
     def add(self, run: ActiveRun) -> None:
         self.runs.add(run)
+        switch_interval.add(run)
         self.check_open()
 
     def remove(self, run: ActiveRun) -> None:
         self.runs.discard(run)
+        switch_interval.remove(run)
         if self._when_idle and not self.runs:
             self._when_idle()
 
