@@ -7,6 +7,8 @@ model is sent all of it. Builders do their own imports, since a cold start count
 
 import json
 import os
+import queue
+import threading
 
 MODEL = "replay"
 
@@ -83,6 +85,26 @@ def floor(url, protocol="openai"):
         "ollama": ollama,
     }
     return turns[protocol]
+
+
+def threaded_floor(url):
+    """The floor on a worker thread, with a bare queue to the caller, as a session has."""
+    floor_turn = floor(url)
+
+    def turn(prompt, on_text):
+        texts = queue.SimpleQueue()
+
+        def work():
+            try:
+                floor_turn(prompt, texts.put)
+            finally:
+                texts.put(None)
+
+        threading.Thread(target=work).start()
+        for text in iter(texts.get, None):
+            on_text(text)
+
+    return turn
 
 
 def our_client(url, protocol="openai", **options):
@@ -207,9 +229,9 @@ def agno(url, db=None):
     return turn
 
 
-FLOOR, OURS = "floor", "agents_sync"
+FLOOR, THREADED_FLOOR, OURS = "floor", "threaded_floor", "agents_sync"
 PEERS = ("pydantic_ai", "openai_agents", "langgraph", "agno")
 BUILDERS = {
     builder.__name__: builder
-    for builder in (floor, agents_sync, pydantic_ai, openai_agents, langgraph, agno)
+    for builder in (floor, threaded_floor, agents_sync, pydantic_ai, openai_agents, langgraph, agno)
 }

@@ -4,11 +4,12 @@ import argparse
 import json
 from pathlib import Path
 
-from contenders import FLOOR, OURS
+from contenders import FLOOR, OURS, THREADED_FLOOR
 from works import FIGURES
 
 NAMES = {
     FLOOR: "No agent (floor)",
+    THREADED_FLOOR: "Floor on a worker",
     OURS: "agents_sync",
     "pydantic_ai": "pydantic-ai",
     "openai_agents": "OpenAI Agents SDK",
@@ -31,7 +32,7 @@ text { font: 13px system-ui, sans-serif; fill: #1f2328 }
   .peer { fill: #768390 } .ours { fill: #4493f8 } .floor { fill: #444c56 }
 }
 """
-_MARGIN, _PANEL_WIDTH, _PANEL_HEIGHT, _ROW, _LABEL, _BAR = 20, 410, 176, 22, 146, 190
+_MARGIN, _PANEL_WIDTH, _PANEL_HEIGHT, _ROW, _LABEL, _BAR = 20, 410, 198, 22, 146, 190
 
 
 def number(value):
@@ -94,7 +95,7 @@ def panel(figure, row, left, top):
     for place, name in enumerate(sorted(row, key=row.get)):
         x, y = left + _LABEL, top + 24 + place * _ROW
         width = max(1.5, _BAR * row[name] / max(row.values()))
-        kind = {OURS: "ours", FLOOR: "floor"}.get(name, "peer")
+        kind = {OURS: "ours", FLOOR: "floor", THREADED_FLOOR: "floor"}.get(name, "peer")
         label = f'<text y="{y + 12}"' + (' class="strong"' if name == OURS else "")
         yield f'{label} x="{x - 8}" text-anchor="end">{NAMES[name]}</text>'
         yield f'<rect class="{kind}" x="{x}" y="{y}" width="{width:.1f}" height="15"/>'

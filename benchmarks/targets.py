@@ -1,4 +1,4 @@
-"""What we aim for. All but the cancellation times are ratios within one run."""
+"""What we aim for. A target that names rivals is a ratio within one run."""
 
 from itertools import repeat
 from statistics import median
@@ -25,6 +25,7 @@ TARGETS = [
     Target("crowd.memory", (FLOOR,), 1.4, at_most=True),
     Target("fsync.time", PEERS, 3, rivals_figure="stored.time"),
     Target("stored.size", ("langgraph",), 10),
+    Target("burst.late", (), 1000, at_most=True),
     Target("cancel.p99", (), 10, at_most=True),
     Target("crowd_cancel.p99", (), 100, at_most=True),
 ]

@@ -13,6 +13,7 @@ import random
 import resource
 import sys
 import tempfile
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import NamedTuple
 
-from contenders import BUILDERS, FLOOR, OURS, PEERS, our_client
+from contenders import BUILDERS, FLOOR, OURS, PEERS, THREADED_FLOOR, our_client
 from replay import End, Script, serving, status
 
 #: Each figure's key, label and unit, in the order of the table. Less is always better.
@@ -42,6 +43,8 @@ FIGURES = {
     "fsync.time": ("Stored turn, with fsync=True", "ms"),
     "stored.size": ("Stored after 100 turns", "MB"),
     "long.size": ("Stored after 1,000 turns", "MB"),
+    "burst.late": ("1,000 stored at once: worst lateness", "ms"),
+    "burst.time": ("1,000 stored at once: until all end", "s"),
     "cancel.p50": ("Cancel to socket closed: p50", "ms"),
     "cancel.p99": ("Cancel to socket closed: p99", "ms"),
     "crowd_cancel.p50": ("Cancel among 200 streams: p50", "ms"),
@@ -157,6 +160,50 @@ def stored(trial, turns, **options):
     return {"time": wall / len(rest) * 1e3, "size": size / 1e6}
 
 
+def burst(trial):
+    """1,000 sessions in SQLite start in one instant. Once all are open, they end in one instant.
+
+    Each has a listener. A token is late from the server's write, and a durable event from its
+    commit. A run that fails, as one that has lost its lease does, fails the sample.
+    """
+    from agents_sync import Agent, DurableEvent, Runtime, Token
+    from agents_sync.store import SqliteStore
+
+    count, committed, late = trial.size(1000), {}, []
+    start = threading.Barrier(count)
+
+    class TimedStore(SqliteStore):
+        def commit(self, claim, write):
+            super().commit(claim, write)
+            for seq, _ in write.events:
+                committed[claim.thread.thread_id, seq] = time.monotonic()
+
+    def play(thread_id):
+        def listener(event):
+            if isinstance(event, Token):
+                late.append(time.monotonic() - float(event.text))
+            elif isinstance(event, DurableEvent):
+                late.append(time.monotonic() - committed[thread_id, event.seq])
+
+        prompt = Script(tokens=3, gap_ms=1, meet=count).prompt()
+        session = agent.session(prompt, thread_id=thread_id)
+        subscription = session.subscribe(listener)
+        start.wait()
+        session.result()
+        subscription.wait()
+
+    with tempfile.TemporaryDirectory() as folder, TimedStore(f"{folder}/runs.db") as store:
+        agent = Agent("a", model=our_client(trial.url), runtime=Runtime(store))
+        agent.invoke(Script().prompt(), thread_id="first")
+        began = time.monotonic()
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(play, map(str, range(count))))
+        seconds = time.monotonic() - began
+    if len(late) != 6 * count:  # Three tokens, and three durable events.
+        raise RuntimeError(f"{len(late)} events arrived, not {6 * count}.")
+    return {"late": max(late) * 1e3, "time": seconds}
+
+
 def cancel(trial, others):
     """From just before `cancel()` until the server, in its own process, sees the socket close.
 
@@ -215,12 +262,13 @@ WORKS = {
     "async": Work(partial(per_token, bridge=True)),
     "turn": Work(per_turn, ALL),
     "cold": Work(cold, ALL),
-    "crowd": Work(crowd, ALL),
+    "crowd": Work(crowd, (*ALL, THREADED_FLOOR)),
     "stored": Work(partial(stored, turns=100), (OURS, "openai_agents", "langgraph", "agno")),
     # The peers leave SQLite waiting for the disk at each commit. By default, we do not.
     "fsync": Work(partial(stored, turns=100, fsync=True)),
     # A peer's turn grows with its history, so that 1,000 would take many minutes.
     "long": Work(partial(stored, turns=1000), repeats=False),
+    "burst": Work(burst),
     "cancel": Work(partial(cancel, others=0)),
     "crowd_cancel": Work(partial(cancel, others=200)),
 }
