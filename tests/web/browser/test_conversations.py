@@ -196,3 +196,10 @@ def test_coming_back_to_an_answer_takes_no_other_answers_place(make_agent, chat_
     chat.page.get_by_role("link", name="Kettle").click()
     chat.shows("Kettle", "Slow answer.")
     assert not any(streams)
+
+
+@one_framework
+def test_an_address_of_dots_sends_nothing_outside_the_routes(make_agent, site_of, visit):
+    chat = visit(site_of(make_agent(echo)), "ui#%2E.")
+    chat.say("Kettle")
+    chat.shows("Kettle", "Re: Kettle")

@@ -68,12 +68,12 @@ function setAddress(threadId) {
 }
 
 function threadIdInUrl() {
-  const text = location.hash.slice(1);
+  let id = location.hash.slice(1);
   try {
-    return decodeURIComponent(text) || null;
-  } catch {
-    return text; // it has a "%" that escapes nothing
-  }
+    id = decodeURIComponent(id);
+  } catch {} // it has a "%" that escapes nothing
+  // In a request's path, "." or ".." would lead out of the chat's routes.
+  return ["", ".", ".."].includes(id) ? null : id;
 }
 
 /** Send a message, or with `index` replace the turns from there on. Says whether it could. */
@@ -84,7 +84,7 @@ function send(message, index) {
   return true;
 }
 
-/** The control that gave a command is about to go, so it must neither repeat it nor keep focus. */
+/** Give a command, and draw at once so that its button cannot be clicked again. */
 function command(give) {
   give();
   draw();

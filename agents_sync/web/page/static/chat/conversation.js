@@ -241,7 +241,7 @@ export class Conversation extends EventTarget {
 
   #refused(error) {
     if (!(error instanceof Refusal)) throw error;
-    // Another tab or person was first. What they did is about to be read, and says enough.
+    // Another tab or person acted first. The next read shows what they did, so it needs no notice.
     const isStale = error.status === 409 || error.code === "not_found";
     if (!isStale || this.#sent) this.refusal = error;
     this.#unaccepted = false;

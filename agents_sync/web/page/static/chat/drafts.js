@@ -13,7 +13,7 @@ export function draftOf(threadId) {
 class Draft {
   text = "";
   files = [];
-  /** Text that was sent, and that the server has yet to accept. A reload puts it back in the box. */
+  /** Text that was sent, and that the server has yet to accept. A reload gives it back. */
   sending = "";
   #key;
 
