@@ -1,6 +1,6 @@
 """Answer a question about a folder, through the filesystem MCP server. It needs Node.
 
-Run: MODEL=ollama:llama3.2 python ask_a_folder.py docs "How do approvals work?"
+MODEL=ollama:llama3.2 python examples/ask_a_folder.py docs "How do approvals work?"
 """
 
 import argparse
@@ -21,7 +21,8 @@ files = McpServer.stdio(
     only=["list_directory", "search_files", "read_text_file"],  # Nothing that writes.
 )
 prompt = f"Answer from the files in {folder}. List and read them first, and name your sources."
-agent = Agent("librarian", model=os.environ["MODEL"], prompt=prompt, tools=[files])
+model = os.environ.get("MODEL") or "ollama:llama3.2"
+agent = Agent("librarian", model=model, prompt=prompt, tools=[files])
 
 with files, agent.session(options.question, timeout=300) as session:
     for event in session.iter_events():

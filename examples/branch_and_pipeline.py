@@ -8,7 +8,12 @@ from typing import Literal
 
 from agents_sync import Agent, Branch, Skill, SkillStarted, Token
 
-MODEL = os.environ.get("MODEL", "ollama:llama3.2")
+MODEL = os.environ.get("MODEL") or "ollama:llama3.2"
+
+
+def show(text: str) -> None:
+    """Print a model's text at once, without the control codes that it might hold."""
+    print("".join(c for c in text if c.isprintable() or c == "\n"), end="", flush=True)
 
 
 def sort(message: str) -> Literal["refund", "question"]:
@@ -37,5 +42,5 @@ for message in "I want a refund.", "Do I need an umbrella in Oslo?":
             case SkillStarted():
                 print(f"\n{'  ' * len(event.path)}{event.agent_id}: ", end="")
             case Token(text=text):
-                print(text, end="", flush=True)
-    print(f"\n=> {session.result()}")
+                show(text)
+    show(f"\n=> {session.result()}\n")

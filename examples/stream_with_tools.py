@@ -1,4 +1,7 @@
-"""Stream a turn and its tool calls. Run: MODEL=ollama:llama3.2 python stream_with_tools.py"""
+"""Stream a turn and its tool calls.
+
+MODEL=ollama:llama3.2 python examples/stream_with_tools.py
+"""
 
 import os
 from datetime import date
@@ -11,7 +14,8 @@ def days_until(day: date) -> int:
     return (day - date.today()).days
 
 
-agent = Agent("calendar", model=os.environ["MODEL"], prompt="Be brief.", tools=[days_until])
+model = os.environ.get("MODEL") or "ollama:llama3.2"
+agent = Agent("calendar", model=model, prompt="Be brief.", tools=[days_until])
 
 with agent.session("How many days is it until 1 January 2040?", timeout=120) as session:
     for event in session.iter_events():
