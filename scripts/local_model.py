@@ -61,7 +61,7 @@ class Served:
 
     @property
     def environ(self) -> dict[str, str]:
-        """The variables that point a program at this model, past any proxy."""
+        """The variables that point a program at this model, and bypass any proxy."""
         direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
         return {
             "OLLAMA_HOST": self.url,

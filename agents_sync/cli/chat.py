@@ -157,7 +157,7 @@ class Chat:
         self._attempt(begin_when_free, "Cancelled.")
 
     def _attempt(self, begin: Callable[[], _Step], after_ctrl_c: str) -> None:
-        """Play a turn and say how it ended. A turn that is refused raises instead."""
+        """Show a turn and say how it ended. Raises if the runtime refuses to start it."""
         try:
             outcome = self._play(begin())
         except KeyboardInterrupt:
@@ -192,7 +192,7 @@ class Chat:
                 pass
 
     def _play(self, step: _Step) -> Event:
-        """Run and answer until the turn ends. It is left suspended only if the input ends."""
+        """Show the turn, asking the user for each answer. It stays suspended if stdin ends."""
         display = Display(self._screen)
         outcome = _watch(display, step)
         while isinstance(outcome, Suspended):

@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from agents_sync.cli.answer import run_once, whole_prompt
 from agents_sync.cli.attachments import read_files
 from agents_sync.cli.conversation import (
     Conversation,
@@ -19,6 +18,7 @@ from agents_sync.cli.conversation import (
 )
 from agents_sync.cli.options import STORE_HELP, json_option, options, store_option, tenant_option
 from agents_sync.cli.pipes import prepare_streams, reserved_stdout
+from agents_sync.cli.run import run_once, whole_prompt
 from agents_sync.cli.text import error_text
 from agents_sync.cli.thread_commands import threads
 from agents_sync.errors import ConfigurationError, InputError
@@ -30,7 +30,7 @@ _INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         prepare_streams()
-        # Unwinding, where the default would not, cancels the run and frees its thread.
+        # By default SIGTERM skips all cleanup. Exiting cancels the run and releases its claim.
         before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(_TERMINATED))
         try:
             return super().invoke(ctx)
@@ -39,7 +39,7 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             sys.exit(_INTERRUPTED)
         except BrokenPipeError:
-            # Or Python would complain when it flushes at exit.
+            # Python flushes stdout at exit, and would report the closed pipe again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(_PIPE_CLOSED)
         except (ConfigurationError, InputError) as error:
@@ -56,10 +56,10 @@ def main() -> None:
 
 
 _run_options = options(
-    click.option("--model", metavar="PROVIDER:NAME", help="openai:, anthropic: or ollama:NAME."),
+    click.option("--model", metavar="PROVIDER:NAME", help="A model, such as ollama:llama3.2."),
     click.option("--base-url", metavar="URL", help="Where the --model is served."),
     click.option("--system", metavar="TEXT", help="A system prompt for the --model."),
-    click.option("--agent", metavar="MODULE:ATTRIBUTE", help="Your own runnable, in its place."),
+    click.option("--agent", metavar="MODULE:ATTRIBUTE", help="Your own agent, instead of --model."),
     click.option("--store", metavar="URL", help=STORE_HELP),
     click.option("--thread", metavar="ID", help="The stored conversation to start or continue."),
     tenant_option,

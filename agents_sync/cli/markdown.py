@@ -79,7 +79,7 @@ def markdown_lines(console: Console, source: str, style: str = "") -> list[Text]
 
 
 class MarkdownStream:
-    """A model's text as it arrives. It is not printed for good while it fits the screen."""
+    """A model's text as it arrives. It stays a preview, which can be erased, until it is long."""
 
     def __init__(self, console: Console, style: str = "") -> None:
         self.style = style
@@ -124,7 +124,7 @@ class MarkdownStream:
         return lines_of(self._console, Text(end, self.style))
 
     def overflow(self) -> list[Text]:
-        """The lines of the finished blocks, to be printed, once the text grows tall."""
+        """Once the text fills half the screen, remove and return its finished blocks' lines."""
         if self._cells < self._look_at or self._is_json:
             return []
         source = "".join(self._open)
@@ -133,7 +133,7 @@ class MarkdownStream:
         starts = [each.map[0] for each in blocks if each.map and not each.level]
         rest = source.split("\n", starts[-1])[-1] if len(starts) > 1 else source
         lines = self._take(source[: len(source) - len(rest)], rest)
-        # Waiting for growth in proportion keeps the parsing of one endless block linear.
+        # Parse again only after it has grown by a quarter, so one endless block costs linear time.
         self._look_at = max(self._screenful // 2, self._cells * 5 // 4)
         return lines
 

@@ -17,7 +17,7 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud
 
 
 def _escaped(character: str) -> str:
-    """JSON's spelling, so that JSON stays valid and means the same."""
+    """Escape it as JSON does, so that a text which is JSON stays valid."""
     return "\\u007f" if character == "\x7f" else json.dumps(character)[1:-1]
 
 

@@ -186,7 +186,7 @@ def purge(
 @threads.command()
 @_many_threads
 @click.option("--since", metavar="WHEN", type=moment, help="An age like 30d, or a date.")
-@click.option("--until", metavar="WHEN", type=moment, help="The same. It is not included.")
+@click.option("--until", metavar="WHEN", type=moment, help="An age or a date, exclusive.")
 @json_option
 def usage(
     store: str,

@@ -50,7 +50,8 @@ class Call:
                 raise ToolError(self._outcome)
             if self._outcome is not None:
                 return value_of(self._outcome)
-            # With neither, a crash lost the result. Recovery calls again, as for any tool.
+            # No outcome and no needs: the round was stored, and then a crash lost its result.
+            # The server is called again, as recovery does for any tool.
             if needs is not None:
                 extra = self._responses(needs)
         raise ToolError(f"{self.tool_name} still needed input after {MAX_ROUNDS} rounds.")

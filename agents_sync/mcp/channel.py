@@ -33,7 +33,7 @@ def start_thread(role: str, target: Callable[[], object]) -> threading.Thread:
 
 
 class Channel(ABC):
-    """A connection to one server, for any number of threads. Once it has failed, it is spent."""
+    """A connection to one server, for any number of threads. It is not reused after it fails."""
 
     def __init__(self) -> None:
         #: The protocol revision that the handshake chose, if there was one.
@@ -45,6 +45,7 @@ class Channel(ABC):
         self._requests: dict[int, Request] = {}
         self._failure: Failure | None = None
         self._ids = itertools.count(1)
+        # When we last gave up on a tool call. The server may still send that call's questions.
         self._abandoned_at = -math.inf
 
     @property
@@ -177,4 +178,4 @@ class Channel(ABC):
         """Finish what `close` began. It blocks for a few seconds at most, and starts no thread."""
 
     def discard(self) -> None:  # noqa: B027
-        """Free whatever would otherwise last for ever. The garbage collector may call it."""
+        """Stop the process of a channel that was never closed. The garbage collector calls it."""

@@ -59,7 +59,7 @@ class HttpChannel(Channel, ForkAware):
         self._closed = CancelToken()
         self._called_at = 0.0
         self._can_listen = True
-        # Guards _listening. The listener leaves only if no request is in flight, in one hold,
+        # Guards _listening. The listener holds it to check for requests in flight and to end,
         # so a call never counts on a listener that has already decided to end.
         self._lock = threading.Lock()
         self._listening: threading.Event | None = None

@@ -22,8 +22,8 @@ class PipeWriter:
         self._fd = pipe.fileno()
         os.set_blocking(self._fd, False)
         self._queue: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
-        # Guards _queued. A caller writes only while it is 0, so messages never interleave. The
-        # mark that `close` queues is counted for ever, so nobody writes to a closed descriptor.
+        # Guards _queued. A caller writes only while it is 0, so messages never interleave. After
+        # `close` it never returns to 0, so nobody writes to a closed descriptor.
         self._lock = threading.Lock()
         self._queued = 0
 

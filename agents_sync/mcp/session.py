@@ -1,4 +1,4 @@
-"""One tenant's dealings with a server: a channel that is replaced when it fails, and its tools."""
+"""One tenant's session with a server: a channel that is replaced when it fails, and its tools."""
 
 import math
 import threading
@@ -71,13 +71,14 @@ class Session:
     def __init__(self, open_channel: Callable[[], Channel], secrets: Secrets) -> None:
         self.secrets = secrets
         self._open_channel = open_channel
-        # Held while connecting, so that many first calls start one process. `close` does without
-        # it: it sets _closed before it reads _channel, and `_open` does the opposite.
+        # Held while connecting, so that many first calls start one process. `close` takes no lock:
+        # it sets _closed before it reads _channel, and `_open` does the opposite.
         self._connecting = _RunLock()
         self._channel: Channel | None = None
-        self._ready: Channel | None = None
+        self._ready: Channel | None = None  # _channel, once its handshake is done.
         self._closed = False
-        # When a request that was given up would have timed out. Any response clears it.
+        # The deadline of a request that got no response. After it, the server is pinged before
+        # it is used again. Any response clears it.
         self._suspect_from = math.inf
         self._discard: weakref.finalize[[], Session] | None = None
         self._listing: _Listing | None = None
@@ -125,7 +126,7 @@ class Session:
                 response = channel.request(
                     Request(message, deadline, headers or {}, on_progress, on_question)
                 )
-            except (TimedOut, Interrupted):  # A run's own deadline may always come before ours.
+            except (TimedOut, Interrupted):  # Runs may all be cancelled before our timeout.
                 self._suspect_from = min(self._suspect_from, deadline.at)
                 raise
             self._suspect_from = math.inf

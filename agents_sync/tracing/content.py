@@ -56,13 +56,13 @@ def content_attributes(messages: Sequence[Message], finish_reason: str | None) -
 def stored_turn(
     runtime: Runtime, thread_id: str, tenant_id: str | None, run: Sequence[DurableEvent]
 ) -> list[Message]:
-    """The messages of a run's turn, though others may have followed. If in doubt, none."""
+    """The messages of a run's turn, or none if later turns make it uncertain which they are."""
 
     def rest_of_log() -> list[DurableEvent]:
         return runtime.events(thread_id, after_seq=run[-1].seq - 1, tenant_id=tenant_id)
 
     log = rest_of_log()
-    for _ in range(_READS):  # until the log stands still around a read of the history
+    for _ in range(_READS):  # Read again if an event was committed during the read.
         history = runtime.history(thread_id, tenant_id=tenant_id)
         before, log = log, rest_of_log()
         if log == before:
@@ -83,7 +83,7 @@ def stored_turn(
 
 
 def _shows_every_turn(log: Sequence[DurableEvent]) -> bool:
-    """Rewinding takes turns out of the history. Queueing may add one that never starts."""
+    """Whether its runs match the history's turns. A rewind, or a turn still queued, spoils that."""
     taken_up = events.RunStarted | events.RunResumed | events.RunRecovered
     return not any(
         isinstance(event, events.ThreadRewound)
@@ -94,7 +94,7 @@ def _shows_every_turn(log: Sequence[DurableEvent]) -> bool:
 
 def _has_query(turn: Sequence[DurableEvent]) -> bool | None:
     """Whether a turn left its one user message in the history, if its events can tell."""
-    # A GuardrailError alone may be that of another run, made by a tool. That deletes nothing here.
+    # Without GuardrailBlocked, a GuardrailError came from a tool's own run, and the turn is kept.
     blocked = any(isinstance(event, events.GuardrailBlocked) for event in turn)
     for event in turn:
         match event:

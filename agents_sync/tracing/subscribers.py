@@ -28,7 +28,7 @@ OUT = TypeVar("OUT")
 Log = Sequence[DurableEvent]
 
 _logger = logging.getLogger("agents_sync")
-_CAPACITY = 2**20  # No live event is asked for, so a slow exporter takes up little room.
+_CAPACITY = 2**20  # Tokens are not queued, so a slow exporter needs little memory.
 _ENDINGS: dict[type[Event], str] = {
     events.RunCompleted: "completed",
     events.RunSuspended: "suspended",

@@ -118,7 +118,7 @@ class _Builder:
                 agent.moments.append((event.name, event.time, facts))
 
     def _add_subagents(self, endings: list[events.SubagentEnded]) -> None:
-        """Give each its true length and outcome. One that is all code has no other event."""
+        """Set each subagent's duration and outcome. One with no model has only this event."""
         begun: Counter[Path] = Counter()
         for event in sorted(endings, key=lambda each: each.task_id not in self._tools):
             if key := self._tools.get(event.task_id):
