@@ -234,7 +234,7 @@ class Conversations:
         if row is None:
             return False
         storage = self._storage
-        storage.subscriptions.refresh(thread_id)  # Those who wait for it must learn that it came.
+        storage.subscriptions.refresh(thread_id)  # So that followers know which one is deleted.
         storage.store.delete(row.incarnation)
         storage.note_deleted([row])
         return True

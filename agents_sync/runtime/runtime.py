@@ -95,12 +95,13 @@ class Runtime(Conversations):
         self._owns_store = isinstance(store, str)
         self._store = open_store(store) if isinstance(store, str) else store
         self._timing = (lease, poll_interval, watch)
-        self._begin()
+        self._make_registry()
         if serve := getattr(queue, "_serve", None):  # A CeleryQueue's tasks call `work`.
             serve(self)
         _runtimes.add(self)
 
-    def _begin(self) -> None:
+    def _make_registry(self) -> None:
+        """A forked child does this again, since it has none of the parent's runs or claims."""
         relay = None
         if self._relay_url is not None:
             from agents_sync.runtime.relay.relay import Relay
@@ -115,7 +116,7 @@ class Runtime(Conversations):
         other = Runtime(url)
         other._policy = self._policy
         other._queue.registered.update(self._queue.registered)
-        other._begin()
+        other._make_registry()
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -173,6 +174,9 @@ class Runtime(Conversations):
 
     def _shut_down(self, runs: set[ActiveRun]) -> None:
         _stop(runs)
+        self._close_storage()
+
+    def _close_storage(self) -> None:
         if self._store is not None:
             self._registry.storage.subscriptions.close()
             if relay := self._registry.storage.relay:
@@ -184,6 +188,7 @@ class Runtime(Conversations):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
+        # From here, `close` would take its caller for the runtime, and use another thread.
         runs = self._registry.close()
         try:
             _wait_for(runs, 0 if kind is KeyboardInterrupt else _CLOSE_SECONDS)
@@ -208,18 +213,18 @@ def _at_exit() -> None:
     # A session can outlive the Runtime object that it came from, so this goes by registry.
     runs = {run for each in list(_registries) if each.pid == os.getpid() for run in each.close()}
     try:
-        # The main thread's own run too: a signal handler may have given its end to another thread.
+        # Unlike `_wait_for`, this waits for the main thread's run: another thread may be ending it.
         wait_all([run.finished.wait for run in runs], _EXIT_SECONDS)
     finally:
         _stop(runs)
     for runtime in list(_runtimes):
-        runtime._shut_down(set())
+        runtime._close_storage()
 
 
 def _after_fork() -> None:
     for runtime in list(_runtimes):
         if not runtime._registry.closed:
-            runtime._begin()
+            runtime._make_registry()
 
 
 if hasattr(os, "register_at_fork"):

@@ -21,7 +21,7 @@ class Source(Protocol):
     def over(self) -> bool: ...
 
     @property
-    def patience(self) -> float:
+    def max_wait(self) -> float:
         """The most seconds that may pass between two calls of `take`."""
 
     def take(self, wake: Wake) -> list[Frame]:
@@ -97,4 +97,4 @@ class Body:
                             await wake_ups.async_q.get()
 
     def _pause(self, due: float) -> float:
-        return 0 if self._source.over else min(due - time.monotonic(), self._source.patience)
+        return 0 if self._source.over else min(due - time.monotonic(), self._source.max_wait)

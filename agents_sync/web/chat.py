@@ -83,7 +83,7 @@ class Chat:
         """`protocol`, with pending items that say whether this request's user may answer them."""
         if self.options.may_answer is None:
             return protocol
-        return _AskingEncoder(protocol, self.request.for_later(self.pending_json))
+        return _MayAnswerEncoder(protocol, self.request.for_later(self.pending_json))
 
     # Running
 
@@ -137,7 +137,7 @@ class Chat:
         return self.streams.follow(thread)
 
     def _check_may_answer(self, answers: Sequence[Answer]) -> None:
-        """An item that is not pending now is refused here, or it could become so unchecked."""
+        """Refuse an item that is not pending now: it could become pending after this check."""
         status = self.status()
         if status.state in ("running", "queued"):
             raise errors.ThreadBusyError(f"Thread {self.thread.id!r} is {status.state}.")
@@ -170,7 +170,7 @@ class Chat:
 
 
 @dataclass(frozen=True)
-class _AskingEncoder(Encoder):
+class _MayAnswerEncoder(Encoder):
     protocol: Encoder
     pending_json: Callable[[Sequence[Pending]], list[Json]]
 

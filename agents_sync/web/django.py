@@ -23,7 +23,7 @@ from agents_sync.web.replies import Refusal, Reply, forbidden, or_refusal
 from agents_sync.web.requests import Request
 from agents_sync.web.reveal import Reveal
 from agents_sync.web.routes import Route, Routes
-from agents_sync.web.streams import GRACE_SECONDS, HEARTBEAT_SECONDS, NOTHING_MORE, Streams, Visit
+from agents_sync.web.streams import DEFAULT_REVEAL, GRACE_SECONDS, HEARTBEAT_SECONDS, Streams, Visit
 
 __all__ = ["sse_response", "urls"]
 
@@ -41,7 +41,7 @@ def sse_response(
     *,
     heartbeat: float = HEARTBEAT_SECONDS,
     grace: float | None = GRACE_SECONDS,
-    reveal: Reveal = NOTHING_MORE,
+    reveal: Reveal = DEFAULT_REVEAL,
 ) -> HttpResponseBase:
     """Start the session and stream it, or give its refusal as JSON. Call it in a sync view.
 
@@ -115,10 +115,10 @@ def _pattern(route: Route) -> str:
 
 
 def _fails_csrf(request: HttpRequest) -> bool:
-    def unexempt(request: HttpRequest) -> HttpResponse:
+    def checked_view(request: HttpRequest) -> HttpResponse:
         return HttpResponse()
 
-    return CsrfViewMiddleware(unexempt).process_view(request, unexempt, (), {}) is not None
+    return CsrfViewMiddleware(checked_view).process_view(request, checked_view, (), {}) is not None
 
 
 @contextmanager
@@ -156,14 +156,14 @@ def _response(reply: Reply, request: HttpRequest | None) -> HttpResponseBase:
 
 
 class _EventStream(StreamingHttpResponse):
-    """Django reads to its end, before it sends a byte, an iterator of the other server's kind."""
+    """Gives WSGI a sync iterator and ASGI an async one. Django would buffer the wrong kind."""
 
     def __init__(self, body: Body, is_asgi: bool, headers: dict[str, str]) -> None:
         super().__init__(aiter(body) if is_asgi else body, headers=headers)
         self._body = body
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        # With no request to go by, the body was taken for a WSGI one.
+        # Without a request, `__init__` assumed WSGI.
         unwrapped = getattr(self, "_iterator", None) is self._body
         return aiter(self._body) if unwrapped else super().__aiter__()
 

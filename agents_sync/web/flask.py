@@ -16,7 +16,7 @@ from agents_sync.web.replies import Refusal, Reply, forbidden, or_refusal
 from agents_sync.web.requests import Request
 from agents_sync.web.reveal import Reveal
 from agents_sync.web.routes import Route, Routes
-from agents_sync.web.streams import GRACE_SECONDS, HEARTBEAT_SECONDS, NOTHING_MORE, Streams, Visit
+from agents_sync.web.streams import DEFAULT_REVEAL, GRACE_SECONDS, HEARTBEAT_SECONDS, Streams, Visit
 
 __all__ = ["blueprint", "sse_response"]
 
@@ -28,7 +28,7 @@ def sse_response(
     *,
     heartbeat: float = HEARTBEAT_SECONDS,
     grace: float | None = GRACE_SECONDS,
-    reveal: Reveal = NOTHING_MORE,
+    reveal: Reveal = DEFAULT_REVEAL,
 ) -> Response:
     """Start the session and stream it, or give its refusal as JSON. Call it in a view.
 

@@ -52,13 +52,13 @@ def follow(
 
 
 def _fits(cursor: Cursor | None, window: Window) -> bool:
-    """A window cannot find a place that another process counted, but `Runtime.follow` can."""
+    """Whether the window can resume from `cursor`. Only `Runtime.follow` can from a relay's."""
     is_counted = cursor is not None and cursor.position == 0 and cursor.live is not None
     return not (cursor and is_counted and cursor.run_id == window.run_id)
 
 
 def _is_in_log(thread: Thread, cursor: Cursor, row: ThreadRow) -> bool:
-    """An id from another thread, or from a deleted one of this name, counts for nothing."""
+    """False for an id from another thread, or from a deleted one of this name."""
     found = thread.events(row, cursor.seq - 1, cursor.seq) if cursor.seq else []
     return bool(found) and found[0].run_id == cursor.run_id
 
@@ -114,7 +114,7 @@ class Follower:
         self._live: int | None = 0
         self._had = cursor.live if cursor and cursor.seq and cursor.position is not None else 0
         # Without a relay, the live events of another process's run never come.
-        self._owes_gap = not self._has_relay or self._had is None
+        self._gap_is_due = not self._has_relay or self._had is None
         self._turn = thread.follow(seq, request_id)
 
         row = thread.row()
@@ -133,7 +133,7 @@ class Follower:
         return self._over or bool(self._reader and self._reader.over)
 
     @property
-    def patience(self) -> float:
+    def max_wait(self) -> float:
         return self._watcher.interval
 
     def close(self) -> None:
@@ -214,5 +214,5 @@ class Follower:
 
     def _gap(self) -> list[Frame]:
         """Live frames are missing. The browser is told so once."""
-        owed, self._owes_gap = self._owes_gap, False
-        return [gap(None)] if owed else []
+        is_due, self._gap_is_due = self._gap_is_due, False
+        return [gap(None)] if is_due else []

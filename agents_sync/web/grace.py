@@ -11,7 +11,7 @@ from agents_sync.runtime.concurrency.workers import logger, spawn
 
 #: However short the grace, a response has this long to get from its view to its first read.
 FIRST_READ_SECONDS = 10.0
-_LEAST_BETWEEN_LOOKS = 1.0
+_MIN_CHECK_SECONDS = 1.0
 
 
 class Grace:
@@ -68,6 +68,6 @@ class Grace:
             if period != self._period or cancel is None:
                 return
             if watched_elsewhere:
-                return self._new_period(at_least=_LEAST_BETWEEN_LOOKS)
+                return self._new_period(at_least=_MIN_CHECK_SECONDS)
         logger.info("Cancelling a run that no browser has watched for %g s", self._seconds)
         cancel()

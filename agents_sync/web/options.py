@@ -9,7 +9,7 @@ from agents_sync.errors import ConfigurationError
 from agents_sync.events import Pending
 from agents_sync.web.page import Page
 from agents_sync.web.reveal import Reveal
-from agents_sync.web.streams import GRACE_SECONDS, HEARTBEAT_SECONDS, NOTHING_MORE
+from agents_sync.web.streams import DEFAULT_REVEAL, GRACE_SECONDS, HEARTBEAT_SECONDS
 
 
 class RouteOptions(TypedDict, total=False):
@@ -48,7 +48,7 @@ class Options:
     context: Callable[[Any], object] | None = None
     may_answer: Callable[[Any, Pending], bool] | None = None
     answered_by: Callable[[Any], str | None] | None = None
-    reveal: Reveal = NOTHING_MORE
+    reveal: Reveal = DEFAULT_REVEAL
     allow_edits: bool = False
     manage_threads: bool = False
     uploads: bool = False

@@ -46,7 +46,7 @@ class Route:
             return Refusal(405, "wrong_method", f"Use {allowed}.", {"Allow": allowed}).reply
         reply = or_refusal(partial(self.view, request))
         if request.method == "HEAD" and not isinstance(reply.body, bytes):
-            return Reply(reply.status, headers=reply.headers)  # Unread, it is no watcher of a run.
+            return Reply(reply.status, headers=reply.headers)  # A HEAD request watches no run.
         return reply
 
 
@@ -195,9 +195,9 @@ def _recover(chat: Chat) -> Reply:
 
 
 def _run(chat: Chat, start: Callable[[], Source | None]) -> Reply:
-    """A request with Last-Event-ID has come back for a run, and starts none."""
+    """A request with Last-Event-ID reconnects to its run, and starts no other."""
     cursor = Cursor.parse(chat.request.last_event_id)
-    source = chat.streams.come_back(chat.thread, cursor) if cursor else start()
+    source = chat.streams.reconnect(chat.thread, cursor) if cursor else start()
     return chat.streams.reply(source, chat.encoder(Encoder()))
 
 

@@ -24,7 +24,7 @@ from agents_sync.web.window import Access, Reader, Window, windows
 
 HEARTBEAT_SECONDS = 5.0
 GRACE_SECONDS = 15.0
-NOTHING_MORE = Reveal()
+DEFAULT_REVEAL = Reveal()
 
 HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -70,7 +70,7 @@ class Streams:
             )
 
     def run(self, session: Session[Any], visit: Visit) -> Reply:
-        """Start the session, unless the request comes back for an earlier run."""
+        """Start the session, unless the request reconnects to an earlier run."""
         if not isinstance(session, Session):
             raise ConfigurationError(
                 f"Give a session, as from agent.session(query), not a {type(session).__name__}."
@@ -81,7 +81,7 @@ class Streams:
         if cursor is None:
             return self.reply(self.start(session, visit), Encoder())
         if turn.thread:
-            return self.reply(self.come_back(turn.thread, cursor), Encoder())
+            return self.reply(self.reconnect(turn.thread, cursor), Encoder())
         if cursor.position is None:
             return _NOTHING_TO_SEND
         if window := windows.find(cursor.run_id, self._access(turn)):
@@ -108,7 +108,7 @@ class Streams:
     ) -> Source | None:
         return follow(thread, cursor, turn, self.reveal, self.grace)
 
-    def come_back(self, thread: Thread, cursor: Cursor) -> Source | None:
+    def reconnect(self, thread: Thread, cursor: Cursor) -> Source | None:
         """For a request that began a run. After that run's outcome, there is nothing to send."""
         return None if cursor.position is None else self.follow(thread, cursor)
 

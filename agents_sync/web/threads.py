@@ -88,7 +88,7 @@ class Thread:
         return FollowedTurn(follow(self.id, request_id, tenant_id=tenant_id, after_seq=after_seq))
 
     def turns(self) -> list[Head]:
-        """All that it has a record of, in order."""
+        """The heads of all its turns, in order."""
         row = self.runtime._find(self.id, self.tenant_id)
         texts = [*self.store.requests(row.incarnation).values(), row.head] if row else []
         heads = {head.turn_id: head for head in map(read_head, texts) if head}
@@ -96,7 +96,7 @@ class Thread:
         return sorted(found, key=lambda head: head.seq_before_turn)
 
     def latest_turn(self) -> Head | None:
-        """Nobody knows a run's turn until its first commit, so this waits a while for that."""
+        """If a run has claimed the thread but not yet committed, this waits for its commit."""
         row = self.runtime._find(self.id, self.tenant_id)
         head = read_head(row.head) if row else None
         if row and row.held and not (head and head.state in ("running", "queued")):
@@ -105,7 +105,7 @@ class Thread:
         return head
 
     def is_under_way(self, turn: Head) -> bool:
-        """Whether a run has the turn, or a worker will take it up."""
+        """Whether a run has the turn, or a worker will run it."""
         row = self.row()
         head = read_head(row.head)
         if head is None or head.turn_id != turn.turn_id:
@@ -117,7 +117,9 @@ class Thread:
         head = self.latest_turn()
         if head is None or head.request_id != request_id:
             return False
-        return self.is_under_way(head) or not (self.row().held or can_go_on(self.turn(request_id)))
+        if self.is_under_way(head):
+            return True
+        return not (self.row().held or ((turn := self.turn(request_id)) and turn.can_continue))
 
     def _wait_for_commit(self, row: ThreadRow) -> None:
         ready, limit = threading.Event(), time.monotonic() + _FIRST_COMMIT_SECONDS
@@ -148,13 +150,6 @@ class Turn:
         thread_id, tenant_id = request.thread_id, request.tenant_id
         thread = Thread(member.runtime, thread_id, tenant_id) if thread_id else None
         return cls(thread, tenant_id, request.request_id)
-
-
-def can_go_on(turn: Head | None) -> bool:
-    """Whether repeating its request would continue a turn that no run has."""
-    if turn is None:
-        return False
-    return turn.is_unfinished or turn.state == "failed" or turn.cancel_reason == "abandoned"
 
 
 def turn_session(

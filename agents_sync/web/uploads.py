@@ -82,7 +82,7 @@ def _plain_name(name: str) -> str:
 
 
 def _typed(data: bytes, declared: str, name: str, label: str) -> File:
-    """Browsers guess a type from the name, and often badly. So the bytes have the last word."""
+    """Browsers guess a type from the name, and often badly. So the content decides."""
     by_name = media_type_of(name)
     claimed = declared if declared.startswith(("text/", "image/")) else by_name or declared
     if claimed.startswith("text/") or claimed in MEDIA_TYPES.difference(_SIGNATURES):

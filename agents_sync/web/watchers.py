@@ -13,7 +13,7 @@ from agents_sync.runtime.concurrency.workers import logger, spawn
 from agents_sync.runtime.persistence.journal import new_id
 from agents_sync.store.base import Store
 
-_LEAST_SECONDS = 1.0
+_MIN_SECONDS = 1.0
 _FORMAT_1_TENANT = " web"
 
 
@@ -26,7 +26,7 @@ class Watcher:
     def __init__(self, store: Store, incarnation: str, grace: float | None) -> None:
         self._store = store
         self._incarnation = incarnation
-        self.interval = math.inf if grace is None else max(grace / 2, _LEAST_SECONDS)
+        self.interval = math.inf if grace is None else max(grace / 2, _MIN_SECONDS)
         self._due = math.inf if grace is None else -math.inf
 
     def renew(self) -> None:
@@ -57,7 +57,7 @@ def is_watched(store: Store, thread_id: str) -> bool:
         return row.incarnation in _format_1_marks(store)
     except StoreError as error:
         logger.warning("Could not see who follows thread %r: %s", thread_id, error)
-        return True  # If the store stays away, the run loses its claim.
+        return True  # If the store stays down, the run loses its claim.
 
 
 def _format_1_marks(store: Store) -> set[str]:

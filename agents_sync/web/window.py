@@ -137,7 +137,7 @@ class Reader:
     The `earlier` frames, which are of earlier runs, come first.
     """
 
-    patience = math.inf
+    max_wait = math.inf
 
     def __init__(
         self, window: Window, cursor: Cursor | None = None, earlier: Sequence[Frame] = ()

@@ -26,7 +26,7 @@ def _apply(guardrail: Guardrail, scope: Place, value: Any) -> Any:
         scope.note_block(error)
         raise error from block
     except Suspension:
-        # What it checks is not stored yet: an input would be gone, and an answer another.
+        # The value is not stored yet, so a resumed run could not check the same one.
         raise UsageError(
             f"Guardrail {guardrail.name!r} cannot wait for a person. Ask in a tool, or in a later "
             "step of a pipeline."

@@ -92,11 +92,11 @@ class Place(RunContext):
         return self.token.on_cancel(guarded)
 
     def fail_run(self, error: BaseException) -> None:
-        """Fail the whole run, whatever error handlers lie between. Any thread may call this."""
+        """Fail the whole run, past any error handler. Any thread may call this."""
         self._run.fail(error)
 
     def note_block(self, error: GuardrailError) -> None:
-        """Mark `error` as raised by this run's own guardrail. If nothing catches it, it erases."""
+        """Mark `error` as this run's own guardrail's. Unless it is caught, the turn is erased."""
         self._run.journal.blocks.append(error)
 
     def is_block(self, error: BaseException) -> bool:

@@ -12,13 +12,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from agents_sync import events
-from agents_sync.errors import (
-    ClaimLostError,
-    DeadlineExceededError,
-    ProviderError,
-    StoreError,
-    UsageError,
-)
+from agents_sync.errors import ClaimLostError, DeadlineExceededError, StoreError, UsageError
 from agents_sync.events import Cancelled, Completed, DurableEvent, Failed, Outcome, Suspended
 from agents_sync.events.outcomes import CancelReason, error_of
 from agents_sync.frozen import copy_with
@@ -39,6 +33,7 @@ from agents_sync.runtime.persistence import admission
 from agents_sync.runtime.persistence.cancelling import end_if_cancelled
 from agents_sync.runtime.persistence.history import History
 from agents_sync.runtime.persistence.journal import Journal, TaskResult, new_id
+from agents_sync.runtime.persistence.outcomes import ending_event
 from agents_sync.runtime.request import RunRequest
 from agents_sync.store.base import Claim
 from agents_sync.store.patience import give_up_when
@@ -51,6 +46,10 @@ _TOOL_GRACE_SECONDS = 0.05
 _GRACE_SECONDS = 1.0
 
 _OPENING = {"new": events.RunStarted, "resume": events.RunResumed, "recover": events.RunRecovered}
+_CANNOT_SUSPEND = (
+    "The run must wait for an approval or a reply, but it has no thread to wait in. "
+    "Pass thread_id=, with a Runtime that has a store."
+)
 
 
 class Run:
@@ -140,9 +139,10 @@ class Run:
     def _start(
         self, proceed: Callable[[], object], admit_here: bool, joining: Sequence[Subscription] = ()
     ) -> None:
-        mine = self.lifecycle.state == "new"
+        """Of all the threads that call this, one admits the run and calls `proceed`."""
+        is_starter = self.lifecycle.state == "new"  # In case Ctrl-C comes inside `take`.
         try:
-            if mine := self.lifecycle.take("start"):
+            if is_starter := self.lifecycle.take("start"):
                 self.caller = calling_scope.get()
                 self._worker_contexts += workers.ambient_contexts.get()
                 if admit_here:
@@ -150,14 +150,14 @@ class Run:
                 self.consumers.start()
                 proceed()
         except BaseException as error:
-            if mine:  # Ctrl-C may have come at any point, even while the run was ending.
+            if is_starter:  # Ctrl-C may have come at any point, even while the run was ending.
                 self._refuse(error)
                 self.cancel("shutdown")
                 if self._invoker:
                     self._finish_after_stragglers()
                 self.consumers.start_if_possible(without=joining)
             raise
-        if self.refusal and not mine:
+        if self.refusal and not is_starter:
             raise self.refusal
 
     def _admit(self) -> None:
@@ -187,9 +187,8 @@ class Run:
         """Returns the outcome that the request already has, if it is a repeated one."""
         if self.request.thread_id is None:
             self.request = self.request.validated()
-            self.journal = Journal(
-                self.broadcaster, History(well_formed(self.request.history or ()))
-            )
+            history = History(well_formed(self.request.history or ()))
+            self.journal = Journal(self.broadcaster, history)
             return None
         storage = self.registry.storage
         admitted = admission.admit(storage, self.request, self.id, self.broadcaster)
@@ -215,7 +214,10 @@ class Run:
             usage, reason = journal.usage(), journal.finish_reason
             self._decide(Completed(output=answer.value, usage=usage, finish_reason=reason))
         except Suspension as suspension:
-            self._decide(self._suspended(suspension))
+            if self._claim:
+                self._decide(Suspended(pending=suspension.pending))
+            else:
+                self._decide(Failed(cause=UsageError(_CANNOT_SUSPEND)))
         except Interrupted:
             self.cancel("requested")
         except BaseException as error:
@@ -229,23 +231,14 @@ class Run:
         finally:
             self._finish_after_stragglers()
 
-    def _suspended(self, suspension: Suspension) -> Outcome:
-        if self._claim:
-            return Suspended(pending=suspension.pending)
-        error = UsageError(
-            "The run must wait for an approval or a reply, but it has no thread to wait in. "
-            "Pass thread_id=, with a Runtime that has a store."
-        )
-        return Failed(cause=error)
-
     def commit_opening(self) -> None:
-        """Store that a turn goes on, with its answers. A new turn's input task does that for it."""
+        """Make a continued turn's first commit, with any answers. A new turn's is its input."""
         answers, self.journal.new_answers = self.journal.new_answers, None
         if answers is not None:
             self.commit([], answers)
 
     def commit(self, durable: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
-        """A failed commit ends the run, whatever error handlers lie between."""
+        """A failed commit fails the run, and no error handler can catch that."""
         try:
             self.journal.commit(durable, results)
         except Exception as error:
@@ -269,7 +262,7 @@ class Run:
         self.fail(self._deadline)
 
     def _gives_up_on_store(self) -> bool:
-        """Whether the run should give up on a database that does not answer."""
+        """Whether to stop waiting for a database that does not answer."""
         return self.token.cancelled or self._deadline is not None
 
     def _stalled(self) -> None:
@@ -294,23 +287,20 @@ class Run:
     def _wait_for_unwinding(self, limit: float) -> None:
         """Send the outcome of a run that is stuck. It keeps its claim until it has unwound."""
 
-        def look() -> None:
+        def check() -> None:
             if not self.in_user_code and time.monotonic() < limit:
                 self._wait_for_unwinding(limit)
             elif self.request.thread_id is None:
                 self.finish()
-            elif not self.lifecycle.is_ending:
-                self._send_outcome_early()
+            elif (outcome := self.lifecycle.outcome) and not self.lifecycle.is_ending:
+                self.broadcaster.end(outcome)
 
-        self.lifecycle.after(_TOOL_GRACE_SECONDS, look)
-
-    def _send_outcome_early(self) -> None:
-        if outcome := self.lifecycle.outcome:
-            self.broadcaster.end(outcome)
+        self.lifecycle.after(_TOOL_GRACE_SECONDS, check)
 
     # Ending
 
     def _refuse(self, error: BaseException) -> None:
+        """`_skip`, for an error that `start` and `invoke` raise."""
         self._error_at_start = error
         shutdown = isinstance(error, SHUTDOWN)
         self._skip(Cancelled(cancel_reason="shutdown") if shutdown else Failed(cause=error))
@@ -348,11 +338,11 @@ class Run:
             return
         if not (self.lifecycle.take("close") or self.lifecycle.is_mine("closing")):
             if not self.lifecycle.is_ending:  # Whoever is starting the run will end it.
-                self._send_outcome_early()
+                self.broadcaster.end(outcome)
             return
         try:
             queued = self.request.queue and isinstance(outcome, Suspended)
-            last = [] if queued else [self._stamp(_last_event(outcome, self._deadline))]
+            last = [] if queued else [self._stamp(ending_event(outcome, self._deadline))]
             with give_up_when(self._gives_up_on_store):
                 self.journal.close(last, outcome)
                 if self._claim and isinstance(outcome, Suspended) and not queued:
@@ -394,18 +384,3 @@ def callers(scope: Any) -> Iterator[Any]:
     while scope:
         yield scope
         scope = scope._run.caller
-
-
-def _last_event(outcome: Outcome, deadline: BaseException | None) -> events.RunEnded:
-    """The durable event for an outcome. Another run's `DeadlineExceededError` is a mere failure."""
-    match outcome:
-        case Completed():
-            return events.RunCompleted()
-        case Suspended():
-            return events.RunSuspended()
-        case Failed(cause=cause) if cause is deadline:
-            return events.RunTimedOut()
-        case Failed(cause=cause):
-            kind = cause.kind if isinstance(cause, ProviderError) else None
-            return events.RunFailed(error_type=type(cause).__name__, error_kind=kind)
-    return events.RunCancelled()

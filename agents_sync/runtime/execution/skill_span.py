@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class SkillSpan:
-    """A replay opens it only once something new happens inside, so finished work sends nothing."""
+    """In a replay it opens only when new work begins, so finished skills send no events."""
 
     def __init__(self, announce: Callable[[], object], outer: "SkillSpan | None") -> None:
         self._announce = announce

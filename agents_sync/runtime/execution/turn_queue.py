@@ -74,7 +74,7 @@ class TurnQueue:
         head = read_head(row.head)
         if row.held or head is None or not head.is_unfinished:
             return
-        if row.cancel_requested:  # Its worker died before it heard, and a new claim would forget.
+        if row.cancel_requested:  # Its worker died first, and a new claim would clear the flag.
             end_turn(registry.storage, row)
             return
         registered = self.registered.get(head.agent_id)
@@ -90,7 +90,7 @@ class TurnQueue:
             tenant_id=row.tenant_id,
             timeout=head.timeout,
         )
-        run = Run(registry, request, partial(_take_up, registered, status_of(row)))
+        run = Run(registry, request, partial(_run_as_worker, registered, status_of(row)))
         try:
             run.invoke()
         except (errors.RunSuspendedError, errors.RunCancelledError):
@@ -122,7 +122,7 @@ class TurnQueue:
         return count
 
 
-def _take_up(registered: _Registered, status: ThreadStatus, run: Run) -> TaskResult:
+def _run_as_worker(registered: _Registered, status: ThreadStatus, run: Run) -> TaskResult:
     """The body of a worker's run. The attempt is stored before any user's code can crash."""
     run.commit_opening()
     head = run.journal.head

@@ -138,7 +138,7 @@ def _check_state(thread_id: str, head: Head | None, request: RunRequest) -> None
     state, kind = head.state if head else "new", request.kind
     if kind == "work":
         if not (head and head.is_unfinished and head.agent_id == request.member.name):
-            raise ThreadBusyError(f"Another worker has had the turn on thread {thread_id!r}.")
+            raise ThreadBusyError(f"Another worker has taken the turn on thread {thread_id!r}.")
     elif state == "queued":
         raise ThreadBusyError(
             f"Thread {thread_id!r} has a turn that waits for a worker. Follow it, or cancel it."
@@ -159,7 +159,7 @@ def _earlier_outcome(request: RunRequest, turn: Head, row: ThreadRow) -> Outcome
     )
     if request.queue and under_way:
         return Suspended(pending=())
-    if turn.is_unfinished or turn.state == "failed" or turn.cancel_reason == "abandoned":
+    if turn.can_continue:
         return None
     outcome = stored_outcome(turn)
     if not isinstance(outcome, Completed):

@@ -13,7 +13,7 @@ from agents_sync.runtime.persistence.records import head_write, read_head, relea
 from agents_sync.runtime.persistence.storage import Storage
 from agents_sync.store.base import Store, ThreadRow
 
-_LOOK_SECONDS = 0.01
+_POLL_SECONDS = 0.01
 
 
 def cancel_thread(storage: Storage, row: ThreadRow, wait: bool) -> bool:
@@ -62,7 +62,8 @@ def _cancel_at_worker(storage: Storage, row: ThreadRow, wait: bool) -> bool:
     latest = read_head(now.head) if now and not now.same_claim(row) else None
     if now is None or latest is None or latest.turn_id != turn.turn_id:
         return False
-    goes_on = latest.is_unfinished or latest.state == "suspended"  # Or else a claim is the next's.
+    # Once the turn has ended, a claim on the thread belongs to the next turn.
+    goes_on = latest.is_unfinished or latest.state == "suspended"
     return goes_on and cancel_thread(storage, now, wait)
 
 
@@ -72,7 +73,7 @@ def _wait_while_held(store: Store, thread_id: str, matches: Callable[[ThreadRow]
         if time.monotonic() > limit:
             claims.warn_still_held(thread_id)
             return
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
 
 
 def end_turn(storage: Storage, row: ThreadRow, error: Exception | None = None) -> bool:
@@ -91,7 +92,7 @@ def end_turn(storage: Storage, row: ThreadRow, error: Exception | None = None) -
         if not claim.thread.same_log(row):
             release(store, claim)
             return False
-        # An interrupted run gets the end that it lacks. Any other has had its own.
+        # An interrupted or queued run has no last event, so it gets this one.
         run_id = head.run_id if head.state in ("running", "queued") else new_id()
         seq = row.last_seq + 1
         head = replace(head, run_id=run_id, pending=(), last_seq=seq)

@@ -1,4 +1,4 @@
-"""A turn's outcome, rebuilt from the store. Outcomes themselves are never stored."""
+"""Outcomes are never stored. Each gives a durable event, and is rebuilt from that and the head."""
 
 from typing import Any, cast
 
@@ -7,6 +7,21 @@ from agents_sync.errors import DeadlineExceededError, ErrorKind, GuardrailError,
 from agents_sync.events import DurableEvent, Outcome
 from agents_sync.events.json_form import error_named
 from agents_sync.runtime.persistence.records import Head
+
+
+def ending_event(outcome: Outcome, deadline: BaseException | None) -> events.RunEnded:
+    """`deadline` is the run's own time-out. Another run's is a failure like any other."""
+    match outcome:
+        case events.Completed():
+            return events.RunCompleted()
+        case events.Suspended():
+            return events.RunSuspended()
+        case events.Failed(cause=cause) if cause is deadline:
+            return events.RunTimedOut()
+        case events.Failed(cause=cause):
+            kind = cause.kind if isinstance(cause, ProviderError) else None
+            return events.RunFailed(error_type=type(cause).__name__, error_kind=kind)
+    return events.RunCancelled()
 
 
 def stored_outcome(turn: Head, last_event: DurableEvent | None = None) -> Outcome:

@@ -59,13 +59,18 @@ class Head:
 
     @property
     def key(self) -> str:
-        """No request id begins with a space."""
+        """What it is filed under. The two kinds cannot clash: no request id begins with a space."""
         return self.request_id or f" {self.turn_id}"
 
     @property
     def is_unfinished(self) -> bool:
-        """Whether a worker may take it up: it is queued, crashed, or was stopped by a shutdown."""
+        """Whether a worker may run it: it is queued, crashed, or was stopped by a shutdown."""
         return self.state in ("queued", "running") or self.cancel_reason == "shutdown"
+
+    @property
+    def can_continue(self) -> bool:
+        """Whether repeating its request continues the turn, rather than giving its outcome."""
+        return self.is_unfinished or self.state == "failed" or self.cancel_reason == "abandoned"
 
     def without_ending(self) -> "Head":
         """Ready for another run of the turn."""
@@ -117,7 +122,7 @@ def reading() -> Iterator[None]:
 
 
 def read_head(text: str | None) -> Head | None:
-    """Every turn reads one, so `decode` is kept for the rare part."""
+    """Every turn reads a head, so only its pending items go through the slower `decode`."""
     if text is None:
         return None
     with reading():

@@ -15,8 +15,8 @@ from agents_sync.store.base import ListedState, ThreadRow
 class ThreadStatus:
     """A thread as of one moment.
 
-    `state` is "interrupted" if its run crashed, or its lease ran out, and "new" if it has no turn
-    to speak of. `output` is the latest turn's, as JSON data, once that is "completed". `run_id`
+    `state` is "interrupted" if its run crashed, or its lease ran out, and "new" if it has no
+    latest turn. `output` is the latest turn's, as JSON data, once that is "completed". `run_id`
     and `agent_id` are those of the latest run that stored anything. Times are Unix time.
     """
 

@@ -48,16 +48,19 @@ class _Step:
 
 
 class MergingFeed(Feed):
-    """`want` has the stream in `reading` read. `look` has the log read. Neither blocks."""
+    """`want` asks for a read of the stream, and `read_log` for one of the log. Neither blocks."""
 
     muted = False
 
     def __init__(
-        self, mailbox: Mailbox, want: Callable[["MergingFeed"], object], look: Callable[[], object]
+        self,
+        mailbox: Mailbox,
+        want: Callable[["MergingFeed"], object],
+        read_log: Callable[[], object],
     ) -> None:
         super().__init__(mailbox)
         self._want = want
-        self._look = look
+        self._read_log = read_log
         self._incarnation = ""
         # It also wants the last event that the mailbox has had, which names the run under way.
         self._seq = max(mailbox.last_queued_seq - 1, 0)
@@ -134,7 +137,7 @@ class MergingFeed(Feed):
             news, reading.seq = seq > max(reading.seq, self._seq), max(reading.seq, seq)
             self._advance(read_at)
         if news:
-            self._look()
+            self._read_log()
 
     def _advance(self, read_at: float) -> None:
         reading = self.reading

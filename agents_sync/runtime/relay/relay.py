@@ -40,9 +40,9 @@ class Relay:
         """Send the rest, or erase the thread's text so far. This does not block."""
         self._flusher.finish(run_id, erase)
 
-    def feed(self, mailbox: Mailbox, look: Callable[[], object]) -> Feed:
-        """A follower's feed. It calls `look` when it learns that the thread's log has grown."""
-        return MergingFeed(mailbox, self._reader.want, look)
+    def feed(self, mailbox: Mailbox, read_log: Callable[[], object]) -> Feed:
+        """A follower's feed. It calls `read_log` when it learns that the thread's log has grown."""
+        return MergingFeed(mailbox, self._reader.want, read_log)
 
     def erase(self, incarnations: Iterable[str], fence: int = _EVERY_FENCE) -> None:
         """Remove the text of these threads' runs up to `fence`, and refuse any more of it.

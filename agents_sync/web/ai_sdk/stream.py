@@ -195,7 +195,7 @@ class MessageEncoder(Encoder):
     def _cancelled(self, data: Json) -> Iterator[Json]:
         streamed = self._texts.open_texts
         yield from self._give_up()
-        yield from self._texts.new_step()  # Or the SDK might take the last one for its cue to send.
+        yield from self._texts.new_step()  # Or else the SDK may send the last step's answers.
         if not streamed and (last := (self._history() or [{}])[-1]).get("stopped"):
             yield from self._whole(last)
         yield {"type": "message-metadata", "messageMetadata": {"stopped": True}}

@@ -18,7 +18,7 @@ class CallIds:
     """A model may use a call's id again. So the SDK's id also counts the earlier uses."""
 
     def __init__(self, message_id: str, log: Iterable[Frame] = ()) -> None:
-        """`log` is the part of the turn that has been."""
+        """`log` has the turn's frames so far."""
         self._message_id = message_id
         self._ended: Counter[tuple[str, str]] = Counter()
         for data in (frame.data for frame in log):

@@ -1,4 +1,4 @@
-"""The SDK's requests. Of what the browser says, only a new query or an answer is believed."""
+"""The SDK's requests. Only a new query or an answer is read from them, never the history."""
 
 import re
 from collections.abc import Callable
@@ -23,7 +23,6 @@ from agents_sync.web.replies import Reply, json_reply
 from agents_sync.web.requests import Request, bad, check_size
 from agents_sync.web.reveal import log_frames
 from agents_sync.web.streams import HEADERS
-from agents_sync.web.threads import can_go_on
 
 _HEADERS = {**HEADERS, "x-vercel-ai-ui-message-stream": "v1"}
 _OWN_FILE = re.compile(r"/file/?\?digest=([0-9a-f]{64})\Z")
@@ -82,7 +81,7 @@ def _query(chat: Chat, message: Json, body: Json) -> Reply:
     if turn and turn.head and not is_edit:
         if chat.thread.is_under_way(turn.head):
             return _replay(chat, turn.head)
-        if _can_go_on(chat, turn):  # Starting again would repeat what its tools have done.
+        if _can_continue(chat, turn):  # Starting again would repeat what its tools have done.
             earlier = _log(chat, turn.head)
             return _reply(chat, chat.recover(), id, earlier=earlier)
         if not is_regenerate:
@@ -113,19 +112,20 @@ def _attachment(part: Json) -> Json:
 
 
 def _repeats(chat: Chat, turn: StoredTurn | None, query: Query) -> bool:
-    """`sendMessage()` with no argument sends the last message again, in the form of an edit.
+    """Whether an edit is only the last message again, which `sendMessage()` sends in that form.
 
-    After Stop, it is taken for one, since the old outcome would be of no use.
+    After Stop it counts as an edit, since the user wants a new answer and not the old outcome.
     """
     if turn is None or (latest := _as_latest(chat, turn)) is None:
         return False
     stored = Query(turn.messages[0].text, turn.messages[0].files)
-    return stored.content == query.content and (latest.state != "cancelled" or can_go_on(latest))
+    return stored.content == query.content and (latest.state != "cancelled" or latest.can_continue)
 
 
-def _can_go_on(chat: Chat, turn: StoredTurn) -> bool:
+def _can_continue(chat: Chat, turn: StoredTurn) -> bool:
     """Whether it is the latest turn, and ended for a reason other than its query or Stop."""
-    return can_go_on(_as_latest(chat, turn))
+    latest = _as_latest(chat, turn)
+    return latest is not None and latest.can_continue
 
 
 def _as_latest(chat: Chat, turn: StoredTurn) -> Head | None:
@@ -140,7 +140,7 @@ def _as_latest(chat: Chat, turn: StoredTurn) -> Head | None:
 
 
 def _answer(chat: Chat, parts: list[Json]) -> Reply:
-    """An approval's arguments also come back, and are never read."""
+    """The browser also sends an approval's arguments back. They are ignored."""
     head = chat.thread.latest_turn()
     waiting = {item.id: item.kind for item in head.pending} if head else {}
     answers = {}
@@ -168,7 +168,7 @@ def _verdict(id: str, approval: Json) -> Answer:
     return Answer.approve(id) if approved else Answer.reject(id, reason)
 
 
-# Coming back
+# Reconnecting and reloading
 
 
 def resume(chat: Chat) -> Reply:
