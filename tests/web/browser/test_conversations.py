@@ -182,17 +182,18 @@ def test_coming_back_to_an_answer_takes_no_other_answers_place(make_agent, chat_
     chat = chat_with(agent, grace=0, heartbeat=0.01)
     chat.say("Kettle")
     chat.shows("Kettle", "Slow", phase="working")
-    chat.page.get_by_role("link", name="New chat").click()
+    chat.new_chat()
     chat.shows()
     chat.say("Toaster")
     streams = []
     chat.page.on("request", lambda request: streams.append(request.url.endswith("/events")))
     for _ in range(3):
         chat.shows("Toaster", "Busy", phase="working")
-        chat.page.get_by_role("link", name="New chat").click()
+        chat.new_chat()
         chat.shows()
         chat.page.get_by_role("link", name="Toaster").click()
     go_on.set()
+    chat.expect("#threads a").to_have_text(["Kettle", "Toaster"])  # It has ended, and moved up.
     chat.page.get_by_role("link", name="Kettle").click()
     chat.shows("Kettle", "Slow answer.")
     assert not any(streams)
@@ -202,4 +203,19 @@ def test_coming_back_to_an_answer_takes_no_other_answers_place(make_agent, chat_
 def test_an_address_of_dots_sends_nothing_outside_the_routes(make_agent, site_of, visit):
     chat = visit(site_of(make_agent(echo)), "ui#%2E.")
     chat.say("Kettle")
+    chat.shows("Kettle", "Re: Kettle")
+
+
+@one_framework
+def test_a_click_in_the_list_survives_a_change_to_another_row(make_agent, chat_with):
+    agent = make_agent(echo)
+    for title in "Toaster", "Kettle":
+        agent.invoke(title, thread_id=title, tenant_id="ann")
+    chat = chat_with(agent)
+    chat.page.get_by_role("link", name="Kettle").hover()
+    chat.page.mouse.down()
+    agent.runtime.update_thread("Toaster", title="Grill", tenant_id="ann")
+    chat.page.evaluate("dispatchEvent(new Event('online'))")
+    chat.expect("#threads a").to_have_text(["Kettle", "Grill"])
+    chat.page.mouse.up()
     chat.shows("Kettle", "Re: Kettle")

@@ -21,7 +21,10 @@ def echo(request):
 
 
 def go_to(chat, title):
-    chat.page.locator("#sidebar").get_by_role("link", name=title).click()
+    if title == "New chat":
+        chat.new_chat()
+    else:
+        chat.page.get_by_role("link", name=title).click()
     chat.expect("#threads [aria-current]").to_have_text([] if title == "New chat" else [title])
 
 

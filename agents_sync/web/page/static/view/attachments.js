@@ -1,7 +1,7 @@
 // The files of the message that is being written. They come by button, paste or drop.
 
 import { settings } from "../settings.js";
-import { announce, byId, iconButton } from "./dom.js";
+import { announce, byId, drawEach, iconButton, setChildren } from "./dom.js";
 import { drawFile } from "./files.js";
 import { size } from "./words.js";
 
@@ -12,6 +12,7 @@ export class Attachments {
   files = [];
   #threadId;
   #onChange;
+  #itemsOf = drawEach((file) => this.#drawItem(file));
 
   /** `onChange(problem)` is called at each change, with words about a file that was not added. */
   constructor(onChange) {
@@ -85,6 +86,8 @@ export class Attachments {
     const reader = new FileReader();
     reader.onload = () => {
       file.data = reader.result;
+      const item = this.#itemsOf(this.files)[this.files.indexOf(file)];
+      item?.firstChild.replaceWith(drawFile(file).firstChild); // a picture can now be shown
       announce(`${file.name} is attached.`);
       this.#draw();
     };
@@ -97,18 +100,19 @@ export class Attachments {
     this.#draw(problem);
   }
 
+  #drawItem(file) {
+    const item = drawFile(file, this.#threadId);
+    const remove = () => {
+      this.#remove(file, "");
+      byId("message").focus();
+    };
+    item.append(iconButton("close", `Remove ${file.name}`, remove));
+    return item;
+  }
+
   #draw(problem) {
-    const items = this.files.map((file) => {
-      const item = drawFile(file, this.#threadId);
-      const remove = () => {
-        this.#remove(file, "");
-        byId("message").focus();
-      };
-      item.append(iconButton("close", `Remove ${file.name}`, remove));
-      return item;
-    });
-    byId("attachments").replaceChildren(...items);
-    byId("attachments").hidden = !items.length;
+    setChildren(byId("attachments"), this.#itemsOf(this.files));
+    byId("attachments").hidden = !this.files.length;
     this.#onChange(problem);
   }
 }

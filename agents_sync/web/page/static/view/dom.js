@@ -69,6 +69,18 @@ export function setChildren(parent, nodes) {
   }
 }
 
+/**
+ * A function from items to their elements, which calls `draw` only for an item whose key is new.
+ * An element that was replaced between a press and its release would lose the click.
+ */
+export function drawEach(draw, keyOf = (item) => item) {
+  let drawn = new Map();
+  return (items) => {
+    drawn = new Map(items.map((item) => [keyOf(item), drawn.get(keyOf(item)) ?? draw(item)]));
+    return items.map((item) => drawn.get(keyOf(item)));
+  };
+}
+
 /** A function that calls `draw` with its arguments, unless they are equal to the last ones. */
 export function whenChanged(draw) {
   let drawn;

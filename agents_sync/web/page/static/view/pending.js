@@ -2,7 +2,7 @@
 
 import { parse } from "../chat/json.js";
 import { settings } from "../settings.js";
-import { announce, button, byId, element, icon, setChildren } from "./dom.js";
+import { announce, button, byId, drawEach, element, icon, setChildren } from "./dom.js";
 import { drawValue } from "./values.js";
 import { label } from "./words.js";
 
@@ -12,7 +12,8 @@ const READING_MS = 800;
 
 export class Pending {
   #box = byId("pending");
-  #cards = new Map(); // kept while one item is answered, so that the others keep what was typed
+  // Cards are kept while one item is answered, so that the others keep what was typed.
+  #cardsOf = drawEach((item) => drawCard(item, this.#answer), JSON.stringify);
   #shown = "";
   #timer;
   #answer;
@@ -25,15 +26,14 @@ export class Pending {
 
   update({ phase, status }) {
     const items = phase === "waiting" ? status.pending : [];
-    const keys = items.map((item) => JSON.stringify(item));
-    if (keys.join() === this.#shown) return;
-    this.#shown = keys.join();
+    const key = JSON.stringify(items);
+    if (key === this.#shown) return;
+    this.#shown = key;
     if (!items.length) return this.#box.replaceChildren();
 
-    const cardOf = (key, index) => this.#cards.get(key) ?? drawCard(items[index], this.#answer);
-    this.#cards = new Map(keys.map((key, index) => [key, cardOf(key, index)]));
-    setChildren(this.#box, [...this.#cards.values(), this.#withdraw]);
-    for (const card of this.#cards.values()) announce(card.querySelector("h2").textContent);
+    const cards = this.#cardsOf(items);
+    setChildren(this.#box, [...cards, this.#withdraw]);
+    for (const card of cards) announce(card.querySelector("h2").textContent);
     this.#enable(false);
     clearTimeout(this.#timer);
     this.#timer = setTimeout(() => this.#enable(true), READING_MS);

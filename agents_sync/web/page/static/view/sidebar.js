@@ -4,7 +4,7 @@ import { requestJson, urlOf } from "../chat/http.js";
 import { otherTabs } from "../chat/tabs.js";
 import { settings } from "../settings.js";
 import { openDialog } from "./dialog.js";
-import { button, byId, element, iconButton, whenChanged } from "./dom.js";
+import { button, byId, drawEach, element, iconButton, setChildren } from "./dom.js";
 import { problem } from "./words.js";
 
 const MAX_TITLE_LENGTH = 200; // the routes' own limit
@@ -19,6 +19,9 @@ export class Sidebar {
   #latestRefresh;
   #onRenamed;
   #onDeleted;
+  #rowsOf = drawEach((row) => this.#drawRow(row), JSON.stringify);
+  #groupsOf = drawEach((period) => [element("h2", {}, period), element("ul")]);
+  #more = button(".quiet", "Show more", () => this.#showMore());
 
   constructor({ onRenamed, onDeleted }) {
     this.#onRenamed = onRenamed;
@@ -67,27 +70,34 @@ export class Sidebar {
       waits: state === "suspended",
       period: periodOf(time),
     }));
-    this.#drawRows(rows, this.#currentId, this.#note, Boolean(this.#next));
-  }
-
-  #drawRows = whenChanged((rows, currentId, note, hasMore) => {
     const list = byId("threads");
     const controls = () => [...list.querySelectorAll("a, button")];
-    const focused = controls().indexOf(document.activeElement);
-    list.replaceChildren();
-    for (const [period, members] of Map.groupBy(rows, (row) => row.period)) {
-      const items = members.map((row) => this.#drawRow(row, row.id === currentId));
-      list.append(element("h2", {}, period), element("ul", {}, ...items));
-    }
-    if (hasMore) list.append(button(".quiet", "Show more", () => this.#showMore()));
-    if (note) list.append(element("p", {}, note));
-    controls()[focused]?.focus();
-  });
+    const focused = document.activeElement;
+    const place = controls().indexOf(focused);
+    setChildren(list, [...this.#drawGroups(rows), ...this.#footer()]);
+    if (place >= 0) (focused.isConnected ? focused : controls()[place])?.focus();
+  }
 
-  #drawRow({ id, title, waits }, isCurrent) {
+  /** A heading and a list for each period. */
+  #drawGroups(rows) {
+    const items = this.#rowsOf(rows);
+    for (const [index, item] of items.entries()) {
+      item.firstChild.ariaCurrent = rows[index].id === this.#currentId ? "page" : null;
+    }
+    const byPeriod = Map.groupBy(items, (_, index) => rows[index].period);
+    const groups = this.#groupsOf([...byPeriod.keys()]);
+    for (const [heading, list] of groups) setChildren(list, byPeriod.get(heading.textContent));
+    return groups.flat();
+  }
+
+  #footer() {
+    return [this.#next && this.#more, this.#note && element("p", {}, this.#note)].filter(Boolean);
+  }
+
+  #drawRow({ id, title, waits }) {
     const link = element(
       "a",
-      { href: `#${encodeURIComponent(id)}`, title, ariaCurrent: isCurrent ? "page" : null },
+      { href: `#${encodeURIComponent(id)}`, title },
       element("span", { dir: "auto" }, title),
       waits && element("small", {}, "Waiting"),
     );
