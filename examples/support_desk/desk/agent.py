@@ -55,10 +55,6 @@ class DeskRules(Middleware):
         return call_next(call)
 
 
-def make_runtime(store: str, **options) -> Runtime:
-    return Runtime(store, input_guardrails=[mask_cards], middleware=[DeskRules()], **options)
-
-
 def customer_of(thread: ThreadStatus) -> Customer:
     return Customer.objects.get(pk=thread.tenant_id)
 
@@ -76,8 +72,12 @@ def work_here(thread_id: str, tenant_id: str | None) -> None:
 
 
 broker = settings.CELERY_BROKER_URL
-runtime = make_runtime(
-    settings.STORE, queue=CeleryQueue(app) if broker else work_here, relay=broker
+runtime = Runtime(
+    settings.STORE,
+    input_guardrails=[mask_cards],
+    middleware=[DeskRules()],
+    queue=CeleryQueue(app) if broker else work_here,
+    relay=broker,
 )
 
 support = Agent(

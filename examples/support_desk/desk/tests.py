@@ -12,7 +12,7 @@ from agents_sync import ToolError, ToolExecuted, Usage
 from agents_sync.model import Price
 from agents_sync.testing import ScriptedModel, block_real_models, call, fake_context
 from desk import tools
-from desk.agent import customer_of, make_runtime, model_for, support
+from desk.agent import model_for, support
 from desk.management.commands.demo import fill_the_shop
 from desk.models import Customer, Order, Refund
 
@@ -33,10 +33,9 @@ class DeskTest(TestCase):
         self.customer = Customer.objects.get(user__username="customer")
         self.tenant = str(self.customer.pk)
         self.client, self.staff = logged_in("customer"), logged_in("staff")
-        # With no queue, `sweep` runs the submitted turns here, inside the test's transaction.
-        self.runtime = self.enterContext(make_runtime("memory://"))
-        self.runtime.register(support, context=customer_of)
-        self.enterContext(support.override(runtime=self.runtime))
+        # This copy has no queue, so `sweep` runs submitted turns here, in the test's transaction.
+        self.enterContext(support.override(store="memory://"))
+        self.runtime = support.runtime
         self.enterContext(block_real_models())
 
     def script(self, *replies, **options):
