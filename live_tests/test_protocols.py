@@ -72,7 +72,7 @@ def test_cancel_ends_the_stream_and_the_client_works_again(model):
     agent = Agent("live", model=model)
     session = agent.session("Write a very long story about a lighthouse.")
     events = []
-    for event in session.iter_events():
+    for event in session.iter_events(buffer_size=1):  # So the run cannot end before the cancel.
         events.append(event)
         if isinstance(event, Token):
             session.cancel()

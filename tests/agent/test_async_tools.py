@@ -16,6 +16,7 @@ from agents_sync import (
     UserProgress,
     tool,
 )
+from agents_sync.runtime.execution import parallel
 from agents_sync.testing import ScriptedModel, call
 from support.consumers import in_thread, runtime_threads
 from support.processes import run_python
@@ -170,8 +171,11 @@ def test_cancelling_the_run_cancels_the_task_and_no_other(runtime):
         assert (bystander.status, other.unwound.is_set()) == ("running", False)
 
 
-def test_a_timeout_cancels_the_task():
-    assert "timed out" in using(tool(stuck := Stuck(), timeout=0.05)).invoke("go")
+def test_a_timeout_cancels_the_task(monkeypatch):
+    stuck, spawn = Stuck(), parallel.spawn
+    # The time counts from the return of `spawn`, so it cannot run out before the task has begun.
+    monkeypatch.setattr(parallel, "spawn", lambda *a: (spawn(*a), stuck.began.wait(PATIENCE))[0])
+    assert "timed out" in using(tool(stuck, timeout=0.05)).invoke("go")
     assert stuck.unwound.wait(PATIENCE)
 
 
@@ -206,7 +210,7 @@ def test_an_async_caller_may_go_on_in_a_blocking_way_before_the_tool_begins(wait
         blocked = lambda: wait_until(lambda: session._run.callers_loop.blocked)  # noqa: E731
         session = using(noting(loops), blocked).session("go")
         await anext(events := session.aiter_events())
-        assert (session.result(5) if wait == "result" else list(events)[-1].output) == "done"
+        assert (session.result(PATIENCE) if wait == "result" else list(events)[-1].output) == "done"
         assert loops != [asyncio.get_running_loop()]
 
     asyncio.run(main())

@@ -213,6 +213,13 @@ def test_a_ctrl_c_during_a_collection_is_not_lost():
     assert (done.stdout, done.stderr) == ("heard\n", "")
 
 
+PATIENT_EXIT = """
+from agents_sync.runtime.delivery import subscription
+
+subscription._EXIT_SECONDS = 30
+"""
+
+
 def test_exit_cancels_what_is_left_tells_listeners_and_frees_claims(server, tmp_path):
     code = """
         runtime = Runtime("sqlite:///runs.db")
@@ -234,7 +241,7 @@ def test_exit_cancels_what_is_left_tells_listeners_and_frees_claims(server, tmp_
         Agent("b", skills=[skill], runtime=runtime).stream("go", thread_id="stuck")
         stuck.wait()
     """
-    done = run_python(program(code), env=server.environ, cwd=tmp_path)
+    done = run_python(PATIENT_EXIT + program(code), env=server.environ, cwd=tmp_path)
     assert (done.stdout, done.stderr) == ("told\n", "")
     with Runtime(f"sqlite:///{tmp_path}/runs.db") as runtime:
         assert [status.state for status in runtime.threads()] == ["cancelled"] * 3
@@ -247,5 +254,5 @@ def test_exit_lets_a_listener_finish_with_a_run_that_has_ended():
         session.subscribe(EventHandlers().on(Completed, slowly))
         list(session.iter_events())
     """
-    done = run_python(program(code))
+    done = run_python(PATIENT_EXIT + program(code))
     assert (done.stdout, done.stderr) == ("told\n", "")

@@ -209,9 +209,14 @@ def test_leases_ignore_the_clients_clock(store, monkeypatch):
     assert store.thread("t").updated_at - held.thread.updated_at < 600
 
 
-def test_a_lock_is_explained(postgres_url):
+@pytest.fixture
+def held(store):
+    """A claim, from a store whose time-out leaves a busy machine time to create the tables."""
+    return claim(store)
+
+
+def test_a_lock_is_explained(postgres_url, held):
     with PostgresStore(postgres_url, timeout=1) as store:
-        held = claim(store)
         with psycopg.connect(postgres_url) as rival:
             rival.execute("SELECT * FROM agents_sync_threads FOR UPDATE")
             with pytest.raises(StoreError, match="stayed locked. End the transaction"):
@@ -220,9 +225,9 @@ def test_a_lock_is_explained(postgres_url):
         assert messages(store) == ["2"]
 
 
-def test_calls_do_not_wait_out_each_others_time_outs(postgres_url):
+def test_calls_do_not_wait_out_each_others_time_outs(postgres_url, held):
     with PostgresStore(postgres_url, timeout=1, max_connections=1) as store:
-        held = claim(store)
+        assert store.thread("t")
         with psycopg.connect(postgres_url) as rival, ThreadPoolExecutor(10) as pool:
             rival.execute("SELECT * FROM agents_sync_threads FOR UPDATE")
             commits = [pool.submit(store.commit, held, Write()) for _ in range(10)]
@@ -240,7 +245,7 @@ def test_a_process_paused_inside_a_commit_does_not_keep_the_thread_locked(store,
             return super().items()
 
     with PostgresStore(postgres_url, timeout=1) as slow, ThreadPoolExecutor() as pool:
-        held = claim(slow)
+        held = claim(store)
         commit = pool.submit(slow.commit, held, Write(requests=Pausing(r="1")))
         assert paused.wait(PATIENCE)
         store.delete(held.thread.incarnation)

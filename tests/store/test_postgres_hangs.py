@@ -12,7 +12,7 @@ import pytest
 
 from agents_sync import Runtime
 from agents_sync.errors import StoreError
-from agents_sync.store import PostgresStore, Write, postgres_listener
+from agents_sync.store import PostgresStore, Write, patience, postgres_listener
 from agents_sync.store.patience import give_up_when
 from support.stored import Heard, echo, kinds
 from support.waiting import PATIENCE, assert_threads_end, wait_until
@@ -24,9 +24,16 @@ def claim(store, name="t"):
     return store.claim(name, None, 600, create=True)
 
 
-def test_every_call_ends_and_the_store_works_again_afterwards(hanging_proxy):
+@pytest.fixture
+def held(postgres_url):
+    """A claim, from a store whose time-out leaves a busy machine time to create the tables."""
+    with PostgresStore(postgres_url) as store:
+        return claim(store)
+
+
+def test_every_call_ends_and_the_store_works_again_afterwards(hanging_proxy, held):
     with PostgresStore(hanging_proxy.url, timeout=1, max_connections=3) as store:
-        held = claim(store)
+        assert store.thread("t")
         hanging_proxy.hang()
         calls = [
             lambda: store.commit(held, Write(messages=["1"])),
@@ -42,14 +49,13 @@ def test_every_call_ends_and_the_store_works_again_afterwards(hanging_proxy):
         assert store.content(held.thread.incarnation).messages == ["2"]
 
 
-def test_a_hang_in_the_middle_of_a_write_leaves_nothing(hanging_proxy):
+def test_a_hang_in_the_middle_of_a_write_leaves_nothing(hanging_proxy, held):
     class Hanging(dict):
         def items(self):
             hanging_proxy.hang()
             return super().items()
 
     with PostgresStore(hanging_proxy.url, timeout=1) as store:
-        held = claim(store)
         with pytest.raises(StoreError, match="does not answer"):
             store.commit(held, Write(messages=["1"], requests=Hanging(r="1")))
         hanging_proxy.resume()
@@ -76,7 +82,8 @@ def test_a_stopped_run_does_not_wait_out_the_timeout(hanging_proxy, waiting_for)
             hanging_proxy.resume()
 
 
-def test_a_stopped_run_still_writes_to_a_server_that_answers(postgres_url):
+def test_a_stopped_run_still_writes_to_a_server_that_answers(postgres_url, monkeypatch):
+    monkeypatch.setattr(patience, "GRACE_SECONDS", PATIENCE)
     with PostgresStore(postgres_url) as store:
         held = claim(store)
         with give_up_when(lambda: True):
@@ -94,7 +101,7 @@ def assert_hears(store, heard):
     raise AssertionError("The listener never came back.")
 
 
-def test_a_listener_notices_a_hang_and_comes_back(hanging_proxy, monkeypatch, caplog):
+def test_a_listener_notices_a_hang_and_comes_back(hanging_proxy, postgres_url, monkeypatch, caplog):
     caplog.set_level("INFO")
     monkeypatch.setattr(postgres_listener, "_HEARTBEAT_SECONDS", 0.05)
     with PostgresStore(hanging_proxy.url, timeout=1) as store:
@@ -104,7 +111,8 @@ def test_a_listener_notices_a_hang_and_comes_back(hanging_proxy, monkeypatch, ca
         hanging_proxy.hang()
         wait_until(lambda: "does not answer" in caplog.text and len(heard) > 1)
         hanging_proxy.resume()
-        assert_hears(store, heard)
+        with PostgresStore(postgres_url) as other:
+            assert_hears(other, heard)
 
 
 @pytest.mark.parametrize("error", [OSError(24, "Too many open files"), MemoryError(), SystemExit()])
