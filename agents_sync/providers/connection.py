@@ -96,6 +96,7 @@ class _PlainConnection(HTTPConnection):
         self._holder = holder
         self._send_timeout = send_timeout
         self._duplicate: socket.socket | None = None
+        self._unsent: list[bytes] | None = None
 
     def connect(self) -> None:
         try:
@@ -110,7 +111,19 @@ class _PlainConnection(HTTPConnection):
         if self.sock is None:
             self.connect()
         self.timeout = self._send_timeout  # Or a long upload would get only the time to connect.
-        super().request(*args, **kwargs)
+        self._unsent = []
+        try:
+            super().request(*args, **kwargs)
+        finally:
+            pieces, self._unsent = self._unsent, None
+        self.send(b"".join(pieces))
+
+    def send(self, data: Any) -> None:
+        """A request's headers and body go in one write, where the base would make two."""
+        if self._unsent is None:
+            super().send(data)
+        else:
+            self._unsent.append(data)
 
     def _new_conn(self) -> socket.socket:
         failure = OSError("the name has no address")
@@ -240,6 +253,10 @@ class Connection(HTTPAdapter):
                 pool.ConnectionCls = _TlsConnection
             self._pool = pool
         return self._pool
+
+    def request_url(self, request: PreparedRequest, proxies: Any) -> str:
+        """The base would look for a proxy among none."""
+        return super().request_url(request, proxies) if proxies else request.path_url
 
     def cert_verify(self, *args: Any, **kwargs: Any) -> None:
         """The TLS context has the authorities. The base would load them for each connection."""

@@ -82,8 +82,9 @@ class Transport:
         transport's own. `timeout` replaces both of its time-outs. Leaving the block before the
         body's end closes the connection.
         """
-        request = self._template.copy()
-        request.method, request.body = method, body
+        request = requests.PreparedRequest()  # The template's `copy` would copy a cookie jar too.
+        request.method, request.url, request.body = method, self._template.url, body
+        request.headers = self._template.headers.copy()
         if url:
             if url not in self._urls:
                 self._urls[url] = requests.Request(method, url).prepare().url
