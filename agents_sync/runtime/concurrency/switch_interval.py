@@ -7,44 +7,50 @@ lease renewals. An interval that grows with the number of runs keeps the wake-up
 
 import os
 import sys
-import threading
 
 _RUNS_PER_STEP = 100
-_SECONDS_PER_STEP = 0.01
-_MAX_SECONDS = 0.1
+# In microseconds, as the interpreter keeps it. The odd one tells these from a program's own value.
+_STEPS = (0, *range(10_001, 100_002, 10_000))
+
+
+def _current() -> int:
+    return round(sys.getswitchinterval() * 1e6)
 
 
 class SwitchInterval:
+    """It has no lock, or a signal handler or a finalizer could hold up every run in the process.
+
+    Whoever sets the interval counts the runs again, so the last value is for the latest count.
+    """
+
     def __init__(self) -> None:
-        # Guards all below, so that the interval that is set last is for the latest count.
-        self._lock = threading.Lock()
         self._runs: set[object] = set()
-        self._needed = 0.0
-        self._ours: float | None = None
-        self._programs = 0.0  # The program's own interval, which is never shortened.
+        self._programs = _current()  # The program's own interval, which is never shortened.
 
     def add(self, run: object) -> None:
-        with self._lock:
-            self._runs.add(run)
-            self._adjust()
+        self._runs.add(run)
+        self._adjust()
 
     def remove(self, run: object) -> None:
-        with self._lock:
-            self._runs.discard(run)
-            self._adjust()
+        self._runs.discard(run)
+        self._adjust()
 
     def forget_runs(self) -> None:
-        """A forked child has none of its parent's runs, and the lock may have been held."""
-        self._lock, self._runs = threading.Lock(), set()
+        """A forked child has none of its parent's runs."""
+        self._runs = set()
         self._adjust()
 
     def _adjust(self) -> None:
-        needed = min(len(self._runs) // _RUNS_PER_STEP * _SECONDS_PER_STEP, _MAX_SECONDS)
-        if needed != self._needed:
-            if (current := sys.getswitchinterval()) != self._ours:
-                self._programs = round(current, 6)
-            sys.setswitchinterval(max(needed, self._programs))
-            self._needed, self._ours = needed, sys.getswitchinterval()
+        current = _current()
+        if current not in _STEPS:
+            self._programs = current
+        while (wanted := self._wanted()) != current:
+            sys.setswitchinterval((wanted + 0.5) / 1e6)  # The interpreter rounds down.
+            current = wanted
+
+    def _wanted(self) -> int:
+        step = min(len(self._runs) // _RUNS_PER_STEP, len(_STEPS) - 1)
+        return max(_STEPS[step], self._programs)
 
 
 switch_interval = SwitchInterval()
