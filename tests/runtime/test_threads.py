@@ -6,6 +6,7 @@ import pytest
 
 from agents_sync import (
     Agent,
+    Answer,
     ClaimLostError,
     ConfigurationError,
     InputError,
@@ -15,8 +16,10 @@ from agents_sync import (
     Skill,
     StoreError,
     ThreadNotFoundError,
+    ThreadStateError,
     UsageError,
 )
+from agents_sync.runtime.execution import run
 from agents_sync.runtime.persistence import claims
 from agents_sync.store import Claim, MemoryStore, memory, memory_threads, open_store
 from agents_sync.testing import ScriptedModel
@@ -188,6 +191,35 @@ def test_a_cancel_that_does_not_wait_outlasts_a_suspension(store):
         agent.invoke("Why?", thread_id="t")
     status = runtime.status("t")
     assert (status.state, status.cancel_reason, status.pending) == ("cancelled", "requested", ())
+
+
+def test_a_cancel_in_the_same_runtime_outlasts_a_suspension_that_is_being_stored(store):
+    def commit(claim, write):
+        if write.state == "suspended":
+            assert runtime.cancel("t", wait=False)
+        original(claim, write)
+
+    original, store.commit = store.commit, commit
+    runtime = Runtime(store, poll_interval=3600)
+    skill = Skill("ask", implemented_by=lambda query, ctx: ctx.ask(query))
+    with pytest.raises(RunSuspendedError):
+        Agent("a", skills=[skill], runtime=runtime).invoke("Why?", thread_id="t")
+    assert runtime.status("t").state == "cancelled"
+
+
+def test_an_answer_cannot_overtake_a_cancel_that_the_run_missed(store, monkeypatch):
+    def ask(query, ctx):
+        assert Runtime(store).cancel("t", wait=False)
+        return ctx.ask(query)
+
+    monkeypatch.setattr(run, "end_if_cancelled", lambda *_: None)  # It is slow, or has died.
+    runtime = Runtime(store, poll_interval=3600)
+    agent = Agent("a", skills=[Skill("ask", implemented_by=ask)], runtime=runtime)
+    with pytest.raises(RunSuspendedError) as suspended:
+        agent.invoke("Why?", thread_id="t")
+    with pytest.raises(ThreadStateError, match="cancelled"):
+        agent.resume("t", [Answer.reply(suspended.value.pending[0].id, "Because.")])
+    assert runtime.status("t").state == "cancelled"
 
 
 def test_cancel_waits_while_a_run_drops_the_turn_that_it_suspended(store):

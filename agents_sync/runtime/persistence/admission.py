@@ -15,6 +15,7 @@ from agents_sync.events import Completed, Outcome, Suspended
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.runtime.answers import Answer, checked_answers
 from agents_sync.runtime.delivery.broadcaster import Broadcaster
+from agents_sync.runtime.persistence.cancelling import end_turn
 from agents_sync.runtime.persistence.contents import Contents
 from agents_sync.runtime.persistence.journal import new_id
 from agents_sync.runtime.persistence.outcomes import stored_outcome
@@ -74,6 +75,10 @@ def admit(
     if row and row.held and (local := storage.claims.find(row)) and local.holder.stopping:
         row.check_tenant(request.tenant_id)
         local.holder.broadcaster.ended.wait(_RELEASE_SECONDS)  # It is about to free its claim.
+        row = store.thread(thread_id)
+    if row and row.cancel_requested and row.state == "suspended" and not row.held:
+        row.check_tenant(request.tenant_id)
+        end_turn(storage, row)  # Its run has yet to do that, and a new claim would clear the flag.
         row = store.thread(thread_id)
     if row:
         row.check_tenant(request.tenant_id)

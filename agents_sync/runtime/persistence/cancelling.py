@@ -27,9 +27,9 @@ def cancel_thread(storage: Storage, row: ThreadRow, wait: bool) -> bool:
         local.holder.cancel("requested")
         if wait:
             claims.wait_until_free(local.holder, row.thread_id)
-    else:
+    if not (local and local.holder.finished.is_set()):  # A local run may be suspending already.
         storage.store.request_cancel(row.incarnation, row.fence)
-        if wait:
+        if wait and not local:
             _wait_while_held(storage.store, row.thread_id, row.same_claim)
     now = storage.store.thread(row.thread_id)
     if now and not now.same_claim(row):
