@@ -1,6 +1,9 @@
 """The delivery mechanism, with the schedule in the test's hands."""
 
+import itertools
+import sys
 import time
+from contextlib import suppress
 
 import pytest
 from hypothesis import settings
@@ -20,6 +23,7 @@ from agents_sync import (
 from agents_sync.model import CancelToken
 from agents_sync.runtime.delivery.broadcaster import Broadcaster
 from agents_sync.runtime.delivery.mailbox import Mailbox, MailboxPolicy
+from support.signals import is_signal_point
 
 
 def everything(event):
@@ -239,6 +243,33 @@ def test_ctrl_c_in_a_producer_disconnects_rather_than_skips(broadcaster, mailbox
     broadcaster.send_durable([RunStarted(seq=3)])
     lagging = Disconnected(last_seq=1, reason=DisconnectReason.LAGGING)
     assert list(mailbox) == [RunStarted(seq=1), lagging]
+
+
+def test_a_waiting_consumer_gets_the_outcome_wherever_ctrl_c_strikes_its_sending():
+    def strike(frame, event, argument):
+        if is_signal_point(event, argument) and next(points) == chosen:
+            raise KeyboardInterrupt
+
+    def ring(_):
+        rung.append(True)
+
+    outcome = Cancelled(cancel_reason="shutdown")
+    for chosen in itertools.count():
+        points, rung = itertools.count(), []
+        broadcaster = Broadcaster(on_stall=lambda: None)
+        broadcaster.subscribe(mailbox := Mailbox(MailboxPolicy(1, 1, "drop", everything), None))
+        assert mailbox.poll(ring) is None
+        with suppress(KeyboardInterrupt):
+            try:
+                sys.setprofile(strike)
+                broadcaster.end(outcome)
+            finally:
+                sys.setprofile(None)
+        broadcaster.end(outcome)  # as `despite_interrupts` does
+        assert rung
+        assert list(mailbox) == [outcome]
+        if next(points) <= chosen:
+            break
 
 
 def test_any_other_reason_outranks_lagging(broadcaster, mailbox):

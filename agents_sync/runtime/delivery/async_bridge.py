@@ -39,7 +39,8 @@ class AsyncBridge:
         return events
 
     def _wake(self, _: None) -> None:
-        with suppress(RuntimeError):  # The loop closed just as it was being woken.
+        # The loop may have just closed, or Ctrl-C may have made the mailbox repeat a wake-up.
+        with suppress(RuntimeError, janus.SyncQueueFull):
             self._wake_ups.sync_q.put_nowait(None)
 
     def _look(self) -> None:

@@ -107,13 +107,13 @@ class Broadcaster:
                     mailbox.put_durable(event)
 
     def end(self, outcome: Outcome) -> None:
-        """Send the outcome, unless there has been one."""
+        """Send the outcome, unless there has been one. After Ctrl-C, a second call completes it."""
         with self._lock:
             if self.outcome is None:
                 self.outcome = outcome
-                for mailbox in self._ending_with_run:
-                    mailbox.end(outcome)
-                self._ending_with_run.clear()
+            for mailbox in self._ending_with_run:
+                mailbox.end(self.outcome)
+            self._ending_with_run.clear()
         self.ended.set()
 
 

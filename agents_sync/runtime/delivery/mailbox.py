@@ -33,7 +33,7 @@ Overflow = Literal["block", "drop"]
 #: Gives the next durable events after a `seq`; none means that they are gone.
 Fetch = Callable[[int], Sequence[DurableEvent]]
 
-#: Wakes a consumer. It must not block or raise.
+#: Wakes a consumer. It must not block or raise, even if it is called twice after Ctrl-C.
 Waker = Callable[[None], object]
 
 
@@ -210,8 +210,8 @@ class Mailbox:
 
     def _wake(self) -> None:
         if waker := self._waker:
-            self._waker = None
             waker(None)
+            self._waker = None  # Only now, so that after Ctrl-C the next call still wakes it.
 
     def end(self, outcome: Outcome) -> None:
         with self._lock:
@@ -231,11 +231,12 @@ class Mailbox:
             self._close(None)
 
     def _close(self, ending: _Ending) -> None:
+        """If Ctrl-C cuts this short, a second call completes it."""
         if not self.closed:
             self.closed = True
             self._ending = ending
-            self.backpressure.lift()
-            self._wake()
+        self.backpressure.lift()
+        self._wake()
 
     # The consumer
 
