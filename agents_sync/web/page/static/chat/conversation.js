@@ -38,14 +38,14 @@ export class Conversation extends EventTarget {
   queued = false;
   /** Whether the visitor has pressed Stop, and the run has yet to end. */
   stopping = false;
-  /** Whether the latest message was given back, since the server did not keep it. */
+  /** Whether the server did not keep the latest message, which leaves no turn to go on with. */
   wasReturned = false;
   /** When the run last showed a sign of life. */
   heardAt = Date.now();
 
   #stored = [];
   #live = null; // { index, turn }: the LiveTurn, and its place among the turns
-  // A message that the server may not keep: { index, message, requestId, replacedText }
+  // A message that the server may not keep: { index, message, requestId, replaced }
   #sent = null;
   #givenUpId; // the request that Stop gave up, though it may have arrived
   #unaccepted = false; // whether a POST is on its way
@@ -88,7 +88,7 @@ export class Conversation extends EventTarget {
       index: index ?? this.#stored.length,
       message,
       requestId: body.request_id,
-      replacedText: this.#stored[index]?.text,
+      replaced: this.#stored[index],
     };
     this.#command({ route: "turns", body });
   }
@@ -287,17 +287,21 @@ export class Conversation extends EventTarget {
   }
 
   /** Whether a new turn has taken the message's place in the history, and was not blocked. */
-  #isKept({ index, replacedText }) {
-    return this.status.state !== "blocked" && this.#stored[index]?.text !== replacedText;
+  #isKept({ index, replaced }) {
+    return this.status.state !== "blocked" && this.#stored[index]?.text !== replaced?.text;
   }
 
   #returnMessage() {
-    const message = this.#sent?.message;
-    const isInHistory = message && this.#stored[this.#sent.index]?.text === message.text;
+    if (!this.#sent) return;
+    const { index, message, replaced } = this.#sent;
+    const stored = this.#stored[index];
     this.#sent = null;
-    if (!message || isInHistory) return;
-    this.wasReturned = true;
-    this.dispatchEvent(new CustomEvent("returned", { detail: message }));
+    if (stored?.text !== message.text) {
+      this.wasReturned = true;
+      this.dispatchEvent(new CustomEvent("returned", { detail: message }));
+    } else if (stored === replaced && stored.parts.length) {
+      this.wasReturned = true; // A regeneration has left the old answer in its place.
+    }
   }
 
   #settle() {
