@@ -135,11 +135,7 @@ class Soak(logging.Handler):
 
 
 def crowd(random, sessions, apart_ms):
-    """The server ends none of these replies until all of them are open.
-
-    It then ends them one by one. Ending a thousand in one instant is past a limit of CPython:
-    each thread that waits for the GIL wakes every 5 ms to ask for it, and little else gets done.
-    """
+    """The server waits until all of these replies are open, and ends them `apart_ms` apart."""
     ways = [way for way in WAYS if way != "break"]
     for _ in range(sessions):
         yield [
@@ -159,7 +155,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="200 sessions and 1,000 runs")
     parser.add_argument("--sessions", type=int, help="how many at once (1,000)")
-    parser.add_argument("--apart-ms", type=int, default=15, help="between the ends of those")
+    parser.add_argument("--apart-ms", type=int, default=0, help="between the ends of those")
     parser.add_argument("--runs", type=int, help="how many with faults (20,000)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--patience", type=float, default=90, help="seconds before a run has hung")
