@@ -24,8 +24,8 @@ const FAILURES = {
 
 // By the `error` of a refusal, or else by its status.
 const REFUSALS = {
-  busy: "Your message was not sent, since another answer had begun. It is still in the box.",
-  wrong_state: "Your message was not sent, since the chat had moved on. It is still in the box.",
+  busy: "Your message was not sent, since another answer had begun.",
+  wrong_state: "Your message was not sent, since the chat had moved on.",
   bad_answer: "That answer was not accepted. The request may have been answered already.",
   cross_site: "This page has expired. Reload it, and try again.",
   401: "You are not signed in.",
