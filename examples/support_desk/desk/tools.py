@@ -14,7 +14,7 @@ def my_orders(ctx: RunContext[Customer]):
 
 
 def track_parcels(ctx: RunContext[Customer]) -> list[str]:
-    """Ask the carrier when the customer's shipped orders will arrive."""
+    """Track the customer's parcels."""
     news = []
     for order in ctx.context.orders.filter(status=Order.Status.SHIPPED):
         ctx.sleep(CARRIER_SECONDS)  # Stands for a slow carrier. Stop ends the wait at once.
