@@ -29,6 +29,11 @@ def running(*command, env=None):
             os.killpg(process.pid, signal.SIGKILL)
 
 
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", int(port))) == 0
+
+
 def main():
     if shutil.which("redis-server") is None:
         sys.exit("redis-server was not found. Install it, as with: apt-get install redis-server")
@@ -48,12 +53,17 @@ def main():
         worker = ["worker", "--concurrency", "2", "--beat", "--schedule", f"{folder}/beat"]
         commands = {
             "Redis": ["redis-server", *redis],
-            "The worker": [sys.executable, "-m", "celery", "-A", "app:celery", *worker],
+            "The worker": [sys.executable, "-m", "celery", "-q", "-A", "app:celery", *worker],
             "The web server": [sys.executable, "-m", "flask", "-A", "app:web", "run", "-p", port],
         }
         started = {name: stack.enter_context(running(*c, env=env)) for name, c in commands.items()}
-        print(f'Open http://127.0.0.1:{port}/ and ask it to "audit my orders".', flush=True)
+        print(f"Redis is at {env['REDIS_URL']}", flush=True)
+        is_up = False
         while not (ended := [name for name, each in started.items() if each.poll() is not None]):
+            if not is_up and (is_up := listening(port)):
+                print(
+                    f'\nOpen http://127.0.0.1:{port}/ and ask it to "audit my orders".', flush=True
+                )
             time.sleep(0.2)
     sys.exit(f"{ended[0]} has ended. Its own message is above.")
 

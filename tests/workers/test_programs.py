@@ -35,7 +35,8 @@ def test_one_command_starts_the_example_and_ctrl_c_ends_it(tmp_path, provider_se
         subprocess.Popen(command, cwd=tmp_path, stdout=out, stderr=out) as example,
     ):
         try:
-            wait_until(lambda: listens(port), 2 * PATIENCE)
+            wait_until(lambda: "Open http" in (tmp_path / "out").read_text(), 2 * PATIENCE)
+            assert listens(port)
             [item] = list(client.ask("Refund 1042."))[-1]["pending"]
             answers = {"answers": [{"id": item["id"], "kind": "approve"}]}
             first = client.post("answers", answers)
