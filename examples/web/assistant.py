@@ -5,7 +5,7 @@ import os
 from agents_sync import Agent, Runtime, ToolError, tool
 from agents_sync.web import Reveal
 
-ORDERS = {1042: "A blue kettle, 39 euros, delivered on Monday."}
+ORDERS = {1042: "Order 1042 is a blue kettle for 39 euros. It was delivered on Monday."}
 
 
 def find_order(number: int) -> str:
