@@ -1,6 +1,6 @@
 """Time agents_sync beside its peers, against one loopback server, in a fresh process each time.
 
-Each figure is the median of the repeats. Contenders take turns, so a slow spell hits them all.
+Each figure is the median of its samples. Contenders take turns, so a slow spell hits them all.
 """
 
 import argparse
@@ -34,7 +34,13 @@ def sample(contenders, works, repeat, small):
     """Every value measured, by figure and then by contender."""
     samples = {}
     script = str(Path(__file__).with_name("works.py"))
-    rounds = [name for n in range(repeat) for name in works if n == 0 or WORKS[name].repeats]
+    rounds = [
+        name
+        for n in range(repeat)
+        for name in works
+        if n == 0 or WORKS[name].repeats
+        for _ in range(1 if small else WORKS[name].samples)
+    ]
     with serving() as url:
         for done, name in enumerate(rounds):
             print(f"[{done + 1}/{len(rounds)}] {name}", file=sys.stderr)

@@ -84,8 +84,8 @@ def text(results):
         method["small"] and SMALL,
         table(figure_rows(results["figures"])),
         results["targets"] and table(target_rows(results["targets"])),
-        f"Medians of {method['repeat']}, on {method['system']} with {method['cores']} cores. "
-        f"Python {method['python']}{peers}.",
+        f"Medians over {method['repeat']} repeats, on {method['system']} "
+        f"with {method['cores']} cores. Python {method['python']}{peers}.",
     ]
     return "\n\n".join(filter(None, parts))
 

@@ -248,20 +248,22 @@ def cancel(trial, others):
 class Work(NamedTuple):
     measure: Callable[[Trial], float | dict[str, float]]
     contenders: tuple[str, ...] = (OURS,)
+    #: Samples for each repeat. A short work gets more, since one slow spell can cover all of it.
+    samples: int = 1
     repeats: bool = True
 
 
 ALL = (FLOOR, OURS, *PEERS)
 WORKS = {
-    "token": Work(per_token, ALL),
+    "token": Work(per_token, ALL, samples=3),
     "responses": Work(partial(per_token, protocol="openai-responses"), (FLOOR, OURS)),
     "anthropic": Work(partial(per_token, protocol="anthropic"), (FLOOR, OURS)),
     "ollama": Work(partial(per_token, protocol="ollama"), (FLOOR, OURS)),
     "listener": Work(partial(per_token, listeners=1)),
     "listeners": Work(partial(per_token, listeners=8)),
     "async": Work(partial(per_token, bridge=True)),
-    "turn": Work(per_turn, ALL),
-    "cold": Work(cold, ALL),
+    "turn": Work(per_turn, ALL, samples=3),
+    "cold": Work(cold, ALL, samples=3),
     "crowd": Work(crowd, (*ALL, THREADED_FLOOR)),
     "stored": Work(partial(stored, turns=100), (OURS, "openai_agents", "langgraph", "agno")),
     # The peers leave SQLite waiting for the disk at each commit. By default, we do not.
