@@ -9,7 +9,7 @@ from works import FIGURES
 
 NAMES = {
     FLOOR: "No agent (floor)",
-    THREADED_FLOOR: "Floor on a worker",
+    THREADED_FLOOR: "Floor on a thread",
     OURS: "agents_sync",
     "pydantic_ai": "pydantic-ai",
     "openai_agents": "OpenAI Agents SDK",
