@@ -13,6 +13,7 @@ from agents_sync.cli.timeline import Timeline
 from agents_sync.errors import AgentsError, ThreadNotFoundError
 from agents_sync.events import Disconnected, DurableEvent, Event
 from agents_sync.runtime.runtime import Runtime
+from agents_sync.time_slices import next_item
 
 
 def show_log(
@@ -46,7 +47,7 @@ def show_log(
         runtime.subscribe(thread_id, inbox.put, log[-1].seq if log else 0, tenant_id),
         on_hangup(sys.stdout, lambda: inbox.put(None)),
     ):
-        while event := inbox.get():
+        while event := next_item(inbox):
             if isinstance(event, Disconnected):
                 cause = f" {error_text(event.error)}" if event.error else ""
                 reason = event.reason.replace("_", " ")

@@ -1,8 +1,11 @@
 """How a run tells blocked code to stop."""
 
+import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from agents_sync.time_slices import time_slices
 
 
 class Interrupted(BaseException):
@@ -54,7 +57,10 @@ class CancelToken:
 
     def sleep(self, seconds: float) -> None:
         """Block for `seconds`, or raise `Interrupted` as soon as the token is cancelled."""
-        woken = threading.Event()
-        with self.on_cancel(woken.set):
-            woken.wait(min(seconds, threading.TIMEOUT_MAX / 2))
+        woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+        with self.on_cancel(lambda: woken.put(None)):
+            for timeout in time_slices(seconds):
+                with suppress(queue.Empty):
+                    woken.get(timeout=timeout)
+                    break
         self.check()

@@ -9,11 +9,13 @@ This is the only module that uses private parts of urllib3 and `http.client`.
 
 import errno
 import http.client
+import io
 import os
 import re
 import socket
 import ssl
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -24,6 +26,8 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import ConnectTimeoutError, HTTPError, NewConnectionError
 from urllib3.util import wait_for_write
 from urllib3.util.ssltransport import SSLTransport
+
+from agents_sync.time_slices import in_main_thread, time_slices
 
 NETWORK_ERRORS = (HTTPError, http.client.HTTPException, OSError)
 
@@ -63,8 +67,39 @@ class SocketHolder:
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
 
+class _SlicedReader(io.RawIOBase):
+    """Reads a socket in time slices. The socket's own `file` cannot go on after a time-out."""
+
+    def __init__(self, sock: socket.socket, file: io.IOBase) -> None:
+        self._socket = sock
+        self._file = file  # Keeps the socket open.
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        timeout = self._socket.gettimeout()
+        try:
+            for seconds in time_slices(timeout):
+                self._socket.settimeout(seconds)
+                with suppress(TimeoutError):
+                    return self._socket.recv_into(buffer)
+        finally:
+            self._socket.settimeout(timeout)
+        raise TimeoutError("timed out")
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
 class _BurstResponse(http.client.HTTPResponse):
     """Gives all the HTTP chunks that have arrived in one read, where the base gives one."""
+
+    def __init__(self, sock: socket.socket, *args: Any, **kwargs: Any) -> None:
+        super().__init__(sock, *args, **kwargs)
+        if in_main_thread():
+            self.fp = io.BufferedReader(_SlicedReader(sock, self.fp))
 
     def read1(self, n: int = -1) -> bytes:
         if not self.chunked or self.chunk_left or self.isclosed() or n <= 0:
@@ -192,10 +227,6 @@ class HttpResponse:
         while data := self._raw.read1(_READ_BYTES, decode_content=compressed):
             yield data
 
-    def set_timeout(self, seconds: float) -> None:
-        """How long each remaining read of this body may block."""
-        self._holder.set_timeout(seconds)
-
     def error_text(self) -> str:
         """As much of an error's body as arrives within two seconds."""
         return self._rest(2.0).decode(errors="replace")
@@ -210,6 +241,8 @@ class HttpResponse:
         if self._raw.connection or not self._raw.isclosed():
             self._holder.shut_down()  # Unlike a close, this works when a forked child has a copy.
         self._raw.close()
+        # A traceback would keep it for the collector, and its finalizer swallows a Ctrl-C.
+        del self._raw
 
     def _rest(self, seconds: float) -> bytes:
         rest = bytearray()
@@ -271,4 +304,8 @@ class Connection(HTTPAdapter):
     def close(self) -> None:
         if self._pool is not None:
             self._pool.close()
+            # Its finalizer has nothing left to do, and would swallow a Ctrl-C during a collection.
+            for reference in weakref.getweakrefs(self._pool):
+                if isinstance(reference.__callback__, weakref.finalize):
+                    reference.__callback__.detach()
         super().close()

@@ -1,10 +1,10 @@
 """Cancellation, pooling, time-outs, TLS, proxies, forks and gevent, on real sockets."""
 
 import gzip
-import signal
 import socket
 import ssl
 import threading
+import weakref
 from contextlib import ExitStack
 
 import pytest
@@ -14,6 +14,8 @@ from agents_sync.errors import ProviderError
 from agents_sync.model import EndChunk, LlmRequest, Message, TextChunk
 from agents_sync.model.cancel import Interrupted
 from agents_sync.providers import OllamaClient, OpenAIClient, connection, transport
+from agents_sync.providers.connection import HttpResponse
+from support.signals import unnoticed_ctrl_c
 from support.waiting import PATIENCE, wait_until
 from tests.providers.frames import DONE, hello
 from tests.providers.sockets import (
@@ -215,32 +217,61 @@ def test_closing_the_generator_closes_the_socket(connect, route, sends):
     assert says_hi(client)
 
 
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("sends", [b"", CHUNKED + chunk(TOKEN)], ids=["before headers", "body"])
-def test_ctrl_c_closes_the_socket(connect, sends):
+def test_ctrl_c_closes_the_socket(connect, route, sends):
     stall = Stall(sends)
-    _, client = connect(stall, answer_all)
-    main, interrupted = threading.get_ident(), threading.Event()
-
-    def on_signal(*_):
-        if not interrupted.is_set():
-            interrupted.set()
-            raise KeyboardInterrupt
-
-    def press():
-        assert stall.reached.wait(PATIENCE)
-        while not interrupted.wait(0.02):  # A signal just before a read does not wake it.
-            signal.pthread_kill(main, signal.SIGINT)
-
-    previous = signal.signal(signal.SIGINT, on_signal)
-    try:
-        pressing = in_thread(press)
-        with pytest.raises(KeyboardInterrupt):
-            client.chat(hello())
-        pressing.result(PATIENCE)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    _, client = connect(stall, answer_all, route=route)
+    with unnoticed_ctrl_c(stall.reached):
+        client.chat(hello())
     assert stall.closed.wait(PATIENCE)
     assert says_hi(client)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_read_goes_on_after_a_time_slice_ends(connect, route, monkeypatch):
+    sliced = threading.Event()
+
+    def slices(seconds):
+        yield 0.001
+        sliced.set()
+        yield seconds
+
+    def answer_late(sock):
+        read_request(sock)
+        assert sliced.wait(PATIENCE)
+        sock.sendall(WHOLE_REPLY)
+
+    monkeypatch.setattr(connection, "time_slices", slices)
+    assert says_hi(connect(answer_late, route=route)[1])
+
+
+def test_an_error_that_is_kept_does_not_keep_its_response(connect, monkeypatch):
+    responses = []
+
+    def recording(raw, holder):
+        responses.append(weakref.ref(raw))
+        return HttpResponse(raw, holder)
+
+    monkeypatch.setattr(connection, "HttpResponse", recording)
+    stream = connect(Stall(CHUNKED + chunk(TOKEN)))[1].chat_stream(hello())
+    next(stream)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        stream.throw(KeyboardInterrupt())
+    assert kept.tb and [each() for each in responses] == [None]
+
+
+def test_a_closed_connection_leaves_no_finalizer_to_swallow_a_ctrl_c(connect):
+    def finalizers():
+        references = weakref.getweakrefs(pool)
+        return [each for each in references if getattr(each.__callback__, "alive", False)]
+
+    _, client = connect(answer_all)
+    assert says_hi(client)
+    pool = client._transport._idle[0]._pool
+    assert finalizers()
+    client.close()
+    assert not finalizers()
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -1,16 +1,18 @@
 """A program may go on after Ctrl-C, as a notebook does, wherever in a run's life it struck."""
 
 import sys
+import threading
 from contextlib import suppress
 
 import pytest
 
-from agents_sync import Runtime
+from agents_sync import Agent, Parallel, Runtime
 from agents_sync.runtime.concurrency import interrupts, watchdog
 from agents_sync.runtime.execution import lifecycle, registry, run
 from agents_sync.runtime.persistence import claims, storage
+from agents_sync.testing import ScriptedModel
 from support.consumers import playing, runtime_threads
-from support.signals import is_signal_point
+from support.signals import is_signal_point, unnoticed_ctrl_c
 from support.waiting import PATIENCE, wait_until
 
 FILES = {
@@ -54,3 +56,32 @@ def test_no_claim_is_renewed_and_no_timer_is_left_after_ctrl_c_at_any_step(way):
         while interrupt_somewhere_new(turn, tried):
             wait_until(lambda: not runtime_threads())
     assert len(tried) > 20
+
+
+def wait_for_a_listener(agent):
+    with agent.session("go") as session:
+        subscription = session.subscribe(lambda event: None)
+        session.start()
+        subscription.wait()
+
+
+WAITS = {
+    "sleep": lambda agent: agent.invoke("go"),
+    "result": lambda agent: agent.session("go").result(),
+    "iterator": lambda agent: list(agent.session("go").iter_events()),
+    "parallel": lambda agent: Parallel(agent, agent).invoke("go"),
+    "listener": wait_for_a_listener,
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_a_ctrl_c_that_comes_just_before_a_wait_ends_it(wait):
+    called = threading.Event()
+
+    def reply(request):
+        called.set()
+        request.cancel.sleep(10 * PATIENCE)
+
+    with unnoticed_ctrl_c(called):
+        WAITS[wait](Agent("a", model=ScriptedModel(reply)))
+    wait_until(lambda: not runtime_threads())

@@ -1,10 +1,11 @@
 """A flag that is set once. It has no lock, so Ctrl-C cannot break it, unlike `threading.Event`."""
 
 import queue
-import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+
+from agents_sync.time_slices import time_slices
 
 
 class Latch:
@@ -26,17 +27,14 @@ class Latch:
         waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._waiters.append(waiter)
         try:
-            if not self._set:
+            for seconds in time_slices(timeout):
+                if self._set:
+                    break
                 with suppress(queue.Empty):
-                    waiter.get(timeout=None if timeout is None else waitable(timeout))
+                    waiter.get(timeout=seconds)
         finally:
             self._waiters.remove(waiter)
         return self._set
-
-
-def waitable(seconds: float) -> float:
-    """Clamp a time-out that is negative or infinite to what a wait accepts."""
-    return min(max(seconds, 0), threading.TIMEOUT_MAX / 2)
 
 
 def wait_all(waits: Iterable[Callable[[float], bool]], seconds: float) -> bool:

@@ -9,7 +9,7 @@ from contextvars import ContextVar, copy_context
 from typing import Any
 
 from agents_sync.runtime.concurrency import django_locale
-from agents_sync.runtime.concurrency.latch import waitable
+from agents_sync.time_slices import time_slices, waitable
 
 WorkerContext = Callable[[], AbstractContextManager[object]]
 
@@ -62,6 +62,14 @@ def spawn(role: str, target: Callable[[], object]) -> threading.Thread:
     )
     thread.start()
     return thread
+
+
+def join(thread: threading.Thread, timeout: float | None = None) -> None:
+    """Like `thread.join`, but Ctrl-C is sure to end the wait."""
+    for seconds in time_slices(timeout):
+        thread.join(seconds)
+        if not thread.is_alive():
+            return
 
 
 class Background:

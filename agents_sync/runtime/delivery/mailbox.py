@@ -27,6 +27,7 @@ from agents_sync.events import (
 from agents_sync.frozen import frozen
 from agents_sync.runtime.delivery.backpressure import Backpressure
 from agents_sync.runtime.delivery.tape import Group
+from agents_sync.time_slices import next_item
 
 Overflow = Literal["block", "drop"]
 
@@ -261,7 +262,7 @@ class Mailbox:
         """Block for the next item, and give its events."""
         while (events := self.poll(self._wake_ups.put)) is None:
             self.backpressure.asleep = True
-            self._wake_ups.get()
+            next_item(self._wake_ups)
             self.backpressure.asleep = False
         return events
 

@@ -11,9 +11,10 @@ from typing import Any, Self
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import DisconnectReason, Event, EventHandlers, Listener, Nested
 from agents_sync.runtime.concurrency.interrupts import without_deadlock
-from agents_sync.runtime.concurrency.latch import wait_all, waitable
+from agents_sync.runtime.concurrency.latch import wait_all
 from agents_sync.runtime.concurrency.workers import calling_scope, logger, spawn
 from agents_sync.runtime.delivery.mailbox import Mailbox, MailboxPolicy, Overflow
+from agents_sync.time_slices import time_slices
 
 AnyListener = Callable[[Any], object]
 
@@ -75,7 +76,8 @@ class Subscription:
         self._on_end = on_end
         # Never released. Whoever acquires it, the dispatcher or a canceller, must call `_finish`.
         self._finisher = threading.Lock()
-        self._lock = threading.Lock()  # guards _done and _awaits_result
+        # Guards _done and _awaits_result. Ctrl-C can break a condition's wait on a plain lock.
+        self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._done = False
         self._awaits_result = False
@@ -100,11 +102,12 @@ class Subscription:
         Listeners do not wait for one that is itself waiting for a run's result.
         """
         caller = current_subscription()
+
+        def is_over() -> bool:
+            return self._done or caller is self or bool(caller and self._awaits_result)
+
         with self._lock:
-            return self._changed.wait_for(
-                lambda: self._done or caller is self or bool(caller and self._awaits_result),
-                None if timeout is None else waitable(timeout),
-            )
+            return any(self._changed.wait_for(is_over, each) for each in time_slices(timeout))
 
     def __enter__(self) -> Self:
         return self

@@ -10,7 +10,7 @@ from typing import TypeVar
 from agents_sync.model import CancelToken
 from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.answers import Suspension
-from agents_sync.runtime.concurrency.workers import spawn
+from agents_sync.runtime.concurrency.workers import join, spawn
 from agents_sync.runtime.execution.run import Run
 
 T = TypeVar("T")
@@ -115,7 +115,7 @@ def on_workers(
             for _ in range(min(limit, len(jobs))):
                 workers.append(spawn("worker", work))
             for worker in workers:
-                worker.join(timeout)
+                join(worker, timeout)
         except BaseException:
             token.cancel()
             if timeout is None:

@@ -20,7 +20,6 @@ from agents_sync.events import Pending
 from agents_sync.frozen import copy_with
 from agents_sync.model import CancelToken, File, Message
 from agents_sync.runtime.answers import Answer, Suspension
-from agents_sync.runtime.concurrency.latch import waitable
 from agents_sync.runtime.concurrency.workers import calling_scope
 from agents_sync.runtime.context import Member, RunContext
 from agents_sync.runtime.execution.parallel import MAX_WORKERS, on_workers, run_parallel
@@ -30,6 +29,7 @@ from agents_sync.runtime.persistence.admission import ANSWER, answer_key
 from agents_sync.runtime.persistence.history import NO_HISTORY, History
 from agents_sync.runtime.persistence.journal import Draft
 from agents_sync.runtime.persistence.stored_journal import INPUT_TASK
+from agents_sync.time_slices import waitable
 
 T = TypeVar("T")
 IN = TypeVar("IN")
