@@ -1,6 +1,5 @@
 """`log`: a thread's durable events, so far or as they come."""
 
-import queue
 import sys
 from collections.abc import Sequence
 
@@ -13,7 +12,7 @@ from agents_sync.cli.timeline import Timeline
 from agents_sync.errors import AgentsError, ThreadNotFoundError
 from agents_sync.events import Disconnected, DurableEvent, Event
 from agents_sync.runtime.runtime import Runtime
-from agents_sync.time_slices import next_item
+from agents_sync.waiting import Inbox
 
 
 def show_log(
@@ -42,12 +41,12 @@ def show_log(
             screen.print([*last, Text(), timeline.total()])
         return
 
-    inbox: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+    inbox: Inbox[Event | None] = Inbox()
     with (
         runtime.subscribe(thread_id, inbox.put, log[-1].seq if log else 0, tenant_id),
         on_hangup(sys.stdout, lambda: inbox.put(None)),
     ):
-        while event := next_item(inbox):
+        while event := inbox.get():
             if isinstance(event, Disconnected):
                 cause = f" {error_text(event.error)}" if event.error else ""
                 reason = event.reason.replace("_", " ")

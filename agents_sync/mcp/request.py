@@ -1,6 +1,5 @@
 """One request in flight, and the limits on waiting for it."""
 
-import queue
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from agents_sync.mcp.failures import TimedOut
 from agents_sync.mcp.protocol import Json
 from agents_sync.model.cancel import CancelToken, Interrupted
 from agents_sync.runtime.context import RunContext
+from agents_sync.waiting import Inbox
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Request:
     #: Turns the parameters of an `elicitation/create` into its result.
     on_question: Callable[[Json], Json] | None = None
     #: Messages from a reader thread. `None` only wakes the waiting thread.
-    inbox: queue.SimpleQueue[Json | None] = field(default_factory=queue.SimpleQueue)
+    inbox: Inbox[Json | None] = field(default_factory=Inbox)
     token: CancelToken = field(default_factory=CancelToken)
     error: BaseException | None = None
 

@@ -15,6 +15,7 @@ from agents_sync.mcp.handshake import initialize, negotiate
 from agents_sync.mcp.protocol import Json, result_of, stateless_meta
 from agents_sync.mcp.request import Deadline, Request
 from agents_sync.model.cancel import Interrupted
+from agents_sync.waiting import Wakeup
 
 MAX_TOOLS = 10_000
 #: How long a list is kept if the server does not say. Not every server reports its changes.
@@ -44,16 +45,15 @@ class _RunLock:
         self._lock = threading.Lock()
         # A waiter joins before it tries the lock, and the holder wakes them after releasing it,
         # so no release goes unnoticed.
-        self._waiters: set[threading.Event] = set()
+        self._waiters: set[Wakeup] = set()
 
     @contextmanager
     def held(self, deadline: Deadline) -> Iterator[None]:
-        self._waiters.add(woken := threading.Event())
+        self._waiters.add(woken := Wakeup())
         try:
             with deadline.ctx.on_cancel(woken.set):
                 while not self._lock.acquire(blocking=False):
                     woken.wait(deadline.remaining)
-                    woken.clear()
                     deadline.check()
         finally:
             self._waiters.discard(woken)

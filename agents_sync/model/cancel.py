@@ -1,11 +1,10 @@
 """How a run tells blocked code to stop."""
 
-import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from agents_sync.time_slices import time_slices
+from agents_sync.waiting import Wakeup
 
 
 class Interrupted(BaseException):
@@ -57,10 +56,7 @@ class CancelToken:
 
     def sleep(self, seconds: float) -> None:
         """Block for `seconds`, or raise `Interrupted` as soon as the token is cancelled."""
-        woken: queue.SimpleQueue[None] = queue.SimpleQueue()
-        with self.on_cancel(lambda: woken.put(None)):
-            for timeout in time_slices(seconds):
-                with suppress(queue.Empty):
-                    woken.get(timeout=timeout)
-                    break
+        woken = Wakeup()
+        with self.on_cancel(woken.set):
+            woken.wait(seconds)
         self.check()

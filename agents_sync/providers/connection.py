@@ -27,7 +27,7 @@ from urllib3.exceptions import ConnectTimeoutError, HTTPError, NewConnectionErro
 from urllib3.util import wait_for_write
 from urllib3.util.ssltransport import SSLTransport
 
-from agents_sync.time_slices import in_main_thread, time_slices
+from agents_sync.waiting import in_main_thread, time_slices
 
 NETWORK_ERRORS = (HTTPError, http.client.HTTPException, OSError)
 
@@ -82,8 +82,11 @@ class _SlicedReader(io.RawIOBase):
         try:
             for seconds in time_slices(timeout):
                 self._socket.settimeout(seconds)
-                with suppress(TimeoutError):
+                try:
                     return self._socket.recv_into(buffer)
+                except TimeoutError as error:
+                    if error.errno:  # The system gave up on the connection.
+                        raise
         finally:
             self._socket.settimeout(timeout)
         raise TimeoutError("timed out")

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from itertools import islice
 from typing import TypeVar
 
+from agents_sync.waiting import Wakeup
+
 T = TypeVar("T")
 
 _CHECK_SECONDS = 0.25
@@ -26,9 +28,9 @@ class FairSemaphore:
     ) -> None:
         self._slots = slots
         self._while_waiting = while_waiting
-        # Guards _queue. Its first `slots` tickets are inside, and the rest sleep on their locks.
+        # Guards _queue. Its first `slots` tickets are inside, and the rest wait to be woken.
         self._lock = threading.Lock()
-        self._queue: dict[object, threading.Lock] = {}
+        self._queue: dict[object, Wakeup] = {}
 
     def hold(self, work: Callable[[], T]) -> T:
         """Wait for a slot, and call `work` in it.
@@ -48,23 +50,21 @@ class FairSemaphore:
 
     def enter(self, ticket: object) -> None:
         """Wait for a slot. The caller must `leave`, even if this raises."""
-        asleep = threading.Lock()
-        asleep.acquire()
+        wakeup = Wakeup()
         with self._lock:
-            self._queue[ticket] = asleep
+            self._queue[ticket] = wakeup
             if len(self._queue) <= self._slots:
                 return
         if self._while_waiting is None:
-            asleep.acquire()
+            wakeup.wait()
             return
         since = time.monotonic()
-        while not asleep.acquire(timeout=_CHECK_SECONDS):
+        while not wakeup.wait(_CHECK_SECONDS):
             self._while_waiting(since)
 
     def leave(self, ticket: object) -> None:
         """Give up a slot, or a place in the queue. This can be repeated."""
         with self._lock:
             self._queue.pop(ticket, None)
-            for asleep in islice(self._queue.values(), self._slots):
-                if asleep.locked():
-                    asleep.release()
+            for wakeup in islice(self._queue.values(), self._slots):
+                wakeup.set()

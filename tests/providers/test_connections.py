@@ -233,12 +233,13 @@ def test_a_read_goes_on_after_a_time_slice_ends(connect, route, monkeypatch):
     sliced = threading.Event()
 
     def slices(seconds):
-        yield 0.001
-        sliced.set()
-        yield seconds
+        while True:
+            yield 0.001
+            sliced.set()
 
     def answer_late(sock):
         read_request(sock)
+        sliced.clear()
         assert sliced.wait(PATIENCE)
         sock.sendall(WHOLE_REPLY)
 

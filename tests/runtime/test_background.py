@@ -144,7 +144,7 @@ def test_a_thread_that_dies_between_steps_is_started_again(monkeypatch):
     stepped = threading.Event()
     background = workers.Background("test", stepped.set)
     with monkeypatch.context() as patch:
-        patch.setattr(workers, "waitable", raising(MemoryError()))
+        patch.setattr(workers.Wakeup, "wait", raising(MemoryError()))
         background.start()
         wait_until(lambda: not runtime_threads())
     background.start()

@@ -85,3 +85,20 @@ def test_a_ctrl_c_that_comes_just_before_a_wait_ends_it(wait):
     with unnoticed_ctrl_c(called):
         WAITS[wait](Agent("a", model=ScriptedModel(reply)))
     wait_until(lambda: not runtime_threads())
+
+
+def test_a_worker_that_ctrl_c_left_running_keeps_the_claim():
+    began, go = threading.Event(), threading.Event()
+
+    def stuck(request):
+        began.set()
+        assert go.wait(PATIENCE)
+        return "Late."
+
+    with Runtime("memory://") as runtime:
+        both = Parallel(Agent("slow", model=ScriptedModel(stuck)), playing("a"))
+        with unnoticed_ctrl_c(began):
+            both.with_runtime(runtime).invoke("go", thread_id="t")
+        assert runtime.status("t").state == "running"
+        go.set()
+        wait_until(lambda: runtime.status("t").state == "cancelled")

@@ -7,6 +7,7 @@ import pytest
 
 from agents_sync.store import SqliteStore
 from agents_sync.store.fair_semaphore import FairSemaphore
+from agents_sync.waiting import Wakeup
 from support.signals import is_signal_point
 from support.waiting import PATIENCE, wait_until
 
@@ -71,17 +72,13 @@ def interrupted_at(point, work):
 
 def test_ctrl_c_at_any_point_lets_the_next_waiter_in():
     for point in itertools.count():
-        semaphore, woken = FairSemaphore(), threading.Lock()
-        woken.acquire()
+        semaphore, woken = FairSemaphore(), Wakeup()
 
         def queue_a_waiter(semaphore=semaphore, woken=woken):
             semaphore._queue["waiter"] = woken
 
         was_interrupted = interrupted_at(point, lambda s=semaphore: s.hold(queue_a_waiter))
-        assert not semaphore._queue or (list(semaphore._queue), woken.locked()) == (
-            ["waiter"],
-            False,
-        )
+        assert not semaphore._queue or (list(semaphore._queue) == ["waiter"] and woken.wait(0))
         if not was_interrupted:
             break
     assert point > 8

@@ -8,7 +8,7 @@ They cause two kinds of trouble, and this module has one answer to each.
   stack, holds a lock that cancelling needs. `without_deadlock` gives the call to another thread.
 
 `threading.Event` takes its lock in Python code, where an interrupt can leave it locked. So the
-runtime waits on a `Latch` or a `queue.SimpleQueue` instead.
+runtime waits on a `Latch` or a `Wakeup` instead.
 """
 
 import sys

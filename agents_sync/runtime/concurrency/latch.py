@@ -1,11 +1,9 @@
-"""A flag that is set once. It has no lock, so Ctrl-C cannot break it, unlike `threading.Event`."""
+"""A flag that is set once. Ctrl-C cannot break it, unlike `threading.Event`."""
 
-import queue
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
-from agents_sync.time_slices import time_slices
+from agents_sync.waiting import Wakeup
 
 
 class Latch:
@@ -13,7 +11,7 @@ class Latch:
         # `set` writes _set before it reads _waiters, and `wait` does the reverse. So when they
         # race, at least one sees the other.
         self._set = False
-        self._waiters: list[queue.SimpleQueue[None]] = []
+        self._waiters: list[Wakeup] = []
 
     def is_set(self) -> bool:
         return self._set
@@ -21,17 +19,14 @@ class Latch:
     def set(self) -> None:
         self._set = True
         for waiter in self._waiters.copy():
-            waiter.put(None)
+            waiter.set()
 
     def wait(self, timeout: float | None = None) -> bool:
-        waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
+        waiter = Wakeup()
         self._waiters.append(waiter)
         try:
-            for seconds in time_slices(timeout):
-                if self._set:
-                    break
-                with suppress(queue.Empty):
-                    waiter.get(timeout=seconds)
+            if not self._set:
+                waiter.wait(timeout)
         finally:
             self._waiters.remove(waiter)
         return self._set

@@ -1,15 +1,14 @@
 """Operating-system threads. All are daemons, and each ends when it has nothing left to do."""
 
 import logging
-import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any
 
 from agents_sync.runtime.concurrency import django_locale
-from agents_sync.time_slices import time_slices, waitable
+from agents_sync.waiting import Wakeup
 
 WorkerContext = Callable[[], AbstractContextManager[object]]
 
@@ -64,14 +63,6 @@ def spawn(role: str, target: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-def join(thread: threading.Thread, timeout: float | None = None) -> None:
-    """Like `thread.join`, but Ctrl-C is sure to end the wait."""
-    for seconds in time_slices(timeout):
-        thread.join(seconds)
-        if not thread.is_alive():
-            return
-
-
 class Background:
     """A thread that calls `step` until it returns `None`, and that `start` brings back.
 
@@ -81,7 +72,7 @@ class Background:
     def __init__(self, role: str, step: Callable[[], float | None]) -> None:
         self._name = f"agents_sync-{role}"
         self._step = step
-        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeup = Wakeup()
         # Guards both. The thread ends only if nobody has called `start` since its last step
         # began, so no caller relies on a thread that has already decided to end.
         self._lock = threading.Lock()
@@ -101,8 +92,7 @@ class Background:
 
     def wake(self) -> None:
         """Have `step` called now, if the thread is running."""
-        if self._wake_ups.empty():
-            self._wake_ups.put(None)
+        self._wakeup.set()
 
     def _loop(self, thread: threading.Thread) -> None:
         delay: float | None = 0
@@ -114,8 +104,7 @@ class Background:
                     self._thread = None
                     return
                 self._wanted = False
-            with suppress(queue.Empty):
-                self._wake_ups.get(timeout=waitable(delay or 0))
+            self._wakeup.wait(delay or 0)
             try:
                 delay = self._step()
             except BaseException:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from agents_sync.model import CancelToken
+from agents_sync.waiting import time_slices
 
 T = TypeVar("T")
 
@@ -81,7 +82,7 @@ class Backpressure:
             return self.given - self.taken <= level or released
 
         with self._lock:
-            return self._changed.wait_for(ready, seconds)
+            return any(self._changed.wait_for(ready, each) for each in time_slices(seconds))
 
     def taking(self, events: Iterable[T]) -> Iterator[T]:
         """Yield each event to the consumer, counting it and timing what the consumer does."""

@@ -6,7 +6,6 @@ burst costs one hand-over, and a lone event still goes at once.
 """
 
 import math
-import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,7 +26,7 @@ from agents_sync.events import (
 from agents_sync.frozen import frozen
 from agents_sync.runtime.delivery.backpressure import Backpressure
 from agents_sync.runtime.delivery.tape import Group
-from agents_sync.time_slices import next_item
+from agents_sync.waiting import Wakeup
 
 Overflow = Literal["block", "drop"]
 
@@ -121,7 +120,7 @@ class Mailbox:
         self.closed = False  # Nothing more goes in.
         self.over = False  # Nothing more comes out.
         self.last_seq = after_seq
-        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeup = Wakeup()
 
     # Producers
 
@@ -260,9 +259,9 @@ class Mailbox:
 
     def take(self) -> Iterator[Event]:
         """Block for the next item, and give its events."""
-        while (events := self.poll(self._wake_ups.put)) is None:
+        while (events := self.poll(lambda _: self._wakeup.set())) is None:
             self.backpressure.asleep = True
-            next_item(self._wake_ups)
+            self._wakeup.wait()
             self.backpressure.asleep = False
         return events
 

@@ -14,7 +14,7 @@ from agents_sync.runtime.concurrency.interrupts import without_deadlock
 from agents_sync.runtime.concurrency.latch import wait_all
 from agents_sync.runtime.concurrency.workers import calling_scope, logger, spawn
 from agents_sync.runtime.delivery.mailbox import Mailbox, MailboxPolicy, Overflow
-from agents_sync.time_slices import time_slices
+from agents_sync.waiting import time_slices
 
 AnyListener = Callable[[Any], object]
 

@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import TypeVar
 
 from agents_sync.model import CancelToken
 from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.answers import Suspension
-from agents_sync.runtime.concurrency.workers import join, spawn
+from agents_sync.runtime.concurrency.latch import Latch
+from agents_sync.runtime.concurrency.workers import spawn
 from agents_sync.runtime.execution.run import Run
 
 T = TypeVar("T")
@@ -97,31 +99,34 @@ def on_workers(
             fail(error)  # Do it now, since a worker context may be slow to exit.
             raise
 
-    def work() -> None:
+    def work(ended: Latch) -> None:
         while not failures:
             try:
                 index, job = waiting.popleft()
             except IndexError:
-                return
+                break
             try:
                 with run.on_worker():
                     do(index, job)
             except BaseException as error:
                 fail(error)
+        ended.set()
 
-    workers: list[threading.Thread] = []
+    # Not the threads: in Python 3.11, Ctrl-C during `join` makes a live thread pass for dead.
+    workers: list[Latch] = []
     with parent.on_cancel(token.cancel):
         try:
             for _ in range(min(limit, len(jobs))):
-                workers.append(spawn("worker", work))
-            for worker in workers:
-                join(worker, timeout)
+                spawn("worker", partial(work, ended := Latch()))
+                workers.append(ended)
+            for ended in workers:
+                ended.wait(timeout)
         except BaseException:
             token.cancel()
             if timeout is None:
                 run.stragglers += workers
             raise
-    if any(worker.is_alive() for worker in workers):
+    if not all(ended.is_set() for ended in workers):
         token.cancel()
         raise WorkersTimedOut
     if failures:

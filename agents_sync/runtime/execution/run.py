@@ -71,8 +71,8 @@ class Run:
         self.caller: Any = None
         #: Has an item for each tool or hook that is running. They cannot be interrupted.
         self.in_user_code: set[object] = set()
-        #: Workers that Ctrl-C left running.
-        self.stragglers: list[threading.Thread] = []
+        #: For each worker that Ctrl-C left running, a latch that it sets as it ends.
+        self.stragglers: list[Latch] = []
         self.callers_loop = event_loop.NO_LOOP
         self._body = body
         self.pid = os.getpid()
@@ -321,11 +321,11 @@ class Run:
         """Keep the claim until workers that Ctrl-C left running end. The caller waits briefly."""
 
         def join() -> None:
-            for worker in self.stragglers:
-                worker.join()
+            for ended in self.stragglers:
+                ended.wait()
             self.finish()
 
-        if any(worker.is_alive() for worker in self.stragglers):
+        if not all(ended.is_set() for ended in self.stragglers):
             with suppress(RuntimeError):  # With no thread to wait in, the outcome comes first.
                 spawn("worker", join).join(_TOOL_GRACE_SECONDS)
                 return

@@ -29,7 +29,7 @@ from agents_sync.runtime.persistence.admission import ANSWER, answer_key
 from agents_sync.runtime.persistence.history import NO_HISTORY, History
 from agents_sync.runtime.persistence.journal import Draft
 from agents_sync.runtime.persistence.stored_journal import INPUT_TASK
-from agents_sync.time_slices import waitable
+from agents_sync.waiting import waitable
 
 T = TypeVar("T")
 IN = TypeVar("IN")

@@ -1,0 +1,84 @@
+"""Waits that end on time, and that Ctrl-C is sure to end.
+
+Python runs a signal's handler only in the main thread, between two instructions. A signal that
+comes just before that thread blocks does not wake it, so the main thread waits in short slices.
+"""
+
+import math
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_SLICE_SECONDS = 0.1
+
+
+def in_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def waitable(seconds: float) -> float:
+    """Clamp a time-out that is negative or infinite to what a wait accepts."""
+    return min(max(seconds, 0), threading.TIMEOUT_MAX / 2)
+
+
+def time_slices(seconds: float | None = None) -> Iterator[float | None]:
+    """Time-outs to wait for in turn, until `seconds` have passed. `None` means no limit."""
+    if not in_main_thread():
+        yield None if seconds is None else waitable(seconds)
+        return
+    left = math.inf if seconds is None else seconds
+    limit = time.monotonic() + left
+    yield waitable(min(left, _SLICE_SECONDS))
+    while (left := limit - time.monotonic()) > 0:
+        yield min(left, _SLICE_SECONDS)
+
+
+class Wakeup:
+    """Wakes one waiting thread, or ends its next wait. Any thread or signal handler may `set` it.
+
+    Ctrl-C can leave a `threading.Event` locked. And in Python 3.11, a `queue.SimpleQueue`
+    waits for ever if its time-out passes while the thread is held up. A bare lock does neither.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        with suppress(RuntimeError):  # It is set already.
+            self._lock.release()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Block until it is set, and clear it. False if `seconds` passed first."""
+        for timeout in time_slices(seconds):
+            if self._lock.acquire(timeout=-1 if timeout is None else timeout):
+                return True
+        return False
+
+
+class Inbox(Generic[T]):
+    """A queue with one reader."""
+
+    def __init__(self) -> None:
+        self._items: deque[T] = deque()
+        self._wakeup = Wakeup()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        self._wakeup.set()
+
+    def get(self, seconds: float | None = None) -> T:
+        """Block for the next item. Raises `queue.Empty` if `seconds` pass without one."""
+        while not self._items:
+            if not self._wakeup.wait(seconds):
+                raise queue.Empty
+        return self._items.popleft()

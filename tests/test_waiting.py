@@ -1,0 +1,37 @@
+"""A wait ends on time, even if its thread is held up past that time."""
+
+import os
+import queue
+
+import pytest
+
+from agents_sync.waiting import Inbox
+from support.processes import run_python
+
+HELD_UP = """
+import signal, time
+from agents_sync.model import CancelToken
+from agents_sync.runtime.concurrency.latch import Latch
+
+signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.15))
+for wait in (CancelToken().sleep, Latch().wait):
+    signal.setitimer(signal.ITIMER_REAL, 0.02)
+    print(wait(0.1))
+    for seconds in (-1, 0, 1e-9, 1e-6):
+        wait(seconds)
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGALRM")
+def test_a_wait_ends_though_a_signal_handler_outlasts_it():
+    assert run_python(HELD_UP).stdout.split() == ["None", "False"]
+
+
+def test_an_inbox_keeps_its_order_and_is_then_empty():
+    inbox = Inbox()
+    for item in ("a", None, "b"):
+        inbox.put(item)
+    assert len(inbox) == 3
+    assert [inbox.get(0) for _ in range(3)] == ["a", None, "b"]
+    with pytest.raises(queue.Empty):
+        inbox.get(1e-6)
