@@ -6,13 +6,13 @@ thread lives only while a tool is running.
 
 import asyncio
 import os
-import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from agents_sync.errors import ToolError
+from agents_sync.locks import new_lock
 from agents_sync.model import CancelToken
 from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.concurrency import django_locale
@@ -88,7 +88,7 @@ class _SharedLoop:
             os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()  # Guards the two below.
+        self._lock = new_lock()  # Guards the two below.
         self._loop: asyncio.AbstractEventLoop | None = None
         self._users = 0
         self._thread = Background("loop", self._step)

@@ -14,6 +14,7 @@ from rich.live import Live
 from rich.text import Text
 
 from agents_sync.cli.keyboard import without_echo
+from agents_sync.locks import new_lock
 
 _FRAME_SECONDS = 1 / 12
 
@@ -28,7 +29,7 @@ class Screen:
         self.console: Console = _Console(file=out, markup=False, emoji=False, highlight=False)
         # Held to draw, and to change whatever `frame` reads. rich works out how far to move the
         # cursor up before it locks the terminal, so two drawing threads would leave stale lines.
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self._update: Callable[[], None] = lambda: None
 
     def print(self, lines: Iterable[Text]) -> None:

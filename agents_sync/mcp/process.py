@@ -9,12 +9,12 @@ pass to another process.
 import os
 import signal
 import subprocess
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from subprocess import DEVNULL, PIPE
 from typing import IO, cast
 
+from agents_sync.locks import new_lock
 from agents_sync.mcp.failures import Failure
 from agents_sync.store.forks import ForkAware, inherited
 
@@ -26,12 +26,12 @@ _TERM_SECONDS = 1.0
 
 # Held while a process starts, and across a fork. A child that was forked half-way through a start
 # would hold pipes that it does not know of. Reentrant, because gevent's `Popen` forks.
-_starting = threading.RLock()
+_starting = new_lock()
 
 
 def _reset_in_child() -> None:
     global _starting
-    _starting = threading.RLock()
+    _starting = new_lock()
 
 
 if hasattr(os, "register_at_fork"):

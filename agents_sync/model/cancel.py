@@ -1,9 +1,9 @@
 """How a run tells blocked code to stop."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from agents_sync.locks import new_lock
 from agents_sync.waiting import Wakeup
 
 
@@ -21,7 +21,7 @@ class CancelToken:
         self.cancelled = False
         # Guards _callbacks, and is held while they run: once `on_cancel` has exited, its
         # callback is neither running nor due, so it cannot hit a socket that is back in the pool.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._callbacks: dict[object, Callable[[], object]] = {}
 
     def cancel(self) -> None:

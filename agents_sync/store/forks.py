@@ -1,8 +1,9 @@
 """Keeping stores usable across `os.fork()`, which copies locks but not the threads holding them."""
 
 import os
-import threading
 import weakref
+
+from agents_sync.locks import new_lock
 
 #: Connections that a child inherited. It must never close them, so they are kept alive here.
 inherited: list[object] = []
@@ -28,7 +29,7 @@ class ForkAware:
 _registered: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 _paused: list[ForkAware] = []
 # Guards both. Held across a fork, so two forks cannot each pause half of the stores.
-_lock = threading.RLock()
+_lock = new_lock()
 
 
 def _before() -> None:
@@ -46,7 +47,7 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = new_lock()
     while _paused:
         _paused.pop()._after_fork_in_child()
 

@@ -1,10 +1,10 @@
 """A store that lasts as long as its process."""
 
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from agents_sync.locks import new_lock
 from agents_sync.store import rules, usage
 from agents_sync.store.base import (
     Claim,
@@ -31,7 +31,7 @@ class MemoryStore(Store, ForkAware):
     def __init__(self) -> None:
         # Guards everything below, and every Thread. Take it with a bare `with`: Ctrl-C inside a
         # context manager written in Python would leave it locked.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._threads = Threads()
         self._usage: list[tuple[float, UsageRow]] = []
         self._watchers: dict[object, Watcher] = {}
@@ -257,5 +257,5 @@ class MemoryStore(Store, ForkAware):
         self._lock.release()
 
     def _after_fork_in_child(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._watchers = {}

@@ -6,13 +6,13 @@ Its pool has no thread. The only one is the listener's, which runs while someone
 import math
 import os
 import random
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from agents_sync.errors import ConfigurationError
+from agents_sync.locks import new_lock
 from agents_sync.store import forks, migration, rules
 from agents_sync.store.dialect import Dialect, Sql
 from agents_sync.store.fair_semaphore import FairSemaphore
@@ -80,7 +80,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         self._slots = FairSemaphore(self._max_connections, self._server.give_up_if_stopped)
         self._notifier = Notifier(FairSemaphore(1, self._server.give_up_if_stopped))
         # Guards _closed and what follows, so that nothing joins a store after its close.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._idle: list[Connection] = []
         self._watchers: dict[object, Watcher] = {}
         self._listener: Listener | None = None

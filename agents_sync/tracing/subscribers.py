@@ -4,7 +4,6 @@ That happens on the subscription's dispatcher thread, or in `ThreadTrace.close`;
 """
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Any, Self, TypeVar
 from agents_sync import events
 from agents_sync.errors import AgentsError, GuardrailError, ThreadNotFoundError
 from agents_sync.events import DurableEvent, Event, EventHandlers
+from agents_sync.locks import new_lock
 from agents_sync.runtime.runtime import Runtime
 from agents_sync.runtime.session import Session
 from agents_sync.tracing.content import content_attributes, stored_turn
@@ -180,7 +180,7 @@ class ThreadTrace:
         self._exporter = exporter
         # Held while an event is handled. `close` reads the rest of the log itself, and `_seen`
         # stops it and the dispatcher from both handling an event. No run ever takes this lock.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._log: list[DurableEvent] = []
         self._seen = self._last_seq() if after_seq is None else after_seq
         self._closed = False

@@ -3,9 +3,9 @@
 The watchdog keeps the time. It may do no store I/O, so each expiry gets a short-lived thread.
 """
 
-import threading
 from collections.abc import Callable
 
+from agents_sync.locks import new_lock
 from agents_sync.runtime.concurrency.watchdog import watchdog
 from agents_sync.runtime.concurrency.workers import logger, spawn
 
@@ -27,7 +27,7 @@ class Grace:
         self._watched_elsewhere = watched_elsewhere
         # Guards all below. Any change of watchers begins a new period, so an expiry that is
         # already on its way finds its own period over, and does nothing.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._cancel: Callable[[], None] | None = cancel
         self._watchers: set[object] = set()
         self._period = 0

@@ -5,7 +5,6 @@ The run's dispatcher writes, and never waits for a browser. Each response has it
 
 import math
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from agents_sync.codec import encode
+from agents_sync.locks import new_lock
 from agents_sync.web.body import Wake
 from agents_sync.web.frames import Cursor, Frame, Json, gap
 from agents_sync.web.grace import Grace
@@ -55,7 +55,7 @@ class Window:
         self.grace = grace
         # Guards all below. A reader finds nothing new and leaves its waker in one hold, so it
         # misses no wake-up.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._recent: deque[_Entry] = deque()
         self._durable: list[_Entry] = []
         self._wakers: set[Wake] = set()
@@ -177,7 +177,7 @@ class Windows:
             os.register_at_fork(after_in_child=self.clear)
 
     def clear(self) -> None:
-        self._lock = threading.Lock()  # Guards all below.
+        self._lock = new_lock()  # Guards all below.
         self._by_run: dict[str, Window] = {}
         self._ended: deque[tuple[float, str, int]] = deque()
         self._ended_bytes = 0

@@ -298,11 +298,7 @@ def test_a_call_whose_commit_raised_is_billed_once(runtime, when, error):
 
 def test_ctrl_c_at_any_step_of_a_commit_stores_and_bills_the_answer_once():
     def strike(frame, event, argument):
-        if (
-            frame.f_code.co_name == "_apply"
-            and is_signal_point(event, argument)
-            and not next(steps)
-        ):
+        if frame.f_code.co_name == "_apply" and is_signal_point(event) and not next(steps):
             raise KeyboardInterrupt
 
     with Runtime("memory://") as runtime:

@@ -27,7 +27,7 @@ def interrupt_somewhere_new(action, tried):
     def strike(frame, event, argument):
         place = (frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti)
         ours = frame.f_code.co_filename in FILES
-        if ours and is_signal_point(event, argument) and place not in tried:
+        if ours and is_signal_point(event) and place not in tried:
             tried.add(place)
             raise KeyboardInterrupt
 

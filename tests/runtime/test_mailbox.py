@@ -247,7 +247,7 @@ def test_ctrl_c_in_a_producer_disconnects_rather_than_skips(broadcaster, mailbox
 
 def test_a_waiting_consumer_gets_the_outcome_wherever_ctrl_c_strikes_its_sending():
     def strike(frame, event, argument):
-        if is_signal_point(event, argument) and next(points) == chosen:
+        if is_signal_point(event) and next(points) == chosen:
             raise KeyboardInterrupt
 
     def ring(_):

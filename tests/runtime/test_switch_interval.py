@@ -67,7 +67,7 @@ def at_each_signal_point(action, strike):
 
     def profile(frame, event, argument):
         ours = frame.f_code.co_filename == module.__file__
-        if ours and is_signal_point(event, argument) and next(points) == chosen:
+        if ours and is_signal_point(event) and next(points) == chosen:
             sys.setprofile(None)
             strike()
 

@@ -44,7 +44,7 @@ def test_ctrl_c_at_any_call_leaves_the_memory_store_unlocked():
 
     def interrupt(frame, event, argument):
         point = (frame.f_code, frame.f_lasti, event)
-        if is_signal_point(event, argument) and point not in points:
+        if is_signal_point(event) and point not in points:
             points.add(point)
             raise KeyboardInterrupt
 
@@ -54,7 +54,7 @@ def test_ctrl_c_at_any_call_leaves_the_memory_store_unlocked():
             store.thread("t")
             break
         except KeyboardInterrupt:
-            assert not store._lock.locked()
+            assert not store._lock._is_owned()
         finally:
             sys.setprofile(None)
     assert len(points) > 2

@@ -56,7 +56,7 @@ def interrupted_at(point, work):
     count = itertools.count()
 
     def profile(frame, event, argument):
-        if is_signal_point(event, argument) and frame.f_code is not here and next(count) == point:
+        if is_signal_point(event) and frame.f_code is not here and next(count) == point:
             raise KeyboardInterrupt
 
     here = sys._getframe().f_code

@@ -7,11 +7,11 @@ store I/O and run no user code, so no run can delay another's deadline.
 import heapq
 import itertools
 import os
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
 
+from agents_sync.locks import new_lock
 from agents_sync.runtime.concurrency.workers import Background, logger
 
 Cancel = Callable[[], None]
@@ -26,7 +26,7 @@ class Watchdog:
 
     def _reset(self) -> None:
         # Guards both. A cancelled timer leaves _callbacks at once, and _due when convenient.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._callbacks: dict[int, Callable[[], object]] = {}
         self._due: list[tuple[float, int]] = []
         self._thread = Background("watchdog", self._step)

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any
 
+from agents_sync.locks import new_lock
 from agents_sync.runtime.concurrency import django_locale
 from agents_sync.waiting import Wakeup
 
@@ -75,7 +76,7 @@ class Background:
         self._wakeup = Wakeup()
         # Guards both. The thread ends only if nobody has called `start` since its last step
         # began, so no caller relies on a thread that has already decided to end.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._thread: threading.Thread | None = None
         self._wanted = False
 

@@ -6,7 +6,6 @@ burst costs one hand-over, and a lone event still goes at once.
 """
 
 import math
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from agents_sync.events import (
     Outcome,
 )
 from agents_sync.frozen import frozen
+from agents_sync.locks import new_lock
 from agents_sync.runtime.delivery.backpressure import Backpressure
 from agents_sync.runtime.delivery.tape import Group
 from agents_sync.waiting import Wakeup
@@ -110,7 +110,7 @@ class Mailbox:
         self.backpressure = Backpressure(policy.live, drops=self._drops)
         # Guards all below but the last two. Only the newest item may grow, which keeps the order.
         # The consumer finds no item and leaves its _waker in one hold, so no wake-up is missed.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._items: deque[_Item] = deque()
         self._slots = policy.slots
         self._waker: Waker | None = None

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import DisconnectReason, Event, EventHandlers, Listener, Nested
+from agents_sync.locks import new_lock
 from agents_sync.runtime.concurrency.interrupts import without_deadlock
 from agents_sync.runtime.concurrency.latch import wait_all
 from agents_sync.runtime.concurrency.workers import calling_scope, logger, spawn
@@ -76,8 +77,8 @@ class Subscription:
         self._on_end = on_end
         # Never released. Whoever acquires it, the dispatcher or a canceller, must call `_finish`.
         self._finisher = threading.Lock()
-        # Guards _done and _awaits_result. Ctrl-C can break a condition's wait on a plain lock.
-        self._lock = threading.RLock()
+        # Guards _done and _awaits_result.
+        self._lock = new_lock()
         self._changed = threading.Condition(self._lock)
         self._done = False
         self._awaits_result = False

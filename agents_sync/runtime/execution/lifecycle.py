@@ -21,6 +21,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from agents_sync.events import Cancelled, Outcome
+from agents_sync.locks import new_lock
 from agents_sync.runtime.concurrency.watchdog import watchdog
 from agents_sync.runtime.delivery.broadcaster import Broadcaster
 
@@ -43,7 +44,7 @@ class Lifecycle:
     def __init__(self, broadcaster: Broadcaster) -> None:
         self._broadcaster = broadcaster
         # Guards all below, so that of two rival steps or outcomes only one succeeds.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self.state: State = "new"
         self.outcome: Outcome | None = None
         self._stepper: int | None = None

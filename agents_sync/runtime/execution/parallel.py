@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
 
+from agents_sync.locks import new_lock
 from agents_sync.model import CancelToken
 from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.answers import Suspension
@@ -33,7 +34,7 @@ class _Quota:
         self.free = free
         self._quotas: tuple[_Quota, ...] = (self, *outer._quotas) if outer else (self,)
         # Guards `free` of all quotas under one outermost: a slot is taken in several at once.
-        self._lock: threading.Lock = outer._lock if outer else threading.Lock()
+        self._lock: threading.RLock = outer._lock if outer else new_lock()
 
     @contextmanager
     def slots(self, wanted: int) -> Iterator[int]:

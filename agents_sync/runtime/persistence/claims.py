@@ -4,7 +4,6 @@ One thread lives while any claim is held. It waits on the store, which may hang,
 tells a run when its lease has run out by this process's own clock.
 """
 
-import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import Protocol
 
 from agents_sync.errors import ClaimLostError
 from agents_sync.events.outcomes import CancelReason
+from agents_sync.locks import new_lock
 from agents_sync.runtime.concurrency.event_loop import CallersLoop
 from agents_sync.runtime.concurrency.latch import Latch
 from agents_sync.runtime.concurrency.watchdog import watchdog
@@ -61,7 +61,7 @@ class Claims:
         self._store = store
         self._seconds = seconds
         self._interval = min(poll_interval, seconds / 3)
-        self._lock = threading.Lock()  # Guards the two below.
+        self._lock = new_lock()  # Guards the two below.
         self._leases: dict[tuple[str, int], Lease] = {}
         self._next_check = 0.0
         self._thread = Background("leases", self._step)

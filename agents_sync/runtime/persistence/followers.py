@@ -1,12 +1,12 @@
 """What one follower of a stored thread is told: the whole log, or one turn and its outcome."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from agents_sync.errors import StoreError, TenantMismatchError, ThreadStateError
 from agents_sync.events import DisconnectReason, DurableEvent, Failed
+from agents_sync.locks import new_lock
 from agents_sync.runtime.delivery.feed import Feed
 from agents_sync.runtime.delivery.mailbox import Mailbox, MailboxPolicy
 from agents_sync.runtime.persistence.claims import Lease
@@ -29,7 +29,7 @@ class Follower(ABC):
         self._store = store
         self.thread_id = thread_id
         self._tenant_id = tenant_id
-        self._lock = threading.Lock()  # Guards `incarnation`, and lets one update run at a time.
+        self._lock = new_lock()  # Guards `incarnation`, and lets one update run at a time.
         self.incarnation = ""
 
     def update(self, bound_to: str, row: ThreadRow | None, local: Lease | None) -> None:

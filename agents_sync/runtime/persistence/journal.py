@@ -1,7 +1,6 @@
 """A turn's task results and durable events: committed together, then published."""
 
 import os
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import field
@@ -19,6 +18,7 @@ from agents_sync.events import (
     Usage,
 )
 from agents_sync.frozen import copy_with, frozen
+from agents_sync.locks import new_lock
 from agents_sync.model import File, Message
 from agents_sync.model.cancel import Interrupted
 from agents_sync.runtime.delivery.broadcaster import Broadcaster
@@ -86,7 +86,7 @@ class Journal:
         self._broadcaster = broadcaster
         # Guards all below. It is the run's own, and is held across the write, so that events are
         # numbered, committed and published in one order however many workers commit.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._seq = 0
         self._closed = False
         self._deferred: list[DurableEvent] = []

@@ -4,7 +4,6 @@ Only a fresh read of a thread's row decides what they are told, because a run's 
 copy may be out of date. One watch thread lives while anyone follows.
 """
 
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agents_sync.errors import StoreError
+from agents_sync.locks import new_lock
 from agents_sync.runtime.concurrency.workers import Background
 from agents_sync.runtime.delivery.stream import Producer, Stream
 from agents_sync.runtime.persistence.claims import Claims
@@ -33,7 +33,7 @@ class Subscriptions:
         self._next_poll = 0.0
         # Guards all below. A follower and a run each register before they refresh, so whichever
         # comes second brings the two together.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._followers: dict[str, tuple[Follower, ...]] = {}
         self._changed: set[str | None] = set()
         self._closed = False

@@ -4,13 +4,13 @@ Its one thread lives while there is a run, or something left to send. It takes t
 run's tape, so a run does nothing for the relay, and never waits for Redis.
 """
 
-import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from agents_sync.locks import new_lock
 from agents_sync.runtime.concurrency.latch import Latch
 from agents_sync.runtime.concurrency.workers import Background
 from agents_sync.runtime.delivery.broadcaster import Broadcaster
@@ -45,7 +45,7 @@ class Flusher:
         self._thread = Background("relay-flush", self._step)
         # Guards all below. A flush takes the waiters and the work in one hold, so it answers only
         # those whose work it has seen.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._sources: dict[str, _Source] = {}
         self._erasures: dict[str, tuple[int, float]] = {}  # a fence, and when to give up
         self._waiters: list[Latch] = []

@@ -6,7 +6,6 @@ wait for the durable event that they come after. A durable event waits until the
 it, or else for `PATIENCE_SECONDS`, and then comes after a `LiveGap`.
 """
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from agents_sync.events import DurableEvent, Outcome, RunEnded, RunQueued
+from agents_sync.locks import new_lock
 from agents_sync.runtime.delivery.broadcaster import Broadcaster
 from agents_sync.runtime.delivery.feed import Feed, Read
 from agents_sync.runtime.delivery.mailbox import Mailbox
@@ -67,7 +67,7 @@ class MergingFeed(Feed):
         self._begun = False
         # Guards all below, and is held while the mailbox is filled, so that the follower's thread
         # and the reader's keep one order.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._steps: deque[_Step] = deque()
         self.reading: Reading | None = None
         self._skipped_run = ""  # It is in this process, or has only queued a turn.

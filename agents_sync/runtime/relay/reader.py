@@ -4,12 +4,12 @@ Its one thread lives while anyone follows a run of another process.
 """
 
 import math
-import threading
 import time
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from agents_sync.errors import InputError
+from agents_sync.locks import new_lock
 from agents_sync.runtime.concurrency.workers import Background, logger
 from agents_sync.runtime.delivery.tape import Group
 from agents_sync.runtime.relay.entries import decode
@@ -31,7 +31,7 @@ class Reader:
         self._thread = Background("relay-read", self._step)
         # Guards _feeds. A feed sets its `reading` before it is added, and is removed only if it
         # has none in the same hold, so no feed waits unread.
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._feeds: set[MergingFeed] = set()
         self._closed = False
 

@@ -1,0 +1,36 @@
+"""The lock to use in a `with` block, which Ctrl-C cannot leave held."""
+
+import sys
+import threading
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+
+def new_lock() -> "threading.RLock":
+    """A re-entrant lock."""
+    lock = threading.RLock()
+    base: type = type(lock)
+    return lock if sys.version_info < (3, 14) else _guarded(base)()
+
+
+@cache
+def _guarded(base: Any) -> Any:
+    """`base` is the standard lock's class, or gevent's.
+
+    From Python 3.14, a signal's handler can run after a built-in `__enter__` has returned and
+    before the block guards it. It cannot after one that is written in Python.
+    """
+
+    class Lock(base):  # type: ignore[misc]
+        __slots__ = ()
+
+        def __enter__(self) -> None:
+            try:
+                self.acquire()
+            except BaseException:
+                with suppress(RuntimeError):  # It was interrupted before it had the lock.
+                    self.release()
+                raise
+
+    return Lock
