@@ -10,7 +10,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -51,11 +50,17 @@ class Wakeup:
         self._lock.acquire()
 
     def set(self) -> None:
-        with suppress(RuntimeError):  # It is set already.
+        try:
             self._lock.release()
+        except RuntimeError:  # It is set already.
+            return
 
     def wait(self, seconds: float | None = None) -> bool:
         """Block until it is set, and clear it. False if `seconds` passed first."""
+        if seconds is None:  # A stream may wait for each token, so this case is kept short.
+            while not self._lock.acquire(True, _SLICE_SECONDS if in_main_thread() else -1):
+                pass
+            return True
         for timeout in time_slices(seconds):
             if self._lock.acquire(timeout=-1 if timeout is None else timeout):
                 return True
