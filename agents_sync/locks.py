@@ -16,10 +16,10 @@ def new_lock() -> "threading.RLock":
 
 @cache
 def _guarded(base: Any) -> Any:
-    """`base` is the standard lock's class, or gevent's.
+    """Subclass the standard lock, or gevent's, to give it an `__enter__` written in Python.
 
-    From Python 3.14, a signal's handler can run after a built-in `__enter__` has returned and
-    before the block guards it. It cannot after one that is written in Python.
+    From Python 3.14, Ctrl-C can come between a built-in `__enter__` and the start of the `with`
+    block, which leaves the lock held. An `__enter__` written in Python has no such gap.
     """
 
     class Lock(base):  # type: ignore[misc]

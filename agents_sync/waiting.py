@@ -26,12 +26,15 @@ def waitable(seconds: float) -> float:
     return min(max(seconds, 0), threading.TIMEOUT_MAX / 2)
 
 
-def time_slices(seconds: float | None = None) -> Iterator[float | None]:
-    """Time-outs to wait for in turn, until `seconds` have passed. `None` means no limit."""
-    if not in_main_thread():
-        yield None if seconds is None else waitable(seconds)
-        return
+def time_slices(seconds: float | None) -> Iterator[float]:
+    """Time-outs to wait for in turn, until `seconds` have passed. `None` means no limit.
+
+    Any thread but the main one gets the whole time as one slice.
+    """
     left = math.inf if seconds is None else seconds
+    if not in_main_thread():
+        yield waitable(left)
+        return
     limit = time.monotonic() + left
     yield waitable(min(left, _SLICE_SECONDS))
     while (left := limit - time.monotonic()) > 0:
@@ -57,14 +60,11 @@ class Wakeup:
 
     def wait(self, seconds: float | None = None) -> bool:
         """Block until it is set, and clear it. False if `seconds` passed first."""
-        if seconds is None:  # A stream may wait for each token, so this case is kept short.
+        if seconds is None:  # A stream waits here for each token, so it skips the generator.
             while not self._lock.acquire(True, _SLICE_SECONDS if in_main_thread() else -1):
                 pass
             return True
-        for timeout in time_slices(seconds):
-            if self._lock.acquire(timeout=-1 if timeout is None else timeout):
-                return True
-        return False
+        return any(self._lock.acquire(timeout=timeout) for timeout in time_slices(seconds))
 
 
 class Inbox(Generic[T]):

@@ -68,7 +68,7 @@ class SocketHolder:
 
 
 class _SlicedReader(io.RawIOBase):
-    """Reads a socket in time slices. The socket's own `file` cannot go on after a time-out."""
+    """Reads a socket in time slices. The standard reader refuses to read after a time-out."""
 
     def __init__(self, sock: socket.socket, file: io.IOBase) -> None:
         self._socket = sock
@@ -244,7 +244,8 @@ class HttpResponse:
         if self._raw.connection or not self._raw.isclosed():
             self._holder.shut_down()  # Unlike a close, this works when a forked child has a copy.
         self._raw.close()
-        # A traceback would keep it for the collector, and its finalizer swallows a Ctrl-C.
+        # Free the response now. Left to the garbage collector, its finalizer could run during a
+        # later call, and Python drops a Ctrl-C that comes during a finalizer.
         del self._raw
 
     def _rest(self, seconds: float) -> bytes:
@@ -307,7 +308,7 @@ class Connection(HTTPAdapter):
     def close(self) -> None:
         if self._pool is not None:
             self._pool.close()
-            # Its finalizer has nothing left to do, and would swallow a Ctrl-C during a collection.
+            # The pool is closed, so remove its finalizer: Python drops a Ctrl-C during one.
             for reference in weakref.getweakrefs(self._pool):
                 if isinstance(reference.__callback__, weakref.finalize):
                     reference.__callback__.detach()

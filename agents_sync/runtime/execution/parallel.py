@@ -113,7 +113,8 @@ def on_workers(
                 fail(error)
         ended.set()
 
-    # Not the threads: in Python 3.11, Ctrl-C during `join` makes a live thread pass for dead.
+    # Each worker sets a latch as it ends. `Thread.join` will not do, because in Python 3.11 a
+    # Ctrl-C during it marks a running thread as ended.
     workers: list[Latch] = []
     with parent.on_cancel(token.cancel):
         try:

@@ -29,7 +29,6 @@ from agents_sync.runtime.persistence.admission import ANSWER, answer_key
 from agents_sync.runtime.persistence.history import NO_HISTORY, History
 from agents_sync.runtime.persistence.journal import Draft
 from agents_sync.runtime.persistence.stored_journal import INPUT_TASK
-from agents_sync.waiting import waitable
 
 T = TypeVar("T")
 IN = TypeVar("IN")
@@ -218,8 +217,7 @@ class Scope(Place):
 
     def on_worker(self, work: Callable[["Scope"], T], timeout: float | None = None) -> T:
         """Call `work` on a worker. After `timeout`, cancel it and raise `WorkersTimedOut`."""
-        seconds = None if timeout is None else waitable(timeout)
-        return on_workers(self._run, self.token, [self._job(work)], timeout=seconds)[0]
+        return on_workers(self._run, self.token, [self._job(work)], timeout=timeout)[0]
 
     # Members
 
