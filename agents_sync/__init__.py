@@ -2,16 +2,17 @@
 
 from agents_sync.agent.agent import Agent
 from agents_sync.agent.budget import Budget
-from agents_sync.agent.compaction import KeepRecent, Summarize
+from agents_sync.agent.context_window.compaction import KeepRecent, Summarize
 from agents_sync.agent.retries import Fallback, Retry
 from agents_sync.agent.skills import Skill
-from agents_sync.agent.tools import tool
-from agents_sync.agent.toolset import Toolset
+from agents_sync.agent.tools.define import tool
+from agents_sync.agent.tools.toolset import Toolset
 from agents_sync.compose.branch import Branch
 from agents_sync.compose.graph import Graph
 from agents_sync.compose.loop import Loop
 from agents_sync.compose.parallel import Discussion, Forum, Parallel
 from agents_sync.compose.runnable import Pipeline, Runnable
+from agents_sync.conversations.status import ThreadStatus
 from agents_sync.errors import (
     AgentsError,
     AnswerError,
@@ -89,15 +90,14 @@ from agents_sync.events import (
     UserEvent,
     UserProgress,
 )
+from agents_sync.hooks.middleware import Middleware, ModelCall, ToolInvocation
+from agents_sync.kernel.answers import Answer
+from agents_sync.kernel.context import RunContext
 from agents_sync.model import File, Message, ModelClient, Price
-from agents_sync.runtime.answers import Answer
-from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.delivery.stream import Stream
-from agents_sync.runtime.delivery.subscription import Subscription
-from agents_sync.runtime.middleware import Middleware, ModelCall, ToolInvocation
-from agents_sync.runtime.persistence.status import ThreadStatus
-from agents_sync.runtime.runtime import Runtime
-from agents_sync.runtime.session import Session
+from agents_sync.runtime import Runtime
+from agents_sync.streaming.session import Session
+from agents_sync.streaming.stream import Stream
+from agents_sync.streaming.subscription import Subscription
 
 __all__ = [
     "Agent",

@@ -3,9 +3,9 @@
 import weakref
 from typing import Any
 
+from agents_sync._concurrency.workers import logger
 from agents_sync.errors import ConfigurationError, StoreError, TenantMismatchError
-from agents_sync.runtime.concurrency.workers import logger
-from agents_sync.runtime.runtime import Runtime
+from agents_sync.runtime import Runtime
 
 __all__ = ["CeleryQueue"]
 

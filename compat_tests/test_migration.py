@@ -13,7 +13,9 @@ from types import SimpleNamespace
 import pytest
 
 from agents_sync import Answer, ModelCallCompleted, RunSuspendedError, Runtime, StoreError, Usage
-from agents_sync.store import Write, migration, open_store, sql_threads
+from agents_sync.store import Write, open_store
+from agents_sync.store.sql import threads as sql_threads
+from agents_sync.store.sql.migrations import migrate as migration
 from support.stored import POSTGRES, die, processes, texts
 from support.waiting import PATIENCE
 

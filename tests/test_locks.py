@@ -4,7 +4,7 @@ import itertools
 import sys
 from contextlib import suppress
 
-from agents_sync.locks import new_lock
+from agents_sync._concurrency.locks import new_lock
 from support.consumers import in_thread
 from support.signals import is_signal_point
 

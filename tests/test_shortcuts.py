@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agents_sync import Token
-from agents_sync.agent.argument_forms import ModelArguments, PlainArguments
+from agents_sync.agent.tools.argument_forms import ModelArguments, PlainArguments
 from agents_sync.codec import explain
 from agents_sync.frozen import copy_with, frozen
 
@@ -82,5 +82,5 @@ print(*sys.modules)
 """
     imported = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "agents_sync.agent.loop" in imported
-    unused = "pydantic asyncio sqlite3 agents_sync.store.sql agents_sync.runtime.relay.relay"
-    assert imported.isdisjoint(unused.split())
+    unused = ["pydantic", "asyncio", "sqlite3", "agents_sync.store.sql.store"]
+    assert imported.isdisjoint([*unused, "agents_sync.conversations.relay.relay"])

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from agents_sync.agent.budget import Budget
 from agents_sync.agent.checks import check_handler, check_prompt, check_text
 from agents_sync.agent.choosing import Chooser
-from agents_sync.agent.compaction import Compactor, KeepRecent, Summarize
-from agents_sync.agent.delegation import Handoff, Sibling, Subagent
+from agents_sync.agent.context_window.compaction import Compactor, KeepRecent, Summarize
+from agents_sync.agent.context_window.summaries import ModelSummarizer
 from agents_sync.agent.loop import ModelLoop
 from agents_sync.agent.models import Model, ModelChoice
 from agents_sync.agent.output import Output, choice_of
 from agents_sync.agent.runner import AgentRunner
 from agents_sync.agent.skills import Prompt, Skill
-from agents_sync.agent.summaries import ModelSummarizer
-from agents_sync.agent.tool_calls import ToolRunner
-from agents_sync.agent.toolbox import Toolbox
-from agents_sync.agent.tools import ErrorHandler, FunctionTool, Tool
-from agents_sync.agent.toolset import Toolset
+from agents_sync.agent.tools.calls import ToolRunner
+from agents_sync.agent.tools.define import ErrorHandler, FunctionTool, Tool
+from agents_sync.agent.tools.delegation import Handoff, Sibling, Subagent
+from agents_sync.agent.tools.toolbox import Toolbox
+from agents_sync.agent.tools.toolset import Toolset
 from agents_sync.checks import check_list
 from agents_sync.codec import explain
 from agents_sync.compose.base import IN_contra, OUT_co
@@ -31,12 +31,12 @@ from agents_sync.compose.structure import walk
 from agents_sync.compose.subtypes import fits
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import Pending
+from agents_sync.hooks.callbacks import Hook, guardrails, hook
+from agents_sync.hooks.middleware import Middleware
+from agents_sync.kernel.context import RunContext
+from agents_sync.kernel.scope import Scope
 from agents_sync.model import File, ModelClient
-from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.execution.scope import Scope
-from agents_sync.runtime.hooks import Hook, guardrails, hook
-from agents_sync.runtime.middleware import Middleware
-from agents_sync.runtime.runtime import Runtime
+from agents_sync.runtime import Runtime
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import field
 from typing import Literal
 
+from agents_sync._concurrency.watchdog import watchdog
 from agents_sync.checks import check_limit, check_seconds
 from agents_sync.errors import BudgetExceededError, ConfigurationError
 from agents_sync.frozen import frozen
-from agents_sync.runtime.concurrency.watchdog import watchdog
-from agents_sync.runtime.execution.scope import Scope
+from agents_sync.kernel.scope import Scope
 
 #: The limits that are counted as the turn goes.
 Limit = Literal["max_model_calls", "max_tool_calls", "max_handoffs"]

@@ -9,9 +9,9 @@ from agents_sync.agent.step import Step, StepCodec
 from agents_sync.codec import codec_for
 from agents_sync.errors import OutputError
 from agents_sync.frozen import frozen
+from agents_sync.hooks.callbacks import Hook
+from agents_sync.kernel.scope import Scope
 from agents_sync.model import Message
-from agents_sync.runtime.execution.scope import Scope
-from agents_sync.runtime.hooks import Hook
 
 _NAME = codec_for(str)
 

@@ -6,23 +6,23 @@ from functools import partial
 from typing import Any
 
 from agents_sync.agent.budget import Limit, Spending
-from agents_sync.agent.compaction import Compactor
-from agents_sync.agent.delegation import Handoff
+from agents_sync.agent.context_window.compaction import Compactor
+from agents_sync.agent.context_window.resending import Resender
 from agents_sync.agent.model_call import Attempts
 from agents_sync.agent.models import ModelChoice
 from agents_sync.agent.output import InvalidAnswer, Output
-from agents_sync.agent.resending import Resender
 from agents_sync.agent.skills import Prompt
 from agents_sync.agent.step import Step, StepCodec
-from agents_sync.agent.tool_calls import Offer, ToolRunner
+from agents_sync.agent.tools.calls import Offer, ToolRunner
+from agents_sync.agent.tools.delegation import Handoff
 from agents_sync.codec import explain, to_text
 from agents_sync.errors import AskAgain, OutputError
 from agents_sync.frozen import frozen
+from agents_sync.hooks.callbacks import Guardrail
+from agents_sync.hooks.guardrails import apply_all
+from agents_sync.hooks.middleware import Middleware, ModelCall
+from agents_sync.kernel.scope import Scope
 from agents_sync.model import LlmRequest, LlmResponse, Message
-from agents_sync.runtime.execution.guardrails import apply_all
-from agents_sync.runtime.execution.scope import Scope
-from agents_sync.runtime.hooks import Guardrail
-from agents_sync.runtime.middleware import Middleware, ModelCall
 
 
 @dataclass

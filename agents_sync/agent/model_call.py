@@ -8,6 +8,8 @@ from typing import Any
 from agents_sync import events
 from agents_sync.errors import OutputError, ProviderError
 from agents_sync.events.live import AnswerFormat
+from agents_sync.hooks.middleware import Middleware, ModelCall, around_model
+from agents_sync.kernel.scope import Scope
 from agents_sync.model import (
     ArgumentsChunk,
     CallFinishedChunk,
@@ -27,8 +29,6 @@ from agents_sync.model.chunks import (
     to_chunks,
     with_call_ids,
 )
-from agents_sync.runtime.execution.scope import Scope
-from agents_sync.runtime.middleware import Middleware, ModelCall, around_model
 
 #: Some models write this before a tool's name.
 _NAMESPACE = "functions."

@@ -8,10 +8,10 @@ from agents_sync.agent.checks import check_function
 from agents_sync.compose.base import BaseRunnable
 from agents_sync.compose.overrides import override_of
 from agents_sync.errors import ConfigurationError
+from agents_sync.hooks.middleware import client_of
+from agents_sync.kernel.context import RunContext
+from agents_sync.kernel.scope import Scope
 from agents_sync.model import File, ModelClient
-from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.execution.scope import Scope
-from agents_sync.runtime.middleware import client_of
 
 Model = ModelClient | str | Callable[[RunContext], ModelClient | str]
 

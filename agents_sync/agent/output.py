@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from agents_sync.codec import Codec, codec_for, explain, values_in
 from agents_sync.events.live import AnswerFormat
-from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.hooks import Hook
+from agents_sync.hooks.callbacks import Hook
+from agents_sync.kernel.context import RunContext
 
 _FENCED = re.compile(r"```(?:[A-Za-z]*\s)?(.*)```", re.DOTALL)
 _SCALAR = re.compile(r"null|true|false|-?\d[\d.eE+-]*")

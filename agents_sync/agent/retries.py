@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from agents_sync._concurrency.workers import logger
 from agents_sync.agent.models import Model, ModelChoice
 from agents_sync.checks import check_limit
 from agents_sync.compose.overrides import is_override
 from agents_sync.errors import ConfigurationError, ProviderError
+from agents_sync.hooks.middleware import Middleware, ModelCall
+from agents_sync.kernel.context import RunContext
+from agents_sync.kernel.scope import Scope
 from agents_sync.model import LlmResponse
-from agents_sync.runtime.concurrency.workers import logger
-from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.execution.scope import Scope
-from agents_sync.runtime.middleware import Middleware, ModelCall
 
 _LONGEST_WAIT = 120.0
 

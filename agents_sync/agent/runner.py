@@ -6,16 +6,16 @@ from typing import Any
 
 from agents_sync.agent.budget import Budget, Spending, within_duration
 from agents_sync.agent.choosing import Chooser
-from agents_sync.agent.delegation import Handoff
 from agents_sync.agent.loop import ModelLoop, TurnState
+from agents_sync.agent.tools.delegation import Handoff
 from agents_sync.codec import to_text
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import AskAgain, ConfigurationError, OutputError
+from agents_sync.hooks.callbacks import Guardrail, Hook
+from agents_sync.hooks.guardrails import apply_all
+from agents_sync.hooks.middleware import Middleware, chain
+from agents_sync.kernel.scope import Scope
 from agents_sync.model import Message
-from agents_sync.runtime.execution.guardrails import apply_all
-from agents_sync.runtime.execution.scope import Scope
-from agents_sync.runtime.hooks import Guardrail, Hook
-from agents_sync.runtime.middleware import Middleware, chain
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -5,11 +5,11 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 from agents_sync.agent.checks import check_prompt, check_text
-from agents_sync.agent.toolset import Toolset
+from agents_sync.agent.tools.toolset import Toolset
 from agents_sync.checks import check_name
 from agents_sync.errors import ConfigurationError
 from agents_sync.frozen import frozen
-from agents_sync.runtime.context import RunContext
+from agents_sync.kernel.context import RunContext
 
 Prompt = str | Callable[[RunContext], str]
 

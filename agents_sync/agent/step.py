@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agents_sync.agent.tool_calls import Offer
+from agents_sync.agent.tools.calls import Offer
 from agents_sync.codec import Codec
 from agents_sync.frozen import frozen
 from agents_sync.model import Message

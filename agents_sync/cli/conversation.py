@@ -15,16 +15,16 @@ from agents_sync.cli.text import error_text
 from agents_sync.codec import codec_for, explain
 from agents_sync.compose.base import ContinueOptions
 from agents_sync.compose.runnable import Runnable
+from agents_sync.conversations.status import ThreadStatus
 from agents_sync.errors import ConfigurationError, InputError, ThreadNotFoundError
 from agents_sync.events import Event
+from agents_sync.kernel.answers import Answer
 from agents_sync.model import File, Message
 from agents_sync.providers import client_for
-from agents_sync.runtime.answers import Answer
-from agents_sync.runtime.delivery.stream import Stream
-from agents_sync.runtime.persistence.status import ThreadStatus
-from agents_sync.runtime.runtime import Runtime
-from agents_sync.runtime.session import Session
+from agents_sync.runtime import Runtime
 from agents_sync.store import open_store
+from agents_sync.streaming.session import Session
+from agents_sync.streaming.stream import Stream
 
 
 def choose_runnable(

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from agents_sync._concurrency.waits import Inbox
 from agents_sync.cli.pipes import on_hangup, write
 from agents_sync.cli.screen import Screen
 from agents_sync.cli.text import error_text
 from agents_sync.cli.timeline import Timeline
 from agents_sync.errors import AgentsError, ThreadNotFoundError
 from agents_sync.events import Disconnected, DurableEvent, Event
-from agents_sync.runtime.runtime import Runtime
-from agents_sync.waiting import Inbox
+from agents_sync.runtime import Runtime
 
 
 def show_log(

@@ -12,7 +12,7 @@ from agents_sync.cli.pipes import read_input, write
 from agents_sync.cli.screen import Screen
 from agents_sync.cli.text import pending_text, terminal_safe
 from agents_sync.events import Pending
-from agents_sync.runtime.answers import Answer
+from agents_sync.kernel.answers import Answer
 
 if TYPE_CHECKING:
     from prompt_toolkit import PromptSession

@@ -28,8 +28,8 @@ from agents_sync.events import (
     Suspended,
     Token,
 )
+from agents_sync.kernel.journal import Path
 from agents_sync.model import File
-from agents_sync.runtime.persistence.journal import Path
 
 
 def whole_prompt(words: Sequence[str]) -> str:

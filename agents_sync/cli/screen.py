@@ -13,8 +13,8 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from agents_sync._concurrency.locks import new_lock
 from agents_sync.cli.keyboard import without_echo
-from agents_sync.locks import new_lock
 
 _FRAME_SECONDS = 1 / 12
 

@@ -13,8 +13,8 @@ from agents_sync.cli.screen import Screen
 from agents_sync.cli.text import clock_text, cost_text, one_line
 from agents_sync.cli.timeline import STATE_COLOURS
 from agents_sync.codec import encode, jsonable
+from agents_sync.conversations.status import ThreadStatus
 from agents_sync.events import Usage
-from agents_sync.runtime.persistence.status import ThreadStatus
 from agents_sync.store import UsageRow
 
 

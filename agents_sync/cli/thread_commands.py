@@ -19,7 +19,7 @@ from agents_sync.cli.options import (
 )
 from agents_sync.cli.pipes import write
 from agents_sync.cli.text import clock_text, count_text, whose_text
-from agents_sync.runtime.persistence.status import ThreadStatus
+from agents_sync.conversations.status import ThreadStatus
 from agents_sync.store import rules
 from agents_sync.store.base import StoredState
 

@@ -17,8 +17,8 @@ from agents_sync.cli.text import (
     pending_text,
     terminal_safe,
 )
+from agents_sync.conversations.status import ThreadStatus
 from agents_sync.model import File, Message
-from agents_sync.runtime.persistence.status import ThreadStatus
 
 
 def print_thread(status: ThreadStatus, messages: Sequence[Message]) -> None:

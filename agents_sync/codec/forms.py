@@ -20,7 +20,7 @@ from typing import (
 
 import typing_extensions
 
-from agents_sync.locks import new_lock
+from agents_sync._concurrency.locks import new_lock
 
 _NEEDS_TWINS = sys.version_info < (3, 12)
 _HOOK = "__get_pydantic_core_schema__"

@@ -11,16 +11,16 @@ from agents_sync.compose.overrides import override_of
 from agents_sync.compose.structure import shape, walk
 from agents_sync.errors import AnswerError, InputError, OutputError
 from agents_sync.events import Pending
+from agents_sync.kernel.answers import Answer
+from agents_sync.kernel.context import RunContext
+from agents_sync.kernel.journal import new_id
+from agents_sync.kernel.request import RequestKind, RunRequest
+from agents_sync.kernel.run import Run
+from agents_sync.kernel.turn import run_turn
 from agents_sync.model import File, Message
-from agents_sync.runtime.answers import Answer
-from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.delivery.subscription import AnyListener
-from agents_sync.runtime.execution.run import Run
-from agents_sync.runtime.execution.turn import run_turn
-from agents_sync.runtime.persistence.journal import new_id
-from agents_sync.runtime.request import RequestKind, RunRequest
-from agents_sync.runtime.runtime import Runtime, default_runtime
-from agents_sync.runtime.session import Session
+from agents_sync.runtime import Runtime, default_runtime
+from agents_sync.streaming.session import Session
+from agents_sync.streaming.subscription import AnyListener
 
 IN_contra = TypeVar("IN_contra", contravariant=True, default=str)
 OUT_co = TypeVar("OUT_co", covariant=True, default=str)

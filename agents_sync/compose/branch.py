@@ -17,8 +17,8 @@ from agents_sync.compose.flow import check_flow, common_input
 from agents_sync.compose.runnable import Runnable, runnables
 from agents_sync.compose.subtypes import cases, fits
 from agents_sync.errors import ConfigurationError, OutputError
-from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.runtime import Runtime
+from agents_sync.kernel.context import RunContext
+from agents_sync.runtime import Runtime
 
 #: A tuple with more combinations than this counts as one case.
 MAX_COMBINATIONS = 256

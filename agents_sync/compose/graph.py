@@ -11,9 +11,9 @@ from agents_sync.compose.flow import check_flow
 from agents_sync.compose.merge import merge
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import BudgetExceededError, ConfigurationError, OutputError
-from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.hooks import Hook, hook
-from agents_sync.runtime.runtime import Runtime
+from agents_sync.hooks.callbacks import Hook, hook
+from agents_sync.kernel.context import RunContext
+from agents_sync.runtime import Runtime
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm

@@ -9,9 +9,9 @@ from agents_sync.checks import check_limit
 from agents_sync.compose.base import IN_contra, OUT_co, output_is_checked
 from agents_sync.compose.runnable import Runnable, runnables
 from agents_sync.errors import BudgetExceededError
-from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.hooks import hook
-from agents_sync.runtime.runtime import Runtime
+from agents_sync.hooks.callbacks import hook
+from agents_sync.kernel.context import RunContext
+from agents_sync.runtime import Runtime
 
 
 class Loop(Runnable[IN_contra, OUT_co]):

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from agents_sync.model import ModelClient
-from agents_sync.runtime.runtime import Runtime
+from agents_sync.runtime import Runtime
 
 
 class Override(NamedTuple):

@@ -11,8 +11,8 @@ from agents_sync.compose.flow import check_flow, common_input
 from agents_sync.compose.runnable import Runnable, runnables
 from agents_sync.errors import ConfigurationError
 from agents_sync.frozen import frozen
-from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.runtime import Runtime
+from agents_sync.kernel.context import RunContext
+from agents_sync.runtime import Runtime
 
 IN = TypeVar("IN")
 A = TypeVar("A")

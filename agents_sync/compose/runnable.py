@@ -14,11 +14,11 @@ from agents_sync.compose.overrides import Override, overriding, overriding_store
 from agents_sync.compose.structure import walk
 from agents_sync.compose.subtypes import fits
 from agents_sync.errors import ConfigurationError
+from agents_sync.hooks.middleware import client_of
+from agents_sync.kernel.context import RunContext
+from agents_sync.kernel.scope import Scope
 from agents_sync.model import File, ModelClient
-from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.execution.scope import Scope
-from agents_sync.runtime.middleware import client_of
-from agents_sync.runtime.runtime import Runtime
+from agents_sync.runtime import Runtime
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm

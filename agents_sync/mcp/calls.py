@@ -9,6 +9,8 @@ from functools import partial
 from typing import Any
 
 from agents_sync.errors import ToolError
+from agents_sync.hooks.callbacks import Hook
+from agents_sync.kernel.context import RunContext
 from agents_sync.mcp import questions
 from agents_sync.mcp.channel import DECLINED
 from agents_sync.mcp.definitions import Definition
@@ -17,8 +19,6 @@ from agents_sync.mcp.protocol import Json, error_text, object_at, result_of
 from agents_sync.mcp.request import Deadline
 from agents_sync.mcp.results import Value, error_in, value_of
 from agents_sync.mcp.session import Session
-from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.hooks import Hook
 
 PROGRESS_EVENT = "mcp.progress"
 MAX_ROUNDS = 20

@@ -7,10 +7,10 @@ from urllib.parse import parse_qsl, unquote, urljoin, urlsplit
 
 from agents_sync.mcp.failures import Failure
 from agents_sync.model import CancelToken
-from agents_sync.providers.connection import HttpResponse
 from agents_sync.providers.faults import Fault
+from agents_sync.providers.http.connection import HttpResponse
+from agents_sync.providers.http.transport import Transport
 from agents_sync.providers.settings import checked_url
-from agents_sync.providers.transport import Transport
 
 #: How long the server gets to take a message that nobody waits for, such as a cancellation.
 BRIEF_SECONDS = 2.0

@@ -15,7 +15,9 @@ from dataclasses import dataclass
 
 from sseclient import SSEClient
 
-from agents_sync.locks import new_lock
+from agents_sync._concurrency.forks import ForkAware
+from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency.watchdog import watchdog
 from agents_sync.mcp.channel import Channel, start_thread
 from agents_sync.mcp.endpoint import BRIEF_SECONDS, Endpoint
 from agents_sync.mcp.failures import Failure, Refused, SessionExpired, closed
@@ -23,10 +25,8 @@ from agents_sync.mcp.headers import standard_headers
 from agents_sync.mcp.protocol import MAX_MESSAGE_BYTES, Json, decode, encode, too_large
 from agents_sync.mcp.request import Request
 from agents_sync.model import CancelToken
-from agents_sync.providers.connection import NETWORK_ERRORS, HttpResponse
 from agents_sync.providers.faults import page_summary
-from agents_sync.runtime.concurrency.watchdog import watchdog
-from agents_sync.store.forks import ForkAware
+from agents_sync.providers.http.connection import NETWORK_ERRORS, HttpResponse
 
 _LISTEN_IDLE_SECONDS = 60.0
 _LISTEN_START_SECONDS = 1.0

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO
 
-from agents_sync.locks import new_lock
+from agents_sync._concurrency.locks import new_lock
 from agents_sync.mcp.protocol import MAX_MESSAGE_BYTES, too_large
 
 READ_BYTES = 65536

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-from agents_sync.locks import new_lock
+from agents_sync._concurrency.forks import ForkAware, inherited
+from agents_sync._concurrency.locks import new_lock
 from agents_sync.mcp.channel import start_thread
 from agents_sync.mcp.session import Session
-from agents_sync.store.forks import ForkAware, inherited
 
 _CLOSE_SECONDS = 5.0
 

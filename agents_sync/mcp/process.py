@@ -14,9 +14,9 @@ from contextlib import suppress
 from subprocess import DEVNULL, PIPE
 from typing import IO, cast
 
-from agents_sync.locks import new_lock
+from agents_sync._concurrency.forks import ForkAware, inherited
+from agents_sync._concurrency.locks import new_lock
 from agents_sync.mcp.failures import Failure
-from agents_sync.store.forks import ForkAware, inherited
 
 #: All that a server gets of our environment: no keys.
 INHERITED_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "USER")

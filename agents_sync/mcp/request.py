@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from agents_sync._concurrency.waits import Inbox
+from agents_sync.kernel.context import RunContext
 from agents_sync.mcp.failures import TimedOut
 from agents_sync.mcp.protocol import Json
 from agents_sync.model.cancel import CancelToken, Interrupted
-from agents_sync.runtime.context import RunContext
-from agents_sync.waiting import Inbox
 
 
 @dataclass(frozen=True)

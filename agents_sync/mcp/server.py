@@ -8,11 +8,13 @@ from functools import partial
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
-from agents_sync.agent.tools import NeedsApproval, tool
-from agents_sync.agent.toolset import Toolset
+from agents_sync.agent.tools.define import NeedsApproval, tool
+from agents_sync.agent.tools.toolset import Toolset
 from agents_sync.checks import check_seconds
 from agents_sync.codec import clip
 from agents_sync.errors import ConfigurationError
+from agents_sync.hooks.callbacks import hook
+from agents_sync.kernel.context import RunContext
 from agents_sync.mcp.calls import Call
 from agents_sync.mcp.definitions import Definition, names_for_model, read_definitions
 from agents_sync.mcp.failures import Failure, Secrets
@@ -20,8 +22,6 @@ from agents_sync.mcp.pool import SessionPool
 from agents_sync.mcp.request import Deadline
 from agents_sync.mcp.session import Session, Tools
 from agents_sync.mcp.targets import Credentials, HttpTarget, Path, StdioTarget, Target
-from agents_sync.runtime.context import RunContext
-from agents_sync.runtime.hooks import hook
 
 OnQuestion = Callable[[dict[str, Any]], object] | Callable[[dict[str, Any], RunContext], object]
 

@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from agents_sync._concurrency.waits import Wakeup
 from agents_sync.mcp.channel import Channel
 from agents_sync.mcp.failures import Exited, Failure, Secrets, SessionExpired, TimedOut, closed
 from agents_sync.mcp.handshake import initialize, negotiate
 from agents_sync.mcp.protocol import Json, result_of, stateless_meta
 from agents_sync.mcp.request import Deadline, Request
 from agents_sync.model.cancel import Interrupted
-from agents_sync.waiting import Wakeup
 
 MAX_TOOLS = 10_000
 #: How long a list is kept if the server does not say. Not every server reports its changes.

@@ -10,11 +10,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import pairwise
 
 from agents_sync.errors import ConfigurationError
+from agents_sync.kernel.context import RunContext
 from agents_sync.mcp.channel import Channel
 from agents_sync.mcp.headers import HEADER_NAME
 from agents_sync.mcp.process import ServerProcess
 from agents_sync.mcp.stdio import StdioChannel
-from agents_sync.runtime.context import RunContext
 
 Path = str | os.PathLike[str]
 #: Headers or environment variables, or a function that gives them for a run.

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from agents_sync.locks import new_lock
-from agents_sync.waiting import Wakeup
+from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency.waits import Wakeup
 
 
 class Interrupted(BaseException):

@@ -6,16 +6,19 @@ from agents_sync.errors import ConfigurationError
 from agents_sync.lazy import lazy_names
 from agents_sync.model import ModelClient
 from agents_sync.providers.client import Options
-from agents_sync.providers.openai_servers import SERVICES
+from agents_sync.providers.openai.servers import SERVICES
 
 _client_class = lazy_names(
-    __name__, AnthropicClient="anthropic", OllamaClient="ollama", OpenAIClient="openai"
+    __name__,
+    AnthropicClient="anthropic.client",
+    OllamaClient="ollama",
+    OpenAIClient="openai.client",
 )
 
 if TYPE_CHECKING:
-    from agents_sync.providers.anthropic import AnthropicClient
+    from agents_sync.providers.anthropic.client import AnthropicClient
     from agents_sync.providers.ollama import OllamaClient
-    from agents_sync.providers.openai import OpenAIClient
+    from agents_sync.providers.openai.client import OpenAIClient
 else:
     __getattr__ = _client_class
 

@@ -11,16 +11,16 @@ from urllib.parse import SplitResult
 from agents_sync.errors import ConfigurationError, InputError, ProviderError, UsageError
 from agents_sync.model import EndChunk, LlmChunk, LlmRequest, LlmResponse, ModelClient, Price
 from agents_sync.model.chunks import from_chunks
-from agents_sync.providers.bodies import json_copy, merged, serialised
-from agents_sync.providers.credentials import Credentials, Endpoint, without_login
 from agents_sync.providers.faults import Fault, refused, request_id_in
 from agents_sync.providers.files import FILE_WORKAROUNDS, blame_files, with_sendable_files
+from agents_sync.providers.http.bodies import json_copy, merged, serialised
+from agents_sync.providers.http.credentials import Credentials, Endpoint, without_login
 from agents_sync.providers.prices import list_price
 from agents_sync.providers.settings import check_number, check_type, checked_model
 from agents_sync.providers.workarounds import InUse, Workaround, Workarounds
 
 if TYPE_CHECKING:
-    from agents_sync.providers.connection import HttpResponse
+    from agents_sync.providers.http.connection import HttpResponse
 
 # One item for each open `calls_blocked` block, in any thread.
 _blocks: list[None] = []
@@ -81,7 +81,7 @@ class HttpClient(ModelClient):
         ca_bundle: str | os.PathLike[str] | None = None,
     ) -> None:
         # Imported here, so that a program with no HTTP client does not pay for requests.
-        from agents_sync.providers.transport import Transport
+        from agents_sync.providers.http.transport import Transport
 
         self.model = checked_model(model)
         for name, value in (("temperature", temperature), ("top_p", top_p)):

@@ -19,7 +19,7 @@ from agents_sync.model import (
 )
 from agents_sync.model.chunks import CallIds
 from agents_sync.providers.faults import Fault, cut_short, malformed
-from agents_sync.providers.framing import DONE, Frames, WrittenNumber
+from agents_sync.providers.http.framing import DONE, Frames, WrittenNumber
 from agents_sync.providers.text_filters import with_think_block
 
 

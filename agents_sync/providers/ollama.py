@@ -21,13 +21,10 @@ from agents_sync.model import (
     ToolSpec,
 )
 from agents_sync.providers import schema
-from agents_sync.providers.bodies import present, serialised
 from agents_sync.providers.client import HttpClient, Options, WireRequest
-from agents_sync.providers.credentials import ApiKey, Endpoint, checked_key, without_login
 from agents_sync.providers.decoder import Decoder, PartialCall, arguments_text, count, string
 from agents_sync.providers.faults import Fault, reported
 from agents_sync.providers.files import all_files, described, encoded, refuse_pdf
-from agents_sync.providers.framing import Frames
 from agents_sync.providers.history import (
     MergedMessage,
     arguments_object,
@@ -35,6 +32,9 @@ from agents_sync.providers.history import (
     own_data,
     result_text,
 )
+from agents_sync.providers.http.bodies import present, serialised
+from agents_sync.providers.http.credentials import ApiKey, Endpoint, checked_key, without_login
+from agents_sync.providers.http.framing import Frames
 from agents_sync.providers.settings import (
     check_number,
     check_type,

@@ -8,11 +8,11 @@ from agents_sync.store.urls import open_store
 
 if TYPE_CHECKING:
     from agents_sync.store.memory import MemoryStore
-    from agents_sync.store.postgres import PostgresStore
-    from agents_sync.store.sqlite import SqliteStore
+    from agents_sync.store.postgres.store import PostgresStore
+    from agents_sync.store.sqlite.store import SqliteStore
 else:
     __getattr__ = lazy_names(
-        __name__, MemoryStore="memory", PostgresStore="postgres", SqliteStore="sqlite"
+        __name__, MemoryStore="memory", PostgresStore="postgres.store", SqliteStore="sqlite.store"
     )
 
 __all__ = [

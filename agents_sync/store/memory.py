@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from agents_sync.locks import new_lock
+from agents_sync._concurrency.forks import ForkAware
+from agents_sync._concurrency.locks import new_lock
 from agents_sync.store import rules, usage
 from agents_sync.store.base import (
     Claim,
@@ -16,7 +17,6 @@ from agents_sync.store.base import (
     UsageRow,
     Write,
 )
-from agents_sync.store.forks import ForkAware
 from agents_sync.store.memory_threads import Thread, Threads
 from agents_sync.store.selection import Selection
 from agents_sync.store.watchers import Watcher, call_watchers

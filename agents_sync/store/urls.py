@@ -23,7 +23,7 @@ def open_store(url: str, *, read_only: bool = False) -> Store:
                 "To share one, pass the same MemoryStore object."
             )
         case "sqlite://" if rest.startswith("/") and "?" not in rest:
-            from agents_sync.store.sqlite import SqliteStore
+            from agents_sync.store.sqlite.store import SqliteStore
 
             return SqliteStore(rest[1:], read_only=read_only)
         case "sqlite://":
@@ -32,7 +32,7 @@ def open_store(url: str, *, read_only: bool = False) -> Store:
                 "slashes) for a relative path, or sqlite:////var/lib/runs.db for an absolute one."
             )
         case "postgresql://" | "postgres://":
-            from agents_sync.store.postgres import PostgresStore
+            from agents_sync.store.postgres.store import PostgresStore
 
             return PostgresStore(url, read_only=read_only)
     raise ConfigurationError(

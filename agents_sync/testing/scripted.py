@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
+from agents_sync._concurrency.locks import new_lock
 from agents_sync.codec import jsonable
 from agents_sync.errors import ConfigurationError, UsageError
 from agents_sync.events import Usage
-from agents_sync.locks import new_lock
 from agents_sync.model import (
     ArgumentsChunk,
     CallFinishedChunk,

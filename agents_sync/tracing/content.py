@@ -9,7 +9,7 @@ from typing import Any
 from agents_sync import events
 from agents_sync.events import DurableEvent
 from agents_sync.model import File, Message, Part, Text, Thinking, ToolCall, ToolResult
-from agents_sync.runtime.runtime import Runtime
+from agents_sync.runtime import Runtime
 
 _READS = 5
 

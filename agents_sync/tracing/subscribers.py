@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from agents_sync import events
+from agents_sync._concurrency.locks import new_lock
 from agents_sync.errors import AgentsError, GuardrailError, ThreadNotFoundError
 from agents_sync.events import DurableEvent, Event, EventHandlers
-from agents_sync.locks import new_lock
-from agents_sync.runtime.runtime import Runtime
-from agents_sync.runtime.session import Session
+from agents_sync.runtime import Runtime
+from agents_sync.streaming.session import Session
 from agents_sync.tracing.content import content_attributes, stored_turn
 from agents_sync.tracing.tree import Node, tree_of
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from agents_sync import events
 from agents_sync.events import DurableEvent, Usage
-from agents_sync.runtime.persistence.journal import Path
+from agents_sync.kernel.journal import Path
 
 
 @dataclass

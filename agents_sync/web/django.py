@@ -16,14 +16,20 @@ from django.utils.asyncio import async_unsafe
 from django.views.decorators.csrf import csrf_exempt, ensure_csrf_cookie
 
 from agents_sync.compose.runnable import Runnable
-from agents_sync.runtime.session import Session
-from agents_sync.web.body import Body
-from agents_sync.web.options import RouteOptions
+from agents_sync.streaming.session import Session
 from agents_sync.web.replies import Refusal, Reply, forbidden, or_refusal
 from agents_sync.web.requests import Request
 from agents_sync.web.reveal import Reveal
-from agents_sync.web.routes import Route, Routes
-from agents_sync.web.streams import DEFAULT_REVEAL, GRACE_SECONDS, HEARTBEAT_SECONDS, Streams, Visit
+from agents_sync.web.routes.options import RouteOptions
+from agents_sync.web.routes.table import Route, Routes
+from agents_sync.web.sse.body import Body
+from agents_sync.web.sse.streams import (
+    DEFAULT_REVEAL,
+    GRACE_SECONDS,
+    HEARTBEAT_SECONDS,
+    Streams,
+    Visit,
+)
 
 __all__ = ["sse_response", "urls"]
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from agents_sync import errors
+from agents_sync._concurrency.workers import logger
 from agents_sync.codec import encode
-from agents_sync.runtime.concurrency.workers import logger
 
 if TYPE_CHECKING:
-    from agents_sync.web.body import Body
+    from agents_sync.web.sse.body import Body
 
 
 @dataclass(frozen=True)

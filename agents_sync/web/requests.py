@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from agents_sync.web.frames import Json
 from agents_sync.web.replies import Refusal
-from agents_sync.web.streams import Visit
+from agents_sync.web.sse.frames import Json
+from agents_sync.web.sse.streams import Visit
 
 
 @dataclass(frozen=True)

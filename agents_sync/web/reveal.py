@@ -7,8 +7,8 @@ from typing import Any
 from agents_sync import events
 from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.events import DurableEvent, Event, EventType, Pending, RunEvent
-from agents_sync.runtime.delivery.views import Drafts
-from agents_sync.web.frames import Cursor, Frame, Json
+from agents_sync.streaming.views import Drafts
+from agents_sync.web.sse.frames import Cursor, Frame, Json
 
 _TEXT = ("task_id", "attempt", "text")
 _CALL = ("task_id", "call_id", "tool_name")

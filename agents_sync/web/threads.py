@@ -9,19 +9,19 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from agents_sync.agent.agent import Agent
-from agents_sync.agent.approval import as_shown
+from agents_sync.agent.tools.approval import as_shown
 from agents_sync.compose.runnable import Runnable
 from agents_sync.compose.structure import walk
+from agents_sync.conversations.records import Head, read_events, read_head
 from agents_sync.errors import AnswerError, ThreadStateError
 from agents_sync.events import DurableEvent, Event, Outcome, Pending
 from agents_sync.model import Message
-from agents_sync.runtime.delivery.stream import Stream
-from agents_sync.runtime.persistence.records import Head, read_events, read_head
-from agents_sync.runtime.runtime import Runtime
-from agents_sync.runtime.session import Session
+from agents_sync.runtime import Runtime
 from agents_sync.store.base import Store, ThreadRow
-from agents_sync.web.body import Wake
-from agents_sync.web.frames import Json
+from agents_sync.streaming.session import Session
+from agents_sync.streaming.stream import Stream
+from agents_sync.web.sse.body import Wake
+from agents_sync.web.sse.frames import Json
 
 _FIRST_COMMIT_SECONDS = 5.0
 

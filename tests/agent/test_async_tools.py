@@ -16,7 +16,7 @@ from agents_sync import (
     UserProgress,
     tool,
 )
-from agents_sync.runtime.execution import parallel
+from agents_sync.kernel import parallel
 from agents_sync.testing import ScriptedModel, call
 from support.consumers import in_thread, runtime_threads
 from support.processes import run_python

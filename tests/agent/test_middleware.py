@@ -26,8 +26,8 @@ from agents_sync import (
     Usage,
     tool,
 )
+from agents_sync.kernel.scope import Scope
 from agents_sync.model import LlmRequest, LlmResponse
-from agents_sync.runtime.execution.scope import Scope
 from agents_sync.testing import ScriptedModel, call
 from support.provider_server import Cut
 from support.stored import echo, texts, worker

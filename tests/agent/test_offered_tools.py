@@ -17,7 +17,7 @@ from agents_sync import (
     Toolset,
     tool,
 )
-from agents_sync.agent import toolbox
+from agents_sync.agent.tools import toolbox
 from agents_sync.model import LlmResponse
 from agents_sync.testing import ScriptedModel, call
 

@@ -17,7 +17,7 @@ from agents_sync import (
     ThreadStateError,
     tool,
 )
-from agents_sync.runtime.persistence.files import digest_of
+from agents_sync.conversations.files import digest_of
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web.threads import store_of, submit_turn, turn_session

@@ -2,8 +2,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from agents_sync._concurrency import watchdog
 from agents_sync.mcp import McpServer, request, session
-from agents_sync.runtime.concurrency import watchdog
 from support.clocks import Clock
 from support.consumers import in_thread
 from support.mcp.servers import OLD, Log, fake_command, listening, use

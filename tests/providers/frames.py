@@ -14,10 +14,10 @@ from agents_sync.model import (
     ThinkingChunk,
 )
 from agents_sync.model.chunks import from_chunks
-from agents_sync.providers.anthropic_decoder import AnthropicDecoder
+from agents_sync.providers.anthropic.decoder import AnthropicDecoder
 from agents_sync.providers.ollama import OllamaDecoder
-from agents_sync.providers.openai_decoder import OpenAIDecoder
-from agents_sync.providers.responses_decoder import ResponsesDecoder
+from agents_sync.providers.openai.chat_decoder import OpenAIDecoder
+from agents_sync.providers.openai.responses_decoder import ResponsesDecoder
 
 DECODERS = {
     "openai": OpenAIDecoder,

@@ -13,8 +13,9 @@ import trustme
 from agents_sync.errors import ProviderError
 from agents_sync.model import EndChunk, LlmRequest, Message, TextChunk
 from agents_sync.model.cancel import Interrupted
-from agents_sync.providers import OllamaClient, OpenAIClient, connection, transport
-from agents_sync.providers.connection import HttpResponse
+from agents_sync.providers import OllamaClient, OpenAIClient
+from agents_sync.providers.http import connection, transport
+from agents_sync.providers.http.connection import HttpResponse
 from support.signals import unnoticed_ctrl_c
 from support.waiting import PATIENCE, wait_until
 from tests.providers.frames import DONE, hello

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from agents_sync.errors import ProviderError
 from agents_sync.events import Usage
 from agents_sync.model import TextChunk
-from agents_sync.providers import framing, openai_decoder
+from agents_sync.providers.http import framing
+from agents_sync.providers.openai import chat_decoder as openai_decoder
 from tests.providers.frames import DECODERS, DONE, WIRE, decode, delta, lines, sse
 
 

@@ -13,8 +13,9 @@ from requests.adapters import HTTPAdapter
 from sseclient import SSEClient
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from agents_sync.providers import OpenAIClient, connection
-from agents_sync.providers.framing import Frames
+from agents_sync.providers import OpenAIClient
+from agents_sync.providers.http import connection
+from agents_sync.providers.http.framing import Frames
 from tests.providers.frames import hello, pieces
 from tests.providers.sockets import CHUNKED, LAST_CHUNK, Server, answer_all, chunk
 

@@ -14,10 +14,10 @@ from agents_sync import (
     Runtime,
     StoreError,
 )
-from agents_sync.runtime.concurrency import watchdog as watchdog_module
-from agents_sync.runtime.concurrency import workers
-from agents_sync.runtime.concurrency.watchdog import watchdog
-from agents_sync.runtime.persistence import claims
+from agents_sync._concurrency import watchdog as watchdog_module
+from agents_sync._concurrency import workers
+from agents_sync._concurrency.watchdog import watchdog
+from agents_sync.conversations import claims
 from agents_sync.store import MemoryStore, PostgresStore
 from agents_sync.testing import ScriptedModel, call
 from support.clocks import LONG_LEASE, Clock, let_a_lease_pass

@@ -7,9 +7,9 @@ from contextlib import suppress
 import pytest
 
 from agents_sync import Agent, Parallel, Runtime
-from agents_sync.runtime.concurrency import interrupts, watchdog
-from agents_sync.runtime.execution import lifecycle, registry, run
-from agents_sync.runtime.persistence import claims, storage
+from agents_sync._concurrency import interrupts, watchdog
+from agents_sync.conversations import claims, storage
+from agents_sync.kernel import lifecycle, registry, run
 from agents_sync.testing import ScriptedModel
 from support.consumers import playing, runtime_threads
 from support.signals import is_signal_point, unnoticed_ctrl_c

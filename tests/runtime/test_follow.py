@@ -31,7 +31,7 @@ from agents_sync import (
     UsageError,
     tool,
 )
-from agents_sync.runtime.persistence import subscriptions
+from agents_sync.conversations import subscriptions
 from agents_sync.store import open_store
 from agents_sync.testing import ScriptedModel, call
 from support.clocks import LONG_LEASE, let_a_lease_pass

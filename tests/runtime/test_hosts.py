@@ -214,7 +214,7 @@ def test_a_ctrl_c_during_a_collection_is_not_lost():
 
 
 PATIENT_EXIT = """
-from agents_sync.runtime.delivery import subscription
+from agents_sync.streaming import subscription
 
 subscription._EXIT_SECONDS = 30
 """

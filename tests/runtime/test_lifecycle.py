@@ -6,8 +6,8 @@ from typing import get_args
 import pytest
 
 from agents_sync import Cancelled, Completed, InputError, ProviderError, Runtime
-from agents_sync.runtime.delivery.broadcaster import Broadcaster
-from agents_sync.runtime.execution.lifecycle import TRANSITIONS, Lifecycle, State, Step
+from agents_sync.kernel.lifecycle import TRANSITIONS, Lifecycle, State, Step
+from agents_sync.streaming.broadcaster import Broadcaster
 from support.consumers import SlowToClaim, in_thread, playing, runtime_threads
 from support.waiting import PATIENCE, wait_until
 

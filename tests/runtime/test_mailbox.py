@@ -21,8 +21,8 @@ from agents_sync import (
     Token,
 )
 from agents_sync.model import CancelToken
-from agents_sync.runtime.delivery.broadcaster import Broadcaster
-from agents_sync.runtime.delivery.mailbox import Mailbox, MailboxPolicy
+from agents_sync.streaming.broadcaster import Broadcaster
+from agents_sync.streaming.mailbox import Mailbox, MailboxPolicy
 from support.signals import is_signal_point
 
 

@@ -20,8 +20,8 @@ from agents_sync import (
     ThreadBusyError,
     UsageError,
 )
-from agents_sync.runtime.concurrency.workers import worker_context
-from agents_sync.runtime.persistence import claims
+from agents_sync._concurrency.workers import worker_context
+from agents_sync.conversations import claims
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from support.consumers import (

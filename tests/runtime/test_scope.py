@@ -18,8 +18,8 @@ from agents_sync import (
     UsageError,
     UserEvent,
 )
+from agents_sync.kernel.skill_span import SkillSpan
 from agents_sync.model.cancel import Interrupted
-from agents_sync.runtime.execution.skill_span import SkillSpan
 from support import PATIENCE
 from tests.compose.parts import code, of, says, suspend
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 import pytest
 
 from agents_sync import AgentsError, Runtime
-from agents_sync.runtime import runtime as runtime_module
-from agents_sync.runtime.concurrency import interrupts
+from agents_sync import runtime as runtime_module
+from agents_sync._concurrency import interrupts
 from agents_sync.store import open_store
 from support.consumers import playing, runtime_threads
 from support.processes import run_python
@@ -88,7 +88,7 @@ def test_a_script_that_closes_on_sigterm_in_a_commit_leaves_a_turn_to_recover(tm
     code = """
         import signal, sys
         from agents_sync import Runtime
-        from agents_sync.runtime.concurrency import interrupts
+        from agents_sync._concurrency import interrupts
         from support.stored import tap, worker
 
         interrupts._HANDOVER_SECONDS = 0.2

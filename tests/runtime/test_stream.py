@@ -19,8 +19,8 @@ from agents_sync import (
     Token,
     UsageError,
 )
-from agents_sync.runtime.delivery import backpressure
-from agents_sync.runtime.delivery.mailbox import Mailbox
+from agents_sync.streaming import backpressure
+from agents_sync.streaming.mailbox import Mailbox
 from support.consumers import in_thread, names, numbers, playing, texts
 from support.provider_server import Endless, Hold
 from support.waiting import PATIENCE, wait_until

@@ -25,7 +25,7 @@ from agents_sync import (
     Skill,
     Token,
 )
-from agents_sync.runtime.delivery import backpressure, consumers
+from agents_sync.streaming import backpressure, consumers
 from support.consumers import Gate, Recorder, in_thread, names, numbers, playing, texts
 from support.waiting import PATIENCE, wait_until
 

@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 
 from agents_sync import Agent
-from agents_sync.runtime.concurrency import switch_interval as module
-from agents_sync.runtime.concurrency.switch_interval import SwitchInterval
+from agents_sync._concurrency import switch_interval as module
+from agents_sync._concurrency.switch_interval import SwitchInterval
 from agents_sync.testing import ScriptedModel
 from support.signals import is_signal_point
 from support.stored import raising

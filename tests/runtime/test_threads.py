@@ -19,8 +19,8 @@ from agents_sync import (
     ThreadStateError,
     UsageError,
 )
-from agents_sync.runtime.execution import run
-from agents_sync.runtime.persistence import claims
+from agents_sync.conversations import claims
+from agents_sync.kernel import run
 from agents_sync.store import Claim, MemoryStore, memory, memory_threads, open_store
 from agents_sync.testing import ScriptedModel
 from support.clocks import LONG_LEASE, Clock

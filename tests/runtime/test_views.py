@@ -26,7 +26,7 @@ from agents_sync import (
 )
 from agents_sync.codec import jsonable
 from agents_sync.model import ThinkingChunk
-from agents_sync.runtime.delivery import views
+from agents_sync.streaming import views
 from agents_sync.testing import ScriptedModel, call
 from compat_tests.compositions import OPERATORS, AgentPlan, At, World
 from support.consumers import playing

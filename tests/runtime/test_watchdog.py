@@ -3,9 +3,9 @@ import threading
 
 import pytest
 
-from agents_sync.runtime.concurrency.latch import Latch
-from agents_sync.runtime.concurrency.watchdog import watchdog
-from agents_sync.runtime.concurrency.workers import Background
+from agents_sync._concurrency.latch import Latch
+from agents_sync._concurrency.watchdog import watchdog
+from agents_sync._concurrency.workers import Background
 from support.consumers import Gate, in_thread, runtime_threads
 from support.waiting import PATIENCE, wait_until
 

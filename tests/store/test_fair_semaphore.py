@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
+from agents_sync._concurrency.semaphore import FairSemaphore
+from agents_sync._concurrency.waits import Wakeup
 from agents_sync.store import SqliteStore
-from agents_sync.store.fair_semaphore import FairSemaphore
-from agents_sync.waiting import Wakeup
 from support.signals import is_signal_point
 from support.waiting import PATIENCE, wait_until
 

@@ -47,7 +47,7 @@ def test_a_watcher_leaves_no_listen_for_other_clients_to_hear(pgbouncer_url):
 
 
 def test_in_session_mode_watchers_are_still_notified(postgres_server, postgres_url, monkeypatch):
-    monkeypatch.setattr("agents_sync.store.postgres_listener._PROBE_SECONDS", PATIENCE)
+    monkeypatch.setattr("agents_sync.store.postgres.listener._PROBE_SECONDS", PATIENCE)
     with postgres_server.pgbouncer(postgres_url, "session") as url, open_store(url) as store:
         heard = SimpleQueue()
         store.watch(heard.put)

@@ -12,8 +12,9 @@ import pytest
 
 from agents_sync import Runtime
 from agents_sync.errors import StoreError
-from agents_sync.store import PostgresStore, Write, patience, postgres_listener
+from agents_sync.store import PostgresStore, Write, patience
 from agents_sync.store.patience import give_up_when
+from agents_sync.store.postgres import listener as postgres_listener
 from support.stored import Heard, echo, kinds
 from support.waiting import PATIENCE, assert_threads_end, wait_until
 

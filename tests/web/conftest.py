@@ -5,8 +5,8 @@ import pytest
 from agents_sync import Agent, Runtime
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel
-from agents_sync.web import follower
-from agents_sync.web.window import Windows, windows
+from agents_sync.web.sse import follower
+from agents_sync.web.sse.window import Windows, windows
 from support.web import Site
 
 

@@ -13,9 +13,10 @@ import pytest
 from agents_sync import Skill, StoreError
 from agents_sync.store import MemoryStore, Store
 from agents_sync.store.base import Claim, Write
-from agents_sync.web import Reveal, follower, grace, watchers, window
-from agents_sync.web.streams import Streams, Visit
-from agents_sync.web.window import Access, Windows, windows
+from agents_sync.web import Reveal
+from agents_sync.web.sse import follower, grace, watchers, window
+from agents_sync.web.sse.streams import Streams, Visit
+from agents_sync.web.sse.window import Access, Windows, windows
 from support.provider_server import Hold
 from support.waiting import PATIENCE, wait_until
 from support.web import kinds, text_of

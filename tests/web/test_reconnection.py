@@ -6,8 +6,9 @@ import pytest
 
 from agents_sync import Block, ProviderError, RunContext, StoreError, tool
 from agents_sync.testing import ScriptedModel, call
-from agents_sync.web import Reveal, follower, threads, window
-from agents_sync.web.window import windows
+from agents_sync.web import Reveal, threads
+from agents_sync.web.sse import follower, window
+from agents_sync.web.sse.window import windows
 from support.waiting import PATIENCE, wait_until
 from support.web import kinds, text_of
 

@@ -7,8 +7,9 @@ import pytest
 
 from agents_sync import RunContext
 from agents_sync.testing import call
-from agents_sync.web import Reveal, follower
-from agents_sync.web.window import windows
+from agents_sync.web import Reveal
+from agents_sync.web.sse import follower
+from agents_sync.web.sse.window import windows
 from support.waiting import PATIENCE
 from support.web import kinds, text_of
 

@@ -3,7 +3,7 @@
 import pytest
 
 from agents_sync import Agent, DurableEvent, LiveGap, Runtime, Skill, ToolExecuted
-from agents_sync.runtime.delivery import tape
+from agents_sync.streaming import tape
 from agents_sync.testing import ScriptedModel, call
 from support.consumers import Gate, numbers, texts
 from support.processes import run_python

@@ -22,8 +22,8 @@ from agents_sync import (
     TenantMismatchError,
     tool,
 )
+from agents_sync.conversations.relay import merging, relay, streams
 from agents_sync.model import ThinkingChunk
-from agents_sync.runtime.relay import merging, relay, streams
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from support.consumers import Gate, in_thread, names, numbers, runtime_threads, texts
@@ -405,7 +405,7 @@ def test_a_script_sends_its_last_tokens_before_it_exits(redis_server, tmp_path):
     script = """
         import sys
         from agents_sync import Agent, Runtime
-        from agents_sync.runtime.relay import relay
+        from agents_sync.conversations.relay import relay
         from agents_sync.testing import ScriptedModel
 
         relay.WAIT_SECONDS = 30

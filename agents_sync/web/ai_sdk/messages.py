@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from agents_sync.web.ai_sdk.tools import FAILED, CallIds, StoredCall, pending_call, stored_calls
 from agents_sync.web.ai_sdk.turns import answer_id
-from agents_sync.web.frames import Json
+from agents_sync.web.sse.frames import Json
 
 _STEP = {"type": "step-start"}
 

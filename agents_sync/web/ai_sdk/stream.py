@@ -17,7 +17,7 @@ from agents_sync.web.ai_sdk.tools import (
     stored_calls,
 )
 from agents_sync.web.ai_sdk.turns import answer_id
-from agents_sync.web.frames import Encoder, Frame, Json, server_sent
+from agents_sync.web.sse.frames import Encoder, Frame, Json, server_sent
 
 _DONE = "data: [DONE]\n\n"
 _READING = {"agent.tool_call_ready", "agent.tool_executed", "agent.completed", "agent.cancelled"}

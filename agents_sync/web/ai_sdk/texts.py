@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from agents_sync.web.frames import Json
+from agents_sync.web.sse.frames import Json
 
 # Version 6 of the SDK cannot take a part back, so a part that is no longer true is marked.
 _DISCARDED = {"providerMetadata": {"agents_sync": {"discarded": True}}}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from agents_sync.codec import encode
-from agents_sync.web.frames import Frame, Json
+from agents_sync.web.sse.frames import Frame, Json
 
 #: The protocol has no questions, so each is a call of this tool, for the page to answer.
 ASK = "ask"

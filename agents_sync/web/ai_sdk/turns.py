@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agents_sync.codec import encode
+from agents_sync.conversations.files import digest_of
+from agents_sync.conversations.records import Head
+from agents_sync.kernel.journal import new_id
 from agents_sync.model import File, Message
-from agents_sync.runtime.persistence.files import digest_of
-from agents_sync.runtime.persistence.journal import new_id
-from agents_sync.runtime.persistence.records import Head
 from agents_sync.web.threads import Thread
 
 _RETRY = re.compile(r"~[0-9a-f]{24}\Z")

@@ -6,23 +6,23 @@ from typing import Any
 from urllib.parse import quote
 
 from agents_sync.checks import check_id
+from agents_sync.conversations.files import loaded
+from agents_sync.conversations.records import Head
 from agents_sync.errors import AgentsError, ThreadStateError
-from agents_sync.runtime.answers import Answer
-from agents_sync.runtime.persistence.files import loaded
-from agents_sync.runtime.persistence.records import Head
-from agents_sync.web import uploads
+from agents_sync.kernel.answers import Answer
 from agents_sync.web.ai_sdk.messages import answer_message, query_message, with_pending
 from agents_sync.web.ai_sdk.stream import MessageEncoder
 from agents_sync.web.ai_sdk.tools import CallIds
 from agents_sync.web.ai_sdk.turns import Query, StoredTurn, message_id, retry_id, stored_turns
-from agents_sync.web.body import Source
-from agents_sync.web.chat import Chat
-from agents_sync.web.frames import Frame, Json
-from agents_sync.web.options import Options
 from agents_sync.web.replies import Reply, json_reply
 from agents_sync.web.requests import Request, bad, check_size
 from agents_sync.web.reveal import log_frames
-from agents_sync.web.streams import HEADERS
+from agents_sync.web.routes import uploads
+from agents_sync.web.routes.chat import Chat
+from agents_sync.web.routes.options import Options
+from agents_sync.web.sse.body import Source
+from agents_sync.web.sse.frames import Frame, Json
+from agents_sync.web.sse.streams import HEADERS
 
 _HEADERS = {**HEADERS, "x-vercel-ai-ui-message-stream": "v1"}
 _OWN_FILE = re.compile(r"/file/?\?digest=([0-9a-f]{64})\Z")

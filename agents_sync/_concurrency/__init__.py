@@ -1,0 +1,1 @@
+"""Threads, timers, waits and forks. Nothing here knows of runs."""

@@ -1,0 +1,70 @@
+"""A semaphore that serves threads in the order they came, and that Ctrl-C cannot leave taken."""
+
+import time
+from collections.abc import Callable
+from itertools import islice
+from typing import TypeVar
+
+from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency.waits import Wakeup
+
+T = TypeVar("T")
+
+_CHECK_SECONDS = 0.25
+
+
+class FairSemaphore:
+    """Lets `slots` threads in at once.
+
+    With a plain lock, a thread that has just left can get back in ahead of those asleep. Among
+    hundreds of runs, the one that renews the leases could then wait until they had run out.
+
+    A waiter calls `while_waiting` now and then, with the time at which it came. If that raises,
+    the waiter leaves the queue.
+    """
+
+    def __init__(
+        self, slots: int = 1, while_waiting: Callable[[float], None] | None = None
+    ) -> None:
+        self._slots = slots
+        self._while_waiting = while_waiting
+        # Guards _queue. Its first `slots` tickets are inside, and the rest wait to be woken.
+        self._lock = new_lock()
+        self._queue: dict[object, Wakeup] = {}
+
+    def hold(self, work: Callable[[], T]) -> T:
+        """Wait for a slot, and call `work` in it.
+
+        This is not a context manager, since Ctrl-C can stop an `__exit__` before its first line.
+        """
+        ticket = object()
+        try:
+            self.enter(ticket)
+            return work()
+        finally:
+            try:
+                self.leave(ticket)
+            except BaseException:
+                self.leave(ticket)
+                raise
+
+    def enter(self, ticket: object) -> None:
+        """Wait for a slot. The caller must `leave`, even if this raises."""
+        wakeup = Wakeup()
+        with self._lock:
+            self._queue[ticket] = wakeup
+            if len(self._queue) <= self._slots:
+                return
+        if self._while_waiting is None:
+            wakeup.wait()
+            return
+        since = time.monotonic()
+        while not wakeup.wait(_CHECK_SECONDS):
+            self._while_waiting(since)
+
+    def leave(self, ticket: object) -> None:
+        """Give up a slot, or a place in the queue. This can be repeated."""
+        with self._lock:
+            self._queue.pop(ticket, None)
+            for wakeup in islice(self._queue.values(), self._slots):
+                wakeup.set()

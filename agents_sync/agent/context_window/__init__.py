@@ -1,0 +1,1 @@
+"""Keeps a request within the model's context window."""

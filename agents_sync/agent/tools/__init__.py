@@ -1,0 +1,1 @@
+"""Defining tools, offering them to a model, and running its calls."""

@@ -1,0 +1,128 @@
+"""Runs an async tool's coroutine for a worker that waits for it. Imported on first use.
+
+One loop serves the whole process, so that a pooled client works from one call to the next. Its
+thread lives only while a tool is running.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+from agents_sync._concurrency import django_locale
+from agents_sync._concurrency.event_loop import tool_loop
+from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency.workers import Background
+from agents_sync.errors import ToolError
+from agents_sync.model import CancelToken
+from agents_sync.model.cancel import Interrupted
+
+# Nothing reports a loop that stops with a task still waiting, so the worker checks this often.
+_LOOK_SECONDS = 0.2
+_EXECUTOR_THREADS = 1024
+
+
+def run_async(coroutine: Coroutine[Any, Any, Any], token: CancelToken) -> Any:
+    """Block until the coroutine ends. Cancelling `token` cancels its task."""
+    result: Future[Any] = Future()
+    main = _await(coroutine, token, result, django_locale.capture())
+    where = tool_loop.get()
+    if isinstance(where, str):
+        asyncio.run(main)
+    else:
+        with where.for_tool() as loop:
+            if loop:
+                _run_on(loop, main, lambda: token.cancelled and not loop.is_running())
+            else:
+                with _shared.running() as shared:
+                    _run_on(shared, main, lambda: False)
+    if result.done():
+        return result.result()
+    raise Interrupted if token.cancelled else ToolError("The tool's own task was cancelled.")
+
+
+def _run_on(
+    loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any, None], give_up: Callable[[], bool]
+) -> None:
+    ended: Future[None] = Future()
+    task = asyncio.run_coroutine_threadsafe(main, loop)
+    task.add_done_callback(lambda task: ended.set_result(None))
+    while wait([ended], _LOOK_SECONDS).not_done and not (loop.is_closed() or give_up()):
+        pass
+
+
+async def _await(
+    coroutine: Coroutine[Any, Any, Any],
+    token: CancelToken,
+    result: Future[Any],
+    activate_locale: Callable[[], None],
+) -> None:
+    """Whatever the tool raises goes to `result`. A `SystemExit` would otherwise stop the loop."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+
+    def cancel() -> None:
+        with suppress(RuntimeError):  # The loop has been closed.
+            loop.call_soon_threadsafe(task.cancel)
+
+    tool_loop.set("own")
+    activate_locale()
+    try:
+        with token.on_cancel(cancel), closing(coroutine):
+            token.check()  # The loop may have been busy, or stopped, since the tool was called.
+            result.set_result(await coroutine)
+    except (asyncio.CancelledError, GeneratorExit):
+        pass
+    except BaseException as error:
+        result.set_exception(error)
+
+
+class _SharedLoop:
+    def __init__(self) -> None:
+        # A forked child keeps its parent's loops, since closing one would break it in the parent.
+        self._loops: list[asyncio.AbstractEventLoop] = []
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = new_lock()  # Guards the two below.
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._users = 0
+        self._thread = Background("loop", self._step)
+
+    @contextmanager
+    def running(self) -> Iterator[asyncio.AbstractEventLoop]:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                self._loops.append(self._loop)
+            self._users += 1
+        try:
+            self._thread.start()
+            yield self._loop
+        finally:
+            with self._lock:
+                self._users -= 1
+            self._loop.call_soon_threadsafe(self._stop_if_idle)
+
+    def _stop_if_idle(self) -> None:
+        if self._loop and not self._users:
+            self._loop.stop()
+
+    def _step(self) -> float | None:
+        if not (self._loop and self._users):
+            return None
+        # The loop's own executor would keep its threads for ever, and has too few for all runs.
+        executor = ThreadPoolExecutor(_EXECUTOR_THREADS, "agents_sync-executor")
+        self._loop.set_default_executor(executor)
+        try:
+            self._loop.run_forever()
+        finally:
+            executor.shutdown(wait=False)
+        return 0.0
+
+
+_shared = _SharedLoop()

@@ -1,0 +1,219 @@
+"""Functions that a model may call."""
+
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, TypeVar, overload
+
+from agents_sync.agent.checks import check_function, check_handler, check_text
+from agents_sync.agent.tools.docstrings import read_docstring
+from agents_sync.agent.tools.parameters import Arguments, Signature, docstring_of, layers
+from agents_sync.agent.tools.schema_arguments import SchemaArguments
+from agents_sync.agent.tools.toolset import Toolset
+from agents_sync.checks import check_seconds
+from agents_sync.errors import ConfigurationError, OutputError, ToolError
+from agents_sync.hooks.callbacks import hook, name_of
+from agents_sync.hooks.middleware import ToolInvocation
+from agents_sync.kernel.context import RunContext
+from agents_sync.kernel.parallel import WorkersTimedOut
+from agents_sync.kernel.scope import Scope
+from agents_sync.model import ToolSpec
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+ErrorHandler = Callable[[Exception, ToolInvocation], str]
+NeedsApproval = (
+    bool | Callable[[ToolInvocation], bool] | Callable[[ToolInvocation, RunContext], bool]
+)
+
+
+_OPTIONS = "_agents_sync_options"
+
+
+@overload
+def tool(
+    function: F,
+    /,
+    *,
+    name: str | None = ...,
+    description: str | None = ...,
+    on_error: ErrorHandler | None = ...,
+    timeout: float | None = ...,
+    needs_approval: NeedsApproval = ...,
+    parameters: Mapping[str, Any] | None = ...,
+    enabled: Callable[[RunContext], bool] | None = ...,
+) -> F: ...
+
+
+@overload
+def tool(
+    *,
+    name: str | None = ...,
+    description: str | None = ...,
+    on_error: ErrorHandler | None = ...,
+    timeout: float | None = ...,
+    needs_approval: NeedsApproval = ...,
+    parameters: Mapping[str, Any] | None = ...,
+    enabled: Callable[[RunContext], bool] | None = ...,
+) -> Callable[[F], F]: ...
+
+
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    on_error: ErrorHandler | None = None,
+    timeout: float | None = None,
+    needs_approval: NeedsApproval | None = None,
+    parameters: Mapping[str, Any] | None = None,
+    enabled: Callable[[RunContext], bool] | None = None,
+) -> Any:
+    """Set a tool's options. This returns a new function, and leaves the original unchanged.
+
+    `on_error(exception, call)` returns text for the model, or raises. After `timeout` seconds the
+    model is told, and the tool is left to end by itself. `needs_approval` is a flag or a function
+    of the call. `parameters` is a JSON Schema to use in place of the function's types; the function
+    gets the arguments as keywords. The tool is offered only while `enabled(ctx)` is true.
+    Options that the function already has stay, unless they are given again.
+    """
+    if timeout is not None:
+        check_seconds("A tool's timeout", timeout)
+    check_handler(on_error)
+    check_text("A tool's description", description or "")
+    given = {
+        "name": name,
+        "description": description,
+        "on_error": on_error,
+        "timeout": timeout,
+        "needs_approval": needs_approval,
+        "parameters": parameters,
+        "enabled": enabled,
+    }
+    options = {key: value for key, value in given.items() if value is not None}
+
+    def decorate(function: Any) -> Any:
+        if not callable(function):
+            raise ConfigurationError(f"tool() takes a function and keywords, not {function!r}.")
+
+        @wraps(function, updated=())
+        def decorated(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        decorated.__name__ = name_of(function)
+        decorated.__doc__ = docstring_of(function)
+        setattr(decorated, _OPTIONS, options)
+        return decorated
+
+    return decorate if function is None else decorate(function)
+
+
+def handled(
+    handler: ErrorHandler | None, scope: Scope, error: Exception, call: ToolInvocation
+) -> str:
+    """What an `on_error` handler tells the model. With no handler, the error is raised."""
+    if handler is None or scope.is_block(error):
+        raise error
+    with scope.user_code():
+        text: object = handler(error, call)
+    if not isinstance(text, str):
+        raise OutputError(
+            f"on_error must return text for the model, or raise; for {call.name!r} it "
+            f"returned {type(text).__name__}."
+        ) from error
+    return text
+
+
+class Tool(ABC):
+    """Whatever a model can call: a function, a subagent or a handoff."""
+
+    on_error: ErrorHandler | None = None
+    #: Whether a call may have to wait for approval.
+    gated = False
+    #: Whether neighbouring calls of such tools run at once.
+    concurrent = False
+    #: Says whether the tool is offered in a model call. `None` is always.
+    enabled: Callable[[RunContext], bool] | None = None
+
+    def __init__(self, name: str, description: str, arguments: Arguments | SchemaArguments) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+            raise ConfigurationError(
+                f"A tool's name is 1 to 64 ASCII letters, digits, '_' or '-'; {name!r} is not. "
+                "Use tool(function, name=...)."
+            )
+        self.name = name
+        self.arguments = arguments
+        self.spec = ToolSpec(name, description, arguments.schema)
+
+    def needs_approval(self, scope: Scope, call: ToolInvocation) -> bool:
+        return False
+
+    @abstractmethod
+    def call(self, scope: Scope, arguments: dict[str, Any]) -> Any: ...
+
+
+class FunctionTool(Tool):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise ConfigurationError(
+                f"A tool is a function, not a {type(function).__name__}. "
+                "An agent belongs in subagents=."
+            )
+        if isinstance(function, type) and issubclass(function, Toolset):
+            raise ConfigurationError(
+                f"tools= takes an instance of {function.__name__}, not the class."
+            )
+        # Options come from every wrapper, so a partial of a tool keeps its need for approval.
+        within = list(layers(function))
+        options: dict[str, Any] = {}
+        for layer in reversed(within):
+            options |= getattr(layer, _OPTIONS, {})
+        name, inner = options.get("name", name_of(function)), within[-1]
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise ConfigurationError(
+                f"Tool {name!r} is a generator. Return a value, and report with ctx.progress()."
+            )
+        signature = self._signature = Signature(name, function)
+        description, descriptions = read_docstring(docstring_of(function))
+        arguments = (
+            SchemaArguments(name, options["parameters"], signature.for_model, signature.reserved)
+            if "parameters" in options
+            else Arguments(name, signature.typed(), descriptions)
+        )
+        super().__init__(name, options.get("description", description), arguments)
+        self._function = function
+        self._timeout: float | None = options.get("timeout")
+        approval = options.get("needs_approval", False)
+        self._predicate = None if isinstance(approval, bool) else hook("needs_approval", approval)
+        self.gated = approval is not False
+        self.on_error = options.get("on_error")
+        self.enabled = options.get("enabled")
+        if self.enabled is not None:
+            check_function(f"enabled= of tool {name!r}", self.enabled, "ctx")
+
+    def needs_approval(self, scope: Scope, call: ToolInvocation) -> bool:
+        return bool(self._predicate(scope, call)) if self._predicate else self.gated
+
+    def call(self, scope: Scope, arguments: dict[str, Any]) -> Any:
+        with scope.user_code():
+            if self._timeout is None:
+                return self._call(scope, arguments)
+
+            try:
+                return scope.on_worker(lambda own: self._call(own, arguments), self._timeout)
+            except WorkersTimedOut:
+                scope.token.check()
+                raise ToolError(f"{self.name} timed out after {self._timeout:g} s.") from None
+
+    def _call(self, scope: Scope, arguments: dict[str, Any]) -> Any:
+        leading = [scope] * self._signature.leading_contexts
+        named = dict.fromkeys(self._signature.named_contexts, scope)
+        result = self._function(*leading, **arguments, **named)
+        if inspect.iscoroutine(result):
+            from agents_sync.agent.tools.async_tools import run_async
+
+            return scope.on_worker(lambda own: run_async(result, own.token))
+        return result

@@ -1,0 +1,1 @@
+"""Stored conversations: claiming, writing, reading and following them."""

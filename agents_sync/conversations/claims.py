@@ -1,0 +1,160 @@
+"""The claims that this process's runs hold on stored threads, and the renewal of their leases.
+
+One thread lives while any claim is held. It waits on the store, which may hang, so the watchdog
+tells a run when its lease has run out by this process's own clock.
+"""
+
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+from agents_sync._concurrency.event_loop import CallersLoop
+from agents_sync._concurrency.latch import Latch
+from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency.watchdog import watchdog
+from agents_sync._concurrency.workers import Background, logger
+from agents_sync.errors import ClaimLostError
+from agents_sync.events.outcomes import CancelReason
+from agents_sync.kernel.journal import Journal
+from agents_sync.store.base import Claim, Store, ThreadRow
+from agents_sync.streaming.broadcaster import Broadcaster
+
+#: How long a cancellation waits for the run to free its claim, before it warns.
+RELEASE_SECONDS = 5.0
+
+# After a pause of the whole process, the store gets this long to say that a lease still stands.
+_LAST_CHANCE_SECONDS = 1.0
+
+
+class Holder(Protocol):
+    """All that persistence knows of a run."""
+
+    id: str
+    broadcaster: Broadcaster
+    journal: Journal
+    finished: Latch
+    callers_loop: CallersLoop
+
+    @property
+    def stopping(self) -> bool: ...
+
+    @property
+    def is_caller(self) -> bool: ...
+
+    def cancel(self, reason: CancelReason) -> None: ...
+
+    def fail(self, error: BaseException) -> None: ...
+
+
+@dataclass
+class Lease:
+    claim: Claim
+    holder: Holder
+    renewed_at: float
+
+
+class Claims:
+    def __init__(self, store: Store, seconds: float, poll_interval: float) -> None:
+        self._store = store
+        self._seconds = seconds
+        self._interval = min(poll_interval, seconds / 3)
+        self._lock = new_lock()  # Guards the two below.
+        self._leases: dict[tuple[str, int], Lease] = {}
+        self._next_check = 0.0
+        self._thread = Background("leases", self._step)
+
+    def find(self, row: ThreadRow) -> Lease | None:
+        """The local claim that `row` shows, and not an earlier or a later one."""
+        return self._leases.get((row.incarnation, row.fence))
+
+    def keep(self, claim: Claim, holder: Holder) -> None:
+        """Renew `claim` until it is dropped. Stop `holder` if it is lost, or asked to cancel."""
+        now = time.monotonic()
+        with self._lock:
+            if not self._leases:
+                self._next_check = now + self._interval
+            self._leases[claim.thread.incarnation, claim.fence] = Lease(claim, holder, now)
+        self._thread.start()
+
+    def drop(self, claim: Claim) -> None:
+        with self._lock:
+            self._leases.pop((claim.thread.incarnation, claim.fence), None)
+            idle = not self._leases
+        if idle:
+            self._thread.wake()
+
+    def lose_all(self, is_lost: Callable[[Lease], bool]) -> None:
+        for lease in filter(is_lost, self._leases.copy().values()):
+            thread_id = lease.claim.thread.thread_id
+            lease.holder.fail(
+                ClaimLostError(
+                    f"The run lost its claim on thread {thread_id!r}: its lease ran out, or the "
+                    "thread was deleted. Recover the thread, and consider a longer lease=."
+                )
+            )
+            self.drop(lease.claim)
+
+    def _step(self) -> float | None:
+        now = time.monotonic()
+        with self._lock:
+            if not self._leases:
+                return None
+            if now < self._next_check:
+                return self._next_check - now
+            self._next_check = now + self._interval
+            leases = list(self._leases.values())
+        oldest = min(lease.renewed_at for lease in leases)
+        renew = now + self._interval - oldest > self._seconds / 3
+        answered = Latch()
+        stop_timer = self._expire_unless(answered, oldest)
+        try:
+            standings = self._store.standing([lease.claim for lease in leases], renew=renew)
+        except Exception as error:  # A lease outlasts a short failure.
+            logger.warning("Could not check or renew %d claim(s): %s", len(leases), error)
+            self._expire()
+            return 0.0
+        finally:
+            answered.set()
+            stop_timer()
+        for lease, standing in zip(leases, standings, strict=True):
+            if renew:
+                lease.renewed_at = now
+            if standing == "cancel_requested":
+                lease.holder.cancel("requested")
+        lost = {id(each) for each, said in zip(leases, standings, strict=True) if said == "lost"}
+        self.lose_all(lambda lease: id(lease) in lost)
+        return 0.0
+
+    def _expire_unless(self, answered: Latch, oldest: float) -> Callable[[], None]:
+        """Have the watchdog expire each lease that runs out before the store has answered."""
+
+        def expire() -> None:
+            if not answered.is_set():
+                self._expire()
+                watchdog.after(self._interval, expire)
+
+        seconds = max(oldest + self._seconds - time.monotonic(), _LAST_CHANCE_SECONDS)
+        with suppress(RuntimeError):  # With no thread to spare, renewing matters more.
+            return watchdog.after(seconds, expire)
+        return lambda: None
+
+    def _expire(self) -> None:
+        self.lose_all(lambda lease: time.monotonic() - lease.renewed_at > self._seconds)
+
+
+def wait_until_free(holder: Holder, thread_id: str | None) -> None:
+    may_wait = not holder.is_caller and holder.callers_loop.may_block()
+    if may_wait and not holder.finished.wait(RELEASE_SECONDS):
+        warn_still_held(thread_id)
+
+
+def warn_still_held(thread_id: str | None) -> None:
+    warnings.warn(
+        f"A cancelled run still holds thread {thread_id!r} after {RELEASE_SECONDS:g} s, and will "
+        "until its tool returns. Have slow tools check ctx.cancelled.",
+        RuntimeWarning,
+        stacklevel=4,
+    )

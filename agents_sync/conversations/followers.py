@@ -1,0 +1,179 @@
+"""What one follower of a stored thread is told: the whole log, or one turn and its outcome."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from agents_sync._concurrency.locks import new_lock
+from agents_sync.conversations.claims import Lease
+from agents_sync.conversations.outcomes import stored_outcome
+from agents_sync.conversations.records import Head, read_events, read_head, read_page
+from agents_sync.errors import StoreError, TenantMismatchError, ThreadStateError
+from agents_sync.events import DisconnectReason, DurableEvent, Failed
+from agents_sync.store import rules
+from agents_sync.store.base import Store, ThreadRow
+from agents_sync.streaming.feed import Feed
+from agents_sync.streaming.mailbox import Mailbox, MailboxPolicy
+
+Feeds = Callable[[str, Mailbox], Feed]
+
+
+class Follower(ABC):
+    """It binds to the first incarnation of its thread that it sees, and never to another."""
+
+    mailbox: Mailbox
+    #: Whether it needs the watch thread even with `Runtime(watch=False)`.
+    needs_watch = False
+
+    def __init__(self, store: Store, thread_id: str, tenant_id: str | None) -> None:
+        self._store = store
+        self.thread_id = thread_id
+        self._tenant_id = tenant_id
+        self._lock = new_lock()  # Guards `incarnation`, and lets one update run at a time.
+        self.incarnation = ""
+
+    def update(self, bound_to: str, row: ThreadRow | None, local: Lease | None) -> None:
+        """`row` was read while this was `bound_to`. `local` is the claim that it shows, if ours."""
+        with self._lock:
+            if self.incarnation != bound_to:
+                return
+            if row and row.tenant_id != self._tenant_id:
+                self._other_tenant(row)
+            elif bound_to and (row is None or row.incarnation != bound_to):
+                self.mailbox.disconnect(DisconnectReason.THREAD_DELETED)
+            else:
+                self.incarnation = row.incarnation if row else ""
+                self._show(row, local)
+
+    def fail(self, error: Exception) -> None:
+        self.mailbox.disconnect(DisconnectReason.REPLAY_FAILED, error)
+
+    @abstractmethod
+    def _other_tenant(self, row: ThreadRow) -> None: ...
+
+    @abstractmethod
+    def _show(self, row: ThreadRow | None, local: Lease | None) -> None: ...
+
+
+class LogFollower(Follower):
+    """Its mailbox is told only how far the log goes, and fetches a page at a time by itself.
+
+    So a long log or a slow listener costs no memory and delays no run.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        feeds: Feeds,
+        thread_id: str,
+        tenant_id: str | None,
+        policy: MailboxPolicy,
+        after: int,
+    ) -> None:
+        super().__init__(store, thread_id, tenant_id)
+        self.mailbox = Mailbox(policy, self._fetch, after)
+        self._feed = feeds(thread_id, self.mailbox)
+
+    def _fetch(self, after_seq: int) -> Sequence[DurableEvent]:
+        return read_page(self._store, self.incarnation, after_seq)
+
+    def _other_tenant(self, row: ThreadRow) -> None:
+        self.mailbox.disconnect(DisconnectReason.TENANT_MISMATCH)
+
+    def _show(self, row: ThreadRow | None, local: Lease | None) -> None:
+        # The store may be ahead of a local run's live events. The run keeps both in order.
+        last_seq = local.claim.thread.last_seq if local else row.last_seq if row else 0
+        read = partial(read_events, self._store, self.incarnation)
+        try:
+            self._feed.put_backlog(self.incarnation, last_seq, read)
+        except StoreError as error:
+            self.fail(error)
+        if local:
+            self._feed.join(local.holder.broadcaster, local.holder.id, last_seq)
+        elif row and not row.held:
+            self._feed.no_run(last_seq)
+
+
+class TurnFollower(Follower):
+    """Its mailbox is given the events themselves, so that an event loop can read it."""
+
+    needs_watch = True
+
+    def __init__(
+        self,
+        store: Store,
+        feeds: Feeds,
+        thread_id: str,
+        tenant_id: str | None,
+        policy: MailboxPolicy,
+        after: int,
+        request_id: str | None,
+    ) -> None:
+        super().__init__(store, thread_id, tenant_id)
+        self.mailbox = Mailbox(policy, None, after)
+        self._feed = feeds(thread_id, self.mailbox)
+        self.refusal: Exception | None = None
+        self._request_id = request_id
+        self._turn: Head | None = None
+        self._seen = (0, 0, False, False)
+
+    def _refuse(self, error: Exception) -> None:
+        if not self.mailbox.closed:  # A second read must not replace the error that was sent.
+            self.refusal = error
+            self.mailbox.end(Failed(cause=error))
+
+    def _other_tenant(self, row: ThreadRow) -> None:
+        try:
+            row.check_tenant(self._tenant_id)
+        except TenantMismatchError as error:
+            self._refuse(error)
+
+    def _show(self, row: ThreadRow | None, local: Lease | None) -> None:
+        try:
+            if row is None:
+                self._refuse(rules.not_found(self.thread_id))
+            else:
+                self._advance(row, local if row.held else None)
+        except StoreError as error:
+            self.fail(error)
+
+    def _advance(self, row: ThreadRow, local: Lease | None) -> None:
+        moment = (row.fence, row.last_seq, not row.held, local is not None)
+        if moment < self._seen:  # A later read has overtaken this one.
+            return
+        self._seen = moment
+        latest = local.holder.journal.head if local else read_head(row.head)
+        turn = self._find_turn(row, latest)
+        if turn is None:
+            if not row.held or (latest and latest.state == "running"):
+                which = f"request {self._request_id!r}" if self._request_id else "turn"
+                self._refuse(ThreadStateError(f"Thread {self.thread_id!r} has no {which}."))
+            return
+        self._turn, running = turn, turn is latest and row.held and turn.state == "running"
+        waiting = turn is latest and turn.queued_as and turn.is_unfinished
+        last_seq = turn.last_seq or (row.last_seq if turn is latest else 0)
+        if running and local:
+            last_seq = local.claim.thread.last_seq
+        if turn.state == "blocked":
+            self._feed.erased()
+        after = max(self._feed.seq, turn.seq_before_turn)
+        self._feed.put(row.incarnation, read_events(self._store, row.incarnation, after, last_seq))
+        if not (running or waiting):
+            last = list(read_events(self._store, row.incarnation, max(last_seq - 1, 0), last_seq))
+            self._feed.end(stored_outcome(turn, *last))
+        elif running and local:
+            self._feed.join(local.holder.broadcaster, local.holder.id, last_seq)
+        elif not row.held:
+            self._feed.no_run(last_seq)
+
+    def _find_turn(self, row: ThreadRow, latest: Head | None) -> Head | None:
+        """The followed turn as it now stands, or `None` if that cannot be told from `row`."""
+        if self._turn is None and row.held and not (latest and latest.state == "running"):
+            return None  # A run has claimed the thread, and has yet to say which turn it is on.
+        if latest and latest.state == "new":  # It was rewound to before any turn that it knows.
+            latest = None
+        key = self._turn.key if self._turn else self._request_id
+        if latest and key in (None, latest.key):
+            return latest
+        filed = read_head(self._store.request(row.incarnation, key)) if key else None
+        return filed or self._turn

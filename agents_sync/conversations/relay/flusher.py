@@ -1,0 +1,138 @@
+"""Sends the live events of all of a runtime's runs to Redis, in one call every 25 ms.
+
+Its one thread lives while there is a run, or something left to send. It takes the events from each
+run's tape, so a run does nothing for the relay, and never waits for Redis.
+"""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from agents_sync._concurrency.latch import Latch
+from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency.workers import Background
+from agents_sync.conversations.relay.entries import ENDED_SECONDS, RUNNING_SECONDS, Encoder
+from agents_sync.conversations.relay.outage import Outage
+from agents_sync.streaming.broadcaster import Broadcaster
+
+if TYPE_CHECKING:
+    from agents_sync.conversations.relay.streams import Streams
+
+FLUSH_SECONDS = 0.025
+
+_RENEW_SECONDS = 10.0
+_RETRY_SECONDS = 0.25
+
+
+@dataclass(eq=False)
+class _Source:
+    incarnation: str
+    fence: int
+    broadcaster: Broadcaster
+    encoder: Encoder = field(default_factory=Encoder)
+    #: What Redis is known to have: a number of live events, and a `seq`.
+    sent: tuple[int, int] = (0, 0)
+    renew_at: float = 0.0
+    ended: bool = False
+
+
+class Flusher:
+    def __init__(self, streams: "Streams") -> None:
+        self._streams = streams
+        self._outage = Outage("write to")
+        self._thread = Background("relay-flush", self._step)
+        # Guards all below. A flush takes the waiters and the work in one hold, so it answers only
+        # those whose work it has seen.
+        self._lock = new_lock()
+        self._sources: dict[str, _Source] = {}
+        self._erasures: dict[str, tuple[int, float]] = {}  # a fence, and when to give up
+        self._waiters: list[Latch] = []
+        self._closed = False
+
+    def add(self, incarnation: str, fence: int, run_id: str, broadcaster: Broadcaster) -> None:
+        with self._lock:
+            self._sources[run_id] = _Source(incarnation, fence, broadcaster)
+        self._start()
+
+    def finish(self, run_id: str, erase: bool) -> None:
+        if source := self._sources.get(run_id):
+            if erase:
+                self.erase([source.incarnation], source.fence)
+            source.ended = True
+            self._start()
+
+    def erase(self, incarnations: Iterable[str], fence: int) -> None:
+        until = time.monotonic() + RUNNING_SECONDS  # By then the text has expired.
+        with self._lock:
+            for each in incarnations:
+                self._erasures[each] = (max(fence, self._erasures.get(each, (0,))[0]), until)
+        self._start()
+
+    def flush(self, seconds: float) -> None:
+        """Wait up to `seconds` for what there is now to be sent, unless Redis is failing."""
+        done = Latch()
+        with self._lock:
+            if self._outage.active or not (self._sources or self._erasures):
+                return
+            self._waiters.append(done)
+        self._thread.wake()
+        done.wait(seconds)
+
+    def close(self) -> None:
+        """From now on, an erasure that fails is not tried again."""
+        self._closed = True
+
+    def _start(self) -> None:
+        with suppress(RuntimeError):  # With no thread to spare, the run matters more.
+            self._thread.start()
+
+    def _step(self) -> float | None:
+        began = time.monotonic()
+        with self._lock:
+            sources, erasures = self._sources.copy(), self._erasures.copy()
+            waiters, self._waiters = self._waiters, []
+        # Read before the tapes are, so that an ended run's entry has all of its events.
+        ended = {run_id for run_id, source in sources.items() if source.ended}
+        try:
+            self._send(sources, ended, erasures)
+        except Exception as error:
+            self._outage.begin(error)
+            erasures = {key: e for key, e in erasures.items() if self._closed or e[1] < began}
+        with self._lock:
+            for run_id in ended:  # Also after a failure: its followers have had a gap by now.
+                del self._sources[run_id]
+            for key, erasure in erasures.items():
+                if self._erasures[key] == erasure:
+                    del self._erasures[key]
+            busy = self._sources or self._erasures or self._waiters
+        for waiter in waiters:
+            waiter.set()
+        if not busy:
+            if self._closed:
+                self._streams.disconnect()
+            return None
+        return _RETRY_SECONDS if self._outage.active else began + FLUSH_SECONDS - time.monotonic()
+
+    def _send(
+        self, sources: dict[str, _Source], ended: set[str], erasures: dict[str, tuple[int, float]]
+    ) -> None:
+        if erasures:
+            self._streams.erase({key: fence for key, (fence, _) in erasures.items()})
+            self._outage.end()
+        entries, reached, clock = [], [], time.monotonic()
+        for run_id, source in sources.items():
+            groups, seq = source.broadcaster.recorded(source.sent[0])
+            if groups or seq != source.sent[1] or (seq and run_id in ended):
+                life = ENDED_SECONDS if run_id in ended else 0
+                if not life and clock >= source.renew_at:
+                    life, source.renew_at = RUNNING_SECONDS, clock + _RENEW_SECONDS
+                entry = source.encoder.entry(seq, groups)
+                entries.append((source.incarnation, run_id, source.fence, life, entry))
+                reached.append((source, (groups[-1].stop if groups else source.sent[0], seq)))
+        if entries:
+            self._streams.write(entries)
+            self._outage.end()
+        for source, sent in reached:
+            source.sent = sent

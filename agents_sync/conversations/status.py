@@ -1,0 +1,63 @@
+"""How a stored thread stands."""
+
+import json
+from dataclasses import field
+from typing import Any
+
+from agents_sync.conversations.records import read_head, reading
+from agents_sync.events import Pending
+from agents_sync.events.outcomes import CancelReason
+from agents_sync.frozen import frozen
+from agents_sync.store.base import ListedState, ThreadRow
+
+
+@frozen(kw_only=True)
+class ThreadStatus:
+    """A thread as of one moment.
+
+    `state` is "interrupted" if its run crashed, or its lease ran out, and "new" if it has no
+    latest turn. `output` is the latest turn's, as JSON data, once that is "completed". `run_id`
+    and `agent_id` are those of the latest run that stored anything. Times are Unix time.
+    """
+
+    thread_id: str
+    state: ListedState
+    pending: tuple[Pending, ...] = ()
+    output: Any = None
+    run_id: str | None = None
+    agent_id: str | None = None
+    last_seq: int = 0
+    updated_at: float = 0.0
+    created_at: float = 0.0
+    tenant_id: str | None = None
+    title: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict, hash=False)
+    request_id: str | None = None
+    cancel_reason: CancelReason | None = None
+
+
+def status_of(row: ThreadRow) -> ThreadStatus:
+    with reading():
+        metadata = json.loads(row.metadata or "{}")
+    known: dict[str, Any] = {"state": "running" if row.held else "new"}
+    if head := read_head(row.head):
+        known |= {"run_id": head.run_id, "agent_id": head.agent_id, "request_id": head.request_id}
+    if head and not row.held:
+        known |= {
+            "state": "interrupted" if head.state == "running" else head.state,
+            "pending": head.pending,
+            "output": head.output and head.output["value"],
+            "cancel_reason": (head.cancel_reason or "requested")
+            if head.state == "cancelled"
+            else None,
+        }
+    return ThreadStatus(
+        thread_id=row.thread_id,
+        tenant_id=row.tenant_id,
+        last_seq=row.last_seq,
+        updated_at=row.updated_at,
+        created_at=row.created_at,
+        title=row.title,
+        metadata=metadata,
+        **known,
+    )

@@ -1,0 +1,77 @@
+"""A store, with this process's claims on it and subscriptions to it."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from agents_sync.conversations.claims import Claims, Holder
+from agents_sync.conversations.records import release
+from agents_sync.conversations.subscriptions import Subscriptions
+from agents_sync.store.base import Claim, Store, ThreadRow
+from agents_sync.streaming.feed import Feed
+from agents_sync.streaming.mailbox import Mailbox
+
+if TYPE_CHECKING:
+    from agents_sync.conversations.relay.relay import Relay
+
+_PAGE_SIZE = 500
+
+
+class Storage:
+    def __init__(
+        self, store: Store, lease: float, poll_interval: float, watch: bool, relay: "Relay | None"
+    ) -> None:
+        self.store = store
+        self.relay = relay
+        self.lease = lease
+        self.poll_interval = poll_interval
+        self.claims = Claims(store, lease, poll_interval)
+        self.subscriptions = Subscriptions(store, self.claims, poll_interval, watch)
+
+    def hold(self, claim: Claim, holder: Holder) -> None:
+        """Keep a run's lease alive, and connect the run to those who follow its thread."""
+        holder.broadcaster.record(claim.thread.last_seq)
+        self.claims.keep(claim, holder)  # Before the refresh, which may wait on the store.
+        if self.relay and holder.journal.head and holder.journal.head.state != "queued":
+            self.relay.publish(claim, holder.id, holder.broadcaster)
+        self.subscriptions.refresh(claim.thread.thread_id)
+
+    def release(self, claim: Claim) -> None:
+        release(self.store, claim)
+
+    def drop(self, claim: Claim, holder: Holder) -> None:
+        """Undo `hold`. This does not block, and can be repeated."""
+        if self.relay:
+            self.relay.finish(holder.id, erase=holder.journal.blocked_by is not None)
+        self.claims.drop(claim)
+        self.subscriptions.notice(claim.thread.thread_id)
+
+    def feed(self, thread_id: str, mailbox: Mailbox) -> Feed:
+        if self.relay:
+            return self.relay.feed(mailbox, partial(self.subscriptions.notice, thread_id))
+        return Feed(mailbox)
+
+    def note_deleted(self, rows: Sequence[ThreadRow]) -> None:
+        """Stop this process's runs on threads that have been deleted, and tell their followers."""
+        gone = {row.incarnation for row in rows}
+        self.claims.lose_all(lambda lease: lease.claim.thread.incarnation in gone)
+        for row in rows:
+            self.subscriptions.refresh(row.thread_id)
+        if self.relay:
+            self.relay.erase(gone)
+
+    def rows(
+        self,
+        tenant_id: str | None = None,
+        before: tuple[float, str] | None = None,
+        page_size: int | None = None,
+        **filters: Any,
+    ) -> Iterator[ThreadRow]:
+        """The threads that `Store.thread_page` selects, read a page at a time."""
+        size = min(page_size or _PAGE_SIZE, _PAGE_SIZE)
+        while True:
+            page = self.store.thread_page(tenant_id, limit=size, before=before, **filters)
+            yield from page
+            if len(page) < size:
+                return
+            before = (page[-1].updated_at, page[-1].thread_id)

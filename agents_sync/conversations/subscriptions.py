@@ -1,0 +1,157 @@
+"""Keeps those who follow stored threads up to date, whichever process writes to the threads.
+
+Only a fresh read of a thread's row decides what they are told, because a run's or a deleter's own
+copy may be out of date. One watch thread lives while anyone follows.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency.workers import Background
+from agents_sync.conversations.claims import Claims
+from agents_sync.conversations.followers import Follower, TurnFollower
+from agents_sync.errors import StoreError
+from agents_sync.store.base import Store
+from agents_sync.streaming.stream import Producer, Stream
+
+#: A store that notifies is still polled this often, since a crashed run notifies nobody.
+NOTIFIED_POLL_SECONDS = 2.0
+
+
+class Subscriptions:
+    def __init__(self, store: Store, claims: Claims, poll_interval: float, watch: bool) -> None:
+        self._store = store
+        self._claims = claims
+        self._poll_interval = poll_interval
+        self._watch = watch
+        self._thread = Background("watch", self._step)
+        self._unwatch: Callable[[], None] | None = None
+        self._next_poll = 0.0
+        # Guards all below. A follower and a run each register before they refresh, so whichever
+        # comes second brings the two together.
+        self._lock = new_lock()
+        self._followers: dict[str, tuple[Follower, ...]] = {}
+        self._changed: set[str | None] = set()
+        self._closed = False
+
+    def add(self, follower: Follower, *, blocking: bool = True) -> None:
+        """If not `blocking`, the watch thread makes the follower's first read of the store."""
+        thread_id = follower.thread_id
+        with self._lock:
+            self._followers[thread_id] = (*self._followers.get(thread_id, ()), follower)
+            if self._closed:
+                follower.fail(_closed())
+        try:
+            if blocking:
+                self.refresh(thread_id)
+            if self._watch or follower.needs_watch:
+                self._thread.start()
+            if not blocking:
+                self.notice(thread_id)
+        except BaseException:
+            self.remove(follower)
+            raise
+
+    def stream(self, follower: TurnFollower, *, blocking: bool) -> Stream[Any]:
+        """Add a follower for as long as the returned stream is open."""
+        stream: Stream[Any] = Stream(_FollowerProducer(self, follower), follower.mailbox)
+        self.add(follower, blocking=blocking)
+        if follower.refusal and blocking:
+            self.remove(follower)
+            raise follower.refusal
+        return stream
+
+    def remove(self, follower: Follower) -> None:
+        with self._lock:
+            followers = self._followers.get(follower.thread_id, ())
+            if others := tuple([each for each in followers if each is not follower]):
+                self._followers[follower.thread_id] = others
+            else:
+                self._followers.pop(follower.thread_id, None)
+        self._thread.wake()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for followers in self._followers.values():
+                for follower in followers:
+                    follower.fail(_closed())
+        self._thread.wake()
+
+    def refresh(self, thread_id: str) -> None:
+        """Tell the thread's followers how it stands. Blocks on the store, if there are any."""
+        self._refresh(thread_id, self._followers.get(thread_id, ()))
+
+    def _refresh(self, thread_id: str, followers: tuple[Follower, ...]) -> None:
+        while followers := tuple([each for each in followers if not each.mailbox.over]):
+            # A read can be overtaken by another. So it counts only for a follower that is still
+            # bound as it was, and a follower that it binds gets a second read.
+            bound = [follower.incarnation for follower in followers]
+            try:
+                row = self._store.thread(thread_id)
+            except Exception as error:
+                for follower in followers:
+                    follower.fail(error)
+                return
+            local = self._claims.find(row) if row else None
+            for follower, incarnation in zip(followers, bound, strict=True):
+                follower.update(incarnation, row, local)
+            if bound == [follower.incarnation for follower in followers]:
+                return
+
+    def notice(self, thread_id: str | None) -> None:
+        """Have the watch thread refresh a thread, or all for `None`. This does not block."""
+        if thread_id is None or thread_id in self._followers:
+            with self._lock:
+                self._changed.add(thread_id)
+            self._thread.wake()
+
+    def _watched(self) -> dict[str, tuple[Follower, ...]]:
+        watched = {}
+        for thread_id, followers in self._followers.copy().items():
+            wanted = [each for each in followers if self._watch or each.needs_watch]
+            if active := tuple([each for each in wanted if not each.mailbox.closed]):
+                watched[thread_id] = active
+        return watched
+
+    def _step(self) -> float | None:
+        with self._lock:
+            changed, self._changed = self._changed, set()
+        watched = self._watched()
+        if not watched:
+            unwatch, self._unwatch = self._unwatch, None
+            if unwatch:
+                unwatch()
+            return None
+        if self._unwatch is None:
+            with suppress(Exception):  # Poll meanwhile. A read will say what is wrong.
+                self._unwatch = self._store.watch(self.notice)
+            changed.add(None)
+        if time.monotonic() >= self._next_poll or None in changed:
+            notified = self._store.notifies and self._unwatch is not None
+            interval = max(self._poll_interval, NOTIFIED_POLL_SECONDS if notified else 0)
+            self._next_poll, changed = time.monotonic() + interval, set(watched)
+        for thread_id, followers in watched.items():
+            if thread_id in changed:
+                self._refresh(thread_id, followers)
+        return self._next_poll - time.monotonic() if self._watched() else 0
+
+
+@dataclass
+class _FollowerProducer(Producer):
+    subscriptions: Subscriptions
+    follower: TurnFollower
+
+    def is_refusal(self, error: BaseException) -> bool:
+        return error is self.follower.refusal
+
+    def reader_left(self, *, shutdown: bool) -> None:
+        self.subscriptions.remove(self.follower)
+
+
+def _closed() -> StoreError:
+    return StoreError("The runtime was closed. Subscribe again, on a new one, after last_seq.")

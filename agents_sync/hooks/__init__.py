@@ -1,0 +1,1 @@
+"""The application's code around a run: callbacks, middleware and guardrails."""

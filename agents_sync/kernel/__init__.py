@@ -1,0 +1,1 @@
+"""One run of a runnable: its turn, its tasks and their journal."""

@@ -1,0 +1,211 @@
+"""A turn's task results and durable events: committed together, then published."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+from typing import Any, NamedTuple, TypeVar
+
+from agents_sync._concurrency.locks import new_lock
+from agents_sync.codec import Storable
+from agents_sync.conversations.records import Head, ended_turn
+from agents_sync.errors import GuardrailError, ProviderError
+from agents_sync.events import (
+    Cancelled,
+    Completed,
+    DurableEvent,
+    Failed,
+    ModelCallCompleted,
+    Outcome,
+    Usage,
+)
+from agents_sync.frozen import copy_with, frozen
+from agents_sync.kernel.history import NO_HISTORY, Cut, History
+from agents_sync.model import File, Message
+from agents_sync.model.cancel import Interrupted
+from agents_sync.streaming.broadcaster import Broadcaster
+
+T = TypeVar("T")
+Path = tuple[str, ...]
+
+
+def new_id() -> str:
+    return os.urandom(12).hex()
+
+
+@frozen()
+class TaskResult:
+    """A task's result, its stored form, and what it adds to the conversation."""
+
+    value: Any
+    stored: Any = None
+    messages: Sequence[Message] = ()
+    #: By agent and policy, where the task has moved a compaction's cut to.
+    cuts: Mapping[str, Cut] | None = None
+
+
+@frozen()
+class Draft:
+    """The text that the latest model call has shown so far."""
+
+    pieces: list[str] = field(default_factory=list)
+    #: Whether the text may go into the history if the run is cancelled.
+    keep: bool = False
+    #: The key of a task that will put the text in the history by itself, if it finishes.
+    task: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class _Commit(NamedTuple):
+    events: Sequence[DurableEvent]
+    results: Mapping[str, TaskResult]
+    #: The first of the events had been deferred. These are they, without their numbers.
+    deferred: Sequence[DurableEvent]
+
+
+class Journal:
+    """The journal of a run without a thread. `StoredJournal` adds the store."""
+
+    head: Head | None = None
+
+    def __init__(self, broadcaster: Broadcaster, history: History = NO_HISTORY) -> None:
+        self.turn_id = new_id()
+        self.history = history
+        #: What this run's own guardrails raised. Another run's block is an error like any other.
+        self.blocks: list[GuardrailError] = []
+        #: The one that nothing caught. It deletes the turn, even if the run was stopped meanwhile.
+        self.blocked_by: GuardrailError | None = None
+        self.draft = Draft()
+        self.answer: TaskResult | None = None
+        self.finish_reason = "stop"
+        #: If this run continues a turn: the answers for its first commit, until that is made.
+        self.new_answers: Mapping[str, TaskResult] | None = None
+        self._broadcaster = broadcaster
+        # Guards all below. It is the run's own, and is held across the write, so that events are
+        # numbered, committed and published in one order however many workers commit.
+        self._lock = new_lock()
+        self._seq = 0
+        self._closed = False
+        self._deferred: list[DurableEvent] = []
+        self._in_doubt: _Commit | None = None
+        #: The events of commits that failed. Their model calls have to be paid for all the same.
+        self._unwritten: list[DurableEvent] = []
+        self._results: dict[str, Any] = {}
+        self._usage: dict[Path, Usage] = {}
+        self._billed: set[str | None] = set()
+        self.messages: list[Message] = []
+        self._stopped_text = ""
+        self._refused = False
+
+    def result(self, value: T, codec: Storable[T], messages: Sequence[Message] = ()) -> TaskResult:
+        return TaskResult(value, messages=messages)
+
+    def recall(self, key: str, codec: Storable[T]) -> tuple[T] | None:
+        """A finished task's result."""
+        return (self._results[key],) if key in self._results else None
+
+    def read_file(self, record: Mapping[str, Any]) -> File:
+        raise NotImplementedError("Only a stored turn has records.")
+
+    def kept_messages(self) -> tuple[Message, ...]:
+        """The turn's messages so far, as they would go into a history."""
+        return ended_turn(self.messages, self._stopped_text, refused=self._refused)
+
+    def usage(self, path: Path = ()) -> Usage | None:
+        """What the turn has used at or under `path`."""
+        return self._usage.get(path)
+
+    def is_block(self, error: BaseException) -> bool:
+        return any(error is block for block in self.blocks)
+
+    def defer(self, events: Sequence[DurableEvent], *, billed: bool = False) -> None:
+        """Add these events to the next commit, so that they are stored only if it succeeds.
+
+        `billed` says that an inner run's own thread has their usage.
+        """
+        with self._lock:
+            if billed:
+                self._billed |= {e.inner_run_id for e in events if type(e) is ModelCallCompleted}
+            self._count(events)
+            self._deferred += events
+
+    def commit(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
+        with self._lock:
+            if self._closed:
+                raise Interrupted
+            self._count(events)
+            commit = self._begin(events, results)
+            self._write(commit.events, results)
+            self._apply(commit)
+
+    def close(self, last: Sequence[DurableEvent], outcome: Outcome) -> None:
+        """Make the run's last commit, unless it has been made."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                commit = self._begin(last, {})
+                self._note_ending(outcome)
+                self._write_last(commit.events, outcome)
+                self._apply(commit)
+
+    def _note_ending(self, outcome: Outcome) -> None:
+        draft = self.draft
+        if self.blocked_by:
+            self.messages = []
+        elif isinstance(outcome, Completed) and self.answer:
+            self.messages += self.answer.messages
+        elif isinstance(outcome, Cancelled) and draft.keep and draft.task not in self._results:
+            text = outcome.partial_text
+            self._stopped_text = text if text.strip() and draft.text.startswith(text) else ""
+        elif isinstance(outcome, Failed) and isinstance(outcome.cause, ProviderError):
+            self._refused = outcome.cause.kind in ("context_overflow", "content_filter")
+
+    def _count(self, events: Sequence[DurableEvent]) -> None:
+        for event in events:
+            if isinstance(event, ModelCallCompleted) and event.usage:
+                for depth in range(len(event.path) + 1):
+                    path = event.path[:depth]
+                    self._usage[path] = event.usage + self._usage.get(path)
+
+    def _begin(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> _Commit:
+        """Number a commit's events. The last commit may be stored although Ctrl-C made it raise."""
+        if doubt := self._in_doubt:
+            if self._was_written(doubt.events):
+                self._apply(doubt)
+            else:
+                self._in_doubt = None
+                self._unwritten += doubt.events[len(doubt.deferred) :]
+        now = time.time()
+        numbered = [
+            copy_with(event, seq=seq, time=event.time or now)
+            for seq, event in enumerate([*self._deferred, *events], self._seq + 1)
+        ]
+        self._in_doubt = _Commit(numbered, results, tuple(self._deferred))
+        return self._in_doubt
+
+    def _apply(self, commit: _Commit) -> None:
+        """If Ctrl-C cuts this short, the next commit does it again, and that does no harm."""
+        if commit.events:
+            self._seq = commit.events[-1].seq
+        written = set(map(id, commit.deferred))
+        self._deferred = [event for event in self._deferred if id(event) not in written]
+        for key, result in commit.results.items():
+            if result.cuts:
+                self.history.cuts = {**self.history.cuts, **result.cuts}
+            if key not in self._results:
+                self.messages += result.messages
+            self._results[key] = result.value
+        self._in_doubt = None
+        self._broadcaster.send_durable(commit.events)
+
+    def _was_written(self, events: Sequence[DurableEvent]) -> bool:
+        return False
+
+    def _write(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
+        """Without a thread, there is nowhere to write."""
+
+    def _write_last(self, events: Sequence[DurableEvent], outcome: Outcome) -> None:
+        """Without a thread, there is nowhere to write."""

@@ -1,0 +1,140 @@
+"""Part of a run, on workers of its own. The calling thread starts them and waits for them."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import TypeVar
+
+from agents_sync._concurrency.latch import Latch
+from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency.workers import spawn
+from agents_sync.kernel.answers import Suspension
+from agents_sync.kernel.run import Run
+from agents_sync.model import CancelToken
+from agents_sync.model.cancel import Interrupted
+
+T = TypeVar("T")
+Work = Callable[[CancelToken], T]
+
+MAX_WORKERS = 64
+
+
+class WorkersTimedOut(Exception):
+    """The workers outlasted their time, and have been left to end by themselves."""
+
+
+class _Quota:
+    """How many more jobs may run at once under one fan-out, those of inner fan-outs included."""
+
+    def __init__(self, run: Run, free: int, outer: "_Quota | None") -> None:
+        self.run = run
+        self.free = free
+        self._quotas: tuple[_Quota, ...] = (self, *outer._quotas) if outer else (self,)
+        # Guards `free` of all quotas under one outermost: a slot is taken in several at once.
+        self._lock: threading.RLock = outer._lock if outer else new_lock()
+
+    @contextmanager
+    def slots(self, wanted: int) -> Iterator[int]:
+        """Take as many as are free. It never waits, so parents cannot starve their children."""
+        with self._lock:
+            taken = min(wanted, *[quota.free for quota in self._quotas])
+            for quota in self._quotas:
+                quota.free -= taken
+        try:
+            yield taken
+        finally:
+            with self._lock:
+                for quota in self._quotas:
+                    quota.free += taken
+
+
+_quota: ContextVar[_Quota | None] = ContextVar("quota", default=None)
+
+
+def run_parallel(
+    run: Run, token: CancelToken, jobs: Sequence[Work[T]], limit: int = MAX_WORKERS
+) -> list[T]:
+    """Do the jobs, `limit` at a time with all that they fan out to. A lone one needs no worker.
+
+    One job always has a slot: that of the caller, which only waits.
+    """
+    outer = _quota.get()
+    quota = _Quota(run, limit - 1, outer if outer and outer.run is run else None)
+    reset = _quota.set(quota)
+    try:
+        if len(jobs) < 2:
+            return [job(token) for job in jobs]
+        with quota.slots(len(jobs) - 1) as more:
+            return on_workers(run, token, jobs, 1 + more)
+    finally:
+        _quota.reset(reset)
+
+
+def on_workers(
+    run: Run,
+    parent: CancelToken,
+    jobs: Sequence[Work[T]],
+    limit: int = MAX_WORKERS,
+    timeout: float | None = None,
+) -> list[T]:
+    """The first failure cancels the other jobs, and is raised once they have stopped."""
+    token = CancelToken()
+    waiting = deque(enumerate(jobs))
+    results: dict[int, T] = {}
+    suspensions: dict[int, Suspension] = {}
+    failures: list[BaseException] = []
+
+    def fail(error: BaseException) -> None:
+        failures.append(error)  # First, so that it precedes the errors that cancelling causes.
+        token.cancel()
+
+    def do(index: int, job: Work[T]) -> None:
+        try:
+            results[index] = job(token)
+        except Suspension as suspension:
+            suspensions[index] = suspension
+        except BaseException as error:
+            fail(error)  # Do it now, since a worker context may be slow to exit.
+            raise
+
+    def work(ended: Latch) -> None:
+        while not failures:
+            try:
+                index, job = waiting.popleft()
+            except IndexError:
+                break
+            try:
+                with run.on_worker():
+                    do(index, job)
+            except BaseException as error:
+                fail(error)
+        ended.set()
+
+    # Each worker sets a latch as it ends. `Thread.join` will not do, because in Python 3.11 a
+    # Ctrl-C during it marks a running thread as ended.
+    workers: list[Latch] = []
+    with parent.on_cancel(token.cancel):
+        try:
+            for _ in range(min(limit, len(jobs))):
+                spawn("worker", partial(work, ended := Latch()))
+                workers.append(ended)
+            for ended in workers:
+                ended.wait(timeout)
+        except BaseException:
+            token.cancel()
+            if timeout is None:
+                run.stragglers += workers
+            raise
+    if not all(ended.is_set() for ended in workers):
+        token.cancel()
+        raise WorkersTimedOut
+    if failures:
+        # A guardrail's block deletes the turn, so no failure beside it may hide it.
+        causes = [each for each in failures if not isinstance(each, Interrupted)] or failures
+        raise next(filter(run.journal.is_block, causes), causes[0])
+    if suspensions:
+        raise Suspension(item for _, each in sorted(suspensions.items()) for item in each.pending)
+    return [results[index] for index in range(len(jobs))]

@@ -1,0 +1,205 @@
+"""The client for Anthropic's Messages API."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Literal, Unpack
+
+from agents_sync.errors import ConfigurationError, InputError
+from agents_sync.model import EndChunk, File, LlmChunk, LlmRequest, Price, ToolSpec
+from agents_sync.providers import schema
+from agents_sync.providers.anthropic.decoder import AnthropicDecoder
+from agents_sync.providers.anthropic.messages import Conversation
+from agents_sync.providers.client import HttpClient, Options, WireRequest
+from agents_sync.providers.files import described
+from agents_sync.providers.history import merge_messages
+from agents_sync.providers.http.bodies import json_copy, present
+from agents_sync.providers.http.credentials import (
+    ApiKey,
+    Endpoint,
+    bearer,
+    checked_key,
+    has_credentials,
+    missing_key,
+)
+from agents_sync.providers.prices import list_price
+from agents_sync.providers.settings import (
+    check_number,
+    check_type,
+    checked_choice,
+    checked_url,
+    variable,
+    with_path,
+)
+from agents_sync.providers.workarounds import InUse, Workaround
+
+_HOST = "api.anthropic.com"
+_VERSION = "2023-06-01"
+# The API demands a limit. Claude thinks without being asked, and its limit must hold that too.
+_ANSWER_TOKENS = 8192
+_CLAUDE_TOKENS = 32000
+_MAX_IMAGE_BYTES = 10 * 2**20 * 3 // 4  # The API's limit is 10 MiB of base64.
+
+_NO_THINKING = Workaround(
+    r"bound to a different conversation|invalid\W+(signature|data)\W+in\W+(redacted_)?thinking"
+    r"|thinking.{0,80}cannot be modified",
+    scope="call",
+)
+# Some compatible servers bind no block to its prompt, and want every one.
+_ALL_THINKING = Workaround(r"thinking.{0,80}must be passed back")
+_SCHEMA_IN_PROMPT = Workaround(
+    r"grammar|schema.{0,20}too (complex|many)|output_config\.format|support output.format",
+    scope="schema",
+)
+_LOWER_LIMIT = Workaround(r"max_tokens")
+
+
+class AnthropicClient(HttpClient):
+    """A model of Anthropic's, or of a compatible server at `base_url`.
+
+    `thinking` is as the API takes it, such as `{"type": "adaptive"}`. `cache` turns prompt
+    caching on or off, or gives its lifetime; by default it is on for Anthropic's own host only.
+    `schema_with_tools=True` enforces a schema beside tools on that host, `"always"` does so on
+    any server, and `False` on none.
+    """
+
+    provider = "anthropic"
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        base_url: str | None = None,
+        api_key: ApiKey | None = None,
+        thinking: Mapping[str, Any] | None = None,
+        effort: str | None = None,
+        schema_with_tools: bool | Literal["always"] = True,
+        cache: bool | Literal["5m", "1h"] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        check_type("thinking", thinking, Mapping, 'a dict, such as {"type": "adaptive"}')
+        check_type("effort", effort, str, "a string")
+        endpoint = _locate(base_url, api_key, has_credentials(options.get("extra_headers")))
+        self._is_anthropic = own = endpoint.url.hostname == _HOST
+        self._schema_with_tools = schema.allowed_with_tools(schema_with_tools, known=own)
+        self._cache = _cache_control(own if cache is None else cache)
+        workarounds = (_NO_THINKING, _ALL_THINKING, _SCHEMA_IN_PROMPT, _LOWER_LIMIT)
+        super().__init__(model, endpoint, workarounds, **options)
+        self._thinking: dict[str, Any] = json_copy("thinking", dict(thinking or {}))
+        self._effort = effort
+        if self._thinking.get("type") == "enabled":
+            budget = self._thinking.get("budget_tokens", 0)
+            check_number("thinking's budget_tokens", budget, 1024, whole=True)
+            self._max_tokens = self._max_tokens or budget + _ANSWER_TOKENS
+            if self._max_tokens <= budget:
+                raise ConfigurationError(f"max_tokens must be above budget_tokens, {budget}.")
+
+    def check_file(self, file: File) -> None:
+        is_sent = self._vision and file.is_image
+        if self._is_anthropic and is_sent and file.size > _MAX_IMAGE_BYTES:
+            raise InputError(
+                f"The image {described(file)} is over Claude's limit of "
+                f"{_MAX_IMAGE_BYTES / 2**20} MiB. Scale it down, or save it as a JPEG."
+            )
+
+    def _list_price(self) -> Price | None:
+        hour_cache = self._cache is not None and self._cache.get("ttl") == "1h"
+        return list_price(self.model, self._address(), self.provider, hour_cache=hour_cache)
+
+    def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
+        system, tools, output_format = request.system, request.tools, None
+        if request.output_schema is not None:
+            closed = None
+            if _SCHEMA_IN_PROMPT not in in_use:
+                closed = schema.strict(request.output_schema, schema.ANTHROPIC)
+            shown = self._is_anthropic and closed is not None
+            system, enforce = schema.plan(request, shown=shown, with_tools=self._schema_with_tools)
+            if enforce and closed:
+                output_format = {"type": "json_schema", "schema": closed}
+            if enforce and not self._schema_with_tools and not self._is_anthropic:
+                tools = ()  # Some compatible servers, such as Ollama, ignore `tool_choice`.
+        preamble = {
+            "system": system if system.strip() else None,
+            "tools": [_tool(tool) for tool in tools] or None,
+        }
+        history = merge_messages(request.messages, server_blocks=True)
+        thinking: Literal["valid", "none", "all"] = "all" if _ALL_THINKING in in_use else "valid"
+        if _NO_THINKING in in_use:
+            thinking = "none"
+        conversation = Conversation(preamble, history, self.server, thinking=thinking)
+        messages = conversation.messages()
+        # With a budget, the API refuses to go on with a turn that did not begin by thinking.
+        barred = self._thinking.get("type") == "enabled" and _began_unthinking(messages)
+        needs_room = "claude" in self.model.lower() and _LOWER_LIMIT not in in_use
+        body = {
+            "model": self.model,
+            "max_tokens": self._max_tokens or (_CLAUDE_TOKENS if needs_room else _ANSWER_TOKENS),
+            **preamble,
+            "messages": messages,
+            "stream": stream,
+            "tool_choice": {"type": "none"} if tools and not request.allow_tools else None,
+            "output_config": present({"format": output_format, "effort": self._effort}) or None,
+            "thinking": None if barred else self._thinking or None,
+            "cache_control": self._cache,
+            "stop_sequences": self._stop,
+            **self._sampling,
+        }
+
+        def mark_thinking(end: EndChunk) -> EndChunk:
+            content = conversation.marked(end.content or ())
+            return end if content is end.content else replace(end, content=content)
+
+        return WireRequest(body, self._decode, on_end=mark_thinking)
+
+    def _decode(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
+        return AnthropicDecoder(self.server).decode(reads)
+
+
+def _locate(base_url: str | None, api_key: ApiKey | None, signed: bool) -> Endpoint:
+    source = "base_url"
+    if base_url is None:
+        source = "ANTHROPIC_BASE_URL"
+        base_url = variable(source) or f"https://{_HOST}"
+    base = checked_url(source, base_url)
+    key = checked_key(api_key, "ANTHROPIC_API_KEY")
+    sign = _key_or_token if callable(key) else _key_header
+    if key is None:
+        key, sign = checked_key(api_key, "ANTHROPIC_AUTH_TOKEN"), bearer
+    if key is None and base.hostname == _HOST and not signed:
+        raise missing_key(_HOST, "ANTHROPIC_API_KEY")
+    url = with_path(base, "/v1/messages")
+    return Endpoint(url, key, "ANTHROPIC_API_KEY", sign, {"anthropic-version": _VERSION})
+
+
+def _key_header(key: str) -> dict[str, str]:
+    return {"x-api-key": key}
+
+
+def _key_or_token(key: str) -> dict[str, str]:
+    """A function gives either one of Anthropic's own keys, or a cloud's bearer token."""
+    return _key_header(key) if key.startswith("sk-ant-api") else bearer(key)
+
+
+def _cache_control(cache: object) -> dict[str, str] | None:
+    if isinstance(cache, bool):
+        return {"type": "ephemeral"} if cache else None
+    return {
+        "type": "ephemeral",
+        "ttl": checked_choice("cache, if not a bool,", cache, ("5m", "1h")),
+    }
+
+
+def _tool(tool: ToolSpec) -> dict[str, Any]:
+    parameters = schema.rooted(tool.parameters)
+    return {"name": tool.name, "description": tool.description, "input_schema": parameters}
+
+
+def _began_unthinking(messages: list[dict[str, Any]]) -> bool:
+    """Whether a turn is under way whose first reply has no thinking to send back."""
+    opening = "thinking"
+    for message in reversed(messages):
+        kind = message["content"][0]["type"]
+        if message["role"] == "assistant":
+            opening = kind
+        elif kind != "tool_result":
+            break
+    return opening not in ("thinking", "redacted_thinking")

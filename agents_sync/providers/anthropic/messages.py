@@ -1,0 +1,172 @@
+"""A conversation as the `messages` of Anthropic's API, with the thinking that is still valid.
+
+Claude signs each thinking block together with all that came before it: the system prompt, the
+tools, the messages and the previous thinking block. It refuses a block if any of that differs.
+So each block is stored with two marks: `prefix`, a digest of everything before it but thinking,
+and `follows`, which identifies the previous thinking block that was sent. A request carries the
+newest block whose prefix still matches, and the chain of blocks that it follows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from typing import Any, Literal
+
+from agents_sync.model import File, Part, Text, Thinking, ToolCall, ToolResult
+from agents_sync.providers.files import encoded, true_type
+from agents_sync.providers.history import MergedMessage, arguments_object, own_data, result_text
+from agents_sync.providers.http.bodies import serialised
+
+Block = dict[str, Any]
+
+
+@dataclass(slots=True, eq=False)
+class _Thought:
+    """A thinking block, and its stored marks. With no block, it records that none was valid."""
+
+    block: Block | None
+    data: dict[str, Any]
+
+    @property
+    def id(self) -> str:
+        signed = self.block and (self.block.get("signature") or self.block.get("data"))
+        return sha256(serialised(signed)).hexdigest()[:16] if signed else ""
+
+
+class Conversation:
+    """One request's messages. `preamble` is its system prompt and tools."""
+
+    def __init__(
+        self,
+        preamble: object,
+        history: list[MergedMessage],
+        server: str,
+        *,
+        thinking: Literal["valid", "none", "all"],
+    ) -> None:
+        self._preamble = preamble
+        self._server = server
+        self._earlier_were_refused = thinking == "none"
+        self._blocks = list(self._flattened(history))
+        thoughts = [item for _, item in self._blocks if isinstance(item, _Thought)]
+        self._sent = thoughts if thinking == "all" else []
+        if thoughts and thinking == "valid":
+            self._sent = self._valid_chain()
+
+    def messages(self) -> list[dict[str, Any]]:
+        messages: list[dict[str, Any]] = []
+        sent = set(self._sent)
+        for role, item in self._blocks:
+            block = (item.block if item in sent else None) if isinstance(item, _Thought) else item
+            if block is None:
+                continue
+            if messages and messages[-1]["role"] == role:
+                messages[-1]["content"].append(block)
+            else:
+                messages.append({"role": role, "content": [block]})
+        return messages
+
+    def marked(self, reply: tuple[Part, ...]) -> tuple[Part, ...]:
+        """The reply to this request, with the marks on each of its thinking blocks."""
+        if not any(type(self._block(part)) is _Thought for part in reply if type(part) is Thinking):
+            if not self._earlier_were_refused:
+                return reply
+            # The server refused the earlier blocks. This keeps later requests from trying them.
+            reply = (Thinking("", {"anthropic": {"server": self._server, "reset": True}}), *reply)
+        prefix = sha256(serialised(self._preamble))
+        for role, item in self._blocks:
+            if type(item) is not _Thought:
+                prefix.update(serialised((role, item)))
+        follows = self._sent[-1].id if self._sent else ""
+        parts = []
+        for part in reply:
+            block = self._block(part)
+            if isinstance(block, _Thought) and isinstance(part, Thinking):
+                marks = {"prefix": prefix.hexdigest()[:24], "follows": follows}
+                part = replace(part, provider_data={"anthropic": block.data | marks})
+                follows = block.id
+            elif block:
+                prefix.update(serialised(("assistant", block)))
+            parts.append(part)
+        return tuple(parts)
+
+    def _valid_chain(self) -> list[_Thought]:
+        """The thinking blocks to send, oldest first."""
+        prefix = sha256(serialised(self._preamble))
+        valid: dict[str, _Thought] = {}
+        follows: dict[_Thought, _Thought | None] = {}
+        newest = None
+        for role, item in self._blocks:
+            if not isinstance(item, _Thought):
+                prefix.update(serialised((role, item)))
+                continue
+            if "prefix" in item.data:
+                if newest and "prefix" not in newest.data:
+                    newest = None  # Unmarked blocks now go back only if a valid block follows them.
+                previous = item.data.get("follows", "")
+                if item.data["prefix"] != prefix.hexdigest()[:24]:
+                    continue
+                if previous and previous not in valid:
+                    continue
+                follows[item] = valid[previous] if previous else None
+            else:  # It was stored before marks existed, so only the server can judge it.
+                follows[item] = newest
+            newest = valid[item.id] = item
+        chain = []
+        while newest:
+            chain.append(newest)
+            newest = follows[newest]
+        return chain[::-1]
+
+    def _flattened(self, history: list[MergedMessage]) -> Iterator[tuple[str, Block | _Thought]]:
+        if history and history[0].role != "user":
+            yield "user", {"type": "text", "text": "(start)"}
+        for merged in history:
+            calls = iter(merged.calls)
+            parts = [next(calls) if type(part) is ToolCall else part for part in merged.parts]
+            blocks = list(filter(None, map(self._block, parts)))
+            last = blocks[-1] if merged is history[-1] and blocks and not merged.calls else None
+            if merged.role == "assistant" and isinstance(last, dict) and last["type"] == "text":
+                last["text"] = last["text"].rstrip()  # A reply to go on with may not end in space.
+            for block in blocks:
+                yield merged.role, block
+            for call, result in zip(merged.calls, merged.results, strict=True):
+                yield "user", _result(call, result)
+            for result in merged.results:
+                for file in result.files if result.is_error else ():
+                    yield "user", _file(file)
+
+    def _block(self, part: Part) -> Block | _Thought | None:
+        if type(part) is Text:
+            return {"type": "text", "text": part.text} if part.text.strip() else None
+        if type(part) is ToolCall:
+            arguments = arguments_object(part.arguments) or {}
+            return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
+        if type(part) is Thinking and (data := own_data(part, "anthropic", self._server)):
+            block: Block | None = data.get("block")
+            if block and block.get("type") != "redacted_thinking":
+                return block  # The use or the result of a tool that the server runs.
+            if signature := data.get("signature"):
+                block = {"type": "thinking", "thinking": part.text, "signature": signature}
+            return _Thought(block, data) if block or data.get("reset") else None
+        return _file(part) if isinstance(part, File) else None
+
+
+def _file(file: File) -> Block:
+    source = {"type": "base64", "media_type": true_type(file), "data": encoded(file)}
+    if file.is_image:
+        return {"type": "image", "source": source}
+    title = {"title": file.name[:500]} if file.name else {}
+    return {"type": "document", "source": source, **title}
+
+
+def _result(call: ToolCall, result: ToolResult) -> Block:
+    """An error's content may only be text, so its files follow the results."""
+    text = result_text(result)
+    files = [] if result.is_error else list(map(_file, result.files))
+    return {
+        "type": "tool_result",
+        "tool_use_id": call.id,
+        "content": [{"type": "text", "text": text}, *files] if files else text,
+        "is_error": result.is_error,
+    }

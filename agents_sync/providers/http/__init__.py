@@ -1,0 +1,1 @@
+"""Cancellable HTTP requests, and the frames of their replies."""

@@ -1,1 +1,0 @@
-"""Operating-system threads, timers and interrupts. Nothing here knows about runs."""

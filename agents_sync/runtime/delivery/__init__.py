@@ -1,1 +1,0 @@
-"""Getting events from a run to iterators, listeners and event loops."""

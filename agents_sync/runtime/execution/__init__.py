@@ -1,1 +1,0 @@
-"""Running a turn: its lifecycle, its tasks and its workers."""

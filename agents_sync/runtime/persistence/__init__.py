@@ -1,1 +1,0 @@
-"""Stored threads: claiming them, writing them, reading them and following them."""

@@ -1,0 +1,146 @@
+"""Connections through psycopg, imported when the first PostgreSQL store is made.
+
+Nothing here changes a setting of the session, which a pooler may share with other clients.
+"""
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.pq import TransactionStatus
+
+from agents_sync.store.sql import schema
+from agents_sync.store.sql.dialect import Dialect
+from agents_sync.store.sql.migrations import migrate as migration
+
+T = TypeVar("T")
+
+Error = psycopg.Error
+
+_SCHEMA_LOCK = int.from_bytes(b"agt_sync")
+_MIGRATION_STATEMENT_SECONDS = 3600.0
+
+
+class NoAnswerError(psycopg.OperationalError):
+    """The server keeps the connection open, but says nothing."""
+
+
+class RawConnection(psycopg.Connection[Any]):
+    """A psycopg connection on which every wait for the server has a limit."""
+
+    #: Whether a pooler stands between this connection and the server.
+    pooled = False
+    silence_limit = math.inf
+
+    def set_up(self, silence_limit: float, while_waiting: Callable[[float], None]) -> None:
+        """`while_waiting` gets the time at which a silence began, and may raise `NoAnswerError`."""
+        self.silence_limit = silence_limit
+        self._while_waiting = while_waiting
+        try:
+            # A pooler makes up the process id that it gives its clients.
+            [(pid,)] = self.execute("SELECT pg_backend_pid()").fetchall()
+        except BaseException:
+            self.close()
+            raise
+        self.pooled = pid != self.info.backend_pid
+        if self.pooled:  # The next transaction may run where a statement was never prepared.
+            self.prepare_threshold = None
+
+    def wait(self, gen: Generator[Any, Any, T], *args: Any, **options: Any) -> T:
+        try:
+            return super().wait(self._limited(gen), *args, **options)
+        except NoAnswerError:
+            self.pgconn.finish()
+            raise
+
+    def _limited(self, steps: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
+        """psycopg resumes this when the socket is ready, and ten times a second while it is not."""
+        since = time.monotonic()
+        try:
+            wanted = next(steps)
+            while True:
+                if ready := (yield wanted):
+                    since = time.monotonic()
+                elif time.monotonic() - since > self.silence_limit:
+                    raise NoAnswerError(f"nothing came for {self.silence_limit:g} s")
+                else:
+                    self._while_waiting(since)
+                wanted = steps.send(ready)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+
+class Connection:
+    pack_bytes = 0  # Rows are not padded, so each message has its own.
+
+    def __init__(self, raw: RawConnection, timeout: float) -> None:
+        self.version = schema.VERSION
+        #: The threads that the current transaction has changed.
+        self.announced: set[str] = set()
+        self._raw = raw
+        self._spent_receipt = ""
+        # A process that is paused inside a transaction loses its locks before others give up.
+        self._begin = (
+            "BEGIN ISOLATION LEVEL READ COMMITTED; "
+            f"SET LOCAL idle_in_transaction_session_timeout = {math.ceil(timeout * 500)}; "
+            f"SET LOCAL lock_timeout = {math.ceil(timeout * 1000)}"
+        )
+
+    def run(self, statement: str, parameters: Sequence[object] = (), /) -> list[Any]:
+        cursor = self._raw.execute(statement.replace("?", "%s").encode(), parameters or None)
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+    def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None:
+        self._raw.cursor().executemany(statement.replace("?", "%s").encode(), rows)
+
+    def padding(self, *content: str | bytes | None) -> None:
+        return None
+
+    def prepare(self, dialect: Dialect, place: str, read_only: bool) -> None:
+        """Check, create or migrate the tables, and delete the receipts that are a day old."""
+        if read_only:
+            self.version = schema.require(self, dialect, place)
+            return
+        self.run(self._begin)
+        if schema.version(self, dialect, place) != schema.VERSION:
+            self.run("SELECT pg_advisory_xact_lock(?)", [_SCHEMA_LOCK])
+            limit, self._raw.silence_limit = self._raw.silence_limit, _MIGRATION_STATEMENT_SECONDS
+            migration.bring_up_to_date(self, dialect, place)
+            self._raw.silence_limit = limit
+        self.run(
+            "DELETE FROM agents_sync_receipts WHERE id IN (SELECT id FROM agents_sync_receipts "
+            "WHERE written_at < now() - interval '1 day' FOR UPDATE SKIP LOCKED); COMMIT"
+        )
+
+    def begin(self, receipt: str) -> bool:
+        """Start a transaction. False if one with this receipt, which is hex, has committed.
+
+        If that one is still under way, the INSERT waits to see how it ends.
+        """
+        self.announced = set()
+        script = (
+            f"{self._begin}; DELETE FROM agents_sync_receipts WHERE id = '{self._spent_receipt}'; "
+            f"INSERT INTO agents_sync_receipts VALUES ('{receipt}') ON CONFLICT DO NOTHING"
+        )
+        cursor = self._raw.execute(script.encode(), prepare=False)
+        while cursor.nextset():
+            pass
+        return cursor.rowcount == 1
+
+    def commit(self, receipt: str) -> None:
+        self._raw.commit()
+        self._spent_receipt = receipt
+
+    def reset(self) -> bool:
+        """Roll back what is unfinished, and say whether the connection can be used again."""
+        if self._raw.pgconn.transaction_status == TransactionStatus.INTRANS:
+            with suppress(Error):
+                self._raw.rollback()
+        return self._raw.pgconn.transaction_status == TransactionStatus.IDLE
+
+    def close(self) -> None:
+        self._raw.close()

@@ -1,0 +1,1 @@
+"""The tables and queries that the SQL stores share."""

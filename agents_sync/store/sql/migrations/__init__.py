@@ -1,0 +1,1 @@
+"""Brings a database of an earlier format up to the current one."""

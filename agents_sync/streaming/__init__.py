@@ -1,0 +1,1 @@
+"""Delivers a run's events to iterators, listeners and `async for`."""

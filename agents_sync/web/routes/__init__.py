@@ -1,0 +1,1 @@
+"""The ready routes, for any framework."""

@@ -1,0 +1,187 @@
+"""What one authorised request may do with a thread, in whichever protocol it came."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from agents_sync import errors
+from agents_sync._concurrency.workers import logger
+from agents_sync.compose.base import ContinueOptions
+from agents_sync.compose.runnable import Runnable
+from agents_sync.conversations.files import StoredFile
+from agents_sync.conversations.status import ThreadStatus
+from agents_sync.events import Pending
+from agents_sync.kernel.answers import Answer
+from agents_sync.kernel.journal import new_id
+from agents_sync.model import File, Message
+from agents_sync.streaming.session import Session
+from agents_sync.web.replies import Refusal, is_refusal
+from agents_sync.web.requests import Request
+from agents_sync.web.reveal import pending_json
+from agents_sync.web.routes import uploads
+from agents_sync.web.routes.options import Options
+from agents_sync.web.routes.records import history_json, shown_files, status_json
+from agents_sync.web.sse.body import Source
+from agents_sync.web.sse.frames import Encoder, Frame, Json
+from agents_sync.web.sse.streams import Streams
+from agents_sync.web.threads import (
+    Thread,
+    edited,
+    holding_output,
+    submit_recovery,
+    submit_turn,
+    turn_session,
+)
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Its methods block on the store. Those that run something give the frames to send."""
+
+    agent: Runnable[Any, Any]
+    options: Options
+    streams: Streams
+    slots: threading.Semaphore
+    request: Request
+    thread: Thread
+
+    # Reading
+
+    def status(self) -> ThreadStatus:
+        return self.thread.runtime.status(self.thread.id, tenant_id=self.thread.tenant_id)
+
+    def status_json(self) -> Json:
+        status, options = self.status(), self.options
+        detailed = bool(options.manage_threads or options.page)
+        return status_json(status, self.pending_json(status.pending), detailed=detailed)
+
+    def history_json(self, messages: Sequence[Message]) -> list[Json]:
+        held = holding_output(self.agent)
+        return history_json(messages, self.options.reveal, held, self.agent.name)
+
+    def files(self) -> Iterator[StoredFile]:
+        return shown_files(self.thread.history(), self.options.reveal)
+
+    def pending_json(self, pending: Sequence[Pending]) -> list[Json]:
+        shown = [pending_json(item, self.options.reveal) for item in pending]
+        if self.options.may_answer:
+            for data, item in zip(shown, pending, strict=True):
+                data["may_answer"] = self._may_answer(item)
+        return shown
+
+    def _may_answer(self, item: Pending) -> bool:
+        ask = self.options.may_answer
+        verdict: object = ask is None or ask(self.request.native, item)
+        if inspect.iscoroutine(verdict):  # It would count as true.
+            verdict.close()
+            raise errors.ConfigurationError("may_answer returns a bool, and cannot be `async def`.")
+        return bool(verdict)
+
+    def encoder(self, protocol: Encoder) -> Encoder:
+        """`protocol`, with pending items that say whether this request's user may answer them."""
+        if self.options.may_answer is None:
+            return protocol
+        return _MayAnswerEncoder(protocol, self.request.for_later(self.pending_json))
+
+    # Running
+
+    def attachments(self, given: object) -> list[File]:
+        """The files that a request's body describes."""
+        if given and not self.options.uploads:
+            raise Refusal(403, "forbidden", "This server takes no files. Send only text.")
+        listed = [] if given is None else given
+        return uploads.attachments(listed, self.files, self.options.max_upload)
+
+    def start(
+        self, input: object, request_id: Any, files: Sequence[File], keep_turns: int | None
+    ) -> Source | None:
+        """Run a turn. With `keep_turns`, it takes the place of the turns after that many."""
+        turn: Json = {"thread_id": self.thread.id, "request_id": request_id, "attachments": files}
+        turn |= self._run_options()
+        if self.options.submit:
+            return self._submit_turn(input, keep_turns, turn)
+        return self._run(turn_session(self.agent, input, keep_turns, turn))
+
+    def _submit_turn(self, input: object, keep_turns: int | None, turn: Json) -> Source | None:
+        request_id = turn["request_id"] or new_id()
+        try:
+            submit_turn(self.agent, input, keep_turns, {**turn, "request_id": request_id})
+        except errors.ThreadBusyError:
+            if not self.thread.has_taken(request_id):
+                raise
+        except Exception as error:
+            # The turn may have ended already, as when a guardrail blocks it. Its stream says so.
+            if is_refusal(error) or not self.thread.turn(request_id):
+                raise
+            if not isinstance(error, errors.GuardrailError | errors.RunCancelledError):
+                logger.exception("The turn on thread %r failed", self.thread.id)
+        return self.streams.follow(self.thread, turn=self.thread.turn(request_id))
+
+    def answer(self, answers: Sequence[Answer]) -> Source | None:
+        thread, options = self.thread, self.options
+        if options.may_answer:
+            self._check_may_answer(answers)
+        if options.answered_by:
+            name: object = options.answered_by(self.request.native)
+            if not isinstance(name, str | None):
+                raise errors.ConfigurationError(
+                    f"answered_by returned a {type(name).__name__}. It must return a string."
+                )
+            answers = [replace(answer, by=name) for answer in answers]
+        if not options.submit:
+            return self._run(self.agent.resume_session(thread.id, answers, **self._run_options()))
+        tenant_id, timeout = thread.tenant_id, options.timeout
+        self.agent.submit_answers(thread.id, answers, tenant_id=tenant_id, timeout=timeout)
+        return self.streams.follow(thread)
+
+    def _check_may_answer(self, answers: Sequence[Answer]) -> None:
+        """Refuse an item that is not pending now: it could become pending after this check."""
+        status = self.status()
+        if status.state in ("running", "queued"):
+            raise errors.ThreadBusyError(f"Thread {self.thread.id!r} is {status.state}.")
+        if status.state != "suspended":
+            raise errors.ThreadStateError(f"Thread {self.thread.id!r} waits for no answer.")
+        for answer in answers:
+            item = next((each for each in status.pending if each.id == answer.id), None)
+            if item is None:
+                raise errors.AnswerError("Nothing waits for that answer.")
+            # An edit approves another call than the one that is pending, so both must be allowed.
+            is_edit = answer.kind == "edit" and item.kind == "approval"
+            if not self._may_answer(item) or (
+                is_edit and not all(map(self._may_answer, edited(self.agent, item, answer.value)))
+            ):
+                raise Refusal(403, "forbidden", "Somebody else must answer this.")
+
+    def recover(self) -> Source | None:
+        if not self.options.submit:
+            return self._run(self.agent.recover_session(self.thread.id, **self._run_options()))
+        submit_recovery(self.agent, self.thread, self.options.timeout)
+        return self.streams.follow(self.thread)
+
+    def _run(self, session: Session[Any]) -> Source | None:
+        return self.streams.start(session, self.request, self.slots)
+
+    def _run_options(self) -> ContinueOptions:
+        options = self.options
+        context = options.context(self.request.native) if options.context else None
+        return {"tenant_id": self.thread.tenant_id, "timeout": options.timeout, "context": context}
+
+
+@dataclass(frozen=True)
+class _MayAnswerEncoder(Encoder):
+    protocol: Encoder
+    pending_json: Callable[[Sequence[Pending]], list[Json]]
+
+    def blocks(self, frames: Sequence[Frame]) -> bool:
+        return bool(frames and frames[-1].pending) or self.protocol.blocks(frames)
+
+    def encode(self, frames: Sequence[Frame]) -> bytes:
+        if frames and (last := frames[-1]).pending:
+            try:
+                data = {**last.data, "pending": self.pending_json(last.pending)}
+                frames = [*frames[:-1], last._replace(data=data)]
+            except Exception:  # The stream must still end. Each answer is checked when it comes.
+                logger.exception("may_answer failed")
+        return self.protocol.encode(frames)

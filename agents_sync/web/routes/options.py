@@ -1,0 +1,80 @@
+"""The options of the ready routes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Required, TypedDict
+
+from agents_sync.checks import check_limit, check_seconds
+from agents_sync.errors import ConfigurationError
+from agents_sync.events import Pending
+from agents_sync.web.page import Page
+from agents_sync.web.reveal import Reveal
+from agents_sync.web.sse.streams import DEFAULT_REVEAL, GRACE_SECONDS, HEARTBEAT_SECONDS
+
+
+class RouteOptions(TypedDict, total=False):
+    # The thread's id is None for the list of threads, which only `manage_threads` serves.
+    authorize: Required[Callable[[Any, Any], str | None]]
+    context: Callable[[Any], object] | None
+    may_answer: Callable[[Any, Pending], bool] | None
+    answered_by: Callable[[Any], str | None] | None
+    reveal: Reveal
+    allow_edits: bool
+    manage_threads: bool
+    uploads: bool
+    page: Page | bool
+    ai_sdk: bool
+    submit: bool
+    timeout: float | None
+    heartbeat: float
+    grace: float | None
+    max_runs: int
+    max_body: int
+    max_upload: int
+
+
+_FUNCTIONS = {
+    "context": "the request",
+    "may_answer": "the request and a pending item",
+    "answered_by": "the request",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`RouteOptions`, checked and with their defaults."""
+
+    authorize: Callable[[Any, Any], str | None]
+    context: Callable[[Any], object] | None = None
+    may_answer: Callable[[Any, Pending], bool] | None = None
+    answered_by: Callable[[Any], str | None] | None = None
+    reveal: Reveal = DEFAULT_REVEAL
+    allow_edits: bool = False
+    manage_threads: bool = False
+    uploads: bool = False
+    page: Page | bool = False
+    ai_sdk: bool = False
+    submit: bool = False
+    timeout: float | None = None
+    heartbeat: float = HEARTBEAT_SECONDS
+    grace: float | None = GRACE_SECONDS
+    max_runs: int = 32
+    max_body: int = 256 * 1024
+    max_upload: int = 10 * 1024 * 1024
+
+    def __post_init__(self) -> None:
+        if not callable(self.authorize):
+            raise ConfigurationError(
+                "authorize is a function of the request and the thread's id. It returns the "
+                "tenant's id, or None to refuse. The routes are never open without one."
+            )
+        for keyword, arguments in _FUNCTIONS.items():
+            if (given := getattr(self, keyword)) is not None and not callable(given):
+                raise ConfigurationError(f"{keyword} is a function of {arguments}, or None.")
+        for keyword in ("manage_threads", "uploads", "ai_sdk", "submit"):
+            if type(given := getattr(self, keyword)) is not bool:
+                raise ConfigurationError(f"{keyword} is True or False, not {given!r}.")
+        for keyword in ("max_runs", "max_body", "max_upload"):
+            check_limit(keyword, getattr(self, keyword))
+        if self.timeout is not None:
+            check_seconds("timeout", self.timeout, ConfigurationError)
