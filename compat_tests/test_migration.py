@@ -14,7 +14,6 @@ import pytest
 
 from agents_sync import Answer, ModelCallCompleted, RunSuspendedError, Runtime, StoreError, Usage
 from agents_sync.store import Write, open_store
-from agents_sync.store.sql import threads as sql_threads
 from agents_sync.store.sql.migrations import migrate as migration
 from support.stored import POSTGRES, die, processes, texts
 from support.waiting import PATIENCE
@@ -162,33 +161,12 @@ def test_old_threads_are_rewound_and_their_usage_is_counted_once(old):
         assert clerk.invoke("again", thread_id="suspended", request_id="r1") == FOUND
 
 
-def test_a_read_only_store_reads_without_migrating(old):
-    with open_store(old, read_only=True) as store, Runtime(store) as runtime:
-        assert {name: row.listed_state for name, row in rows(store).items()} == STATES
-        assert [row.thread_id for row in store.thread_page(state="failed")] == ["failed"]
-        assert store.thread_page(state="running", all_tenants=True) == []
-        assert len(runtime.status("suspended").pending) == 2
-        assert texts(runtime.history("finished"))[::4] == ["first", "second"]
-        assert store.file(store.thread("finished").incarnation, "digest") is None
-        with pytest.raises(StoreError, match="format 1.*Open it once for writing"):
-            store.usage()
+def test_a_read_only_store_asks_for_the_migration(old):
+    with open_store(old, read_only=True) as store:
+        with pytest.raises(StoreError, match="older format.*agents-sync migrate"):
+            store.thread("finished")
         assert version(old) == 1
         migrate(old)
-        assert store.thread("finished").title == "first"
-        assert store.usage()
-
-
-def test_a_read_only_store_reads_on_if_a_migration_overtakes_it(old, monkeypatch):
-    current_version = sql_threads.current_version
-
-    def migrate_after_the_check(sql):
-        monkeypatch.setattr(sql_threads, "current_version", current_version)
-        found = current_version(sql)
-        migrate(old)
-        return found
-
-    with open_store(old, read_only=True) as store:
-        monkeypatch.setattr(sql_threads, "current_version", migrate_after_the_check)
         assert store.thread("finished").title == "first"
 
 

@@ -1,7 +1,7 @@
 """Public names and signatures, compared with `public_api.txt`.
 
-A line of that file is a promise: a release may add lines, or optional parameters, and no more.
-Run this module as a script to rewrite the file, then read the diff.
+The file makes every change to them show up in review. Run this module as a script to rewrite
+the file, then read the diff.
 """
 
 import enum

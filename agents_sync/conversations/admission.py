@@ -85,8 +85,6 @@ def admit(
     elif request.kind != "new":
         raise rules.not_found(thread_id)
     request, shape = request.validated(), request.member._shape()
-    if request.attachments or request.queue:
-        rules.require_format_2(store, "files" if request.attachments else "queued turns")
     plan = _plan(store, row, request, shape) if row else _Plan()
     if isinstance(plan, Outcome):
         return plan

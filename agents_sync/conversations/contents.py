@@ -33,12 +33,8 @@ class Contents:
         self._row = row
         self.start = start
         self.files = ThreadFiles(store, row.incarnation)
-        if row.head is None:  # The head comes with a thread's first commit.
-            stored = Content((), {})
-        elif start:
-            stored = store.content_range(row.incarnation, start)
-        else:
-            stored = store.content(row.incarnation)
+        # The head comes with a thread's first commit.
+        stored = Content((), {}) if row.head is None else store.content(row.incarnation, start)
         self.task_digests = digests_in(stored.tasks.values())
         self.messages = self._read(stored.messages)
         with reading():
@@ -58,7 +54,7 @@ class Contents:
         return digests_in(self._store.content(self._row.incarnation).messages)
 
     def _fetch(self, start: int, stop: int) -> tuple[Message, ...]:
-        return self._read(self._store.content_range(self._row.incarnation, start, stop).messages)
+        return self._read(self._store.content(self._row.incarnation, start, stop).messages)
 
     def _read(self, texts: Sequence[str]) -> tuple[Message, ...]:
         with reading():

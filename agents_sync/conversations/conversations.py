@@ -94,8 +94,6 @@ class Conversations:
         if not isinstance(before, ThreadStatus | None):
             raise InputError("before is the last ThreadStatus of the previous page.")
         self._registry.check_open()
-        if not (all_tenants or state or limit or before):
-            return list(map(status_of, self._storage.store.threads(tenant_id)))
         after = (before.updated_at, before.thread_id) if before else None
         rows = self._storage.rows(tenant_id, after, limit, all_tenants=all_tenants, state=state)
         return list(map(status_of, islice(rows, limit)))

@@ -9,7 +9,6 @@ from typing import Any
 from agents_sync.errors import StoreError
 from agents_sync.model import File, Message
 from agents_sync.model.messages import encode_with, files_in, map_files
-from agents_sync.store import rules
 from agents_sync.store.base import Store
 
 _DIGEST = re.compile(r'"digest":"([0-9a-f]{64})"')
@@ -70,7 +69,6 @@ class ThreadFiles:
         """`value` as JSON text. The files in it are added to `found`."""
 
         def write(file: File) -> dict[str, Any]:
-            rules.require_format_2(self._store, "files")
             digest = digest_of(file)
             found[digest] = file
             described = {"media_type": file.media_type, "name": file.name, "size": file.size}

@@ -31,7 +31,6 @@ from agents_sync.frozen import copy_with
 from agents_sync.kernel.history import History
 from agents_sync.kernel.journal import Journal, TaskResult
 from agents_sync.model import File, Message
-from agents_sync.store import rules
 from agents_sync.store.base import Claim, Store, UsageRow, Write
 from agents_sync.store.titles import title_of
 from agents_sync.streaming.broadcaster import Broadcaster
@@ -157,7 +156,6 @@ class StoredJournal(Journal):
             record = task_record(self._order, result.stored, result.messages)
             tasks[key] = self._contents.files.record(record, files)
             if result.cuts:
-                rules.require_format_2(self._store, "compaction")
                 changes["compaction"] = cuts_text({**self.history.cuts, **result.cuts})
             if result.messages and not (self.messages or self.history.length):
                 changes["title"] = title_of(result.messages[0].text)

@@ -18,7 +18,6 @@ from agents_sync.frozen import frozen
 from agents_sync.kernel.history import Cut
 from agents_sync.kernel.journal import new_id
 from agents_sync.model import Message
-from agents_sync.store import rules
 from agents_sync.store.base import Claim, Store, ThreadRow, Write
 
 #: Says how many turns to take out, given how many there are. It is called under the claim.
@@ -89,7 +88,6 @@ def rewind(
     storage: Storage, thread_id: str, tenant_id: str | None, how_many: HowMany
 ) -> list[Message]:
     store = storage.store
-    rules.require_format_2(store, "rewind")
     claim = store.claim(thread_id, tenant_id, storage.lease, create=False)
     try:
         removed = _rewind(store, claim, how_many)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import field
 from typing import Literal, Self
 
-from agents_sync.errors import StoreError, TenantMismatchError
+from agents_sync.errors import TenantMismatchError
 from agents_sync.events import Usage
 from agents_sync.frozen import frozen
 
@@ -25,8 +25,7 @@ ListedState = StoredState | Literal["interrupted"]
 class ThreadRow:
     """A thread as of one moment.
 
-    `fence` is that of its latest claim, and `held` means that this claim still stands. The
-    fields after `updated_at` came with format 2, and keep their defaults in a format 1 store.
+    `fence` is that of its latest claim, and `held` means that this claim still stands.
     """
 
     thread_id: str
@@ -106,8 +105,7 @@ class Write:
     `erase` asks that no trace of the removed ones stay in the store's files, where the back end
     can see to that. `head` replaces the thread's, unless it is `None`. `release` ends the claim.
 
-    The fields after `release` came with format 2, and a format 1 store ignores them. Whatever a
-    write removes is removed before anything is added.
+    Whatever a write removes is removed before anything is added.
     """
 
     events: Sequence[tuple[int, str]] = ()
@@ -154,16 +152,10 @@ class Store(ABC):
 
     #: Whether `watch` reports every change. If not, the store is polled.
     notifies = False
-    #: 2 if the store has every method below, and honours every field of `Write` and `ThreadRow`.
-    format_version = 1
 
     @abstractmethod
     def thread(self, thread_id: str) -> ThreadRow | None:
         """The thread that has this id now, whoever owns it."""
-
-    @abstractmethod
-    def threads(self, tenant_id: str | None) -> list[ThreadRow]:
-        """A tenant's threads, the last one written to first."""
 
     @abstractmethod
     def claim(self, thread_id: str, tenant_id: str | None, lease: float, *, create: bool) -> Claim:
@@ -198,13 +190,14 @@ class Store(ABC):
         """Up to `limit` events, from `after_seq + 1` on."""
 
     @abstractmethod
-    def content(self, incarnation: str) -> Content:
-        """The thread's messages and tasks."""
+    def content(self, incarnation: str, start: int = 0, stop: int | None = None) -> Content:
+        """The thread's `messages[start:stop]` and its tasks. Neither bound is negative."""
 
     @abstractmethod
     def request(self, incarnation: str, request_id: str) -> str | None:
         """What was last written under a request's id."""
 
+    @abstractmethod
     def thread_page(
         self,
         tenant_id: str | None = None,
@@ -220,18 +213,18 @@ class Store(ABC):
         `state` is compared with `listed_state`. `before` is the `updated_at` and `thread_id` of
         the last row of the previous page.
         """
-        raise self._missing("thread_page")
 
+    @abstractmethod
     def update_thread(
         self, incarnation: str, *, title: str | None = None, metadata: str | None = None
     ) -> None:
         """Replace whichever is not `None`. This needs no claim, and leaves `updated_at` alone."""
-        raise self._missing("update_thread")
 
+    @abstractmethod
     def mark_watched(self, incarnation: str, seconds: float) -> None:
         """Move `watched_until` to `seconds` from now, unless it is later. This needs no claim."""
-        raise self._missing("mark_watched")
 
+    @abstractmethod
     def delete_threads(
         self,
         tenant_id: str | None = None,
@@ -244,20 +237,16 @@ class Store(ABC):
 
         With `updated_before`, a held thread is in use and is spared. Without, it is deleted too.
         """
-        raise self._missing("delete_threads")
 
-    def content_range(self, incarnation: str, start: int, stop: int | None = None) -> Content:
-        """The thread's `messages[start:stop]` and its tasks. Neither bound is negative."""
-        raise self._missing("content_range")
-
+    @abstractmethod
     def requests(self, incarnation: str) -> Mapping[str, str]:
         """All of the thread's requests, by id."""
-        raise self._missing("requests")
 
+    @abstractmethod
     def file(self, incarnation: str, digest: str) -> bytes | None:
         """The bytes that the thread has under a digest."""
-        raise self._missing("file")
 
+    @abstractmethod
     def usage(
         self,
         tenant_id: str | None = None,
@@ -270,13 +259,6 @@ class Store(ABC):
 
         It includes the usage of threads that have been deleted.
         """
-        raise self._missing("usage")
-
-    def _missing(self, method: str) -> StoreError:
-        return StoreError(
-            f"{type(self).__name__} has no {method}() method, which this feature needs. "
-            "Implement it, or use one of the built-in stores."
-        )
 
     def watch(self, changed: Callable[[str | None], None]) -> Callable[[], None]:
         """Report changes until the returned function is called, if the store `notifies`.

@@ -26,7 +26,6 @@ class MemoryStore(Store, ForkAware):
     """Keeps threads in this process, for tests and scripts. A forked child gets its own copy."""
 
     notifies = True
-    format_version = 2
 
     def __init__(self) -> None:
         # Guards everything below, and every Thread. Take it with a bare `with`: Ctrl-C inside a
@@ -46,12 +45,6 @@ class MemoryStore(Store, ForkAware):
             self._check_open()
             thread = self._threads.by_id.get(thread_id)
             return thread.row() if thread else None
-
-    def threads(self, tenant_id: str | None) -> list[ThreadRow]:
-        with self._lock:
-            self._check_open()
-            rows = [t.row() for t in self._threads.by_id.values() if t.tenant_id == tenant_id]
-        return sorted(rows, key=lambda row: row.updated_at, reverse=True)
 
     def claim(self, thread_id: str, tenant_id: str | None, lease: float, *, create: bool) -> Claim:
         with self._lock:
@@ -121,9 +114,6 @@ class MemoryStore(Store, ForkAware):
             thread = self._threads.by_incarnation.get(incarnation)
             return thread.events[after_seq : after_seq + limit] if thread else []
 
-    def content(self, incarnation: str) -> Content:
-        return self.content_range(incarnation, 0)
-
     def request(self, incarnation: str, request_id: str) -> str | None:
         with self._lock:
             self._check_open()
@@ -180,7 +170,7 @@ class MemoryStore(Store, ForkAware):
             self._changed(row.thread_id)
         return rows
 
-    def content_range(self, incarnation: str, start: int, stop: int | None = None) -> Content:
+    def content(self, incarnation: str, start: int = 0, stop: int | None = None) -> Content:
         with self._lock:
             self._check_open()
             if thread := self._threads.by_incarnation.get(incarnation):

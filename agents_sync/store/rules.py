@@ -9,7 +9,7 @@ from agents_sync.errors import (
     ThreadBusyError,
     ThreadNotFoundError,
 )
-from agents_sync.store.base import Claim, Store, ThreadRow, Write
+from agents_sync.store.base import Claim, ThreadRow, Write
 
 
 def not_found(thread_id: str) -> ThreadNotFoundError:
@@ -29,15 +29,6 @@ def closed() -> StoreError:
 
 def read_only() -> StoreError:
     return StoreError("The store is read-only. Open it without read_only=True to change it.")
-
-
-def require_format_2(store: Store, feature: str) -> None:
-    """Raise if `store` would ignore the fields of `Write` that `feature` relies on."""
-    if store.format_version < 2:
-        raise StoreError(
-            f"{type(store).__name__} cannot serve {feature}, since its commit() is written for "
-            "store format 1. Implement format 2, or use one of the built-in stores."
-        )
 
 
 def check_claimable(thread: ThreadRow, tenant_id: str | None) -> None:

@@ -1,13 +1,15 @@
 """What every store must do, as a pytest suite."""
 
+import random
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import fields, replace
 from hashlib import sha256
+from itertools import product
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar, get_args
 
 import pytest
 
@@ -18,8 +20,9 @@ from agents_sync.errors import (
     ThreadBusyError,
     ThreadNotFoundError,
 )
-from agents_sync.store import Claim, Store, ThreadRow, Write
-from agents_sync.testing.store_contract_format_2 import Format2Contract
+from agents_sync.events import Usage
+from agents_sync.store import Claim, Store, ThreadRow, UsageRow, Write
+from agents_sync.store.base import StoredState
 
 __all__ = ["StoreContract"]
 
@@ -27,16 +30,15 @@ T = TypeVar("T")
 
 _PATIENCE = 30.0
 _BRIEF = 0.001  # A lease that a test waits out.
+_TICK = 0.02  # Longer than a coarse clock's tick.
+_USAGE = Usage(*range(1, len(fields(Usage)) + 1))
 _FULL = Write(events=[(1, "1")], messages=["2"], tasks={"k": "3"}, requests={"r": "4"}, head="5")
 _AFTER_FULL = (["1"], ["2"], {"k": "3"}, "4")
 _NOTHING: object = ([], [], {}, None)
 
 
-class StoreContract(Format2Contract):
-    """Subclass this as `TestSomething`, with a `store` fixture that gives a new, empty store.
-
-    The tests of format 2 are skipped for a store whose `format_version` is 1.
-    """
+class StoreContract:
+    """Subclass this as `TestSomething`, with a `store` fixture that gives a new, empty store."""
 
     def test_the_first_claim_creates_a_thread(self, store: Store) -> None:
         assert store.thread("t") is None
@@ -71,15 +73,15 @@ class StoreContract(Format2Contract):
         before = _row(store)
         with pytest.raises(TenantMismatchError, match=r"^(?!.*\bann\b)"):
             _claim(store, tenant=other)
-        assert store.threads(owner) == [before]
-        assert store.threads(other) == []
+        assert store.thread_page(owner) == [before]
+        assert store.thread_page(other) == []
 
     def test_threads_come_last_written_first(self, store: Store) -> None:
         claims = {name: _claim(store, name) for name in "abc"}
         for name in "bca":
             time.sleep(0.02)  # Longer than a coarse clock's tick.
             store.commit(claims[name], Write(head="1"))
-        assert [row.thread_id for row in store.threads(None)] == ["a", "c", "b"]
+        assert [row.thread_id for row in store.thread_page(None)] == ["a", "c", "b"]
 
     def test_ids_and_values_come_back_unchanged(self, store: Store) -> None:
         ids = ["t", "T", "t ", "1", "01", "'; --", "%s?\\_\n", "\xe9", "e\u0301", "🧵" * 256]
@@ -92,7 +94,7 @@ class StoreContract(Format2Contract):
             content = store.content(claim.thread.incarnation)
             assert (list(content.messages), content.tasks) == ([value, "1.0"], tasks)
             assert store.request(claim.thread.incarnation, name) == value
-            assert [row.thread_id for row in store.threads(name)] == [name]
+            assert [row.thread_id for row in store.thread_page(name)] == [name]
 
     def test_commits_append_and_set(self, store: Store) -> None:
         claim = _claim(store)
@@ -199,7 +201,7 @@ class StoreContract(Format2Contract):
         store.commit(other, _FULL)
         store.commit(old, _FULL)
         store.delete(old.thread.incarnation)
-        assert (store.thread("t"), store.threads("a")) == (None, [])
+        assert (store.thread("t"), store.thread_page("a")) == (None, [])
         new = _claim(store, tenant="b")
         assert (new.thread.last_seq, new.thread.head, _all_of(store, new)) == (0, None, _NOTHING)
         store.commit(new, _FULL)
@@ -290,7 +292,7 @@ class StoreContract(Format2Contract):
         assert None in heard or not store.notifies
         calls: list[Callable[[], object]] = [
             lambda: store.thread("t"),
-            lambda: store.threads(None),
+            lambda: store.thread_page(None),
             lambda: _claim(store, "new"),
             lambda: store.commit(claim, _FULL),
             lambda: store.standing([claim], renew=True),
@@ -303,6 +305,195 @@ class StoreContract(Format2Contract):
         for call in calls:
             with pytest.raises(StoreError):
                 call()
+
+    def test_a_write_sets_the_state_and_the_compaction(self, store: Store) -> None:
+        claim = _claim(store)
+        first = claim.thread
+        assert (first.state, first.title, first.metadata, first.compaction) == ("new", *[None] * 3)
+        assert abs(first.created_at - time.time()) < 600
+        store.commit(claim, Write(state="cancelled", cancel_reason="shutdown", compaction="1"))
+        store.commit(claim, Write(head="2", messages=["3", "4"]))
+        row = _row(store)
+        assert (row.state, row.cancel_reason, row.compaction) == ("cancelled", "shutdown", "1")
+        assert (row.message_count, row.created_at) == (2, first.created_at)
+        store.commit(claim, Write(state="running", compaction="null", release=True))
+        row = _row(store)
+        assert (row.listed_state, row.cancel_reason, row.compaction) == (
+            "interrupted",
+            None,
+            "null",
+        )
+
+    def test_a_write_gives_only_the_first_title(self, store: Store) -> None:
+        claim, odd = _claim(store), "'%s ? \0 \ud800 🧵"
+        for write, title in [
+            (Write(title=odd), odd),
+            (Write(title="second"), odd),
+            (Write(title="third", clear_title=True), "third"),
+            (Write(clear_title=True), None),
+        ]:
+            store.commit(claim, write)
+            assert _row(store).title == title
+
+    @pytest.mark.parametrize("title", ["Mine \0", ""])
+    def test_a_title_and_metadata_change_without_a_claim(self, store: Store, title: str) -> None:
+        claim = _claim(store)
+        store.commit(claim, Write(head="1", title="first"))
+        before = _row(store)
+        store.update_thread(before.incarnation, title=title)
+        store.update_thread(before.incarnation, metadata='{"a": 1}')
+        store.update_thread(before.incarnation)
+        store.update_thread("gone", title="other")
+        assert _row(store) == replace(before, title=title, metadata='{"a": 1}')
+        store.commit(claim, Write(title="second", clear_title=True))
+        assert (_row(store).title, _row(store).metadata) == (title, '{"a": 1}')
+
+    def test_watching_is_extended_and_never_shortened(self, store: Store) -> None:
+        before = _claim(store).thread
+        assert not before.watched
+        store.mark_watched(before.incarnation, 0.001)
+        time.sleep(_TICK)
+        assert not _row(store).watched
+        store.mark_watched(before.incarnation, 600)
+        store.mark_watched(before.incarnation, 0.001)
+        store.mark_watched("gone", 600)
+        row = _row(store)
+        assert row == replace(before, watched=True, watched_until=row.watched_until)
+        assert 600 <= row.watched_until - row.updated_at < 1200
+
+    def test_a_request_to_cancel_outlives_its_claim_until_the_next(self, store: Store) -> None:
+        claim = _claim(store)
+        assert not _row(store).cancel_requested
+        store.request_cancel(claim.thread.incarnation, claim.fence)
+        store.commit(claim, Write(release=True))
+        assert _row(store).cancel_requested
+        assert not _claim(store).thread.cancel_requested
+        assert not _row(store).cancel_requested
+
+    def test_pages_agree_with_the_threads_under_every_filter(self, store: Store) -> None:
+        choose, tenants = random.Random(1).choice, [None, "a", "b"]
+        for n in range(60):
+            state: Any = choose([*get_args(StoredState), "cancelled", "running"])
+            reason = choose(["shutdown", "requested"]) if state == "cancelled" else None
+            write = Write(state=state, cancel_reason=reason, release=n % 5 > 0)
+            store.commit(_claim(store, f"{n:02}", choose(tenants)), write)
+        rows = [row for tenant in tenants for row in store.thread_page(tenant, limit=60)]
+        rows.sort(key=lambda row: (row.updated_at, row.thread_id), reverse=True)
+        states = [None, "interrupted", *get_args(StoredState)]
+        for tenant, state, reason in product([*tenants, "all"], states, [None, "shutdown"]):
+            expected = [
+                row
+                for row in rows
+                if tenant in ("all", row.tenant_id)
+                and state in (None, row.listed_state)
+                and reason in (None, row.cancel_reason)
+            ]
+            filters = {"all_tenants": tenant == "all", "state": state, "cancel_reason": reason}
+            assert _all_pages(store, tenant_id=tenant, **filters) == expected
+        assert store.thread_page(all_tenants=True, limit=2**70) == rows
+        assert store.thread_page(all_tenants=True, limit=0) == []
+
+    def test_a_lease_that_runs_out_moves_a_thread_to_interrupted(self, store: Store) -> None:
+        store.commit(replace(_claim(store), lease=0.001), Write(state="running"))
+        time.sleep(_TICK)
+        assert store.thread_page(state="running") == []
+        assert store.thread_page(state="interrupted") == [_row(store)]
+
+    def test_deleting_by_age_spares_held_and_newer_threads(self, store: Store) -> None:
+        for name, tenant in [("old", "a"), ("other", "b"), ("held", "a"), ("t", "a")]:
+            time.sleep(_TICK)
+            store.commit(_claim(store, name, tenant), Write(release=name != "held"))
+        cutoff = _row(store).updated_at
+        assert store.delete_threads(updated_before=cutoff) == []
+        assert _ids(store.delete_threads("a", updated_before=cutoff)) == ["old"]
+        assert _ids(store.delete_threads(all_tenants=True, updated_before=cutoff)) == ["other"]
+        assert _ids(store.thread_page(all_tenants=True)) == ["held", "t"]
+
+    def test_deleting_a_tenant_takes_held_threads_in_batches(self, store: Store) -> None:
+        claims = [_claim(store, str(n), "a") for n in range(5)]
+        kept = _claim(store, tenant="b")
+        for claim in [*claims, kept]:
+            store.commit(claim, Write(messages=["1"], files={"d": b"2"}))
+        assert [len(store.delete_threads("a", limit=2)) for _ in range(4)] == [2, 2, 1, 0]
+        assert store.standing([*claims, kept], renew=False) == [*["lost"] * 5, "held"]
+        new = _claim(store, "0", "a")
+        for claim, left in [(claims[0], None), (new, None), (kept, b"2")]:
+            assert store.file(claim.thread.incarnation, "d") == left
+            assert bool(store.content(claim.thread.incarnation).messages) == bool(left)
+
+    def test_usage_is_summed_and_outlives_its_threads(self, store: Store) -> None:
+        priced, free = (
+            UsageRow(model="m", usage=_USAGE, cost=0.25),
+            UsageRow(model="f", usage=_USAGE),
+        )
+        store.commit(_claim(store, "1"), Write(usage=[priced]))
+        store.commit(_claim(store, "2", "a"), Write(usage=[priced, free]))
+        time.sleep(_TICK)
+        store.commit(_claim(store, tenant="a"), Write(usage=[replace(priced, cost=None), priced]))
+        moment = _row(store).updated_at
+        store.delete_threads(all_tenants=True)
+        priced_a, free_a = replace(priced, tenant_id="a"), replace(free, tenant_id="a")
+        total = replace(priced_a, usage=_USAGE + _USAGE + _USAGE, cost=0.5)
+        assert store.usage() == [priced]
+        assert store.usage("b") == []
+        assert store.usage(all_tenants=True) == [priced, free_a, total]
+        assert store.usage("a", until=moment) == [free_a, priced_a]
+        assert store.usage("a", since=moment) == [replace(priced_a, usage=_USAGE + _USAGE)]
+
+    def test_files_belong_to_their_thread_until_dropped(self, store: Store) -> None:
+        claim, other = _claim(store), _claim(store, "other")
+        data = bytes(range(256)) * 1000
+        store.commit(claim, Write(files={"a": data, "b": b"2", "c": b""}))
+        store.commit(other, Write(files={"b": b"2"}))
+        store.commit(claim, Write(files={"a": b"ignored"}))
+
+        def files(claim: Claim) -> list[bytes | None]:
+            return [store.file(claim.thread.incarnation, digest) for digest in "abcd"]
+
+        assert files(claim) == [data, b"2", b"", None]
+        store.commit(claim, Write(keep_files=["a", "z"], files={"d": b"4"}))
+        assert files(claim) == [data, None, None, b"4"]
+        store.commit(claim, Write(keep_files=(), erase=True))
+        assert (files(claim), files(other)) == ([None] * 4, [None, b"2", None, None])
+
+    def test_messages_are_appended_cut_and_read_like_a_list(self, store: Store) -> None:
+        chance, claim = random.Random(2), _claim(store)
+        incarnation = claim.thread.incarnation
+        store.commit(claim, Write(tasks={"k": "1"}))
+        expected: list[str] = []
+        for step in range(80):
+            keep = max(len(expected) - chance.randrange(-1, 6), 0) if step % 4 == 0 else None
+            keep = 0 if step == 60 else keep
+            sizes = chance.choices([0, 10, 300, 3000], k=chance.randrange(4))
+            added = [f'[{step},\n{n}, "{"x" * size}"]' for n, size in enumerate(sizes)]
+            store.commit(claim, Write(keep_messages=keep, messages=added))
+            expected = expected[:keep] + added
+            assert _row(store).message_count == len(expected)
+            assert list(store.content(incarnation).messages) == expected
+            for stop in (None, 2**70, chance.randrange(len(expected) + 2)):
+                start = chance.randrange(len(expected) + 2)
+                content = store.content(incarnation, start, stop)
+                assert (list(content.messages), content.tasks) == (expected[start:stop], {"k": "1"})
+
+    def test_requests_are_listed_and_dropped(self, store: Store) -> None:
+        claim, other = _claim(store), _claim(store, "other")
+        for each in (claim, other):
+            store.commit(each, Write(requests={"a": "1", "b": "2", "c": "3"}))
+        store.commit(claim, Write(drop_requests=["a", "b", "z"], requests={"b": "4"}))
+        assert store.requests(claim.thread.incarnation) == {"b": "4", "c": "3"}
+        assert len(store.requests(other.thread.incarnation)) == 3
+        assert store.requests("gone") == {}
+
+    def test_a_refused_write_leaves_no_file_or_usage(self, store: Store) -> None:
+        claim = _claim(store)
+        write = Write(state="failed", files={"d": b"1"}, usage=[UsageRow(model="m", usage=_USAGE)])
+        with pytest.raises(StoreError):
+            store.commit(claim, replace(write, events=[(2, "1")]))
+        store.commit(claim, Write(release=True))
+        with pytest.raises(ClaimLostError):
+            store.commit(claim, write)
+        assert (_row(store).state, store.usage()) == ("new", [])
+        assert store.file(claim.thread.incarnation, "d") is None
 
 
 def _claim(store: Store, name: str = "t", tenant: str | None = None, lease: float = 600) -> Claim:
@@ -338,3 +529,18 @@ def _at_once(count: int, work: Callable[[int], T]) -> list[T]:
 
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(start, range(count)))
+
+
+def _ids(rows: list[ThreadRow]) -> list[str]:
+    return sorted(row.thread_id for row in rows)
+
+
+def _all_pages(store: Store, **filters: Any) -> list[ThreadRow]:
+    rows: list[ThreadRow] = []
+    before = None
+    while page := store.thread_page(limit=4, before=before, **filters):
+        rows += page
+        assert len(page) <= 4
+        assert len(rows) <= 60, "The pages repeat themselves."
+        before = (page[-1].updated_at, page[-1].thread_id)
+    return rows

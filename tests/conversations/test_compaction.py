@@ -98,8 +98,8 @@ def test_a_kept_history_is_cut_where_a_threads_is():
 
 def test_a_turn_reads_only_what_it_sends():
     class Counting(MemoryStore):
-        def content_range(self, *args):
-            content = super().content_range(*args)
+        def content(self, *args):
+            content = super().content(*args)
             read.append(len(content.messages))
             return content
 

@@ -86,7 +86,7 @@ def test_ctrl_c_at_any_point_lets_the_next_waiter_in():
 
 def test_ctrl_c_at_any_point_of_a_read_leaves_sqlite_usable(tmp_path):
     store = SqliteStore(tmp_path / "runs.db")
-    store.threads(None)
+    store.thread_page(limit=1000)
     for point in itertools.count():
         was_interrupted = interrupted_at(point, lambda: store.request("i", "r"))
         assert not store._access._queue

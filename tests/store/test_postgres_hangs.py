@@ -160,7 +160,7 @@ def test_notifications_are_sent_after_their_commits_and_in_batches(postgres_url)
             for name in names:
                 pool.submit(claim, store, name)
             wait_until(lambda: len(sending._queue) == 6)
-            assert (len(store.threads(None)), heard.empty()) == (5, True)
+            assert (len(store.thread_page(limit=1000)), heard.empty()) == (5, True)
 
         with ThreadPoolExecutor(5) as pool:
             sending.hold(commit_all)

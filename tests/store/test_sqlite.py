@@ -183,8 +183,8 @@ def test_fsync_chooses_the_synchronous_level(path, fsync, level):
         assert store._query("PRAGMA synchronous", []) == [(level,)]
 
 
-def test_with_fsync_only_leases_do_not_wait_for_the_disk(path):
-    with SqliteStore(path, fsync=True) as store:
+def test_by_default_only_leases_do_not_wait_for_the_disk(path):
+    with SqliteStore(path) as store:
         held = claim(store)
         levels = store._query("PRAGMA synchronous", [])
         for write in (

@@ -11,8 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from agents_sync import Skill, StoreError
-from agents_sync.store import MemoryStore, Store
-from agents_sync.store.base import Claim, Write
+from agents_sync.store import MemoryStore
 from agents_sync.web import Reveal
 from agents_sync.web.sse import follower, grace, watchers, window
 from agents_sync.web.sse.streams import Streams, Visit
@@ -108,25 +107,17 @@ def far_browser(serve, make_agent, monkeypatch):
     return follow
 
 
-class Format1Store(MemoryStore):
-    format_version = 1
-    mark_watched = Store.mark_watched
-
-
 @pytest.fixture
-def store(request, stack):
-    return stack.enter_context(getattr(request, "param", MemoryStore)())
+def store(stack):
+    return stack.enter_context(MemoryStore())
 
 
 def lapse(store):
     """End every mark, as when nobody has renewed it."""
-    for row in store.threads(" web"):
-        store.commit(Claim(thread=row, lease=1), Write(release=True))
     read = store.thread
     store.thread = lambda id: (row := read(id)) and replace(row, watched=False)
 
 
-@pytest.mark.parametrize("store", [MemoryStore, Format1Store], indirect=True)
 def test_a_browser_on_another_worker_keeps_the_run(far_browser, timers, store):
     site, response = far_browser(threading.Event())
     wait_until(lambda: watchers.is_watched(store, "t"))
@@ -139,13 +130,11 @@ def test_a_browser_on_another_worker_keeps_the_run(far_browser, timers, store):
     assert outlives_a_period()
     assert outlives_a_period()
     assert [each.thread_id for each in site.agent.runtime.threads(tenant_id="ann")] == ["t"]
-    assert bool(store.threads(" web")) == (store.format_version == 1)
     response.leave()
     assert outlives_a_period()  # That browser has its own grace to come back in.
     lapse(store)
     assert not outlives_a_period()
     wait_until(lambda: site.state() == "cancelled")
-    assert store.threads(" web") == []
 
 
 def test_a_mark_is_renewed_twice_in_each_grace(store, monkeypatch):

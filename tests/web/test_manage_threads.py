@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agents_sync import Agent, Block, Runtime, StoreError
+from agents_sync import Agent, Block, Runtime
 from agents_sync.errors import ProviderError
-from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web import Page
 from agents_sync.web.routes.table import Routes
@@ -247,11 +246,3 @@ def test_added_routes_refuse_other_tenants_other_sites_and_large_bodies(serve, m
             assert response.refusal() == (413, "too_large"), name
     assert texts(site) == ["Hello", "One."]
     assert {response.status for _, response in added_routes(serve(agent))} == {404}
-
-
-@pytest.mark.parametrize("option", [*EVERYTHING, "submit"])
-def test_a_format_1_store_is_refused_at_once_for_what_it_cannot_serve(option):
-    store = type("Old", (MemoryStore,), {"format_version": 1})()
-    with Runtime(store) as runtime, pytest.raises(StoreError, match=option):
-        agent = Agent("a", model=ScriptedModel(), runtime=runtime)
-        Routes(agent, authorize=by_header, **{option: True})

@@ -78,7 +78,6 @@ class Connection:
     pack_bytes = 0  # Rows are not padded, so each message has its own.
 
     def __init__(self, raw: RawConnection, timeout: float) -> None:
-        self.version = schema.VERSION
         #: The threads that the current transaction has changed.
         self.announced: set[str] = set()
         self._raw = raw
@@ -103,7 +102,7 @@ class Connection:
     def prepare(self, dialect: Dialect, place: str, read_only: bool) -> None:
         """Check, create or migrate the tables, and delete the receipts that are a day old."""
         if read_only:
-            self.version = schema.require(self, dialect, place)
+            schema.require(self, dialect, place)
             return
         self.run(self._begin)
         if schema.version(self, dialect, place) != schema.VERSION:

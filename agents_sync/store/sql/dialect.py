@@ -11,8 +11,6 @@ BATCH = 500
 class Sql(Protocol):
     """A connection. Statements mark their parameters with `?`."""
 
-    #: The database's format when last seen. Only a read-only store leaves it below the newest.
-    version: int
     #: Messages are appended to one row until it has this many bytes.
     pack_bytes: int
 

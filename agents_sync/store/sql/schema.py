@@ -103,11 +103,16 @@ def version(sql: Sql, dialect: Dialect, place: str) -> int:
     return int(stated)
 
 
-def require(sql: Sql, dialect: Dialect, place: str) -> int:
-    """The format that a read-only store finds. It cannot make the tables."""
-    if found := version(sql, dialect, place):
-        return found
-    raise ConfigurationError(f"{place} has no agents_sync tables. Check that it is the store.")
+def require(sql: Sql, dialect: Dialect, place: str) -> None:
+    """Check the tables for a read-only store, which can neither create nor migrate them."""
+    found = version(sql, dialect, place)
+    if not found:
+        raise ConfigurationError(f"{place} has no agents_sync tables. Check that it is the store.")
+    if found < VERSION:
+        raise StoreError(
+            f"{place} has the older format {found}, and a read-only store does not migrate it. "
+            "Back it up, then run `agents-sync migrate`."
+        )
 
 
 def create_tables(sql: Sql, dialect: Dialect, names: Iterable[str]) -> None:

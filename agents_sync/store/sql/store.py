@@ -35,7 +35,6 @@ T = TypeVar("T")
 
 
 class SqlStore(Store):
-    format_version = 2
     _dialect: ClassVar[Dialect]
 
     @abstractmethod
@@ -57,11 +56,6 @@ class SqlStore(Store):
     def thread(self, thread_id: str) -> ThreadRow | None:
         found = self._read(lambda sql: self._select(sql, "thread_id = ?", [thread_id]))
         return found[0].row() if found else None
-
-    def threads(self, tenant_id: str | None) -> list[ThreadRow]:
-        found = self._read(lambda sql: self._select(sql, *sql_threads.of_tenant(tenant_id)))
-        found.sort(key=lambda thread: (thread.updated_at, thread.id), reverse=True)
-        return [thread.row() for thread in found]
 
     def thread_page(
         self,
@@ -188,10 +182,7 @@ class SqlStore(Store):
         )
         return [body for (body,) in rows]
 
-    def content(self, incarnation: str) -> Content:
-        return self.content_range(incarnation, 0)
-
-    def content_range(self, incarnation: str, start: int, stop: int | None = None) -> Content:
+    def content(self, incarnation: str, start: int = 0, stop: int | None = None) -> Content:
         return self._read(lambda sql: sql_content.read(sql, incarnation, start, stop))
 
     def request(self, incarnation: str, request_id: str) -> str | None:
@@ -206,15 +197,10 @@ class SqlStore(Store):
         return dict(self._query(statement, [incarnation]))
 
     def file(self, incarnation: str, digest: str) -> bytes | None:
-        def work(sql: Sql) -> list[Any]:
-            if sql_threads.current_version(sql) == 1:
-                return []
-            return sql.run(
-                f"SELECT body FROM agents_sync_files WHERE thread = {THREAD} AND digest = ?",
-                [incarnation, digest],
-            )
-
-        rows = self._read(work)
+        rows = self._query(
+            f"SELECT body FROM agents_sync_files WHERE thread = {THREAD} AND digest = ?",
+            [incarnation, digest],
+        )
         return bytes(rows[0][0]) if rows else None
 
     def usage(

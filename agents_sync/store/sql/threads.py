@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 from agents_sync.store.base import Claim, Standing, StoredState, ThreadRow, Write
 from agents_sync.store.selection import Selection
-from agents_sync.store.sql import schema
 from agents_sync.store.sql.dialect import Dialect, Sql
 from agents_sync.store.sql.leases import Lease
-from agents_sync.store.sql.migrations import format_1
 
 MAX_INTEGER = 2**63 - 1
 
@@ -96,13 +94,6 @@ _CONTENT = ("head", "title", "metadata", "compaction")
 _NEWEST_FIRST = "updated_at DESC, thread_id DESC"
 
 
-def current_version(sql: Sql) -> int:
-    """The database's format. Another process may migrate it while a read-only store is open."""
-    if sql.version < schema.VERSION:
-        [(sql.version,)] = sql.run(schema.SELECT_VERSION)
-    return sql.version
-
-
 def select(
     sql: Sql, dialect: Dialect, where: str, parameters: Sequence[object], *, lock: bool = False
 ) -> list[Thread]:
@@ -179,12 +170,4 @@ def page(sql: Sql, dialect: Dialect, selection: Selection, limit: int) -> list[T
 
 
 def _fetch(sql: Sql, statement: str, parameters: Sequence[object]) -> list[Thread]:
-    """Run a query that is written for format 2, on a database of either format."""
-    if current_version(sql) == 1:
-        try:
-            rows = sql.run(statement.replace(_TABLE, format_1.THREADS), parameters)
-            return [Thread._make(row) for row in rows]
-        except Exception:
-            if current_version(sql) == 1:  # Otherwise a migration came between the two queries.
-                raise
     return [Thread._make(row) for row in sql.run(statement, parameters)]

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from agents_sync.errors import StoreError
 from agents_sync.events import Usage
 from agents_sync.store import usage
 from agents_sync.store.base import UsageRow
-from agents_sync.store.sql import schema
 from agents_sync.store.sql import threads as sql_threads
 from agents_sync.store.sql.dialect import Sql, marks
 
@@ -33,11 +31,6 @@ def record(sql: Sql, rows: Sequence[tuple[float, UsageRow]]) -> None:
 def totals(
     sql: Sql, tenant_id: str | None, all_tenants: bool, since: float | None, until: float | None
 ) -> list[UsageRow]:
-    if sql_threads.current_version(sql) < schema.VERSION:
-        raise StoreError(
-            "This database has format 1, which has no table of usage, and a read-only store "
-            "does not migrate it. Open it once for writing."
-        )
     where, parameters = sql_threads.of_tenant(tenant_id, all_tenants)
     for comparison, moment in ((">=", since), ("<", until)):
         if moment is not None:

@@ -35,7 +35,6 @@ class Connection:
         self.pid = os.getpid()
         self._raw = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
         self._raw.create_function("agents_sync_now", 0, time.time)
-        self.version = schema.VERSION
         self.pack_bytes = 0
         self._page_bytes = _PAGE_BYTES
         self._encoding = "UTF-8"
@@ -45,7 +44,7 @@ class Connection:
         """Check, create or migrate the tables, and set the connection up."""
         if read_only:
             self.run("PRAGMA query_only = ON")
-            self.version = schema.require(self, dialect, place)
+            schema.require(self, dialect, place)
             return
         self.run(f"PRAGMA page_size = {_PAGE_BYTES}")
         # Check before any write, so that a refused database keeps even its journal mode.

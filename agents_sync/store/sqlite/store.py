@@ -36,8 +36,8 @@ class SqliteStore(SqlStore, forks.ForkAware):
     """Keeps threads in the file at `path`, which is created on first use.
 
     `timeout` is how many seconds to wait while another connection has the database locked.
-    Every commit survives a crash of the process. With `fsync`, each also waits for the disk,
-    and so survives a power cut. With `read_only`, the file must already be a store.
+    Each commit waits for the disk, and so survives a power cut. With `fsync=False` it is faster,
+    and survives only a crash of the process. With `read_only`, the file must already be a store.
     """
 
     _dialect = Dialect(
@@ -56,7 +56,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
         path: str | os.PathLike[str],
         *,
         timeout: float = 10.0,
-        fsync: bool = False,
+        fsync: bool = True,
         read_only: bool = False,
     ) -> None:
         path = os.fspath(path)

@@ -10,7 +10,6 @@ from agents_sync.checks import check_id
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError
 from agents_sync.kernel.answers import Answer
-from agents_sync.store import rules
 from agents_sync.web.ai_sdk import views as ai_sdk
 from agents_sync.web.page import PageFiles
 from agents_sync.web.replies import Refusal, Reply, forbidden, json_reply, or_refusal
@@ -60,10 +59,7 @@ class Routes:
             )
         self._agent = agent
         self._options = options = Options(**given)
-        store = store_of(agent.runtime)  # Refuse an unfit store now, not at the first request.
-        for keyword in ("manage_threads", "uploads", "ai_sdk", "submit"):
-            if getattr(options, keyword):
-                rules.require_format_2(store, f"{keyword}=True")
+        store_of(agent.runtime)  # Refuse a missing store now, not at the first request.
         # A worker's run does not depend on any browser.
         grace = None if options.submit else options.grace
         self._streams = Streams(options.heartbeat, grace, options.reveal)

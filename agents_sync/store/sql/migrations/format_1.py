@@ -1,4 +1,4 @@
-"""Reading a format 1 database, for a read-only store and for the migration.
+"""Reading a format 1 database, for the migration.
 
 This is the one place where a store looks into the JSON that it keeps. Format 1 had no columns
 for a thread's state, title, age or usage, so they come from the records that its runtime wrote.
@@ -26,16 +26,6 @@ STATE = "CASE {} ELSE 'new' END".format(
         for state in ("running", "completed", "suspended", "failed", "cancelled", "blocked")
     )
 )
-
-#: Stands in for format 2's table of threads.
-THREADS = f"""(
-    SELECT id, thread_id, incarnation, tenant_id, last_seq, message_count, fence,
-        lease_until AS held_until, cancel_requested, updated_at, updated_at AS created_at,
-        CAST(0 AS DOUBLE PRECISION) AS watched_until, {STATE} AS state,
-        CAST(NULL AS TEXT) AS cancel_reason, 0 AS renamed, head,
-        NULL AS title, NULL AS metadata, NULL AS compaction
-    FROM agents_sync_threads WHERE tenant_id IS NULL OR tenant_id <> '{HIDDEN_TENANT}'
-) AS agents_sync_threads"""
 
 #: Whether an event's row is that of a model call, in SQL.
 IS_MODEL_CALL = _begins("body", '{"type":"agent.model_call_completed"')
