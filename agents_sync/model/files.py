@@ -110,6 +110,12 @@ class File:
         """The content of a text file."""
         return _decoded(self.data)
 
+    def with_text(self, text: str) -> "File":
+        """This file with other text. Nothing of the old content is kept, unless it is the same."""
+        return (
+            self if text == self.text() else File(text.encode() or b" ", self.media_type, self.name)
+        )
+
     def __repr__(self) -> str:
         return f"File(name={self.name!r}, media_type={self.media_type!r}, size={self.size})"
 
