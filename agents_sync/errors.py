@@ -22,7 +22,14 @@ class InputError(AgentsError, ValueError):
 
 
 class OutputError(AgentsError):
-    """A model, tool or skill did not give a usable result."""
+    """A model, tool or skill did not give a usable result.
+
+    If the token limit cut an answer off, `partial_text` has its text, unless that was held back.
+    """
+
+    def __init__(self, message: str, *, partial_text: str = "") -> None:
+        super().__init__(message)
+        self.partial_text = partial_text
 
 
 class ProviderError(AgentsError):

@@ -48,6 +48,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
     `model` is a name, a client, or a function of the `RunContext` that gives one for each call.
     `on_error(exception, call)` serves toolsets, and tools that have no handler of their own.
     With `hold_output`, no text is shown until the answer has passed the output guardrails.
+    With `allow_cut_off`, a text answer that the token limit cut off completes the turn.
     `description` tells another agent's model what this one is for. In `handoffs` and
     `subagents`, a function stands for an agent that is defined later, which allows cycles.
     `compaction` limits how much of the earlier turns is sent.
@@ -77,6 +78,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         description: str = "",
         runtime: Runtime | None = None,
         compaction: KeepRecent | Summarize | None = None,
+        allow_cut_off: bool = False,
     ) -> None:
         super().__init__(
             name,
@@ -93,6 +95,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         self._needs_query = self._model is not None
         (self._budget,) = check_list("budget", [Budget() if budget is None else budget], Budget)
         self._streaming = streaming
+        self._allow_cut_off = allow_cut_off
         self._parallel_tools = parallel_tools
         self._on_error = on_error
         self._middleware = check_list("middleware", middleware, Middleware)
@@ -277,6 +280,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
             output=output,
             max_retries=self._budget.max_output_retries,
             streaming=self._streaming,
+            allow_cut_off=self._allow_cut_off,
         )
 
     @property

@@ -23,6 +23,7 @@ from agents_sync.hooks.guardrails import apply_all
 from agents_sync.hooks.middleware import Middleware, ModelCall
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import LlmRequest, LlmResponse, Message
+from agents_sync.model.turns import with_notes
 
 
 @dataclass
@@ -56,6 +57,7 @@ class ModelLoop:
     output: Output
     max_retries: int
     streaming: bool
+    allow_cut_off: bool
     #: True for the loop that only chooses a skill. Its text is not shown, guarded or kept.
     internal: bool = False
 
@@ -133,9 +135,13 @@ class ModelLoop:
         client, middleware = self.model.client(task), (*task.middleware, *self.middleware)
 
         def send(messages: tuple[Message, ...]) -> LlmResponse:
+            messages = tuple(map(with_notes, messages))
             return attempts.call(middleware, ModelCall(client, replace(request, messages=messages)))
 
         response = resender.call(task, messages, send)
+        cut_off = response.finish_reason == "length"
+        if cut_off:
+            self._check_cut_off(task, response.message, hold)
         try:
             step = self._read(task, response, turn.guardrails)
         except (InvalidAnswer, AskAgain) as fault:
@@ -145,17 +151,25 @@ class ModelLoop:
         if not self.internal:
             if hold and step.answer:
                 attempts.release(step.message.text)
-            task.add_message(replace(step.message, agent=task.agent_id))
+            task.add_message(replace(step.message, agent=task.agent_id, cut_off=cut_off))
         return step
+
+    def _check_cut_off(self, task: Scope, reply: Message, held: bool) -> None:
+        """Fail the turn for a reply that the token limit cut off, unless the agent allows it."""
+        is_prose = self.output.is_text and reply.text.strip() and not reply.tool_calls
+        if is_prose and self.allow_cut_off:
+            return
+        text = "" if held else reply.text
+        task.show_draft([text])  # The history keeps the draft, even if it was not streamed.
+        remedy = ", or pass allow_cut_off=True to accept such an answer" if is_prose else ""
+        raise OutputError(
+            f"The model's reply to {task.agent_id!r} was cut off by the token limit. "
+            f"Raise the client's max_tokens{remedy}.",
+            partial_text=text,
+        )
 
     def _read(self, task: Scope, response: LlmResponse, checks: Sequence[Guardrail]) -> Step:
         message, reason = response.message, response.finish_reason
-        is_prose = self.output.is_text and message.text.strip() and not message.tool_calls
-        if reason == "length" and not is_prose:
-            raise OutputError(
-                f"The model's reply to {task.agent_id!r} was cut off by the token limit. "
-                "Raise the client's max_tokens."
-            )
         if message.tool_calls or reason == "pause":
             return Step(message, reason)
         answer = self.output.read(task, message.text)

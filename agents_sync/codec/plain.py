@@ -43,18 +43,27 @@ def to_text(value: object) -> str:
     return cast(str, json.loads(text)) if text.startswith('"') else text
 
 
+def omitted_if(default: T, **options: Any) -> T:
+    """A dataclass field that JSON leaves out while it has its default, to keep records small."""
+    return dataclasses.field(default=default, metadata={"omitted": True}, **options)
+
+
 def fields_of(value: Any) -> dict[str, Any]:
-    """A field marked `omit_default` is written only when it is set, as older readers expect."""
-    fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
-    for name in _omitted_unless_set(value.__class__):
-        if not fields[name]:
+    """The fields that JSON has for one of our own dataclasses."""
+    names, defaults = _layout(value.__class__)
+    fields = {name: getattr(value, name) for name in names}
+    for name, default in defaults:
+        if fields[name] == default:
             del fields[name]
     return fields
 
 
 @cache
-def _omitted_unless_set(cls: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(cls) if "omit_default" in field.metadata]
+def _layout(cls: Any) -> tuple[list[str], list[tuple[str, object]]]:
+    """A class's field names, and the default of each `omitted_if` field."""
+    fields = dataclasses.fields(cls)
+    defaults = [(each.name, each.default) for each in fields if "omitted" in each.metadata]
+    return [each.name for each in fields], defaults
 
 
 #: Our own dataclasses and plain data as one line of ASCII JSON.

@@ -139,7 +139,8 @@ class Conversations:
         if row is None or head is None:
             return []
         contents = Contents(self._storage.store, row)
-        if head.stopped_text or head.refused:  # These must not be applied to a later turn.
+        withdrawn = head.not_run and head.state != "suspended"
+        if head.stopped_text or head.refused or withdrawn:  # None may be applied to a later turn.
             now = self._find(thread_id, tenant_id)
             if not (now and now.same_log(row)):
                 return self._history(thread_id, tenant_id)

@@ -212,13 +212,17 @@ class StoredJournal(Journal):
                 head, state="completed", output=output, usage=usage, finish_reason=reason
             )
         if isinstance(outcome, Suspended):
-            return copy_with(head, state="suspended", pending=outcome.pending)
+            return copy_with(
+                head, state="suspended", pending=outcome.pending, not_run=tuple(self.not_run)
+            )
         if block := self.blocked_by:
             return copy_with(head, state="blocked", blocked_by=(block.guardrail, block.phase))
         if isinstance(outcome, Cancelled):
             why, text = outcome.cancel_reason, self._stopped_text
             return copy_with(head, state="cancelled", cancel_reason=why, stopped_text=text)
-        return copy_with(head, state="failed", refused=self._refused)
+        return copy_with(
+            head, state="failed", refused=self._refused, stopped_text=self._stopped_text
+        )
 
     def _ending_tasks(self, write: Write, kept: Sequence[Message], tasks: Container[str]) -> Write:
         """`write`, which now also removes the turn's `tasks`, and the files that only they have."""

@@ -15,7 +15,7 @@ from agents_sync.events.outcomes import CancelReason
 from agents_sync.frozen import frozen
 from agents_sync.kernel.request import RequestKind
 from agents_sync.model import Message
-from agents_sync.model.turns import mark_refused, well_formed
+from agents_sync.model.turns import mark_refused, well_formed, with_not_run
 from agents_sync.store.base import Claim, Store, StoredState, Write
 
 _PAGE = 256
@@ -43,10 +43,12 @@ class Head:
     #: The guardrail's name and its phase.
     blocked_by: tuple[str, str] | None = None
     cancel_reason: CancelReason | None = None
-    #: The part of an answer that had been shown when it was cancelled.
+    #: The part of an answer that had been written when it was cancelled, or cut off.
     stopped_text: str = ""
     #: Whether the provider refused its last model call for what was in it.
     refused: bool = False
+    #: The ids of the calls that had not begun when it suspended.
+    not_run: tuple[str, ...] = ()
     last_seq: int = 0
 
     # For a turn that workers run.
@@ -74,17 +76,34 @@ class Head:
 
     def without_ending(self) -> "Head":
         """Ready for another run of the turn."""
-        return replace(self, pending=(), cancel_reason=None, stopped_text="", refused=False)
+        return replace(
+            self, pending=(), cancel_reason=None, stopped_text="", refused=False, not_run=()
+        )
 
     def kept(self, turn: Sequence[Message]) -> tuple[Message, ...]:
         """The messages of this turn, which has ended, as they go into the history."""
-        return ended_turn(turn, self.stopped_text, refused=self.refused)
+        return ended_turn(
+            turn,
+            self.stopped_text,
+            refused=self.refused,
+            cut_off=self.state == "failed",
+            not_run=self.not_run,
+        )
 
 
-def ended_turn(turn: Sequence[Message], stopped_text: str, *, refused: bool) -> tuple[Message, ...]:
-    messages = well_formed(turn)
+def ended_turn(
+    turn: Sequence[Message],
+    stopped_text: str,
+    *,
+    refused: bool,
+    cut_off: bool,
+    not_run: Sequence[str],
+) -> tuple[Message, ...]:
+    """A turn's messages as a history has them. `cut_off` says that the token limit stopped it."""
+    messages = well_formed(with_not_run(turn, not_run))
     if messages and stopped_text:
-        return (*messages, replace(Message.assistant(stopped_text), stopped=True))
+        answer = replace(Message.assistant(stopped_text), stopped=not cut_off, cut_off=cut_off)
+        return (*messages, answer)
     # If a call has no result, it was a tool's own request that the provider refused.
     return mark_refused(messages) if refused and len(messages) == len(turn) else messages
 
@@ -130,6 +149,7 @@ def read_head(text: str | None) -> Head | None:
         if data["state"] not in get_args(StoredState):
             raise ValueError("unknown state")
         data["pending"] = tuple([decode(Pending, item) for item in data.get("pending", ())])
+        data["not_run"] = tuple(data.get("not_run", ()))
         if "usage" in data:
             data["usage"] = from_fields(Usage, data["usage"])
         if "blocked_by" in data:

@@ -1,18 +1,11 @@
 """The kinds of event."""
 
 import json
-from dataclasses import field
-from typing import Any, TypeVar
+from typing import Any
 
 import agents_sync.events.json_form as json_form
+from agents_sync.codec.plain import omitted_if as omitted_if
 from agents_sync.frozen import frozen
-
-T = TypeVar("T")
-
-
-def omitted_if(default: T) -> T:
-    """A field that the JSON form leaves out while it has its default."""
-    return field(default=default, metadata={"omit_default": True})
 
 
 class Event:

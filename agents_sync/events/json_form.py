@@ -5,12 +5,13 @@ Writing goes straight to `json`, since dataclasses-json would take longer than a
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from agents_sync import errors
 from agents_sync.codec import decode, encode, jsonable
+from agents_sync.codec.plain import fields_of
 
 RESERVED_PREFIX = "agent."
 
@@ -40,18 +41,9 @@ def _write_output(output: object) -> Any:
         ) from error
 
 
-@cache
-def _omitted_defaults(kind: type) -> list[tuple[str, object]]:
-    declared = fields(kind) if is_dataclass(kind) else ()
-    return [(each.name, each.default) for each in declared if "omit_default" in each.metadata]
-
-
 def _flatten(event: Any) -> dict[str, Any]:
-    data = {"type": event.name, "version": event.version, **vars(event)}
+    data = {"type": event.name, "version": event.version, **fields_of(event)}
     data.pop("name", None)
-    for key, default in _omitted_defaults(event.__class__):
-        if data.get(key, default) == default:
-            data.pop(key, None)
     for key in data.keys() & _WRITERS.keys():
         if data[key] is not None:
             data[key] = _WRITERS[key](data[key])

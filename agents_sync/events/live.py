@@ -6,6 +6,10 @@ from agents_sync.events.base import Event, LiveEvent, omitted_if
 from agents_sync.events.usage import Usage
 from agents_sync.frozen import frozen
 
+#: How a tool call ended. "not_run" is a call that was withdrawn before it began, and "unfinished"
+#: one that has no result although it may have had its effect.
+ResultOutcome = Literal["succeeded", "errored", "denied", "rejected", "not_run", "unfinished"]
+
 AnswerFormat = Literal["json", "boxed"]
 
 
@@ -110,6 +114,7 @@ class ToolCallFinished(LiveEvent):
     """A tool call has its result.
 
     `result` is the returned value as JSON data or, if `is_error`, what the model is told.
+    `outcome` is that of the call's `ToolResult` in the history.
     """
 
     name = "agent.tool_call_finished"
@@ -119,6 +124,7 @@ class ToolCallFinished(LiveEvent):
     arguments: dict[str, Any]
     result: Any
     is_error: bool = False
+    outcome: ResultOutcome = "succeeded"
 
 
 @frozen(kw_only=True)

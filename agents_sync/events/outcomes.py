@@ -17,7 +17,12 @@ CancelReason = Literal["requested", "shutdown", "abandoned"]
 
 @frozen(kw_only=True)
 class Pending:
-    """What a suspended run waits for: a tool's approval, or the reply to a `question`."""
+    """What a suspended run waits for: a tool's approval, or the reply to a `question`.
+
+    `added` names the `arguments` whose values are not the model's: middleware set them, or an
+    approver's edit did. `may_have_run` says that the call was approved before and was interrupted,
+    so check whether it had its effect before you approve it again.
+    """
 
     id: str
     kind: Literal["approval", "question"]
@@ -27,6 +32,8 @@ class Pending:
     tool_name: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     question: Any = None
+    added: tuple[str, ...] = ()
+    may_have_run: bool = False
 
 
 @final

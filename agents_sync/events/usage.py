@@ -1,7 +1,6 @@
 """Token counts."""
 
-from dataclasses import field
-
+from agents_sync.codec.plain import omitted_if
 from agents_sync.frozen import frozen
 
 
@@ -17,7 +16,7 @@ class Usage:
     output_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0
-    cache_write_tokens: int = field(default=0, metadata={"omit_default": True})
+    cache_write_tokens: int = omitted_if(0)
 
     @property
     def total_tokens(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from agents_sync._concurrency.locks import new_lock
 from agents_sync.codec import Storable
 from agents_sync.conversations.records import Head, ended_turn
-from agents_sync.errors import GuardrailError, ProviderError
+from agents_sync.errors import GuardrailError, OutputError, ProviderError
 from agents_sync.events import (
     Cancelled,
     Completed,
@@ -81,6 +81,8 @@ class Journal:
         self.draft = Draft()
         self.answer: TaskResult | None = None
         self.finish_reason = "stop"
+        #: The ids of the tool calls that this run has suspended before they began.
+        self.not_run: list[str] = []
         #: If this run continues a turn: the answers for its first commit, until that is made.
         self.new_answers: Mapping[str, TaskResult] | None = None
         self._broadcaster = broadcaster
@@ -99,6 +101,7 @@ class Journal:
         self.messages: list[Message] = []
         self._stopped_text = ""
         self._refused = False
+        self._cut_off = False
 
     def result(self, value: T, codec: Storable[T], messages: Sequence[Message] = ()) -> TaskResult:
         return TaskResult(value, messages=messages)
@@ -112,7 +115,13 @@ class Journal:
 
     def kept_messages(self) -> tuple[Message, ...]:
         """The turn's messages so far, as they would go into a history."""
-        return ended_turn(self.messages, self._stopped_text, refused=self._refused)
+        return ended_turn(
+            self.messages,
+            self._stopped_text,
+            refused=self._refused,
+            cut_off=self._cut_off,
+            not_run=self.not_run,
+        )
 
     def usage(self, path: Path = ()) -> Usage | None:
         """What the turn has used at or under `path`."""
@@ -160,6 +169,9 @@ class Journal:
         elif isinstance(outcome, Cancelled) and draft.keep and draft.task not in self._results:
             text = outcome.partial_text
             self._stopped_text = text if text.strip() and draft.text.startswith(text) else ""
+        elif isinstance(outcome, Failed) and isinstance(outcome.cause, OutputError):
+            if draft.keep and draft.text.strip() and draft.text == outcome.cause.partial_text:
+                self._stopped_text, self._cut_off = draft.text, True
         elif isinstance(outcome, Failed) and isinstance(outcome.cause, ProviderError):
             self._refused = outcome.cause.kind in ("context_overflow", "content_filter")
 

@@ -85,6 +85,11 @@ class Scope(Place):
         if self.writes_history:
             self.in_task().messages.append(message)
 
+    def note_not_run(self, call_id: str) -> None:
+        """Record that a call is suspending before it has begun, in case the turn is withdrawn."""
+        if self.writes_history:
+            self._run.journal.not_run.append(call_id)
+
     def show_draft(self, pieces: list[str]) -> None:
         """`pieces` is a model call's text so far. The caller goes on appending to it."""
         if not self.parents and not self.writes_prompt:

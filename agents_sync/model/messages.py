@@ -9,13 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import field, fields, replace
 from typing import Any, Literal
 
-from agents_sync.codec.plain import fields_of, from_fields
+from agents_sync.codec.plain import fields_of, from_fields, omitted_if
 from agents_sync.errors import InputError
+from agents_sync.events.live import ResultOutcome
 from agents_sync.frozen import frozen
 from agents_sync.model.files import File
-
-# A field with this mark is left out of JSON while it has its default value.
-_OMIT_DEFAULT = {"omit_default": True}
 
 
 @frozen(slots=True)
@@ -26,9 +24,7 @@ class Text:
     """
 
     text: str
-    provider_data: dict[str, Any] | None = field(
-        default=None, repr=False, compare=False, kw_only=True, metadata=_OMIT_DEFAULT
-    )
+    provider_data: dict[str, Any] | None = omitted_if(None, repr=False, compare=False, kw_only=True)
     kind: Literal["text"] = field(default="text", repr=False, kw_only=True)
 
 
@@ -58,18 +54,36 @@ class ToolCall:
 
 @frozen(slots=True)
 class ToolResult:
-    """What the model is told of a call: its text, and any `files` that the tool returned."""
+    """How a tool call ended, and what it returned.
+
+    `content` is the returned value as text or, if `is_error`, what went wrong. `note` is what only
+    the model is told besides, such as that an approver changed the arguments. In a request, the
+    agent has put the note at the start of `content`.
+    """
 
     call_id: str
     name: str
     content: str
     is_error: bool = False
-    files: tuple[File, ...] = field(default=(), metadata=_OMIT_DEFAULT)
+    files: tuple[File, ...] = omitted_if(())
+    outcome: ResultOutcome = omitted_if("succeeded", kw_only=True)
+    note: str = omitted_if("", kw_only=True)
+    #: Whether the tool returned other data than text, which `content` then holds as JSON.
+    is_json: bool = omitted_if(False, kw_only=True, compare=False, repr=False)
     kind: Literal["tool_result"] = field(default="tool_result", repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if type(self.files) is not tuple:
             object.__setattr__(self, "files", tuple(self.files))
+        if self.outcome != "succeeded":
+            object.__setattr__(self, "is_error", True)
+        elif self.is_error:
+            object.__setattr__(self, "outcome", "errored")
+
+    @property
+    def data(self) -> Any:
+        """The returned value as plain data. It equals the call's `ToolCallFinished.result`."""
+        return json.loads(self.content) if self.is_json else self.content
 
 
 Part = Text | Thinking | ToolCall | ToolResult | File
@@ -80,15 +94,17 @@ class Message:
     """One message. A "tool" message holds one `ToolResult`.
 
     `agent` names the agent that has the conversation once this message is said. `stopped` marks
-    the text of an answer that was cancelled; a model reads it as ordinary assistant text.
+    the text of an answer that was cancelled, and `cut_off` that of one that the token limit ended.
+    A model reads both as ordinary assistant text.
     `refused` marks a query or a tool's result that the provider would not take. It is not resent.
     """
 
     role: Literal["user", "assistant", "tool"]
     content: tuple[Part, ...]
     agent: str | None = field(default=None, compare=False)
-    stopped: bool = field(default=False, metadata=_OMIT_DEFAULT)
-    refused: bool = field(default=False, metadata=_OMIT_DEFAULT)
+    stopped: bool = omitted_if(False)
+    refused: bool = omitted_if(False)
+    cut_off: bool = omitted_if(False)
 
     @classmethod
     def user(cls, text: str, files: Iterable[File] = ()) -> "Message":
@@ -165,7 +181,8 @@ def read_message(data: Mapping[str, Any], read_file: FileReader) -> Message:
     """A turn may read a long history, and `decode` is too slow for that."""
     parts = tuple([read_part(part, read_file) for part in data["content"]])
     get = data.get
-    return Message(data["role"], parts, get("agent"), get("stopped", False), get("refused", False))
+    marks = get("stopped", False), get("refused", False), get("cut_off", False)
+    return Message(data["role"], parts, get("agent"), *marks)
 
 
 def read_part(data: Mapping[str, Any], read_file: FileReader) -> Any:

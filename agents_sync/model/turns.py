@@ -1,15 +1,14 @@
 """Putting a turn's messages in the shape that providers demand, however the turn ended."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from agents_sync.model.messages import Message, ToolCall, ToolResult
 
 _TOOL = Message("tool", ())
-#: What the model is told in place of a result. A person's reason for a rejection follows its text.
-REJECTED = "The user rejected this call."
-UNFINISHED = "The turn ended before this call had a result. It may or may not have run."
+_NOT_RUN = "The turn ended while this call was waiting. It did not run."
+_UNFINISHED = "The turn ended before this call had a result. It may or may not have run."
 
 
 def pair_results(calls: Sequence[ToolCall], results: Sequence[ToolResult]) -> list[ToolResult]:
@@ -26,9 +25,28 @@ def pair_results(calls: Sequence[ToolCall], results: Sequence[ToolResult]) -> li
     wanted = Counter([call.id for call in calls])
     waiting = {call_id: iter(by_id.get(call_id, [])[-n:]) for call_id, n in wanted.items()}
     return [
-        next(waiting[call.id], None) or ToolResult(call.id, call.name, UNFINISHED, is_error=True)
+        next(waiting[call.id], None)
+        or ToolResult(call.id, call.name, _UNFINISHED, outcome="unfinished")
         for call in calls
     ]
+
+
+def with_not_run(turn: Sequence[Message], call_ids: Container[str]) -> list[Message]:
+    """The turn with a result for each of these calls of its last reply, which never began."""
+    calls = next((each.tool_calls for each in reversed(turn) if each.role != "tool"), ())
+    results = [ToolResult(c.id, c.name, _NOT_RUN, outcome="not_run") for c in calls]
+    return [*turn, *[Message("tool", (each,)) for each in results if each.call_id in call_ids]]
+
+
+def with_notes(message: Message) -> Message:
+    """The message as a model reads it, with each tool result's note before its content."""
+    if message.role != "tool" or not any(each.note for each in message.tool_results):
+        return message
+    results = [
+        replace(each, content=f"{each.note}\n{each.content}", note="", is_json=False)
+        for each in message.tool_results
+    ]
+    return replace(message, content=tuple(results))
 
 
 def well_formed(messages: Iterable[Message]) -> tuple[Message, ...]:

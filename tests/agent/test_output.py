@@ -129,17 +129,48 @@ def test_a_blank_text_answer_is_asked_for_again():
         Agent("a", model=ScriptedModel("", "", "")).invoke("Go.")
 
 
-def test_the_token_limit_ends_text_but_fails_a_typed_answer_or_a_call():
+@pytest.mark.parametrize("streaming", [True, False])
+def test_a_cut_off_answer_fails_the_turn_and_is_kept_marked(runtime, streaming):
+    cut = ["It is", EndChunk(finish_reason="length")]
+    model = ScriptedModel(cut, " seven.", cut, "It is late.")
+    agent = Agent("a", model=model, runtime=runtime, streaming=streaming)
+    with pytest.raises(OutputError, match="allow_cut_off") as caught:
+        agent.invoke("Go.", thread_id="t")
+    assert caught.value.partial_text == "It is"
+    kept = runtime.history("t")[1]
+    assert (kept.text, kept.cut_off, kept.stopped) == ("It is", True, False)
+    agent.invoke("Go on.", thread_id="t")
+    assert model.requests[1].messages[1].text == "It is" and runtime.history("t")[1].cut_off
+
+    with pytest.raises(OutputError):
+        agent.invoke("Go.", thread_id="again")
+    assert agent.recover("again") == "It is late."
+    assert [each.text for each in runtime.history("again")] == ["Go.", "It is late."]
+
+
+def test_held_text_that_was_cut_off_is_dropped(runtime):
+    model = ScriptedModel(["Card 4111", EndChunk(finish_reason="length")])
+    guarded = {"output_guardrails": [lambda text: text], "hold_output": True}
+    with pytest.raises(OutputError) as caught:
+        Agent("a", model=model, runtime=runtime, **guarded).invoke("Go.", thread_id="t")
+    assert caught.value.partial_text == "" and len(runtime.history("t")) == 1
+
+
+def test_allow_cut_off_accepts_text_but_not_a_typed_answer_or_a_call():
     cut, ran = EndChunk(finish_reason="length"), []
-    *_, last = Agent("a", model=ScriptedModel(["It is", cut])).session("Go.").iter_events()
+    session = Agent("a", model=ScriptedModel(["It is", cut]), allow_cut_off=True).session("Go.")
+    *_, last = session.iter_events()
     assert isinstance(last, Completed)
     assert (last.output, last.finish_reason) == ("It is", "length")
+    assert session.messages[-1].cut_off
 
     def pay() -> None:
         ran.append(1)
 
     for reply in ("12", call("pay")):
-        agent = Agent("a", model=ScriptedModel([reply, cut]), tools=[pay], output_type=int)
+        agent = Agent(
+            "a", model=ScriptedModel([reply, cut]), tools=[pay], output_type=int, allow_cut_off=True
+        )
         with pytest.raises(OutputError, match="token limit"):
             agent.invoke("Go.")
     assert ran == []

@@ -281,7 +281,8 @@ def test_after_an_edit_the_model_is_told_what_really_ran():
     assert (finished.arguments, finished.result) == ({"n": 2}, 4)
     told = 'The user changed this call\'s arguments to {"n": 2}.\n4'
     assert model.requests[1].messages[-1].tool_results[0].content == told
-    assert agent.runtime.history("t")[2].tool_results[0].content == told
+    [stored] = agent.runtime.history("t")[2].tool_results
+    assert (stored.outcome, stored.data, stored.note) == ("succeeded", 4, told.partition("\n")[0])
 
 
 def test_a_time_out_or_a_sleep_may_be_infinite():

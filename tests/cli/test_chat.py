@@ -179,7 +179,9 @@ def test_answers_that_are_not_streamed_are_shown(chat):
 
 
 def test_an_answer_that_was_cut_short_says_so(chat):
-    assert "cut short (the token limit)" in chat(agent(["A", EndChunk(None, "length")]), "go")
+    assert "cut short (the token limit)" in chat(
+        agent(["A", EndChunk(None, "length")], allow_cut_off=True), "go"
+    )
 
 
 def test_each_speaker_is_named_and_the_answer_is_not_repeated(chat):

@@ -102,7 +102,7 @@ def test_streamed_text_that_was_not_the_answer_is_an_error(cli):
 
 
 def test_an_answer_that_was_cut_short_comes_with_a_warning(cli):
-    result = cli("run", "go", agent=agent(["A", EndChunk(None, "length")]))
+    result = cli("run", "go", agent=agent(["A", EndChunk(None, "length")], allow_cut_off=True))
     assert (result.exit_code, result.stdout) == (0, "A\n") and "token limit" in result.stderr
 
 

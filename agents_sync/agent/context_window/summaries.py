@@ -12,6 +12,7 @@ from agents_sync.frozen import frozen
 from agents_sync.hooks.middleware import Middleware, ModelCall
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import LlmRequest, Message
+from agents_sync.model.turns import with_notes
 
 _PROMPT = (
     "You summarise a conversation for the assistant who will continue it without seeing it. Keep "
@@ -63,7 +64,7 @@ def _request(task: Scope, earlier: str, transcript: str, limit: int) -> LlmReque
 
 
 def _transcript(messages: Sequence[Message], limit: int) -> str:
-    return sizes.shortened("\n".join(map(_lines, messages)), limit)
+    return sizes.shortened("\n".join(map(_lines, map(with_notes, messages))), limit)
 
 
 def _lines(message: Message) -> str:

@@ -12,12 +12,10 @@ from agents_sync.codec import to_text
 from agents_sync.codec.results import ADDRESS
 from agents_sync.kernel.answers import Answer
 from agents_sync.kernel.scope import Scope
-from agents_sync.model.turns import REJECTED
 
 # An answer with `by=` may come from someone other than the user. The model is not told the name.
 _REJECTED_BY_APPROVER = "The approver rejected this call."
-#: The result of a rejected call begins with one of these.
-REJECTIONS = (REJECTED, _REJECTED_BY_APPROVER)
+_REJECTED = "The user rejected this call."
 
 
 class Approval:
@@ -35,6 +33,7 @@ class Approval:
         edits = [answer for answer in answers if answer.kind == "edit"]
         self._rounds = len(answers)
         self._written = written
+        self._given: dict[str, Any] = {}
         self._shown: dict[str, Any] = (item and item.arguments) or {}
         #: The values that an edit approves although nobody was shown them, each as JSON text.
         self._edited: dict[str, str | None] = {}
@@ -47,20 +46,21 @@ class Approval:
         """What the model is told, if the call has been rejected."""
         if self.answer is None or self.answer.kind != "reject":
             return None
-        rejected = _REJECTED_BY_APPROVER if self.answer.by else REJECTED
+        rejected = _REJECTED_BY_APPROVER if self.answer.by else _REJECTED
         return f"{rejected} {self.answer.value or ''}".strip()
 
-    def with_edit_noted(self, result: str) -> str:
+    def note(self) -> str:
         """The reply keeps the model's own arguments, so the result says what really ran."""
         if self._edit is None:
-            return result
+            return ""
         who = "approver" if self._edit.by else "user"
-        return f"The {who} changed this call's arguments to {to_text(self._edit.value)}.\n{result}"
+        return f"The {who} changed this call's arguments to {to_text(self._edit.value)}."
 
     def arguments(self, tool: Tool) -> dict[str, Any]:
         """The call's arguments, before any middleware. Raises `ValueError` if they do not fit."""
         arguments = tool.arguments.parse(self.text)
         if self.answer is None:
+            self._given = as_shown(arguments) if tool.gated else {}
             return arguments
         typed = self.answer.value if self.answer.kind == "edit" else {}
         # A default such as a new id or the time differs on each reading. The one shown is kept.
@@ -71,6 +71,7 @@ class Approval:
                 arguments |= {name: restored[name] for name in kept}
         if self.answer.kind == "edit":
             self._edited = self._changed_by_edit(tool, typed, _comparable(arguments))
+        self._given = as_shown(arguments)
         return arguments
 
     def _changed_by_edit(
@@ -92,11 +93,14 @@ class Approval:
             for name in _differing(shown, self._shown)
             if name not in self._edited or self._edited[name] != now.get(name)
         ]
+        added = tuple(sorted(_differing(shown, self._given) & shown.keys()))
         if self.answer is None or unseen:
-            raise self._scope.suspension(_slot(self._rounds), "approval", arguments=shown)
+            raise self._scope.suspension(
+                _slot(self._rounds), "approval", arguments=shown, added=added
+            )
         self._scope.approved_by = self.answer.by
         # If the tool now asks a question, that pending item carries what was approved.
-        task.call = {**task.call, "arguments": shown}
+        task.call = {**task.call, "arguments": shown, "added": added}
 
 
 def _slot(round: int) -> str:

@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 from agents_sync import events
 from agents_sync.agent.tools.approval import Approval
@@ -108,6 +108,7 @@ class _Execution:
             self._available(scope).tools.get(call.name) if call.name in self.offer.names else None
         )
         if self.held and not (tool and tool.gated) and not task.waited_for:
+            scope.note_not_run(call.id)
             raise Suspension
         approval = Approval(scope, call.arguments)
         arguments = loosely_parsed(approval.text)
@@ -134,14 +135,27 @@ class _Execution:
             raise
         is_error = outcome != "succeeded"
         scope.send(
-            events.ToolCallFinished, task_id=task.id, result=data, is_error=is_error, **described
+            events.ToolCallFinished,
+            task_id=task.id,
+            result=data,
+            is_error=is_error,
+            outcome=outcome,
+            **described,
         )
         record(outcome)
-        next_agent, text = scope.agent_id, approval.with_edit_noted(to_text(data))
+        next_agent, text = scope.agent_id, to_text(data)
         if isinstance(tool, Handoff) and not is_error:
             next_agent = tool.target.name
             scope.record(events.HandedOff, source=scope.agent_id, target=next_agent)
-        result = ToolResult(call.id, call.name, text, is_error, tuple(self.files))
+        result = ToolResult(
+            call.id,
+            call.name,
+            text,
+            files=tuple(self.files),
+            outcome=outcome,
+            note=approval.note(),
+            is_json=type(data) is not str,
+        )
         scope.add_message(Message("tool", (result,), next_agent))
         return result
 
@@ -151,7 +165,7 @@ class _Execution:
 
     def _outcome(
         self, scope: Scope, tool: Tool | None, approval: Approval
-    ) -> tuple[ToolOutcome, Any]:
+    ) -> tuple[Literal["succeeded", "errored", "denied", "rejected"], Any]:
         """How the call ended, and the data that the model gets."""
         call, task, answer = self.call, scope.in_task(), approval.answer
         if self.refusal:
@@ -170,6 +184,7 @@ class _Execution:
             if answer or tool.needs_approval(scope, invocation):
                 approval.require(invocation.arguments)
             if self.held and not task.waited_for:
+                scope.note_not_run(call.id)
                 raise Suspension
             scope.token.check()
             return tool.call(scope, invocation.arguments)

@@ -3,11 +3,9 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from agents_sync.agent.tools.approval import REJECTIONS
 from agents_sync.conversations.files import StoredFile
 from agents_sync.conversations.status import ThreadStatus
 from agents_sync.model import File, Message, ToolCall, ToolResult
-from agents_sync.model.turns import UNFINISHED
 from agents_sync.web.reveal import Reveal, covers
 from agents_sync.web.sse.frames import Json
 
@@ -82,9 +80,8 @@ def _result(result: ToolResult, reveal: Reveal) -> Json:
         "tool_name": result.name,
         "is_error": result.is_error,
     }
-    if result.is_error:
-        text = result.content
-        data |= _if_set(rejected=text.startswith(REJECTIONS), unfinished=text == UNFINISHED)
+    outcome = result.outcome
+    data |= _if_set(rejected=outcome == "rejected", unfinished=outcome in ("unfinished", "not_run"))
     if _is_shown(result, reveal):
         data |= {"result": result.content, **_if_set(files=_files(result.files))}
     return data
