@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from agents_sync._concurrency.workers import logger
+from agents_sync._log import logger
 from agents_sync.errors import ConfigurationError, StoreError, TenantMismatchError
 from agents_sync.runtime import Runtime
 

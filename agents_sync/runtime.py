@@ -1,14 +1,14 @@
 """Where runs run and threads are kept."""
 
 import atexit
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
+from agents_sync._concurrency import forks
 from agents_sync._concurrency.interrupts import without_deadlock
-from agents_sync._concurrency.latch import wait_all
+from agents_sync._concurrency.waits import wait_all
 from agents_sync._concurrency.workers import WorkerContext
 from agents_sync.checks import check_list, check_seconds
 from agents_sync.conversations.conversations import Conversations
@@ -211,7 +211,7 @@ def _stop(runs: set[ActiveRun]) -> None:
 @atexit.register
 def _at_exit() -> None:
     # A session can outlive the Runtime object that it came from, so this goes by registry.
-    runs = {run for each in list(_registries) if each.pid == os.getpid() for run in each.close()}
+    runs = {run for each in list(_registries) if not each.origin.inherited for run in each.close()}
     try:
         # Unlike `_wait_for`, this waits for the main thread's run: another thread may be ending it.
         wait_all([run.finished.wait for run in runs], _EXIT_SECONDS)
@@ -227,8 +227,7 @@ def _after_fork() -> None:
             runtime._make_registry()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forks.in_child(_after_fork)
 
 #: Serves the runnables that were given no runtime.
 default_runtime = Runtime()

@@ -11,7 +11,7 @@ from support.processes import run_python
 HELD_UP = """
 import signal, time
 from agents_sync.model import CancelToken
-from agents_sync._concurrency.latch import Latch
+from agents_sync._concurrency.waits import Latch
 
 signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.15))
 for wait in (CancelToken().sleep, Latch().wait):

@@ -1,12 +1,12 @@
 """The caller's event loop, if there is one."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Literal
 
+from agents_sync._concurrency import forks
 from agents_sync.errors import UsageError
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ class CallersLoop:
 
     def __init__(self, loop: "AbstractEventLoop | None") -> None:
         self._loop = loop
-        self._pid = os.getpid()
+        self._origin = forks.Origin()
         # `for_tool` writes _tools before it reads `blocked`, and `may_block` does the reverse. So
         # when they race, at least one sees the other.
         self._tools: set[object] = set()
@@ -30,7 +30,7 @@ class CallersLoop:
         loop, marker = self._loop, object()
         self._tools.add(marker)
         try:
-            if self.blocked or self._pid != os.getpid() or not (loop and loop.is_running()):
+            if self.blocked or self._origin.inherited or not (loop and loop.is_running()):
                 self._tools.discard(marker)
                 loop = None
             yield loop

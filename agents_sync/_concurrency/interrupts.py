@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable
 from types import FrameType
 
-from agents_sync._concurrency.latch import Latch
+from agents_sync._concurrency.waits import Latch
 from agents_sync._concurrency.workers import spawn
 
 #: What Ctrl-C and `sys.exit()` raise. They shut a run down; they are not its failure.

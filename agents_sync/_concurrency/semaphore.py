@@ -1,11 +1,11 @@
 """A semaphore that serves threads in the order they came, and that Ctrl-C cannot leave taken."""
 
+import threading
 import time
 from collections.abc import Callable
 from itertools import islice
 from typing import TypeVar
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync._concurrency.waits import Wakeup
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class FairSemaphore:
         self._slots = slots
         self._while_waiting = while_waiting
         # Guards _queue. Its first `slots` tickets are inside, and the rest wait to be woken.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._queue: dict[object, Wakeup] = {}
 
     def hold(self, work: Callable[[], T]) -> T:

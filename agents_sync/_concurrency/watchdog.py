@@ -6,13 +6,14 @@ store I/O and run no user code, so no run can delay another's deadline.
 
 import heapq
 import itertools
-import os
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
 
-from agents_sync._concurrency.locks import new_lock
-from agents_sync._concurrency.workers import Background, logger
+from agents_sync._concurrency import forks
+from agents_sync._concurrency.workers import Background
+from agents_sync._log import logger
 
 Cancel = Callable[[], None]
 
@@ -21,12 +22,11 @@ class Watchdog:
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
+        forks.in_child(self._reset)
 
     def _reset(self) -> None:
         # Guards both. A cancelled timer leaves _callbacks at once, and _due when convenient.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._callbacks: dict[int, Callable[[], object]] = {}
         self._due: list[tuple[float, int]] = []
         self._thread = Background("watchdog", self._step)

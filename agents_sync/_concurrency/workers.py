@@ -1,6 +1,5 @@
 """Operating-system threads. All are daemons, and each ends when it has nothing left to do."""
 
-import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -8,12 +7,10 @@ from contextvars import ContextVar, copy_context
 from typing import Any
 
 from agents_sync._concurrency import django_locale
-from agents_sync._concurrency.locks import new_lock
 from agents_sync._concurrency.waits import Wakeup
+from agents_sync._log import logger
 
 WorkerContext = Callable[[], AbstractContextManager[object]]
-
-logger = logging.getLogger("agents_sync")
 
 ambient_contexts: ContextVar[tuple[WorkerContext, ...]] = ContextVar("ambient", default=())
 
@@ -76,7 +73,7 @@ class Background:
         self._wakeup = Wakeup()
         # Guards both. The thread ends only if nobody has called `start` since its last step
         # began, so no caller relies on a thread that has already decided to end.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._wanted = False
 

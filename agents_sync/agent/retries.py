@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from agents_sync._concurrency.workers import logger
+from agents_sync._log import logger
 from agents_sync.agent.models import Model, ModelChoice
 from agents_sync.checks import check_limit
 from agents_sync.compose.overrides import is_override

@@ -13,7 +13,6 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync.cli.keyboard import without_echo
 
 _FRAME_SECONDS = 1 / 12
@@ -29,7 +28,7 @@ class Screen:
         self.console: Console = _Console(file=out, markup=False, emoji=False, highlight=False)
         # Held to draw, and to change whatever `frame` reads. rich works out how far to move the
         # cursor up before it locks the terminal, so two drawing threads would leave stale lines.
-        self.lock = new_lock()
+        self.lock = threading.RLock()
         self._update: Callable[[], None] = lambda: None
 
     def print(self, lines: Iterable[Text]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import UnionType, new_class
@@ -20,11 +21,9 @@ from typing import (
 
 import typing_extensions
 
-from agents_sync._concurrency.locks import new_lock
-
 _NEEDS_TWINS = sys.version_info < (3, 12)
 _HOOK = "__get_pydantic_core_schema__"
-_lending = new_lock()  # so that no thread removes a hook that another is using
+_lending = threading.RLock()  # so that no thread removes a hook that another is using
 
 
 def type_name(form: Any) -> str:

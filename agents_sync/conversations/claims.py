@@ -4,6 +4,7 @@ One thread lives while any claim is held. It waits on the store, which may hang,
 tells a run when its lease has run out by this process's own clock.
 """
 
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -12,10 +13,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from agents_sync._concurrency.event_loop import CallersLoop
-from agents_sync._concurrency.latch import Latch
-from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency.waits import Latch
 from agents_sync._concurrency.watchdog import watchdog
-from agents_sync._concurrency.workers import Background, logger
+from agents_sync._concurrency.workers import Background
+from agents_sync._log import logger
 from agents_sync.errors import ClaimLostError
 from agents_sync.events.outcomes import CancelReason
 from agents_sync.kernel.journal import Journal
@@ -61,7 +62,7 @@ class Claims:
         self._store = store
         self._seconds = seconds
         self._interval = min(poll_interval, seconds / 3)
-        self._lock = new_lock()  # Guards the two below.
+        self._lock = threading.RLock()  # Guards the two below.
         self._leases: dict[tuple[str, int], Lease] = {}
         self._next_check = 0.0
         self._thread = Background("leases", self._step)

@@ -1,10 +1,10 @@
 """What one follower of a stored thread is told: the whole log, or one turn and its outcome."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync.conversations.claims import Lease
 from agents_sync.conversations.outcomes import stored_outcome
 from agents_sync.conversations.records import Head, read_events, read_head, read_page
@@ -29,7 +29,7 @@ class Follower(ABC):
         self._store = store
         self.thread_id = thread_id
         self._tenant_id = tenant_id
-        self._lock = new_lock()  # Guards `incarnation`, and lets one update run at a time.
+        self._lock = threading.RLock()  # Guards `incarnation`, and lets one update run at a time.
         self.incarnation = ""
 
     def update(self, bound_to: str, row: ThreadRow | None, local: Lease | None) -> None:

@@ -1,11 +1,11 @@
 """The journal of a run that holds a stored thread."""
 
 import json
-import os
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from agents_sync._concurrency import forks
 from agents_sync.codec import Storable, encode
 from agents_sync.conversations.contents import Contents, cuts_text, task_record
 from agents_sync.conversations.files import digests_in, digests_of, loaded
@@ -57,7 +57,7 @@ class StoredJournal(Journal):
         self.claim = claim
         self._store = store
         self._contents = contents
-        self._pid = os.getpid()
+        self._origin = forks.Origin()
         self._seq = claim.thread.last_seq
         self._order = 0
         self._earlier: Mapping[str, Any] = {}
@@ -235,7 +235,7 @@ class StoredJournal(Journal):
 
     def _check_process(self) -> None:
         """A tool's forked child has a copy of the claim, and may unwind through the run."""
-        if os.getpid() != self._pid:
+        if self._origin.inherited:
             raise ClaimLostError("This run belongs to the process that this one was forked from.")
 
     def _usage_of(self, events: Sequence[DurableEvent]) -> list[UsageRow]:

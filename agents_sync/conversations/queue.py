@@ -13,7 +13,7 @@ from itertools import chain
 from typing import Any
 
 from agents_sync import errors
-from agents_sync._concurrency.workers import logger
+from agents_sync._log import logger
 from agents_sync.conversations.cancelling import end_turn
 from agents_sync.conversations.records import read_head
 from agents_sync.conversations.status import ThreadStatus, status_of

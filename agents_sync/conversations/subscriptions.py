@@ -4,13 +4,13 @@ Only a fresh read of a thread's row decides what they are told, because a run's 
 copy may be out of date. One watch thread lives while anyone follows.
 """
 
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync._concurrency.workers import Background
 from agents_sync.conversations.claims import Claims
 from agents_sync.conversations.followers import Follower, TurnFollower
@@ -33,7 +33,7 @@ class Subscriptions:
         self._next_poll = 0.0
         # Guards all below. A follower and a run each register before they refresh, so whichever
         # comes second brings the two together.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._followers: dict[str, tuple[Follower, ...]] = {}
         self._changed: set[str | None] = set()
         self._closed = False

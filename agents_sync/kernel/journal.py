@@ -1,12 +1,12 @@
 """A turn's task results and durable events: committed together, then published."""
 
 import os
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import field
 from typing import Any, NamedTuple, TypeVar
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync.codec import Storable
 from agents_sync.conversations.records import Head, ended_turn
 from agents_sync.errors import GuardrailError, OutputError, ProviderError
@@ -88,7 +88,7 @@ class Journal:
         self._broadcaster = broadcaster
         # Guards all below. It is the run's own, and is held across the write, so that events are
         # numbered, committed and published in one order however many workers commit.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._seq = 0
         self._closed = False
         self._deferred: list[DurableEvent] = []

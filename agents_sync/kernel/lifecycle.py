@@ -20,7 +20,6 @@ import threading
 from collections.abc import Callable
 from typing import Literal
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync._concurrency.watchdog import watchdog
 from agents_sync.events import Cancelled, Outcome
 from agents_sync.streaming.broadcaster import Broadcaster
@@ -44,7 +43,7 @@ class Lifecycle:
     def __init__(self, broadcaster: Broadcaster) -> None:
         self._broadcaster = broadcaster
         # Guards all below, so that of two rival steps or outcomes only one succeeds.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self.state: State = "new"
         self.outcome: Outcome | None = None
         self._stepper: int | None = None

@@ -8,8 +8,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
 
-from agents_sync._concurrency.latch import Latch
-from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency.waits import Latch
 from agents_sync._concurrency.workers import spawn
 from agents_sync.kernel.answers import Suspension
 from agents_sync.kernel.run import Run
@@ -34,7 +33,7 @@ class _Quota:
         self.free = free
         self._quotas: tuple[_Quota, ...] = (self, *outer._quotas) if outer else (self,)
         # Guards `free` of all quotas under one outermost: a slot is taken in several at once.
-        self._lock: threading.RLock = outer._lock if outer else new_lock()
+        self._lock: threading.RLock = outer._lock if outer else threading.RLock()
 
     @contextmanager
     def slots(self, wanted: int) -> Iterator[int]:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from agents_sync import events
-from agents_sync._concurrency.workers import logger
+from agents_sync._log import logger
 from agents_sync.codec import jsonable
 from agents_sync.errors import GuardrailError, InputError, UsageError
 from agents_sync.events import DurableEvent, LiveEvent, Nested

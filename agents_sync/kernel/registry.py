@@ -1,11 +1,10 @@
 """The runs that one `Runtime` has under way in this process, and what they share."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from agents_sync._concurrency.switch_interval import switch_interval
+from agents_sync._concurrency import forks
 from agents_sync._concurrency.workers import WorkerContext
 from agents_sync.conversations.claims import Holder
 from agents_sync.conversations.storage import Storage
@@ -41,7 +40,7 @@ class Registry:
 
     optional_storage: Storage | None
     policy: Policy
-    pid: int = field(default_factory=os.getpid)
+    origin: forks.Origin = field(default_factory=forks.Origin)
     runs: set[ActiveRun] = field(default_factory=set)
     closed: bool = False
     _when_idle: Callable[[], object] | None = None
@@ -61,12 +60,10 @@ class Registry:
 
     def add(self, run: ActiveRun) -> None:
         self.runs.add(run)
-        switch_interval.add(run)
         self.check_open()
 
     def remove(self, run: ActiveRun) -> None:
         self.runs.discard(run)
-        switch_interval.remove(run)
         if self._when_idle and not self.runs:
             self._when_idle()
 

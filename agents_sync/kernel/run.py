@@ -4,7 +4,6 @@ It executes in the caller of `invoke`, or on the one worker that `start` makes f
 thread may `cancel` or `fail` it.
 """
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,10 +11,11 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from agents_sync import events
-from agents_sync._concurrency import event_loop, workers
+from agents_sync._concurrency import event_loop, forks, workers
 from agents_sync._concurrency.interrupts import SHUTDOWN, despite_interrupts
-from agents_sync._concurrency.latch import Latch
-from agents_sync._concurrency.workers import calling_scope, logger, spawn
+from agents_sync._concurrency.waits import Latch
+from agents_sync._concurrency.workers import calling_scope, spawn
+from agents_sync._log import logger
 from agents_sync.conversations import admission
 from agents_sync.conversations.cancelling import end_if_cancelled
 from agents_sync.conversations.outcomes import ending_event
@@ -75,7 +75,7 @@ class Run:
         self.stragglers: list[Latch] = []
         self.callers_loop = event_loop.NO_LOOP
         self._body = body
-        self.pid = os.getpid()
+        self.origin = forks.Origin()
         self._worker_contexts = registry.policy.worker_contexts
         self._invoker: int | None = None  # The thread that called `invoke`.
         self._error_at_start: BaseException | None = None
@@ -96,7 +96,7 @@ class Run:
     @property
     def inherited(self) -> bool:
         """Whether this process is a fork of the one that made the run."""
-        return self.pid != os.getpid()
+        return self.origin.inherited
 
     @property
     def is_caller(self) -> bool:

@@ -1,8 +1,7 @@
 """Whether a block of a run gets its `SkillStarted` and `SkillCompleted`."""
 
+import threading
 from collections.abc import Callable
-
-from agents_sync._concurrency.locks import new_lock
 
 
 class SkillSpan:
@@ -15,7 +14,7 @@ class SkillSpan:
         self.replayed = False
         # Guards `opened`, and is held while announcing: of two members that wake at once, neither
         # may send its events ahead of the announcement. Taken inner first, then outer.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
 
     def open(self) -> None:
         """Announce this block and those around it, outermost first, each once."""

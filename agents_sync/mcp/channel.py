@@ -3,13 +3,13 @@
 import copy
 import itertools
 import math
-import os
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from contextlib import closing
 
+from agents_sync._concurrency import forks
 from agents_sync.mcp.failures import Failure
 from agents_sync.mcp.protocol import METHOD_NOT_FOUND, Json, object_at
 from agents_sync.mcp.request import Request
@@ -19,11 +19,11 @@ DECLINED = {"action": "decline"}
 
 def start_thread(role: str, target: Callable[[], object]) -> threading.Thread:
     """The thread outlasts the run that starts it, so it gets none of that run's context."""
-    pid = os.getpid()
+    origin = forks.Origin()
 
     def run() -> None:
         target()
-        if os.getpid() != pid:
+        if origin.inherited:
             # Under gevent a thread survives a fork, but `threading` raises if it then ends.
             threading.Event().wait()
 

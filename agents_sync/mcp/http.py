@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from sseclient import SSEClient
 
 from agents_sync._concurrency.forks import ForkAware
-from agents_sync._concurrency.locks import new_lock
 from agents_sync._concurrency.watchdog import watchdog
 from agents_sync.mcp.channel import Channel, start_thread
 from agents_sync.mcp.endpoint import BRIEF_SECONDS, Endpoint
@@ -62,7 +61,7 @@ class HttpChannel(Channel, ForkAware):
         self._can_listen = True
         # Guards _listening. The listener holds it to check for requests in flight and to end,
         # so a call never counts on a listener that has already decided to end.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._listening: threading.Event | None = None
         self._follow_forks()
 

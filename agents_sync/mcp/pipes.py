@@ -3,11 +3,11 @@
 import os
 import queue
 import selectors
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync.mcp.protocol import MAX_MESSAGE_BYTES, too_large
 
 READ_BYTES = 65536
@@ -24,7 +24,7 @@ class PipeWriter:
         self._queue: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
         # Guards _queued. A caller writes only while it is 0, so messages never interleave. After
         # `close` it never returns to 0, so nobody writes to a closed descriptor.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._queued = 0
 
     def write(self, data: bytes) -> bool:

@@ -1,6 +1,7 @@
 """A server's sessions: one for each tenant and set of credentials, and a bounded number idle."""
 
 import atexit
+import threading
 import time
 import weakref
 from collections import Counter
@@ -8,7 +9,6 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 from agents_sync._concurrency.forks import ForkAware, inherited
-from agents_sync._concurrency.locks import new_lock
 from agents_sync.mcp.channel import start_thread
 from agents_sync.mcp.session import Session
 
@@ -25,7 +25,7 @@ class SessionPool(ForkAware):
     def _reset(self) -> None:
         # Guards both. Taking a session and counting its user in one hold stops an eviction from
         # closing a session that is about to be used.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._sessions: dict[Hashable, Session] = {}  # The least recently used comes first.
         self._users: Counter[Session] = Counter()
 

@@ -9,13 +9,14 @@ pass to another process.
 import os
 import signal
 import subprocess
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from subprocess import DEVNULL, PIPE
 from typing import IO, cast
 
+from agents_sync._concurrency import forks
 from agents_sync._concurrency.forks import ForkAware, inherited
-from agents_sync._concurrency.locks import new_lock
 from agents_sync.mcp.failures import Failure
 
 #: All that a server gets of our environment: no keys.
@@ -26,20 +27,19 @@ _TERM_SECONDS = 1.0
 
 # Held while a process starts, and across a fork. A child that was forked half-way through a start
 # would hold pipes that it does not know of. Reentrant, because gevent's `Popen` forks.
-_starting = new_lock()
+_starting = threading.RLock()
 
 
 def _reset_in_child() -> None:
     global _starting
-    _starting = new_lock()
+    _starting = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _starting.acquire(),
-        after_in_parent=lambda: _starting.release(),
-        after_in_child=_reset_in_child,
-    )
+forks.around(
+    before=lambda: _starting.acquire(),
+    after_in_parent=lambda: _starting.release(),
+    after_in_child=_reset_in_child,
+)
 
 
 class ServerProcess(ForkAware):
@@ -50,7 +50,7 @@ class ServerProcess(ForkAware):
 
     def _start(self, command: Sequence[str], env: Mapping[str, str], cwd: str | None) -> None:
         base = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
-        self._pid = os.getpid()
+        self._origin = forks.Origin()
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD],
             stdin=PIPE,
@@ -88,7 +88,7 @@ class ServerProcess(ForkAware):
 
     def stop(self, grace: float) -> str:
         """Give the server `grace` seconds to exit, then end its group. Says how it ended."""
-        if self._pid != os.getpid():  # Greenlets survive a fork, and so get here in the child.
+        if self._origin.inherited:  # Greenlets survive a fork, and so get here in the child.
             return "belongs to the parent process"
         status = self._wait(grace)
         if status is None:

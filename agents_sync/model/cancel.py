@@ -1,9 +1,9 @@
 """How a run tells blocked code to stop."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync._concurrency.waits import Wakeup
 
 
@@ -21,7 +21,7 @@ class CancelToken:
         self.cancelled = False
         # Guards _callbacks, and is held while they run: once `on_cancel` has exited, its
         # callback is neither running nor due, so it cannot hit a socket that is back in the pool.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._callbacks: dict[object, Callable[[], object]] = {}
 
     def cancel(self) -> None:

@@ -1,11 +1,11 @@
 """A store that lasts as long as its process."""
 
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from agents_sync._concurrency.forks import ForkAware
-from agents_sync._concurrency.locks import new_lock
 from agents_sync.store import rules, usage
 from agents_sync.store.base import (
     Claim,
@@ -30,7 +30,7 @@ class MemoryStore(Store, ForkAware):
     def __init__(self) -> None:
         # Guards everything below, and every Thread. Take it with a bare `with`: Ctrl-C inside a
         # context manager written in Python would leave it locked.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._threads = Threads()
         self._usage: list[tuple[float, UsageRow]] = []
         self._watchers: dict[object, Watcher] = {}
@@ -247,5 +247,5 @@ class MemoryStore(Store, ForkAware):
         self._lock.release()
 
     def _after_fork_in_child(self) -> None:
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._watchers = {}

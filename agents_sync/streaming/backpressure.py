@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync._concurrency.waits import time_slices
 from agents_sync.model import CancelToken
 
@@ -44,7 +43,7 @@ class Backpressure:
         self._lifts = 0
         # Guards _lifts and _wake_at. A producer sets _wake_at before it checks the level, and the
         # consumer lowers the level before it checks _wake_at, so no wake-up is missed.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._wake_at = -1
 

@@ -1,12 +1,12 @@
 """Puts each of one run's events in every consumer's mailbox, in one order."""
 
+import threading
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from agents_sync._concurrency.event_loop import blocks_a_loop
-from agents_sync._concurrency.latch import Latch
-from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency.waits import Latch
 from agents_sync.events import DurableEvent, LiveEvent, Outcome
 from agents_sync.model import CancelToken
 from agents_sync.streaming.mailbox import Mailbox
@@ -19,7 +19,7 @@ class Broadcaster:
         # Guards all below. Each event reaches every mailbox in one hold, so all see one order.
         # A mailbox gets its backlog and joins in one hold, so it neither misses nor repeats an
         # event, and cannot join after the outcome and wait for ever.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._mailboxes: tuple[Mailbox, ...] = ()
         self._ending_with_run: list[Mailbox] = []
         self._log: list[DurableEvent] = []

@@ -1,11 +1,11 @@
 """One run's listeners, and the mailbox of its owner: the iterator whose leaving cancels it."""
 
+import threading
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
-from agents_sync._concurrency.latch import wait_all
-from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency.waits import wait_all
 from agents_sync.errors import UsageError
 from agents_sync.streaming.broadcaster import Broadcaster
 from agents_sync.streaming.mailbox import Mailbox, MailboxPolicy
@@ -20,7 +20,7 @@ class Consumers:
         self._broadcaster = broadcaster
         # Guards all below. A listener that comes before the start gets its dispatcher from
         # whoever starts the run, so a session that never starts leaves no thread.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._started = False
         self._subscriptions: list[Subscription] = []
         self._owner: Mailbox | None = None

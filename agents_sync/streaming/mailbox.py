@@ -6,13 +6,13 @@ burst costs one hand-over, and a lone event still goes at once.
 """
 
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Literal, Protocol
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync._concurrency.waits import Wakeup
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import (
@@ -110,7 +110,7 @@ class Mailbox:
         self.backpressure = Backpressure(policy.live, drops=self._drops)
         # Guards all below but the last two. Only the newest item may grow, which keeps the order.
         # The consumer finds no item and leaves its _waker in one hold, so no wake-up is missed.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._items: deque[_Item] = deque()
         self._slots = policy.slots
         self._waker: Waker | None = None

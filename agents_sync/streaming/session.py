@@ -5,7 +5,7 @@ from collections.abc import Generator
 from typing import Any, Generic, Literal, Self, TypeVar, overload
 
 from agents_sync._concurrency.interrupts import SHUTDOWN, without_deadlock
-from agents_sync._concurrency.latch import Latch
+from agents_sync._concurrency.waits import Latch
 from agents_sync.checks import check_seq
 from agents_sync.conversations import claims
 from agents_sync.errors import ConfigurationError, UsageError
@@ -86,7 +86,7 @@ class Session(Generic[OUT_co]):
 
     @property
     def _consumers(self) -> consumers.Consumers:
-        check_process(self._run.pid)
+        check_process(self._run.origin)
         return self._run.consumers
 
     def __repr__(self) -> str:

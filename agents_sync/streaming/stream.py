@@ -1,13 +1,13 @@
 """A mailbox as an iterator, sync or async."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+from agents_sync._concurrency import forks
 from agents_sync._concurrency.interrupts import SHUTDOWN, without_deadlock
-from agents_sync._concurrency.latch import Latch
+from agents_sync._concurrency.waits import Latch
 from agents_sync.errors import UsageError
 from agents_sync.events import Disconnected, Event, Failed
 from agents_sync.events.outcomes import error_of
@@ -55,7 +55,7 @@ class Stream(Generic[T_co]):
         self._producer = producer
         self._mailbox = mailbox
         self._view = view
-        self._pid = os.getpid()
+        self._origin = forks.Origin()
         self._items: Iterator[T_co] = iter(())
         self._bridge: AsyncBridge | None = None
         self._ending: Latch | None = None
@@ -63,7 +63,7 @@ class Stream(Generic[T_co]):
 
     def _begin(self, *, blocking: bool = True) -> Self:
         """Start the producer. Unless this is called earlier, the first read does."""
-        check_process(self._pid)
+        check_process(self._origin)
         if not self._begun:
             self._begun = True
             self._producer.start(blocking=blocking)
@@ -110,7 +110,7 @@ class Stream(Generic[T_co]):
     def _open_bridge(self) -> "AsyncBridge":
         from agents_sync.streaming.async_bridge import AsyncBridge
 
-        check_process(self._pid)
+        check_process(self._origin)
         self._bridge = AsyncBridge(self._mailbox, partial(_leave, self._producer, self._mailbox))
         self._begin(blocking=False)
         return self._bridge
@@ -135,7 +135,7 @@ class Stream(Generic[T_co]):
             self._wait()
 
     def _shut(self, *, shutdown: bool = False) -> None:
-        if not self._closed and self._pid == os.getpid():
+        if not self._closed and not self._origin.inherited:
             self._closed = True
             self._ending = _leave(self._producer, self._mailbox, shutdown)
             if self._bridge:
@@ -167,8 +167,8 @@ def _viewed(events: Iterable[Event], view: View | None, producer: Producer) -> I
             yield event
 
 
-def check_process(pid: int) -> None:
-    if pid != os.getpid():
+def check_process(origin: forks.Origin) -> None:
+    if origin.inherited:
         raise UsageError(
             "This session belongs to the process that this one was forked from. Make a new one."
         )

@@ -2,17 +2,16 @@
 
 import atexit
 import inspect
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
+from agents_sync._concurrency import forks
 from agents_sync._concurrency.interrupts import without_deadlock
-from agents_sync._concurrency.latch import wait_all
-from agents_sync._concurrency.locks import new_lock
-from agents_sync._concurrency.waits import time_slices
-from agents_sync._concurrency.workers import calling_scope, logger, spawn
+from agents_sync._concurrency.waits import time_slices, wait_all
+from agents_sync._concurrency.workers import calling_scope, spawn
+from agents_sync._log import logger
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import DisconnectReason, Event, EventHandlers, Listener, Nested
 from agents_sync.streaming.mailbox import Mailbox, MailboxPolicy, Overflow
@@ -78,7 +77,7 @@ class Subscription:
         # Never released. Whoever acquires it, the dispatcher or a canceller, must call `_finish`.
         self._finisher = threading.Lock()
         # Guards _done and _awaits_result.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._done = False
         self._awaits_result = False
@@ -201,5 +200,4 @@ def _at_exit() -> None:
     wait_all([each.wait for each in subscriptions], _LAST_CALL_SECONDS)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_active.clear)
+forks.in_child(_active.clear)

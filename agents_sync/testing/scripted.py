@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync.codec import jsonable
 from agents_sync.errors import ConfigurationError, UsageError
 from agents_sync.events import Usage
@@ -65,7 +64,7 @@ class ScriptedModel(ModelClient):
         self._replies = replies
         self._delay = delay
         self._usage = usage
-        self._lock = new_lock()  # so that each request takes its own reply
+        self._lock = threading.RLock()  # so that each request takes its own reply
 
     def chat(self, request: LlmRequest) -> LlmResponse:
         return from_chunks(self.chat_stream(request))

@@ -4,6 +4,7 @@ That happens on the subscription's dispatcher thread, or in `ThreadTrace.close`;
 """
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,7 +12,6 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from agents_sync import events
-from agents_sync._concurrency.locks import new_lock
 from agents_sync.errors import AgentsError, GuardrailError, ThreadNotFoundError
 from agents_sync.events import DurableEvent, Event, EventHandlers
 from agents_sync.runtime import Runtime
@@ -180,7 +180,7 @@ class ThreadTrace:
         self._exporter = exporter
         # Held while an event is handled. `close` reads the rest of the log itself, and `_seen`
         # stops it and the dispatcher from both handling an event. No run ever takes this lock.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._log: list[DurableEvent] = []
         self._seen = self._last_seq() if after_seq is None else after_seq
         self._closed = False

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from agents_sync import errors
-from agents_sync._concurrency.workers import logger
+from agents_sync._log import logger
 from agents_sync.codec import encode
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from agents_sync._concurrency.latch import Latch
+from agents_sync._concurrency.waits import Latch
 from agents_sync._concurrency.watchdog import watchdog
 from agents_sync._concurrency.workers import Background
 from support.consumers import Gate, in_thread, runtime_threads

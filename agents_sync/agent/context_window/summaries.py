@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from agents_sync._concurrency.workers import logger
+from agents_sync._log import logger
 from agents_sync.agent.context_window import sizes
 from agents_sync.agent.context_window.resending import is_about_content, without_unanswered
 from agents_sync.agent.model_call import Attempts

@@ -5,15 +5,14 @@ thread lives only while a tool is running.
 """
 
 import asyncio
-import os
+import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from agents_sync._concurrency import django_locale
+from agents_sync._concurrency import django_locale, forks
 from agents_sync._concurrency.event_loop import tool_loop
-from agents_sync._concurrency.locks import new_lock
 from agents_sync._concurrency.workers import Background
 from agents_sync.errors import ToolError
 from agents_sync.model import CancelToken
@@ -84,11 +83,10 @@ class _SharedLoop:
         # A forked child keeps its parent's loops, since closing one would break it in the parent.
         self._loops: list[asyncio.AbstractEventLoop] = []
         self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
+        forks.in_child(self._reset)
 
     def _reset(self) -> None:
-        self._lock = new_lock()  # Guards the two below.
+        self._lock = threading.RLock()  # Guards the two below.
         self._loop: asyncio.AbstractEventLoop | None = None
         self._users = 0
         self._thread = Background("loop", self._step)

@@ -4,14 +4,14 @@ Its one thread lives while there is a run, or something left to send. It takes t
 run's tape, so a run does nothing for the relay, and never waits for Redis.
 """
 
+import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from agents_sync._concurrency.latch import Latch
-from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency.waits import Latch
 from agents_sync._concurrency.workers import Background
 from agents_sync.conversations.relay.entries import ENDED_SECONDS, RUNNING_SECONDS, Encoder
 from agents_sync.conversations.relay.outage import Outage
@@ -45,7 +45,7 @@ class Flusher:
         self._thread = Background("relay-flush", self._step)
         # Guards all below. A flush takes the waiters and the work in one hold, so it answers only
         # those whose work it has seen.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._sources: dict[str, _Source] = {}
         self._erasures: dict[str, tuple[int, float]] = {}  # a fence, and when to give up
         self._waiters: list[Latch] = []

@@ -6,13 +6,13 @@ wait for the durable event that they come after. A durable event waits until the
 it, or else for `PATIENCE_SECONDS`, and then comes after a `LiveGap`.
 """
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync.events import DurableEvent, Outcome, RunEnded, RunQueued
 from agents_sync.streaming.broadcaster import Broadcaster
 from agents_sync.streaming.feed import Feed, Read
@@ -67,7 +67,7 @@ class MergingFeed(Feed):
         self._begun = False
         # Guards all below, and is held while the mailbox is filled, so that the follower's thread
         # and the reader's keep one order.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._steps: deque[_Step] = deque()
         self.reading: Reading | None = None
         self._skipped_run = ""  # It is in this process, or has only queued a turn.

@@ -1,6 +1,6 @@
 """Logs a failure of Redis once, however many calls it spoils."""
 
-from agents_sync._concurrency.workers import logger
+from agents_sync._log import logger
 
 
 class Outage:

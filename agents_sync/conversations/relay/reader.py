@@ -4,12 +4,13 @@ Its one thread lives while anyone follows a run of another process.
 """
 
 import math
+import threading
 import time
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from agents_sync._concurrency.locks import new_lock
-from agents_sync._concurrency.workers import Background, logger
+from agents_sync._concurrency.workers import Background
+from agents_sync._log import logger
 from agents_sync.conversations.relay.entries import decode
 from agents_sync.conversations.relay.merging import MergingFeed, Reading
 from agents_sync.conversations.relay.outage import Outage
@@ -31,7 +32,7 @@ class Reader:
         self._thread = Background("relay-read", self._step)
         # Guards _feeds. A feed sets its `reading` before it is added, and is removed only if it
         # has none in the same hold, so no feed waits unread.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._feeds: set[MergingFeed] = set()
         self._closed = False
 

@@ -27,6 +27,7 @@ from urllib3.exceptions import ConnectTimeoutError, HTTPError, NewConnectionErro
 from urllib3.util import wait_for_write
 from urllib3.util.ssltransport import SSLTransport
 
+from agents_sync._concurrency import forks
 from agents_sync._concurrency.waits import in_main_thread, time_slices
 
 NETWORK_ERRORS = (HTTPError, http.client.HTTPException, OSError)
@@ -45,7 +46,7 @@ class SocketHolder:
         # so when they race, at least one of them shuts the new socket down.
         self.is_shut_down = False
         self._socket: socket.socket | None = None
-        self._pid = os.getpid()
+        self._origin = forks.Origin()
 
     def hold(self, sock: socket.socket) -> None:
         self._socket = sock
@@ -61,7 +62,7 @@ class SocketHolder:
     def shut_down(self) -> None:
         self.is_shut_down = True
         # In a forked child, a shutdown would end the parent's connection too.
-        if self._socket is not None and self._pid == os.getpid():
+        if self._socket is not None and not self._origin.inherited:
             with suppress(OSError):
                 # Not SSLSocket's method: it drops encryption first, and a writer would go on.
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)

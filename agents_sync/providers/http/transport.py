@@ -18,6 +18,7 @@ import requests
 from requests import utils
 from urllib3.util import create_urllib3_context
 
+from agents_sync._concurrency import forks
 from agents_sync.errors import ConfigurationError
 from agents_sync.model import CancelToken
 from agents_sync.providers.faults import Fault
@@ -63,7 +64,7 @@ class Transport:
         self._tls = _tls_context(ca_bundle) if secure else None
         # A deque's pop and append are atomic, so there is no lock for a fork to leave held.
         self._idle: deque[Connection] = deque()
-        self._pid = os.getpid()
+        self._origin = forks.Origin()
 
     @contextmanager
     def request(
@@ -115,9 +116,9 @@ class Transport:
         _close_all(idle)
 
     def _take(self) -> tuple[Connection, deque[Connection]]:
-        if self._pid != os.getpid():
+        if self._origin.inherited:
             # Closing a copy of a descriptor tells the server nothing.
-            self._idle, self._pid = deque(), os.getpid()
+            self._idle, self._origin = deque(), forks.Origin()
         idle = self._idle
         with suppress(IndexError):
             connection = idle.pop()

@@ -7,9 +7,9 @@ sends the whole batch, and the writers that waited behind it find their ids alre
 A notification is lost if its process dies after the commit. The runtime polls to cover that.
 """
 
+import threading
 from collections.abc import Collection
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync._concurrency.semaphore import FairSemaphore
 from agents_sync.store.sql.dialect import Sql
 
@@ -19,7 +19,7 @@ CHANNEL = "agents_sync"
 class Notifier:
     def __init__(self, sending: FairSemaphore) -> None:
         self._sending = sending
-        self._lock = new_lock()  # Guards _batch, so that nobody adds to a sent one.
+        self._lock = threading.RLock()  # Guards _batch, so that nobody adds to a sent one.
         self._batch: set[str] = set()
 
     def send(self, sql: Sql, thread_ids: Collection[str]) -> None:

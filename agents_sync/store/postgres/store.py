@@ -6,13 +6,13 @@ Its pool has no thread. The only one is the listener's, which runs while someone
 import math
 import os
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from agents_sync._concurrency import forks
-from agents_sync._concurrency.locks import new_lock
 from agents_sync._concurrency.semaphore import FairSemaphore
 from agents_sync.errors import ConfigurationError
 from agents_sync.store import rules
@@ -78,11 +78,11 @@ class PostgresStore(SqlStore, forks.ForkAware):
 
     def _reset(self) -> None:
         """Create the pool, the locks and the watchers, which a forked child must not share."""
-        self._pid = os.getpid()
+        self._origin = forks.Origin()
         self._slots = FairSemaphore(self._max_connections, self._server.give_up_if_stopped)
         self._notifier = Notifier(FairSemaphore(1, self._server.give_up_if_stopped))
         # Guards _closed and what follows, so that nothing joins a store after its close.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._idle: list[Connection] = []
         self._watchers: dict[object, Watcher] = {}
         self._listener: Listener | None = None
@@ -235,7 +235,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
             connection.close()
 
     def _check_for_fork(self) -> None:
-        if self._pid != os.getpid():  # Servers written in C may fork without Python's hooks.
+        if self._origin.inherited:  # Servers written in C may fork without Python's hooks.
             self._after_fork_in_child()
 
     def _after_fork_in_child(self) -> None:

@@ -1,11 +1,11 @@
 """The code that uses `sqlite3`. It is imported on first use."""
 
-import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from agents_sync._concurrency import forks
 from agents_sync.errors import StoreError
 from agents_sync.store.sql import schema
 from agents_sync.store.sql.dialect import Dialect, Sql
@@ -32,7 +32,7 @@ _REMEDIES = {
 
 class Connection:
     def __init__(self, path: str) -> None:
-        self.pid = os.getpid()
+        self.origin = forks.Origin()
         self._raw = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
         self._raw.create_function("agents_sync_now", 0, time.time)
         self.pack_bytes = 0

@@ -144,7 +144,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
         def attempt() -> T:
             if self._closed:
                 raise rules.closed()
-            if self._connection and self._connection.pid != os.getpid():
+            if self._connection and self._connection.origin.inherited:
                 raise StoreError(
                     f"{place} was open when this process was forked without Python's fork hooks, "
                     "so its locks cannot be trusted. Use it only after the fork (uWSGI: lazy-apps)."
@@ -172,7 +172,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
-        if connection and connection.pid == os.getpid():
+        if connection and not connection.origin.inherited:
             connection.close()
         elif connection:
             forks.inherited.append(connection)

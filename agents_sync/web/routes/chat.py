@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from agents_sync import errors
-from agents_sync._concurrency.workers import logger
+from agents_sync._log import logger
 from agents_sync.compose.base import ContinueOptions
 from agents_sync.compose.runnable import Runnable
 from agents_sync.conversations.files import StoredFile

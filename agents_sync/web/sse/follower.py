@@ -6,7 +6,7 @@ They come from the run's window if this process has it, and otherwise from `Runt
 from collections.abc import Iterable, Sequence
 
 from agents_sync import events
-from agents_sync._concurrency.workers import logger
+from agents_sync._log import logger
 from agents_sync.conversations.records import Head, read_head
 from agents_sync.events import Disconnected, DurableEvent, Event, LiveGap, Outcome, RunEvent
 from agents_sync.store.base import ThreadRow

@@ -3,11 +3,12 @@
 The watchdog keeps the time. It may do no store I/O, so each expiry gets a short-lived thread.
 """
 
+import threading
 from collections.abc import Callable
 
-from agents_sync._concurrency.locks import new_lock
 from agents_sync._concurrency.watchdog import watchdog
-from agents_sync._concurrency.workers import logger, spawn
+from agents_sync._concurrency.workers import spawn
+from agents_sync._log import logger
 
 #: However short the grace, a response has this long to get from its view to its first read.
 FIRST_READ_SECONDS = 10.0
@@ -27,7 +28,7 @@ class Grace:
         self._watched_elsewhere = watched_elsewhere
         # Guards all below. Any change of watchers begins a new period, so an expiry that is
         # already on its way finds its own period over, and does nothing.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._cancel: Callable[[], None] | None = cancel
         self._watchers: set[object] = set()
         self._period = 0

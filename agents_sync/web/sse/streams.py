@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from agents_sync._concurrency.workers import WorkerContext, logger, worker_context
+from agents_sync._concurrency.workers import WorkerContext, worker_context
+from agents_sync._log import logger
 from agents_sync.conversations.records import Head
 from agents_sync.errors import ConfigurationError, GuardrailError, ThreadBusyError
 from agents_sync.events import Disconnected, DurableEvent, Event, Failed, Outcome

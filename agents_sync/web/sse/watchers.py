@@ -7,7 +7,8 @@ import math
 import time
 from contextlib import suppress
 
-from agents_sync._concurrency.workers import logger, spawn
+from agents_sync._concurrency.workers import spawn
+from agents_sync._log import logger
 from agents_sync.errors import StoreError
 from agents_sync.store.base import Store
 

@@ -4,14 +4,14 @@ The run's dispatcher writes, and never waits for a browser. Each response has it
 """
 
 import math
-import os
+import threading
 import time
 from collections import deque
 from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from agents_sync._concurrency.locks import new_lock
+from agents_sync._concurrency import forks
 from agents_sync.codec import encode
 from agents_sync.web.reveal import Reveal
 from agents_sync.web.sse.body import Wake
@@ -55,7 +55,7 @@ class Window:
         self.grace = grace
         # Guards all below. A reader finds nothing new and leaves its waker in one hold, so it
         # misses no wake-up.
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._recent: deque[_Entry] = deque()
         self._durable: list[_Entry] = []
         self._wakers: set[Wake] = set()
@@ -173,11 +173,10 @@ class Windows:
 
     def __init__(self) -> None:
         self.clear()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self.clear)
+        forks.in_child(self.clear)
 
     def clear(self) -> None:
-        self._lock = new_lock()  # Guards all below.
+        self._lock = threading.RLock()  # Guards all below.
         self._by_run: dict[str, Window] = {}
         self._ended: deque[tuple[float, str, int]] = deque()
         self._ended_bytes = 0
