@@ -209,7 +209,7 @@ def test_a_thousand_leases_are_renewed_in_a_few_statements(path):
         7: "lost",
         600: "cancel_requested",
     }
-    assert len(statements) == 6  # BEGIN, a read and a renewal for each 500, and COMMIT
+    assert len(statements) == 7  # A PRAGMA, BEGIN, two for each 500 leases, and COMMIT
 
 
 def test_a_locked_database_is_explained_and_still_read(path):
