@@ -28,7 +28,8 @@ class LlmRequest:
 
     `output_schema` is a JSON Schema with an object at its root. With `allow_tools` false the
     model must answer now; `tools` are still listed, since earlier messages may name them.
-    A client that blocks should stop when `cancel` is cancelled.
+    A client that blocks should stop when `cancel` is cancelled. With `retries` false the caller
+    repeats a failed call itself, so the client must not.
     """
 
     messages: tuple[Message, ...]
@@ -37,6 +38,7 @@ class LlmRequest:
     output_schema: dict[str, Any] | None = None
     allow_tools: bool = True
     cancel: CancelToken = field(default_factory=CancelToken, compare=False, repr=False)
+    retries: bool = field(default=True, kw_only=True, compare=False, repr=False)
 
 
 @frozen(slots=True)
@@ -56,8 +58,9 @@ class Price:
         """The cost of `usage` at this price."""
         cached = self.input if self.cached_input is None else self.cached_input
         written = self.input if self.cache_write is None else self.cache_write
+        uncached = max(usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens, 0)
         return (
-            (usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens) * self.input
+            uncached * self.input
             + usage.cache_write_tokens * written
             + usage.cached_tokens * cached
             + usage.output_tokens * self.output

@@ -11,6 +11,7 @@ from urllib.parse import SplitResult
 from agents_sync.errors import ConfigurationError, InputError, ProviderError, UsageError
 from agents_sync.model import EndChunk, LlmChunk, LlmRequest, LlmResponse, ModelClient, Price
 from agents_sync.model.chunks import from_chunks
+from agents_sync.model.retrying import retry_wait
 from agents_sync.providers.faults import Fault, refused, request_id_in
 from agents_sync.providers.files import FILE_WORKAROUNDS, blame_files, with_sendable_files
 from agents_sync.providers.http.bodies import json_copy, merged, serialised
@@ -203,7 +204,8 @@ class HttpClient(ModelClient):
                 first_refusal = first_refusal or fault.quote
                 continue
             blame_files(fault, request)
-            wait = None if begun or retries >= self._max_retries else fault.wait(retries)
+            may_retry = request.retries and retries < self._max_retries and not begun
+            wait = retry_wait(fault, retries) if may_retry and fault.retryable else None
             if wait is None:
                 if response is not None:
                     fault.request_id = request_id_in(response.headers) or fault.request_id

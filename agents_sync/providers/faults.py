@@ -1,7 +1,6 @@
 """What went wrong in a call, whether to try again, and how to say it without a secret."""
 
 import json
-import random
 import re
 import time
 from collections.abc import Iterable, Mapping
@@ -11,7 +10,6 @@ from typing import Any
 from agents_sync.errors import ErrorKind, ProviderError
 from agents_sync.providers.error_kinds import is_transient, kind_of
 
-MAX_RETRY_AFTER = 120.0
 _MAX_QUOTE = 600
 # Some servers quote the part of a request that they refuse, which may be a file.
 _BASE64 = re.compile(r"(?<=;base64,)[\w+/=\\.]+|[A-Za-z0-9+/=\\]{80,}")
@@ -59,14 +57,6 @@ class Fault(ProviderError):
             kind=self.kind,
             request_id=self.request_id and _printable(self.request_id, secrets),
         )
-
-    def wait(self, retries_done: int) -> float | None:
-        """Seconds to wait before another attempt, or `None` if there should be none."""
-        if not self.retryable:
-            return None
-        if self.retry_after is not None:
-            return self.retry_after if self.retry_after <= MAX_RETRY_AFTER else None
-        return 0.5 * 2.0 ** min(retries_done, 4) * random.uniform(0.75, 1)
 
 
 def _printable(text: str, secrets: Iterable[str]) -> str:

@@ -82,6 +82,13 @@ def test_retry_after(mock, waits, headers, least, most):
     assert least <= waits[0] <= most
 
 
+def test_a_caller_that_retries_by_itself_gets_one_request(mock):
+    mock.post(ANYWHERE, status=429)
+    with pytest.raises(ProviderError) as caught:
+        client_for("openai", URL).chat(hello(retries=False))
+    assert (len(mock.calls), caught.value.retryable) == (1, True)
+
+
 def test_a_long_retry_after_is_left_to_the_caller(mock, waits):
     mock.post(ANYWHERE, status=429, headers={"Retry-After": "3600"})
     assert (failure().retry_after, waits) == (3600, [])
