@@ -24,7 +24,7 @@ from agents_sync.kernel.registry import Registry
 from agents_sync.model import Message
 from agents_sync.store import rules
 from agents_sync.store.base import ListedState, StoredState, ThreadRow, UsageRow
-from agents_sync.streaming.mailbox import MailboxPolicy, Overflow
+from agents_sync.streaming.mailbox import Mailbox, MailboxPolicy, Overflow
 from agents_sync.streaming.stream import Stream
 from agents_sync.streaming.subscription import (
     CAPACITY,
@@ -211,10 +211,10 @@ class Conversations:
         check_id("tenant_id", tenant_id)
         check_seq(after_seq)
         self._registry.check_open()
-        policy = MailboxPolicy(CAPACITY, None, "drop", wanted(nested))
+        mailbox = Mailbox(MailboxPolicy(CAPACITY, None, "drop", wanted(nested)), None, after_seq)
         storage = self._storage
         follower = TurnFollower(
-            storage.store, storage.feed, thread_id, tenant_id, policy, after_seq, request_id
+            storage.store, storage.feed, thread_id, tenant_id, mailbox, request_id
         )
         return storage.subscriptions.stream(follower, blocking=running_loop() is None)
 

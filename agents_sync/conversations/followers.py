@@ -1,4 +1,4 @@
-"""What one follower of a stored thread is told: the whole log, or one turn and its outcome."""
+"""What a follower of a conversation is told: the whole log, or one turn and its outcome."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -14,16 +14,24 @@ from agents_sync.store import rules
 from agents_sync.store.base import Store, ThreadRow
 from agents_sync.streaming.feed import Feed
 from agents_sync.streaming.mailbox import Mailbox, MailboxPolicy
+from agents_sync.streaming.playback import Intake
+from agents_sync.streaming.shelf import kept_tapes
+from agents_sync.streaming.tape import Tape
 
 Feeds = Callable[[str, Mailbox], Feed]
 
 
 class Follower(ABC):
-    """It binds to the first incarnation of its thread that it sees, and never to another."""
+    """Turns each fresh read of a conversation's row into events for one mailbox.
+
+    It binds to the first incarnation of its conversation that it sees, and never to another.
+    """
 
     mailbox: Mailbox
     #: Whether it needs the watch thread even with `Runtime(watch=False)`.
     needs_watch = False
+    #: Why there is nothing to follow.
+    refusal: Exception | None = None
 
     def __init__(self, store: Store, thread_id: str, tenant_id: str | None) -> None:
         self._store = store
@@ -56,9 +64,10 @@ class Follower(ABC):
 
 
 class LogFollower(Follower):
-    """Its mailbox is told only how far the log goes, and fetches a page at a time by itself.
+    """Follows the whole log, for `subscribe`.
 
-    So a long log or a slow listener costs no memory and delays no run.
+    Its mailbox is told only how far the log goes, and fetches a page at a time by itself. So a
+    long log or a slow listener costs no memory and delays no run.
     """
 
     def __init__(
@@ -95,7 +104,10 @@ class LogFollower(Follower):
 
 
 class TurnFollower(Follower):
-    """Its mailbox is given the events themselves, so that an event loop can read it."""
+    """Follows one turn to its outcome, for `follow`.
+
+    Its mailbox is given the events themselves, so that an event loop can read it.
+    """
 
     needs_watch = True
 
@@ -105,14 +117,12 @@ class TurnFollower(Follower):
         feeds: Feeds,
         thread_id: str,
         tenant_id: str | None,
-        policy: MailboxPolicy,
-        after: int,
+        mailbox: Mailbox,
         request_id: str | None,
     ) -> None:
         super().__init__(store, thread_id, tenant_id)
-        self.mailbox = Mailbox(policy, None, after)
-        self._feed = feeds(thread_id, self.mailbox)
-        self.refusal: Exception | None = None
+        self.mailbox = mailbox
+        self._feed = feeds(thread_id, mailbox)
         self._request_id = request_id
         self._turn: Head | None = None
         self._seen = (0, 0, False, False)
@@ -153,18 +163,33 @@ class TurnFollower(Follower):
         waiting = turn is latest and turn.queued_as and turn.is_unfinished
         last_seq = turn.last_seq or (row.last_seq if turn is latest else 0)
         if running and local:
-            last_seq = local.claim.thread.last_seq
+            self._put_log(turn, local.claim.thread.last_seq)
+            self._join(turn, local)
+            return
         if turn.state == "blocked":
             self._feed.erased()
-        after = max(self._feed.seq, turn.seq_before_turn)
-        self._feed.put(row.incarnation, read_events(self._store, row.incarnation, after, last_seq))
+        else:
+            self._replay(turn)
+        self._put_log(turn, last_seq)
         if not (running or waiting):
             last = list(read_events(self._store, row.incarnation, max(last_seq - 1, 0), last_seq))
             self._feed.end(stored_outcome(turn, *last))
-        elif running and local:
-            self._feed.join(local.holder.broadcaster, local.holder.id, last_seq)
         elif not row.held:
             self._feed.no_run(last_seq)
+
+    def _put_log(self, turn: Head, up_to: int) -> None:
+        after = max(self._feed.seq, self._begins_after(turn))
+        self._feed.put(self.incarnation, read_events(self._store, self.incarnation, after, up_to))
+
+    def _begins_after(self, turn: Head) -> int:
+        return turn.seq_before_turn
+
+    def _join(self, turn: Head, local: Lease) -> None:
+        """Connect the mailbox to the turn's run, which is under way in this process."""
+        self._feed.join(local.holder.broadcaster, local.holder.id, local.claim.thread.last_seq)
+
+    def _replay(self, turn: Head) -> None:
+        """Give the mailbox what this process has kept of the turn's latest run."""
 
     def _find_turn(self, row: ThreadRow, latest: Head | None) -> Head | None:
         """The followed turn as it now stands, or `None` if that cannot be told from `row`."""
@@ -177,3 +202,31 @@ class TurnFollower(Follower):
             return latest
         filed = read_head(self._store.request(row.incarnation, key)) if key else None
         return filed or self._turn
+
+
+class PlayingFollower(TurnFollower):
+    """Fills a `Playback`, which is handed the tape of any run that this process has."""
+
+    mailbox: Intake
+    _handed_over = ""
+
+    def _begins_after(self, turn: Head) -> int:
+        # A reader who names no turn may have left off in an earlier one, and misses none of it.
+        return turn.seq_before_turn if self._request_id else 0
+
+    def _join(self, turn: Head, local: Lease) -> None:
+        if tape := local.holder.broadcaster.tape:
+            # A worker's turn may go on after this run, so its outcome is read from the store.
+            self._hand_over(local.holder.id, tape, is_last=not turn.queued_as)
+
+    def _replay(self, turn: Head) -> None:
+        if found := kept_tapes.find(turn.run_id):
+            _, tape = found
+            self._put_log(turn, tape.seq_before_run)
+            self._hand_over(turn.run_id, tape, is_last=False)
+
+    def _hand_over(self, run_id: str, tape: Tape, *, is_last: bool) -> None:
+        if self._handed_over != run_id:
+            self._handed_over = run_id
+            put_tape = partial(self.mailbox.put_tape, run_id, tape, is_last=is_last)
+            self._feed.hand_over(run_id, put_tape)

@@ -1,7 +1,7 @@
-"""Keeps those who follow stored threads up to date, whichever process writes to the threads.
+"""Keeps the followers of stored conversations up to date, whichever process writes to them.
 
-Only a fresh read of a thread's row decides what they are told, because a run's or a deleter's own
-copy may be out of date. One watch thread lives while anyone follows.
+Only a fresh read of a conversation's row decides what they are told, because a run's or a
+deleter's own copy may be out of date. One watch thread lives while anyone follows.
 """
 
 import threading
@@ -23,6 +23,8 @@ NOTIFIED_POLL_SECONDS = 2.0
 
 
 class Subscriptions:
+    """All of one runtime's followers, and the thread that watches the store for them."""
+
     def __init__(self, store: Store, claims: Claims, poll_interval: float, watch: bool) -> None:
         self._store = store
         self._claims = claims
@@ -34,24 +36,29 @@ class Subscriptions:
         # Guards all below. A follower and a run each register before they refresh, so whichever
         # comes second brings the two together.
         self._lock = threading.RLock()
-        self._followers: dict[str, tuple[Follower, ...]] = {}
+        self._followers: dict[str, set[Follower]] = {}
         self._changed: set[str | None] = set()
         self._closed = False
 
     def add(self, follower: Follower, *, blocking: bool = True) -> None:
-        """If not `blocking`, the watch thread makes the follower's first read of the store."""
+        """Keep a follower up to date until it is removed, or raise its refusal.
+
+        If not `blocking`, the watch thread makes the follower's first read of the store.
+        """
         thread_id = follower.thread_id
         with self._lock:
-            self._followers[thread_id] = (*self._followers.get(thread_id, ()), follower)
+            self._followers.setdefault(thread_id, set()).add(follower)
             if self._closed:
                 follower.fail(_closed())
         try:
             if blocking:
-                self.refresh(thread_id)
+                self._refresh(thread_id, (follower,))
             if self._watch or follower.needs_watch:
                 self._thread.start()
             if not blocking:
                 self.notice(thread_id)
+            elif follower.refusal:
+                raise follower.refusal
         except BaseException:
             self.remove(follower)
             raise
@@ -60,31 +67,29 @@ class Subscriptions:
         """Add a follower for as long as the returned stream is open."""
         stream: Stream[Any] = Stream(_FollowerProducer(self, follower), follower.mailbox)
         self.add(follower, blocking=blocking)
-        if follower.refusal and blocking:
-            self.remove(follower)
-            raise follower.refusal
         return stream
 
     def remove(self, follower: Follower) -> None:
         with self._lock:
-            followers = self._followers.get(follower.thread_id, ())
-            if others := tuple([each for each in followers if each is not follower]):
-                self._followers[follower.thread_id] = others
-            else:
+            followers = self._followers.get(follower.thread_id, set())
+            followers.discard(follower)
+            if not followers:
                 self._followers.pop(follower.thread_id, None)
         self._thread.wake()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for followers in self._followers.values():
-                for follower in followers:
-                    follower.fail(_closed())
+            everyone = [each for followers in self._followers.values() for each in followers]
+        for follower in everyone:
+            follower.fail(_closed())
         self._thread.wake()
 
     def refresh(self, thread_id: str) -> None:
         """Tell the thread's followers how it stands. Blocks on the store, if there are any."""
-        self._refresh(thread_id, self._followers.get(thread_id, ()))
+        with self._lock:
+            followers = tuple(self._followers.get(thread_id, ()))
+        self._refresh(thread_id, followers)
 
     def _refresh(self, thread_id: str, followers: tuple[Follower, ...]) -> None:
         while followers := tuple([each for each in followers if not each.mailbox.over]):
@@ -112,7 +117,9 @@ class Subscriptions:
 
     def _watched(self) -> dict[str, tuple[Follower, ...]]:
         watched = {}
-        for thread_id, followers in self._followers.copy().items():
+        with self._lock:
+            everyone = [(key, tuple(each)) for key, each in self._followers.items()]
+        for thread_id, followers in everyone:
             wanted = [each for each in followers if self._watch or each.needs_watch]
             if active := tuple([each for each in wanted if not each.mailbox.closed]):
                 watched[thread_id] = active

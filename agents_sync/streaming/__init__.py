@@ -1,1 +1,42 @@
-"""Delivers a run's events to iterators, listeners and `async for`."""
+"""Delivers a run's events to iterators, listeners and `async for`.
+
+The web and the command line use only the names below. They load lazily, because the kernel
+imports parts of this package, and `Session` imports the kernel.
+"""
+
+from typing import TYPE_CHECKING
+
+from agents_sync.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from agents_sync.streaming.playback import Playback
+    from agents_sync.streaming.recording import Progress, Recording
+    from agents_sync.streaming.session import Session
+    from agents_sync.streaming.shelf import kept_tapes
+    from agents_sync.streaming.tape import Cursor, Group, Wake
+    from agents_sync.streaming.views import Drafts
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        Cursor="tape",
+        Drafts="views",
+        Group="tape",
+        Playback="playback",
+        Progress="recording",
+        Recording="recording",
+        Session="session",
+        Wake="tape",
+        kept_tapes="shelf",
+    )
+
+__all__ = [
+    "Cursor",
+    "Drafts",
+    "Group",
+    "Playback",
+    "Progress",
+    "Recording",
+    "Session",
+    "Wake",
+    "kept_tapes",
+]

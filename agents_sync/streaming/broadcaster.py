@@ -23,7 +23,7 @@ class Broadcaster:
         self._mailboxes: tuple[Mailbox, ...] = ()
         self._ending_with_run: list[Mailbox] = []
         self._log: list[DurableEvent] = []
-        self._tape: Tape | None = None
+        self.tape: Tape | None = None
         self.outcome: Outcome | None = None
         self.ended = Latch()
         self.muted = False
@@ -31,14 +31,18 @@ class Broadcaster:
     def fetch(self, after_seq: int) -> Sequence[DurableEvent]:
         return self._log[bisect_right(self._log, after_seq, key=lambda event: event.seq) :]
 
-    def record(self, seq_before_run: int) -> None:
-        """Keep the live events from now on. Call it before the first."""
-        self._tape = Tape(seq_before_run)
+    def record(self, seq_before_run: int = 0) -> Tape:
+        """Keep the run's events on a tape. Call this before the first event."""
+        with self._lock:
+            if self.tape is None:
+                self.tape = Tape()
+            self.tape.seq_before_run = seq_before_run
+            return self.tape
 
     def recorded(self, since: int) -> tuple[list[Group], int]:
         """The live events after the first `since`, and the `seq` of the latest durable one."""
         with self._lock:
-            groups = self._tape.since(since) if self._tape else []
+            groups = self.tape.since(since) if self.tape else []
             return groups, self._log[-1].seq if self._log else 0
 
     def subscribe(self, mailbox: Mailbox) -> None:
@@ -62,7 +66,7 @@ class Broadcaster:
                 self._join(mailbox, seq_before_run)
 
     def _replay(self, mailbox: Mailbox) -> None:
-        groups = self._tape.since(0) if self._tape else []
+        groups = self.tape.since(0) if self.tape else []
         places = {after: list(found) for after, found in groupby(groups, lambda each: each.after)}
 
         def put_live_after(seq: int) -> None:
@@ -84,7 +88,7 @@ class Broadcaster:
 
     def send_live(self, event: LiveEvent, token: CancelToken) -> None:
         """Blocks while a blocking consumer is full. Sends nothing once `token` is cancelled."""
-        if not (self._mailboxes or self._tape):
+        if not (self._mailboxes or self.tape):
             return
         if self._mailboxes and not blocks_a_loop():  # A mailbox's reader may be a task.
             for mailbox in self._mailboxes:
@@ -92,16 +96,16 @@ class Broadcaster:
                     self._on_stall()
         with self._lock:
             if not token.cancelled and self.outcome is None:
-                if self._tape:
-                    self._tape.add(event)
+                if self.tape:
+                    self.tape.add(event)
                 for mailbox in self._mailboxes:
                     mailbox.put_live(event, self)
 
     def send_durable(self, events: Sequence[DurableEvent]) -> None:
         with self._lock:
             self._log += events
-            if self._tape and events:
-                self._tape.mark(events[-1].seq)
+            if self.tape and events:
+                self.tape.add_durable(events)
             for mailbox in self._mailboxes:
                 for event in events:
                     mailbox.put_durable(event)
@@ -114,6 +118,8 @@ class Broadcaster:
             for mailbox in self._ending_with_run:
                 mailbox.end(self.outcome)
             self._ending_with_run.clear()
+        if self.tape:
+            self.tape.end(self.outcome)
         self.ended.set()
 
 

@@ -1,4 +1,4 @@
-"""The way from a stored thread's log to one follower's mailbox."""
+"""The way from a stored conversation's log to one follower's mailbox."""
 
 from collections.abc import Callable, Iterable
 
@@ -11,7 +11,7 @@ Read = Callable[[int, int], Iterable[DurableEvent]]
 
 
 class Feed:
-    """This one passes everything straight on. A relay's puts live events in between.
+    """Passes events straight to a mailbox. A relay's subclass puts live events in between.
 
     Its follower calls it from one thread at a time, in the order of the log.
     """
@@ -21,7 +21,7 @@ class Feed:
 
     @property
     def seq(self) -> int:
-        """It wants the durable events after this one."""
+        """The `seq` after which the feed wants durable events."""
         return self.mailbox.last_queued_seq
 
     def put(self, incarnation: str, events: Iterable[DurableEvent]) -> None:
@@ -36,11 +36,15 @@ class Feed:
         """Have a run of this process send its events itself."""
         run.follow(self.mailbox, seq_before_run, replay=not self.mailbox.fetches)
 
+    def hand_over(self, run_id: str, put_tape: Callable[[], object]) -> None:
+        """Call `put_tape` in its turn. The mailbox's reader then reads that run by itself."""
+        put_tape()
+
     def no_run(self, seq: int) -> None:
-        """When the log went up to `seq`, no run held the thread."""
+        """Note that no run held the conversation when its log went up to `seq`."""
 
     def erased(self) -> None:
-        """The live events are gone on purpose."""
+        """Note that a guardrail blocked the turn, so its live events have been erased."""
 
     def end(self, outcome: Outcome) -> None:
         self.mailbox.end(outcome)

@@ -7,8 +7,7 @@ from typing import Any
 from agents_sync import events
 from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.events import DurableEvent, Event, EventType, Pending, RunEvent
-from agents_sync.streaming.views import Drafts
-from agents_sync.web.sse.frames import Cursor, Frame, Json
+from agents_sync.web.sse.frames import Json
 
 _TEXT = ("task_id", "attempt", "text")
 _CALL = ("task_id", "call_id", "tool_name")
@@ -80,30 +79,6 @@ def _names(keyword: str, given: object) -> frozenset[str]:
 
 def covers(tools: bool | Collection[str], name: str | None) -> bool:
     return tools if isinstance(tools, bool) else name in tools
-
-
-class Revealer:
-    """Reads one stream's events in order, and gives what the browser gets for each."""
-
-    def __init__(self, reveal: Reveal) -> None:
-        self._reveal = reveal
-        self._drafts = Drafts(is_text=False) if reveal.partial else None
-
-    def read(self, event: Event) -> list[Json]:
-        shown = [data] if (data := event_json(event, self._reveal)) else []
-        if self._drafts and isinstance(event, RunEvent):
-            partial = {"type": "agent.partial_output", "version": 1, "run_id": event.run_id}
-            shown += [{**partial, "output": draft} for draft in self._drafts.read(event)]
-        return shown
-
-
-def frame_of(data: Json, cursor: Cursor | None, event: Event) -> Frame:
-    return Frame(data, cursor, event.pending if isinstance(event, events.Suspended) else ())
-
-
-def log_frames(log: Iterable[DurableEvent], reveal: Reveal) -> list[Frame]:
-    shown = [(event_json(event, reveal), Cursor(event.run_id, event.seq, 0)) for event in log]
-    return [Frame(data, cursor) for data, cursor in shown if data]
 
 
 def event_json(event: Event, reveal: Reveal) -> Json | None:

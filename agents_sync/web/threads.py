@@ -12,15 +12,16 @@ from agents_sync.agent.agent import Agent
 from agents_sync.agent.tools.approval import as_shown
 from agents_sync.compose.runnable import Runnable
 from agents_sync.compose.structure import walk
+from agents_sync.conversations.playing import play
 from agents_sync.conversations.records import Head, read_events, read_head
 from agents_sync.errors import AnswerError, ThreadStateError
 from agents_sync.events import DurableEvent, Event, Outcome, Pending
 from agents_sync.model import Message
 from agents_sync.runtime import Runtime
 from agents_sync.store.base import Store, ThreadRow
+from agents_sync.streaming import Cursor, Playback, Recording, Wake
 from agents_sync.streaming.session import Session
 from agents_sync.streaming.stream import Stream
-from agents_sync.web.sse.body import Wake
 from agents_sync.web.sse.frames import Json
 
 _FIRST_COMMIT_SECONDS = 5.0
@@ -53,6 +54,22 @@ class Thread:
     runtime: Runtime
     id: str
     tenant_id: str | None
+
+    @classmethod
+    def of(cls, run: Recording) -> Self | None:
+        request: Any = run.request
+        thread_id, tenant_id = request.thread_id, request.tenant_id
+        return cls(request.member.runtime, thread_id, tenant_id) if thread_id else None
+
+    def play(self, cursor: Cursor | None, turn: Head | None) -> Playback | None:
+        return play(self.runtime._storage, self.row(), cursor, turn)
+
+    def mark_watched(self, seconds: float) -> None:
+        self.store.mark_watched(self.row().incarnation, seconds)
+
+    def is_watched(self) -> bool:
+        row = self.store.thread(self.id)
+        return row is not None and row.watched
 
     @property
     def store(self) -> Store:
@@ -134,24 +151,6 @@ class Thread:
         turn.close()
 
 
-@dataclass(frozen=True)
-class Turn:
-    """What a session is to run."""
-
-    thread: Thread | None
-    tenant_id: str | None
-    request_id: str | None
-
-    @classmethod
-    def of(cls, session: Session[Any]) -> Self:
-        request = session._run.request
-        request.check_options()
-        member: Any = request.member
-        thread_id, tenant_id = request.thread_id, request.tenant_id
-        thread = Thread(member.runtime, thread_id, tenant_id) if thread_id else None
-        return cls(thread, tenant_id, request.request_id)
-
-
 def turn_session(
     agent: Runnable[Any, Any], input: object, keep_turns: int | None, options: Json
 ) -> Session[Any]:
@@ -186,11 +185,6 @@ def edited(outermost: Runnable[Any, Any], item: Pending, arguments: object) -> l
 
 def submit_recovery(agent: Runnable[Any, Any], thread: Thread, timeout: float | None) -> None:
     agent._submit_recovery(thread.id, tenant_id=thread.tenant_id, timeout=timeout)
-
-
-def abandon(session: Session[Any]) -> None:
-    """Cancel a run that no browser watches. Repeating its request will continue it."""
-    session._run.cancel("abandoned")
 
 
 def holding_output(outermost: Runnable[Any, Any]) -> frozenset[str]:

@@ -3,10 +3,10 @@ from contextlib import ExitStack
 import pytest
 
 from agents_sync import Agent, Runtime
+from agents_sync.conversations import followers
 from agents_sync.store import MemoryStore
+from agents_sync.streaming.shelf import Shelf, kept_tapes
 from agents_sync.testing import ScriptedModel
-from agents_sync.web.sse import follower
-from agents_sync.web.sse.window import Windows, windows
 from support.web import Site
 
 
@@ -19,7 +19,7 @@ def framework(request):
 def stack(no_thread_leaks):
     with ExitStack() as stack:
         yield stack
-    windows.clear()
+    kept_tapes.clear()
 
 
 @pytest.fixture
@@ -46,5 +46,5 @@ def serve(stack, framework):
 
 @pytest.fixture
 def elsewhere(monkeypatch):
-    """From this call on, followers find no window, as in a process that did not run the turn."""
-    return lambda: monkeypatch.setattr(follower, "windows", Windows())
+    """From this call on, followers find no kept tape, as in a process that did not run the turn."""
+    return lambda: monkeypatch.setattr(followers, "kept_tapes", Shelf())

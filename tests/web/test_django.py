@@ -123,9 +123,9 @@ def test_middleware_may_wrap_the_stream(make_agent):
 def test_under_asgi_nothing_blocks_the_loop(make_agent, store):
     gate, readers = threading.Event(), set()
     agent = make_agent(["One ", gate, "two."])
-    running = agent.stream("Hello", thread_id="t")  # with no window, so it is read from the store
+    running = agent.stream("Hello", thread_id="t")
     wait_until(lambda: agent.runtime.events("t"))
-    request = AsyncRequestFactory().get("/", headers={"Last-Event-ID": f"{running.run_id}-1-4"})
+    request = AsyncRequestFactory().get("/", headers={"Last-Event-ID": f"{running.run_id}-1-2"})
     read = store.thread
     store.thread = lambda id: readers.add(threading.current_thread()) or read(id)
 
@@ -139,7 +139,7 @@ def test_under_asgi_nothing_blocks_the_loop(make_agent, store):
         chunks = []
         async for chunk in response:
             chunks.append(chunk)
-            if b"live_gap" in chunk:
+            if b"One " in chunk:
                 gate.set()
         return b"".join(chunks)
 

@@ -1,4 +1,4 @@
-"""When a run that nobody watches is cancelled, and when its window is freed."""
+"""When a run that nobody watches is cancelled, and when its tape is dropped."""
 
 import gc
 import os
@@ -11,16 +11,17 @@ from types import SimpleNamespace
 import pytest
 
 from agents_sync import Skill, StoreError
+from agents_sync._log import logger
 from agents_sync.store import MemoryStore
+from agents_sync.streaming import kept_tapes, shelf
 from agents_sync.web import Reveal
-from agents_sync.web.sse import follower, grace, watchers, window
+from agents_sync.web.sse import grace
+from agents_sync.web.sse.source import Source
 from agents_sync.web.sse.streams import Streams, Visit
-from agents_sync.web.sse.window import Access, Windows, windows
+from agents_sync.web.threads import Thread
 from support.provider_server import Hold
 from support.waiting import PATIENCE, wait_until
 from support.web import kinds, text_of
-
-ANYONES = Access(None, None, Reveal())
 
 
 class Timers(dict):
@@ -87,18 +88,20 @@ def test_the_grace_begins_when_the_last_tab_leaves(serve, make_agent, timers):
 
 
 @pytest.fixture
-def far_browser(serve, make_agent, monkeypatch):
+def far_browser(serve, make_agent, monkeypatch, elsewhere):
     """Follows a run on a new site from another worker. Gives the site, and the response."""
     closed = threading.Event()
-    close = follower.Follower.close
-    monkeypatch.setattr(follower.Follower, "close", lambda self: (close(self), closed.set()))
-    monkeypatch.setattr(follower, "windows", Windows())
+    close = Source.close
+    monkeypatch.setattr(Source, "close", lambda self: (close(self), closed.set()))
+    elsewhere()
 
     def follow(gate, grace=60):
         site = serve(make_agent(["One ", gate, "two."], "Next."), grace=7)
         first = site.ask()
         first.until("token")
         first.close()
+        assert closed.wait(PATIENCE)
+        closed.clear()
         response = serve(make_agent(), grace=grace).get("events", last_id=first.last_id)
         response.until("live_gap")
         response.leave = lambda: (response.close(), wait_until(closed.is_set))
@@ -120,7 +123,7 @@ def lapse(store):
 
 def test_a_browser_on_another_worker_keeps_the_run(far_browser, timers, store):
     site, response = far_browser(threading.Event())
-    wait_until(lambda: watchers.is_watched(store, "t"))
+    wait_until(lambda: store.thread("t").watched)
 
     def outlives_a_period():
         timers.wait_for([7])
@@ -137,14 +140,14 @@ def test_a_browser_on_another_worker_keeps_the_run(far_browser, timers, store):
     wait_until(lambda: site.state() == "cancelled")
 
 
-def test_a_mark_is_renewed_twice_in_each_grace(store, monkeypatch):
+def test_a_mark_is_renewed_twice_in_each_grace(monkeypatch):
     now, marks = [0.0], []
-    monkeypatch.setattr(watchers, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr(watchers, "spawn", lambda role, work: work())
-    store.mark_watched = lambda incarnation, seconds: marks.append((now[0], seconds))
-    watcher, careless = watchers.Watcher(store, "abc", 60), watchers.Watcher(store, "abc", None)
+    monkeypatch.setattr(grace, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(grace, "spawn", lambda role, work: work())
+    conversation = SimpleNamespace(mark_watched=lambda seconds: marks.append((now[0], seconds)))
+    watcher, careless = grace.Watcher(conversation, 60), grace.Watcher(conversation, None)
     for now[0] in (0, 29, 30, 59):
-        watcher.renew(), careless.renew()
+        watcher.watch(None), careless.watch(None)
     assert marks == [(0, 90), (30, 90)]
 
 
@@ -152,10 +155,11 @@ def test_a_store_that_stumbles_cancels_no_watched_run(store, make_agent):
     def fail(*args):
         raise StoreError("Restarting.")
 
-    make_agent("One.").invoke("Hello", thread_id="t")
-    assert not watchers.is_watched(store, "t")
+    (agent := make_agent("One.")).invoke("Hello", thread_id="t")
+    conversation = Thread(agent.runtime, "t", None)
+    assert not grace.is_marked(conversation)
     store.thread = fail
-    assert watchers.is_watched(store, "t")
+    assert grace.is_marked(conversation)
 
 
 def test_a_repeated_request_continues_a_turn_that_was_left_but_not_one_that_was_stopped(
@@ -215,41 +219,49 @@ def test_a_response_that_is_never_read_leaves_no_run(make_agent, timers, closed,
     wait_until(lambda: session.status == "cancelled")
 
 
-def test_an_ended_run_keeps_neither_timer_nor_context(make_agent, timers):
+@pytest.mark.parametrize("reply", ["One.", ValueError("Broken.")])
+def test_an_ended_run_keeps_neither_timer_nor_context(make_agent, timers, reply, monkeypatch):
     class User:
         pass
 
+    def skill(query):
+        if isinstance(reply, str):
+            return reply
+        raise type(reply)(*reply.args)
+
+    monkeypatch.setattr(logger, "disabled", True)  # pytest keeps what is logged.
     user = User()
-    session = make_agent("One.").session("Hello", context=user)
+    agent = make_agent(skills=[Skill("s", implemented_by=skill)])
+    session = agent.session("Hello", thread_id="t", context=user)
     run_id, alive = session.run_id, weakref.ref(user)
-    assert b"agent.completed" in b"".join(start(session))
+    assert b"-end\n" in b"".join(start(session))
     del session, user
     wait_until(lambda: gc.collect() >= 0 and alive() is None)
-    assert windows.find(run_id, ANYONES).ended
+    assert kept_tapes.find(run_id)[1].outcome
     assert not timers
 
 
-def test_ended_windows_are_bounded_in_size_and_age(make_agent, monkeypatch):
-    monkeypatch.setattr(window, "KEPT_BYTES", 50_000)
+def test_the_tapes_of_ended_runs_are_bounded_in_size_and_age(make_agent, monkeypatch):
+    monkeypatch.setattr(shelf, "KEPT_BYTES", 50_000)
     agent = make_agent(lambda request: "x" * 10_000)  # once as a token, once as the output
-    sessions = [agent.session("Hello") for _ in range(5)]
+    sessions = [agent.session("Hello", thread_id=f"t{number}") for number in range(5)]
     for session in sessions:
         start(session).close()
         session.result()
 
     def kept():
-        return [windows.find(each.run_id, ANYONES) is not None for each in sessions]
+        return [kept_tapes.find(each.run_id) is not None for each in sessions]
 
     assert kept() == [False, False, False, True, True]
-    monkeypatch.setattr(window, "KEPT_SECONDS", 0)
+    monkeypatch.setattr(shelf, "KEPT_SECONDS", 0)
     assert not any(kept())
 
 
-def test_a_refused_run_leaves_no_window(make_agent):
-    session = make_agent().session(" ")
+def test_a_refused_run_leaves_no_tape(make_agent):
+    session = make_agent().session(" ", thread_id="t")
     with pytest.raises(ValueError, match="blank"):
         start(session)
-    assert windows.find(session.run_id, ANYONES) is None
+    assert kept_tapes.find(session.run_id) is None
 
 
 def test_an_output_with_no_json_form_still_ends_the_stream(serve, make_agent, caplog):

@@ -1,14 +1,15 @@
 """Coming back to a run, in its own process or another."""
 
 import threading
+from dataclasses import dataclass
 
 import pytest
 
 from agents_sync import Block, ProviderError, RunContext, StoreError, tool
+from agents_sync.streaming import tape
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web import Reveal, threads
-from agents_sync.web.sse import follower, window
-from agents_sync.web.sse.window import windows
+from agents_sync.web.sse.grace import Grace
 from support.waiting import PATIENCE, wait_until
 from support.web import kinds, text_of
 
@@ -64,36 +65,48 @@ def test_every_id_is_a_place_to_come_back_to(serve, make_agent):
     assert site.get("events", last_id=ids[-1]).status == 204
 
 
-def test_past_the_window_there_is_a_counted_gap(serve, make_agent, monkeypatch):
-    monkeypatch.setattr(window, "WINDOW_BYTES", 2000)
+def test_before_the_start_of_the_tape_there_are_counted_gaps(serve, make_agent, monkeypatch):
+    monkeypatch.setattr(tape, "GROUPS", 2)
     gate = threading.Event()
 
     def look() -> str:
         """Look."""
         return ""
 
-    agent = make_agent(["Wait. ", gate, call("look")], ["x"] * 100, tools=[look])
-    site = serve(agent)
+    site = serve(make_agent(["Wait. ", gate, call("look")], ["x"] * 100, tools=[look]))
     first = interrupted(site)
     gate.set()
     wait_until(lambda: "run_completed" in kinds(site.get("events")))
     events = list(site.get("events", last_id=first.last_id))
-    # Beside the tokens: three events of the call, and the second model call's start.
-    assert (kinds(events)[0], events[0]["dropped"]) == ("live_gap", 104 - len(text_of(events)))
+    # Four events of the call, and the second model call's start.
+    assert (kinds(events)[0], sum(event.get("dropped", 0) for event in events)) == ("live_gap", 5)
     assert seqs(events) == [2, 3, 4, 5]
-    assert events[-1]["output"] == "x" * 100
+    assert text_of(events) == events[-1]["output"] == "x" * 100
 
 
-def test_a_browser_that_reads_nothing_holds_up_no_run(serve, make_agent):
+def test_a_browser_that_reads_nothing_holds_up_no_run_and_misses_nothing(serve, make_agent):
     site = serve(make_agent(["x" * 10_000] * 2000))  # more than any socket's buffers hold
     response = site.ask()
     wait_until(lambda: site.state() == "completed")
-    events = list(response)
-    dropped = sum(event.get("dropped", 0) for event in events)
-    assert dropped > 0
-    others = ("skill_started", "model_call_started", "skill_completed")
-    assert dropped + sum(kind in ("token", *others) for kind in kinds(events)) == 2000 + len(others)
-    assert len(events[-1]["output"]) == 20_000_000
+    body = response.read()
+    assert b"live_gap" not in body
+    assert body.count(b"x" * 10_000) == 2 * 2000  # as tokens, and in the outcome
+
+
+def test_a_draft_goes_on_after_a_reconnection(serve, make_agent):
+    @dataclass
+    class Note:
+        a: str
+
+    gate = threading.Event()
+    agent = make_agent(['{"a": "one', gate, " two", '"}'], output_type=Note)
+    site = serve(agent, reveal=Reveal(partial=True))
+    first = interrupted(site)
+    second = site.get("events", last_id=first.last_id)
+    gate.set()
+    events = list(second)
+    assert text_of(events) == ' two"}'
+    assert [e["output"] for e in events if "partial" in e["type"]] == [{"a": "one two"}]
 
 
 def test_another_worker_sends_the_log_a_gap_and_the_answer(serve, make_agent, elsewhere):
@@ -110,19 +123,18 @@ def test_another_worker_sends_the_log_a_gap_and_the_answer(serve, make_agent, el
     assert other.get("events", last_id=second.last_id).status == 204
 
 
-def test_an_id_from_another_worker_repeats_no_token(serve, make_agent, elsewhere, monkeypatch):
+def test_an_id_from_another_worker_repeats_no_token(serve, make_agent, elsewhere):
     gate = threading.Event()
     site = serve(make_agent(["One ", gate, "two."]))
-    interrupted(site)
+    first = interrupted(site)
     elsewhere()
     second = serve(make_agent()).get("events")
     assert kinds(second.until("live_gap")) == ["run_started", "live_gap"]
-    monkeypatch.setattr(follower, "windows", windows)
-    third = site.get("events", last_id=second.last_id)
-    assert kinds(third.until("live_gap")) == ["live_gap"]
+    with_no_text = site.get("events", last_id=second.last_id)
+    with_some = site.get("events", last_id=first.last_id)
     gate.set()
-    events = list(third)
-    assert (text_of(events), seqs(events)) == ("two.", [2, 3])
+    events = list(with_no_text)
+    assert (text_of(events), seqs(events), text_of(with_some)) == ("One two.", [2, 3], "two.")
 
 
 def block(value):
@@ -175,7 +187,7 @@ def test_a_repeated_post_never_runs_the_turn_again(serve, make_agent, elsewhere)
     assert site.ask(request_id="another").refusal() == (409, "busy")
     same, resumed = site.ask(request_id="r"), site.ask(last_id=first.last_id)
     assert text_of(same.until("token")) == "One "
-    assert (resumed.block(), resumed.block()) == ([":"], [":"])  # so it has found the window
+    assert (resumed.block(), resumed.block()) == ([":"], [":"])  # so it has found the run
     elsewhere()
     far = other.ask(request_id="r")
     far.until("live_gap")
@@ -221,14 +233,15 @@ def test_a_repeated_post_gets_the_answer_of_a_run_that_ends_meanwhile(
     gate = threading.Event()
     site = serve(make_agent(["One ", gate, "two."]))
     interrupted(site, request_id="r")
-    discard = windows.discard
+    end = Grace.end
 
-    def after_the_refusal(window):
-        discard(window)
+    def after_the_refusal(grace):
+        monkeypatch.undo()
+        end(grace)
         gate.set()
         wait_until(lambda: site.state() == "completed")
 
-    monkeypatch.setattr(windows, "discard", after_the_refusal)
+    monkeypatch.setattr(Grace, "end", after_the_refusal)
     assert list(site.ask(request_id="r"))[-1]["output"] == "One two."
 
 
@@ -300,7 +313,8 @@ def test_a_follower_is_told_of_deletion_and_of_a_failing_store(serve, make_agent
     site = serve(make_agent(lambda request: ["One ", threading.Event()]))
     interrupted(site, thread="a"), interrupted(site, thread="b")
     elsewhere()
-    a, b = site.get("events", "a"), site.get("events", "b")
+    other = serve(make_agent())
+    a, b = other.get("events", "a"), other.get("events", "b")
     a.until("live_gap"), b.until("live_gap")
     site.agent.runtime.delete_thread("a", tenant_id="ann")
     assert list(a) == [{"type": "agent.disconnected", "version": 1, "reason": "thread_deleted"}]
@@ -343,6 +357,21 @@ def test_a_view_of_ones_own_is_resumed_not_run_again(serve, make_agent):
     site.session = lambda: site.agent.session("Hello", tenant_id="bob")
     assert site.request("GET", "/own", last_id=first.last_id).refusal() == (404, "not_found")
     assert len(model.requests) == 1
+
+
+@pytest.mark.parametrize("tenant", [None, "ann"])
+def test_a_run_that_is_not_stored_cannot_be_rejoined_by_its_run_id(serve, make_agent, tenant):
+    site = serve(make_agent(["One ", threading.Event()]))
+    site.session = lambda: site.agent.session("Hello", tenant_id=tenant)
+    first = site.request("GET", "/own")
+    run_id = first.until("token")[-1]["run_id"]
+    assert run_id not in first.last_id
+    assert site.request("GET", "/own", last_id=f"{run_id}-0-0").refusal() == (404, "not_found")
+    from_the_start = site.request("GET", "/own", last_id=f"{first.last_id.split('-')[0]}-0-0")
+    assert text_of(from_the_start.until("token")) == "One "
+    wider = serve(site.agent, reveal=Reveal(thinking=True))
+    wider.session = site.session
+    assert wider.request("GET", "/own", last_id=first.last_id).refusal() == (404, "not_found")
 
 
 def test_a_view_of_ones_own_refuses_in_json(serve, make_agent):

@@ -6,10 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agents_sync import RunContext
+from agents_sync.conversations import followers
+from agents_sync.streaming import kept_tapes, tape
 from agents_sync.testing import call
 from agents_sync.web import Reveal
-from agents_sync.web.sse import follower
-from agents_sync.web.sse.window import windows
+from agents_sync.web.sse.frames import Encoder
+from agents_sync.web.sse.streams import Streams
+from agents_sync.web.threads import Thread
 from support.waiting import PATIENCE
 from support.web import kinds, text_of
 
@@ -59,7 +62,7 @@ def test_every_id_is_a_place_to_come_back_to_on_any_worker(sites, elsewhere, mon
     for ids in (own_ids, other_ids):
         for index, id in enumerate(ids[:-1]):
             assert tuple(other.get("events", last_id=id)) == frames[index + 1 :]
-    monkeypatch.setattr(follower, "windows", windows)
+    monkeypatch.setattr(followers, "kept_tapes", kept_tapes)
     for index, id in enumerate(other_ids[:-1]):
         assert tuple(site.get("events", last_id=id)) == frames[index + 1 :]
 
@@ -118,3 +121,12 @@ def test_a_submitted_turn_streams_its_tokens_in_both_protocols(redis_server, ser
     assert "live_gap" not in kinds(frames)
     rest = resumed.read().decode()
     assert (rest.count("text-delta"), '"delta":"two."' in rest) == (1, True)
+
+
+def test_a_late_browser_catches_up_in_small_pieces(sites):
+    site, other = sites(["word "] * 5000)
+    site.agent.invoke("Hello", thread_id="t", tenant_id="ann")
+    streams = Streams(5, None, Reveal())
+    source = streams.follow(Thread(other.agent.runtime, "t", "ann"))
+    counts = [chunk.count(b"agent.token") for chunk in streams.reply(source, Encoder()).body]
+    assert (sum(counts), max(counts)) == (5000, tape.PIECE)

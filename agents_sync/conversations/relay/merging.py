@@ -95,11 +95,15 @@ class MergingFeed(Feed):
         self.put(incarnation, read(self._seq, seq))
 
     def join(self, run: Broadcaster, run_id: str, seq_before_run: int) -> None:
-        def join() -> None:
-            self._skipped_run = run_id
-            run.follow(self.mailbox, seq_before_run, replay=True)  # It may have had to wait.
+        # The mailbox may have to wait for its turn, and would miss events without the replay.
+        self.hand_over(run_id, partial(run.follow, self.mailbox, seq_before_run, replay=True))
 
-        self._then(join)
+    def hand_over(self, run_id: str, put_tape: Callable[[], object]) -> None:
+        def skip_run() -> None:
+            self._skipped_run = run_id
+            put_tape()
+
+        self._then(skip_run)
 
     def no_run(self, seq: int) -> None:
         if seq >= self._seq:  # Or else a later read of the thread has overtaken this one.

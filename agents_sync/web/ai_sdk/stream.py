@@ -70,7 +70,8 @@ class MessageEncoder(Encoder):
             chunks = [{**start, "messageMetadata": {"pending": []}} if self._shown else start]
             frames, self._earlier = [*self._earlier, *frames], ()
         for frame in frames:
-            chunks += self._chunks(frame.data)
+            data = frame.data
+            chunks += self._chunks({**data, "text": "".join(frame.texts)} if frame.texts else data)
         return "".join([*map(server_sent, chunks), _DONE if self._over else ""]).encode()
 
     def _chunks(self, data: Json) -> Iterator[Json]:

@@ -16,12 +16,11 @@ from agents_sync.web.ai_sdk.tools import CallIds
 from agents_sync.web.ai_sdk.turns import Query, StoredTurn, message_id, retry_id, stored_turns
 from agents_sync.web.replies import Reply, json_reply
 from agents_sync.web.requests import Request, bad, check_size
-from agents_sync.web.reveal import log_frames
 from agents_sync.web.routes import uploads
 from agents_sync.web.routes.chat import Chat
 from agents_sync.web.routes.options import Options
-from agents_sync.web.sse.body import Source
 from agents_sync.web.sse.frames import Frame, Json
+from agents_sync.web.sse.source import Source, log_frames
 from agents_sync.web.sse.streams import HEADERS
 
 _HEADERS = {**HEADERS, "x-vercel-ai-ui-message-stream": "v1"}

@@ -1,7 +1,6 @@
 """What one authorised request may do with a thread, in whichever protocol it came."""
 
 import inspect
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,8 +22,9 @@ from agents_sync.web.reveal import pending_json
 from agents_sync.web.routes import uploads
 from agents_sync.web.routes.options import Options
 from agents_sync.web.routes.records import history_json, shown_files, status_json
-from agents_sync.web.sse.body import Source
 from agents_sync.web.sse.frames import Encoder, Frame, Json
+from agents_sync.web.sse.slots import Slots
+from agents_sync.web.sse.source import Source
 from agents_sync.web.sse.streams import Streams
 from agents_sync.web.threads import (
     Thread,
@@ -43,7 +43,7 @@ class Chat:
     agent: Runnable[Any, Any]
     options: Options
     streams: Streams
-    slots: threading.Semaphore
+    slots: Slots
     request: Request
     thread: Thread
 

@@ -1,6 +1,5 @@
 """The ready routes, for any framework."""
 
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,8 +16,9 @@ from agents_sync.web.requests import Request, bad, check_size, with_keys
 from agents_sync.web.routes import listing, uploads
 from agents_sync.web.routes.chat import Chat
 from agents_sync.web.routes.options import Options, RouteOptions
-from agents_sync.web.sse.body import Source
-from agents_sync.web.sse.frames import Cursor, Encoder, Json
+from agents_sync.web.sse.frames import Encoder, Json, parse_id
+from agents_sync.web.sse.slots import Slots
+from agents_sync.web.sse.source import Source
 from agents_sync.web.sse.streams import Streams
 from agents_sync.web.threads import Thread, store_of
 
@@ -63,7 +63,7 @@ class Routes:
         # A worker's run does not depend on any browser.
         grace = None if options.submit else options.grace
         self._streams = Streams(options.heartbeat, grace, options.reveal)
-        self._slots = threading.Semaphore(options.max_runs)
+        self._slots = Slots(options.max_runs)
         self._page = options.page is not False and PageFiles(
             options.page,
             manage_threads=options.manage_threads,
@@ -192,13 +192,13 @@ def _recover(chat: Chat) -> Reply:
 
 def _run(chat: Chat, start: Callable[[], Source | None]) -> Reply:
     """A request with Last-Event-ID reconnects to its run, and starts no other."""
-    cursor = Cursor.parse(chat.request.last_event_id)
+    cursor = parse_id(chat.request.last_event_id)
     source = chat.streams.reconnect(chat.thread, cursor) if cursor else start()
     return chat.streams.reply(source, chat.encoder(Encoder()))
 
 
 def _events(chat: Chat) -> Reply:
-    source = chat.streams.follow(chat.thread, Cursor.parse(chat.request.last_event_id))
+    source = chat.streams.follow(chat.thread, parse_id(chat.request.last_event_id))
     return chat.streams.reply(source, chat.encoder(Encoder()))
 
 

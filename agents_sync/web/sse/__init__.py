@@ -1,1 +1,5 @@
-"""A run's events as a stream that a browser can leave and rejoin."""
+"""Runs as server-sent events.
+
+`streams` starts or finds a run. `source` turns its playback into the `frames` that a browser may
+see, and `body` writes those to the response. `grace` cancels a run that no browser watches.
+"""

@@ -1,39 +1,22 @@
 """A response's frames and heartbeats, for a WSGI server's thread or an ASGI server's loop."""
 
 import queue
-import threading
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import closing, suppress
-from typing import Protocol, Self
+from typing import Self
 
-from agents_sync.web.sse.frames import Encoder, Frame
+from agents_sync._concurrency.waits import Wakeup
+from agents_sync.web.sse.frames import Encoder
+from agents_sync.web.sse.source import Source
 
 HEARTBEAT = b":\n\n"
 
-Wake = Callable[[], object]
-
-
-class Source(Protocol):
-    """The frames of one response. Nothing here blocks."""
-
-    @property
-    def over(self) -> bool: ...
-
-    @property
-    def max_wait(self) -> float:
-        """The most seconds that may pass between two calls of `take`."""
-
-    def take(self, wake: Wake) -> list[Frame]:
-        """All the frames that are ready. If there is none, `wake` is called when there is."""
-
-    def close(self) -> None:
-        """Any thread may call this, and more than once."""
-
 
 class Body:
-    """Iterate it once, in either way. It opens with `opening`, which flushes the headers.
+    """A streaming response's body. Iterate it once, with `for` or `async for`.
 
+    It begins with `opening`, which flushes the headers.
     A server learns that a browser has left only by writing to it: hence the heartbeats.
     """
 
@@ -43,7 +26,7 @@ class Body:
         self._encoder = encoder
         self._heartbeat = heartbeat
         self._opened = False
-        self._ready = threading.Event()
+        self._ready = Wakeup()
 
     def __iter__(self) -> Self:
         return self
@@ -54,12 +37,11 @@ class Body:
             return self.opening
         due = time.monotonic() + self._heartbeat
         while not self._source.over:
-            self._ready.clear()
             frames = self._source.take(self._ready.set)
-            chunk = self._encoder.encode(frames)
+            chunk = self._encoder.encode(frames or ())
             if chunk or time.monotonic() >= due:
                 return chunk or HEARTBEAT
-            if not frames:
+            if frames is None:
                 self._ready.wait(self._pause(due))
         raise StopIteration
 
@@ -84,14 +66,14 @@ class Body:
             while not source.over:
                 await asyncio.sleep(0)  # A fast run must not keep the loop to itself.
                 frames = source.take(wake)
-                if encoder.blocks(frames):
-                    chunk = await asyncio.to_thread(encoder.encode, frames)
+                if encoder.blocks(frames or ()):
+                    chunk = await asyncio.to_thread(encoder.encode, frames or ())
                 else:
-                    chunk = encoder.encode(frames)
+                    chunk = encoder.encode(frames or ())
                 if chunk or time.monotonic() >= due:
                     yield chunk or HEARTBEAT
                     due = time.monotonic() + self._heartbeat
-                elif not frames:
+                elif frames is None:
                     with suppress(TimeoutError):
                         async with asyncio.timeout(self._pause(due)):
                             await wake_ups.async_q.get()

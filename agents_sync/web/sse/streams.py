@@ -1,27 +1,26 @@
 """From a session to a response: start it, or find the run that the browser already began."""
 
 import math
-import threading
-from collections.abc import Callable, Mapping
+import secrets
+from collections.abc import Hashable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from agents_sync._concurrency.workers import WorkerContext, worker_context
 from agents_sync._log import logger
 from agents_sync.conversations.records import Head
 from agents_sync.errors import ConfigurationError, GuardrailError, ThreadBusyError
-from agents_sync.events import Disconnected, DurableEvent, Event, Failed, Outcome
-from agents_sync.streaming.session import Session
+from agents_sync.events import Failed, Outcome
+from agents_sync.streaming import Cursor, Playback, Recording, Session, kept_tapes
 from agents_sync.web.replies import Refusal, Reply
-from agents_sync.web.reveal import Reveal, Revealer, event_json, frame_of
-from agents_sync.web.sse.body import Body, Source
-from agents_sync.web.sse.follower import follow
-from agents_sync.web.sse.frames import Cursor, Encoder
-from agents_sync.web.sse.grace import Grace
-from agents_sync.web.sse.watchers import is_watched
-from agents_sync.web.sse.window import Access, Reader, Window, windows
-from agents_sync.web.threads import Thread, Turn, abandon
+from agents_sync.web.reveal import Reveal
+from agents_sync.web.sse.body import Body
+from agents_sync.web.sse.frames import Encoder, parse_id
+from agents_sync.web.sse.grace import Grace, Watcher
+from agents_sync.web.sse.slots import Slots
+from agents_sync.web.sse.source import Source
+from agents_sync.web.threads import Thread
 
 HEARTBEAT_SECONDS = 5.0
 GRACE_SECONDS = 15.0
@@ -50,7 +49,10 @@ class Visit:
 
 @dataclass(frozen=True)
 class Streams:
-    """Its methods block on the store. Where they give no source, there is nothing to send."""
+    """Makes the streams of one view or one set of routes.
+
+    Its methods block on the store. Where they give no source, there is nothing to send.
+    """
 
     heartbeat: float
     grace: float | None
@@ -76,42 +78,43 @@ class Streams:
             raise ConfigurationError(
                 f"Give a session, as from agent.session(query), not a {type(session).__name__}."
             )
-        turn, cursor = Turn.of(session), Cursor.parse(visit.last_event_id)
+        run, cursor = Recording(session), parse_id(visit.last_event_id)
         if visit.method == "HEAD":
             return Reply(200, headers=HEADERS)
         if cursor is None:
-            return self.reply(self.start(session, visit), Encoder())
-        if turn.thread:
-            return self.reply(self.reconnect(turn.thread, cursor), Encoder())
-        if cursor.position is None:
-            return _NOTHING_TO_SEND
-        if window := windows.find(cursor.run_id, self._access(turn)):
-            return self.reply(Reader(window, cursor), Encoder())
-        raise Refusal(404, "not_found", "That run is gone, or is in another process. Ask again.")
+            source = self.start(session, visit)
+        elif thread := Thread.of(run):
+            source = self.reconnect(thread, cursor)
+        else:
+            source = self._rejoin(run, cursor)
+        return self.reply(source, Encoder())
 
     def start(
-        self, session: Session[Any], visit: Visit, slots: threading.Semaphore | None = None
+        self, session: Session[Any], visit: Visit, slots: Slots | None = None
     ) -> Source | None:
-        """The frames of a new run, or of the run that has the same request.
-
-        The run takes one of the `slots` until it has an outcome.
-        """
-        turn = Turn.of(session)
+        """The frames of a new run, or of the run that has the same request."""
+        run = Recording(session)
+        thread, request_id = Thread.of(run), run.request.request_id
         try:
-            return Reader(self._start(session, turn, visit, slots))
+            with slots.starting(run) if slots else nullcontext():
+                return self._start(run, thread, visit)
         except (ThreadBusyError, Refusal):
-            if turn.thread and turn.request_id and turn.thread.has_taken(turn.request_id):
-                return self.follow(turn.thread)
+            if thread and request_id and thread.has_taken(request_id):
+                return self.follow(thread)
             raise
 
     def follow(
         self, thread: Thread, cursor: Cursor | None = None, *, turn: Head | None = None
     ) -> Source | None:
-        return follow(thread, cursor, turn, self.reveal, self.grace)
+        """All that follows `cursor`, or else the whole of `turn`, or else the latest run."""
+        playback = thread.play(self._rewound(cursor), turn)
+        if playback is None:
+            return None
+        return Source(playback, self.reveal, Watcher(thread, self.grace), had=cursor)
 
     def reconnect(self, thread: Thread, cursor: Cursor) -> Source | None:
-        """For a request that began a run. After that run's outcome, there is nothing to send."""
-        return None if cursor.position is None else self.follow(thread, cursor)
+        """Resume a request that began a run. After that run's outcome, there is nothing to send."""
+        return None if cursor.live is None else self.follow(thread, cursor)
 
     def reply(
         self,
@@ -123,78 +126,47 @@ class Streams:
             return _NOTHING_TO_SEND
         return Reply(200, Body(source, encoder, self.heartbeat), headers)
 
-    def _access(self, turn: Turn) -> Access:
-        return Access(turn.thread.id if turn.thread else None, turn.tenant_id, self.reveal)
-
-    def _start(
-        self, session: Session[Any], turn: Turn, visit: Visit, slots: threading.Semaphore | None
-    ) -> Window:
-        thread = turn.thread
-        watched_elsewhere = (
-            partial(is_watched, thread.store, thread.id) if thread else lambda: False
-        )
-        grace = Grace(self.grace, partial(abandon, session), watched_elsewhere)
-        window = Window(session.run_id, self._access(turn), grace)
-        if slots and not slots.acquire(blocking=False):
-            advice = "The server is at its limit of runs. Try again shortly."
-            raise Refusal(429, "too_many_runs", advice, {"Retry-After": "1"})
-        # A start that fails late has also given its listener an outcome, so either frees the slot.
-        release = _once(slots.release if slots else lambda: None)
-        windows.add(window)
+    def _start(self, run: Recording, thread: Thread | None, visit: Visit) -> Source:
+        grace = Grace(run.run_id, thread, self.grace, run.abandon)
         try:
             with worker_context(visit.worker_context):
-                # The listener only appends to the window, so blocking on it costs the run nothing.
-                session.start(_Recorder(window, release), overflow="block")
+                run.start()
         except BaseException:
-            windows.discard(window)
-            release()
+            grace.end()
             raise
+        # A run's id is in logs and traces. With no conversation to authorise, it proves nothing.
+        secret = None if thread else secrets.token_hex(16)
+        kept_tapes.add(self._key(run, secret) if secret else run.run_id, run.run_id, run.tape)
+        run.tape.on_end(_log_failure)
+        run.tape.on_end(lambda outcome: grace.end())
         grace.begin()
-        return window
+        watcher = Watcher(None, None, grace)
+        return Source(Playback.of(run.run_id, run.tape), self.reveal, watcher, secret)
+
+    def _rejoin(self, run: Recording, cursor: Cursor) -> Source | None:
+        """Resume a run that is not stored. The ids of its frames begin with a secret."""
+        if cursor.live is None:
+            return None
+        secret = cursor.run_id
+        if not (found := kept_tapes.find(self._key(run, secret))):
+            advice = "That run is gone, or is in another process. Ask again."
+            raise Refusal(404, "not_found", advice)
+        run_id, tape = found
+        playback = Playback.of(run_id, tape, self._rewound(cursor._replace(run_id=run_id)))
+        return Source(playback, self.reveal, Watcher(None, None), secret, had=cursor)
+
+    def _key(self, run: Recording, secret: str) -> Hashable:
+        """A view for another tenant, or one that reveals more, must not find the run."""
+        return secret, run.request.tenant_id, self.reveal
+
+    def _rewound(self, cursor: Cursor | None) -> Cursor | None:
+        """A draft is made from all of its model call's text, so that is read again."""
+        return cursor._replace(live=0) if cursor and cursor.live and self.reveal.partial else cursor
 
 
-class _Recorder:
-    """The run's listener, which fills its window."""
-
-    def __init__(self, window: Window, release: Callable[[], None]) -> None:
-        self._window = window
-        self._release = release
-        self._revealer = Revealer(window.access.reveal)
-
-    def __call__(self, event: Event) -> None:
-        if isinstance(event, Outcome | Disconnected):
-            self._end(event)
-        else:
-            seq = event.seq if isinstance(event, DurableEvent) else None
-            self._window.add(self._revealer.read(event), seq)
-
-    def _end(self, event: Outcome | Disconnected) -> None:
-        window, reveal = self._window, self._window.access.reveal
-        try:
-            data = event_json(event, reveal)
-        except Exception as error:  # The output has no JSON form, but the stream must still end.
-            event = Failed(cause=error, run_id=window.run_id)
-            data = event_json(event, reveal)
-        cursor = Cursor(window.run_id, window.seq, None) if isinstance(event, Outcome) else None
-        cause = event.cause if isinstance(event, Failed) else None
-        if isinstance(cause, GuardrailError) or cursor is None:
-            windows.discard(window)  # Its text is blocked, or is not the whole run's.
-        elif cause is not None:
-            logger.error("Run %s failed", window.run_id, exc_info=cause)
-        self._release()  # First, so that the browser's next request finds the slot free.
-        window.grace.end()
-        window.end(frame_of(data or {}, cursor, event))
-        windows.retire(window)
-
-
-def _once(action: Callable[[], object]) -> Callable[[], None]:
-    unused = threading.Lock()
-
-    def call() -> None:
-        if unused.acquire(blocking=False):
-            action()
-
-    return call
+def _log_failure(outcome: Outcome) -> None:
+    if isinstance(outcome, Failed) and not isinstance(outcome.cause, GuardrailError):
+        logger.error("Run %s failed", outcome.run_id, exc_info=outcome.cause)
 
 
 def _is_seconds(value: object) -> bool:

@@ -1,0 +1,43 @@
+"""A session whose run is put on a tape, for readers that come and go."""
+
+from typing import Any
+
+from agents_sync._concurrency.waits import Latch
+from agents_sync.streaming.session import Session
+
+
+class Progress:
+    """How near a run is to its end. It keeps none of the run's objects alive."""
+
+    def __init__(self, ended: Latch, finished: Latch) -> None:
+        self._ended = ended
+        self._finished = finished
+
+    @property
+    def has_outcome(self) -> bool:
+        return self._ended.is_set() or self._finished.is_set()
+
+    @property
+    def has_let_go(self) -> bool:
+        """Whether its tools have returned and its conversation is free."""
+        return self._finished.is_set()
+
+
+class Recording:
+    """What the web needs of a session that has not started. Raises `InputError` for a bad id."""
+
+    def __init__(self, session: Session[Any]) -> None:
+        self._run = run = session._run
+        run.request.check_options()
+        self.run_id = run.id
+        self.request = run.request
+        self.tape = run.broadcaster.tape or run.broadcaster.record()
+        self.progress = Progress(run.broadcaster.ended, run.finished)
+
+    def start(self) -> None:
+        """Start the run on a worker, or raise its refusal."""
+        self._run.start()
+
+    def abandon(self) -> None:
+        """Cancel a run that nobody reads. Repeating its request will continue it."""
+        self._run.cancel("abandoned")
