@@ -1,39 +1,26 @@
-"""Ctrl-C, signal handlers and finalizers: the code that can break in between any two of our lines.
+"""Ctrl-C, signal handlers and finalizers, which can run between any two of our lines.
 
-They cause two kinds of trouble, and this module has one answer to each.
+Ctrl-C during a wait, a model call or the user's own code cancels the run. Anywhere else it may cut
+a clean-up short, and the conversation is then free once its lease ends.
 
-- They raise. Ctrl-C, or a handler that calls `sys.exit()`, can cut a clean-up short. Every
-  clean-up step can be repeated, so `despite_interrupts` repeats it.
-- They call us. A handler or a finalizer may cancel a run while its own thread, further down the
-  stack, holds a lock that cancelling needs. `without_deadlock` gives the call to another thread.
-
-`threading.Event` takes its lock in Python code, where an interrupt can leave it locked. So the
-runtime waits on a `Latch` or a `Wakeup` instead.
+A signal handler or a finalizer may cancel a run while its own thread, further down the stack, holds
+a lock that cancelling needs. So each method that they may call uses `without_deadlock`.
 """
 
 import sys
 from collections.abc import Callable
-from types import FrameType
+from contextlib import suppress
 
 from agents_sync._concurrency.waits import Latch
-from agents_sync._concurrency.workers import spawn
+from agents_sync._concurrency.workers import on_shared_thread, spawn
 
 #: What Ctrl-C and `sys.exit()` raise. They shut a run down; they are not its failure.
 SHUTDOWN = (KeyboardInterrupt, SystemExit)
 
+#: How long a finalizer waits for the run that it has cancelled to end.
+FINALIZER_SECONDS = 1.0
+
 _HANDOVER_SECONDS = 2.0
-_LOCKING_PACKAGES = tuple(
-    f"agents_sync.{part}"
-    for part in (
-        "runtime",
-        "kernel",
-        "hooks",
-        "streaming",
-        "conversations",
-        "_concurrency",
-        "store",
-    )
-)
 
 
 def despite_interrupts(clean_up: Callable[[], object]) -> None:
@@ -46,36 +33,35 @@ def despite_interrupts(clean_up: Callable[[], object]) -> None:
 
 
 def without_deadlock(action: Callable[[], object], *, wait: bool = True) -> bool:
-    """Do `action` for the public method that calls this. Returns whether it has been done.
+    """Call `action` on a new thread, and return whether the caller saw it finish.
 
-    If that method was called from within the runtime or a store, this thread may hold one of
-    their locks. Then another thread does the action, and this one waits briefly, or not at all.
+    With `wait`, block until it finishes, and raise what it raises. The wait is short, because the
+    action may need a lock that is free only once the caller has returned. A shared thread, in which
+    the collector may run any finalizer, never waits.
     """
-    if _may_hold_a_lock(sys._getframe(1).f_back):
-        done, errors = Latch(), []
+    done, errors = Latch(), []
 
-        def work() -> None:
-            try:
-                action()
-            except BaseException as error:
-                errors.append(error)
-            done.set()
-
+    def work() -> None:
         try:
-            spawn("interrupt", work)
-        except RuntimeError:
-            pass  # No thread can start, as when Python is exiting.
-        else:
-            if wait and done.wait(_HANDOVER_SECONDS) and errors:
-                raise errors[0]
-            return done.is_set()
-    action()
+            action()
+        except BaseException as error:
+            errors.append(error)
+        done.set()
+
+    if not _try_to_spawn(work):
+        action()
+        return True
+    if not wait or on_shared_thread() or not done.wait(_HANDOVER_SECONDS):
+        return False
+    if errors:
+        raise errors[0]
     return True
 
 
-def _may_hold_a_lock(frame: FrameType | None) -> bool:
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith(_LOCKING_PACKAGES):
+def _try_to_spawn(work: Callable[[], None]) -> bool:
+    """No thread can start while Python exits, or once the system has run out of them."""
+    if not sys.is_finalizing():
+        with suppress(RuntimeError):
+            spawn("interrupt", work)
             return True
-        frame = frame.f_back
     return False

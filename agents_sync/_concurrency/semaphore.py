@@ -1,4 +1,4 @@
-"""A semaphore that serves threads in the order they came, and that Ctrl-C cannot leave taken."""
+"""A semaphore that serves threads in the order they came."""
 
 import threading
 import time
@@ -33,20 +33,13 @@ class FairSemaphore:
         self._queue: dict[object, Wakeup] = {}
 
     def hold(self, work: Callable[[], T]) -> T:
-        """Wait for a slot, and call `work` in it.
-
-        This is not a context manager, since Ctrl-C can stop an `__exit__` before its first line.
-        """
+        """Wait for a slot, and call `work` in it."""
         ticket = object()
         try:
             self.enter(ticket)
             return work()
         finally:
-            try:
-                self.leave(ticket)
-            except BaseException:
-                self.leave(ticket)
-                raise
+            self.leave(ticket)
 
     def enter(self, ticket: object) -> None:
         """Wait for a slot. The caller must `leave`, even if this raises."""
@@ -63,7 +56,7 @@ class FairSemaphore:
             self._while_waiting(since)
 
     def leave(self, ticket: object) -> None:
-        """Give up a slot, or a place in the queue. This can be repeated."""
+        """Give up a slot, or a place in the queue."""
         with self._lock:
             self._queue.pop(ticket, None)
             for wakeup in islice(self._queue.values(), self._slots):

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -24,6 +25,11 @@ def in_main_thread() -> bool:
 def waitable(seconds: float) -> float:
     """Clamp a time-out that is negative or infinite to what a wait accepts."""
     return min(max(seconds, 0), threading.TIMEOUT_MAX / 2)
+
+
+def longest_wait() -> float | None:
+    """The time-out for one slice of a wait that has no limit."""
+    return _SLICE_SECONDS if in_main_thread() else None
 
 
 def time_slices(seconds: float | None) -> Iterator[float]:
@@ -60,10 +66,6 @@ class Wakeup:
 
     def wait(self, seconds: float | None = None) -> bool:
         """Block until it is set, and clear it. False if `seconds` passed first."""
-        if seconds is None:  # A stream waits here for each token, so it skips the generator.
-            while not self._lock.acquire(True, _SLICE_SECONDS if in_main_thread() else -1):
-                pass
-            return True
         return any(self._lock.acquire(timeout=timeout) for timeout in time_slices(seconds))
 
 
@@ -99,6 +101,14 @@ def wait_all(waits: Iterable[Callable[[float], bool]], seconds: float) -> bool:
     """Call each wait with what is left of `seconds`. Returns whether all of them succeeded."""
     limit = time.monotonic() + seconds
     return all(wait(limit - time.monotonic()) for wait in waits)
+
+
+def get(items: "queue.Queue[T]", seconds: float | None = None) -> T:
+    """Like `items.get(timeout=seconds)`, but Ctrl-C is sure to end it."""
+    for timeout in time_slices(seconds):
+        with suppress(queue.Empty):
+            return items.get(timeout=timeout)
+    raise queue.Empty
 
 
 class Inbox(Generic[T]):

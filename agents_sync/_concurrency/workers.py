@@ -1,4 +1,8 @@
-"""Operating-system threads. All are daemons, and each ends when it has nothing left to do."""
+"""Operating-system threads. All are daemons, and each ends when it has nothing left to do.
+
+A `spawn`ed thread serves one run or one listener, and may run the user's code. A `Background`
+thread serves many runs, so it must not.
+"""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -6,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any
 
-from agents_sync._concurrency import django_locale
+from agents_sync._concurrency import django_state
 from agents_sync._concurrency.waits import Wakeup
 from agents_sync._log import logger
 
@@ -18,6 +22,8 @@ ambient_contexts: ContextVar[tuple[WorkerContext, ...]] = ContextVar("ambient", 
 calling_scope: ContextVar[Any] = ContextVar("calling_scope", default=None)
 
 _RETRY_SECONDS = 0.25
+
+_this_thread = threading.local()
 
 
 @contextmanager
@@ -46,19 +52,32 @@ def within(factories: Iterable[WorkerContext]) -> Iterator[None]:
         raise raised.pop()
 
 
-def spawn(role: str, target: Callable[[], object]) -> threading.Thread:
-    """Start a thread that has the caller's context variables, time zone and language."""
-    activate_locale = django_locale.capture()
+def prepare(role: str, target: Callable[[], object]) -> threading.Thread:
+    """Make a thread that has the caller's context variables, time zone and language."""
+    activate_locale = django_state.capture_locale()
 
     def run() -> None:
         activate_locale()
-        target()
+        try:
+            target()
+        finally:
+            django_state.close_connections()
 
-    thread = threading.Thread(
+    return threading.Thread(
         target=copy_context().run, args=(run,), name=f"agents_sync-{role}", daemon=True
     )
+
+
+def spawn(role: str, target: Callable[[], object]) -> threading.Thread:
+    """Start a thread as `prepare` makes it. Raises `RuntimeError` if no thread can start."""
+    thread = prepare(role, target)
     thread.start()
     return thread
+
+
+def on_shared_thread() -> bool:
+    """Whether the caller is a `Background` thread, for which many runs may be waiting."""
+    return hasattr(_this_thread, "shared")
 
 
 class Background:
@@ -83,7 +102,7 @@ class Background:
             self._wanted = True
             if not (self._thread and self._thread.is_alive()):
                 thread: threading.Thread = threading.Thread(
-                    target=lambda: self._loop(thread), name=self._name, daemon=True
+                    target=lambda: self._run(thread), name=self._name, daemon=True
                 )
                 thread.start()
                 self._thread = thread
@@ -91,6 +110,13 @@ class Background:
     def wake(self) -> None:
         """Have `step` called now, if the thread is running."""
         self._wakeup.set()
+
+    def _run(self, thread: threading.Thread) -> None:
+        _this_thread.shared = True
+        try:
+            self._loop(thread)
+        finally:
+            django_state.close_connections()
 
     def _loop(self, thread: threading.Thread) -> None:
         delay: float | None = 0

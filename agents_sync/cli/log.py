@@ -1,11 +1,12 @@
 """`log`: a thread's durable events, so far or as they come."""
 
+import queue
 import sys
 from collections.abc import Sequence
 
 from rich.text import Text
 
-from agents_sync._concurrency.waits import Inbox
+from agents_sync._concurrency import waits
 from agents_sync.cli.pipes import on_hangup, write
 from agents_sync.cli.screen import Screen
 from agents_sync.cli.text import error_text
@@ -41,12 +42,12 @@ def show_log(
             screen.print([*last, Text(), timeline.total()])
         return
 
-    inbox: Inbox[Event | None] = Inbox()
+    inbox: queue.Queue[Event | None] = queue.Queue()
     with (
         runtime.subscribe(thread_id, inbox.put, log[-1].seq if log else 0, tenant_id),
         on_hangup(sys.stdout, lambda: inbox.put(None)),
     ):
-        while event := inbox.get():
+        while event := waits.get(inbox):
             if isinstance(event, Disconnected):
                 cause = f" {error_text(event.error)}" if event.error else ""
                 reason = event.reason.replace("_", " ")

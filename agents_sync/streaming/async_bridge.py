@@ -39,7 +39,7 @@ class AsyncBridge:
         return events
 
     def _wake(self, _: None) -> None:
-        # The loop may have just closed, or Ctrl-C may have made the mailbox repeat a wake-up.
+        # The loop may have just closed, or a cancelled read may have left its wake-up behind.
         with suppress(RuntimeError, janus.SyncQueueFull):
             self._wake_ups.sync_q.put_nowait(None)
 

@@ -1,19 +1,22 @@
-"""One consumer's bounded queue. Iterators, listeners and the async bridge all read from one.
+"""One consumer's bounded `queue.Queue`. Iterators, listeners and the async bridge read from one.
 
-Producers call the methods of the first half, from any thread, and one consumer those of the
-second. Live events that arrive while the consumer is busy share one item of the queue, so a
-burst costs one hand-over, and a lone event still goes at once.
+Any thread may put events in a mailbox, and one consumer takes them out. Live events that arrive
+while the consumer is busy share one item of the queue, so a burst costs one hand-over, and a lone
+event still goes at once.
+
+Putting never blocks, because a run's events are put under one lock for all of its consumers. A
+producer that should wait for room does so beforehand, in `Backpressure.wait`.
 """
 
-import math
+import queue
 import threading
-from collections import deque
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Literal, Protocol
 
-from agents_sync._concurrency.waits import Wakeup
+from agents_sync._concurrency.waits import longest_wait, time_slices
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import (
     Disconnected,
@@ -25,7 +28,7 @@ from agents_sync.events import (
     Outcome,
 )
 from agents_sync.frozen import frozen
-from agents_sync.streaming.backpressure import Backpressure
+from agents_sync.model.cancel import CancelToken, on_cancel_inline
 from agents_sync.streaming.tape import Group
 
 Overflow = Literal["block", "drop"]
@@ -33,8 +36,15 @@ Overflow = Literal["block", "drop"]
 #: Gives the next durable events after a `seq`; none means that they are gone.
 Fetch = Callable[[int], Sequence[DurableEvent]]
 
-#: Wakes a consumer. It must not block or raise, even if it is called twice after Ctrl-C.
+#: Wakes a consumer. It must not block or raise.
 Waker = Callable[[None], object]
+
+#: How long a run waits for a blocking consumer that takes nothing, before it is cancelled.
+STALL_SECONDS = 300.0
+
+# A run waits this long for a dropping consumer, and then this much more for each event it takes.
+_PATIENCE = 0.05
+_PATIENCE_PER_EVENT = 1e-5
 
 
 class Sender(Protocol):
@@ -59,16 +69,93 @@ class MailboxPolicy:
             raise ConfigurationError(f"A buffer holds 1 event or more, not {self.live!r}.")
 
     @property
-    def slots(self) -> float:
-        """The most items ever queued: the events, and two others before each.
+    def slots(self) -> int:
+        """The size of the queue. A gap and a backlog marker may come before each event."""
+        return 3 * (self.live + (self.durable or self.live) + 1)
 
-        A stream that is never disconnected is bounded by its producers' waiting instead.
-        """
-        return math.inf if self.durable is None else 3 * (self.live + self.durable + 1)
+
+class Backpressure:
+    """Counts the live events that wait for one consumer, and holds producers up when it is full.
+
+    A blocking consumer holds them up for as long as it takes. A dropping one should not, but a
+    burst can fill its mailbox before its thread has run at all. So it gets an allowance of waiting,
+    which it earns back by taking events. A quick consumer never uses that up, and loses nothing. A
+    slow one does, and from then on costs the run no more than it earns.
+    """
+
+    def __init__(self, size: int, *, drops: bool) -> None:
+        self.size = size
+        self._drops = drops
+        #: Producers write `given`, under their mailbox's lock. The consumer writes the next two.
+        self.given = 0
+        self.taken = 0
+        self.asleep = False
+        # Guards all below. A producer sets `wake_at` before it checks the level, and the consumer
+        # lowers the level before it checks `wake_at`, so no wake-up is missed.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self.wake_at = -1
+        self._lifts = 0
+        # The allowance is used up while `taken` is below this.
+        self._waits_from = -_PATIENCE / _PATIENCE_PER_EVENT
+
+    def wait(self, token: CancelToken) -> bool:
+        """Block while the mailbox is full. Returns False if a blocking consumer has stalled."""
+        if self.given - self.taken < self.size or self._lifts or self.taken < self._waits_from:
+            return True
+        with on_cancel_inline(token, self.wake):
+            if self._drops:
+                self._wait_within_allowance(token)
+                return True
+            taken = self.taken
+            while not self._wait_for_level(self.size - 1, STALL_SECONDS, token):
+                if self.taken == taken:  # Otherwise other producers got the room first.
+                    return False
+                taken = self.taken
+            return True
+
+    def _wait_within_allowance(self, token: CancelToken) -> None:
+        # The consumer pays only for time that is its own doing: not for being woken, and no more
+        # than one step for a pause of the whole process.
+        step, has_room = _PATIENCE / 10, False
+        while not has_room and self.taken >= self._waits_from:
+            began, waking = time.monotonic(), self.asleep
+            whole_allowance = self.taken - _PATIENCE / _PATIENCE_PER_EVENT
+            has_room = self._wait_for_level(self.size // 2, step, token)
+            if not waking:
+                cost = min(time.monotonic() - began, step) / _PATIENCE_PER_EVENT
+                with self._lock:
+                    self._waits_from = max(self._waits_from, whole_allowance) + cost
+
+    def _wait_for_level(self, level: int, seconds: float, token: CancelToken) -> bool:
+        def ready() -> bool:
+            self.wake_at = level
+            return self.given - self.taken <= level or token.cancelled or self._lifts > 0
+
+        with self._lock:
+            return any(self._changed.wait_for(ready, each) for each in time_slices(seconds))
+
+    def wake(self) -> None:
+        """Have the waiting producers look again."""
+        with self._lock:
+            self.wake_at = -1
+            self._changed.notify_all()
+
+    def lift(self) -> None:
+        """Stop making producers wait, until a matching `lower`."""
+        with self._lock:
+            self._lifts += 1
+            self._changed.notify_all()
+
+    def lower(self) -> None:
+        with self._lock:
+            self._lifts -= 1
 
 
 @dataclass(slots=True)
 class _Burst:
+    """Live events that came while the consumer was busy."""
+
     sender: Sender
     events: list[LiveEvent]
 
@@ -83,6 +170,8 @@ class _Batch:
 
 @dataclass(slots=True)
 class _Gap:
+    """Live events that did not fit."""
+
     sender: Sender
     dropped: int
 
@@ -100,7 +189,10 @@ _LAGGING = (DisconnectReason.LAGGING, None)
 
 
 class Mailbox:
-    """`fetch` reads a backlog. A mailbox without it must be given every durable event."""
+    """The events that wait for one consumer.
+
+    `fetch` reads a backlog of durable events. A mailbox without it must be given every one.
+    """
 
     def __init__(self, policy: MailboxPolicy, fetch: Fetch | None, after_seq: int = 0) -> None:
         self._policy = policy
@@ -108,11 +200,14 @@ class Mailbox:
         self.fetches = fetch is not None
         self._drops = policy.overflow == "drop"
         self.backpressure = Backpressure(policy.live, drops=self._drops)
-        # Guards all below but the last two. Only the newest item may grow, which keeps the order.
-        # The consumer finds no item and leaves its _waker in one hold, so no wake-up is missed.
+        # `None` comes last, and stands for the ending. It has a slot of its own.
+        self._queue: queue.Queue[_Item | None] = queue.Queue(policy.slots + 1)
+        # Guards all below but `last_seq`, and every put. Only the newest item may grow, which keeps
+        # the order, and only until the consumer has taken it. `poll` finds no item and leaves its
+        # waker in one hold, so no wake-up is missed.
         self._lock = threading.RLock()
-        self._items: deque[_Item] = deque()
-        self._slots = policy.slots
+        self._newest: _Item | None = None
+        self._queued = 0
         self._waker: Waker | None = None
         self._ending: _Ending = None
         self.last_queued_seq = after_seq
@@ -120,7 +215,6 @@ class Mailbox:
         self.closed = False  # Nothing more goes in.
         self.over = False  # Nothing more comes out.
         self.last_seq = after_seq
-        self._wakeup = Wakeup()
 
     # Producers
 
@@ -131,7 +225,7 @@ class Mailbox:
         with self._lock:
             if self.closed:
                 return
-            count, tail = self.backpressure, self._items and self._items[-1]
+            count, tail = self.backpressure, self._newest
             if self._drops and count.given - count.taken >= count.size:
                 self._put_gap(1, sender)
             else:
@@ -161,14 +255,20 @@ class Mailbox:
                 self._put_gap(dropped, sender)
 
     def _put_gap(self, dropped: int, sender: Sender) -> None:
-        if self._items and type(tail := self._items[-1]) is _Gap and tail.sender is sender:
+        if type(tail := self._newest) is _Gap and tail.sender is sender:
             tail.dropped = tail.dropped + dropped if tail.dropped and dropped else 0
         else:
             self._put(_Gap(sender, dropped))
 
     def put_durable(self, event: DurableEvent) -> None:
+        """Never blocks. A consumer with no room for the event is disconnected, or fetches it."""
         with self._lock:
-            if event.seq > self.last_queued_seq and not self.closed:
+            if event.seq <= self.last_queued_seq or self.closed:
+                return
+            unlimited = self._policy.durable is None and self.fetches
+            if unlimited and self._durable_waiting >= self._policy.live:
+                self.put_backlog(event.seq)
+            else:
                 self._put_counted(event)
 
     def put_logged(self, event: DurableEvent) -> None:
@@ -183,7 +283,7 @@ class Mailbox:
         with self._lock:
             if seq <= self.last_queued_seq or self.closed:
                 return
-            if self._items and type(tail := self._items[-1]) is _Backlog:
+            if type(tail := self._newest) is _Backlog:
                 tail.seq = self.last_queued_seq = seq
             else:
                 self._put_counted(_Backlog(seq), slack=1)
@@ -192,26 +292,27 @@ class Mailbox:
         limit = self._policy.durable
         if limit is not None and self._durable_waiting >= limit + slack:
             self._close(_LAGGING)
-            return
-        try:
+        else:
             self._durable_waiting += 1
             self.last_queued_seq = item.seq
             self._put(item)
-        except BaseException:  # After Ctrl-C the item may be missing, so no other may follow it.
-            self._close(_LAGGING)
-            raise
 
     def _put(self, item: _Item) -> None:
-        if len(self._items) > self._slots:
-            self._close(_LAGGING)
-        else:
-            self._items.append(item)
-            self._wake()
+        if self._queued + 1 >= self._queue.maxsize:
+            if self._policy.durable is not None:
+                self._close(_LAGGING)
+                return
+            # This consumer may lose nothing, and its producers have been told not to wait for it.
+            self._queue.maxsize *= 2
+        self._queued += 1
+        self._hand_over(item)
 
-    def _wake(self) -> None:
+    def _hand_over(self, item: _Item | None) -> None:
+        self._newest = item
+        self._queue.put(item, block=False)
         if waker := self._waker:
+            self._waker = None
             waker(None)
-            self._waker = None  # Only now, so that after Ctrl-C the next call still wakes it.
 
     def end(self, outcome: Outcome) -> None:
         with self._lock:
@@ -231,58 +332,76 @@ class Mailbox:
             self._close(None)
 
     def _close(self, ending: _Ending) -> None:
-        """If Ctrl-C cuts this short, a second call completes it."""
         if not self.closed:
             self.closed = True
             self._ending = ending
-        self.backpressure.lift()
-        self._wake()
+            self.backpressure.lift()
+            self._hand_over(None)
 
     # The consumer
 
+    def take(self) -> Iterator[Event]:
+        """Block for the next item, and give its events."""
+        self.backpressure.asleep = True
+        try:
+            while not self.over:
+                try:
+                    return self._open(self._queue.get(timeout=longest_wait()))
+                except queue.Empty:
+                    continue
+            return iter(())
+        finally:
+            self.backpressure.asleep = False
+
     def poll(self, waker: Waker) -> Iterator[Event] | None:
-        """The next item's events. If there is none, `waker` is called once when there is."""
+        """Give the next item's events. If there is none, `waker` is called once when there is."""
         with self._lock:
             if self.over:
                 return iter(())
-            if not self._items:
-                if self.closed:
-                    return self._open_ending()
-                self._waker = waker
-                return None
-            item = self._items.popleft()
-            if type(item) is _Burst:
-                return self._open_burst(item)
-            if isinstance(item, DurableEvent | _Backlog):
-                self._durable_waiting -= 1
-        return self._open(item)
-
-    def take(self) -> Iterator[Event]:
-        """Block for the next item, and give its events."""
-        while (events := self.poll(lambda _: self._wakeup.set())) is None:
-            self.backpressure.asleep = True
-            self._wakeup.wait()
-            self.backpressure.asleep = False
-        return events
+            if self._queued or self.closed:
+                return self._open(self._queue.get(block=False))
+            self._waker = waker
+            return None
 
     def __iter__(self) -> Iterator[Event]:
         """Block for each event, up to the last one."""
         while not self.over:
             yield from self.take()
 
+    def _open(self, item: _Item | None) -> Iterator[Event]:
+        """Note that `item` has left the queue, and give its events."""
+        with self._lock:
+            if item is None:
+                # It goes back, so that no later read waits for an item that cannot come.
+                self._queue.put(None, block=False)
+                return self._open_ending()
+            self._queued -= 1
+            if item is self._newest:
+                self._newest = None
+            if type(item) is _Burst:
+                return self._open_burst(item)
+            if isinstance(item, DurableEvent | _Backlog):
+                self._durable_waiting -= 1
+            return self._open_other(item)
+
     def _open_burst(self, burst: _Burst) -> Iterator[Event]:
-        for event in self.backpressure.taking(burst.events):
-            if not (burst.sender.muted or self.over):
+        count, sender = self.backpressure, burst.sender
+        for event in burst.events:
+            count.taken += 1
+            if count.given - count.taken <= count.wake_at:
+                count.wake()
+            if not (sender.muted or self.over):
                 yield event
 
-    def _open(self, item: _Item) -> Iterator[Event]:
+    def _open_other(self, item: _Item) -> Iterator[Event]:
         if isinstance(item, DurableEvent):
             yield from self._durable([item], item.seq)
         elif isinstance(item, _Backlog):
             yield from self._catch_up(item.seq)
         elif isinstance(item, _Batch):
-            for events in self.backpressure.taking([item.events]):
-                yield from (each for each in events if not (item.sender.muted or self.over))
+            self.backpressure.taken += 1
+            self.backpressure.wake()
+            yield from (each for each in item.events if not (item.sender.muted or self.over))
         elif isinstance(item, _Gap) and not (item.sender.muted or self.over):
             yield LiveGap(dropped=item.dropped)
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Generator
 from typing import Any, Generic, Literal, Self, TypeVar, overload
 
-from agents_sync._concurrency.interrupts import SHUTDOWN, without_deadlock
+from agents_sync._concurrency.interrupts import FINALIZER_SECONDS, SHUTDOWN, without_deadlock
 from agents_sync._concurrency.waits import Latch
 from agents_sync.checks import check_seq
 from agents_sync.conversations import claims
@@ -23,17 +23,18 @@ from agents_sync.events import (
 from agents_sync.events.outcomes import CancelReason
 from agents_sync.kernel.run import Run
 from agents_sync.model import Message
-from agents_sync.streaming import consumers
-from agents_sync.streaming.mailbox import MailboxPolicy, Overflow
-from agents_sync.streaming.stream import Producer, Stream, View, check_process
-from agents_sync.streaming.subscription import (
+from agents_sync.streaming.listeners import (
     CAPACITY,
+    LISTENER_SECONDS,
     AnyListener,
+    Consumers,
     Subscription,
     awaiting_result,
     listener_policy,
     wanted,
 )
+from agents_sync.streaming.mailbox import MailboxPolicy, Overflow
+from agents_sync.streaming.stream import Producer, Stream, View, check_process
 from agents_sync.streaming.views import partial_view, text_view
 
 OUT_co = TypeVar("OUT_co", covariant=True)
@@ -85,7 +86,7 @@ class Session(Generic[OUT_co]):
         self._run = run
 
     @property
-    def _consumers(self) -> consumers.Consumers:
+    def _consumers(self) -> Consumers:
         check_process(self._run.origin)
         return self._run.consumers
 
@@ -283,7 +284,7 @@ class Session(Generic[OUT_co]):
         with awaiting_result():
             producer = _RunProducer(self._run, owned=True)
             await anext(Stream(producer, only_outcome, lambda event: ()), None)
-            await until(lambda: self._consumers.listeners_done(0), consumers.LISTENER_SECONDS)
+            await until(lambda: self._consumers.listeners_done(0), LISTENER_SECONDS)
             self._consumers.wait_for_listeners(0)
         output: OUT_co = self._run.result()
         return output
@@ -301,7 +302,9 @@ class Session(Generic[OUT_co]):
         With `wait`, block until the thread's claim is free; after 5 s, warn and return.
         """
         run = self._run
-        if not run.inherited and without_deadlock(lambda: run.cancel("requested")) and wait:
+        if run.inherited or run.finished.is_set():
+            return
+        if without_deadlock(lambda: run.cancel("requested")) and wait:
             claims.wait_until_free(run, self.thread_id)
 
     def __enter__(self) -> Self:
@@ -311,9 +314,12 @@ class Session(Generic[OUT_co]):
         run = self._run
         if run.inherited or run.finished.is_set():
             return
-        collected = kind is GeneratorExit  # The garbage collector may be closing a generator.
-        cancelled = without_deadlock(lambda: run.cancel(_reason(kind)), wait=not collected)
-        if cancelled and kind is not KeyboardInterrupt:
+        if not without_deadlock(lambda: run.cancel(_reason(kind))) or kind is KeyboardInterrupt:
+            return
+        if kind is GeneratorExit:  # The collector may be closing a generator, under any lock.
+            if not run.is_caller and run.callers_loop.may_block():
+                run.finished.wait(FINALIZER_SECONDS)
+        else:
             claims.wait_until_free(run, self.thread_id)
 
     async def __aenter__(self) -> Self:
@@ -323,9 +329,12 @@ class Session(Generic[OUT_co]):
         from agents_sync.streaming.async_bridge import until
 
         run = self._run
-        without_deadlock(lambda: run.cancel(_reason(kind)), wait=False)
-        if kind in (GeneratorExit, KeyboardInterrupt) or run.is_caller or run.inherited:
-            return  # A coroutine that is being closed may not wait, and the others should not.
+        if kind is GeneratorExit:  # The collector may be closing a coroutine, which cannot await.
+            without_deadlock(lambda: run.cancel("abandoned"), wait=False)
+            return
+        run.cancel(_reason(kind))
+        if kind is KeyboardInterrupt or run.is_caller or run.inherited:
+            return
         if not await until(run.finished.is_set, claims.RELEASE_SECONDS):
             claims.warn_still_held(self.thread_id)
 

@@ -1,12 +1,13 @@
 """A mailbox as an iterator, sync or async."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from agents_sync._concurrency import forks
-from agents_sync._concurrency.interrupts import SHUTDOWN, without_deadlock
+from agents_sync._concurrency.interrupts import FINALIZER_SECONDS, SHUTDOWN, without_deadlock
 from agents_sync._concurrency.waits import Latch
 from agents_sync.errors import UsageError
 from agents_sync.events import Disconnected, Event, Failed
@@ -48,7 +49,7 @@ class Stream(Generic[T_co]):
     session's own stream, that cancels an unfinished run.
     """
 
-    _closed = True  # For `__del__`, if Ctrl-C cuts `__init__` short.
+    _closed = True  # For `__del__`, if `__init__` raises.
 
     def __init__(self, producer: Producer, mailbox: Mailbox, view: View | None = None) -> None:
         # Nothing that outlives the stream may refer to it, or dropping it would go unnoticed.
@@ -59,11 +60,13 @@ class Stream(Generic[T_co]):
         self._items: Iterator[T_co] = iter(())
         self._bridge: AsyncBridge | None = None
         self._ending: Latch | None = None
+        self._reader = threading.get_ident()
         self._begun = self._closed = False
 
     def _begin(self, *, blocking: bool = True) -> Self:
         """Start the producer. Unless this is called earlier, the first read does."""
         check_process(self._origin)
+        self._reader = threading.get_ident()
         if not self._begun:
             self._begun = True
             self._producer.start(blocking=blocking)
@@ -82,8 +85,12 @@ class Stream(Generic[T_co]):
                 self._begin()
                 self._producer.before_blocking()
                 self._items = _viewed(self._mailbox.take(), self._view, self._producer)
-        except BaseException as error:
-            self._shut(shutdown=isinstance(error, SHUTDOWN))
+        except SHUTDOWN:  # It may have come while this thread held the queue's lock.
+            if without_deadlock(partial(self._shut, shutdown=True)):
+                self._wait()
+            raise
+        except BaseException:
+            self._shut()
             self._wait()
             raise
 
@@ -131,8 +138,12 @@ class Stream(Generic[T_co]):
             await self._bridge.aclose()
 
     def __del__(self) -> None:
-        if not (self._closed or sys.is_finalizing()) and without_deadlock(self._shut, wait=False):
-            self._wait()
+        if self._closed or sys.is_finalizing() or self._origin.inherited:
+            return
+        # After a `break`, the reader's next line may begin another turn, so the reader waits. Any
+        # other thread is here only because the collector happened to run in it.
+        if without_deadlock(self._shut, wait=self._reader == threading.get_ident()):
+            self._wait(FINALIZER_SECONDS)
 
     def _shut(self, *, shutdown: bool = False) -> None:
         if not self._closed and not self._origin.inherited:
@@ -141,10 +152,10 @@ class Stream(Generic[T_co]):
             if self._bridge:
                 self._bridge.stop_watching()
 
-    def _wait(self) -> None:
+    def _wait(self, seconds: float = _CLOSE_SECONDS) -> None:
         if self._ending and self._begun and not self._bridge:
             ending, self._ending = self._ending, None
-            ending.wait(_CLOSE_SECONDS)
+            ending.wait(seconds)
 
 
 def _leave(producer: Producer, mailbox: Mailbox, shutdown: bool = False) -> Latch | None:

@@ -214,9 +214,9 @@ def test_a_ctrl_c_during_a_collection_is_not_lost():
 
 
 PATIENT_EXIT = """
-from agents_sync.streaming import subscription
+from agents_sync.streaming import listeners
 
-subscription._EXIT_SECONDS = 30
+listeners._EXIT_SECONDS = 30
 """
 
 

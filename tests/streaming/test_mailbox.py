@@ -1,10 +1,5 @@
 """The delivery mechanism, with the schedule in the test's hands."""
 
-import itertools
-import sys
-import time
-from contextlib import suppress
-
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -23,7 +18,6 @@ from agents_sync import (
 from agents_sync.model import CancelToken
 from agents_sync.streaming.broadcaster import Broadcaster
 from agents_sync.streaming.mailbox import Mailbox, MailboxPolicy
-from support.signals import is_signal_point
 
 
 def everything(event):
@@ -201,75 +195,17 @@ def test_a_consumer_that_never_reads_holds_its_capacity_and_one_gap(broadcaster,
     assert list(mailbox) == [*[Token(text="x")] * 8, LiveGap(dropped=9_992), outcome]
 
 
-def test_a_stuck_consumer_is_waited_for_again_once_it_has_been_quick(
-    broadcaster, mailbox, monkeypatch
-):
-    monkeypatch.setattr(time, "perf_counter", lambda: 0.0)
-    for _ in range(9):
-        broadcaster.send_live(Token(text="x"), CancelToken())
-    assert mailbox.backpressure.slow
-    list(mailbox.backpressure.taking(range(10)))
-    assert mailbox.backpressure.slow
-    list(mailbox.backpressure.taking(range(1000)))
-    assert not mailbox.backpressure.slow
-
-
-@pytest.mark.parametrize(
-    ("seconds", "slow"),
-    [
-        ([1e-6] * 1000, False),
-        ([1e-6] * 500 + [30.0] + [1e-6] * 10 + [30.0], False),  # The process was paused twice.
-        ([1e-4] * 30, True),
-        ([0.01] * 3, True),
-        ([*[1e-6] * 99, 0.01] * 5, True),  # It writes a batch now and then.
-    ],
-)
-def test_a_consumer_is_slow_by_its_own_time_on_events(mailbox, monkeypatch, seconds, slow):
-    now = [0.0]
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    for spent in mailbox.backpressure.taking(seconds):
-        now[0] += spent
-    assert mailbox.backpressure.slow is slow
-
-
-def test_ctrl_c_in_a_producer_disconnects_rather_than_skips(broadcaster, mailbox, monkeypatch):
-    def interrupted(item):
-        raise KeyboardInterrupt
-
-    broadcaster.send_durable([RunStarted(seq=1)])
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(mailbox, "_put", interrupted)
-        broadcaster.send_durable([RunStarted(seq=2)])
-    broadcaster.send_durable([RunStarted(seq=3)])
-    lagging = Disconnected(last_seq=1, reason=DisconnectReason.LAGGING)
-    assert list(mailbox) == [RunStarted(seq=1), lagging]
-
-
-def test_a_waiting_consumer_gets_the_outcome_wherever_ctrl_c_strikes_its_sending():
-    def strike(frame, event, argument):
-        if is_signal_point(event) and next(points) == chosen:
-            raise KeyboardInterrupt
-
-    def ring(_):
-        rung.append(True)
-
-    outcome = Cancelled(cancel_reason="shutdown")
-    for chosen in itertools.count():
-        points, rung = itertools.count(), []
-        broadcaster = Broadcaster(on_stall=lambda: None)
-        broadcaster.subscribe(mailbox := Mailbox(MailboxPolicy(1, 1, "drop", everything), None))
-        assert mailbox.poll(ring) is None
-        with suppress(KeyboardInterrupt):
-            try:
-                sys.setprofile(strike)
-                broadcaster.end(outcome)
-            finally:
-                sys.setprofile(None)
-        broadcaster.end(outcome)  # as `despite_interrupts` does
-        assert rung
-        assert list(mailbox) == [outcome]
-        if next(points) <= chosen:
-            break
+def test_a_consumer_that_may_lose_nothing_gets_more_than_its_queue_holds(broadcaster):
+    mailbox = Mailbox(MailboxPolicy(2, None, "block", everything), broadcaster.fetch)
+    broadcaster.subscribe(mailbox)
+    mailbox.backpressure.lift()  # As when its reader calls `result()` in the middle of its loop.
+    sent = []
+    for seq in range(1, 400, 2):
+        sent += [Token(text=str(seq)), RunStarted(seq=seq), RunStarted(seq=seq + 1)]
+        broadcaster.send_live(sent[-3], CancelToken())
+        broadcaster.send_durable(sent[-2:])
+    broadcaster.end(outcome := Completed(output=""))
+    assert list(mailbox) == [*sent, outcome]
 
 
 def test_any_other_reason_outranks_lagging(broadcaster, mailbox):

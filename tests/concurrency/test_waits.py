@@ -5,7 +5,7 @@ import queue
 
 import pytest
 
-from agents_sync._concurrency.waits import Inbox
+from agents_sync._concurrency.waits import get
 from support.processes import run_python
 
 HELD_UP = """
@@ -27,11 +27,9 @@ def test_a_wait_ends_though_a_signal_handler_outlasts_it():
     assert run_python(HELD_UP).stdout.split() == ["None", "False"]
 
 
-def test_an_inbox_keeps_its_order_and_is_then_empty():
-    inbox = Inbox()
-    for item in ("a", None, "b"):
-        inbox.put(item)
-    assert len(inbox) == 3
-    assert [inbox.get(0) for _ in range(3)] == ["a", None, "b"]
+def test_get_gives_what_is_queued_and_then_times_out():
+    items = queue.Queue()
+    items.put("a")
+    assert get(items, 0) == "a"
     with pytest.raises(queue.Empty):
-        inbox.get(1e-6)
+        get(items, 1e-6)

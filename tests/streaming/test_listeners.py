@@ -25,7 +25,6 @@ from agents_sync import (
     Skill,
     Token,
 )
-from agents_sync.streaming import backpressure, consumers
 from support.consumers import Gate, Recorder, in_thread, names, numbers, playing, texts
 from support.waiting import PATIENCE, wait_until
 
@@ -46,17 +45,41 @@ def test_listeners_that_append_lose_nothing_of_20000_tokens_and_see_one_order(li
     assert all(each == lists[0] for each in lists)
 
 
-def test_a_stuck_listener_is_waited_for_once_and_told_what_it_missed(monkeypatch):
-    waits, wait_for_half = [], backpressure.Backpressure._wait_for_half
-    monkeypatch.setattr(
-        backpressure.Backpressure, "_wait_for_half", lambda *a: waits.append(1) or wait_for_half(*a)
-    )
+@pytest.mark.parametrize("capacity", [1, 4, 64])
+def test_a_listener_that_appends_loses_nothing_with_a_small_queue(capacity):
+    sent, heard = numbers(1000), []
+    playing(*sent).session("go").start(heard.append, capacity=capacity).result()
+    assert texts(heard) == sent
+
+
+def test_a_listener_that_was_stuck_loses_nothing_once_it_has_been_quick():
+    heard, caught_up = [], threading.Semaphore(0)
+
+    def listener(event):
+        if isinstance(event, RunStarted):
+            stuck()
+        heard.append(event)
+        if isinstance(event, LiveGap) or getattr(event, "text", "") == "end":
+            caught_up.release()
+
+    def catch_up():
+        stuck.open()
+        assert caught_up.acquire(timeout=PATIENCE)
+
+    with Gate() as stuck:
+        rounds = [*numbers(500), "end", catch_up] * 12
+        script = [*numbers(2000), catch_up, *rounds, *numbers(10_000)]
+        playing(*script).stream("go", listener).result()
+    assert sum(isinstance(event, LiveGap) for event in heard) == 1
+    assert texts(heard)[-10_000:] == numbers(10_000)
+
+
+def test_a_stuck_listener_is_told_what_it_missed():
     stuck, sent = Recorder(at=RunStarted), numbers(20_000)
     with stuck.gate:
         session = playing(stuck.gate.wait, *sent).stream("go", stuck)
         wait_until(lambda: session.status == "completed")
     assert session.result() == "".join(sent)
-    assert len(waits) == 1
     delivered = sum(isinstance(event, LiveEvent) for event in stuck.events)
     dropped = sum(event.dropped for event in stuck.events if isinstance(event, LiveGap))
     assert (delivered, delivered + dropped) == (1024, 20_003)
@@ -234,7 +257,7 @@ def test_a_listener_that_a_tool_subscribed_may_wait_for_the_result():
 
 
 def test_result_warns_of_a_listener_that_does_not_finish(monkeypatch):
-    monkeypatch.setattr(consumers, "LISTENER_SECONDS", 0.01)
+    monkeypatch.setattr("agents_sync.streaming.listeners.LISTENER_SECONDS", 0.01)
     with Gate() as stuck, pytest.warns(RuntimeWarning, match="still busy"):
         assert playing("a").stream("go", stuck).result() == "a"
 

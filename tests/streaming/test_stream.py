@@ -1,7 +1,10 @@
 """The owner's iterator and observers: their bounds, and what leaving them does."""
 
 import gc
+import queue
+import sys
 import threading
+import traceback
 
 import pytest
 
@@ -19,10 +22,14 @@ from agents_sync import (
     Token,
     UsageError,
 )
-from agents_sync.streaming import backpressure
+from agents_sync._concurrency import interrupts
+from agents_sync._concurrency.watchdog import watchdog
+from agents_sync.store import MemoryStore
+from agents_sync.streaming import mailbox
 from agents_sync.streaming.mailbox import Mailbox
-from support.consumers import in_thread, names, numbers, playing, texts
+from support.consumers import Gate, in_thread, names, numbers, playing, texts
 from support.provider_server import Endless, Hold
+from support.stored import tap
 from support.waiting import PATIENCE, wait_until
 
 
@@ -76,7 +83,7 @@ def test_durable_events_never_wait_for_room(overflow):
 
 
 def test_a_buffer_left_full_cancels_the_run(monkeypatch, provider_server, caplog):
-    monkeypatch.setattr(backpressure, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(mailbox, "STALL_SECONDS", 0.05)
     provider_server.reply(Endless())
     stream = Agent("a", model=provider_server.client()).session("go").iter_events()
     assert provider_server.wait_for_request().closed.wait(PATIENCE)
@@ -109,20 +116,30 @@ def in_a_with_block(session):
 
 
 @pytest.mark.parametrize("open_stream", [lambda session: session.iter_events(), in_a_with_block])
-def test_the_collector_may_drop_a_stream_while_our_locks_are_held(open_stream):
+def test_the_collector_may_drop_a_stream_while_our_locks_are_held(open_stream, monkeypatch):
+    monkeypatch.setattr(interrupts, "_HANDOVER_SECONDS", 0.01)
     session = playing("a", threading.Event()).session("go")
     cycle = [open_stream(session)]
     cycle.append(cycle)
     until_a_token(cycle[0])
-
-    class Collecting(str):
-        def __hash__(self):  # The run looks its step up while it holds its lock.
-            gc.collect()
-            return 0
-
-    del cycle
-    session._run.lifecycle.take(Collecting())
+    with session._run.broadcaster._lock:
+        del cycle
+        gc.collect()
+        assert session.status == "running"
     wait_until(lambda: session.status == "cancelled")
+
+
+@pytest.mark.parametrize("open_stream", [lambda session: session.iter_events(), in_a_with_block])
+def test_a_stream_that_the_watchdog_happens_to_collect_does_not_hold_it_up(open_stream):
+    with Runtime(store := MemoryStore()) as runtime, Gate() as closing:
+        session = playing("a", threading.Event(), runtime=runtime).session("go", thread_id="t")
+        streams, went_on = [open_stream(session)], threading.Event()
+        until_a_token(streams[0])
+        tap(store, "commit", before=closing)
+        watchdog.after(0, streams.clear)
+        watchdog.after(0, went_on.set)
+        closing.wait()
+        assert went_on.wait(2)  # Waiting for the run would take 5 s.
 
 
 def test_dropping_a_stream_that_was_never_read_means_the_run_never_starts():
@@ -134,12 +151,16 @@ def test_dropping_a_stream_that_was_never_read_means_the_run_never_starts():
         assert runtime.threads() == []
 
 
+def is_in_a_queues_get(frame):
+    return any(each.f_code is queue.Queue.get.__code__ for each, _ in traceback.walk_stack(frame))
+
+
 def test_another_thread_may_close_a_stream_that_is_being_read():
     session = playing("a", threading.Event()).session("go")
     stream = session.iter_events()
     until_a_token(stream)
     rest = in_thread(list, stream)
-    wait_until(lambda: stream._mailbox.backpressure.asleep)
+    wait_until(lambda: any(map(is_in_a_queues_get, sys._current_frames().values())))
     stream.close()
     assert set(names(rest())) <= {"RunCancelled", "Cancelled"}
     assert session.status == "cancelled"
@@ -155,15 +176,6 @@ def test_ctrl_c_while_waiting_for_an_event_cancels_the_run(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         next(stream)
     assert session.status == "cancelled"
-
-
-def test_a_signal_handler_may_cancel_while_the_consumer_is_making_room():
-    session = playing(*numbers(9)).session("go")
-    stream = session.iter_events(buffer_size=1)
-    wait_until(lambda: stream._mailbox.backpressure._wake_at == 0)
-    with stream._mailbox.backpressure._lock:
-        session.cancel(wait=False)
-    assert names(stream)[-1] == "Cancelled"
 
 
 def test_a_second_stream_is_refused_and_leaves_the_first_alone():

@@ -15,6 +15,21 @@ from support.processes import run_python
 from support.stored import worker
 from support.waiting import wait_until
 
+LOCKING = (
+    "queue",
+    *(
+        f"agents_sync.{part}"
+        for part in (
+            "runtime",
+            "kernel",
+            "hooks",
+            "streaming",
+            "conversations",
+            "_concurrency",
+            "store",
+        )
+    ),
+)
 WAYS = {
     "invoke": lambda agent, **options: agent.invoke("go", **options),
     "iterate": lambda agent, **options: list(agent.session("go", **options).iter_text()),
@@ -40,7 +55,7 @@ def signal_somewhere_new(action, tried):
     before = len(tried)
 
     def strike(frame, event, _):
-        ours = frame.f_globals.get("__name__", "").startswith(interrupts._LOCKING_PACKAGES)
+        ours = frame.f_globals.get("__name__", "").startswith(LOCKING)
         if ours and event == "c_return" and frame.f_code not in tried:
             sys.setprofile(None)
             tried.add(frame.f_code)

@@ -1,4 +1,4 @@
-"""Django's active time zone and language reach every thread and task that runs users' code."""
+"""Each thread that runs the user's code gets Django's locale, and closes its connections."""
 
 from support.processes import run_python
 
@@ -88,3 +88,46 @@ def test_a_program_without_django_does_not_import_it():
         print(playing("a").session("go").result(), "django" in sys.modules)
     """
     assert run_python(code).stdout == "a False\n"
+
+
+CONNECTIONS = """
+import sys, threading
+import django
+from django.conf import settings
+
+database = {"ENGINE": "django.db.backends.sqlite3", "NAME": sys.argv[1]}
+settings.configure(DATABASES={"default": database})
+django.setup()
+from django.db import connections
+
+from agents_sync import *
+from agents_sync.testing import ScriptedModel, call
+from support.consumers import runtime_threads
+from support.waiting import wait_until
+
+used = {}
+
+def query(place):
+    connections["default"].cursor().execute("SELECT 1")
+    used.setdefault(place, []).append(connections["default"])
+    return place
+
+def plain() -> str:
+    return query("tool")
+
+@tool(timeout=60)
+def timed() -> str:
+    return query("timed tool")
+
+calls = [call(name) for name in ("plain", "plain", "timed")]
+options = {"tools": [plain, timed], "prompt": lambda ctx: query("prompt")}
+agent = Agent("a", model=ScriptedModel(calls, "Done."), parallel_tools=True, **options)
+query("caller")
+agent.stream("go", lambda event: query("listener")).result()
+wait_until(lambda: not runtime_threads())
+print(len(used), *[place for place, each in used.items() if any(c.connection for c in each)])
+"""
+
+
+def test_every_kind_of_worker_closes_its_connections_and_leaves_the_callers_open(tmp_path):
+    assert run_python(CONNECTIONS, str(tmp_path / "db")).stdout == "5 caller\n"
