@@ -122,7 +122,7 @@ def test_the_collector_may_drop_a_stream_while_our_locks_are_held(open_stream, m
     cycle = [open_stream(session)]
     cycle.append(cycle)
     until_a_token(cycle[0])
-    with session._run.broadcaster._lock:
+    with session._run.lifecycle._lock:  # Cancelling needs it.
         del cycle
         gc.collect()
         assert session.status == "running"
