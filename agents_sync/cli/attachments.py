@@ -4,16 +4,11 @@ import os
 import shlex
 from collections.abc import Iterable
 
-from agents_sync.errors import InputError
 from agents_sync.model import File
 
 
 def read_files(paths: Iterable[str]) -> list[File]:
-    try:
-        return [File.from_path(path) for path in paths]
-    except InputError as error:
-        remedy = "give it the usual suffix, such as .txt"  # There is no flag for the type.
-        raise InputError(str(error).replace("pass media_type=", remedy)) from error
+    return [File.from_path(path) for path in paths]
 
 
 def typed_paths(text: str) -> list[str]:

@@ -1,4 +1,7 @@
-"""A thread's files. Its records name each by a digest, and the store keeps the bytes once."""
+"""A conversation's files. Its records name each by a digest, and the store keeps the bytes once.
+
+A document's Markdown is kept in the same way, beside the original, so no later turn converts it.
+"""
 
 import hashlib
 import re
@@ -6,8 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any
 
+from agents_sync.conversion import Content
 from agents_sync.errors import StoreError
 from agents_sync.model import File, Message
+from agents_sync.model.files import restored
 from agents_sync.model.messages import encode_with, files_in, map_files
 from agents_sync.store.base import Store
 
@@ -18,12 +23,12 @@ class StoredFile(File):
     """A file whose bytes are read only when `data` is used. Users get plain files: see `loaded`."""
 
     digest: str
-    _size: int
+    _record: Mapping[str, Any]
     _read: Callable[[str], bytes]
 
     def __init__(self, record: Mapping[str, Any], read: Callable[[str], bytes]) -> None:
-        known = {name: record[name] for name in ("digest", "media_type", "name", "kind")}
-        for name, value in {**known, "_size": record["size"], "_read": read}.items():
+        known = {name: record.get(name) for name in ("digest", "media_type", "name", "encoding")}
+        for name, value in {**known, "kind": "file", "_record": record, "_read": read}.items():
             object.__setattr__(self, name, value)
 
     @property
@@ -31,24 +36,48 @@ class StoredFile(File):
         return self._read(self.digest)
 
     @property
+    def markdown(self) -> str | None:
+        kept = self._record.get("markdown")
+        return self._read(kept["digest"]).decode() if kept else None
+
+    @property
     def size(self) -> int:
-        return self._size
+        return int(self._record["size"])
+
+    @property
+    def _text_size(self) -> int:
+        return int(self._record.get("markdown", self._record)["size"])
 
 
 def loaded(message: Message) -> Message:
-    return map_files(message, _plain)
+    return map_files(message, plain)
 
 
-def _plain(file: File) -> File:
-    return File(file.data, file.media_type, file.name) if type(file) is StoredFile else file
+def plain(file: File) -> File:
+    """The file with its content in memory, so that it outlives its conversation."""
+    if type(file) is not StoredFile:
+        return file
+    return restored(Content(file.data, file.media_type, file.name, file.encoding, file.markdown))
 
 
 def digest_of(file: File) -> str:
     return file.digest if isinstance(file, StoredFile) else hashlib.sha256(file.data).hexdigest()
 
 
+def _markdown_of(file: File) -> File | None:
+    """A document's Markdown, as the second file that the store keeps for it."""
+    if isinstance(file, StoredFile):
+        kept = file._record.get("markdown")
+        return StoredFile(kept, file._read) if kept else None
+    if file.markdown is None:
+        return None
+    return restored(Content(file.markdown.encode(), "text/markdown", None))
+
+
 def digests_of(messages: Iterable[Message]) -> set[str]:
-    return {digest_of(file) for message in messages for file in files_in(message)}
+    """The digests of all that the store must keep for these messages."""
+    files = [file for message in messages for file in files_in(message)]
+    return set(map(digest_of, [*files, *filter(None, map(_markdown_of, files))]))
 
 
 def digests_in(records: Iterable[str]) -> set[str]:
@@ -68,11 +97,22 @@ class ThreadFiles:
     def record(self, value: object, found: dict[str, File]) -> str:
         """`value` as JSON text. The files in it are added to `found`."""
 
+        def keep(file: File) -> dict[str, Any]:
+            found[digest := digest_of(file)] = file
+            return {"digest": digest, "size": file.size}
+
         def write(file: File) -> dict[str, Any]:
-            digest = digest_of(file)
-            found[digest] = file
-            described = {"media_type": file.media_type, "name": file.name, "size": file.size}
-            return {"kind": "file", "digest": digest, **described}
+            record = {
+                "kind": "file",
+                **keep(file),
+                "media_type": file.media_type,
+                "name": file.name,
+            }
+            if file.encoding:
+                record["encoding"] = file.encoding
+            if markdown := _markdown_of(file):
+                record["markdown"] = keep(markdown)
+            return record
 
         try:
             return encode_with(value, write)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from agents_sync._concurrency import forks
 from agents_sync.codec import Storable, encode
 from agents_sync.conversations.contents import Contents, cuts_text, task_record
-from agents_sync.conversations.files import digests_in, digests_of, loaded
+from agents_sync.conversations.files import digests_in, digests_of, loaded, plain
 from agents_sync.conversations.records import (
     Head,
     head_text,
@@ -117,7 +117,7 @@ class StoredJournal(Journal):
             ) from error
 
     def read_file(self, record: Mapping[str, Any]) -> File:
-        return File(self._contents.files.file(record).data, record["media_type"], record["name"])
+        return plain(self._contents.files.file(record))
 
     def commit(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
         if (rewind := self._rewind) and INPUT_TASK in results:

@@ -1,95 +1,69 @@
-"""An image, a PDF or a text file, as part of a message."""
+"""An image, a PDF, a document or a text file, as part of a message."""
 
-import codecs
 import os
-import re
 from dataclasses import field
 from typing import Literal
 
+from agents_sync.conversion import Content, convert
+from agents_sync.conversion.formats import MAX_FILE_BYTES, Unreadable
+from agents_sync.conversion.text import detected
 from agents_sync.errors import InputError
 from agents_sync.frozen import frozen
-
-MAX_FILE_BYTES = 20 * 2**20
-
-# The formats that every provider takes. A fixed table gives the same answer on every machine,
-# which `mimetypes` does not.
-_BY_SUFFIX = {
-    ".png": "image/png",
-    **dict.fromkeys((".jpg", ".jpeg", ".jpe", ".jfif"), "image/jpeg"),
-    ".gif": "image/gif",
-    ".webp": "image/webp",
-    ".pdf": "application/pdf",
-    **dict.fromkeys(
-        (".txt", ".text", ".log", ".rst", ".ini", ".toml", ".sql", ".py"), "text/plain"
-    ),
-    **dict.fromkeys((".md", ".markdown"), "text/markdown"),
-    ".csv": "text/csv",
-    ".tsv": "text/tab-separated-values",
-    **dict.fromkeys((".html", ".htm"), "text/html"),
-    ".json": "application/json",
-    ".xml": "application/xml",
-    **dict.fromkeys((".yaml", ".yml"), "application/yaml"),
-}
-#: Any other "text/" type is taken too.
-MEDIA_TYPES = frozenset(_BY_SUFFIX.values())
-_ALIASES = {
-    "image/jpg": "image/jpeg",
-    "image/pjpeg": "image/jpeg",
-    "application/x-pdf": "application/pdf",
-    "application/x-yaml": "application/yaml",
-}
-_SUPPORTED = "Use a PNG, JPEG, GIF or WebP image, a PDF, or text."
 
 
 @frozen(slots=True)
 class File:
-    """A PNG, JPEG, GIF or WebP image, a PDF, or text, of at most 20 MiB.
+    """An image, a PDF, a Word or Excel file, or text, of at most 20 MiB.
 
-    Anything else raises `InputError`. Text is UTF-8, or UTF-16 with a byte order mark.
+    The bytes decide the type, so `media_type` is only a hint. Any conversion happens here, once,
+    and can take seconds. A converted image replaces `data`, while text and documents keep theirs.
+    A file that no model could read raises `InputError`.
     """
 
     data: bytes
-    media_type: str
+    media_type: str = ""
     name: str | None = None
+    #: A text file's encoding. It is detected, unless you or a `charset` in `media_type` give it.
+    encoding: str | None = field(default=None, kw_only=True, compare=False)
+    #: What a Word or Excel file was converted to.
+    markdown: str | None = field(default=None, init=False, compare=False)
     kind: Literal["file"] = field(default="file", kw_only=True)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str | None):
-            raise InputError(f"A file's name must be a string, not {type(self.name).__name__}.")
+        for what in ("name", "media_type", "encoding"):
+            if not isinstance(value := getattr(self, what), str | None):
+                raise InputError(f"A file's {what} must be a string, not {type(value).__name__}.")
         label = f"The file {self.name!r}" if self.name else "The file"
         if not isinstance(self.data, bytes | bytearray | memoryview):
             raise InputError(
                 f"{label} must be given as bytes, not {type(self.data).__name__}. "
                 "To read it from disk, use File.from_path."
             )
-        object.__setattr__(self, "data", bytes(self.data))
-        object.__setattr__(self, "media_type", _normalised(self.media_type, label))
-        if not self.data:
+        data = bytes(self.data)
+        if not data:
             raise InputError(f"{label} is empty.")
-        if len(self.data) > MAX_FILE_BYTES:
+        if len(data) > MAX_FILE_BYTES:
             raise InputError(f"{label} is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
-        if self.is_text:
-            try:
-                _decoded(self.data)
-            except UnicodeDecodeError:
-                raise InputError(f"{label} is not UTF-8 text. Save it as UTF-8.") from None
+        try:
+            _fill(self, convert(data, self.media_type or "", self.name, self.encoding))
+        except Unreadable as error:
+            raise InputError(f"{label} {error}") from error.__cause__
 
     @classmethod
-    def from_path(cls, path: str | os.PathLike[str], media_type: str | None = None) -> "File":
-        """Read a file. Its type comes from its suffix, in any case, unless you give one."""
-        name = os.path.basename(path)
-        media_type = media_type or media_type_of(name)
-        if media_type is None:
-            raise InputError(
-                f"The type of {name!r} cannot be told from its name. {_SUPPORTED} "
-                "If it is one of those, pass media_type=."
-            )
+    def from_path(
+        cls,
+        path: str | os.PathLike[str],
+        media_type: str | None = None,
+        *,
+        encoding: str | None = None,
+    ) -> "File":
+        """Read a file from disk, whatever its suffix."""
         try:
             with open(os.path.expanduser(path), "rb") as file:
                 data = file.read(MAX_FILE_BYTES + 1)
         except OSError as error:
             raise InputError(f"Cannot read {os.fspath(path)!r}: {error.strerror}.") from error
-        return cls(data, media_type, name)
+        return cls(data, media_type or "", os.path.basename(path), encoding=encoding)
 
     @property
     def size(self) -> int:
@@ -106,36 +80,37 @@ class File:
         """Whether it is sent as text, as every file is but images and PDFs."""
         return not self.is_image and self.media_type != "application/pdf"
 
+    @property
+    def _text_size(self) -> int:
+        """About how many bytes `text()` has."""
+        return self.size if self.markdown is None else len(self.markdown.encode())
+
     def text(self) -> str:
-        """The content of a text file."""
-        return _decoded(self.data)
+        """What the model reads of a text file, or of a Word or Excel file."""
+        if self.markdown is not None:
+            return self.markdown
+        encoding = self.encoding or detected(self.data) or "utf-8"
+        return self.data.decode(encoding).removeprefix("\ufeff")
 
     def with_text(self, text: str) -> "File":
-        """This file with other text. Nothing of the old content is kept, unless it is the same."""
-        return (
-            self if text == self.text() else File(text.encode() or b" ", self.media_type, self.name)
-        )
+        """A text file that takes this one's place. If the text differs, the old bytes are gone."""
+        if text == self.text():
+            return self
+        data = text.encode(errors="replace") or b"\n"
+        if self.markdown is None:
+            return restored(Content(data, self.media_type, self.name, "utf-8"))
+        return restored(Content(data, "text/markdown", self.name and f"{self.name}.md", "utf-8"))
 
     def __repr__(self) -> str:
         return f"File(name={self.name!r}, media_type={self.media_type!r}, size={self.size})"
 
 
-def media_type_of(name: str) -> str | None:
-    """The type that a file's suffix stands for, if it is a supported one."""
-    return _BY_SUFFIX.get(os.path.splitext(name)[1].strip().lower())
+def restored(content: Content) -> File:
+    """A file that has been read before. It is not checked or converted again."""
+    return _fill(object.__new__(File), content)
 
 
-def _decoded(data: bytes) -> str:
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig")
-
-
-def _normalised(media_type: object, label: str) -> str:
-    """The media type in lower case, without parameters such as `; charset=utf-8`."""
-    bare = media_type.partition(";")[0].strip().lower() if isinstance(media_type, str) else ""
-    bare = _ALIASES.get(bare, bare)
-    if not re.fullmatch(r"text/[a-z0-9.+-]+", bare) and bare not in MEDIA_TYPES:
-        raise InputError(
-            f"{label} has the type {media_type!r}, which is not supported. {_SUPPORTED}"
-        )
-    return bare
+def _fill(file: File, content: Content) -> File:
+    for name, value in {**content._asdict(), "kind": "file"}.items():
+        object.__setattr__(file, name, value)
+    return file

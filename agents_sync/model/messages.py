@@ -10,10 +10,12 @@ from dataclasses import field, fields, replace
 from typing import Any, Literal
 
 from agents_sync.codec.plain import fields_of, from_fields, omitted_if
+from agents_sync.conversion import Content
+from agents_sync.conversion.formats import MAX_FILE_BYTES, SENT_AS_BYTES
 from agents_sync.errors import InputError
 from agents_sync.events.live import ResultOutcome
 from agents_sync.frozen import frozen
-from agents_sync.model.files import File
+from agents_sync.model.files import File, restored
 
 
 @frozen(slots=True)
@@ -218,13 +220,19 @@ def files_in(message: Message) -> list[File]:
 
 def _file_to_dict(file: File) -> dict[str, Any]:
     data = base64.b64encode(file.data).decode()
-    return {"data": data, "media_type": file.media_type, "name": file.name, "kind": "file"}
+    read = {name: value for name in ("encoding", "markdown") if (value := getattr(file, name))}
+    return {"data": data, "media_type": file.media_type, "name": file.name, **read, "kind": "file"}
 
 
 def _file_from_dict(file: Mapping[str, Any]) -> File:
     data = file["data"]
     data = base64.b64decode(data, validate=True) if isinstance(data, str) else data
-    return File(data, file["media_type"], file.get("name"))
+    content = Content(data, file["media_type"], *map(file.get, ("name", "encoding", "markdown")))
+    is_valid = type(data) is bytes and 0 < len(data) <= MAX_FILE_BYTES
+    is_valid = is_valid and all(isinstance(each, str | None) for each in content[1:])
+    if is_valid and (content.markdown or content.media_type in SENT_AS_BYTES):
+        return restored(content)  # Its conversion is not repeated.
+    return File(data, content.media_type, content.name, encoding=content.encoding)
 
 
 def _checked(message: Message) -> Message:

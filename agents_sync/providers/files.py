@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
+from agents_sync.conversion.formats import by_signature
 from agents_sync.errors import InputError, ProviderError
 from agents_sync.model import File, LlmRequest, Message, Part, Text, ToolResult
 from agents_sync.model.messages import files_in
@@ -33,17 +34,6 @@ _NO_EARLIER_FILES = Workaround(_REFUSED, scope="call", any_status=True)
 _NO_TOOL_FILES = Workaround(_REFUSED, scope="call", any_status=True)
 FILE_WORKAROUNDS = (_NO_EARLIER_FILES, _NO_TOOL_FILES)
 
-_SIGNATURES = {
-    "image/png": rb"\x89PNG",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8",
-    "image/webp": rb"(?s)RIFF....WEBP",
-}
-
-
-class FileRefused(ProviderError, InputError):
-    """A query holds a file that the protocol cannot carry. Either base class catches it."""
-
 
 def described(file: File) -> str:
     name = f"{file.name!r} " if file.name else ""
@@ -63,9 +53,9 @@ def encoded(file: File) -> str:
 
 
 def true_type(file: File) -> str:
-    """An image's type by its content. Names often lie, and Claude refuses a wrong type."""
-    found = (name for name, start in _SIGNATURES.items() if re.match(start, file.data))
-    return next(found, file.media_type) if file.is_image else file.media_type
+    """Claude refuses a wrong type, and a stored image may have the one that its name gave."""
+    found = by_signature(file.data) if file.is_image else None
+    return found.media_type if found else file.media_type
 
 
 def data_url(file: File) -> str:
@@ -88,14 +78,15 @@ def with_sendable_files(
     def sendable(file: File, index: int) -> File | str:
         if file.is_text:
             name = f" name={json.dumps(file.name, ensure_ascii=False)}" if file.name else ""
-            return f'<file{name} type="{file.media_type}">\n{file.text()}\n</file>'
+            media_type = file.media_type if file.markdown is None else "text/markdown"
+            return f'<file{name} type="{media_type}">\n{file.text()}\n</file>'
         if file.is_image and not vision:
             return _note(file)
         try:
             check(file)
         except InputError as error:
             if index == query:
-                raise FileRefused(str(error), kind="content_filter") from None
+                raise ProviderError(str(error), kind="content_filter") from None
             return _note(file)
         workaround = _NO_EARLIER_FILES if index < query else _NO_TOOL_FILES
         return _note(file) if index != query and workaround in in_use else file

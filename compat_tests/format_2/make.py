@@ -24,6 +24,7 @@ from agents_sync import (
     Summarize,
     Usage,
 )
+from agents_sync.model import Message
 from agents_sync.store import open_store
 from agents_sync.testing import ScriptedModel, call
 
@@ -31,7 +32,11 @@ HERE = Path(__file__).parent
 format_1 = SimpleNamespace(**runpy.run_path(str(HERE.with_name("format_1") / "make.py")))
 unfinished = format_1.unfinished
 
-PHOTO = File(b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "image/png", "photo.png")
+# This is no valid image, which `File` itself would notice.
+_PHOTO = {"data": b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "media_type": "image/png"}
+[PHOTO] = Message.from_dict(
+    {"role": "user", "content": [{**_PHOTO, "name": "photo.png", "kind": "file"}]}
+).files
 REPORT = File("size,größe\n".encode(), "text/csv", "report.csv")
 METADATA = {"pinned": True, "tags": ["größe"]}
 LONG_QUERY = "word " * 50

@@ -6,7 +6,6 @@ It speaks only REVISION, and appends what happens to LOG as JSON lines. Over HTT
 port. The well-behaved tools are those of sdk_server.py.
 """
 
-import base64
 import json
 import os
 import queue
@@ -80,7 +79,8 @@ def fail(call):
 
 @tool
 def picture(call):
-    data = base64.b64encode(b"\x89PNG\r\n\x1a\n").decode()
+    data = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeA"
+    data += "AAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
     image = {"type": "image", "data": data, "mimeType": "image/png"}
     return {"content": [*text("Here.")["content"], image]}
 

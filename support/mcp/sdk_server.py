@@ -5,6 +5,7 @@
 It appends what happens to LOG as JSON lines. Over HTTP it prints its port.
 """
 
+import base64
 import json
 import os
 import socket
@@ -49,7 +50,9 @@ async def fail():
 
 @tool
 async def picture():
-    return ["Here.", Image(data=b"\x89PNG\r\n\x1a\n", format="png")]
+    pixel = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeA"
+    pixel += "AAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
+    return ["Here.", Image(data=base64.b64decode(pixel), format="png")]
 
 
 @tool

@@ -19,7 +19,7 @@ def files(tmp_path, monkeypatch):
         "a.pdf": PDF.data,
         "b.csv": b"1,2",
         "empty.txt": b"",
-        "x.exe": b"1",
+        "x.exe": b"MZ" + bytes(range(256)),
     }
     for name, data in contents.items():
         (tmp_path / name).write_bytes(data)
@@ -43,7 +43,8 @@ def test_run_sends_its_files_in_order(cli, helper):
 
 @pytest.mark.parametrize("command", [["run", "Look"], ["chat"]])
 @pytest.mark.parametrize(
-    ("name", "message"), [("no.png", "Cannot read"), ("empty.txt", "is empty"), ("x.exe", "type")]
+    ("name", "message"),
+    [("no.png", "Cannot read"), ("empty.txt", "is empty"), ("x.exe", "export a PDF")],
 )
 def test_a_bad_file_is_wrong_usage(cli, helper, command, name, message):
     result = cli(*command, "-a", name, agent=helper, input="Look\n")

@@ -28,6 +28,7 @@ from agents_sync.model import ToolCall, ToolResult
 from agents_sync.model.turns import well_formed
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
+from support.files import png
 from support.provider_server import Call, Think
 from support.stored import texts
 from support.waiting import PATIENCE
@@ -176,7 +177,7 @@ def test_rewinding_past_a_summary_forgets_it(runtime):
 def test_old_files_are_left_out_before_any_turn(runtime):
     agent = Agent("a", model=ScriptedModel(lambda r: "Seen."), compaction=KeepRecent(4000))
     for number in range(4):
-        image = File(b"\x89PNG" + bytes([number]), "image/png", f"{number}.png")
+        image = File(png((number, 0, 0)), "image/png", f"{number}.png")
         agent.with_runtime(runtime).invoke("Look.", thread_id="t", attachments=[image])
     queries = agent.model.requests[-1].messages[::2]
     assert [[file.name for file in each.files] for each in queries] == [

@@ -28,12 +28,13 @@ from agents_sync import (
 )
 from agents_sync.testing import ScriptedModel, call
 from compat_tests.compositions import OPERATORS, AgentPlan, World, mix
+from support.files import png
 from support.stored import echo, tap
 
 pytest_plugins = ["support.stored"]
 
-IMAGE = File(b"\x89PNG-image-marker" * 9, "image/png", "screen.png")
-CHART = File(b"\x89PNG-chart-marker" * 9, "image/png", "chart.png")
+IMAGE = File(png(marker=b"image-marker"), "image/png", "screen.png")
+CHART = File(png(marker=b"chart-marker"), "image/png", "chart.png")
 PDF = File(b"%PDF-1.4", "application/pdf", "bill.pdf")
 
 
@@ -152,7 +153,7 @@ def test_a_refused_attachment_stores_and_sends_nothing(runtime):
 
 
 def test_a_file_is_stored_once_and_erased_with_its_thread(tmp_path):
-    image = File(b"image-marker" + random.Random(1).randbytes(2_000_000), "image/png")
+    image = File(png(marker=b"image-marker" + random.Random(1).randbytes(2_000_000)), "image/png")
     url = f"sqlite:///{tmp_path}/runs.db"
     with Runtime(url) as runtime:
         for number in range(10):

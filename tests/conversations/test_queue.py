@@ -26,6 +26,7 @@ from agents_sync.conversations.queue import MAX_CRASHES
 from agents_sync.testing import ScriptedModel, call
 from support.clocks import LONG_LEASE, let_a_lease_pass
 from support.consumers import in_thread
+from support.files import png
 from support.stored import TASKS, die, echo, kinds, tap, texts, worker
 from support.waiting import wait_until
 
@@ -50,7 +51,7 @@ def registered(agent, **options):
 
 def test_a_turn_is_stored_then_run_once_however_often_it_is_delivered(runtime, sent):
     agent = registered(echo(runtime, input_guardrails=[lambda query: query + "!"]))
-    image = File(b"\x89PNG", "image/png")
+    image = File(png(), "image/png")
     request_id = agent.submit("hi", thread_id="t", tenant_id="ann", attachments=[image])
     status = runtime.status("t", tenant_id="ann")
     assert (status.state, status.request_id, sent) == ("queued", request_id, [("t", "ann")])

@@ -19,6 +19,7 @@ from agents_sync import (
 from agents_sync.model import Text, Thinking, ToolCall, ToolResult
 from agents_sync.store import MemoryStore, Write
 from agents_sync.testing import ScriptedModel, call
+from support.files import png
 from support.provider_server import Call, Finish
 from support.stored import echo, texts
 
@@ -159,7 +160,7 @@ def test_an_alias_that_goes_one_way_is_stored(runtime, kind):
         assert agent.invoke("A crate.", thread_id="t", request_id="r") == answer
 
 
-IMAGE = File(b"\x89PNG\xff", "image/png", "a.png")
+IMAGE = File(png(), "image/png", "a.png")
 MESSAGES = [
     Message("user", (Text("Look."), IMAGE), refused=True),
     Message("assistant", (Thinking("Hm.", {"p": {"s": 1}}), ToolCall("1", "look", "{}")), "a"),

@@ -21,12 +21,13 @@ from agents_sync.conversations.files import digest_of
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web.threads import store_of, submit_turn, turn_session
+from support.files import png
 from support.stored import kinds, texts
 from support.waiting import PATIENCE
 
 pytest_plugins = ["support.stored"]
 
-PICTURE = File(b"\x89PNG old picture", "image/png", "old.png")
+PICTURE = File(png(marker=b"old picture"), "image/png", "old.png")
 refund = tool(lambda: "Refunded.", name="refund", needs_approval=True)
 
 

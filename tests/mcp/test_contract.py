@@ -18,6 +18,7 @@ from agents_sync import (
 from agents_sync.mcp import McpError, McpServer, handshake, session
 from agents_sync.model import File
 from agents_sync.store import MemoryStore
+from support.files import png
 from support.mcp.servers import (
     NEW,
     OLD,
@@ -88,7 +89,7 @@ def test_text_errors_images_and_progress_arrive(peer):
     assert use(server, "echo", {"text": text}) == text
     with pytest.raises(ToolError, match="No such order."):
         use(server, "fail")
-    assert use(server, "picture") == ["Here.", File(b"\x89PNG\r\n\x1a\n", "image/png")]
+    assert use(server, "picture") == ["Here.", File(png(side=1), "image/png")]
 
     run = agent_calling(server, "count", {"to": 2}).session("Go.")
     progress = [event for event in run.iter_events() if isinstance(event, UserProgress)]

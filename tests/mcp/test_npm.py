@@ -11,6 +11,7 @@ import pytest
 from agents_sync import Agent, ToolError, UserProgress
 from agents_sync.mcp import McpServer
 from agents_sync.model import File
+from support.files import png
 from support.mcp.npm import node_command, require_node
 from support.mcp.servers import HERE, NEW, OLD, agent_calling, tool_names, use
 from support.provider_server import Call
@@ -55,7 +56,7 @@ def test_server_filesystem(tmp_path):
 
 
 def test_an_image_from_a_folder_reaches_the_provider(tmp_path, provider_server):
-    image = b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 4000
+    image = png(marker=bytes(range(256)) * 4000)
     (tmp_path / "chart.png").write_bytes(image)
     provider_server.reply(Call("read_media_file", {"path": str(tmp_path / "chart.png")}))
     provider_server.reply("A rise.")

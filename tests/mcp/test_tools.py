@@ -12,10 +12,11 @@ from agents_sync.mcp.results import value_of
 from agents_sync.model import File
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
+from support.files import png
 from support.mcp.servers import NEW, OLD, agent_calling, fake_command, in_run, tool_names, use
 from support.processes import run_python
 
-PNG = b"\x89PNG\r\n\x1a\n"
+PNG = png(side=1)
 
 
 def test_prefix_and_only_decide_what_the_model_is_offered(stdio):
@@ -258,7 +259,11 @@ def test_each_kind_of_content_has_a_form(block, value):
 
 @pytest.mark.parametrize(
     ("data", "media_type", "reason"),
-    [(PDF, "audio/wav", "audio/wav"), ("", "image/png", "empty"), ("é", "image/png", "base64")],
+    [
+        ("UklGRgAAAABXQVZF", "audio/wav", "is not an image"),
+        ("", "image/png", "empty"),
+        ("é", "image/png", "base64"),
+    ],
 )
 def test_a_file_that_no_model_takes_becomes_a_note(data, media_type, reason):
     note = value_of({"content": [{"type": "image", "data": data, "mimeType": media_type}]})

@@ -9,7 +9,9 @@ import pytest
 import responses
 
 from agents_sync import Agent, Fallback, File, InputError, ProviderError, Runtime
+from agents_sync.conversion import Content
 from agents_sync.model import LlmRequest, Message, ToolCall, ToolResult
+from agents_sync.model.files import restored
 from agents_sync.providers import AnthropicClient, OllamaClient, OpenAIClient
 from support.file_rules import files_in
 from support.files import CSV, PDF, PNG, png
@@ -17,7 +19,14 @@ from support.provider_server import Call, HttpError, Think, client_for
 from tests.providers.test_requests import sent
 
 BLUE = File(png((0, 0, 255)), "image/png", "blue.png")
-DAMAGED = File(b"not an image at all", "image/png", "bad.png")
+
+
+def unchecked(data, name=None):
+    """An image as it is without the `files` extra, which would have refused it or made it fit."""
+    return restored(Content(data, "image/png", name))
+
+
+DAMAGED = unchecked(b"not an image at all", "bad.png")
 NOTE = "could not be sent to this model"
 
 
@@ -122,20 +131,19 @@ LIMIT = 10 * 2**20 * 3 // 4
         (OpenAIClient("m", service="deepseek", api_key="k"), PDF, "deepseek.com takes no PDF"),
         (
             AnthropicClient("m", api_key="k"),
-            File(PNG.data.ljust(LIMIT + 1), "image/png", "big.png"),
+            unchecked(PNG.data.ljust(LIMIT + 1), "big.png"),
             "limit of 7.5 MiB",
         ),
     ],
 )
 def test_what_cannot_be_carried_is_refused_in_a_query_and_noted_elsewhere(client, file, words):
-    for fine in (PNG, CSV, File(PNG.data.ljust(LIMIT), "image/png")):
+    for fine in (PNG, CSV, unchecked(PNG.data.ljust(LIMIT))):
         client.check_file(fine)
     with pytest.raises(InputError, match=f"{file.name}.*{words}"):
         client.check_file(file)
-    with pytest.raises(InputError, match=words) as caught:
+    with pytest.raises(ProviderError, match=words):  # So that `Fallback` tries its next model.
         with responses.RequestsMock():  # It fails any request.
             client.chat(LlmRequest((Message.user("Read.", [file]),)))
-    assert isinstance(caught.value, ProviderError)  # So that `Fallback` tries its next model.
     earlier = (Message.user("Read.", [file]), Message.assistant("Done."))
     body = json.dumps(sent(client, LlmRequest((*earlier, Message.user("Go."), *returned(file)))))
     assert body.count(NOTE) == 2
@@ -244,7 +252,7 @@ def test_a_gateway_that_answers_413_and_hangs_up_during_the_upload():
                 b"HTTP/1.1 413 No\r\nContent-Length: %d\r\n\r\n%s" % (len(page), page)
             )
 
-    large = File(PNG.data.ljust(8 * 2**20), "image/png")
+    large = unchecked(PNG.data.ljust(8 * 2**20))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         gateway = threading.Thread(target=refuse)
         gateway.start()
@@ -333,6 +341,6 @@ def test_a_fallback_that_cannot_carry_the_file_is_passed_over(provider_server):
 
 def test_claudes_limit_does_not_apply_to_an_image_that_is_not_sent():
     client = AnthropicClient("m", api_key="k", vision=False)
-    large = File(PNG.data.ljust(LIMIT + 1), "image/png")
+    large = unchecked(PNG.data.ljust(LIMIT + 1))
     client.check_file(large)
     assert NOTE in json.dumps(sent(client, LlmRequest((Message.user("See.", [large]),))))

@@ -8,10 +8,11 @@ import pytest
 from agents_sync import File, InputError
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web import Reveal
+from support.files import photo, png, sample
 from support.web import kinds
 
-PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
-JPEG = b"\xff\xd8\xff\xe0 and so on"
+PNG = png()
+JPEG = photo(exif=b"")
 
 
 def upload(data, name=None, media_type=None):
@@ -53,7 +54,7 @@ def test_a_file_reaches_the_model_and_comes_back_to_its_tenant_alone(site, model
     assert site.get("file").refusal() == (404, "not_found")
 
 
-@pytest.mark.parametrize("media_type", ["text/html", "application/xml", "text/javascript", None])
+@pytest.mark.parametrize("media_type", ["text/html", "image/svg+xml", "text/javascript", None])
 def test_an_upload_is_never_served_as_a_page(site, media_type):
     page = b"<script>alert(1)</script>"
     list(send(site, upload(page, '../a"\r\nSet-Cookie: é.html', media_type)))
@@ -84,12 +85,28 @@ def test_files_as_browsers_and_people_send_them(site, model):
     assert (received[1].name, received[1].data) == ("A.PNG", PNG)
 
 
+def test_a_document_is_read_as_markdown_and_downloaded_as_it_was(site, model):
+    name, data = "契約\u3000a\u200d\u202f.docx", sample("lease.docx")
+    list(send(site, upload(data, f"\u202e{name}", "application/octet-stream")))
+    list(send(site, {"digest": hashlib.sha256(data).hexdigest()}, text="Again", keep_turns=0))
+    [file] = model.requests[1].messages[-1].files
+    assert (file.name, "# Lease" in file.text()) == (name, True)
+    response = fetch(site, data)
+    assert response.headers["Content-Type"].endswith("wordprocessingml.document")
+    assert response.read() == data
+
+
+def test_a_data_url_can_give_the_charset(site, model):
+    list(send(site, {"data": "data:text/csv;charset=cp1252;base64,VGVhLKM1"}))
+    assert model.requests[0].messages[-1].files[0].text() == "Tea,£5"
+
+
 def test_bad_files_are_refused_in_words_that_can_be_shown(site):
     for files, words in [
-        ([upload(b"<svg onload='x'/>", "a.svg", "image/svg+xml")], "'a.svg' is not a PNG"),
-        ([upload(b"<html>", "a.png", "image/png")], "'a.png' is not a PNG"),
-        ([upload(b"PK\x03\x04\0", "a.zip")], "'a.zip' is not a PNG"),
-        ([upload(b"caf\xe9", "a.txt")], "Save it as UTF-8"),
+        ([upload(b"\0\1\2\3" * 9 + b"\xff", "a.png", "image/png")], "'a.png' is damaged"),
+        ([upload(b"PK\x03\x04\0", "a.zip")], "export a PDF"),
+        ([upload(sample("locked.docx"), "a.docx")], "'a.docx' is protected by a password"),
+        ([upload(b"caf\xe9", "a.txt", "text/plain; charset=utf-8")], "Save it as UTF-8"),
         ([upload(b"", "a.txt")], "is empty"),
         ([{"data": "https://example.com/a.png"}], "base64"),
         ([{"data": "é"}], "base64"),

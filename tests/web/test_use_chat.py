@@ -11,13 +11,14 @@ from agents_sync import Agent, Block, Parallel, ProviderError, RunContext, ToolE
 from agents_sync.model import ThinkingChunk, ToolCall
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web import Reveal
+from support.files import png
 from support.use_chat import Page
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.servers
 
 ALL = Reveal(arguments=True, results=True, thinking=True)
-PNG = b"\x89PNG\r\n\x1a\n and so on"
+PNG = png()
 
 
 @pytest.fixture(params=[("flask", 6), ("django-asgi", 7)], ids="{0[0]}-{0[1]}".format)

@@ -2,27 +2,23 @@
 
 import base64
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 from urllib.parse import quote
 
-from agents_sync.conversations.files import StoredFile
-from agents_sync.errors import InputError
+from agents_sync.conversations.files import StoredFile, plain
+from agents_sync.conversion.formats import EXCEL, WORD
 from agents_sync.model import File
-from agents_sync.model.files import MEDIA_TYPES, media_type_of
 from agents_sync.web.replies import Refusal, Reply
 from agents_sync.web.requests import bad, too_large, with_keys
 
 MAX_FILES = 10
 _MAX_NAME_LENGTH = 255
 
-_DATA_URL = re.compile(r"data:([^;,]{0,200})[^,]{0,200};base64,", re.IGNORECASE)
-_SIGNATURES = {
-    "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
-    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
-    "image/gif": re.compile(rb"GIF8[79]a"),
-    "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
-    "application/pdf": re.compile(rb"\s*%PDF-"),
-}
+_DATA_URL = re.compile(r"data:([^,]{0,200});base64,", re.IGNORECASE)
+# These reorder the text around them, so that "gnp.exe" can be made to read as "exe.png".
+_DIRECTION_CONTROLS = re.compile("[\u202a-\u202e\u2066-\u2069]")
 
 ShownFiles = Callable[[], Iterable[StoredFile]]
 
@@ -38,18 +34,30 @@ def attachments(given: object, shown: ShownFiles, max_upload: int) -> list[File]
         bad('"attachments" must be a list, such as [{"name": "a.png", "data": "<base64>"}].')
     if len(given) > MAX_FILES:
         raise Refusal(413, "too_large", f"A message may have {MAX_FILES} files. Send fewer.")
-    files: list[File] = []
-    for each in given:
-        if isinstance(each, dict) and "digest" in each:
-            file = _find(with_keys(each, "An earlier file", ["digest"], [])["digest"], shown)
-            if file is None:
-                bad("This thread has no file with that digest. Send the file itself.")
-            files.append(File(file.data, file.media_type, file.name))
-        else:
-            files.append(_uploaded(each))
-        if sum([file.size for file in files]) > max_upload:
-            too_large("The files are", max_upload)
-    return files
+    # A conversion can take seconds, so none begins until all the files are known to fit.
+    found = [_earlier(each, shown) or _upload(each) for each in given]
+    if sum([each.size for each in found]) > max_upload:
+        too_large("The files are", max_upload)
+    return [plain(each) if isinstance(each, File) else File(*each) for each in found]
+
+
+class _Upload(NamedTuple):
+    data: bytes
+    media_type: str
+    name: str | None
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+
+def _earlier(given: object, shown: ShownFiles) -> StoredFile | None:
+    if not (isinstance(given, dict) and "digest" in given):
+        return None
+    file = _find(with_keys(given, "An earlier file", ["digest"], [])["digest"], shown)
+    if file is None:
+        bad("This thread has no file with that digest. Send the file itself.")
+    return file
 
 
 def _find(digest: object, shown: ShownFiles) -> StoredFile | None:
@@ -57,7 +65,7 @@ def _find(digest: object, shown: ShownFiles) -> StoredFile | None:
     return next((file for file in shown() if file.digest == wanted), None)
 
 
-def _uploaded(given: object) -> File:
+def _upload(given: object) -> _Upload:
     fields = with_keys(given, "An attachment", ["data"], ["name", "media_type"])
     text, name, declared = fields["data"], fields.get("name"), fields.get("media_type")
     if not isinstance(text, str) or not all(isinstance(x, str | None) for x in (name, declared)):
@@ -70,32 +78,20 @@ def _uploaded(given: object) -> File:
         data = base64.b64decode("".join(text.split()), validate=True)
     except ValueError:
         bad(f"{label} did not come as base64, or as a data: URL of that.")
-    if not data:
-        bad(f"{label} is empty.")
-    return _typed(data, (declared or "").partition(";")[0].strip().lower(), name, label)
+    return _Upload(data, declared or "", name or None)
 
 
 def _plain_name(name: str) -> str:
-    """Without its folders, or characters that cannot be shown."""
-    last = name.replace("\\", "/").rpartition("/")[2]
-    return "".join(filter(str.isprintable, last[-_MAX_NAME_LENGTH:])).strip()
+    """The name without its folders or control characters. Wide spaces and joiners stay."""
+    last = name.replace("\\", "/").rpartition("/")[2][-_MAX_NAME_LENGTH:]
+    shown = [each for each in last if unicodedata.category(each) not in ("Cc", "Cs", "Zl", "Zp")]
+    return _DIRECTION_CONTROLS.sub("", "".join(shown)).strip()
 
 
-def _typed(data: bytes, declared: str, name: str, label: str) -> File:
-    """Browsers guess a type from the name, and often badly. So the content decides."""
-    by_name = media_type_of(name)
-    claimed = declared if declared.startswith(("text/", "image/")) else by_name or declared
-    if claimed.startswith("text/") or claimed in MEDIA_TYPES.difference(_SIGNATURES):
-        return File(data, claimed, name or None)
-    for media_type, signature in _SIGNATURES.items():
-        if signature.match(data):
-            return File(data, media_type, name or None)
-    if claimed in ("", "application/octet-stream") and b"\0" not in data:
-        try:
-            return File(data, "text/plain", name or None)
-        except InputError:
-            pass
-    bad(f"{label} is not a PNG, JPEG, GIF or WebP image, a PDF, or text. Send one of those.")
+def _served_type(file: File) -> str:
+    if not file.is_text or file.media_type in (WORD.media_type, EXCEL.media_type):
+        return file.media_type
+    return "text/plain; charset=utf-8" if file.encoding in ("ascii", "utf-8") else "text/plain"
 
 
 def file_reply(digest: object, shown: ShownFiles) -> Reply:
@@ -107,7 +103,7 @@ def file_reply(digest: object, shown: ShownFiles) -> Reply:
     if name := _plain_name(file.name or ""):
         disposition += f"; filename*=UTF-8''{quote(name, safe='')}"
     headers = {
-        "Content-Type": "text/plain; charset=utf-8" if file.is_text else file.media_type,
+        "Content-Type": _served_type(file),
         "Content-Disposition": disposition,
         "Content-Security-Policy": "sandbox; default-src 'none'",
         "Cross-Origin-Resource-Policy": "same-site",

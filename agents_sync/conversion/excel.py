@@ -1,0 +1,113 @@
+"""An Excel workbook as Markdown: a table for each sheet, with values as the sheet means them."""
+
+import re
+from collections.abc import Callable, Iterator
+from datetime import datetime, time, timedelta
+from functools import lru_cache
+from io import BytesIO
+from itertools import repeat
+from typing import Any
+
+from openpyxl import load_workbook
+
+from agents_sync.conversion import office
+from agents_sync.conversion.formats import Unreadable
+
+#: About half a million cells.
+MAX_UNPACKED_BYTES = 24 * 2**20
+
+# A workbook that a script wrote has formulas whose values nobody has worked out.
+_UNCALCULATED = re.compile(rb"</f>(<v ?/>|<v></v>)?</c>")
+# In a number format: quoted text, an escaped character, padding, or a colour, locale or condition.
+_LITERAL = re.compile(r'"[^"]*"|\\.|[_*].|\[[^\]]*\]')
+
+
+def markdown(data: bytes) -> str:
+    parts = office.xml_parts(data, MAX_UNPACKED_BYTES)
+    package, allowance = office.packed(parts), office.Allowance()
+    needs_formulas = any(map(_UNCALCULATED.search, parts.values()))
+    formulas = _sheets(package, values=False) if needs_formulas else repeat(None)
+    sections = []
+    for sheet, written in zip(_sheets(package, values=True), formulas, strict=False):
+        if table := office.table(list(_rows(sheet, written, allowance)), allowance):
+            hidden = "" if sheet.sheet_state == "visible" else " (hidden)"
+            sections.append(f"## {sheet.title}{hidden}\n\n{table}")
+    if not sections:
+        raise Unreadable("has no cells that can be read. Save it as .xlsx again, or export a PDF.")
+    return "\n\n".join(sections)
+
+
+def _sheets(package: BytesIO, *, values: bool) -> list[Any]:
+    book = load_workbook(package, read_only=True, data_only=values, keep_links=False)
+    sheets: list[Any] = book.worksheets
+    for sheet in sheets:
+        sheet.reset_dimensions()  # Many programs state a size that leaves cells out.
+    return sheets
+
+
+def _rows(sheet: Any, written: Any, allowance: office.Allowance) -> Iterator[office.Row]:
+    """`written` is the same sheet with its formulas, if any of them may lack a value."""
+    formulas = written.iter_rows(values_only=True) if written else repeat(None)
+    for cells, sources in zip(sheet.iter_rows(), formulas, strict=False):
+        row = {}
+        for column, cell in enumerate(cells):
+            if cell.value is not None:
+                text = _shown(cell.value, cell.number_format)
+            elif sources and sources[column] and cell.data_type == "n":
+                text = str(getattr(sources[column], "text", sources[column]))
+            else:
+                continue
+            if text:
+                allowance.spend(characters=len(text))
+                row[column] = text
+        allowance.spend(cells=len(cells) or 1)
+        if row:
+            yield row
+
+
+def _shown(value: object, number_format: str | None) -> str:
+    match value:
+        case bool():
+            return str(value).upper()
+        case int() | float():
+            return _number_writer(number_format or "")(value)
+        case datetime() if value.time() == time():
+            return value.date().isoformat()
+        case datetime():
+            return value.isoformat(" ")
+        case timedelta():
+            minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
+            sign = "-" if value < timedelta() else ""
+            return f"{sign}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    return str(value).strip()
+
+
+@lru_cache(maxsize=256)
+def _number_writer(number_format: str) -> Callable[[float], str]:
+    """Keep what a format means: a percentage, a code's zeros or a currency. Nothing is rounded."""
+    section = number_format.partition(";")[0]
+    digits = _LITERAL.sub("", section)
+    if "%" in digits:
+        return lambda value: f"{value * 100:.15g}%"
+    literals = re.sub(r'\[[^\]]*\]|[_*].|["\\]', "", section)
+    if re.fullmatch(r"[0 ()/-]+", digits) and 1 < digits.count("0") == literals.count("0"):
+        return lambda value: _code(value, literals)
+    currency = re.search(r"\[\$([^\]-]+)", section)
+    unit = currency[1] if currency else re.sub(r"(?i)general|e[+-]0|[0#?.,@()/+-]", "", literals)
+    if digits.strip().endswith(","):  # It shows thousands, so its unit is not the value's.
+        unit = ""
+    return lambda value: f"{_plain(value)} {unit.strip()}".rstrip()
+
+
+def _code(value: float, pattern: str) -> str:
+    """A postcode or an account number, in a pattern such as 00000 or 000-00-0000."""
+    digits = _plain(value).zfill(pattern.count("0"))
+    if not digits.isdigit() or len(digits) > pattern.count("0"):
+        return _plain(value)
+    rest = iter(digits)
+    return re.sub("0", lambda _: next(rest), pattern)
+
+
+def _plain(value: float) -> str:
+    """Excel keeps 15 digits, and any more are the noise of binary fractions."""
+    return str(value) if isinstance(value, int) else f"{value:.15g}"

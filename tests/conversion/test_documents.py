@@ -1,0 +1,253 @@
+"""Word, Excel and PDF files. `samples/make.py` says how the real ones were made."""
+
+import re
+import subprocess
+import sys
+import zipfile
+from datetime import date, datetime, time, timedelta
+from io import BytesIO
+
+import openpyxl
+import pypdf
+import pytest
+from openpyxl.utils.datetime import CALENDAR_MAC_1904
+
+from agents_sync import Agent, File, InputError, Runtime
+from agents_sync.conversion import word
+from agents_sync.testing import ScriptedModel, call
+from support.files import PDF, photo, png, sample
+
+LEASE = """\
+[Page header: Fjord Lettings]
+
+# Lease
+
+Write to ann_lee@example.com.<sup>[[1]](#footnote-2)</sup>
+
+1. Sign
+2. Pay
+
+| Flat | Month | Rent |
+| --- | --- | --- |
+| Ålesund | May | 900 € |
+|  | June | 950 €<br>with heating |
+| Total |  | 1850 € |
+"""
+ORDERS = """\
+## Orders
+
+| Code | Item | Due | Discount | Price | Double |
+| --- | --- | --- | --- | --- | --- |
+| 00042 | Crème brûlée | 2026-02-01 | 15% | 6.5 € | 13 € |
+
+## Notes 2026
+
+| Pay \\| collect |
+| --- |
+| First<br>Second |"""
+
+
+def workbook(change):
+    book = openpyxl.Workbook()
+    change(book.active)
+    book.save(saved := BytesIO())
+    return saved.getvalue()
+
+
+def edited(data, part, pattern, replacement):
+    with zipfile.ZipFile(BytesIO(data)) as old:
+        with zipfile.ZipFile(saved := BytesIO(), "w", zipfile.ZIP_DEFLATED) as new:
+            for name in old.namelist():
+                xml = old.read(name)
+                if name.endswith(part):
+                    xml, count = re.subn(pattern, lambda _: replacement, xml, count=1)
+                    assert count
+                new.writestr(name, xml)
+    return saved.getvalue()
+
+
+def test_a_word_document_keeps_its_structure():
+    text = File(sample("lease.docx")).text()
+    assert text.startswith(LEASE)
+    assert "Or telephone." in text
+
+
+def test_a_workbook_keeps_what_its_cells_mean():
+    assert File(sample("orders.xlsx"), "application/zip", "orders.csv").text() == ORDERS
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "shown"),
+    [
+        (0.1 + 0.2, "General", "0.3"),
+        (1234.567, "#,##0.00", "1234.567"),
+        (0.07, "0%", "7%"),
+        (0.12345, "0.0%;[Red]-0.0%", "12.345%"),
+        (15, '0"%"', "15 %"),
+        (15, "0\\%", "15 %"),
+        (12345678, "000\\-00\\-0000", "012-34-5678"),
+        (42, '"INV-"00000', "INV-00042"),
+        (4.5, "000", "4.5"),
+        (1234567890123, "0", "1234567890123"),
+        (-5, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\)', "-5 $"),
+        (5, "[$£-809]#,##0.00", "5 £"),
+        (5, "[$-409]0.00", "5"),
+        (5000, '0,"k"', "5000"),
+        ("007", "@", "007"),
+        (0, "General", "0"),
+        (False, "General", "FALSE"),
+        ("#DIV/0!", "General", "#DIV/0!"),
+        ("=1+2", "General", "=1+2"),
+        (date(2026, 2, 1), "mm/dd/yy", "2026-02-01"),
+        (datetime(2026, 2, 1, 9, 30), "d.m.yyyy h:mm", "2026-02-01 09:30:00"),
+        (time(9, 30), "h:mm AM/PM", "09:30:00"),
+        (timedelta(hours=37, minutes=30), "[h]:mm", "37:30:00"),
+    ],
+)
+def test_a_cell(value, number_format, shown):
+    def fill(sheet):
+        sheet["A1"] = value
+        sheet["A1"].number_format = number_format
+
+    assert File(workbook(fill)).text() == f"## Sheet\n\n| {shown} |\n| --- |"
+
+
+def test_a_table_reads_the_same_however_its_workbook_was_saved():
+    def fill(sheet, top=1, left=1, gap=1):
+        for row, values in enumerate([("Day", "Sum"), (date(2026, 2, 1), 5)]):
+            for column, value in enumerate(values):
+                sheet.cell(top + row * gap, left + column * gap, value)
+
+    def from_a_mac(sheet):
+        sheet.parent.epoch = CALENDAR_MAC_1904
+        fill(sheet)
+
+    def with_blanks(sheet):
+        fill(sheet)
+        sheet["XFD90000"].number_format = "0%"
+        sheet.parent.create_sheet("Empty", 0)
+
+    clean = workbook(fill)
+    for data in [
+        clean,
+        workbook(lambda sheet: fill(sheet, top=4, left=3, gap=2)),
+        workbook(from_a_mac),
+        workbook(with_blanks),
+        edited(clean, "sheet1.xml", b'ref="A1:B2"', b'ref="A1"'),
+    ]:
+        assert File(data).text() == "## Sheet\n\n| Day | Sum |\n| --- | --- |\n| 2026-02-01 | 5 |"
+
+
+def test_a_hidden_sheet_is_marked():
+    data = edited(sample("orders.xlsx"), "workbook.xml", b'"visible"', b'"hidden"')
+    assert File(data).text().startswith("## Orders (hidden)\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "cut", "words"),
+    [
+        ("locked.docx", None, "protected by a password"),
+        ("locked.pdf", None, "protected by a password"),
+        ("lease.docx", -200, "damaged"),
+        ("orders.xlsx", 100, "damaged"),
+        ("photo.heic", -50, "damaged"),
+        ("lease.odt", None, "export a PDF"),
+        ("orders.xls", None, "Save it as .docx or .xlsx, or export a PDF"),
+    ],
+)
+def test_a_refusal_names_its_cause(name, cut, words):
+    with pytest.raises(InputError, match=f"'{name}' .*{words}"):
+        File(sample(name)[:cut], name=name)
+
+
+def test_a_pdf_that_only_restricts_copying_passes():
+    writer = pypdf.PdfWriter()
+    writer.add_blank_page(72, 72)
+    writer.encrypt("", "owner", algorithm="AES-256")
+    writer.write(saved := BytesIO())
+    assert File(saved.getvalue()).media_type == PDF.media_type
+
+
+def test_a_conversation_converts_once_and_keeps_both_forms(tmp_path, monkeypatch):
+    url, lease = f"sqlite:///{tmp_path}/db", File(sample("lease.docx"), name="lease.docx")
+    pounds = File(b"Tea,\xa35", encoding="cp1252")
+    monkeypatch.setattr(word, "markdown", None)
+
+    def fetch() -> File:
+        return File(sample("orders.xlsx"))
+
+    model = ScriptedModel(call("fetch"), "One.", "Two.", "Three.")
+    with Runtime(url) as runtime:
+        agent = Agent("a", model=model, tools=[fetch], runtime=runtime)
+        agent.invoke("Read", attachments=[lease, pounds], thread_id="t")
+        agent.invoke("More", thread_id="t")
+        runtime.rewind("t")
+    monkeypatch.setattr("agents_sync.conversion.excel.markdown", None)
+    with Runtime(url) as runtime:
+        agent.with_runtime(runtime).invoke("Again", thread_id="t")
+    query, _, result, *_ = model.requests[-1].messages
+    assert query.files == (lease, pounds)
+    assert [file.text() for file in query.files] == [lease.text(), "Tea,£5"]
+    assert result.tool_results[0].files[0].text() == ORDERS
+
+
+def run(script, *arguments):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+READ_EACH = """
+from agents_sync import File, InputError
+for path in sys.argv[1:]:
+    try:
+        print(File.from_path(path).media_type)
+    except InputError as error:
+        print(error)
+"""
+
+
+def written(folder, files):
+    for number, data in enumerate(files):
+        (folder / str(number)).write_bytes(data)
+        yield folder / str(number)
+
+
+def test_without_the_extra_the_error_names_it(tmp_path):
+    hide = "import sys; sys.modules.update(dict.fromkeys('PIL pi_heif mammoth openpyxl'.split()))"
+    files = [png(), *map(sample, ["lease.docx", "orders.xlsx", "photo.heic"]), photo()]
+    plain, *others = run(hide + READ_EACH, *written(tmp_path, files))
+    assert plain == "image/png"
+    assert ["`files` extra" in each for each in others] == [True] * 4
+
+
+def test_small_files_that_unpack_to_much_are_refused_within_300_mb_and_10_seconds(tmp_path):
+    from PIL import Image
+
+    lease, orders = sample("lease.docx"), sample("orders.xlsx")
+    Image.new("1", (9000, 9000)).save(huge := BytesIO(), "PNG")
+    long_string = edited(orders, "sharedStrings.xml", b"Code", b"x" * 2**20)
+
+    def rows(xml):
+        return "sheet1.xml", b"</sheetData>", xml + b"</sheetData>"
+
+    cases = {
+        "8 MiB when unpacked": edited(lease, "document.xml", b"Lease", b" " * 2**23),
+        "24 MiB when unpacked": edited(orders, *rows(b" " * 24 * 2**20)),
+        "20 MiB of text": edited(long_string, *rows(b'<row><c t="s"><v>0</v></c></row>' * 999)),
+        "2,000,000 cells": edited(orders, *rows(b'<row r="999999999"><c><v>1</v></c></row>')),
+        "damaged": edited(
+            lease, "document.xml", b"<w:doc", b'<!DOCTYPE a [<!ENTITY a "b">]><w:doc'
+        ),
+        "65 megapixels": huge.getvalue(),
+    }
+    cap = """
+import resource, sys
+sys.modules["numpy"] = None  # openpyxl would load it, and its threads reserve much memory.
+resource.setrlimit(resource.RLIMIT_AS, (300 * 2**20,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
+"""
+    said = run(cap + READ_EACH, *written(tmp_path, cases.values()))
+    for words, line in zip(cases, said, strict=True):
+        assert words in line
