@@ -11,7 +11,8 @@ from agents_sync.compose.branch import Branch
 from agents_sync.compose.graph import Graph
 from agents_sync.compose.loop import Loop
 from agents_sync.compose.parallel import Discussion, Forum, Parallel
-from agents_sync.compose.runnable import Pipeline, Runnable
+from agents_sync.compose.pipeline import Pipeline
+from agents_sync.compose.runnable import Runnable
 from agents_sync.conversations.status import ThreadStatus
 from agents_sync.errors import (
     AgentsError,

@@ -24,11 +24,9 @@ from agents_sync.agent.tools.toolbox import Toolbox
 from agents_sync.agent.tools.toolset import Toolset
 from agents_sync.checks import check_list
 from agents_sync.codec import explain
-from agents_sync.compose.base import IN_contra, OUT_co
-from agents_sync.compose.flow import check_flow
-from agents_sync.compose.runnable import Runnable, runnables
+from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, runnables
 from agents_sync.compose.structure import walk
-from agents_sync.compose.subtypes import fits
+from agents_sync.compose.types import check_flow, fits
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import Pending
 from agents_sync.hooks.callbacks import Hook, guardrails, hook

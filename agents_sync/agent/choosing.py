@@ -24,27 +24,22 @@ class Chooser:
     ask: ModelLoop | Hook
 
     def choose(self, scope: Scope, input: Any, query: Message, turn: TurnState) -> str:
-        """A function's choice is the task "select", and a model's are the tasks "choice-N".
+        """The chosen skill's name.
 
-        A turn keeps to the tasks that it began with, even if `select_skill` has been added or
-        removed since. Otherwise another skill could be given the first one's stored results.
+        A function's choice is stored as a model's is, in the tasks "choice-N". So a turn keeps
+        its skill even if `select_skill` is added or removed before it is resumed.
         """
+        select = self.ask
+        if isinstance(select, ModelLoop):
+            return _ask_model(select, scope, query, turn)
 
-        def ask(scope: Scope) -> str:
-            if isinstance(self.ask, ModelLoop):
-                return _ask_model(self.ask, scope, query, turn)
-            with scope.user_code():
-                return self._checked(scope, self.ask(scope, input))
+        def choose(task: Scope) -> Step:
+            with task.user_code():
+                name = self._checked(task, select(task, input))
+            return Step(Message.assistant(""), "stop", answer=(name,))
 
-        def ask_as_step(task: Scope) -> Step:
-            return Step(Message.assistant(""), "stop", answer=(ask(task),))
-
-        steps = StepCodec(_NAME, scope.read_file)
-        if isinstance(self.ask, ModelLoop) and not scope.recall("select", _NAME):
-            return ask(scope)
-        if not scope.recall("choice-0", steps):
-            return cast(str, scope.perform("select", ask, _NAME))
-        tries = (scope.perform(f"choice-{number}", ask_as_step, steps) for number in count())
+        codec = StepCodec(_NAME, scope.read_file)
+        tries = (scope.perform(f"choice-{number}", choose, codec) for number in count())
         return cast(str, next(step.answer[0] for step in tries if step.answer))
 
     def _checked(self, scope: Scope, name: object) -> str:

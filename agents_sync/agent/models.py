@@ -5,10 +5,9 @@ from functools import lru_cache
 from typing import Any, cast
 
 from agents_sync.agent.checks import check_function
-from agents_sync.compose.base import BaseRunnable
-from agents_sync.compose.overrides import override_of
+from agents_sync.compose.overrides import client_of, override_of
+from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError
-from agents_sync.hooks.middleware import client_of
 from agents_sync.kernel.context import RunContext
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import File, ModelClient
@@ -48,7 +47,7 @@ class ModelChoice:
 
     def client(self, scope: Scope) -> ModelClient:
         # The outermost's override also covers an agent that is run by `ctx.run` but is no member.
-        outermost = cast("BaseRunnable[Any, Any]", scope.outermost)
+        outermost = cast("Runnable[Any, Any]", scope.outermost)
         if (client := self._known(outermost._identity)) is not None:
             return client
         with scope.user_code():

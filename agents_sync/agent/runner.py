@@ -86,6 +86,8 @@ class AgentRunner:
 
         middleware = (*scope.middleware, *self.middleware)
         with within_duration(self.budget, scope):
+            if not middleware:
+                return attempt(input)
             return _around_turn(middleware, self.agent, scope, attempt, input)
 
     def _adopt(self, other: "AgentRunner", output: Any) -> Any:
@@ -154,8 +156,6 @@ def _around_turn(
     If middleware caught a failure, the output is stored. Failures are not stored, so a replay might
     succeed, and give another output than the one that later members have acted on.
     """
-    if not middleware:
-        return attempt(input)
     if found := scope.recall("turn!", agent._output):
         return found[0]
 

@@ -16,7 +16,8 @@ from agents_sync.cli.text import (
     terminal_safe,
 )
 from agents_sync.codec import to_text
-from agents_sync.compose.runnable import Pipeline, Runnable
+from agents_sync.compose.pipeline import Pipeline
+from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import AgentsError, InputError
 from agents_sync.events import (
     Cancelled,

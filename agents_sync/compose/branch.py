@@ -12,12 +12,11 @@ from typing_extensions import is_typeddict
 
 from agents_sync.checks import check_container
 from agents_sync.codec import codec_for, type_name
-from agents_sync.compose.base import IN_contra, OUT_co, output_is_checked
-from agents_sync.compose.flow import check_flow, common_input
-from agents_sync.compose.runnable import Runnable, runnables
-from agents_sync.compose.subtypes import cases, fits
+from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, output_is_checked, runnables
+from agents_sync.compose.types import cases, check_flow, common_input, fits
 from agents_sync.errors import ConfigurationError, OutputError
 from agents_sync.kernel.context import RunContext
+from agents_sync.kernel.scope import own_copy
 from agents_sync.runtime import Runtime
 
 #: A tuple with more combinations than this counts as one case.
@@ -90,12 +89,14 @@ class Branch(Runnable[IN_contra, OUT_co]):
 
     @output_is_checked
     def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
-        value = ctx.run(self.members[0], input, history=True)
+        value = ctx.run(
+            self.members[0], own_copy(input) if self._pass_input else input, history=True
+        )
         # Recorded, since a value that has been stored may no longer show which key it matched.
         _, route = self._routes[ctx.task("route", partial(self._choose, value), int)]
         with ctx.skill("branch"):
             passed = input if self._pass_input else value
-            output: OUT_co = ctx.run(route, passed, history=self._pass_input)
+            output: OUT_co = ctx.run(route, passed, history=self._pass_input, answers=True)
         return output
 
     def _choose(self, value: object, task: RunContext) -> int:

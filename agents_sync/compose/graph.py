@@ -3,16 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from agents_sync.checks import check_container, check_limit, check_name
-from agents_sync.compose.base import output_is_checked
-from agents_sync.compose.flow import check_flow
 from agents_sync.compose.merge import merge
-from agents_sync.compose.runnable import Runnable
+from agents_sync.compose.runnable import Runnable, output_is_checked
+from agents_sync.compose.types import check_flow
 from agents_sync.errors import BudgetExceededError, ConfigurationError, OutputError
 from agents_sync.hooks.callbacks import Hook, hook
 from agents_sync.kernel.context import RunContext
+from agents_sync.kernel.scope import own_copy
 from agents_sync.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -149,8 +149,12 @@ class Graph(Runnable[S, S]):
             # A node waits while another ready node leads to it, so that branches meet once.
             now = [n for n in ready if not any(n in self._downstream[other] for other in ready)]
             now = [name for name in now if name not in self._deferred] or now
-            pairs = [(self._nodes[name], deepcopy(state)) for name in now]
-            results = ctx.run_all(pairs, history=step == 0)
+            if len(ready) == 1 and not (self._edges.get(now[0]) or now[0] in self._routes):
+                return cast(
+                    S,
+                    ctx.run(self._nodes[now[0]], own_copy(state), history=step == 0, answers=True),
+                )
+            results = ctx.run_all([(self._nodes[name], state) for name in now], history=step == 0)
             if len(results) == 1:
                 state = results[0]
             else:

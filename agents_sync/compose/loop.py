@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any, Optional
 
 from agents_sync.checks import check_limit
-from agents_sync.compose.base import IN_contra, OUT_co, output_is_checked
-from agents_sync.compose.runnable import Runnable, runnables
+from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, output_is_checked, runnables
 from agents_sync.errors import BudgetExceededError
 from agents_sync.hooks.callbacks import hook
 from agents_sync.kernel.context import RunContext

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import NamedTuple
 
+from agents_sync.errors import ConfigurationError
 from agents_sync.model import ModelClient
 from agents_sync.runtime import Runtime
 
@@ -19,6 +20,20 @@ _NONE = Override()
 _overrides: ContextVar[Mapping[object, Override]] = ContextVar(
     "overrides", default=MappingProxyType({})
 )
+
+
+def client_of(model: ModelClient | str) -> ModelClient:
+    """The client that a `model=` stands for. Only a name imports the providers."""
+    if isinstance(model, str):
+        from agents_sync.providers import client_for
+
+        return client_for(model)
+    if not isinstance(model, ModelClient):
+        raise ConfigurationError(
+            "A model is a name such as 'ollama:llama3.2', or an instance of a ModelClient "
+            f"subclass, not a {type(model).__name__}."
+        )
+    return model
 
 
 def override_of(identity: object) -> Override:

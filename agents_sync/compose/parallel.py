@@ -6,9 +6,8 @@ from typing import Any, TypeVar, cast, overload
 
 from agents_sync.checks import check_container
 from agents_sync.codec import to_text
-from agents_sync.compose.base import IN_contra, OUT_co, output_is_checked
-from agents_sync.compose.flow import check_flow, common_input
-from agents_sync.compose.runnable import Runnable, runnables
+from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, output_is_checked, runnables
+from agents_sync.compose.types import check_flow, common_input
 from agents_sync.errors import ConfigurationError
 from agents_sync.frozen import frozen
 from agents_sync.kernel.context import RunContext
@@ -21,7 +20,7 @@ C = TypeVar("C")
 
 
 class Parallel(Runnable[IN_contra, OUT_co]):
-    """Every member gets the input. The output is a tuple of theirs, in declared order."""
+    """Every member gets a copy of the input. The output is a tuple of theirs, in declared order."""
 
     @overload
     def __init__(
@@ -127,4 +126,4 @@ class Forum(Runnable[IN_contra, OUT_co]):
         outputs = ctx.run_all([(member, input) for member in members], history=True)
         discussion = Discussion(input, tuple(zip([m.name for m in members], outputs, strict=True)))
         brief = str(discussion) if captain.input_type is str else discussion
-        return cast(OUT_co, ctx.run(captain, brief, history=True))
+        return cast(OUT_co, ctx.run(captain, brief, history=True, answers=True))

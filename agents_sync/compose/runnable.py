@@ -1,39 +1,64 @@
-"""`Runnable`, and the two operators that its own methods build: `Pipeline` and `Wrap`."""
+"""`Runnable`: what agents, operators and graphs share, and every way of running one."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from copy import copy, deepcopy
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast
+
+from typing_extensions import TypeVar
 
 from agents_sync.checks import check_name
-from agents_sync.codec import codec_for
-from agents_sync.compose.base import BaseRunnable, IN_contra, OUT_co, output_is_checked
-from agents_sync.compose.flow import check_flow, common_input
-from agents_sync.compose.overrides import Override, overriding, overriding_store
-from agents_sync.compose.structure import walk
-from agents_sync.compose.subtypes import fits
-from agents_sync.errors import ConfigurationError
-from agents_sync.hooks.middleware import client_of
+from agents_sync.codec import Codec, codec_for, explain
+from agents_sync.compose.base import ContinueOptions, SubmitOptions, TurnOptions
+from agents_sync.compose.overrides import (
+    Override,
+    client_of,
+    override_of,
+    overriding,
+    overriding_store,
+)
+from agents_sync.compose.structure import shape, walk
+from agents_sync.errors import AnswerError, ConfigurationError, InputError, OutputError
+from agents_sync.events import Pending
+from agents_sync.kernel.answers import Answer
 from agents_sync.kernel.context import RunContext
-from agents_sync.kernel.scope import Scope
+from agents_sync.kernel.journal import new_id
+from agents_sync.kernel.request import RequestKind, RunRequest
+from agents_sync.kernel.run import Run
+from agents_sync.kernel.turn import run_turn
 from agents_sync.model import File, ModelClient
-from agents_sync.runtime import Runtime
+from agents_sync.runtime import Runtime, default_runtime
+from agents_sync.streaming.session import Session
+from agents_sync.streaming.subscription import AnyListener
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-A = TypeVar("A")
-B = TypeVar("B")
-C = TypeVar("C")
+IN_contra = TypeVar("IN_contra", contravariant=True, default=str)
+OUT_co = TypeVar("OUT_co", covariant=True, default=str)
 NEXT = TypeVar("NEXT")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Runnable(BaseRunnable[IN_contra, OUT_co]):
+def output_is_checked(run: F) -> F:
+    """Mark a `run` whose output has been validated already, since a validator may transform it.
+
+    The mark is on the method, so the output of a subclass's own `run` is still checked.
+    """
+    vars(run)["output_is_checked"] = True
+    return run
+
+
+class Runnable(ABC, Generic[IN_contra, OUT_co]):
     """An agent, operator or graph. It keeps no state, so it serves any number of threads at once.
 
     To write one, call `__init__` and define `run`.
     """
+
+    _guards_input = False
+    #: Whether a model reads the input, which therefore cannot be blank even within a run.
+    _needs_query = False
 
     def __init__(
         self,
@@ -47,16 +72,124 @@ class Runnable(BaseRunnable[IN_contra, OUT_co]):
     ) -> None:
         self.name = check_name(f"A {type(self).__name__}", name)
         self.description = description
-        self._input = codec_for(input_type)
-        self._output = codec_for(output_type)
+        self._input: Codec[Any] = codec_for(input_type)
+        self._output: Codec[Any] = codec_for(output_type)
         self._members = runnables(self.name, members)
         self._runtime = _checked_runtime(runtime)
+        #: Stands for this runnable and its copies in an `override`.
         self._identity = object()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}: {self._input.name} -> {self._output.name}>"
+
+    @property
+    def input_type(self) -> Any:
+        return self._input.form
+
+    @property
+    def output_type(self) -> Any:
+        return self._output.form
 
     @property
     def members(self) -> Sequence["Runnable[Any, Any]"]:
         """The runnables that this one may run."""
         return self._members
+
+    @property
+    def runtime(self) -> Runtime:
+        """Its own runtime or else the first that a member has. Only the outermost's is used."""
+        runtimes = (override_of(each._identity).runtime or each._runtime for each in walk(self))
+        return next(filter(None, runtimes), default_runtime)
+
+    @abstractmethod
+    def run(self, ctx: RunContext, input: IN_contra, /) -> OUT_co:
+        """Plain blocking code, which the runtime calls; others call `invoke` or `ctx.run`.
+
+        Resuming and recovering call it again from the top. So whatever has an effect, or might
+        come out differently, belongs in `ctx.task`, `ctx.run` or `ctx.run_all`.
+        """
+
+    # Running
+
+    def _new_run(self, kind: RequestKind, **fields: Any) -> Run:
+        allowed = (TurnOptions if kind == "new" else ContinueOptions).__optional_keys__
+        options = fields.pop("options")
+        for keyword in options.keys() - allowed:
+            raise TypeError(f"Unknown keyword {keyword!r}. Use: {', '.join(sorted(allowed))}.")
+        request = RunRequest(member=self, kind=kind, **fields, **options)
+        return Run(self.runtime._registry, request, run_turn)
+
+    def invoke(self, input: IN_contra, **options: Unpack[TurnOptions]) -> OUT_co:
+        """Run a turn in this thread, tools included, and return its output."""
+        output: OUT_co = self._new_run("new", input=input, options=options).invoke()
+        return output
+
+    async def ainvoke(self, input: IN_contra, **options: Unpack[TurnOptions]) -> OUT_co:
+        """Run a turn on a worker. Cancelling the task cancels the run."""
+        return await self.session(input, **options)
+
+    def session(self, input: IN_contra, **options: Unpack[TurnOptions]) -> Session[OUT_co]:
+        """Make a session for one turn. It starts when it is first iterated, started or awaited."""
+        return Session(self._new_run("new", input=input, options=options))
+
+    def stream(
+        self, input: IN_contra, *listeners: AnyListener, **options: Unpack[TurnOptions]
+    ) -> Session[OUT_co]:
+        """Start a turn, and give its events to each listener, on a thread of its own."""
+        return self.session(input, **options).start(*listeners)
+
+    def resume(
+        self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]
+    ) -> OUT_co:
+        """Answer some or all of what a suspended thread waits for, and go on in this thread."""
+        run = self._new_run("resume", thread_id=thread_id, answers=answers, options=options)
+        output: OUT_co = run.invoke()
+        return output
+
+    def resume_session(
+        self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]
+    ) -> Session[OUT_co]:
+        """Like `resume`, but returns a session that has not yet started."""
+        run = self._new_run("resume", thread_id=thread_id, answers=answers, options=options)
+        return Session(run)
+
+    def recover(self, thread_id: str, **options: Unpack[ContinueOptions]) -> OUT_co:
+        """Continue a failed, cancelled or crashed turn in this thread. No finished task repeats."""
+        output: OUT_co = self._new_run("recover", thread_id=thread_id, options=options).invoke()
+        return output
+
+    def recover_session(
+        self, thread_id: str, **options: Unpack[ContinueOptions]
+    ) -> Session[OUT_co]:
+        """Like `recover`, but returns a session that has not yet started."""
+        return Session(self._new_run("recover", thread_id=thread_id, options=options))
+
+    def submit(self, input: IN_contra, *, thread_id: str, **options: Unpack[SubmitOptions]) -> str:
+        """Store a turn for a worker, tell the runtime's queue, and return the turn's request id.
+
+        Input guardrails run here, and only they get `context`. `timeout` is for each worker's run.
+        """
+        request_id = options.get("request_id")
+        request_id = new_id() if request_id is None else request_id
+        given = {**options, "thread_id": thread_id, "request_id": request_id}
+        self._submit("new", input=input, options=given)
+        return request_id
+
+    def submit_answers(
+        self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]
+    ) -> str | None:
+        """Store answers for a worker to resume with. Returns the turn's request id, if any."""
+        return self._submit("resume", thread_id=thread_id, answers=answers, options=options)
+
+    def _submit_recovery(self, thread_id: str, **options: Unpack[ContinueOptions]) -> str | None:
+        return self._submit("recover", thread_id=thread_id, options=options)
+
+    def _submit(self, kind: RequestKind, **fields: Any) -> str | None:
+        run = self._new_run(kind, queue=True, **fields)
+        self.runtime._queue.submit(run)
+        return run.journal.head.request_id if run.journal.head else None
+
+    # Copying and composing
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy shares the types, clients and runtime, which never change."""
@@ -97,8 +230,9 @@ class Runnable(BaseRunnable[IN_contra, OUT_co]):
 
     def then(self, other: "Runnable[OUT_co, NEXT]") -> "Runnable[IN_contra, NEXT]":
         """Run `other` on this runnable's output."""
-        steps = self.members if isinstance(self, Chain) else [self]
-        return Chain(*steps, other, runtime=self._runtime)
+        from agents_sync.compose.pipeline import joined
+
+        return joined(self, other)
 
     def __or__(self, other: "Runnable[OUT_co, NEXT]") -> "Runnable[IN_contra, NEXT]":
         """`a | b` is the same as `a.then(b)`."""
@@ -108,7 +242,88 @@ class Runnable(BaseRunnable[IN_contra, OUT_co]):
         self: "Runnable[IN_contra, str]", student: "Runnable[IN_contra, NEXT]"
     ) -> "Runnable[IN_contra, NEXT]":
         """Run this runnable first, and use its text as `student`'s prompt. Both get the input."""
+        from agents_sync.compose.pipeline import Wrap
+
         return Wrap(self, student)
+
+    # Called by the runtime
+
+    def _accept(self, value: object) -> Any:
+        """Check a turn's input, or the task that a model has written for this runnable."""
+        accepted = self._validated(value)
+        if self._is_blank(accepted):
+            raise InputError(f"The query for {self.name!r} is blank. Give it some text.")
+        return accepted
+
+    def _receive(self, value: object) -> Any:
+        """Check what another member passes on. Blank text is refused only if a model reads it."""
+        received = self._validated(value)
+        if self._needs_query and self._is_blank(received):
+            raise OutputError(
+                f"What ran before {self.name!r} gave it blank text, which its model cannot "
+                "answer. Have that step give some text, or route around it with a Branch."
+            )
+        return received
+
+    def _is_blank(self, value: Any) -> bool:
+        return self.input_type is str and not value.strip()
+
+    def _validated(self, value: object) -> Any:
+        try:
+            return self._input.validate(value)
+        except ValueError as error:
+            raise InputError(
+                f"{self.name!r} takes {self._input.name}, and this {type(value).__name__} is not "
+                f"one: {explain(error)}"
+            ) from error
+
+    def _check_file(self, file: File) -> None:
+        """Refuse an attachment that no model here could be sent."""
+        refusals = []
+        for member in self.members:
+            try:
+                return member._check_file(file)
+            except InputError as error:
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
+
+    def _guard_input(self, ctx: RunContext, value: Any) -> Any:
+        """Pass, rewrite or block the input, before anything of it is stored."""
+        return value
+
+    def _deliver(self, value: object) -> OUT_co:
+        """Check what `run` has returned."""
+        if hasattr(self.run, "output_is_checked"):
+            return cast(OUT_co, value)
+        return self._checked_output(value)
+
+    def _checked_output(self, value: object) -> OUT_co:
+        try:
+            output: OUT_co = self._output.validate(value)
+        except ValueError as error:
+            raise OutputError(
+                f"{self.name!r} must give {self._output.name}, and its {type(value).__name__} is "
+                f"not one: {explain(error)}"
+            ) from error
+        return output
+
+    def _layout(self) -> object:
+        """What decides the keys of this runnable's tasks, apart from its name and members."""
+        return type(self).__name__
+
+    def _shape(self) -> str:
+        """Changes when a stored turn could no longer be replayed. Prompts and tools may change."""
+        return shape(self)
+
+    def _edit_faults(self, item: Pending, arguments: Any) -> list[str]:
+        """Why `arguments` do not fit each of its tools that `item` may mean; "" where they do."""
+        return []
+
+    def _check_edit(self, item: Pending, arguments: Any) -> None:
+        faults = [fault for each in walk(self) for fault in each._edit_faults(item, arguments)]
+        if faults and all(faults):
+            raise AnswerError(f"The edited arguments do not fit {item.tool_name}: {faults[0]}")
 
 
 def _checked_runtime(runtime: object) -> Runtime | None:
@@ -130,140 +345,3 @@ def runnables(owner: str, members: Sequence[object]) -> tuple[Runnable[Any, Any]
             )
         checked.append(member)
     return tuple(checked)
-
-
-_Step = Runnable[Any, Any]
-_Many = tuple[_Step, _Step, _Step, _Step, _Step, *tuple[_Step, ...]]
-
-
-class Pipeline(Runnable[IN_contra, OUT_co]):
-    """Each step's output is the next one's input. `a | b | c` makes one.
-
-    A type checker follows up to four steps here, and any number joined by `|`.
-    """
-
-    @overload
-    def __init__(
-        self,
-        a: Runnable[IN_contra, A],
-        b: Runnable[A, OUT_co],
-        /,
-        *,
-        name: str = ...,
-        description: str = ...,
-        runtime: Runtime | None = ...,
-    ) -> None: ...
-
-    @overload
-    def __init__(
-        self,
-        a: Runnable[IN_contra, A],
-        b: Runnable[A, B],
-        c: Runnable[B, OUT_co],
-        /,
-        *,
-        name: str = ...,
-        description: str = ...,
-        runtime: Runtime | None = ...,
-    ) -> None: ...
-
-    @overload
-    def __init__(
-        self,
-        a: Runnable[IN_contra, A],
-        b: Runnable[A, B],
-        c: Runnable[B, C],
-        d: Runnable[C, OUT_co],
-        /,
-        *,
-        name: str = ...,
-        description: str = ...,
-        runtime: Runtime | None = ...,
-    ) -> None: ...
-
-    @overload
-    def __init__(
-        self: "Pipeline[Any, Any]",
-        *steps: *_Many,
-        name: str = ...,
-        description: str = ...,
-        runtime: Runtime | None = ...,
-    ) -> None: ...
-
-    @overload
-    def __init__(
-        self,
-        a: Runnable[IN_contra, OUT_co],
-        /,
-        *,
-        name: str = ...,
-        description: str = ...,
-        runtime: Runtime | None = ...,
-    ) -> None: ...
-
-    def __init__(
-        self,
-        *steps: Any,
-        name: str = "pipeline",
-        description: str = "",
-        runtime: Runtime | None = None,
-    ) -> None:
-        if not runnables(name, steps):
-            raise ConfigurationError("A Pipeline needs at least one step.")
-        for step, following in pairwise(steps):
-            check_flow(step.name, step.output_type, following)
-        super().__init__(
-            name,
-            input_type=steps[0].input_type,
-            output_type=steps[-1].output_type,
-            members=steps,
-            description=description,
-            runtime=runtime,
-        )
-
-    @output_is_checked
-    def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
-        value: Any = input
-        with ctx.skill(self.name):
-            for index, step in enumerate(self.members):
-                value = ctx.run(step, value, history=index == 0)
-        return cast(OUT_co, value)
-
-    def _check_file(self, file: File) -> None:
-        self.members[0]._check_file(file)
-
-    def _layout(self) -> object:
-        return "Pipeline"  # A `Chain` too, so that either can continue the other's turn.
-
-
-class Chain(Pipeline[Any, Any]):
-    """What `|` makes. A further `|` extends a chain, whereas a `Pipeline` stays a single step."""
-
-
-class Wrap(Runnable[IN_contra, OUT_co]):
-    """What `teacher.wrap(student)` makes. It has the student's name."""
-
-    def __init__(
-        self, teacher: Runnable[IN_contra, str], student: Runnable[IN_contra, OUT_co]
-    ) -> None:
-        members = runnables(teacher.name, [teacher, student])
-        if not fits(teacher.output_type, str):
-            raise ConfigurationError(
-                f"{teacher.name!r} gives {teacher._output.name}, but the prompt for "
-                f"{student.name!r} must be str. Change the teacher's output_type."
-            )
-        super().__init__(
-            student.name,
-            input_type=common_input(members),
-            output_type=student.output_type,
-            members=members,
-            description=student.description,
-        )
-
-    @output_is_checked
-    def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
-        teacher, student = self.members
-        scope = Scope.of(ctx).child(teacher.name, history=True)
-        scope.writes_prompt = True
-        prompt = scope.enter(teacher, input)
-        return cast(OUT_co, ctx.run(student, input, history=True, prompt=prompt))

@@ -1,29 +1,20 @@
 """A runnable and all within it, seen as a graph that may have cycles."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from agents_sync.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from agents_sync.compose.runnable import Runnable
 
 MAX_NESTING = 500
 
 
-class Node(Protocol):
-    name: str
-
-    @property
-    def members(self) -> Sequence[Any]: ...
-
-    def _layout(self) -> object: ...
-
-
-N = TypeVar("N", bound=Node)
-
-
-def walk(root: N) -> Iterator[N]:
+def walk(root: "Runnable[Any, Any]") -> Iterator["Runnable[Any, Any]"]:
     """`root` and all within it, depth first, each once."""
-    seen: dict[int, N] = {}  # It holds each runnable, so that no id is used twice.
+    seen: dict[int, object] = {}  # It holds each runnable, so that no id is used twice.
     stack = [(root, 0)]
     while stack:
         each, depth = stack.pop()
@@ -39,7 +30,7 @@ def walk(root: N) -> Iterator[N]:
         stack += [(member, depth + 1) for member in reversed(each.members)]
 
 
-def shape(root: Node) -> str:
+def shape(root: "Runnable[Any, Any]") -> str:
     """A digest of each place's name and layout. Stored threads hold it, so it must not change.
 
     Each round hashes the members' digests into their owner's, until the number of distinct digests

@@ -48,13 +48,15 @@ class ModelCallStarted(LiveEvent):
     task_id: str = ""
     attempt: int = 1
     answer_format: AnswerFormat | None = omitted_if(None)
+    is_answer: bool = omitted_if(True)
 
 
 @frozen(kw_only=True)
 class Token(LiveEvent):
     """A piece of the model's text, as the provider sent it.
 
-    In `a.wrap(b)`, a's text is b's prompt and no part of the answer, so it `is_prompt`.
+    `is_answer` says that it comes from the member that gives the run's answer, and not from one
+    such as a pipeline's earlier step. In `a.wrap(b)`, a's text is b's prompt, so it `is_prompt`.
     """
 
     name = "agent.token"
@@ -63,6 +65,7 @@ class Token(LiveEvent):
     text: str
     attempt: int = 1
     is_prompt: bool = omitted_if(False)
+    is_answer: bool = omitted_if(True)
 
 
 @frozen(kw_only=True)
@@ -75,6 +78,7 @@ class ThinkingDelta(LiveEvent):
     text: str
     attempt: int = 1
     is_prompt: bool = omitted_if(False)
+    is_answer: bool = omitted_if(True)
 
 
 @frozen(kw_only=True)

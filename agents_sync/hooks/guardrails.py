@@ -8,10 +8,10 @@ from agents_sync.errors import Block, GuardrailError, InputError, OutputError, U
 from agents_sync.events import GuardrailBlocked
 from agents_sync.hooks.callbacks import Guardrail
 from agents_sync.kernel.answers import Suspension
-from agents_sync.kernel.place import Place
+from agents_sync.kernel.scope import Scope
 
 
-def _apply(guardrail: Guardrail, scope: Place, value: Any) -> Any:
+def _apply(guardrail: Guardrail, scope: Scope, value: Any) -> Any:
     try:
         with scope.user_code():
             result = guardrail.check(scope, value)
@@ -40,7 +40,7 @@ def _apply(guardrail: Guardrail, scope: Place, value: Any) -> Any:
 
 
 def apply_all(
-    checks: Sequence[Guardrail], scope: Place, value: Any, validate: Callable[[object], Any]
+    checks: Sequence[Guardrail], scope: Scope, value: Any, validate: Callable[[object], Any]
 ) -> Any:
     """Only a changed value is validated again, since a validator may transform it."""
     for guardrail in checks:

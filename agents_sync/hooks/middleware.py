@@ -99,16 +99,3 @@ def around_model(
 def outside_own_call(middleware: Sequence[Middleware]) -> list[Middleware]:
     """Leave out middleware whose `wrap_model` is making this call, or it would recurse."""
     return [each for each in middleware if not any(each is other for other in _wrapping.get())]
-
-
-def client_of(model: ModelClient | str) -> ModelClient:
-    if isinstance(model, str):
-        from agents_sync.providers import client_for
-
-        return client_for(model)
-    if not isinstance(model, ModelClient):
-        raise ConfigurationError(
-            "A model is a name such as 'ollama:llama3.2', or an instance of a ModelClient "
-            f"subclass, not a {type(model).__name__}."
-        )
-    return model

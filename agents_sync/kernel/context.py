@@ -111,11 +111,13 @@ class RunContext(ABC, Generic[CONTEXT_co]):
         *,
         history: bool = False,
         prompt: str | None = None,
+        answers: bool = False,
     ) -> OUT:
         """Run a `Runnable` as part of this run, in this thread. It is known by its position.
 
         With `history` it reads the conversation so far, and the query's attachments. `prompt`
-        replaces its agents' own.
+        replaces its agents' own. `answers` says that you will return its output as yours, so its
+        text is streamed as the answer.
         """
 
     @abstractmethod
@@ -124,7 +126,8 @@ class RunContext(ABC, Generic[CONTEXT_co]):
     ) -> list[OUT]:
         """Run `(runnable, input)` pairs at once, and return their outputs in that order.
 
-        A failure cancels the rest. A suspension lets them go as far as they can.
+        Each gets a copy of its input. A failure cancels the rest. A suspension lets them go as far
+        as they can.
         """
 
     @abstractmethod

@@ -1,10 +1,9 @@
-"""Part of a run, on workers of its own. The calling thread starts them and waits for them."""
+"""Runs part of a run on worker threads. The calling thread starts them and waits for them."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
 
@@ -25,13 +24,12 @@ class WorkersTimedOut(Exception):
     """The workers outlasted their time, and have been left to end by themselves."""
 
 
-class _Quota:
+class Quota:
     """How many more jobs may run at once under one fan-out, those of inner fan-outs included."""
 
-    def __init__(self, run: Run, free: int, outer: "_Quota | None") -> None:
-        self.run = run
+    def __init__(self, free: int, outer: "Quota | None") -> None:
         self.free = free
-        self._quotas: tuple[_Quota, ...] = (self, *outer._quotas) if outer else (self,)
+        self._quotas: tuple[Quota, ...] = (self, *outer._quotas) if outer else (self,)
         # Guards `free` of all quotas under one outermost: a slot is taken in several at once.
         self._lock: threading.RLock = outer._lock if outer else threading.RLock()
 
@@ -50,28 +48,6 @@ class _Quota:
                     quota.free += taken
 
 
-_quota: ContextVar[_Quota | None] = ContextVar("quota", default=None)
-
-
-def run_parallel(
-    run: Run, token: CancelToken, jobs: Sequence[Work[T]], limit: int = MAX_WORKERS
-) -> list[T]:
-    """Do the jobs, `limit` at a time with all that they fan out to. A lone one needs no worker.
-
-    One job always has a slot: that of the caller, which only waits.
-    """
-    outer = _quota.get()
-    quota = _Quota(run, limit - 1, outer if outer and outer.run is run else None)
-    reset = _quota.set(quota)
-    try:
-        if len(jobs) < 2:
-            return [job(token) for job in jobs]
-        with quota.slots(len(jobs) - 1) as more:
-            return on_workers(run, token, jobs, 1 + more)
-    finally:
-        _quota.reset(reset)
-
-
 def on_workers(
     run: Run,
     parent: CancelToken,
@@ -79,7 +55,10 @@ def on_workers(
     limit: int = MAX_WORKERS,
     timeout: float | None = None,
 ) -> list[T]:
-    """The first failure cancels the other jobs, and is raised once they have stopped."""
+    """Do the jobs on at most `limit` workers, and return their results in order.
+
+    The first failure cancels the other jobs, and is raised once they have stopped.
+    """
     token = CancelToken()
     waiting = deque(enumerate(jobs))
     results: dict[int, T] = {}

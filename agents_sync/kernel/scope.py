@@ -1,34 +1,43 @@
-"""Tasks: the one place where work is keyed, replayed and committed.
+"""`Scope`: a position in a run, and the one place where work is keyed, replayed and committed.
 
-`Scope` is the `RunContext` that the runtime hands out. Its methods are also all that agents and
-operators may know of a run.
+A scope is the `RunContext` that the runtime hands out, and its methods are all that agents and
+operators know of a run. Each member and each task gets a copy of its caller's scope, with a longer
+`prefix`. A task's key is that prefix, so it is the same in every run of a turn.
+
+`perform` is durable execution: it returns a task's stored result if there is one, and otherwise
+does the work and commits the result together with the task's events and messages.
 """
 
 import hashlib
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeVar
 
 from agents_sync import events
 from agents_sync._concurrency.workers import calling_scope
-from agents_sync.codec import Codec, Record, Storable, codec_for
+from agents_sync._log import logger
+from agents_sync.codec import Codec, Record, Storable, codec_for, jsonable
 from agents_sync.conversations.admission import ANSWER, answer_key
 from agents_sync.conversations.journal import INPUT_TASK
-from agents_sync.errors import UsageError
-from agents_sync.events import Pending
+from agents_sync.errors import GuardrailError, InputError, UsageError
+from agents_sync.events import DurableEvent, LiveEvent, Nested, Pending, UserEvent
+from agents_sync.events.event_type import check_identity
 from agents_sync.frozen import copy_with
+from agents_sync.hooks.accounting import AccountedClient
+from agents_sync.hooks.middleware import Middleware
 from agents_sync.kernel.answers import Answer, Suspension
 from agents_sync.kernel.context import Member, RunContext
-from agents_sync.kernel.history import NO_HISTORY, History
-from agents_sync.kernel.journal import Draft
-from agents_sync.kernel.parallel import MAX_WORKERS, on_workers, run_parallel
-from agents_sync.kernel.place import Place, plain_data
-from agents_sync.kernel.task import Task
-from agents_sync.model import CancelToken, File, Message
+from agents_sync.kernel.history import NO_HISTORY, Cut, History
+from agents_sync.kernel.journal import Draft, Path, new_id
+from agents_sync.kernel.parallel import MAX_WORKERS, Quota, on_workers
+from agents_sync.kernel.run import Run, callers
+from agents_sync.model import CancelToken, File, LlmResponse, Message, ModelClient
 
 T = TypeVar("T")
 IN = TypeVar("IN")
@@ -37,20 +46,112 @@ OUT = TypeVar("OUT")
 _PENDING = Record(Pending)
 
 
+@dataclass
+class Task:
+    """What one execution of a task has gathered, to be committed with its result."""
+
+    key: str
+    id: str = field(default_factory=new_id)
+    events: list[DurableEvent] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    cuts: Mapping[str, Cut] | None = None
+    #: The item that an earlier execution suspended for. It has been answered since.
+    waited_for: Pending | None = None
+    questions: int = 0
+    waits_for: Pending | None = None
+    #: What a `Pending` says of the tool call that this task is, if it is one.
+    call: dict[str, Any] = field(default_factory=dict)
+
+    def own_events(self) -> list[DurableEvent]:
+        """The events to keep even if the task does not finish, such as those for tokens spent."""
+        return [event for event in self.events if not isinstance(event, UserEvent)]
+
+
+class SkillSpan:
+    """A block between `SkillStarted` and `SkillCompleted`.
+
+    In a replay it opens only when new work begins, so finished skills send no events.
+    """
+
+    def __init__(self, announce: Callable[[], object], outer: "SkillSpan | None") -> None:
+        self._announce = announce
+        self.outer = outer
+        self.opened = self.replayed = False
+        # Guards `opened`, and is held while announcing: of two members that wake at once, neither
+        # may send its events ahead of the announcement. Taken inner first, then outer.
+        self._lock = threading.RLock()
+
+    def open(self) -> None:
+        """Announce this block and those around it, outermost first, each once."""
+        with self._lock:
+            if not self.opened:
+                if self.outer:
+                    self.outer.open()
+                self._announce()
+                self.opened = True
+
+
 @dataclass(eq=False, repr=False)
-class Scope(Place):
-    history: History = NO_HISTORY
-    attachments: tuple[File, ...] = ()
-    approved_by: str | None = None
-    #: Whether the messages made here go into the conversation. Only the outermost agent's do.
-    writes_history: bool = False
-    #: Whether output guardrails, here or further out, have yet to see the text written here.
-    guarded: bool = False
-    #: For each agent that has delegated on the way here, outermost first: its check on how many
-    #: levels lie below it.
-    depth_checks: tuple[Callable[[int], None], ...] = ()
+class Scope(RunContext):
+    """The agent and the task that are running at one position, and what they inherit."""
+
+    _run: Run
+    token: CancelToken
+    agent_id: str
+    path: Path = ()
+    #: The start of the key of every task that begins here.
+    prefix: Path = ()
+    current: Task | None = None
     #: How many members, and tasks of each name, have begun here.
     begun: dict[str, int] = field(default_factory=dict)
+    span: SkillSpan | None = None
+    quota: Quota | None = None
+    approved_by: str | None = None
+
+    # What the agent here reads.
+    history: History = NO_HISTORY
+    attachments: tuple[File, ...] = ()
+    #: The prompt that a `wrap` gives the agents here, in place of their own.
+    prompt: str | None = None
+
+    # Where the text that it writes goes.
+    #: Whether its messages go into the conversation. Only the outermost agent's do.
+    writes_history: bool = False
+    #: Whether its output is the run's output, so that its text belongs in views of the answer.
+    answering: bool = True
+    #: Whether its text is the prompt for another agent.
+    writes_prompt: bool = False
+    #: Whether output guardrails, here or further out, have yet to see its text.
+    guarded: bool = False
+
+    # The agents that have delegated on the way here.
+    #: For each subagent that this is within, innermost first: its parent's scope and its name.
+    parents: tuple[tuple["Scope", str], ...] = ()
+    #: For each delegating agent, outermost first: its check on how many levels lie below it.
+    depth_checks: tuple[Callable[[int], None], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"RunContext(agent_id={self.agent_id!r}, run_id={self.run_id!r}, path={self.path})"
+
+    @property
+    def context(self) -> Any:
+        return self._run.request.context
+
+    @property
+    def run_id(self) -> str:
+        return self._run.id
+
+    @property
+    def thread_id(self) -> str | None:
+        return self._run.request.thread_id
+
+    @property
+    def tenant_id(self) -> str | None:
+        return self._run.request.tenant_id
+
+    @property
+    def idempotency_key(self) -> str:
+        return f"{self._run.journal.turn_id}:{'/'.join(self.prefix)}"
 
     @staticmethod
     def of(ctx: RunContext) -> "Scope":
@@ -68,8 +169,8 @@ class Scope(Place):
         return self._run.request.member
 
     def may_answer_with(self, output: Codec[Any]) -> bool:
-        """Whether a value of this type that is written here can be a draft of the run's answer."""
-        return not self.depth and output.form == self.outermost._output.form
+        """Whether a value of this type that is written here is a draft of the run's answer."""
+        return self.answering and output.form == self.outermost._output.form
 
     def call(self, work: Callable[["Scope"], T]) -> T:
         """Call `work` with this scope, which is then the caller of any run that it starts."""
@@ -80,64 +181,6 @@ class Scope(Place):
             calling_scope.reset(reset)
 
     # Tasks
-
-    def add_message(self, message: Message) -> None:
-        if self.writes_history:
-            self.in_task().messages.append(message)
-
-    def note_not_run(self, call_id: str) -> None:
-        """Record that a call is suspending before it has begun, in case the turn is withdrawn."""
-        if self.writes_history:
-            self._run.journal.not_run.append(call_id)
-
-    def show_draft(self, pieces: list[str]) -> None:
-        """`pieces` is a model call's text so far. The caller goes on appending to it."""
-        if not self.parents and not self.writes_prompt:
-            task = self.in_task().key if self.writes_history else None
-            self._run.journal.draft = Draft(pieces, not (self.guarded or self.depth), task)
-
-    def read_file(self, record: Mapping[str, Any]) -> File:
-        """A file of a task's stored result."""
-        return self._run.journal.read_file(record)
-
-    @contextmanager
-    def retryable(self) -> Iterator[None]:
-        """If the block fails, doing it again replays the tasks that it finished."""
-        begun = dict(self.begun)
-        try:
-            yield
-        except Exception:
-            self.begun.clear()
-            self.begun.update(begun)
-            raise
-
-    def _position(self, name: str) -> int:
-        position = self.begun.get(name, 0)
-        self.begun[name] = position + 1
-        return position
-
-    def task(self, name: str, work: Callable[[RunContext], T], result_type: Any) -> T:
-        if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w.-]{0,99}", name):
-            raise UsageError(f"A task's name is a word such as 'fetch-page', not {name!r}.")
-
-        def guarded(scope: Scope) -> T:
-            with scope.user_code():
-                return work(scope)
-
-        codec: Storable[T] = codec_for(result_type)
-        return self.perform(name, guarded, codec)
-
-    def recall(self, name: str, codec: Storable[T]) -> tuple[T] | None:
-        """The result that was committed here under `name`, in a tuple, if there is one."""
-        found = self._run.journal.recall("/".join((*self.prefix, name)), codec)
-        if found and self.span:
-            self.span.note_replay()
-        return found
-
-    def remember(self, name: str, value: T, codec: Storable[T]) -> None:
-        """Commit a value for `recall`, with no task around it."""
-        result = self._run.journal.result(value, codec)
-        self._run.commit([], {"/".join((*self.prefix, name)): result})
 
     def perform(self, name: str, work: Callable[["Scope"], T], codec: Storable[T]) -> T:
         """Run a task and commit it, unless it has been committed before."""
@@ -156,9 +199,9 @@ class Scope(Place):
         if self.span:
             self.span.open()
         scope = copy_with(self, prefix=prefix, current=task, prompt=None, begun={})
-        began = time.monotonic()
+        began, caller = time.monotonic(), calling_scope.set(scope)
         try:
-            result = journal.result(scope.call(work), codec, task.messages)
+            result = journal.result(work(scope), codec, task.messages)
             if task.cuts:
                 result = copy_with(result, cuts=task.cuts)
         except Suspension:
@@ -178,9 +221,80 @@ class Scope(Place):
                 )
             journal.defer(task.own_events())
             raise
+        finally:
+            calling_scope.reset(caller)
         self._run.commit(list(task.events), {task.key: result})
         value: T = result.value
         return value
+
+    def task(self, name: str, work: Callable[[RunContext], T], result_type: Any) -> T:
+        if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w.-]{0,99}", name):
+            raise UsageError(f"A task's name is a word such as 'fetch-page', not {name!r}.")
+
+        def guarded(scope: Scope) -> T:
+            with scope.user_code():
+                return work(scope)
+
+        codec: Storable[T] = codec_for(result_type)
+        return self.perform(name, guarded, codec)
+
+    def recall(self, name: str, codec: Storable[T]) -> tuple[T] | None:
+        """The result that was committed here under `name`, in a tuple, if there is one."""
+        found = self._run.journal.recall("/".join((*self.prefix, name)), codec)
+        span = self.span if found else None
+        while span:
+            span.replayed, span = True, span.outer
+        return found
+
+    def remember(self, name: str, value: T, codec: Storable[T]) -> None:
+        """Commit a value for `recall`, with no task around it."""
+        result = self._run.journal.result(value, codec)
+        self._run.commit([], {"/".join((*self.prefix, name)): result})
+
+    @contextmanager
+    def retryable(self) -> Iterator[None]:
+        """If the block fails, doing it again replays the tasks that it finished."""
+        begun = dict(self.begun)
+        try:
+            yield
+        except Exception:
+            self.begun.clear()
+            self.begun.update(begun)
+            raise
+
+    def _position(self, name: str) -> int:
+        position = self.begun.get(name, 0)
+        self.begun[name] = position + 1
+        return position
+
+    def in_task(self, action: str = "do this") -> Task:
+        if self.current is None:
+            raise UsageError(
+                f"Only a task can {action}, since other code runs again on every replay. "
+                "Do it in a tool, a code skill, a graph node or ctx.task()."
+            )
+        return self.current
+
+    # The conversation
+
+    def add_message(self, message: Message) -> None:
+        if self.writes_history:
+            self.in_task().messages.append(message)
+
+    def note_not_run(self, call_id: str) -> None:
+        """Record that a call is suspending before it has begun, in case the turn is withdrawn."""
+        if self.writes_history:
+            self._run.journal.not_run.append(call_id)
+
+    def show_draft(self, pieces: list[str]) -> None:
+        """Offer a model call's text as what a stopped run leaves. The caller goes on appending."""
+        if self.answering:
+            task = self.in_task().key if self.writes_history else None
+            self._run.journal.draft = Draft(pieces, not self.guarded, task)
+
+    def read_file(self, record: Mapping[str, Any]) -> File:
+        """A file of a task's stored result."""
+        return self._run.journal.read_file(record)
 
     # Suspension
 
@@ -207,26 +321,11 @@ class Scope(Place):
         slot = str(task.questions)
         if answer := self.answer(slot):
             return answer.value
-        raise self.suspension(slot, "question", question=plain_data("question", question))
+        raise self.suspension(slot, "question", question=_plain_data("question", question))
 
-    # Workers
+    # Members and workers
 
-    def _job(self, work: Callable[["Scope"], T]) -> Callable[[CancelToken], T]:
-        return lambda token: copy_with(self, token=token).call(work)
-
-    def in_parallel(
-        self, works: Sequence[Callable[["Scope"], T]], limit: int = MAX_WORKERS
-    ) -> list[T]:
-        """Call each with a copy of this scope, `limit` at a time. A failure cancels the rest."""
-        return run_parallel(self._run, self.token, list(map(self._job, works)), limit)
-
-    def on_worker(self, work: Callable[["Scope"], T], timeout: float | None = None) -> T:
-        """Call `work` on a worker. After `timeout`, cancel it and raise `WorkersTimedOut`."""
-        return on_workers(self._run, self.token, [self._job(work)], timeout=timeout)[0]
-
-    # Members
-
-    def child(self, name: str, *, history: bool = False) -> "Scope":
+    def child(self, name: str, *, history: bool = False, answers: bool = False) -> "Scope":
         """The scope of the next member to run here."""
         path = (*self.prefix, str(self._position("")))
         return copy_with(
@@ -238,6 +337,8 @@ class Scope(Place):
             history=self.history if history else NO_HISTORY,
             attachments=self.attachments if history else (),
             writes_history=False,
+            # A member's text would get round the guardrails that have yet to see this output.
+            answering=answers and self.answering and not self.guarded,
             begun={},
         )
 
@@ -257,16 +358,203 @@ class Scope(Place):
         *,
         history: bool = False,
         prompt: str | None = None,
+        answers: bool = False,
     ) -> OUT:
-        scope = self.child(member.name, history=history)
+        scope = self.child(member.name, history=history, answers=answers)
         scope.prompt = self.prompt if prompt is None else prompt
         return scope.enter(member, input)
 
     def run_all(
         self, members: Sequence[tuple[Member[Any, OUT], Any]], *, history: bool = False
     ) -> list[OUT]:
-        def job(member: Member[Any, OUT], input: object) -> Callable[[CancelToken], OUT]:
-            child = self.child(member.name, history=history)
-            return child._job(lambda scope: scope.enter(member, input))
+        def work(member: Member[Any, OUT], input: object) -> Callable[[Scope], OUT]:
+            child, own = self.child(member.name, history=history), own_copy(input)
+            return lambda job: copy_with(child, token=job.token, quota=job.quota).enter(member, own)
 
-        return run_parallel(self._run, self.token, [job(*pair) for pair in members])
+        return self.in_parallel([work(*pair) for pair in members])
+
+    def in_parallel(
+        self, works: Sequence[Callable[["Scope"], T]], limit: int = MAX_WORKERS
+    ) -> list[T]:
+        """Call each with a copy of this scope, `limit` at a time with all that they fan out to.
+
+        A failure cancels the rest. One job always has a slot: that of the caller, which only waits.
+        """
+        quota = Quota(limit - 1, self.quota)
+        scope = copy_with(self, quota=quota)
+        if len(works) < 2:
+            return [works[0](scope)] if works else []
+        with quota.slots(len(works) - 1) as more:
+            return on_workers(self._run, self.token, list(map(scope._job, works)), 1 + more)
+
+    def on_worker(self, work: Callable[["Scope"], T], timeout: float | None = None) -> T:
+        """Call `work` on a worker. After `timeout`, cancel it and raise `WorkersTimedOut`."""
+        return on_workers(self._run, self.token, [self._job(work)], timeout=timeout)[0]
+
+    def _job(self, work: Callable[["Scope"], T]) -> Callable[[CancelToken], T]:
+        return lambda token: copy_with(self, token=token).call(work)
+
+    # Stopping
+
+    @property
+    def cancelled(self) -> bool:
+        return self.token.cancelled
+
+    def sleep(self, seconds: float) -> None:
+        self.token.sleep(seconds)
+
+    def on_cancel(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
+        def guarded() -> None:
+            try:
+                callback()
+            except Exception:  # The token's other callbacks close the run's sockets.
+                logger.exception("An on_cancel callback raised")
+
+        return self.token.on_cancel(guarded)
+
+    def fail_run(self, error: BaseException) -> None:
+        """Fail the whole run, past any error handler. Any thread may call this."""
+        self._run.fail(error)
+
+    def note_block(self, error: GuardrailError) -> None:
+        """Mark `error` as this run's own guardrail's. Unless it is caught, the turn is erased."""
+        self._run.journal.blocks.append(error)
+
+    def is_block(self, error: BaseException) -> bool:
+        return self._run.journal.is_block(error)
+
+    @contextmanager
+    def user_code(self) -> Iterator[None]:
+        """Mark code that cannot be interrupted, for which a stopped session does not wait."""
+        marker = object()
+        self._run.in_user_code.add(marker)
+        try:
+            yield
+        finally:
+            self._run.in_user_code.discard(marker)
+
+    # Events
+
+    def send(self, kind: Callable[..., LiveEvent], /, **fields: Any) -> None:
+        self.publish(kind(agent_id=self.agent_id, run_id=self._run.id, path=self.path, **fields))
+
+    def publish(self, event: LiveEvent) -> None:
+        if self.span and not self.span.opened:
+            self.span.open()
+        for parent, child in self.parents:
+            where = {"agent_id": parent.agent_id, "run_id": self._run.id, "path": parent.path}
+            event = Nested(child=child, event=event, **where)  # type: ignore[arg-type]
+        self._run.broadcaster.send_live(event, self.token)
+
+    def _durable(self, kind: Callable[..., DurableEvent], /, **fields: Any) -> DurableEvent:
+        return kind(
+            agent_id=self.agent_id, run_id=self._run.id, path=self.path, time=time.time(), **fields
+        )
+
+    def record(self, kind: Callable[..., DurableEvent], /, **fields: Any) -> None:
+        """Add a durable event to the current task or, outside one, commit it now."""
+        event = self._durable(kind, **fields)
+        if self.current:
+            self.current.events.append(event)
+        else:
+            self._run.commit([event], {})
+
+    def emit(self, name: str, version: int, payload: object) -> None:
+        self.in_task("emit a durable event")
+        self.record(UserEvent, **_user_fields(name, version, payload))
+
+    def progress(self, name: str, version: int, payload: object) -> None:
+        self.send(events.UserProgress, **_user_fields(name, version, payload))
+
+    @contextmanager
+    def skill(self, name: str) -> Iterator[None]:
+        outside = copy_with(self)
+        span = self.span = SkillSpan(
+            lambda: outside.send(
+                events.SkillStarted, skill_name=name, effective_prompt=self.prompt
+            ),
+            outside.span,
+        )
+        try:
+            if self._run.request.kind == "new":
+                span.open()
+            yield
+            if span.opened or not span.replayed:
+                self.send(events.SkillCompleted, skill_name=name, usage=self.usage)
+        finally:
+            self.span = outside.span
+
+    # Model calls
+
+    def set_finish_reason(self, reason: str) -> None:
+        self._run.journal.finish_reason = reason
+
+    @property
+    def usage(self) -> events.Usage | None:
+        return self._run.journal.usage(self.path)
+
+    @property
+    def middleware(self) -> tuple[Middleware, ...]:
+        """The runtime's, which goes around every agent's own."""
+        return self._run.registry.policy.middleware
+
+    def accounted(self, client: ModelClient) -> ModelClient:
+        return AccountedClient(client, self, self.token, self.account, self.middleware)
+
+    def account(
+        self, client: ModelClient, response: LlmResponse, attempts: int, began: float
+    ) -> None:
+        """Count a model call in this run, and in those whose tools started it.
+
+        `began` is by `time.monotonic()`.
+        """
+        usage = response.usage
+        call = partial(
+            events.ModelCallCompleted,
+            model=client.model or type(client).__name__,
+            provider=client.provider,
+            attempts=attempts,
+            tool_calls=len(response.message.tool_calls),
+            duration=time.monotonic() - began,
+            usage=usage,
+            estimated_cost=client.price.of(usage) if client.price and usage else None,
+            finish_reason=response.finish_reason,
+            server=client.server,
+            response_id=response.id,
+            response_model=response.model,
+        )
+        self.record(call, task_id=self._task_id)
+        billed = self.thread_id is not None
+        for outer in callers(self._run.caller):
+            if not outer._run.inherited:
+                event = outer._durable(call, task_id=outer._task_id, inner_run_id=self.run_id)
+                outer._run.journal.defer([event], billed=billed)
+                billed |= outer.thread_id is not None
+
+    @property
+    def _task_id(self) -> str:
+        return self.current.id if self.current else ""
+
+
+def own_copy(input: T) -> T:
+    """A copy of an input that several members get, so that none sees another's changes to it."""
+    try:
+        return deepcopy(input)
+    except TypeError as error:
+        raise InputError(
+            f"Each member gets its own copy of a shared input, and this {type(input).__name__} "
+            f"cannot be copied ({error}). Pass such objects as context=."
+        ) from error
+
+
+def _plain_data(what: str, value: object) -> Any:
+    try:
+        return jsonable(value)
+    except ValueError as error:
+        raise InputError(f"The {what} has no JSON form: {error}") from error
+
+
+def _user_fields(name: str, version: int, payload: object) -> dict[str, Any]:
+    check_identity(name, version)
+    data = _plain_data(f"payload of {name!r}", payload)
+    return {"name": name, "version": version, "payload": data}

@@ -6,8 +6,7 @@ from typing import Any, TypeVar, overload
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import UsageError
 from agents_sync.kernel.context import RunContext
-from agents_sync.kernel.scope import Scope
-from agents_sync.kernel.task import Task
+from agents_sync.kernel.scope import Scope, Task
 from agents_sync.model import File
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from agents_sync import (
     Parallel,
     Pipeline,
 )
-from agents_sync.compose.subtypes import fits
+from agents_sync.compose.types import fits
 from agents_sync.testing import ScriptedModel
 from tests.compose.parts import code
 

@@ -18,7 +18,7 @@ from agents_sync import (
     UsageError,
     UserEvent,
 )
-from agents_sync.kernel.skill_span import SkillSpan
+from agents_sync.kernel.scope import SkillSpan
 from agents_sync.model.cancel import Interrupted
 from support import PATIENCE
 from tests.compose.parts import code, of, says, suspend
