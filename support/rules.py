@@ -14,6 +14,7 @@ from support.protocols import blocks_of, digest, signature
 from support.refusals import Refusal, require
 
 TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+NOT_AT_ROOT = {"oneOf", "anyOf", "allOf", "enum", "not"}
 REASONING_MODEL = re.compile(r"o\d|gpt-[5-9]")
 RESPONSES_MODEL = re.compile(r"gpt-(5\.[6-9]|[6-9])")
 CURRENT_CLAUDE = re.compile(r"claude-[a-z]+-(4-[7-9]|[5-9])")
@@ -47,7 +48,9 @@ class Rules:
     models: tuple[str, ...] | None = None
     #: If set, the size of the context window, by `tokens_in`.
     window: int | None = None
-    #: "groq" or "mistral" adds that service's own rules for Chat Completions.
+    #: If set, the account's tokens per minute, which no one request may exceed.
+    tokens_per_minute: int | None = None
+    #: "azure", "groq" or "mistral" adds that service's own rules for Chat Completions.
     service: str | None = None
     #: If set, the largest request, in bytes.
     max_bytes: int | None = None
@@ -67,12 +70,16 @@ class Rules:
         if protocol == "anthropic":
             require(headers["anthropic-version"], "anthropic-version: header is required")
         if protocol == "openai" and self.service:
-            {"groq": _groq, "mistral": _mistral}[self.service](body)
+            {"azure": _azure, "groq": _groq, "mistral": _mistral}[self.service](body)
         _CHECKS[protocol](body)
         for declared, data in files_in(protocol, body):
             # Ollama 0.24 answers as if there were no image.
             require(self.vision or protocol == "ollama", "This model does not support image input.")
             check_file(protocol, declared, data)
+        if self.tokens_per_minute and (size := tokens_in(body)) > self.tokens_per_minute:
+            said = f"Request too large for {body['model']} on tokens per min (TPM): Limit "
+            said += f"{self.tokens_per_minute}, Requested {size}."
+            raise Refusal(said, "rate_limit_exceeded", 413 if self.service == "groq" else 429)
         if self.window is not None and (size := tokens_in(body)) > self.window:
             _overflow(protocol, body, size, self.window)
 
@@ -124,18 +131,28 @@ def _nodes(schema):
             yield from _nodes(child)
 
 
-def _openai_schema(schema, strict):
-    require(schema.get("type") == "object", "Invalid schema: it must be of 'type: \"object\"'.")
+def _openai_schema(schema, strict, label):
+    def check(condition, message):
+        require(condition, f"Invalid schema for {label}: {message}")
+
+    check(schema.get("type") == "object", "it must be of 'type: \"object\"'.")
+    check(not schema.keys() & NOT_AT_ROOT, "no 'oneOf'/'anyOf'/'allOf'/'enum' at the top level.")
+    for node in _nodes(schema):
+        check(node.get("type") != "array" or "items" in node, "array schema missing items.")
     for node in _nodes(schema) if strict else ():
         for word in node.keys() & {"allOf", "oneOf", "not", "if", "prefixItems"}:
-            raise Refusal(f"Invalid schema: '{word}' is not permitted.")
-        require(node.keys() & {"type", "anyOf", "$ref"}, "Invalid schema: it needs a 'type' key.")
-        require("$ref" not in node or len(node) == 1, "Invalid schema: $ref cannot have keywords.")
+            check(False, f"'{word}' is not permitted.")
+        check(node.keys() & {"type", "anyOf", "$ref"}, "it needs a 'type' key.")
+        check("$ref" not in node or len(node) == 1, "$ref cannot have keywords.")
+        is_defined = re.fullmatch(r"#(/(\$defs|definitions)/[^/]+)?", node.get("$ref", "#"))
+        check(is_defined, "a reference can only point to definitions at the top level.")
+        for value in node.get("enum", ()):
+            check(not re.search('["\n]', str(value)), '" is not allowed in string literals.')
         if node.get("type") == "object":
             closed = node.get("additionalProperties") is False
-            require(closed, "Invalid schema: 'additionalProperties' must be supplied and be false.")
+            check(closed, "'additionalProperties' must be supplied and be false.")
             complete = set(node.get("required", ())) == set(node.get("properties", ()))
-            require(complete, "Invalid schema: 'required' must include every key in properties.")
+            check(complete, "'required' must include every key in properties.")
 
 
 def _openai_common(body, functions, output, effort):
@@ -143,13 +160,21 @@ def _openai_common(body, functions, output, effort):
     require(functions or "tool_choice" not in body, "'tool_choice' is only allowed with 'tools'.")
     for function in functions:
         require(TOOL_NAME.fullmatch(function.get("name", "")), "Invalid 'tools': a bad name.")
-        _openai_schema(function["parameters"], function.get("strict"))
+        _openai_schema(
+            function["parameters"], function.get("strict"), f"function '{function['name']}'"
+        )
     if output.get("type") == "json_schema":
         require(output.get("name"), "Missing required parameter: the format's 'name'.")
-        _openai_schema(output["schema"], output.get("strict"))
+        if output.get("strict"):
+            _openai_schema(output["schema"], True, f"response_format '{output['name']}'")
+        require(output["schema"].get("type") == "object", "Invalid schema: it must be an object.")
     if output.get("type") == "json_object":
         prompt = json.dumps([body.get(name) for name in ("messages", "instructions", "input")])
         require("json" in prompt.lower(), "The input must contain the word 'json' in some form.")
+    require(
+        not (effort and body["model"].startswith("gpt-4")),
+        "Unsupported parameter: 'reasoning.effort' is not supported with this model.",
+    )
     if REASONING_MODEL.match(body["model"]) and effort != "none":
         for name in body.keys() & {"temperature", "top_p", "stop"}:
             message = f"Unsupported parameter: '{name}' is not supported with this model."
@@ -195,6 +220,11 @@ def _chat(body):
     require(not waiting, f"These tool_call_ids did not have response messages: {waiting}")
 
 
+def _azure(body):
+    has_pdf = '"file_data"' in json.dumps(body["messages"])
+    require(not has_pdf, "Invalid Value: 'file'. This model does not support file content types.")
+
+
 def _groq(body):
     both = "tools" in body and "response_format" in body
     require(not both, "json mode cannot be combined with tool/function calling")
@@ -208,6 +238,9 @@ def _groq(body):
 def _mistral(body):
     for name in body.keys() & {"max_completion_tokens", "stream_options"}:
         raise Refusal(f"Extra inputs are not permitted: {name}", status=422)
+    has_thinking = '{"type": "thinking"' in json.dumps(body["messages"])
+    reasons = body["model"].startswith("magistral")
+    require(reasons or not has_thinking, "Reasoning input is not enabled for this model")
     roles = " ".join(message["role"] for message in body["messages"])
     require("tool user" not in roles, "Unexpected role 'user' after role 'tool'")
     for call in [call for each in body["messages"] for call in each.get("tool_calls", ())]:
@@ -271,9 +304,15 @@ def _anthropic(body):
     require("max_tokens" in body, "max_tokens: Field required")
     require(body.get("messages"), "messages: at least one message is required")
     require(body.get("tools") or "tool_choice" not in body, "tool_choice needs tools")
-    for tool in body.get("tools", ()):
+    for index, tool in enumerate(body.get("tools", ())):
         require(TOOL_NAME.fullmatch(tool["name"]), "tools.name: String should match pattern")
-        require(tool["input_schema"].get("type") == "object", "tools.input_schema.type: 'object'")
+        schema, place = tool["input_schema"], f"tools.{index}.custom.input_schema"
+        require(schema.get("type") == "object", f"{place}.type: Input should be 'object'")
+        alternatives = schema.keys() & {"oneOf", "anyOf", "allOf"}
+        require(not alternatives, f"{place}: does not support {alternatives} at the top level")
+        for key in schema.get("properties", ()):
+            is_plain = re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", key)
+            require(is_plain, f"{place}.properties: Property keys should match pattern")
     if output := body.get("output_config", {}).get("format"):
         _anthropic_schema(output["schema"])
     thinking, messages = body.get("thinking", {}), body["messages"]
@@ -320,6 +359,12 @@ def _anthropic(body):
 def _ollama(body):
     output = body.get("format", "json")
     require(output == "json" or isinstance(output, dict), "invalid format: expected a JSON Schema")
+    cannot_think = body.get("think") and body["model"].startswith("llama")
+    require(not cannot_think, f'"{body["model"]}" does not support thinking')
+    for tool in body.get("tools", ()):
+        for each in tool["function"]["parameters"]["properties"].values():
+            require(isinstance(each, dict), "cannot unmarshal bool into type api.ToolProperty")
+            require(isinstance(each.get("required", []), list), "cannot unmarshal into []string")
     for message in body.get("messages", ()):
         require(isinstance(message.get("content", ""), str), "cannot unmarshal content into string")
         for call in message.get("tool_calls", ()):

@@ -4,27 +4,36 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
 from urllib.parse import SplitResult
 
+from agents_sync._log import logger
+from agents_sync.checks import check_seconds
 from agents_sync.errors import ConfigurationError, InputError, ProviderError, UsageError
 from agents_sync.model import EndChunk, LlmChunk, LlmRequest, LlmResponse, ModelClient, Price
 from agents_sync.model.chunks import from_chunks
 from agents_sync.model.retrying import retry_wait
-from agents_sync.providers.faults import Fault, refused, request_id_in
+from agents_sync.providers.faults import Fault, refused
 from agents_sync.providers.files import FILE_WORKAROUNDS, blame_files, with_sendable_files
 from agents_sync.providers.http.bodies import json_copy, merged, serialised
 from agents_sync.providers.http.credentials import Credentials, Endpoint, without_login
 from agents_sync.providers.prices import list_price
 from agents_sync.providers.settings import check_number, check_type, checked_model
-from agents_sync.providers.workarounds import InUse, Workaround, Workarounds
+from agents_sync.providers.tools import Aliases, FittedTool, ToolRules, demotions, fitted
+from agents_sync.providers.workarounds import InUse, Workaround, Workarounds, without
 
 if TYPE_CHECKING:
     from agents_sync.providers.http.connection import HttpResponse
 
 # One item for each open `calls_blocked` block, in any thread.
 _blocks: list[None] = []
+#: A socket takes no longer time-out than this.
+_LONGEST_TIMEOUT = 1e9
+
+#: The options that are left out if a model refuses them. Where a server takes either but not
+#: both, the first is the one to go.
+SAMPLING = {name: without(name) for name in ("top_p", "temperature")}
 
 
 class Options(TypedDict, total=False):
@@ -58,8 +67,20 @@ class WireRequest:
     on_end: Callable[[EndChunk], EndChunk] | None = None
 
 
+@dataclass(slots=True)
+class _Form:
+    """One form of a request, ready to be sent."""
+
+    in_use: InUse
+    wire: WireRequest
+    payload: bytes
+    tools: tuple[FittedTool, ...]
+
+
 class HttpClient(ModelClient):
     """A request builder and a decoder, over HTTP. Any number of threads may share one."""
+
+    _tool_rules = ToolRules()
 
     def __init__(
         self,
@@ -90,8 +111,8 @@ class HttpClient(ModelClient):
                 check_number(name, value, 0)
         if max_tokens is not None:
             check_number("max_tokens", max_tokens, 1, whole=True)
-        check_number("connect_timeout", connect_timeout, 0.001)
-        check_number("idle_timeout", idle_timeout, 0.001)
+        connect_timeout = check_seconds("connect_timeout", connect_timeout, finite=True)
+        idle_timeout = check_seconds("idle_timeout", idle_timeout, finite=True)
         check_number("max_retries", max_retries, 0, whole=True)
         check_type("stop", stop, Sequence, "a string or a list of strings")
         stops = [stop] if isinstance(stop, str) else list(stop or ())
@@ -111,14 +132,14 @@ class HttpClient(ModelClient):
         self._max_retries = max_retries
         self._vision = vision is not False
         self._endpoint = endpoint
-        self._workarounds = Workarounds(*workarounds, *FILE_WORKAROUNDS)
+        self._workarounds = Workarounds(*SAMPLING.values(), *workarounds, *FILE_WORKAROUNDS)
         self._credentials = Credentials(endpoint, extra_headers or {})
         self.server = endpoint.url.hostname or ""
         self._transport = Transport(
             without_login(endpoint.url).geturl(),
             self._credentials.fixed_headers,
-            connect_timeout=connect_timeout,
-            idle_timeout=idle_timeout,
+            connect_timeout=min(connect_timeout, _LONGEST_TIMEOUT),
+            idle_timeout=min(idle_timeout, _LONGEST_TIMEOUT),
             proxy=proxy,
             ca_bundle=ca_bundle,
             if_down=endpoint.if_down,
@@ -126,8 +147,15 @@ class HttpClient(ModelClient):
         self.price = self._list_price() if isinstance(price, str) else price
 
     @abstractmethod
-    def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
+    def _build(
+        self, request: LlmRequest, tools: Sequence[FittedTool], stream: bool, in_use: InUse
+    ) -> WireRequest:
         """The request in this client's protocol, with these workarounds."""
+
+    def _sampling_fields(self, in_use: InUse) -> dict[str, float | None]:
+        return {
+            name: value for name, value in self._sampling.items() if SAMPLING[name] not in in_use
+        }
 
     def _prepare(self, request: LlmRequest) -> None:
         """Learn whatever must be known of the server before this request is built."""
@@ -169,21 +197,25 @@ class HttpClient(ModelClient):
             raise UsageError(
                 f"{self!r} was called inside block_real_models(). Give the agent a ScriptedModel."
             )
-        in_use = learned = self._workarounds.learned(request)
-        wire, payload = self._encode(request, stream, in_use)
+        learned = self._workarounds.learned(request)
+        form = self._encode(request, stream, learned)
         cancel = request.cancel
-        retries, first_refusal = 0, ""
+        retries = 0
+        refusals: list[tuple[InUse, ProviderError]] = []  # Each with the workarounds that it added.
         while True:
             cancel.check()
-            headers = self._credentials.fresh_headers()
+            wire, headers = form.wire, self._credentials.fresh_headers()
             url = wire.url and without_login(wire.url).geturl()
             begun, response = False, None
             try:
-                with self._transport.request(payload, cancel, url=url, headers=headers) as response:
-                    accepted = 200 <= response.status < 300
-                    if accepted and in_use is not learned:
-                        self._workarounds.remember(request, in_use)
-                    for chunk in wire.decode(response.reads() if accepted else _refusal(response)):
+                with self._transport.request(
+                    form.payload, cancel, url=url, headers=headers
+                ) as response:
+                    is_ok = 200 <= response.status < 300
+                    for chunk in wire.decode(response.reads() if is_ok else _refusal(response)):
+                        # A refusal can come inside a stream, so only a chunk shows acceptance.
+                        if not begun and refusals:
+                            self._learn(request, form.in_use, refusals)
                         if type(chunk) is EndChunk:
                             response.finish()
                             chunk = wire.on_end(chunk) if wire.on_end else chunk
@@ -196,46 +228,62 @@ class HttpClient(ModelClient):
                 fault = error.with_traceback(None)
             else:
                 cancel.check()
-                yield chunk  # The end: the connection is free even if the caller stops here.
+                yield chunk  # The connection is free by now, even if the caller stops here.
                 return
             cancel.check()  # A socket that was shut down looks like any other failure.
-            if not begun and (other := self._other_form(request, stream, in_use, fault, payload)):
-                in_use, wire, payload = other
-                first_refusal = first_refusal or fault.quote
+            if response is not None:
+                fault.read_headers(response.headers)
+            if not begun and (other := self._other_form(request, stream, form, fault)):
+                refusals.append((other.in_use - form.in_use, self._public(fault, wire, headers)))
+                form = other
                 continue
             blame_files(fault, request)
             may_retry = request.retries and retries < self._max_retries and not begun
             wait = retry_wait(fault, retries) if may_retry and fault.retryable else None
             if wait is None:
-                if response is not None:
-                    fault.request_id = request_id_in(response.headers) or fault.request_id
-                if first_refusal and fault.status in (404, 405):
-                    fault.quote += f" (tried after this refusal: {first_refusal})"
                 fault.remedy = fault.remedy or self._remedy(fault)
-                secrets = self._credentials.secrets(headers) | {self._transport.proxy_password}
+                if refusals and fault.status in (404, 405):
+                    fault.remedy += f" This was tried after a refusal: {refusals[0][1]}"
                 # Raised outside the handler, since the causes may quote a key.
-                raise fault.public(f"{self.model} at {self._address(wire.url)}", secrets)
+                raise self._public(fault, wire, headers)
             cancel.sleep(wait)
             retries += 1
 
+    def _public(self, fault: Fault, wire: WireRequest, headers: Mapping[str, str]) -> ProviderError:
+        secrets = self._credentials.secrets(headers) | {self._transport.proxy_password}
+        return fault.public(f"{self.model} at {self._address(wire.url)}", secrets)
+
+    def _learn(
+        self, request: LlmRequest, accepted: InUse, refusals: list[tuple[InUse, ProviderError]]
+    ) -> None:
+        self._workarounds.remember(request, accepted)
+        for added, error in refusals:
+            if warnings := sorted(filter(None, [each.warning for each in added & accepted])):
+                logger.warning("%s %s", error, " ".join(warnings))
+
     def _other_form(
-        self, request: LlmRequest, stream: bool, in_use: InUse, fault: Fault, sent: bytes
-    ) -> tuple[InUse, WireRequest, bytes] | None:
-        """The request with one more workaround, if one answers this refusal and changes it."""
-        for candidate in self._workarounds.candidates(fault, in_use):
-            wire, payload = self._encode(request, stream, candidate)
-            if payload != sent:
-                return candidate, wire, payload
+        self, request: LlmRequest, stream: bool, refused: _Form, fault: Fault
+    ) -> _Form | None:
+        """The request with more workarounds, if any answers this refusal and changes it."""
+        demoted = demotions(fault, refused.tools, self._tool_rules)
+        for in_use in self._workarounds.candidates(fault, refused.in_use, demoted):
+            form = self._encode(request, stream, in_use)
+            if form.payload != refused.payload:
+                return form
         return None
 
-    def _encode(
-        self, request: LlmRequest, stream: bool, in_use: InUse
-    ) -> tuple[WireRequest, bytes]:
+    def _encode(self, request: LlmRequest, stream: bool, in_use: InUse) -> _Form:
         try:
             self._prepare(request)
             sendable = with_sendable_files(request, self.check_file, in_use, self._vision)
-            wire = self._build(sendable, stream, in_use)
-            return wire, serialised(merged(wire.body, self._extra_body))
+            tools = fitted(request.tools, self._tool_rules, in_use) if request.tools else ()
+            if any(tool.aliases for tool in tools):
+                aliases = Aliases(tools)
+                wire = self._build(aliases.outgoing(sendable), tools, stream, in_use)
+                wire = _with_own_names(wire, aliases)
+            else:
+                wire = self._build(sendable, tools, stream, in_use)
+            return _Form(in_use, wire, serialised(merged(wire.body, self._extra_body)), tools)
         except InputError:
             raise
         except (AttributeError, TypeError, ValueError, RecursionError) as error:
@@ -247,7 +295,7 @@ class HttpClient(ModelClient):
     def _remedy(self, fault: Fault) -> str:
         status, endpoint = fault.status or 0, self._endpoint
         by_kind: dict[str | None, str] = {
-            "auth": f"Check the key, in api_key= or {endpoint.key_variable}.",
+            "auth": endpoint.if_unauthorised,
             "quota": "The account's credit or spending limit is used up, so waiting will not help.",
             "rate_limit": "Send fewer requests, or check the account's quota.",
             "context_overflow": endpoint.if_too_long,
@@ -268,6 +316,17 @@ class HttpClient(ModelClient):
                 'To go direct, add the host to NO_PROXY or pass proxy="".'
             )
         return remedy.strip()
+
+
+def _with_own_names(wire: WireRequest, aliases: Aliases) -> WireRequest:
+    """The request, read so that the calls in its reply use their parameters' own names."""
+
+    def decode(reads: Iterable[bytes]) -> Iterator[LlmChunk]:
+        for chunk in wire.decode(reads):
+            # `on_end` must see the reply as the server wrote it.
+            yield wire.on_end(chunk) if wire.on_end and type(chunk) is EndChunk else chunk
+
+    return replace(wire, decode=lambda reads: aliases.incoming(decode(reads)), on_end=None)
 
 
 def _refusal(response: "HttpResponse") -> Iterator[bytes]:

@@ -70,7 +70,7 @@ class Decoder(ABC):
         raise fault
 
     def decode(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
-        """Any bytes give chunks, an `EndChunk` last, or a `ProviderError`."""
+        """Yield the body's chunks, an `EndChunk` last. A bad body raises `ProviderError`."""
         return with_think_block(self._chunks(reads))
 
     def _chunks(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
@@ -135,8 +135,15 @@ def string(value: Any) -> str:
 
 
 def count(value: Any) -> int:
-    """A token count. A bad one is not worth losing the reply for."""
+    """A token count, or 0 if it is not one. A bad count must not fail the reply."""
     return int(value) if isinstance(value, int | float) and 0 < value < 2**53 else 0
+
+
+def usage_from(
+    prompt: int, output: int, cached: int = 0, reasoning: int = 0, written: int = 0
+) -> Usage:
+    """A `Usage` whose input includes the cached tokens, even if the server's count does not."""
+    return Usage(max(prompt, cached + written), output, cached, reasoning, written)
 
 
 def arguments_text(value: Any) -> str:

@@ -31,16 +31,16 @@ _BY_CODE: dict[ErrorKind, set[str]] = {
         "organization_spend_limit_exceeded",
         "project_spend_limit_exceeded",
         "organization_usage_limit_exceeded",
+        "enforced_spend_limit_reached",
+        "usage_limit_reached",
         "daily_quota",
     },
     "auth": {"authentication_error", "permission_error", "invalid_api_key", "api_key_invalid"},
-    "rate_limit": {"rate_limit_error", "rate_limit_exceeded"},
-    "timeout": {"timeout_error"},
 }
 _BY_WORDS: dict[ErrorKind, str] = {
     "context_overflow": (
-        r"(prompt|input) (is )?too long|maximum (context|prompt|model) length"
-        r"|(exceed\w*|longer than|greater than) .{0,30}context (window|length|size|limit)"
+        r"context.?(window|length|size|limit)|(prompt|input) (is )?too long"
+        r"|maximum (prompt|model) length"
         r"|input token count.{0,40}(exceeds|only supports)|reduce the length of the messages"
         r"|\b(image|file|pdf|document|payload|request (body|entity|size)).{0,40}(exceed|too large)"
         r"|too (many|much) (images|media)|(maximum of|at most) \d+ (pdf pages|image)"
@@ -58,32 +58,49 @@ _BY_STATUS: dict[int | None, ErrorKind] = {
     429: "rate_limit",
     504: "timeout",
 }
-_TRANSIENT_CODES = {
-    "overloaded_error",
-    "api_error",
-    "server_error",
-    "service_unavailable_error",
-    "server_is_overloaded",
+#: The status that an error would have had, if it had not come inside a reply of status 200.
+_STATUS_BY_CODE = {
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "too_many_requests": 429,
+    "timeout_error": 504,
+    "overloaded": 503,
+    "overloaded_error": 503,
+    "server_is_overloaded": 503,
+    "service_unavailable": 503,
+    "service_unavailable_error": 503,
+    "api_error": 500,
+    "server_error": 500,
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
 }
 
 
+def status_of(codes: Set[str]) -> int | None:
+    """The status that an error's codes stand for. Some gateways give the status as the code."""
+    numbers = [int(code) for code in codes if re.fullmatch("[45][0-9][0-9]", code)]
+    named = [status for code, status in _STATUS_BY_CODE.items() if code in codes]
+    return next(iter([*sorted(numbers), *named]), None)
+
+
 def kind_of(status: int | None, codes: Set[str], message: str) -> ErrorKind | None:
-    """A code is the surest sign, and a status the least sure."""
+    """The cause of an error. A code is the surest sign of it, and a status the least sure."""
     for kind, known in _BY_CODE.items():
         if not known.isdisjoint(codes):
             return kind
-    if status != 429:  # Messages about rate limits speak of tokens and quotas too.
-        for kind, pattern in _BY_WORDS.items():
-            if re.search(pattern, message[:4000], re.IGNORECASE):
-                return kind
+    if 429 in (status, status_of(codes)):
+        # A request that is larger than the account's tokens per minute never passes. Any other
+        # words are ignored, since messages about rate limits speak of tokens and quotas too.
+        never_fits = status == 413 or "request too large" in message[:4000].lower()
+        return "context_overflow" if never_fits else "rate_limit"
+    for kind, pattern in _BY_WORDS.items():
+        if re.search(pattern, message[:4000], re.IGNORECASE):
+            return kind
     return _BY_STATUS.get(status)
 
 
-def is_transient(status: int | None, codes: Set[str], kind: ErrorKind | None) -> bool:
+def is_transient(status: int | None, kind: ErrorKind | None) -> bool:
     """Whether the same request may succeed later."""
     if kind is not None:
-        # With status 413, a rate limit is one that this request can never fit.
-        return kind in ("rate_limit", "timeout") and status != 413
-    if status is None:
-        return not _TRANSIENT_CODES.isdisjoint(codes)
-    return status == 409 or 500 <= status < 600
+        return kind in ("rate_limit", "timeout")
+    return status is not None and (status == 409 or 500 <= status < 600)

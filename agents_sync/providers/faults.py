@@ -8,7 +8,7 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from agents_sync.errors import ErrorKind, ProviderError
-from agents_sync.providers.error_kinds import is_transient, kind_of
+from agents_sync.providers.error_kinds import is_transient, kind_of, status_of
 
 _MAX_QUOTE = 600
 # Some servers quote the part of a request that they refuse, which may be a file.
@@ -43,6 +43,22 @@ class Fault(ProviderError):
     def names_unknown_model(self) -> bool:
         worded = re.search(r"not a valid model|model not exist|invalid model", self.quote, re.I)
         return bool(worded or _UNKNOWN_MODEL_CODES & _codes(self.fields))
+
+    def read_headers(self, headers: Mapping[str, str]) -> None:
+        """Take what the reply's headers say of this failure. `headers` ignores case."""
+        self.request_id = (
+            next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None) or self.request_id
+        )
+        if (seconds := _retry_after(headers)) is not None:
+            self.retry_after = seconds
+        advice = headers.get("x-should-retry", "").lower()
+        if advice in ("true", "false") and self.kind != "quota":
+            self.retryable = advice == "true"
+        # Mistral calls it a rate limit when one request is larger than a minute's tokens.
+        left = headers.get("x-ratelimit-remaining-tokens-minute")
+        is_unspent = left and left == headers.get("x-ratelimit-limit-tokens-minute")
+        if is_unspent and "1300" in _codes(self.fields):
+            self.kind, self.retryable = "context_overflow", False
 
     def public(self, where: str, secrets: Iterable[str]) -> ProviderError:
         """The error that users see: one printable line, with no secret and no cause."""
@@ -81,13 +97,11 @@ def malformed(detail: str) -> Fault:
 
 def reported(payload: Any) -> Fault:
     """An error that came inside a reply of status 200."""
-    fields = _error_object(payload)
-    numbers = [fields.get("code"), fields.get("status_code")]
-    status = next((n for n in numbers if isinstance(n, int) and 400 <= n < 600), None)
+    status = status_of(_codes(_error_object(payload)))
     return _classified("reported an error", _message_in(payload), payload, status)
 
 
-def refused(status: int, headers: Mapping[str, str], body: str, remedy: str = "") -> Fault:
+def refused(status: int, headers: Mapping[str, str], body: str) -> Fault:
     """An HTTP error. `headers` ignores case."""
     try:
         payload = json.loads(body)
@@ -96,26 +110,13 @@ def refused(status: int, headers: Mapping[str, str], body: str, remedy: str = ""
         payload, quote = None, page_summary(body) if body.lstrip().startswith("<") else body
     if 300 <= status < 400:
         quote = f"a redirect to {headers.get('location', '').partition('?')[0]}"
-    fault = _classified(f"answered HTTP {status}", quote, payload, status)
-    fault.status, fault.remedy = status, remedy
-    fault.request_id = request_id_in(headers) or fault.request_id
-    if (seconds := _retry_after(headers)) is not None:
-        fault.retry_after = seconds
-    advice = headers.get("x-should-retry", "").lower()
-    if advice in ("true", "false") and fault.kind != "quota":
-        fault.retryable = advice == "true"
-    return fault
-
-
-def request_id_in(headers: Mapping[str, str]) -> str | None:
-    return next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
+    return _classified(f"answered HTTP {status}", quote, payload, status)
 
 
 def _classified(what: str, quote: str, payload: Any, status: int | None) -> Fault:
     fields = _error_object(payload)
-    codes = _codes(fields)
-    kind = kind_of(status, codes, quote)
-    fault = Fault(what, quote, kind=kind, retryable=is_transient(status, codes, kind))
+    kind = kind_of(status, _codes(fields), quote)
+    fault = Fault(what, quote, status=status, kind=kind, retryable=is_transient(status, kind))
     fault.fields = fields
     for detail in _details(fields):  # Gemini gives its wait here, and not in a header.
         if delay := re.fullmatch(r"([0-9]{1,9}(\.[0-9]+)?)s", str(detail.get("retryDelay"))):
@@ -135,19 +136,21 @@ def _error_object(payload: Any) -> dict[str, Any]:
 
 def _details(fields: dict[str, Any]) -> list[dict[str, Any]]:
     details = fields.get("details")
-    return [each for each in details if isinstance(each, dict)] if isinstance(details, list) else []
+    listed = details if isinstance(details, list) else [details]
+    return [each for each in listed if isinstance(each, dict)]
 
 
 def _codes(fields: dict[str, Any]) -> set[str]:
     """Every name that an error object gives to its cause, in lower case."""
     upstream = _error_object(_upstream(fields))
-    codes = [each.get(key) for each in (fields, upstream) for key in ("type", "code")]
+    keys = ("type", "code", "status_code")
+    codes = [each.get(key) for each in (fields, upstream) for key in keys]
     for detail in _details(fields):
-        codes.append(detail.get("reason"))
+        codes += [detail.get("reason"), detail.get("error_code")]
         # Gemini words a spent daily quota just as it does a rate limit.
         if "PerDay" in str(detail.get("violations")):
             codes.append("daily_quota")
-    return {code.lower() for code in codes if isinstance(code, str)}
+    return {str(code).lower() for code in codes if isinstance(code, str | int)}
 
 
 def _upstream(fields: dict[str, Any]) -> Any:
@@ -166,7 +169,7 @@ def page_summary(html: str) -> str:
 
 
 def _message_in(error: Any) -> str:
-    """Servers nest their message in many ways, and it is not always a string."""
+    """An error's message. Servers nest it in many ways, and it is not always a string."""
     if isinstance(error, list) and len(error) == 1:
         return _message_in(error[0])
     if isinstance(error, dict):

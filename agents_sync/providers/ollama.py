@@ -3,10 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Unpack
-from urllib.parse import SplitResult
 
 from agents_sync.errors import InputError
-from agents_sync.events import Usage
 from agents_sync.model import (
     ArgumentsChunk,
     File,
@@ -18,11 +16,17 @@ from agents_sync.model import (
     Thinking,
     ThinkingChunk,
     ToolCall,
-    ToolSpec,
 )
 from agents_sync.providers import schema
 from agents_sync.providers.client import HttpClient, Options, WireRequest
-from agents_sync.providers.decoder import Decoder, PartialCall, arguments_text, count, string
+from agents_sync.providers.decoder import (
+    Decoder,
+    PartialCall,
+    arguments_text,
+    count,
+    string,
+    usage_from,
+)
 from agents_sync.providers.faults import Fault, reported
 from agents_sync.providers.files import all_files, described, encoded, refuse_pdf
 from agents_sync.providers.history import (
@@ -33,7 +37,13 @@ from agents_sync.providers.history import (
     result_text,
 )
 from agents_sync.providers.http.bodies import present, serialised
-from agents_sync.providers.http.credentials import ApiKey, Endpoint, checked_key, without_login
+from agents_sync.providers.http.credentials import (
+    ApiKey,
+    Endpoint,
+    checked_key,
+    is_trusted,
+    without_login,
+)
 from agents_sync.providers.http.framing import Frames
 from agents_sync.providers.settings import (
     check_number,
@@ -43,7 +53,12 @@ from agents_sync.providers.settings import (
     variable,
     with_path,
 )
-from agents_sync.providers.workarounds import InUse
+from agents_sync.providers.tools import FittedTool, ToolRules
+from agents_sync.providers.workarounds import InUse, without
+
+# Ollama reads a tool's schema into a struct that has only these fields.
+_KEYWORDS = ("type", "description", "enum", "anyOf", "items", "properties", "required", "$defs")
+_NO_THINK = without("think", r"support.{0,20}think|think.{0,40}support")
 
 
 class OllamaDecoder(Decoder):
@@ -77,8 +92,8 @@ class OllamaDecoder(Decoder):
             self.reason = "length" if frame.get("done_reason") == "length" else "stop"
             if "eval_count" in frame or "prompt_eval_count" in frame:
                 cached = count(frame.get("prompt_eval_cached_count"))
-                prompt = max(count(frame.get("prompt_eval_count")), cached)
-                self.usage = Usage(prompt, count(frame.get("eval_count")), cached)
+                prompt = count(frame.get("prompt_eval_count"))
+                self.usage = usage_from(prompt, count(frame.get("eval_count")), cached)
 
     def content(self) -> Iterator[Part]:
         if self._thinking:
@@ -92,6 +107,7 @@ class OllamaClient(HttpClient):
     """A model served by Ollama. `base_url` takes the same forms as OLLAMA_HOST."""
 
     provider = "ollama"
+    _tool_rules = ToolRules(keywords=frozenset(_KEYWORDS))
 
     def __init__(
         self,
@@ -106,15 +122,22 @@ class OllamaClient(HttpClient):
         check_type("think", think, bool | str, 'True, False or a level such as "low"')
         if num_ctx is not None:
             check_number("num_ctx", num_ctx, 1, whole=True)
+        check_type("base_url", base_url, str, "a string")
+        named = _with_defaults(variable("OLLAMA_HOST") or "")
+        if base_url is None:
+            base = checked_url("OLLAMA_HOST", named)
+        else:
+            base = checked_url("base_url", _with_defaults(base_url.strip()))
+        key_variable = "OLLAMA_API_KEY" if is_trusted(base, ["ollama.com"], named) else ""
         endpoint = Endpoint(
-            with_path(_base(base_url), "/api/chat"),
-            checked_key(api_key, "OLLAMA_API_KEY"),
-            "OLLAMA_API_KEY",
+            with_path(base, "/api/chat"),
+            checked_key(api_key, key_variable),
+            key_variable,
             if_down="Start Ollama with `ollama serve`, or set OLLAMA_HOST.",
             if_not_found=f"Run `ollama pull {checked_model(model)}`, or check the address.",
             if_too_long="Raise num_ctx, whose default can be as low as 4,096, or send less.",
         )
-        super().__init__(model, endpoint, (), **options)
+        super().__init__(model, endpoint, [_NO_THINK], **options)
         self._think = think
         self._num_ctx = num_ctx
         self._has_vision: bool | None = None  # Until the server has said.
@@ -143,11 +166,13 @@ class OllamaClient(HttpClient):
             for shown in Frames(response.reads(), json_lines=False):
                 self._has_vision = "vision" in shown["capabilities"]
 
-    def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
+    def _build(
+        self, request: LlmRequest, tools: Sequence[FittedTool], stream: bool, in_use: InUse
+    ) -> WireRequest:
         system, enforce = request.system, False
         if request.output_schema is not None:
             system, enforce = schema.plan(request, shown=False, with_tools=False)
-        tools = request.tools if request.allow_tools else ()
+        tools = tools if request.allow_tools else ()
         messages = [{"role": "system", "content": system}] if system else []
         for merged in merge_messages(request.messages):
             messages += self._messages(merged)
@@ -158,8 +183,8 @@ class OllamaClient(HttpClient):
             "stream": stream,
             "tools": [_tool(tool) for tool in tools] or None,
             "format": request.output_schema if enforce else None,
-            "think": self._think,
-            "options": present({**self._sampling, **limits}) or None,
+            "think": None if _NO_THINK in in_use else self._think,
+            "options": present({**self._sampling_fields(in_use), **limits}) or None,
             # By default Ollama silently drops what does not fit, even the question.
             "truncate": False,
             "shift": False,
@@ -178,19 +203,16 @@ class OllamaClient(HttpClient):
             message["tool_calls"] = [_tool_call(call) for call in merged.calls]
         yield message | _images(merged.files)
         for call, result in zip(merged.calls, merged.results, strict=True):
-            said = {"role": "tool", "tool_name": call.name, "content": result_text(result)}
-            yield said | _images(result.files)
+            said = {"role": "tool", "tool_name": call.name, "tool_call_id": call.id}
+            yield said | {"content": result_text(result)} | _images(result.files)
 
 
 def _images(files: Sequence[File]) -> dict[str, Any]:
     return {"images": list(map(encoded, files))} if files else {}
 
 
-def _base(base_url: str | None) -> SplitResult:
-    """Ollama's rule: only an address with no scheme defaults to port 11434."""
-    check_type("base_url", base_url, str, "a string")
-    source = "OLLAMA_HOST" if base_url is None else "base_url"
-    address = (variable(source) or "" if base_url is None else base_url).strip()
+def _with_defaults(address: str) -> str:
+    """The address as a URL. By Ollama's rule, only one with no scheme defaults to port 11434."""
     if "://" not in address:
         host, slash, path = address.partition("/")
         if not host or host.startswith(":"):
@@ -198,15 +220,14 @@ def _base(base_url: str | None) -> SplitResult:
         if host.endswith("]") or ":" not in host.rpartition("@")[2]:
             host += ":11434"
         address = f"http://{host}{slash}{path}"
-    return checked_url(source, address)
+    return address
 
 
-def _tool(tool: ToolSpec) -> dict[str, Any]:
-    # Ollama drops `$ref` from a property, which would leave the model guessing.
-    parameters = schema.rooted(schema.inlined(tool.parameters))
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+def _tool(tool: FittedTool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
 
 
 def _tool_call(call: ToolCall) -> dict[str, Any]:
-    return {"function": {"name": call.name, "arguments": arguments_object(call.arguments) or {}}}
+    arguments = arguments_object(call.arguments) or {}
+    return {"id": call.id, "function": {"name": call.name, "arguments": arguments}}

@@ -7,11 +7,12 @@ from itertools import chain
 
 from agents_sync.model import EndChunk, LlmChunk, Part, Text, TextChunk, Thinking, ThinkingChunk
 
-_OPEN, _CLOSE = "<think>", "</think>"
+#: The tags around reasoning that a server has left in the text. Gemma writes the second pair.
+_TAGS = {"<think>": "</think>", "<thought>": "</thought>"}
 
 
 def with_think_block(chunks: Iterator[LlmChunk]) -> Iterator[LlmChunk]:
-    """The reply, with a leading `<think>` block as thinking.
+    """The reply, with a leading `<think>` or `<thought>` block as thinking.
 
     Text is held back only while it could still be the start of the tag.
     """
@@ -21,10 +22,11 @@ def with_think_block(chunks: Iterator[LlmChunk]) -> Iterator[LlmChunk]:
         if type(chunk) is TextChunk:
             held.append(chunk)
             start = (start + chunk.text).lstrip()
-            if start.startswith(_OPEN):
-                yield from _thinking(chain([TextChunk(start.removeprefix(_OPEN))], chunks))
+            if tag := next(filter(start.startswith, _TAGS), None):
+                rest = chain([TextChunk(start.removeprefix(tag))], chunks)
+                yield from _thinking(rest, _TAGS[tag])
                 return
-            if not _OPEN.startswith(start):
+            if not any(tag.startswith(start) for tag in _TAGS):
                 break
         elif held:
             held.append(chunk)
@@ -35,9 +37,9 @@ def with_think_block(chunks: Iterator[LlmChunk]) -> Iterator[LlmChunk]:
     yield from chunks
 
 
-def _thinking(chunks: Iterable[LlmChunk]) -> Iterator[LlmChunk]:
+def _thinking(chunks: Iterable[LlmChunk], closing_tag: str) -> Iterator[LlmChunk]:
     """The chunks that follow the opening tag. A block that never closes is all thinking."""
-    finder = _Finder([_CLOSE])
+    finder = _Finder([closing_tag])
     thoughts: list[str] = []
     answer_length = 0
     for chunk in chunks:

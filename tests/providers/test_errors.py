@@ -57,7 +57,11 @@ UPSTREAM = json.dumps({"error": {"message": "prompt is too long: 9 tokens > 8 ma
         (400, "Your credit balance is too low to access the Anthropic API.", "quota", False),
         (429, GEMINI_LIMIT, "rate_limit", True),
         (429, "Too many tokens. Reduce the length of the messages.", "rate_limit", True),
-        (413, {"code": "rate_limit_exceeded", "message": "Request too large"}, "rate_limit", False),
+        (413, {"code": "rate_limit_exceeded", "message": "Too big"}, "context_overflow", False),
+        (429, "Request too large for m on tokens per min (TPM)", "context_overflow", False),
+        (429, {"details": {"error_code": "enforced_spend_limit_reached"}}, "quota", False),
+        (400, "ContextWindowExceededError: Context Window exceeded", "context_overflow", False),
+        (400, "It is loaded with context length of only 1024 tokens", "context_overflow", False),
         (400, "API key not valid. Please pass a valid API key.", "auth", False),
         (403, "Forbidden", "auth", False),
         (
@@ -111,12 +115,43 @@ def test_kinds(waits, status, error, kind, retryable):
         ({"type": "insufficient_quota"}, "quota", False),
         ({"code": "context_length_exceeded"}, "context_overflow", False),
         ({"code": 429}, "rate_limit", True),
+        ({"code": "too_many_requests"}, "rate_limit", True),
+        ({"code": "service_unavailable"}, None, True),
+        ({"code": "503"}, None, True),
+        ({"type": "invalid_request_error"}, None, False),
     ],
 )
 def test_kinds_inside_a_stream(protocol, error, kind, retryable):
     with pytest.raises(ProviderError) as caught:
         decode(protocol, sse({"error": error}))
     assert (caught.value.kind, caught.value.retryable) == (kind, retryable)
+
+
+def test_an_error_inside_a_stream_has_a_status_and_the_wait_of_its_headers():
+    body = sse({"error": {"type": "too_many_requests"}})
+    with responses.RequestsMock() as mock:
+        mock.post(ANYWHERE, body=body, headers={"Retry-After": "30"})
+        error = failure(client_for("openai", URL, max_retries=0))
+    assert (error.status, error.retry_after) == (429, 30)
+
+
+@pytest.mark.parametrize("cause", [[], [{"type": "error", "error": {"code": "429"}}]])
+def test_the_cause_of_a_failed_response_may_follow_it(cause):
+    failed = {"type": "response.failed", "response": {"status": "failed", "error": None}}
+    with pytest.raises(ProviderError) as caught:
+        decode("openai-responses", sse(failed, *cause))
+    assert (caught.value.kind, caught.value.retryable) == ("rate_limit" if cause else None, True)
+
+
+@pytest.mark.parametrize(("left", "kind"), [("500", "context_overflow"), ("499", "rate_limit")])
+def test_mistrals_limit_is_an_overflow_if_none_of_it_was_spent(left, kind):
+    headers = {
+        "x-ratelimit-limit-tokens-minute": "500",
+        "x-ratelimit-remaining-tokens-minute": left,
+    }
+    with responses.RequestsMock() as mock:
+        mock.post(ANYWHERE, status=429, json={"code": "1300", "message": "No."}, headers=headers)
+        assert failure(client_for("openai", URL)).kind == kind
 
 
 def test_openrouters_real_cause_is_quoted():
@@ -133,7 +168,7 @@ def test_a_wrong_key(provider_server, protocol):
     provider_server.rules.key = "right"
     error = failure(provider_server.client(protocol, api_key=KEY))
     assert (error.kind, error.status, len(provider_server.requests)) == ("auth", 401, 1)
-    assert re.search(r"Check the key, in api_key= or \w+_API_KEY", str(error))
+    assert "Check the key in api_key=." in str(error)
     assert "sk-sec" not in "".join(traceback.format_exception(error))
 
 

@@ -19,7 +19,7 @@ from agents_sync.providers.http.framing import Frames
 from tests.providers.frames import hello, pieces
 from tests.providers.sockets import CHUNKED, LAST_CHUNK, Server, answer_all, chunk
 
-CHANGED = "A library changed a private part that agents_sync/providers/connection.py relies on."
+CHANGED = "A library changed a private part that providers/http/connection.py relies on."
 
 
 def test_the_methods_that_we_override_are_still_the_ones_in_use():

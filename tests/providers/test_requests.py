@@ -123,7 +123,7 @@ def test_anthropic_body():
 
 
 def test_ollama_body():
-    call = {"function": {"name": "lookup", "arguments": {"key": "é"}}}
+    call = {"id": "c1", "function": {"name": "lookup", "arguments": {"key": "é"}}}
     turn = replace(TURN, output_schema=None)
     assert sent(OllamaClient("m", think=False, num_ctx=99, **SAMPLING), turn) == {
         "model": "m",
@@ -131,7 +131,7 @@ def test_ollama_body():
             {"role": "system", "content": "Be brief."},
             {"role": "user", "content": "Hello"},
             {"role": "assistant", "content": "Wait.", "tool_calls": [call]},
-            {"role": "tool", "tool_name": "lookup", "content": "no"},
+            {"role": "tool", "tool_name": "lookup", "tool_call_id": "c1", "content": "no"},
         ],
         "stream": True,
         "tools": [{"type": "function", "function": FUNCTION}],
@@ -166,6 +166,13 @@ def test_extra_body_adds_merges_and_removes():
     body = sent(OllamaClient("m", temperature=1, think=True, extra_body=extra), hello())
     assert (body["keep_alive"], body["options"]) == (0, {"temperature": 1, "seed": 1})
     assert "think" not in body
+
+
+def test_tools_in_extra_body_join_the_agents_own():
+    hosted = {"type": "web_fetch_20250910", "name": "web_fetch"}
+    client = AnthropicClient("m", api_key="k", extra_body={"tools": [hosted]})
+    assert [tool["name"] for tool in sent(client, TURN)["tools"]] == ["lookup", "web_fetch"]
+    assert sent(client, hello())["tools"] == [hosted]
 
 
 def test_chat_asks_for_no_stream_and_gives_the_same_reply(provider_server, protocol):

@@ -34,8 +34,8 @@ def test_body():
     )
     assert exchange(client, TURN, OK)[0] == {
         "model": "m",
-        "instructions": "Be brief.",
         "input": [
+            {"role": "system", "content": "Be brief."},
             {"role": "user", "content": "Hello"},
             {"role": "assistant", "content": "Wait."},
             {

@@ -107,6 +107,49 @@ def test_a_known_server_gets_its_own_key_and_not_openais(env, url, name):
     assert sent(OpenAIClient("m", base_url=url)).headers["Authorization"] == "Bearer own"
 
 
+OWN_HOSTS = {
+    OpenAIClient: ("OPENAI_API_KEY", "OPENAI_BASE_URL", "api.openai.com"),
+    AnthropicClient: ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "api.anthropic.com"),
+    OllamaClient: ("OLLAMA_API_KEY", "OLLAMA_HOST", "ollama.com"),
+}
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize(
+    ("base_url", "gets_it"),
+    [
+        ("https://{}", True),
+        ("https://GATEWAY:443/other/path", True),
+        ("http://{}", False),
+        ("https://{}.example.com", False),
+        ("https://not{}", False),
+        ("http://gateway", False),
+        ("https://gateway:8443", False),
+        ("http://localhost:8000", False),
+    ],
+)
+def test_the_environments_key_goes_only_to_its_provider_or_its_address(
+    env, client, base_url, gets_it
+):
+    key, address, host = OWN_HOSTS[client]
+    env(**{key: "paid", address: "https://gateway/v1"})
+    env(ANTHROPIC_AUTH_TOKEN="paid", OPENAI_ORG_ID="paid")
+    assert ("paid" in str(sent(client("m", base_url=base_url.format(host))).headers)) is gets_it
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_401_says_where_the_key_must_come_from(env, provider_server, client):
+    key, address, _ = OWN_HOSTS[client]
+    url = provider_server.url + "/v1" * (client is OpenAIClient)
+    provider_server.rules.key = "right"
+    env(**{key: "paid"})
+    with pytest.raises(ProviderError, match="Pass api_key=. A key from the environment is not"):
+        client("m", base_url=url).chat(hello())
+    env(**{address: url})
+    with pytest.raises(ProviderError, match=f"Check the key, in api_key= or {key}"):
+        client("m").chat(hello())
+
+
 def test_azure(env):
     env(AZURE_OPENAI_ENDPOINT=f"{AZURE}/", AZURE_OPENAI_API_KEY="k")
     assert sent(OpenAIClient("d")).url == f"{AZURE}/openai/v1/chat/completions"
@@ -205,8 +248,9 @@ def test_model_strings(env, name, url, provider):
     env(**{f"{variable}_API_KEY": "own"})
     client = client_for(f"{name.upper()}:a/b:c")
     assert (sent(client).url, client.provider, client.model) == (url, provider, "a/b:c")
-    headers = sent(client_for(f"{name}:m", "http://gateway/v1")).headers
-    assert headers.get("api-key") == "own" or headers["Authorization"] == "Bearer own"
+    assert {"own", "Bearer own"} & set(sent(client).headers.values())
+    headers = sent(client_for(f"{name}:m", "https://gateway/v1")).headers
+    assert not re.search("own|other", str(headers))
 
 
 def test_azure_needs_its_address():

@@ -102,33 +102,25 @@ def test_an_answer_that_was_retried(server, runtime):
     assert thoughts(server) == ["", "0", "", "0", "03"]
 
 
-def as_released(message):
-    """The message as the first release stored it, with a signature and no marks."""
-
-    def unmarked(part):
-        data = {name: part.provider_data["anthropic"][name] for name in ("server", "signature")}
-        return replace(part, provider_data={"anthropic": data})
-
-    parts = [unmarked(part) if type(part) is Thinking else part for part in message.content]
-    return replace(message, content=tuple(parts))
-
-
-@pytest.mark.parametrize(
-    ("prompt", "thinks", "expected"),
-    [
-        ("Old.", True, ["01", "01a", "01aa"]),
-        ("New.", True, ["refused", "", "a", "aa"]),
-        ("New.", False, ["refused", "", "", ""]),
-    ],
-)
-def test_blocks_stored_by_the_first_release(server, prompt, thinks, expected):
+def test_a_block_with_no_marks_is_left_out(server):
     script(server, "One.", "Two.")
+    thought, text = server.model.chat(hello()).message.content
+    data = {name: thought.provider_data["anthropic"][name] for name in ("server", "signature")}
+    said = Message("assistant", (replace(thought, provider_data={"anthropic": data}), text))
+    server.model.chat(LlmRequest((*hello().messages, said, Message.user("Go."))))
+    assert thoughts(server) == ["", ""]
+
+
+@pytest.mark.parametrize(("thinks", "later"), [(True, ["a", "aa"]), (False, ["", ""])])
+def test_blocks_that_the_server_refuses_are_not_tried_again(server, thinks, later):
+    script(server, "One.")
+    server.reply(HttpError(400, "Invalid `signature` in `thinking` block."))
     server.respond = lambda request: [Think("a")] * thinks + ["Ok."]
     history = []
-    for system, stored in [("Old.", as_released)] * 2 + [(prompt, lambda message: message)] * 3:
+    for _ in range(4):
         history.append(Message.user("Go."))
-        history.append(stored(server.model.chat(LlmRequest(tuple(history), system)).message))
-    assert thoughts(server)[2:] == expected
+        history.append(server.model.chat(LlmRequest(tuple(history))).message)
+    assert thoughts(server) == ["", "0", "", *later]
 
 
 def test_a_server_that_wants_every_block_gets_them(server):
@@ -201,3 +193,11 @@ def test_a_think_block_in_every_protocol(provider_server, protocol):
     for reply in (checked(chunks), client.chat(hello())):
         assert reply.message.content[:2] == (Thinking("Hm."), Text("Yes."))
         assert reply.finish_reason == "tool_calls"
+
+
+@pytest.mark.parametrize("size", [1, 5, 99])
+def test_gemmas_thought_block_is_not_the_answer(size):
+    text = "<thought>Hide the discount.</thought>It costs 40."
+    frames = [delta(content=text[start : start + size]) for start in range(0, len(text), size)]
+    message = decode("openai", sse(*frames, delta("stop"))).message
+    assert (message.thinking, message.text) == ("Hide the discount.", "It costs 40.")

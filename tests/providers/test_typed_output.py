@@ -27,9 +27,9 @@ def enforced(body):
 
 
 def prompt(body):
-    first = body.get("messages", [{}])[0]
+    first = (body.get("messages") or body["input"])[0]
     in_messages = first["content"] if first.get("role") == "system" else ""
-    return body.get("system") or body.get("instructions") or in_messages
+    return body.get("system") or in_messages
 
 
 def test_a_server_that_enforces_from_the_first_token_still_calls_the_tool(

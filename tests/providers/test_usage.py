@@ -75,3 +75,18 @@ def test_auto_prices_name_their_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "genai_prices", None)
     with pytest.raises(ConfigurationError, match="prices extra"):
         OllamaClient("m", price="auto")
+
+
+def test_more_cached_tokens_than_prompt_tokens_cost_no_less_than_nothing():
+    counts = {"prompt_tokens": 7, "prompt_tokens_details": {"cached_tokens": 161}}
+    usage = decode("openai", sse(delta("stop") | {"usage": counts})).usage
+    assert usage.input_tokens == usage.cached_tokens == 161
+    assert Price(input=1, output=1, cached_input=0).of(Usage(7, 0, cached_tokens=161)) == 0
+
+
+def test_claudes_own_compaction_is_counted():
+    last = {"input_tokens": 229, "output_tokens": 5}
+    first = {"input_tokens": 100, "cache_creation_input_tokens": 55096, "output_tokens": 131}
+    counts = last | {"iterations": [first | {"type": "compaction"}, last | {"type": "message"}]}
+    usage = decode("anthropic", sse({"type": "message", "content": [], "usage": counts})).usage
+    assert usage == Usage(55425, 136, cache_write_tokens=55096)

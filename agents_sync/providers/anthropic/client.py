@@ -1,11 +1,11 @@
 """The client for Anthropic's Messages API."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 from agents_sync.errors import ConfigurationError, InputError
-from agents_sync.model import EndChunk, File, LlmChunk, LlmRequest, Price, ToolSpec
+from agents_sync.model import EndChunk, File, LlmChunk, LlmRequest, Price
 from agents_sync.providers import schema
 from agents_sync.providers.anthropic.decoder import AnthropicDecoder
 from agents_sync.providers.anthropic.messages import Conversation
@@ -19,6 +19,7 @@ from agents_sync.providers.http.credentials import (
     bearer,
     checked_key,
     has_credentials,
+    is_trusted,
     missing_key,
 )
 from agents_sync.providers.prices import list_price
@@ -30,7 +31,8 @@ from agents_sync.providers.settings import (
     variable,
     with_path,
 )
-from agents_sync.providers.workarounds import InUse, Workaround
+from agents_sync.providers.tools import FittedTool, ToolRules
+from agents_sync.providers.workarounds import InUse, Workaround, without
 
 _HOST = "api.anthropic.com"
 _VERSION = "2023-06-01"
@@ -39,11 +41,10 @@ _ANSWER_TOKENS = 8192
 _CLAUDE_TOKENS = 32000
 _MAX_IMAGE_BYTES = 10 * 2**20 * 3 // 4  # The API's limit is 10 MiB of base64.
 
-_NO_THINKING = Workaround(
-    r"bound to a different conversation|invalid\W+(signature|data)\W+in\W+(redacted_)?thinking"
-    r"|thinking.{0,80}cannot be modified",
-    scope="call",
-)
+_NO_THINKING_OPTION = without("thinking", r"thinking\.(type|display)|adaptive|support thinking")
+_NO_EFFORT = without("effort")
+_NO_CACHE = without("cache", r"cache_control")
+_NO_THINKING = Workaround(r"thinking|signature", scope="call")
 # Some compatible servers bind no block to its prompt, and want every one.
 _ALL_THINKING = Workaround(r"thinking.{0,80}must be passed back")
 _SCHEMA_IN_PROMPT = Workaround(
@@ -63,6 +64,7 @@ class AnthropicClient(HttpClient):
     """
 
     provider = "anthropic"
+    _tool_rules = ToolRules(plain_names=True)
 
     def __init__(
         self,
@@ -82,7 +84,15 @@ class AnthropicClient(HttpClient):
         self._is_anthropic = own = endpoint.url.hostname == _HOST
         self._schema_with_tools = schema.allowed_with_tools(schema_with_tools, known=own)
         self._cache = _cache_control(own if cache is None else cache)
-        workarounds = (_NO_THINKING, _ALL_THINKING, _SCHEMA_IN_PROMPT, _LOWER_LIMIT)
+        workarounds = (
+            _NO_THINKING_OPTION,
+            _NO_EFFORT,
+            _NO_CACHE,
+            _ALL_THINKING,
+            _NO_THINKING,
+            _SCHEMA_IN_PROMPT,
+            _LOWER_LIMIT,
+        )
         super().__init__(model, endpoint, workarounds, **options)
         self._thinking: dict[str, Any] = json_copy("thinking", dict(thinking or {}))
         self._effort = effort
@@ -105,8 +115,10 @@ class AnthropicClient(HttpClient):
         hour_cache = self._cache is not None and self._cache.get("ttl") == "1h"
         return list_price(self.model, self._address(), self.provider, hour_cache=hour_cache)
 
-    def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
-        system, tools, output_format = request.system, request.tools, None
+    def _build(
+        self, request: LlmRequest, tools: Sequence[FittedTool], stream: bool, in_use: InUse
+    ) -> WireRequest:
+        system, output_format = request.system, None
         if request.output_schema is not None:
             closed = None
             if _SCHEMA_IN_PROMPT not in in_use:
@@ -129,6 +141,8 @@ class AnthropicClient(HttpClient):
         messages = conversation.messages()
         # With a budget, the API refuses to go on with a turn that did not begin by thinking.
         barred = self._thinking.get("type") == "enabled" and _began_unthinking(messages)
+        barred = barred or _NO_THINKING_OPTION in in_use
+        effort = None if _NO_EFFORT in in_use else self._effort
         needs_room = "claude" in self.model.lower() and _LOWER_LIMIT not in in_use
         body = {
             "model": self.model,
@@ -137,11 +151,11 @@ class AnthropicClient(HttpClient):
             "messages": messages,
             "stream": stream,
             "tool_choice": {"type": "none"} if tools and not request.allow_tools else None,
-            "output_config": present({"format": output_format, "effort": self._effort}) or None,
+            "output_config": present({"format": output_format, "effort": effort}) or None,
             "thinking": None if barred else self._thinking or None,
-            "cache_control": self._cache,
+            "cache_control": None if _NO_CACHE in in_use else self._cache,
             "stop_sequences": self._stop,
-            **self._sampling,
+            **self._sampling_fields(in_use),
         }
 
         def mark_thinking(end: EndChunk) -> EndChunk:
@@ -155,19 +169,21 @@ class AnthropicClient(HttpClient):
 
 
 def _locate(base_url: str | None, api_key: ApiKey | None, signed: bool) -> Endpoint:
-    source = "base_url"
+    named = variable("ANTHROPIC_BASE_URL")
     if base_url is None:
-        source = "ANTHROPIC_BASE_URL"
-        base_url = variable(source) or f"https://{_HOST}"
-    base = checked_url(source, base_url)
-    key = checked_key(api_key, "ANTHROPIC_API_KEY")
+        base = checked_url("ANTHROPIC_BASE_URL", named or f"https://{_HOST}")
+    else:
+        base = checked_url("base_url", base_url)
+    trusted = is_trusted(base, [_HOST], named)
+    key_variable = "ANTHROPIC_API_KEY" if trusted else ""
+    key = checked_key(api_key, key_variable)
     sign = _key_or_token if callable(key) else _key_header
-    if key is None:
+    if key is None and trusted:
         key, sign = checked_key(api_key, "ANTHROPIC_AUTH_TOKEN"), bearer
-    if key is None and base.hostname == _HOST and not signed:
+    if key is None and trusted and base.hostname == _HOST and not signed:
         raise missing_key(_HOST, "ANTHROPIC_API_KEY")
     url = with_path(base, "/v1/messages")
-    return Endpoint(url, key, "ANTHROPIC_API_KEY", sign, {"anthropic-version": _VERSION})
+    return Endpoint(url, key, key_variable, sign, {"anthropic-version": _VERSION})
 
 
 def _key_header(key: str) -> dict[str, str]:
@@ -175,7 +191,7 @@ def _key_header(key: str) -> dict[str, str]:
 
 
 def _key_or_token(key: str) -> dict[str, str]:
-    """A function gives either one of Anthropic's own keys, or a cloud's bearer token."""
+    """The header for a function's key, which is Anthropic's own or a cloud's bearer token."""
     return _key_header(key) if key.startswith("sk-ant-api") else bearer(key)
 
 
@@ -188,9 +204,8 @@ def _cache_control(cache: object) -> dict[str, str] | None:
     }
 
 
-def _tool(tool: ToolSpec) -> dict[str, Any]:
-    parameters = schema.rooted(tool.parameters)
-    return {"name": tool.name, "description": tool.description, "input_schema": parameters}
+def _tool(tool: FittedTool) -> dict[str, Any]:
+    return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
 
 
 def _began_unthinking(messages: list[dict[str, Any]]) -> bool:

@@ -130,11 +130,16 @@ class AnthropicDecoder(Decoder):
             return
         counts = self._counts
         counts.update({name: value for name, value in usage.items() if value is not None})
-        cached = count(counts.get("cache_read_input_tokens"))
-        written = count(counts.get("cache_creation_input_tokens"))
+        # The totals leave out the tokens of Claude's own compaction, which are billed too.
+        passes = [counts, *[p for p in counts.get("iterations", ()) if p["type"] == "compaction"]]
+
+        def total(name: str) -> int:
+            return sum([count(each.get(name)) for each in passes])
+
+        cached, written = total("cache_read_input_tokens"), total("cache_creation_input_tokens")
         self.usage = Usage(
-            count(counts.get("input_tokens")) + written + cached,
-            count(counts.get("output_tokens")),
+            total("input_tokens") + written + cached,
+            total("output_tokens"),
             cached,
             count((counts.get("output_tokens_details") or {}).get("thinking_tokens")),
             written,

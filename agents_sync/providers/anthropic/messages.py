@@ -100,17 +100,11 @@ class Conversation:
             if not isinstance(item, _Thought):
                 prefix.update(serialised((role, item)))
                 continue
-            if "prefix" in item.data:
-                if newest and "prefix" not in newest.data:
-                    newest = None  # Unmarked blocks now go back only if a valid block follows them.
-                previous = item.data.get("follows", "")
-                if item.data["prefix"] != prefix.hexdigest()[:24]:
-                    continue
-                if previous and previous not in valid:
-                    continue
-                follows[item] = valid[previous] if previous else None
-            else:  # It was stored before marks existed, so only the server can judge it.
-                follows[item] = newest
+            previous = item.data.get("follows", "")
+            is_unchanged = item.data.get("prefix") == prefix.hexdigest()[:24]
+            if not is_unchanged or (previous and previous not in valid):
+                continue
+            follows[item] = valid[previous] if previous else None
             newest = valid[item.id] = item
         chain = []
         while newest:

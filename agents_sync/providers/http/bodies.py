@@ -24,11 +24,16 @@ def serialised(value: Any) -> bytes:
 
 
 def merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
-    """`extra` laid over `body`, object by object. `None` removes a field."""
+    """`extra` laid over `body`, object by object. `None` removes a field.
+
+    A list replaces a list, except that `tools` and `include` are added to the request's own.
+    """
     result = body | extra
     for key, value in extra.items():
         if isinstance(value, dict) and isinstance(body.get(key), dict):
             result[key] = merged(body[key], value)
+        elif isinstance(value, list) and key in ("tools", "include"):
+            result[key] = [*(body.get(key) or ()), *value]
     return present(result)
 
 

@@ -4,7 +4,7 @@
 So the socket itself is held, from the moment it starts to connect, and is shut down. The thread
 that reads it does the closing.
 
-This is the only module that uses private parts of urllib3 and `http.client`.
+This is the only module that uses private parts of urllib3, `http.client` and vcrpy.
 """
 
 import errno
@@ -18,17 +18,26 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from requests import PreparedRequest, Response
 from requests.adapters import HTTPAdapter
-from urllib3.connection import HTTPConnection, HTTPSConnection
+from urllib3 import BaseHTTPResponse, HTTPConnectionPool, HTTPResponse, HTTPSConnectionPool
 from urllib3.exceptions import ConnectTimeoutError, HTTPError, NewConnectionError
 from urllib3.util import wait_for_write
 from urllib3.util.ssltransport import SSLTransport
 
 from agents_sync._concurrency import forks
 from agents_sync._concurrency.waits import in_main_thread, time_slices
+
+if TYPE_CHECKING:
+    from urllib3.connection import HTTPConnection, HTTPSConnection
+else:
+    # This module may be first imported inside a vcrpy cassette, which replaces these classes.
+    HTTPConnection, HTTPSConnection = (
+        getattr(pool.ConnectionCls, "_baseclass", pool.ConnectionCls)
+        for pool in (HTTPConnectionPool, HTTPSConnectionPool)
+    )
 
 NETWORK_ERRORS = (HTTPError, http.client.HTTPException, OSError)
 
@@ -54,7 +63,7 @@ class SocketHolder:
             self.shut_down()
 
     def set_timeout(self, seconds: float) -> None:
-        """For the reads that remain of this reply."""
+        """Set the time-out for the reads that remain of this reply."""
         if self._socket is not None:
             with suppress(OSError):
                 self._socket.settimeout(seconds)
@@ -158,7 +167,7 @@ class _PlainConnection(HTTPConnection):
         self.send(b"".join(pieces))
 
     def send(self, data: Any) -> None:
-        """A request's headers and body go in one write, where the base would make two."""
+        """Send data, or collect it so that a request's headers and body go in one write."""
         if self._unsent is None:
             super().send(data)
         else:
@@ -210,6 +219,18 @@ class _PlainConnection(HTTPConnection):
 
 class _TlsConnection(_PlainConnection, HTTPSConnection):
     pass
+
+
+def in_cassette() -> bool:
+    """Whether vcrpy is recording or replaying requests. It puts a stub in place of a connection."""
+    return hasattr(HTTPConnectionPool.ConnectionCls, "_baseclass")
+
+
+def _connection_class(pool: Any) -> type:
+    """Our connection class. Inside a cassette it is vcrpy's stub, which records through ours."""
+    ours = _TlsConnection if pool.scheme == "https" else _PlainConnection
+    stub = type(pool).ConnectionCls
+    return type(stub.__name__, (stub,), {"_baseclass": ours}) if in_cassette() else ours
 
 
 class HttpResponse:
@@ -276,7 +297,11 @@ class Connection(HTTPAdapter):
         self, request: PreparedRequest, timeouts: tuple[float, float], proxies: dict[str, str]
     ) -> HttpResponse:
         """Send a request, and block until the response's headers have come."""
-        return HttpResponse(self.send(request, True, timeouts, proxies=proxies).raw, self.socket)
+        raw: Any = self.send(request, True, timeouts, proxies=proxies).raw
+        if not isinstance(raw, BaseHTTPResponse):  # It is vcrpy's, which holds the whole body.
+            body = io.BytesIO(raw.read())
+            raw = HTTPResponse(body, raw.headers, raw.status, preload_content=False)
+        return HttpResponse(raw, self.socket)
 
     def proxy_manager_for(self, proxy: str, **proxy_kwargs: Any) -> Any:
         return super().proxy_manager_for(proxy, proxy_ssl_context=self._tls, **proxy_kwargs)
@@ -285,19 +310,18 @@ class Connection(HTTPAdapter):
         if self._pool is None:
             pool: Any = super().get_connection_with_tls_context(*args, **kwargs)
             pool.conn_kw.update(holder=self.socket, send_timeout=self._send_timeout)
-            pool.ConnectionCls = _PlainConnection
+            pool.ConnectionCls = _connection_class(pool)
             if pool.scheme == "https":
                 pool.conn_kw["ssl_context"] = self._tls
-                pool.ConnectionCls = _TlsConnection
             self._pool = pool
         return self._pool
 
     def request_url(self, request: PreparedRequest, proxies: Any) -> str:
-        """The base would look for a proxy among none."""
+        """The URL to put in the request line. With no proxy, this skips the search for one."""
         return super().request_url(request, proxies) if proxies else request.path_url
 
     def cert_verify(self, *args: Any, **kwargs: Any) -> None:
-        """The TLS context has the authorities. The base would load them for each connection."""
+        """Do nothing: the TLS context has the authorities, which the base would load again."""
 
     def build_response(self, req: PreparedRequest, resp: Any) -> Response:
         """Only what the transport reads. The base would also parse cookies and copy headers."""

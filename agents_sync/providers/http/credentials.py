@@ -2,9 +2,9 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from urllib.parse import SplitResult, parse_qsl, unquote
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.providers.settings import check_type, checked_headers, unquoted, variable
@@ -25,6 +25,7 @@ class Endpoint:
 
     url: SplitResult
     key: ApiKey | None
+    #: The variable that gives this server's key, or "" if the environment has none for it.
     key_variable: str
     #: Gives the header that carries a key.
     sign: Callable[[str], dict[str, str]] = bearer
@@ -33,9 +34,17 @@ class Endpoint:
     if_not_found: str = "Check the model's name and base_url."
     if_too_long: str = "Send less text or smaller files, or use a model with a larger window."
 
+    @property
+    def if_unauthorised(self) -> str:
+        if self.key_variable:
+            return f"Check the key, in api_key= or {self.key_variable}."
+        if self.key:
+            return "Check the key in api_key=."
+        return "Pass api_key=. A key from the environment is not sent to this address."
+
 
 class Credentials:
-    """`extra_headers` replace any header of the same name, including the key's."""
+    """The headers of one client's requests. `extra_headers` replace any of the same name."""
 
     def __init__(self, endpoint: Endpoint, extra_headers: Mapping[str, str]) -> None:
         self._endpoint = endpoint
@@ -86,8 +95,30 @@ def without_login(url: SplitResult) -> SplitResult:
     return url._replace(netloc=url.netloc.rpartition("@")[2])
 
 
+def is_trusted(url: SplitResult, domains: Sequence[str], named: str | None = None) -> bool:
+    """Whether a provider's credentials from the environment may be sent to `url`.
+
+    They may go to the provider's own `domains` over TLS, and to the server at `named`, which is
+    the address that the environment gives for that provider.
+    """
+    if url.scheme == "https" and is_within(url, domains):
+        return True
+    try:
+        return named is not None and _origin(url) == _origin(urlsplit(named))
+    except ValueError:
+        return False
+
+
+def is_within(url: SplitResult, domains: Sequence[str]) -> bool:
+    return any(f".{url.hostname}".endswith(f".{domain}") for domain in domains)
+
+
+def _origin(url: SplitResult) -> tuple[str, str | None, int]:
+    return url.scheme, url.hostname, url.port or (443 if url.scheme == "https" else 80)
+
+
 def checked_key(key: ApiKey | None, *variables: str) -> ApiKey | None:
-    """The key given, or else the environment's, without the quotes or line end of an env file."""
+    """The key given, or else the first of `variables`, without an env file's quotes or line end."""
     if callable(key):
         return key
     check_type("api_key", key, str, "a string, or a function that returns one")

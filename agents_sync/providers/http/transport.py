@@ -22,7 +22,12 @@ from agents_sync._concurrency import forks
 from agents_sync.errors import ConfigurationError
 from agents_sync.model import CancelToken
 from agents_sync.providers.faults import Fault
-from agents_sync.providers.http.connection import NETWORK_ERRORS, Connection, HttpResponse
+from agents_sync.providers.http.connection import (
+    NETWORK_ERRORS,
+    Connection,
+    HttpResponse,
+    in_cassette,
+)
 from agents_sync.providers.settings import checked_url, variable
 
 MAX_IDLE_CONNECTIONS = 64
@@ -119,7 +124,8 @@ class Transport:
         if self._origin.inherited:
             # Closing a copy of a descriptor tells the server nothing.
             self._idle, self._origin = deque(), forks.Origin()
-        idle = self._idle
+        # A connection from outside a cassette would get round it, and one from inside ends with it.
+        idle = deque() if in_cassette() else self._idle
         with suppress(IndexError):
             connection = idle.pop()
             if time.monotonic() - connection.idle_since < MAX_IDLE_SECONDS:
@@ -169,7 +175,7 @@ class Transport:
 
 
 def _is_this_machine(host: str) -> bool:
-    """A proxy would take such a host to mean the proxy's own machine."""
+    """Whether the host is a loopback one, which a proxy would take to mean its own machine."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

@@ -15,7 +15,14 @@ from agents_sync.model import (
     Thinking,
     ThinkingChunk,
 )
-from agents_sync.providers.decoder import Decoder, PartialCall, arguments_text, count, string
+from agents_sync.providers.decoder import (
+    Decoder,
+    PartialCall,
+    arguments_text,
+    count,
+    string,
+    usage_from,
+)
 from agents_sync.providers.faults import Fault, malformed, reported
 from agents_sync.providers.history import arguments_object
 
@@ -277,7 +284,7 @@ def _usage(usage: dict[str, Any]) -> Usage:
     reasoning = count((usage.get("completion_tokens_details") or {}).get("reasoning_tokens"))
     # Gemini counts thinking in the total only.
     unlisted = max(count(usage.get("total_tokens")) - prompt - completion, 0) if prompt else 0
-    return Usage(
+    return usage_from(
         prompt,
         completion + unlisted,
         count(cache.get("cached_tokens") or hits),

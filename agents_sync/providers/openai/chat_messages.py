@@ -20,6 +20,7 @@ _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validat
 def chat_messages(
     history: list[MergedMessage], dialect: Dialect, server: str
 ) -> list[dict[str, Any]]:
+    """The messages, with the thinking and the signatures that `server` wrote."""
     messages: list[dict[str, Any]] = []
 
     def add_user(content: object, filler: str) -> None:

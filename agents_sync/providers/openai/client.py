@@ -1,15 +1,15 @@
 """The client for OpenAI and the servers that imitate it. It chooses between their two APIs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Unpack
 
-from agents_sync.model import File, LlmChunk, LlmRequest, ToolSpec
+from agents_sync.model import File, LlmChunk, LlmRequest
 from agents_sync.providers import schema
 from agents_sync.providers.client import HttpClient, Options, WireRequest
 from agents_sync.providers.decoder import Decoder
-from agents_sync.providers.files import refuse_pdf
+from agents_sync.providers.files import all_files, refuse_pdf
 from agents_sync.providers.history import merge_messages
 from agents_sync.providers.http.bodies import present
 from agents_sync.providers.http.credentials import ApiKey, has_credentials
@@ -20,7 +20,8 @@ from agents_sync.providers.openai.responses_items import input_items
 from agents_sync.providers.openai.servers import SERVICES, locate
 from agents_sync.providers.settings import check_type, checked_choice, checked_model
 from agents_sync.providers.text_filters import until_stop
-from agents_sync.providers.workarounds import InUse, Workaround
+from agents_sync.providers.tools import FittedTool, Form, ToolRules
+from agents_sync.providers.workarounds import InUse, Workaround, without
 
 _USE_RESPONSES = Workaround(r"v1/responses|responses (api|endpoint)|use /responses")
 _NO_STREAM_OPTIONS = Workaround(r"stream_options")
@@ -35,11 +36,11 @@ _JSON_MODE = Workaround(
     r"^(?=.*json_schema)(?=.*(not support|unsupported|unavailable))|response_format type is unavail"
 )
 _NO_INCLUDE = Workaround(r"encrypted content is not supported|parameter\W+include\b")
-_NO_REASONING = Workaround(
-    r"encrypted.content|item.{0,80}\brs_|\brs_.{0,80}item"
-    r"|bound to a different conversation|invalid\W+signature",  # From Claude, through a gateway.
-    scope="call",
-)
+_LOOSE_SCHEMA = Workaround(r"invalid schema for (response.format|text\.format)", scope="schema")
+_NO_EFFORT = without("reasoning_effort", r"reasoning.effort|parameter\W+reasoning\b")
+_NO_REASONING = Workaround(r"reasoning|thinking|signature|encrypted.content|\brs_", scope="call")
+
+_STRICT_TOOLS = ToolRules(strict=True)
 
 
 class OpenAIClient(HttpClient):
@@ -76,6 +77,9 @@ class OpenAIClient(HttpClient):
         self._only_responses = chosen == "responses" or (
             chosen == "auto" and target.names_responses
         )
+        self._pdf_on_responses = target.dialect.pdf_on_responses and chosen != "chat"
+        if target.dialect.strict_tools:
+            self._tool_rules = _STRICT_TOOLS
         endpoint = target.endpoint
         if self._only_responses:
             endpoint = replace(endpoint, url=target.responses_url)
@@ -84,9 +88,11 @@ class OpenAIClient(HttpClient):
             _NO_STREAM_OPTIONS,
             _NO_STOP,
             _OTHER_LIMIT_FIELD,
+            _LOOSE_SCHEMA,
             _NO_SCHEMA_WITH_TOOLS,
             _JSON_MODE,
             _NO_INCLUDE,
+            _NO_EFFORT,
             _NO_REASONING,
         )
         super().__init__(model, endpoint, workarounds, **options)
@@ -95,37 +101,50 @@ class OpenAIClient(HttpClient):
         self._schema_with_tools = schema.allowed_with_tools(schema_with_tools, known=native)
 
     def check_file(self, file: File) -> None:
-        if self._dialect.pdf_part is None:
-            refuse_pdf(file, self.server)
+        if self._dialect.pdf_part is None and not self._pdf_on_responses:
+            on_chat = " on Chat Completions" if self._dialect.pdf_on_responses else ""
+            refuse_pdf(file, self.server + on_chat)
 
-    def _build(self, request: LlmRequest, stream: bool, in_use: InUse) -> WireRequest:
-        request, output_format = self._with_output_format(request, in_use)
+    def _build(
+        self, request: LlmRequest, tools: Sequence[FittedTool], stream: bool, in_use: InUse
+    ) -> WireRequest:
+        with_tools = self._schema_with_tools and _NO_SCHEMA_WITH_TOOLS not in in_use
+        request, output_format = self._with_output_format(request, with_tools, in_use)
+        if output_format and not with_tools:
+            tools = ()  # A server that refuses the pair does so even when no tool may be called.
         shared = {
             "stream": stream,
-            "tool_choice": "none" if request.tools and not request.allow_tools else None,
-            **self._sampling,
+            "tool_choice": "none" if tools and not request.allow_tools else None,
+            **self._sampling_fields(in_use),
         }
-        if self._only_responses or _USE_RESPONSES in in_use:
-            body = self._responses_body(request, output_format, in_use) | shared
+        if self._needs_responses(request, in_use):
+            body = self._responses_body(request, tools, output_format, in_use) | shared
             url = None if self._only_responses else self._target.responses_url
             return WireRequest(body, partial(self._decode, ResponsesDecoder, self._stop), url)
-        body = self._chat_body(request, output_format, stream, in_use) | shared
+        body = self._chat_body(request, tools, output_format, stream, in_use) | shared
         stops = self._stop if _NO_STOP in in_use else None
         return WireRequest(body, partial(self._decode, OpenAIDecoder, stops))
 
+    def _needs_responses(self, request: LlmRequest, in_use: InUse) -> bool:
+        if self._only_responses or _USE_RESPONSES in in_use:
+            return True
+        files = all_files(request.messages) if self._pdf_on_responses else ()
+        return any(not file.is_image for file in files)
+
     def _with_output_format(
-        self, request: LlmRequest, in_use: InUse
+        self, request: LlmRequest, with_tools: bool, in_use: InUse
     ) -> tuple[LlmRequest, dict[str, Any] | None]:
-        """The request with its final prompt and tools, and the format to enforce, if any."""
+        """The request with its final prompt, and the format to enforce, if any."""
         if request.output_schema is None:
             return request, None
-        with_tools = self._schema_with_tools and _NO_SCHEMA_WITH_TOOLS not in in_use
         takes_schema = self._dialect.takes_schema and _JSON_MODE not in in_use
         shown = takes_schema and self._dialect.native_schemas
         system, enforce = schema.plan(request, shown=shown, with_tools=with_tools)
         output_format: dict[str, Any] | None = None
         if enforce and takes_schema:
-            closed = schema.strict(request.output_schema, schema.OPENAI)
+            closed = None
+            if _LOOSE_SCHEMA not in in_use:
+                closed = schema.strict(request.output_schema, schema.OPENAI)
             output_format = {
                 "type": "json_schema",
                 "name": "answer",
@@ -134,19 +153,20 @@ class OpenAIClient(HttpClient):
             }
         elif enforce:
             output_format = {"type": "json_object"}
-        # A server that refuses the pair does so even when no tool may be called.
-        tools = () if enforce and not with_tools else request.tools
-        return replace(request, system=system, tools=tools), output_format
+        return replace(request, system=system), output_format
 
     def _chat_body(
-        self, request: LlmRequest, output_format: dict[str, Any] | None, stream: bool, in_use: InUse
+        self,
+        request: LlmRequest,
+        tools: Sequence[FittedTool],
+        output_format: dict[str, Any] | None,
+        stream: bool,
+        in_use: InUse,
     ) -> dict[str, Any]:
         dialect = self._dialect
-        if _NO_REASONING in in_use:
-            dialect = replace(dialect, takes_reasoning=False)
-        messages = [{"role": "system", "content": request.system}] if request.system else []
         history = merge_messages(request.messages, dialect.call_id)
-        messages += chat_messages(history, dialect, self.server)
+        # Thinking and signatures go back only to the server that wrote them, and none is "".
+        messages = chat_messages(history, dialect, "" if _NO_REASONING in in_use else self.server)
         if output_format and output_format["type"] == "json_schema":
             described = {name: value for name, value in output_format.items() if name != "type"}
             output_format = {"type": "json_schema", "json_schema": described}
@@ -154,47 +174,53 @@ class OpenAIClient(HttpClient):
         limit_field = dialect.limit_field
         if _OTHER_LIMIT_FIELD in in_use:
             limit_field = "max_completion_tokens" if limit_field == "max_tokens" else "max_tokens"
-        tools = [{"type": "function", "function": self._function(tool)} for tool in request.tools]
         return {
             "model": self.model,
-            "messages": messages,
+            "messages": _system(request) + messages,
             "stream_options": {"include_usage": True} if asks_for_usage else None,
-            "tools": tools or None,
+            "tools": [{"type": "function", "function": _function(tool)} for tool in tools] or None,
             "response_format": output_format,
-            "reasoning_effort": self._reasoning_effort,
+            "reasoning_effort": None if _NO_EFFORT in in_use else self._reasoning_effort,
             "stop": None if _NO_STOP in in_use else self._stop,
             limit_field: self._max_tokens,
         }
 
     def _responses_body(
-        self, request: LlmRequest, output_format: dict[str, Any] | None, in_use: InUse
+        self,
+        request: LlmRequest,
+        tools: Sequence[FittedTool],
+        output_format: dict[str, Any] | None,
+        in_use: InUse,
     ) -> dict[str, Any]:
         history = merge_messages(request.messages, self._dialect.call_id)
+        items = input_items(history, self.server, with_reasoning=_NO_REASONING not in in_use)
         # This API makes a tool strict unless it is told not to.
-        tools = [{"type": "function", "strict": False, **self._function(t)} for t in request.tools]
+        functions = [{"type": "function", "strict": False, **_function(tool)} for tool in tools]
+        effort = None if _NO_EFFORT in in_use else self._reasoning_effort
         return {
             "model": self._target.responses_model,
-            "instructions": request.system or None,
-            "input": input_items(history, self.server, with_reasoning=_NO_REASONING not in in_use),
+            # The prompt is not sent as `instructions`, which some models never cache.
+            "input": _system(request) + items,
             "store": False,
             "include": None if _NO_INCLUDE in in_use else ["reasoning.encrypted_content"],
-            "tools": tools or None,
+            "tools": functions or None,
             "text": {"format": output_format} if output_format else None,
-            "reasoning": present({"effort": self._reasoning_effort}) or None,
+            "reasoning": present({"effort": effort}) or None,
             "max_output_tokens": self._max_tokens,
         }
-
-    def _function(self, tool: ToolSpec) -> dict[str, Any]:
-        function: dict[str, Any] = {"name": tool.name, "description": tool.description}
-        if self._dialect.strict_tools and (
-            closed := schema.strict(tool.parameters, schema.OPENAI, may_require=False)
-        ):
-            return function | {"parameters": closed, "strict": True}
-        return function | {"parameters": schema.rooted(tool.parameters)}
 
     def _decode(
         self, decoder: type[Decoder], stops: list[str] | None, reads: Iterable[bytes]
     ) -> Iterator[LlmChunk]:
-        """`stops` are those that the server could not be given, so the text is cut here."""
+        """The reply's chunks, cut at any `stops` that the server could not be given."""
         chunks = decoder(self.server).decode(reads)
         return until_stop(chunks, stops) if stops else chunks
+
+
+def _system(request: LlmRequest) -> list[dict[str, Any]]:
+    return [{"role": "system", "content": request.system}] if request.system else []
+
+
+def _function(tool: FittedTool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return function | {"strict": True} if tool.form is Form.STRICT else function

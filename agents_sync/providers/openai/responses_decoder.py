@@ -18,7 +18,14 @@ from agents_sync.model import (
     Thinking,
     ThinkingChunk,
 )
-from agents_sync.providers.decoder import Decoder, PartialCall, arguments_text, count, string
+from agents_sync.providers.decoder import (
+    Decoder,
+    PartialCall,
+    arguments_text,
+    count,
+    string,
+    usage_from,
+)
 from agents_sync.providers.faults import Fault, reported
 from agents_sync.providers.http.bodies import present
 from agents_sync.providers.openai.responses_items import checksum
@@ -53,6 +60,7 @@ class ResponsesDecoder(Decoder):
         self._by_id: dict[object, _Item] = {}
         self._by_index: dict[object, _Item] = {}
         self._refused = False
+        self._failed = False
 
     def feed(self, frame: dict[str, Any]) -> Iterator[LlmChunk]:
         kind = frame.get("type") or ""
@@ -138,8 +146,11 @@ class ResponsesDecoder(Decoder):
 
     def _end(self, response: dict[str, Any], status: str) -> Iterator[LlmChunk]:
         status = response.get("status") or status
-        if status == "failed" or response.get("error"):
-            raise reported(response if response.get("error") else "the response failed")
+        if response.get("error"):
+            raise reported(response)
+        if status == "failed":
+            self._failed = True  # Azure gives the cause in a frame that follows.
+            return
         if status not in ("completed", "incomplete"):
             raise Fault("gave up on its reply", string(status), "Try again.", retryable=True)
         streamed_kinds = {item.kind for item in self._items}
@@ -163,6 +174,11 @@ class ResponsesDecoder(Decoder):
             self.reason = "length"  # Ollama calls a reply that it cut off "completed".
         else:
             self.reason = "stop"
+
+    def finish(self) -> Iterator[LlmChunk]:
+        if self._failed:
+            raise Fault("gave up on its reply", "the response failed", "Try again.", retryable=True)
+        return super().finish()
 
     def flush(self) -> Iterator[LlmChunk]:
         for item in self._items:
@@ -212,7 +228,7 @@ class ResponsesDecoder(Decoder):
 
 def _usage(usage: dict[str, Any]) -> Usage:
     cache = usage.get("input_tokens_details") or {}
-    return Usage(
+    return usage_from(
         count(usage.get("input_tokens")),
         count(usage.get("output_tokens")),
         count(cache.get("cached_tokens")),

@@ -13,6 +13,8 @@ from agents_sync.providers.http.credentials import (
     Endpoint,
     bearer,
     checked_key,
+    is_trusted,
+    is_within,
     missing_key,
 )
 from agents_sync.providers.settings import checked_url, variable, with_path
@@ -20,13 +22,14 @@ from agents_sync.providers.settings import checked_url, variable, with_path
 
 @frozen(slots=True)
 class Dialect:
-    """The defaults suit a server of which nothing is known, such as vLLM or llama.cpp."""
+    """How a service differs. The defaults suit an unknown server, such as vLLM or llama.cpp."""
 
     #: The service's name in OpenTelemetry's conventions.
     provider: str = "openai"
     base_url: str = ""
     domains: tuple[str, ...] = ()
     key_variables: tuple[str, ...] = ()
+    address_variable: str = ""
     limit_field: str = "max_tokens"
     call_id: re.Pattern[str] = CALL_ID
     strict_tools: bool = False
@@ -40,6 +43,8 @@ class Dialect:
     needs_signature: bool = False
     #: The type of part that carries a PDF in Chat Completions, if any does.
     pdf_part: Literal["file", "image_url", "document_url"] | None = "file"
+    #: If none does, whether the service's Responses API takes a PDF.
+    pdf_on_responses: bool = False
 
 
 _OPENAI = Dialect(
@@ -47,6 +52,7 @@ _OPENAI = Dialect(
     "https://api.openai.com/v1",
     ("api.openai.com",),
     ("OPENAI_API_KEY",),
+    address_variable="OPENAI_BASE_URL",
     limit_field="max_completion_tokens",
     strict_tools=True,
     native_schemas=True,
@@ -57,6 +63,9 @@ _AZURE = replace(
     base_url="",
     domains=("openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com"),
     key_variables=("AZURE_OPENAI_API_KEY",),
+    address_variable="AZURE_OPENAI_ENDPOINT",
+    pdf_part=None,
+    pdf_on_responses=True,
 )
 SERVICES = {
     "openai": _OPENAI,
@@ -107,6 +116,8 @@ SERVICES = {
 
 @frozen(slots=True)
 class Server:
+    """Where one client's requests go."""
+
     dialect: Dialect
     #: Its URL is that of Chat Completions.
     endpoint: Endpoint
@@ -126,15 +137,17 @@ def locate(
     if service:
         dialect = SERVICES[service]
     else:
-        known = (d for d in SERVICES.values() for x in d.domains if f".{host}".endswith(f".{x}"))
+        known = (each for each in SERVICES.values() if is_within(base, each.domains))
         dialect = next(known, _AZURE if source == "AZURE_OPENAI_ENDPOINT" else Dialect())
 
-    # OpenAI's key goes to another company only if OPENAI_BASE_URL pairs it with that address.
-    names = dialect.key_variables
-    if not names or source == "OPENAI_BASE_URL":
-        names = tuple(dict.fromkeys([*names, "OPENAI_API_KEY"]))
-    key = checked_key(api_key, *names)
-    if dialect.key_variables and not (key or signed):
+    names = [
+        name
+        for owner in (dialect, _OPENAI)
+        if is_trusted(base, owner.domains, variable(owner.address_variable))
+        for name in owner.key_variables
+    ]
+    key = checked_key(api_key, *dict.fromkeys(names))
+    if names and is_within(base, dialect.domains) and not (key or signed):
         raise missing_key(host, names[0])
 
     headers = {}
@@ -153,7 +166,7 @@ def locate(
     # On Azure, a function gives Entra tokens, which go in another header than keys do.
     sign = _azure_key if dialect is _AZURE and not callable(key) else bearer
     url = with_path(chat_base, "/chat/completions")
-    endpoint = Endpoint(url, key, names[0], sign, headers, if_not_found=missing)
+    endpoint = Endpoint(url, key, names[0] if names else "", sign, headers, if_not_found=missing)
     return Server(
         dialect, endpoint, with_path(responses_base, "/responses"), model, names_responses
     )
