@@ -114,7 +114,7 @@ OSLO = Call("weather", {"city": "Oslo"}, id="call_1")
 TURNS = {
     "text": ([["Sunny."]], {}, "Sunny."),
     "text before a call": ([["Let me look.", OSLO], ["Sunny."]], {}, "Sunny."),
-    "text cut by the limit": ([["Sun", Finish(length=True)]], {}, "Sun"),
+    "text cut by the limit": ([["Sun", Finish(length=True)]], {"allow_cut_off": True}, "Sun"),
     "asked again": ([["Mild."], ['{"celsius": 7}']], {"output_type": Weather}, Weather(7)),
     "never valid": ([["Mild."]] * 3, {"output_type": Weather}, OutputError),
     "unknown model": ([[HttpError(404, "No such model.")]], {}, ProviderError),

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agents_sync import Token
-from agents_sync.agent.tools.argument_forms import ModelArguments, PlainArguments
+from agents_sync.agent.tools.arguments import ModelArguments, PlainArguments
 from agents_sync.codec import explain
 from agents_sync.frozen import copy_with, frozen
 

@@ -10,18 +10,16 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from agents_sync.agent.budget import Budget
 from agents_sync.agent.checks import check_handler, check_prompt, check_text
 from agents_sync.agent.choosing import Chooser
-from agents_sync.agent.context_window.compaction import Compactor, KeepRecent, Summarize
-from agents_sync.agent.context_window.summaries import ModelSummarizer
+from agents_sync.agent.context_window.compaction import Compactor, KeepRecent, Summarize, Summarizer
 from agents_sync.agent.loop import ModelLoop
 from agents_sync.agent.models import Model, ModelChoice
 from agents_sync.agent.output import Output, choice_of
 from agents_sync.agent.runner import AgentRunner
 from agents_sync.agent.skills import Prompt, Skill
 from agents_sync.agent.tools.calls import ToolRunner
-from agents_sync.agent.tools.define import ErrorHandler, FunctionTool, Tool
+from agents_sync.agent.tools.define import ErrorHandler, Tool
 from agents_sync.agent.tools.delegation import Handoff, Sibling, Subagent
-from agents_sync.agent.tools.toolbox import Toolbox
-from agents_sync.agent.tools.toolset import Toolset
+from agents_sync.agent.tools.toolset import Toolbox, Toolset, as_tool
 from agents_sync.checks import check_list
 from agents_sync.codec import explain
 from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, runnables
@@ -183,7 +181,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
             if policy.model is None
             else ModelChoice(self.name, policy.model, self._identity)
         )
-        summarizer = ModelSummarizer(model, self._middleware, self._streaming)
+        summarizer = Summarizer(model, self._middleware, self._streaming)
         return Compactor(policy.max_tokens, summarizer, self._summary_key)
 
     def _summary_key(self, scope: Scope) -> str:
@@ -309,10 +307,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
 
 
 def _tools(items: Sequence[Callable[..., Any] | Toolset]) -> list[Tool | Toolset]:
-    return [
-        each if isinstance(each, Toolset) else FunctionTool(each)
-        for each in check_list("tools", items)
-    ]
+    return list(map(as_tool, check_list("tools", items)))
 
 
 def _runner_of(handoff: Handoff) -> AgentRunner:

@@ -138,7 +138,7 @@ class ModelLoop:
             messages = tuple(map(with_notes, messages))
             return attempts.call(middleware, ModelCall(client, replace(request, messages=messages)))
 
-        response = resender.call(task, messages, send)
+        response = resender.call(task, client.model, messages, send)
         cut_off = response.finish_reason == "length"
         if cut_off:
             self._check_cut_off(task, response.message, hold)

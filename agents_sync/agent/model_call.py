@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from agents_sync import events
+from agents_sync.agent.reading import with_breaks_escaped
 from agents_sync.errors import OutputError, ProviderError
 from agents_sync.events.live import AnswerFormat
 from agents_sync.hooks.middleware import Middleware, ModelCall, around_model
@@ -34,12 +35,12 @@ from agents_sync.model.chunks import (
 _NAMESPACE = "functions."
 
 
-class Refusal(ProviderError, OutputError):
-    """The model refused, or the provider filtered its reply. Either base class catches it."""
+class ReplyFilteredError(ProviderError):
+    """The provider took the request, but the model refused it or its reply was filtered."""
 
 
 class Attempts:
-    """Serves one model task. With `hold`, it keeps the text back until `release`."""
+    """The attempts of one model task. With `hold`, it keeps the text back until `release`."""
 
     def __init__(
         self,
@@ -69,7 +70,7 @@ class Attempts:
     def call(self, middleware: Sequence[Middleware], call: ModelCall) -> LlmResponse:
         began, earlier = time.monotonic(), self._number
         response = around_model(middleware, self._scope, self._attempt, call, self._note_tools)
-        response = self._named(with_call_ids(response))
+        response = self._tidied(with_call_ids(response))
         if self._number == earlier:
             self._scope.account(call.client, response, 0, began)
         self._check_not_refused(response)
@@ -90,16 +91,21 @@ class Attempts:
         request = call.request
         self.offered = [spec.name for spec in request.tools] if request.allow_tools else []
 
-    def _named(self, response: LlmResponse) -> LlmResponse:
-        """The reply with each call under its tool's own name, as providers want it sent back."""
+    def _tidied(self, response: LlmResponse) -> LlmResponse:
+        """The reply with its calls as providers want them sent back: exact names, valid JSON."""
         message = response.message
-        if not any(call.name.startswith(_NAMESPACE) for call in message.tool_calls):
-            return response
         content = tuple(
-            replace(part, name=self._name(part.name)) if isinstance(part, ToolCall) else part
-            for part in message.content
+            [self._tidied_call(p) if type(p) is ToolCall else p for p in message.content]
         )
+        if content == message.content:
+            return response
         return replace(response, message=replace(message, content=content))
+
+    def _tidied_call(self, call: ToolCall) -> ToolCall:
+        name, arguments = self._name(call.name), with_breaks_escaped(call.arguments)
+        if (name, arguments) == (call.name, call.arguments):
+            return call
+        return replace(call, name=name, arguments=arguments)
 
     def _name(self, written: str) -> str:
         name = written.removeprefix(_NAMESPACE)
@@ -109,7 +115,7 @@ class Attempts:
         """Whatever text came with a refusal is no answer, and would make later turns fail too."""
         if error := refusal_error(response):
             self._abandon_calls(keep=set())
-            raise Refusal(str(error), kind=error.kind)
+            raise ReplyFilteredError(str(error), kind=error.kind)
 
     def _attempt(self, call: ModelCall) -> LlmResponse:
         scope, token, began = self._scope, self._scope.token, time.monotonic()
@@ -146,7 +152,7 @@ class Attempts:
         scope.account(call.client, response, self._number, began)
         self._check_not_refused(response)  # within the attempt, so that `Fallback` sees it
         self._received = pieces
-        return self._named(response)
+        return self._tidied(response)
 
     def _show(self, chunk: LlmChunk) -> None:
         if type(chunk) is ThinkingChunk:
@@ -216,6 +222,7 @@ class Attempts:
                 arguments={},
                 result="The reply that made this call was not used.",
                 is_error=True,
+                outcome="not_run",
             )
 
     def _send(self, kind: Callable[..., events.LiveEvent], **fields: Any) -> None:

@@ -3,9 +3,11 @@
 import json
 import re
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, Literal
 
-from agents_sync.codec import Codec, codec_for, explain, values_in
+from agents_sync.agent.reading import Reader, values_in
+from agents_sync.codec import Codec, codec_for, explain
 from agents_sync.events.live import AnswerFormat
 from agents_sync.hooks.callbacks import Hook
 from agents_sync.kernel.context import RunContext
@@ -56,8 +58,12 @@ class Output:
         schema = json.dumps(self.schema, ensure_ascii=False)
         return f"{what} Answer again, with only a JSON object that fits this JSON Schema:\n{schema}"
 
+    @cached_property
+    def _reader(self) -> Reader[Any]:
+        return Reader(self.codec.reading_schema(), self.codec.parse)
+
     def _parse(self, text: str) -> Any:
-        reader = self.codec.reader
+        reader = self._reader
         if fenced := _FENCED.fullmatch(text):
             text = fenced[1].strip()
         first, *others = _spellings(text) if self._boxed else [text]

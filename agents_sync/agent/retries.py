@@ -12,8 +12,7 @@ from agents_sync.hooks.middleware import Middleware, ModelCall
 from agents_sync.kernel.context import RunContext
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import LlmResponse
-
-_LONGEST_WAIT = 120.0
+from agents_sync.model.retrying import LONGEST_WAIT, retry_wait
 
 
 def _is_worth_retrying(error: ProviderError) -> bool:
@@ -24,30 +23,29 @@ def _is_worth_retrying(error: ProviderError) -> bool:
 class Retry(Middleware):
     """Calls the model again after a `ProviderError`, even one in the middle of a reply.
 
-    `attempts` includes the first. The wait doubles from `delay` seconds, unless the provider
-    names one. An error that cannot get better, such as a 401 or a refusal, is not retried, and
-    nor is one that asks for a wait of over two minutes.
+    `attempts` includes the first, and the client then makes no retries of its own. The wait
+    doubles from `delay` seconds, unless the provider names one. An error that cannot get better,
+    such as a 401, is not retried, and nor is one that asks for a wait of over two minutes.
     """
 
     def __init__(self, attempts: int = 3, *, delay: float = 0.5) -> None:
-        if not isinstance(delay, int | float) or not 0 <= delay <= _LONGEST_WAIT:
-            raise ConfigurationError(f"delay is 0 to {_LONGEST_WAIT:g} seconds, not {delay!r}.")
+        if not isinstance(delay, int | float) or not 0 <= delay <= LONGEST_WAIT:
+            raise ConfigurationError(f"delay is 0 to {LONGEST_WAIT:g} seconds, not {delay!r}.")
         self._attempts = check_limit("attempts", attempts)
         self._delay = delay
 
     def wrap_model(
         self, ctx: RunContext, call: ModelCall, call_next: Callable[[ModelCall], LlmResponse]
     ) -> LlmResponse:
-        delay = self._delay
-        for _ in range(self._attempts - 1):
+        call = replace(call, request=replace(call.request, retries=False))
+        for retries in range(self._attempts - 1):
             try:
                 return call_next(call)
             except ProviderError as error:
-                wait = delay if error.retry_after is None else error.retry_after
-                if wait > _LONGEST_WAIT or not _is_worth_retrying(error):
+                wait = retry_wait(error, retries, self._delay)
+                if wait is None or not _is_worth_retrying(error):
                     raise
             ctx.sleep(wait)
-            delay = min(delay * 2, _LONGEST_WAIT)
         return call_next(call)
 
 

@@ -5,17 +5,11 @@ Both libraries are imported on first use.
 
 from agents_sync.codec.forms import alternatives, description_in, type_name, typed_dicts_admitted
 from agents_sync.codec.plain import Record, Storable, decode, encode, jsonable, to_text
-from agents_sync.codec.reading import Reader, values_in
-from agents_sync.codec.results import NoJsonForm, result_data
-from agents_sync.codec.schema import Schema
 from agents_sync.codec.typed import Codec, clip, codec_for, explain, first_line
 
 __all__ = [
     "Codec",
-    "NoJsonForm",
-    "Reader",
     "Record",
-    "Schema",
     "Storable",
     "alternatives",
     "clip",
@@ -26,9 +20,7 @@ __all__ = [
     "explain",
     "first_line",
     "jsonable",
-    "result_data",
     "to_text",
     "type_name",
     "typed_dicts_admitted",
-    "values_in",
 ]

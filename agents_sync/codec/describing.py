@@ -5,8 +5,7 @@ from typing import Any, get_type_hints
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from agents_sync.codec.forms import description_in
-from agents_sync.codec.reading import DECIMAL
+from agents_sync.codec.forms import DECIMAL, description_in
 
 
 class ForModels(GenerateJsonSchema):
@@ -26,7 +25,7 @@ class ForModels(GenerateJsonSchema):
 
 
 class ForReading(ForModels):
-    """The schema that a `Reader` goes by, in which a Decimal is marked as one."""
+    """The schema by which a model's text is read, in which a Decimal is marked as one."""
 
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
         return {"type": ["number", "string"], DECIMAL: True}

@@ -21,6 +21,9 @@ from typing import (
 
 import typing_extensions
 
+#: The key that marks a Decimal in the schema by which a model's text is read.
+DECIMAL = "x-decimal"
+
 _NEEDS_TWINS = sys.version_info < (3, 12)
 _HOOK = "__get_pydantic_core_schema__"
 _lending = threading.RLock()  # so that no thread removes a hook that another is using

@@ -8,7 +8,6 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, get_origin
 
 from agents_sync.codec.forms import forms_in, type_name, typed_dicts_admitted
-from agents_sync.codec.reading import Reader
 from agents_sync.errors import ConfigurationError, StoreError
 
 if TYPE_CHECKING:
@@ -98,12 +97,11 @@ class Codec(Generic[T]):
                 f"{self.name} has no JSON Schema, so no model can write one. ({first_line(error)})"
             ) from error
 
-    @cached_property
-    def reader(self) -> Reader[T]:
-        """Reads a model's text as this type."""
+    def reading_schema(self) -> dict[str, Any]:
+        """The schema by which a model's text is read as this type."""
         from agents_sync.codec.describing import ForReading
 
-        return Reader(self._adapter.json_schema(schema_generator=ForReading), self.parse)
+        return self._adapter.json_schema(schema_generator=ForReading)
 
     def store(self, value: T) -> Any:
         """The stored form of a value. One that would come back different is refused."""

@@ -104,13 +104,17 @@ class ToolCallArgumentsDelta(LiveEvent):
 
 @frozen(kw_only=True)
 class ToolCallReady(LiveEvent):
-    """The arguments are valid. Middleware and approval come next."""
+    """The arguments are valid. Middleware and approval come next.
+
+    `edited` says that they come from an approver's edit, and not from the model.
+    """
 
     name = "agent.tool_call_ready"
     task_id: str = ""
     call_id: str
     tool_name: str
     arguments: dict[str, Any]
+    edited: bool = omitted_if(False)
 
 
 @frozen(kw_only=True)

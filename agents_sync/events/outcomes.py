@@ -19,9 +19,9 @@ CancelReason = Literal["requested", "shutdown", "abandoned"]
 class Pending:
     """What a suspended run waits for: a tool's approval, or the reply to a `question`.
 
-    `added` names the `arguments` whose values are not the model's: middleware set them, or an
-    approver's edit did. `may_have_run` says that the call was approved before and was interrupted,
-    so check whether it had its effect before you approve it again.
+    `added` names the `arguments` whose values middleware set, and `edited` those that an earlier
+    answer changed. `may_have_run` says that the call was approved before and was interrupted, so
+    check whether it had its effect before you approve it again.
     """
 
     id: str
@@ -33,6 +33,7 @@ class Pending:
     arguments: dict[str, Any] = field(default_factory=dict)
     question: Any = None
     added: tuple[str, ...] = ()
+    edited: tuple[str, ...] = ()
     may_have_run: bool = False
 
 

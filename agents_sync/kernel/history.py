@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from agents_sync.codec.plain import omitted_if
 from agents_sync.frozen import frozen
 from agents_sync.model import Message
 
@@ -18,6 +19,9 @@ class Cut:
     files_from: int = 0
     #: Stands for the messages before `start`.
     summary: str = ""
+    #: If it records a provider's refusal: the size that was refused. `start` is then the length
+    #: that the history had, so that a rewind forgets it.
+    refused_size: int = omitted_if(0)
 
 
 class History:

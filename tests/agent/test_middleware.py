@@ -171,7 +171,9 @@ def test_retry_doubles_its_wait_unless_told_and_then_gives_up(waits):
     told = ProviderError("busy", status=429, retryable=True, retry_after=7)
     model = ScriptedModel(DOWN, told, DOWN, DOWN, DOWN, "never")
     assert run(model, Retry(5, delay=20))[-1].cause is DOWN
-    assert waits == [20, 7, 80, 120]
+    assert waits[1] == 7
+    for wait, longest in zip(waits, [20, 7, 80, 120], strict=True):
+        assert 0.75 * longest <= wait <= longest
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Which tools a model is offered. One that was not offered is unknown, whatever hid it."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -17,7 +19,7 @@ from agents_sync import (
     Toolset,
     tool,
 )
-from agents_sync.agent.tools import toolbox
+from agents_sync.agent.tools import toolset
 from agents_sync.model import LlmResponse
 from agents_sync.testing import ScriptedModel, call
 
@@ -151,8 +153,8 @@ def test_the_tools_are_listed_anew_for_each_model_call_and_inspected_once(monkey
         def tools(self, ctx):
             return [self.open, look] if self.is_open else [self.open]
 
-    built, build = [], toolbox.FunctionTool
-    monkeypatch.setattr(toolbox, "FunctionTool", lambda f: built.append(f.__name__) or build(f))
+    built, build = [], toolset.FunctionTool
+    monkeypatch.setattr(toolset, "FunctionTool", lambda f: built.append(f.__name__) or build(f))
     model = ScriptedModel(call("open"), call("look"), "Done.")
     Agent("a", model=model, skills=[Skill("s", tools=[Door()])]).invoke("Go.")
     assert [len(request.tools) for request in model.requests] == [1, 2, 2]
@@ -194,3 +196,33 @@ def test_the_functions_namespace_is_dropped_in_events_and_in_the_history(streami
     assert named == ["look", "functions.wipe", "look", "<unknown>"]
     assert session.messages[1].tool_calls[0].name == "look"
     assert told(model)[0] == "Seen."
+
+
+def plugin(name):
+    return tool(lambda: name, name=name)
+
+
+def test_tenants_with_different_tools_do_not_evict_each_others(monkeypatch):
+    built, build = [], toolset.FunctionTool
+    monkeypatch.setattr(toolset, "FunctionTool", lambda f: built.append(1) or build(f))
+    model = ScriptedModel(lambda request: request.tools[0].name)
+    agent = Agent("a", model=model, tools=[Listed(lambda ctx: ctx.context)])
+    tenants = {name: [plugin(name)] for name in ("ann", "bob", "eva")}
+    for name in [*tenants] * 3:
+        assert agent.invoke("Go.", context=tenants[name]) == name
+    assert len(built) == 3
+
+
+def test_a_function_made_for_one_request_is_not_kept():
+    made = []
+
+    def fresh(ctx):
+        made.append(weakref.ref(function := plugin(ctx.context)))
+        return [function]
+
+    model = ScriptedModel(lambda request: request.tools[0].name)
+    agent = Agent("a", model=model, tools=[Listed(fresh)])
+    for name in ("ann", "bob", "eva"):
+        assert agent.invoke("Go.", context=name) == name
+        gc.collect()
+    assert [each() for each in made] == [None] * 3

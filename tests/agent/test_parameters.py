@@ -15,7 +15,7 @@ from typing_extensions import Doc
 
 from agents_sync import Agent, ConfigurationError, RunContext, UsageError, tool
 from agents_sync import RunContext as Context
-from agents_sync.agent.tools.docstrings import read_docstring
+from agents_sync.agent.tools.signature import read_docstring
 from agents_sync.testing import ScriptedModel, call
 
 

@@ -176,3 +176,28 @@ def test_a_validator_does_not_see_the_same_value_twice():
 
     argument(Annotated[int, AfterValidator(refuse)], '{"value": 1}')
     assert seen == [1]
+
+
+@pytest.mark.parametrize("wrapping", ["{}", "Here it is: {}", "```json\n{}\n```"])
+def test_a_real_line_break_inside_a_string_is_read_as_one(wrapping):
+    @dataclass
+    class Recipe:
+        steps: str
+
+    def save(steps: str) -> str:
+        return steps
+
+    written = wrapping.format('{"steps": "Slice.\r\n\n\tGrill."}')
+    model = ScriptedModel(ToolCall("1", "save", written), written)
+    recipe = Agent("cook", model=model, tools=[save], output_type=Recipe).invoke("Toast?")
+    assert recipe.steps == model.requests[1].messages[-1].tool_results[0].content
+    assert recipe.steps == "Slice.\r\n\n\tGrill."
+
+
+def test_a_call_with_a_real_line_break_is_sent_back_as_valid_json():
+    def save(steps: str, price: Decimal) -> None: ...
+
+    model = ScriptedModel(ToolCall("1", "save", '{\n"steps": "a\nb", "price": 1.10}'), "Saved.")
+    Agent("cook", model=model, tools=[save]).invoke("Save it.")
+    [sent] = model.requests[1].messages[1].tool_calls
+    assert sent.arguments == '{\n"steps": "a\\nb", "price": 1.10}'

@@ -1,8 +1,10 @@
 """What real libraries give a tool, and what the model then reads."""
 
 import collections
+import contextlib
 import datetime
 import enum
+import itertools
 import json
 import sqlite3
 import threading
@@ -19,14 +21,16 @@ import pytest
 import sqlalchemy
 from pydantic import BaseModel, Field, SecretStr
 
-from agents_sync import Agent, OutputError, tool
-from agents_sync.codec import NoJsonForm, jsonable, result_data
+from agents_sync import Agent, DeadlineExceededError, OutputError, tool
+from agents_sync.agent.tools.results import Gathering, NoJsonForm, result_data
+from agents_sync.codec import jsonable
+from agents_sync.model import CancelToken
 from agents_sync.testing import ScriptedModel, call
 from support.web import set_up_django
 
 
 def read(value):
-    return json.loads(json.dumps(result_data(value), allow_nan=False))
+    return json.loads(json.dumps(result_data(Gathering(CancelToken()).of(value)), allow_nan=False))
 
 
 class Size(enum.Enum):
@@ -134,6 +138,7 @@ def test_sqlalchemy_results():
 def test_django_querysets_and_lazy_values():
     set_up_django()
     from django.db import connection, models
+    from django.test.utils import CaptureQueriesContext
     from django.utils.functional import SimpleLazyObject
     from django.utils.safestring import mark_safe
     from django.utils.translation import gettext_lazy
@@ -160,6 +165,10 @@ def test_django_querysets_and_lazy_values():
     assert read({gettext_lazy("State"): gettext_lazy("Shipped")}) == {"State": "Shipped"}
     with pytest.raises(NoJsonForm, match=r"result\[0\], of type Book, .*\.values\(\)"):
         read(Book.objects.all())
+    with CaptureQueriesContext(connection) as queries:
+        read(Book.objects.values("title"))
+    assert queries[0]["sql"].endswith("LIMIT 10001")
+    assert read(Book.objects.values("title")[:0]) == []
     with connection.schema_editor() as editor:
         editor.delete_model(Book)
     with pytest.raises(NoJsonForm, match="QuerySet.*raised OperationalError"):
@@ -216,3 +225,59 @@ def test_a_result_with_no_form_goes_to_the_handler():
     get = tool(lambda: [object()], name="get", on_error=lambda error, call: str(error))
     Agent("a", model=model, tools=[get]).invoke("Go.")
     assert "result[0], of type object" in model.requests[1].messages[-1].tool_results[0].content
+
+
+def told_of(function, **options):
+    model = ScriptedModel(call("get"), "Done.")
+    Agent("a", model=model, tools=[tool(function, name="get", **options)]).invoke("Go.")
+    return model.requests[1].messages[-1].tool_results[0]
+
+
+@pytest.mark.parametrize("timeout", [None, 30])
+@pytest.mark.parametrize(
+    ("endless", "limit"),
+    [
+        (lambda: itertools.count(), "10,000 items"),
+        (lambda: {"rows": Box(itertools.count())}, "10,000 items"),
+        (lambda: (iter(range(200)) for _ in range(200)), "10,000 items"),
+        (lambda: types.MappingProxyType({"rows": itertools.count()}), "10,000 items"),
+        (lambda: itertools.repeat({"page": "x" * 1_000_000}), "10,000,000 characters"),
+    ],
+)
+def test_a_lazy_result_is_read_up_to_a_limit(endless, limit, timeout):
+    result = told_of(endless, timeout=timeout)
+    assert result.is_error and limit in result.content and "Ask for less" in result.content
+
+
+def test_the_limit_spares_a_result_that_reaches_it_and_one_that_is_not_lazy():
+    assert told_of(lambda: iter(range(10_000))).data == list(range(10_000))
+    assert len(told_of(lambda: list(range(20_000))).data) == 20_000
+
+
+def slow_rows():
+    def rows():
+        while not threading.Event().wait(0.01):
+            yield 1
+
+    return rows()
+
+
+def test_time_outs_end_the_reading_of_a_lazy_result():
+    assert "timed out" in told_of(slow_rows, timeout=0.05).content
+    agent = Agent("a", model=ScriptedModel(call("slow_rows")), tools=[slow_rows])
+    with pytest.raises(DeadlineExceededError):
+        agent.invoke("Go.", timeout=0.05)
+
+
+def test_a_timed_tools_cursor_is_read_on_the_thread_that_made_it():
+    def rows():
+        with contextlib.closing(sqlite3.connect(":memory:")) as connection:
+            yield from connection.execute("SELECT 1")
+
+    opened = []
+
+    def get():
+        opened.append(threading.get_ident())
+        return (opened.append(threading.get_ident()) or row for row in rows())
+
+    assert told_of(get, timeout=30).data == [[1]] and len(set(opened)) == 1

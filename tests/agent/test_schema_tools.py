@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agents_sync import Agent, ConfigurationError, RunContext, tool
-from agents_sync.codec import Schema
+from agents_sync.agent.json_schema import Schema
 from agents_sync.model import ToolCall
 from agents_sync.testing import ScriptedModel
 

@@ -241,7 +241,10 @@ async def astuck() -> None:
 @pytest.mark.parametrize("function", [stuck, astuck])
 def test_a_timed_tool_is_given_up_on_and_told_to_stop(function):
     _, [result] = run(call("slow"), tool(function, name="slow", timeout=0.01))
-    assert (result.content, result.is_error) == ("slow timed out after 0.01 s.", True)
+    assert (result.content, result.is_error) == (
+        "slow timed out after 0.01 s. It may still take effect.",
+        True,
+    )
 
 
 def test_a_tools_own_timeout_error_is_not_taken_for_its_limit():

@@ -146,8 +146,8 @@ def test_a_summary_is_recovered_like_any_task(runtime):
     assert len(compactions(runtime)) == 1
 
 
-@pytest.mark.parametrize("reply", [ProviderError("No.", kind="content_filter"), " ", "long " * 900])
-def test_a_summary_that_is_refused_blank_or_endless_does_not_stop_the_turn(reply):
+@pytest.mark.parametrize("reply", [ProviderError("No.", kind="content_filter"), "long " * 900])
+def test_a_summary_that_is_refused_or_endless_does_not_stop_the_turn(reply):
     with Runtime("memory://") as runtime:
         agent = talker(runtime, Summarize(1000, ScriptedModel(lambda request: reply)))
         talk(agent, 20)

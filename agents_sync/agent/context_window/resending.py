@@ -1,151 +1,202 @@
-"""Sending less when a provider refuses a request, so that no message can break a conversation."""
+"""Sending a plainer or shorter request after a refusal, so that no message breaks a conversation.
 
-from collections.abc import Callable, Sequence
+Servers word their refusals in countless ways, so this does not depend on recognising one. If a
+request is called bad for an unknown reason, other forms of it are tried, those that lose least
+first:
+
+1. Without the earlier queries and tool results that never got a reply.
+2. Without the model's reasoning, and the signatures that providers attach to it.
+3. Without files, apart from the query's own.
+4. Unchanged, in case the fault was a passing one.
+5. Shorter each time, until there is no less to send. A known overflow starts here.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from agents_sync._concurrency.workers import logger
+from agents_sync._log import logger
 from agents_sync.agent.context_window import sizes
-from agents_sync.agent.model_call import Refusal
+from agents_sync.agent.model_call import ReplyFilteredError
 from agents_sync.errors import ProviderError
 from agents_sync.events import HistoryCompacted
+from agents_sync.kernel.history import Cut
 from agents_sync.kernel.scope import Scope
-from agents_sync.model import LlmResponse, Message
-from agents_sync.model.messages import files_in
-from agents_sync.model.turns import mark_refused
+from agents_sync.model import LlmResponse, Message, Thinking
 
-_LEFT_OUT = "[The tool ran, but the provider refused to read its result.]"
-
-# After an overflow, results are first cut to no less than a tenth of the request that is aimed
-# at. If leaving out earlier turns is not enough either, they are cut down to this many tokens.
-_SHORTEST_RESULT = 100
-# Each time that the earlier turns are filtered, one in this many of them is tried next.
+#: A refused request is cut to this many tokens at most, so that a huge one shrinks in few steps.
+_LARGEST_LIMIT = 400_000
+#: No text is cut to fewer tokens than this.
+_SHORTEST_TEXT = 100
+#: Each time that the earlier turns are filtered, one in this many of them is tried next.
 _FILTERED_SHARE = 4
+#: A conversation remembers a refused size for this many messages, since the size is an estimate
+#: and a server's limit can be raised.
+_REMEMBERED_FOR = 100
 
 
-def without_refused(messages: Sequence[Message]) -> list[Message]:
-    """Leave out the queries that a provider has refused, and put a note for such tool results."""
-    return [
-        _without_result(each) if each.refused else each
-        for each in messages
-        if not each.refused or each.role == "tool"
-    ]
+def is_unexplained(error: ProviderError) -> bool:
+    """Whether the provider called the request bad, for a reason that was not recognised."""
+    return error.kind is None and error.status in (400, 413, 415, 422)
 
 
-def without_unanswered(messages: Sequence[Message]) -> list[Message]:
-    """The same for what no reply followed: its turn may have ended before it was judged."""
-    return [
-        each for turn in sizes.turns_of(messages) for each in without_refused(mark_refused(turn))
-    ]
-
-
-def is_about_content(error: ProviderError) -> bool:
-    """Whether the provider may have refused the request, and not the reply, for what is in it."""
-    if error.kind is None:
-        return error.status in (400, 415, 422)
-    return error.kind == "content_filter" and not isinstance(error, Refusal)
-
-
-def _without_result(message: Message) -> Message:
-    results = [replace(each, content=_LEFT_OUT, files=()) for each in message.tool_results]
-    return replace(message, content=tuple(results), refused=False)
+def is_filtered(error: ProviderError) -> bool:
+    """Whether a content filter stopped the request, and not the reply."""
+    return error.kind == "content_filter" and not isinstance(error, ReplyFilteredError)
 
 
 class Resender:
-    """Serves one agent's model calls in one turn. What a refusal teaches it holds for the rest."""
+    """Sends one agent's requests in one turn. What a refusal teaches it holds for the rest."""
 
     def __init__(self, history: Sequence[Message]) -> None:
         self._history = history
-        #: The size that requests are cut to, once one has overflowed.
+        #: Makes each message but the query plainer, if that has been found to help.
+        self._form: Callable[[Message], Message] | None = None
+        #: The size that requests are cut to, once one has been too large.
         self._limit: int | None = None
-        #: Whether the provider has taken the history, and so is not refusing that.
+        #: Whether the provider has taken the history, and so is not refusing what it says.
         self._accepted = False
 
     def call(
         self,
         task: Scope,
+        model: str,
         turn: Sequence[Message],
         send: Callable[[tuple[Message, ...]], LlmResponse],
     ) -> LlmResponse:
         """Send the history and this `turn`. The error is raised once there is no less to send."""
-        overflowed_at = 0
-        history, messages = self._fitted(turn)
+        key = f"{task.agent_id} refused by {model}"
+        too_large = self._recall_limit(task, key, turn)
+        plainer, refused_size = self._plainer_forms(turn), 0
         while True:
+            request = self._request(turn)
             try:
-                response = send((*history, *messages))
+                response = send(request)
                 break
             except ProviderError as error:
-                if error.kind == "context_overflow":
-                    size = sizes.tokens([*history, *messages])
-                    overflowed_at = overflowed_at or size
-                    if not self._lower_limit(turn, size):
-                        raise
-                elif not self._leave_out_suspects(error):
+                if is_filtered(error) and self._leave_out_filtered():
+                    continue
+                if is_unexplained(error) and next(plainer, False):
+                    logger.warning("A request was refused, so it is sent again: %s", error)
+                    continue
+                if not (is_unexplained(error) or error.kind == "context_overflow"):
                     raise
-            history, messages = self._fitted(turn)
+                size = sizes.tokens(request)
+                # The cause may not be size at all, so after one halving that is settled quickly.
+                self._limit = self._lower_limit(size, 4 if refused_size and not error.kind else 2)
+                if sizes.tokens(self._request(turn)) >= size:
+                    raise
+                too_large, refused_size = too_large or size, size
         self._accepted = True
-        if overflowed_at:
+        if refused_size and task.thread_id and (task.writes_history or task.history.length):
+            task.in_task().cuts = {key: Cut(task.history.length, refused_size=refused_size)}
+        if too_large:
             task.record(
                 HistoryCompacted,
                 reason="overflow",
-                left_out=len(self._history) - len(history),
-                tokens_before=overflowed_at,
-                tokens_after=sizes.tokens([*history, *messages]),
+                left_out=len(self._history) + len(turn) - len(request),
+                tokens_before=too_large,
+                tokens_after=sizes.tokens(request),
             )
         return response
 
-    def _lower_limit(self, turn: Sequence[Message], size: int) -> bool:
-        """Aim at half of `size`, or less. Returns whether that makes the request smaller."""
-        self._limit = min(size, self._limit or size) // 2
-        history, messages = self._fitted(turn)
-        return self._limit > 0 and sizes.tokens([*history, *messages]) < size
+    def _recall_limit(self, task: Scope, key: str, turn: Sequence[Message]) -> int:
+        """Set the limit if an earlier turn's request of this size was refused. Returns the size."""
+        earlier = task.history.cuts.get(key)
+        if not earlier or self._limit or task.history.length > earlier.start + _REMEMBERED_FOR:
+            return 0
+        if (size := sizes.tokens(self._request(turn))) < earlier.refused_size:
+            return 0
+        self._limit = self._lower_limit(earlier.refused_size, 2)
+        return size
 
-    def _leave_out_suspects(self, error: ProviderError) -> bool:
-        """Leave out what may have been refused of the earlier turns. Returns whether there is any.
+    def _lower_limit(self, refused_size: int, divisor: int) -> int:
+        return min(min(refused_size, self._limit or refused_size) // divisor, _LARGEST_LIMIT)
+
+    def _plainer_forms(self, turn: Sequence[Message]) -> Iterator[bool]:
+        """Take steps 1 to 4, and yield after each that gives a request worth sending."""
+        before = self._history
+        if not self._accepted:
+            self._history = sizes.without_unanswered(before)
+        if differed := self._history != before:
+            yield True
+        # Some servers demand the current turn's reasoning, so only earlier turns lose it for good.
+        if any(map(_has_reasoning, self._history)):
+            self._history, differed = list(map(_without_reasoning, self._history)), True
+            yield True
+        working = self._form
+        for form in (_without_reasoning, sizes.without_files):
+            others = [*self._history, *turn[1:]]
+            if form is not working and any(form(each) is not each for each in others):
+                self._form, differed = form, True
+                yield True
+                self._form = working
+        if not differed and len(self._history) + len(turn) > 1:
+            yield True
+
+    def _leave_out_filtered(self) -> bool:
+        """Leave out what a filter may have stopped of the earlier turns. Returns whether it did.
 
         Even an answered turn may be filtered: code may have answered it, or another provider.
         """
-        if self._accepted or not is_about_content(error):
-            return False
         before = list(self._history)
-        self._history = without_unanswered(before)
-        if error.kind and before and self._history == before:
+        if self._accepted or not before:
+            return False
+        self._history = sizes.without_unanswered(before)
+        if self._history == before:
             turns = sizes.turns_of(before)
             left_out = len(turns) - len(turns) // _FILTERED_SHARE
             logger.warning("A request was filtered. The next leaves out %d more turns", left_out)
             self._history = list(chain.from_iterable(turns[left_out:]))
-        return self._history != before
+        return True
 
-    def _fitted(self, turn: Sequence[Message]) -> tuple[Sequence[Message], Sequence[Message]]:
-        """The history and the turn, within the limit as far as may be. The query stays whole."""
-        limit, history = self._limit, self._history
-        if limit is None:
-            return history, turn
-        both = _with_smaller_results([*history, *turn], limit, max(limit // 10, _SHORTEST_RESULT))
-        history, turn = both[: len(history)], both[len(history) :]
-        if sizes.tokens(turn) > limit:
-            query, *rest = turn
-            turn = [query, *map(sizes.without_files, rest)]
-            turn = _with_smaller_results(turn, limit, _SHORTEST_RESULT)
-        return _latest_within(history, limit - sizes.tokens(turn)), turn
+    def _request(self, turn: Sequence[Message]) -> tuple[Message, ...]:
+        history = self._history
+        if form := self._form:
+            history, turn = list(map(form, history)), [turn[0], *map(form, turn[1:])]
+        return (*history, *turn) if self._limit is None else _fitted(history, turn, self._limit)
 
 
-def _latest_within(history: Sequence[Message], room: int) -> list[Message]:
-    """Leave out the oldest files, then any turn that could never fit, then the oldest turns."""
-    turns, excess = sizes.turns_of(history), sizes.tokens(history) - room
-    for index, turn in enumerate(turns):
-        if excess > 0 and any(map(files_in, turn)):
-            turns[index] = list(map(sizes.without_files, turn))
-            excess -= sizes.tokens(turn) - sizes.tokens(turns[index])
-    kept: list[Sequence[Message]] = []
-    left = room
-    for turn in reversed(turns):
-        if (size := sizes.tokens(turn)) > room:
-            continue
-        if (left := left - size) < 0:
-            break
-        kept.append(turn)
-    return list(chain.from_iterable(reversed(kept)))
+def _has_reasoning(message: Message) -> bool:
+    return any(
+        isinstance(part, Thinking) or getattr(part, "provider_data", None)
+        for part in message.content
+    )
+
+
+def _without_reasoning(message: Message) -> Message:
+    """The message with nothing that is tied to the model or the key that wrote it."""
+    if not _has_reasoning(message):
+        return message
+    parts = [
+        replace(part, provider_data=None) if hasattr(part, "provider_data") else part  # type: ignore[arg-type]
+        for part in message.content
+        if not isinstance(part, Thinking)
+    ]
+    return replace(message, content=tuple(parts))
+
+
+def _fitted(history: Sequence[Message], turn: Sequence[Message], limit: int) -> tuple[Message, ...]:
+    """The history and the turn, within `limit` as far as may be. The query stays whole.
+
+    Long tool results are shortened first, each to no less than a tenth of the limit. If leaving
+    out earlier turns would not be enough either, the turn's own results are cut further.
+    """
+    least = max(limit // 10, _SHORTEST_TEXT)
+    both = _with_smaller_results([*history, *turn], limit, least)
+    history, turn = both[: len(history)], both[len(history) :]
+    if sizes.tokens(turn) > limit:
+        turn = [turn[0], *map(sizes.without_files, turn[1:])]
+        turn = _with_smaller_results(turn, limit, _SHORTEST_TEXT)
+    room = limit - sizes.tokens(turn)
+    history = [each for old in sizes.turns_of(history) for each in _able_to_fit(old, room)]
+    cut = sizes.cut_within(sizes.measured(history), Cut(), room)
+    return (*sizes.as_cut(history[cut.start :], cut), *turn)
+
+
+def _able_to_fit(turn: Sequence[Message], room: int) -> Sequence[Message]:
+    """Nothing, if the turn is too large by itself. It would take all earlier ones along."""
+    return turn if sizes.tokens(map(sizes.without_files, turn)) <= room else ()
 
 
 def _with_smaller_results(messages: Sequence[Message], limit: int, least: int) -> list[Message]:

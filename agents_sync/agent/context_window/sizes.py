@@ -3,15 +3,61 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
+from agents_sync.kernel.history import Cut
 from agents_sync.model import File, Message, Part, Text, ToolCall, ToolResult
 from agents_sync.model.messages import files_in
+from agents_sync.model.turns import mark_refused
 
 _BYTES_PER_TOKEN = 4
 _MESSAGE_TOKENS = 4
 _NOTE_TOKENS = 20
 _IMAGE_TOKENS = 1500
 _PDF_BYTES_PER_TOKEN = 40
+_REFUSED_RESULT = "[The tool ran, but the provider refused to read its result.]"
+
+
+class Turn(NamedTuple):
+    """Where an earlier turn is in the history, and its size as it would be sent."""
+
+    start: int
+    stop: int
+    tokens: int
+    tokens_without_files: int
+
+    def size(self, cut: Cut) -> int:
+        return self.tokens if self.start >= cut.files_from else self.tokens_without_files
+
+
+def measured(messages: Sequence[Message], start: int = 0) -> list[Turn]:
+    """The turns of `messages`, the first of which has the index `start` in the history."""
+    turns = []
+    for turn in turns_of(messages):
+        sent = without_refused(turn)
+        turns.append(Turn(start, start + len(turn), tokens(sent), tokens(map(without_files, sent))))
+        start += len(turn)
+    return turns
+
+
+def cut_within(turns: Sequence[Turn], cut: Cut, room: int) -> Cut:
+    """Move the cut until `turns` fit in `room`: past the oldest files, then the oldest turns."""
+    excess = sum([turn.size(cut) for turn in turns]) - room
+    for turn in turns:
+        if excess > 0 and turn.size(cut) > turn.tokens_without_files:
+            excess -= turn.size(cut) - turn.tokens_without_files
+            cut = replace(cut, files_from=turn.stop)
+    for turn in turns:
+        if excess > 0:
+            excess -= turn.size(cut)
+            cut = replace(cut, start=turn.stop)
+    return cut
+
+
+def as_cut(messages: Sequence[Message], cut: Cut) -> list[Message]:
+    """The history from `cut.start` on, which is `messages`, without the files that are cut."""
+    old = max(cut.files_from - cut.start, 0)
+    return [*map(without_files, messages[:old]), *messages[old:]]
 
 
 def tokens(messages: Iterable[Message]) -> int:
@@ -21,7 +67,7 @@ def tokens(messages: Iterable[Message]) -> int:
 def part_tokens(part: Part) -> int:
     if isinstance(part, File):
         if part.is_text:
-            return part.size // _BYTES_PER_TOKEN
+            return part._text_size // _BYTES_PER_TOKEN
         return max(_IMAGE_TOKENS, 0 if part.is_image else part.size // _PDF_BYTES_PER_TOKEN)
     if isinstance(part, ToolResult):
         return text_tokens(part.content) + sum(map(part_tokens, part.files))
@@ -53,7 +99,9 @@ def with_short_results(message: Message, limit: int) -> Message:
     """A tool's message with the text of its result within `limit` tokens."""
     if message.role != "tool":
         return message
-    results = [replace(r, content=shortened(r.content, limit)) for r in message.tool_results]
+    results = [
+        replace(r, content=shortened(r.content, limit), is_json=False) for r in message.tool_results
+    ]
     return replace(message, content=tuple(results))
 
 
@@ -65,11 +113,33 @@ def without_files(message: Message) -> Message:
     for part in message.content:
         if isinstance(part, ToolResult):
             content = "".join([part.content, *map(_note, part.files)])
-            parts.append(replace(part, content=content, files=()))
+            parts.append(replace(part, content=content, files=(), is_json=False))
         else:
             parts.append(Text(_note(part)) if isinstance(part, File) else part)
     return replace(message, content=tuple(parts))
 
 
 def _note(file: File) -> str:
-    return f"\n[The file {file.name or file.media_type!r} was left out here, to save room.]"
+    return f"\n[The file {file.name or file.media_type!r} was left out here.]"
+
+
+def without_refused(messages: Sequence[Message]) -> list[Message]:
+    """Leave out the queries that a provider has refused, and put a note for such tool results."""
+    return [
+        _without_result(each) if each.refused else each
+        for each in messages
+        if not each.refused or each.role == "tool"
+    ]
+
+
+def without_unanswered(messages: Sequence[Message]) -> list[Message]:
+    """Leave out queries and tool results that never got a reply. The provider may reject them."""
+    return [each for turn in turns_of(messages) for each in without_refused(mark_refused(turn))]
+
+
+def _without_result(message: Message) -> Message:
+    results = [
+        replace(each, content=_REFUSED_RESULT, files=(), is_json=False)
+        for each in message.tool_results
+    ]
+    return replace(message, content=tuple(results), refused=False)

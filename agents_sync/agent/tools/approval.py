@@ -1,21 +1,26 @@
-"""An approval is for the arguments that were shown. If they differ now, it is asked for again."""
+"""A person's approval of one tool call.
+
+Two rules hold. An approval is for the arguments that were shown: if they differ when the tool is
+about to run, it is asked for again. And an approval is for one run: the call's task records that
+it has begun, and if it finds that record when it starts again, it asks again.
+"""
 
 import dataclasses
 import json
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count, takewhile
 from typing import Any
 
+from agents_sync.agent.tools.arguments import loosely_parsed
 from agents_sync.agent.tools.define import Tool
-from agents_sync.agent.tools.parameters import loosely_parsed
-from agents_sync.codec import to_text
-from agents_sync.codec.results import ADDRESS
-from agents_sync.kernel.answers import Answer
+from agents_sync.agent.tools.results import ADDRESS
+from agents_sync.codec import codec_for, to_text
+from agents_sync.kernel.answers import Answer, Suspension
 from agents_sync.kernel.scope import Scope
 
-# An answer with `by=` may come from someone other than the user. The model is not told the name.
-_REJECTED_BY_APPROVER = "The approver rejected this call."
-_REJECTED = "The user rejected this call."
+#: The stored name of the latest round whose run began, and did not pause for an answer.
+_BEGAN = "began!"
 
 
 class Approval:
@@ -26,53 +31,59 @@ class Approval:
 
     def __init__(self, scope: Scope, written: str) -> None:
         self._scope = scope
-        scope.approved_by = None  # An approval of an enclosing call is not one of this call.
         item = scope.in_task().waited_for
         rounds = takewhile(bool, (scope.answer(_slot(n)) for n in count())) if item else ()
         answers = [answer for answer in rounds if answer]
         edits = [answer for answer in answers if answer.kind == "edit"]
         self._rounds = len(answers)
         self._written = written
-        self._given: dict[str, Any] = {}
         self._shown: dict[str, Any] = (item and item.arguments) or {}
+        #: The arguments before any middleware, as they would be shown.
+        self._given: dict[str, Any] = {}
         #: The values that an edit approves although nobody was shown them, each as JSON text.
         self._edited: dict[str, str | None] = {}
         self.answer: Answer | None = answers[-1] if answers else None
         #: The latest edit, whose arguments replace the model's in later rounds too.
         self._edit = edits[-1] if edits else None
         self.text = json.dumps(self._edit.value) if self._edit else written
+        began = scope.recall(_BEGAN, codec_for(int)) if answers else None
+        self._began: int = began[0] if began else 0
+        #: Whether an earlier execution of the call was interrupted while the tool ran.
+        self.was_interrupted = bool(self._began)
 
     def rejection(self) -> str | None:
         """What the model is told, if the call has been rejected."""
         if self.answer is None or self.answer.kind != "reject":
             return None
-        rejected = _REJECTED_BY_APPROVER if self.answer.by else _REJECTED
-        return f"{rejected} {self.answer.value or ''}".strip()
+        return f"The {_who(self.answer)} rejected this call. {self.answer.value or ''}".strip()
 
-    def note(self) -> str:
-        """The reply keeps the model's own arguments, so the result says what really ran."""
-        if self._edit is None:
+    def edit_note(self) -> str:
+        """What the model is told of an edit, since its reply keeps its own arguments."""
+        if (edit := self._edit) is None:
             return ""
-        who = "approver" if self._edit.by else "user"
-        return f"The {who} changed this call's arguments to {to_text(self._edit.value)}."
+        return f"The {_who(edit)} changed this call's arguments to {to_text(edit.value)}."
 
     def arguments(self, tool: Tool) -> dict[str, Any]:
         """The call's arguments, before any middleware. Raises `ValueError` if they do not fit."""
         arguments = tool.arguments.parse(self.text)
-        if self.answer is None:
-            self._given = as_shown(arguments) if tool.gated else {}
-            return arguments
-        typed = self.answer.value if self.answer.kind == "edit" else {}
-        # A default such as a new id or the time differs on each reading. The one shown is kept.
+        if self.answer:
+            typed = self.answer.value if self.answer.kind == "edit" else {}
+            arguments |= self._shown_defaults(tool, arguments, typed)
+            if self.answer.kind == "edit":
+                self._edited = self._changed_by_edit(tool, typed, _comparable(arguments))
+        self._given = as_shown(arguments)
+        return arguments
+
+    def _shown_defaults(
+        self, tool: Tool, arguments: dict[str, Any], typed: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The values that were shown for defaults that differ each time, such as a new id."""
         varying = _differing(arguments, tool.arguments.parse(self.text)) - typed.keys()
         if kept := {name: self._shown[name] for name in varying & self._shown.keys()}:
             with suppress(ValueError):
                 restored = tool.arguments.parse(json.dumps(loosely_parsed(self.text) | kept))
-                arguments |= {name: restored[name] for name in kept}
-        if self.answer.kind == "edit":
-            self._edited = self._changed_by_edit(tool, typed, _comparable(arguments))
-        self._given = as_shown(arguments)
-        return arguments
+                return {name: restored[name] for name in kept}
+        return {}
 
     def _changed_by_edit(
         self, tool: Tool, typed: dict[str, Any], values: dict[str, str]
@@ -84,23 +95,54 @@ class Approval:
             names |= original.keys() - _differing(original, self._shown)
         return {name: values.get(name) for name in names}
 
-    def require(self, arguments: dict[str, Any]) -> None:
-        """Return if these very arguments have been approved. Otherwise suspend the task."""
-        shown, task = as_shown(arguments), self._scope.in_task()
-        now = _comparable(shown)
-        unseen = [
-            name
-            for name in _differing(shown, self._shown)
-            if name not in self._edited or self._edited[name] != now.get(name)
-        ]
-        added = tuple(sorted(_differing(shown, self._given) & shown.keys()))
-        if self.answer is None or unseen:
-            raise self._scope.suspension(
-                _slot(self._rounds), "approval", arguments=shown, added=added
-            )
-        self._scope.approved_by = self.answer.by
+    @contextmanager
+    def one_run(self, tool: Tool, arguments: dict[str, Any]) -> Iterator[None]:
+        """Spend the approval of these very arguments on the block. With none, suspend the task."""
+        scope, shown = self._scope, as_shown(arguments)
+        item = {"arguments": shown, **self._not_the_models(shown)}
+        if self.answer is None or self._has_unseen(shown) or self._began == self._rounds:
+            slot, may_have_run = _slot(self._rounds), bool(self._began)
+            raise scope.suspension(slot, "approval", may_have_run=may_have_run, **item)
+        scope.approved_by = self.answer.by
         # If the tool now asks a question, that pending item carries what was approved.
-        task.call = {**task.call, "arguments": shown, "added": added}
+        scope.in_task().call = {**scope.in_task().call, **item}
+        if tool.idempotent:
+            yield
+            return
+        scope.token.check()
+        earlier = self._began
+        self._set_began(self._rounds)
+        try:
+            yield
+        except Suspension:  # The tool has paused where it chose to, and expects to start again.
+            self._set_began(earlier)
+            raise
+
+    def _set_began(self, round: int) -> None:
+        self._scope.remember(_BEGAN, round, codec_for(int))
+        self._began = round
+
+    def _has_unseen(self, shown: dict[str, Any]) -> bool:
+        """Whether any of these values was neither shown to the approver nor typed by them."""
+        now = _comparable(shown)
+        return any(
+            name not in self._edited or self._edited[name] != now.get(name)
+            for name in _differing(shown, self._shown)
+        )
+
+    def _not_the_models(self, shown: dict[str, Any]) -> dict[str, tuple[str, ...]]:
+        """The names of the arguments that middleware set, and of those that an edit did."""
+        added = _differing(shown, self._given)
+        edited = _differing(self._edit.value, loosely_parsed(self._written)) if self._edit else ()
+        return {
+            "added": tuple([name for name in shown if name in added]),
+            "edited": tuple([name for name in shown if name in edited]),
+        }
+
+
+def _who(answer: Answer) -> str:
+    """An answer with `by=` may come from someone other than the user. The name is not told."""
+    return "approver" if answer.by else "user"
 
 
 def _slot(round: int) -> str:
@@ -133,7 +175,8 @@ def _stable(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _stable(item) for key, item in value.items()}
     if serializer := getattr(type(value), "__pydantic_serializer__", None):
-        return _stable(serializer.to_python(value, by_alias=True))
+        plain = serializer.to_python(value, by_alias=True)
+        return value if type(plain) is type(value) else _stable(plain)  # A secret stays itself.
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {f.name: _stable(getattr(value, f.name)) for f in dataclasses.fields(value)}
     return ADDRESS.sub("", text) if ADDRESS.search(text := to_text(value)) else value

@@ -1,7 +1,8 @@
 """Answering a reply's tool calls, each as a task."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -10,19 +11,26 @@ from typing import Any, Literal
 
 from agents_sync import events
 from agents_sync.agent.tools.approval import Approval
+from agents_sync.agent.tools.arguments import loosely_parsed
 from agents_sync.agent.tools.define import Tool, handled
 from agents_sync.agent.tools.delegation import Handoff
-from agents_sync.agent.tools.parameters import loosely_parsed
-from agents_sync.agent.tools.results import ResultCodec, take_files
-from agents_sync.agent.tools.toolbox import Available, Toolbox
-from agents_sync.codec import NoJsonForm, clip, explain, result_data, to_text
+from agents_sync.agent.tools.results import Gathering, NoJsonForm, result_data
+from agents_sync.agent.tools.toolset import Available, Toolbox
+from agents_sync.codec import clip, explain, to_text
 from agents_sync.errors import AskAgain, Deny, OutputError, ToolError
 from agents_sync.events.durable import ToolOutcome
 from agents_sync.frozen import frozen
 from agents_sync.hooks.middleware import Middleware, ToolInvocation, chain
 from agents_sync.kernel.answers import Suspension
+from agents_sync.kernel.parallel import Quota
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import File, Message, ToolCall, ToolResult
+from agents_sync.model.messages import FileReader, read_part
+
+_TRANSFER_NOT_ALONE = "Nothing was run: a transfer must be the only call in its reply."
+_MAY_HAVE_RUN = "An earlier try at this call was interrupted, so it may have run."
+
+_Ending = Literal["succeeded", "errored", "denied", "rejected"]
 
 
 @frozen()
@@ -37,6 +45,8 @@ class Offer:
 
 @frozen()
 class ToolRunner:
+    """Runs the tool calls of one skill's model."""
+
     toolbox: Toolbox
     middleware: Sequence[Middleware]
     parallel: bool
@@ -54,33 +64,40 @@ class ToolRunner:
         Once one call has suspended, the later ones that nobody has answered wait for it. Those
         that need approval still ask, so that all can be answered together.
         """
-        refusal = None
-        if len(calls) > 1 and any(self.handoff(offer, call.name) for call in calls):
-            refusal = "Nothing was run: a transfer must be the only call in its reply."
+        codec = _ResultCodec(scope.read_file)
+        if len(calls) == 1:
+            execution = _Execution(self, offer, calls[0], is_alone=True)
+            result = scope.perform(f"tool-{step}-0", execution.run, codec)
+            if execution.failure:
+                raise execution.failure
+            return [result]
+
+        beside_handoff = any(self.handoff(offer, call.name) for call in calls)
         results: list[ToolResult] = []
         suspensions: list[Suspension] = []
-        failures: list[Exception] = []
 
-        def perform(index: int, scope: Scope) -> ToolResult:
-            held = bool(suspensions)
-            execution = _Execution(self, offer, calls[index], refusal, held, failures.append)
-            return scope.perform(
-                f"tool-{step}-{index}", execution.run, ResultCodec(scope.read_file)
-            )
+        def perform(index: int, execution: _Execution, scope: Scope) -> ToolResult:
+            return scope.perform(f"tool-{step}-{index}", execution.run, codec)
 
         def batch_of(index: int) -> int | None:
             """Neighbours that may run at once share the key `None`. Any other call runs alone."""
             tool = self.toolbox.fixed.get(calls[index].name)
             return None if self.parallel or (tool and tool.concurrent) else index
 
-        for _, batch in groupby(range(len(calls)), batch_of):
-            jobs = [partial(perform, index) for index in batch]
+        for _, indexes in groupby(range(len(calls)), batch_of):
+            held = bool(suspensions)
+            batch = {
+                i: _Execution(self, offer, calls[i], beside_handoff=beside_handoff, held=held)
+                for i in indexes
+            }
             try:
+                jobs = [partial(perform, *each) for each in batch.items()]
                 results += scope.in_parallel(jobs, self.max_parallel)
             except Suspension as suspension:
                 suspensions.append(suspension)
-            if failures:
-                raise failures[0]
+            for execution in batch.values():
+                if execution.failure:
+                    raise execution.failure
         if suspensions:
             raise Suspension(item for each in suspensions for item in each.pending)
         return results
@@ -93,119 +110,139 @@ class _Execution:
     runner: ToolRunner
     offer: Offer
     call: ToolCall
-    refusal: str | None
+    #: Whether it is its reply's only call, so that it sets the limit on what it fans out to.
+    is_alone: bool = False
+    #: Whether its reply has a handoff among other calls, so that none of them may run.
+    beside_handoff: bool = False
     #: Whether an earlier call of the reply has suspended, so that this one must wait.
-    held: bool
-    #: Fails the run, but only once this task has been committed.
-    fail_later: Callable[[Exception], None]
-    #: The files that the tool has returned.
-    files: Sequence[File] = ()
+    held: bool = False
+    #: An error that fails the run, but only once this task has been committed.
+    failure: Exception | None = None
+    _approval: Approval | None = None
+    _begun: bool = False
+    _files: Sequence[File] = ()
     _listed: Available | None = None
 
     def run(self, scope: Scope) -> ToolResult:
         task, call, began = scope.in_task(), self.call, time.monotonic()
-        tool = (
-            self._available(scope).tools.get(call.name) if call.name in self.offer.names else None
-        )
-        if self.held and not (tool and tool.gated) and not task.waited_for:
+        offered = call.name in self.offer.names
+        tool = self._available(scope).tools.get(call.name) if offered else None
+        if self.is_alone:
+            scope.quota = Quota(self.runner.max_parallel - 1, scope.quota)
+        scope.approved_by = None  # An approval of an enclosing call is not one of this call.
+        if task.waited_for or (tool and tool.gated):
+            self._approval = Approval(scope, call.arguments)
+        elif self.held:
             scope.note_not_run(call.id)
             raise Suspension
-        approval = Approval(scope, call.arguments)
-        arguments = loosely_parsed(approval.text)
+        approval = self._approval
+        arguments = loosely_parsed(approval.text if approval else call.arguments)
         task.call = described = {"call_id": call.id, "tool_name": call.name, "arguments": arguments}
 
-        def record(outcome: ToolOutcome) -> None:
-            answer = approval.answer or (scope.answer("1") if task.waited_for else None)
-            scope.record(
-                events.ToolExecuted,
-                task_id=task.id,
-                task=task.key,
-                call_id=call.id,
-                tool_name=call.name if tool else "<unknown>",  # the log holds no model's text
-                duration=time.monotonic() - began,
-                outcome=outcome,
-                answered_by=answer.by if answer and outcome != "needs_approval" else None,
-            )
-
         try:
-            outcome, data = self._outcome(scope, tool, approval)
+            ending, data = self._ending(scope, tool)
         except Suspension:
-            if task.waits_for:
-                record("needs_approval" if task.waits_for.kind == "approval" else "asked")
+            if not (self._begun or task.waited_for):
+                scope.note_not_run(call.id)
+            if item := task.waits_for:
+                waiting: ToolOutcome = "needs_approval" if item.kind == "approval" else "asked"
+                self._record(scope, tool, waiting, began)
             raise
-        is_error = outcome != "succeeded"
-        scope.send(
-            events.ToolCallFinished,
-            task_id=task.id,
-            result=data,
-            is_error=is_error,
-            outcome=outcome,
-            **described,
-        )
-        record(outcome)
-        next_agent, text = scope.agent_id, to_text(data)
-        if isinstance(tool, Handoff) and not is_error:
+
+        result = self._result(ending, data)
+        ended = {"result": data, "is_error": result.is_error, "outcome": result.outcome}
+        scope.send(events.ToolCallFinished, task_id=task.id, **ended, **described)
+        self._record(scope, tool, ending, began)
+        next_agent = scope.agent_id
+        if isinstance(tool, Handoff) and not result.is_error:
             next_agent = tool.target.name
             scope.record(events.HandedOff, source=scope.agent_id, target=next_agent)
-        result = ToolResult(
-            call.id,
-            call.name,
-            text,
-            files=tuple(self.files),
-            outcome=outcome,
-            note=approval.note(),
-            is_json=type(data) is not str,
-        )
         scope.add_message(Message("tool", (result,), next_agent))
         return result
 
-    def _available(self, scope: Scope) -> Available:
-        self._listed = self._listed or self.offer.available or self.runner.toolbox.available(scope)
-        return self._listed
-
-    def _outcome(
-        self, scope: Scope, tool: Tool | None, approval: Approval
-    ) -> tuple[Literal["succeeded", "errored", "denied", "rejected"], Any]:
+    def _ending(self, scope: Scope, tool: Tool | None) -> tuple[_Ending, Any]:
         """How the call ended, and the data that the model gets."""
-        call, task, answer = self.call, scope.in_task(), approval.answer
-        if self.refusal:
-            return "errored", self.refusal
-        if rejection := approval.rejection():
+        call, task, approval = self.call, scope.in_task(), self._approval
+        if self.beside_handoff:
+            return "errored", _TRANSFER_NOT_ALONE
+        if approval and (rejection := approval.rejection()):
             return "rejected", rejection
         if tool is None:
             return "errored", self._no_such_tool(self._available(scope))
         try:
-            invocation = ToolInvocation(call.id, call.name, approval.arguments(tool))
+            values = approval.arguments(tool) if approval else tool.arguments.parse(call.arguments)
         except ValueError as error:
             return "errored", f"The arguments for {call.name} are not valid: {explain(error)}"
-        scope.send(events.ToolCallReady, task_id=task.id, **deepcopy(task.call))
-
-        def innermost(invocation: ToolInvocation) -> Any:
-            if answer or tool.needs_approval(scope, invocation):
-                approval.require(invocation.arguments)
-            if self.held and not task.waited_for:
-                scope.note_not_run(call.id)
-                raise Suspension
-            scope.token.check()
-            return tool.call(scope, invocation.arguments)
+        invocation = ToolInvocation(call.id, call.name, values)
+        edited = bool(approval and approval.edit_note())
+        scope.send(events.ToolCallReady, task_id=task.id, edited=edited, **deepcopy(task.call))
 
         layers = [each.wrap_tool for each in (*scope.middleware, *self.runner.middleware)]
         try:
-            value = chain(layers, scope, innermost)(invocation)
+            if layers or approval:
+                attempt = partial(self._attempt, scope, tool, _Retries(scope))
+                value = chain(layers, scope, attempt)(invocation)
+            else:
+                self._begun = True
+                value = tool.call(scope, values)
+            files: list[File] = []
+            with scope.user_code():  # A lazy result does its work now.
+                data = result_data(Gathering(scope.token, files).of(value))
         except Deny as denial:
             return "denied", f"This call was denied. {denial}".strip()
         except (ToolError, AskAgain) as error:
             return "errored", str(error)
-        except Exception as error:
-            return "errored", self._handled(scope, tool, invocation, error)
-        try:
-            with scope.user_code():  # a lazy result does its work now
-                files: list[File] = []
-                data = result_data(take_files(value, files))
-            self.files = files
-            return "succeeded", data
         except NoJsonForm as fault:
             return "errored", self._unreadable(scope, tool, invocation, fault)
+        except Exception as error:
+            return "errored", self._handled(scope, tool, invocation, error)
+        self._files = files
+        return "succeeded", data
+
+    def _attempt(self, scope: Scope, tool: Tool, retries: "_Retries", call: ToolInvocation) -> Any:
+        """Run the tool, if it is approved. This is the innermost `call_next` of middleware."""
+        approval = self._approval
+        if approval and not (approval.answer or tool.needs_approval(scope, call)):
+            approval = None
+        with approval.one_run(tool, call.arguments) if approval else nullcontext():
+            if self.held and not scope.in_task().waited_for:
+                raise Suspension
+            scope.token.check()
+            self._begun = True
+            with retries.attempt(call.arguments):
+                return tool.call(scope, call.arguments)
+
+    def _result(self, ending: _Ending, data: Any) -> ToolResult:
+        approval = self._approval
+        in_doubt = ending != "succeeded" and approval and approval.was_interrupted
+        notes = [approval.edit_note() if approval else "", _MAY_HAVE_RUN if in_doubt else ""]
+        return ToolResult(
+            self.call.id,
+            self.call.name,
+            to_text(data),
+            files=tuple(self._files),
+            outcome="unfinished" if in_doubt else ending,
+            note=" ".join(filter(None, notes)),
+            is_json=type(data) is not str,
+        )
+
+    def _record(self, scope: Scope, tool: Tool | None, outcome: ToolOutcome, began: float) -> None:
+        task, approval = scope.in_task(), self._approval
+        answer = approval and (approval.answer or scope.answer("1"))
+        scope.record(
+            events.ToolExecuted,
+            task_id=task.id,
+            task=task.key,
+            call_id=self.call.id,
+            tool_name=self.call.name if tool else "<unknown>",  # The log holds no model's text.
+            duration=time.monotonic() - began,
+            outcome=outcome,
+            answered_by=answer.by if answer and outcome != "needs_approval" else None,
+        )
+
+    def _available(self, scope: Scope) -> Available:
+        self._listed = self._listed or self.offer.available or self.runner.toolbox.available(scope)
+        return self._listed
 
     def _no_such_tool(self, available: Available) -> str:
         name, offered = self.call.name, self.offer.names
@@ -216,7 +253,7 @@ class _Execution:
         return f"There is no tool named {clip(name)!r}. The tools are: {known}."
 
     def _unreadable(self, scope: Scope, tool: Tool, call: ToolInvocation, fault: NoJsonForm) -> str:
-        """The tool has had its effect, so its task gets a result even if the run is to fail."""
+        """What the model is told. The tool has run, so it gets a result even if the run fails."""
         error = OutputError(
             f"Tool {tool.name!r} ran, but the model cannot read what it returned: {fault}. "
             "Return text or plain data."
@@ -225,8 +262,62 @@ class _Execution:
         try:
             return self._handled(scope, tool, call, error)
         except Exception as failure:
-            self.fail_later(failure)
+            self.failure = failure
             return f"The tool ran, but what it returned cannot be shown: {fault}."
 
     def _handled(self, scope: Scope, tool: Tool, call: ToolInvocation, error: Exception) -> str:
         return handled(tool.on_error or self.runner.toolbox.on_error, scope, error, call)
+
+
+class _Retries:
+    """Makes a tool that middleware calls again find the tasks and replies that it already has.
+
+    A task is known by how many of its name came before it, so a retry has to count from where the
+    last attempt did. A retry is an attempt after a failure, or one with the same arguments.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._arguments: dict[str, Any] | None = None
+        self._failed = False
+        #: The counts, as they were before the last attempt, of the names that it used.
+        self._counts: dict[str, int] = {}
+        self._questions = 0
+
+    @contextmanager
+    def attempt(self, arguments: dict[str, Any]) -> Iterator[None]:
+        begun, task = self._scope.begun, self._scope.in_task()
+        same = self._are_last(arguments)
+        if not (self._failed and same):
+            self._counts.pop("", None)  # A member that has answered, or has a new task, runs anew.
+        if self._failed or same:
+            begun.update(self._counts)
+            task.questions = self._questions
+        before, self._questions = dict(begun), task.questions
+        self._arguments, self._failed = dict(arguments), True
+        try:
+            yield
+            self._failed = False
+        finally:
+            used = [name for name, count in dict(begun).items() if count != before.get(name)]
+            self._counts = {name: before.get(name, 0) for name in used}
+
+    def _are_last(self, arguments: dict[str, Any]) -> bool:
+        try:
+            return arguments == self._arguments
+        except ValueError:  # Arrays do not compare as a whole.
+            return False
+
+
+@frozen()
+class _ResultCodec:
+    """The stored form of a tool call's task."""
+
+    read_file: FileReader
+
+    def store(self, result: ToolResult) -> Any:
+        return result
+
+    def restore(self, data: Any) -> ToolResult:
+        result: ToolResult = read_part(data, self.read_file)
+        return result

@@ -8,10 +8,9 @@ from functools import wraps
 from typing import Any, TypeVar, overload
 
 from agents_sync.agent.checks import check_function, check_handler, check_text
-from agents_sync.agent.tools.docstrings import read_docstring
-from agents_sync.agent.tools.parameters import Arguments, Signature, docstring_of, layers
-from agents_sync.agent.tools.schema_arguments import SchemaArguments
-from agents_sync.agent.tools.toolset import Toolset
+from agents_sync.agent.tools.arguments import Arguments, SchemaArguments
+from agents_sync.agent.tools.results import Gathering
+from agents_sync.agent.tools.signature import Signature, docstring_of, layers, read_docstring
 from agents_sync.checks import check_seconds
 from agents_sync.errors import ConfigurationError, OutputError, ToolError
 from agents_sync.hooks.callbacks import hook, name_of
@@ -44,6 +43,7 @@ def tool(
     needs_approval: NeedsApproval = ...,
     parameters: Mapping[str, Any] | None = ...,
     enabled: Callable[[RunContext], bool] | None = ...,
+    idempotent: bool = ...,
 ) -> F: ...
 
 
@@ -57,6 +57,7 @@ def tool(
     needs_approval: NeedsApproval = ...,
     parameters: Mapping[str, Any] | None = ...,
     enabled: Callable[[RunContext], bool] | None = ...,
+    idempotent: bool = ...,
 ) -> Callable[[F], F]: ...
 
 
@@ -71,6 +72,7 @@ def tool(
     needs_approval: NeedsApproval | None = None,
     parameters: Mapping[str, Any] | None = None,
     enabled: Callable[[RunContext], bool] | None = None,
+    idempotent: bool | None = None,
 ) -> Any:
     """Set a tool's options. This returns a new function, and leaves the original unchanged.
 
@@ -78,6 +80,8 @@ def tool(
     model is told, and the tool is left to end by itself. `needs_approval` is a flag or a function
     of the call. `parameters` is a JSON Schema to use in place of the function's types; the function
     gets the arguments as keywords. The tool is offered only while `enabled(ctx)` is true.
+    `idempotent` says that running it twice does no harm, so an approved call that was interrupted
+    runs again with no new approval.
     Options that the function already has stay, unless they are given again.
     """
     if timeout is not None:
@@ -92,6 +96,7 @@ def tool(
         "needs_approval": needs_approval,
         "parameters": parameters,
         "enabled": enabled,
+        "idempotent": idempotent,
     }
     options = {key: value for key, value in given.items() if value is not None}
 
@@ -133,6 +138,8 @@ class Tool(ABC):
     on_error: ErrorHandler | None = None
     #: Whether a call may have to wait for approval.
     gated = False
+    #: Whether one approval covers any number of runs.
+    idempotent = False
     #: Whether neighbouring calls of such tools run at once.
     concurrent = False
     #: Says whether the tool is offered in a model call. `None` is always.
@@ -156,15 +163,13 @@ class Tool(ABC):
 
 
 class FunctionTool(Tool):
+    """A user's function, with the options that `tool()` gave it."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise ConfigurationError(
                 f"A tool is a function, not a {type(function).__name__}. "
                 "An agent belongs in subagents=."
-            )
-        if isinstance(function, type) and issubclass(function, Toolset):
-            raise ConfigurationError(
-                f"tools= takes an instance of {function.__name__}, not the class."
             )
         # Options come from every wrapper, so a partial of a tool keeps its need for approval.
         within = list(layers(function))
@@ -184,7 +189,8 @@ class FunctionTool(Tool):
             else Arguments(name, signature.typed(), descriptions)
         )
         super().__init__(name, options.get("description", description), arguments)
-        self._function = function
+        self._function: Any = function
+        self.idempotent = options.get("idempotent", False)
         self._timeout: float | None = options.get("timeout")
         approval = options.get("needs_approval", False)
         self._predicate = None if isinstance(approval, bool) else hook("needs_approval", approval)
@@ -194,6 +200,12 @@ class FunctionTool(Tool):
         if self.enabled is not None:
             check_function(f"enabled= of tool {name!r}", self.enabled, "ctx")
 
+    def calling(self, function: Callable[..., Any] | None) -> "FunctionTool":
+        """A copy that calls `function`, which is not inspected."""
+        tool = object.__new__(FunctionTool)
+        vars(tool).update(vars(self), _function=function)
+        return tool
+
     def needs_approval(self, scope: Scope, call: ToolInvocation) -> bool:
         return bool(self._predicate(scope, call)) if self._predicate else self.gated
 
@@ -202,11 +214,16 @@ class FunctionTool(Tool):
             if self._timeout is None:
                 return self._call(scope, arguments)
 
+            def timed(worker: Scope) -> Any:
+                return Gathering(worker.token).of(self._call(worker, arguments))
+
             try:
-                return scope.on_worker(lambda own: self._call(own, arguments), self._timeout)
+                return scope.on_worker(timed, self._timeout)
             except WorkersTimedOut:
                 scope.token.check()
-                raise ToolError(f"{self.name} timed out after {self._timeout:g} s.") from None
+                raise ToolError(
+                    f"{self.name} timed out after {self._timeout:g} s. It may still take effect."
+                ) from None
 
     def _call(self, scope: Scope, arguments: dict[str, Any]) -> Any:
         leading = [scope] * self._signature.leading_contexts

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from agents_sync.agent.budget import Budget
+from agents_sync.agent.tools.arguments import Arguments
 from agents_sync.agent.tools.define import Tool
-from agents_sync.agent.tools.parameters import Arguments
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import InputError, ToolError
 from agents_sync.events import SubagentEnded, SubagentStarted
@@ -59,10 +59,9 @@ class Sibling(Tool):
             task = self.member._accept(arguments["task"])
         except InputError as error:
             raise ToolError(str(error)) from error
-        with scope.retryable():  # middleware may try the call again
-            child = scope.child(self.member.name)
-            child.depth_checks = checks
-            return self._run(scope, child, task)
+        child = scope.child(self.member.name)
+        child.depth_checks = checks
+        return self._run(scope, child, task)
 
     def _check_depth(self, scope: Scope, levels: int) -> None:
         """Fail the whole run. If a handler could swallow the error, a cycle would keep going."""

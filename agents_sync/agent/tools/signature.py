@@ -1,27 +1,27 @@
-"""What a function takes, and the JSON object that a model writes to call it."""
+"""What a function's signature and docstring say about it as a tool."""
 
 import inspect
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
-from typing import (
-    Any,
-    NotRequired,
-    Required,
-    get_args,
-    get_origin,
-    get_type_hints,
-)
+from typing import Any, NotRequired, Required, get_args, get_origin, get_type_hints
 
-from agents_sync.agent.tools.argument_forms import ModelArguments, Parameter, PlainArguments
-from agents_sync.codec import description_in, first_line, jsonable
+from agents_sync.agent.tools.arguments import ABSENT, Parameter
 from agents_sync.errors import ConfigurationError
 from agents_sync.hooks.callbacks import is_context
 
-#: The default of a keyword that is not passed at all unless the model gives it.
-_ABSENT = object()
+_REST = r"(.*(?:\n+[ \t]+.*)*)"  # the rest of a line, and the indented lines after it
+_HEADING = r"(?:Args|Arguments|Parameters|Params|Keyword Args|Keyword Arguments|Other Parameters)"
+
+_GOOGLE = re.compile(rf"^{_HEADING}:[ \t]*$((?:\n+[ \t]+.*)+)\n*", re.M | re.I)
+_GOOGLE_ENTRY = re.compile(rf"^(\w+) ?(?:\(.*?\))? ?:{_REST}", re.M)
+_NUMPY = re.compile(rf"^{_HEADING}\n-{{3,}}\n((?:(?!.+\n-{{3,}}$).*(?:\n|\Z))*)", re.M | re.I)
+_NUMPY_ENTRY = re.compile(r"^(\w+(?:, \w+)*)(?: ?:.*)?$((?:\n+[ \t]+.*)*)", re.M)
+_SPHINX = re.compile(rf"^:(?:param|arg|keyword) (?:[^:\n]+ )?(\w+):{_REST}\n?", re.M)
+_SPHINX_TYPE = re.compile(rf"^:r?type\b{_REST}\n?", re.M)
 
 
 def layers(function: Any) -> Iterator[Any]:
@@ -41,6 +41,21 @@ def docstring_of(function: Callable[..., Any]) -> str:
     within.sort(key=lambda each: not inspect.isroutine(each))
     written = (inspect.getdoc(each) for each in within)
     return next((text for text in written if text and text != type.__call__.__doc__), "")
+
+
+def read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """The function's description and each parameter's, in Google, NumPy or Sphinx style."""
+    if re.match(_HEADING + ":", text):  # on the first line, its entries have lost their indent
+        text = text.replace("\n", "\n ") if re.match(r".*\n\S", text) else text
+    entries = _SPHINX.findall(text)
+    for section in _GOOGLE.findall(text):
+        entries += _GOOGLE_ENTRY.findall(inspect.cleandoc(section))
+    for section in _NUMPY.findall(text):
+        for names, words in _NUMPY_ENTRY.findall(section):
+            entries += [(name, words) for name in names.split(", ")]
+    for pattern in (_SPHINX, _SPHINX_TYPE, _GOOGLE, _NUMPY):
+        text = pattern.sub("", text)
+    return text.strip(), {name: " ".join(words.split()) for name, words in entries if words.strip()}
 
 
 class Signature:
@@ -101,7 +116,7 @@ class Signature:
             required = name in keys.__required_keys__
             if get_origin(form) in (Required, NotRequired):
                 required, form = get_origin(form) is Required, get_args(form)[0]
-            parameters[name] = (form, ... if required else _ABSENT)
+            parameters[name] = (form, ... if required else ABSENT)
         return {name: each for name, each in parameters.items() if name not in self.reserved}
 
     def _takes_context(self, p: inspect.Parameter) -> bool:
@@ -125,41 +140,3 @@ def _type_of(where: str, p: inspect.Parameter, names: dict[str, Any]) -> Any:
         raise ConfigurationError(
             f"{where} has a type that cannot be found ({error}). Define it at module level."
         ) from error
-
-
-def loosely_parsed(text: str) -> dict[str, Any]:
-    """A call's arguments as data for events, whether or not they fit. Empty if they are broken."""
-    from pydantic_core import from_json
-
-    with suppress(ValueError, TypeError):
-        data = from_json(text, allow_inf_nan=False)
-        if isinstance(data, str):  # encoded twice
-            return loosely_parsed(data)
-        if isinstance(data, dict):
-            return dict(jsonable(data))  # 1e999 parses as infinity
-    return {}
-
-
-class Arguments:
-    """The object that a model must write to call a tool."""
-
-    def __init__(
-        self, tool: str, parameters: Mapping[str, Parameter], descriptions: Mapping[str, str]
-    ) -> None:
-        plain = PlainArguments.can_take(parameters)
-        try:
-            self._form = PlainArguments(parameters) if plain else ModelArguments(parameters)
-            self.schema = self._form.schema()
-        except Exception as error:
-            raise ConfigurationError(
-                f"Tool {tool!r} has a parameter that a model cannot write as JSON. To pass your "
-                f"own objects, use context= and a RunContext. ({first_line(error)})"
-            ) from error
-        for name, schema in self.schema["properties"].items():
-            if description := description_in(parameters[name][0]) or descriptions.get(name):
-                schema.setdefault("description", description)
-
-    def parse(self, text: str) -> dict[str, Any]:
-        """Keyword arguments for the function. Raises `ValueError` if they do not fit."""
-        values = self._form.read("{}" if text.strip() in ("", "null") else text)
-        return {name: value for name, value in values.items() if value is not _ABSENT}

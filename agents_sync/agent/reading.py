@@ -2,8 +2,8 @@
 
 There is one rule: where the text as written is invalid, and exactly one other reading of it is
 valid, that reading is taken. The other readings are a whole value inside prose or a fence, JSON
-inside a string where no string will do, and a null that stands for "left out". Broken or cut-off
-JSON is never repaired.
+inside a string where no string will do, a null that stands for "left out", and a real line break or
+tab inside a string. Broken or cut-off JSON is never repaired.
 """
 
 import json
@@ -12,15 +12,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Generic, Self, TypeVar
 
-from agents_sync.codec.schema import Schema, is_of_type, keyword, schemas_of_part, types_of
+from agents_sync.agent.json_schema import Schema, is_of_type, keyword, schemas_of_part, types_of
+from agents_sync.codec.forms import DECIMAL
 
 T = TypeVar("T")
 
-#: The key that marks a Decimal in the schema that a `Reader` is given.
-DECIMAL = "x-decimal"
-
 _BRACKET = re.compile(r"[\[\]{}]")
 _BRACKET_OR_STRING = re.compile(r'[\[\]{}]|"(?:[^"\\]|\\.)*+"?', re.DOTALL)
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.DOTALL)
 _MEANT_AS_JSON = re.compile(r"""[\[{\s]+(?:["']|\w+\s*:|-?\d+\s*,)""")
 _FENCE = re.compile(r"```(?:[A-Za-z]*+\s)?(.*?)```", re.DOTALL)
 
@@ -36,8 +35,9 @@ class _Number(float):
         return number
 
 
-def _load(text: str) -> Any:
-    return json.loads(text, parse_float=_Number)
+def _load(text: str, *, strict: bool = False) -> Any:
+    """Parse JSON. Unless `strict`, a string may hold control characters, such as line breaks."""
+    return json.loads(text, parse_float=_Number, strict=strict)
 
 
 def _canonical(data: Any) -> str:
@@ -71,7 +71,7 @@ class Reader(Generic[T]):
         try:
             readings = {_canonical(data): data for data in map(revision.of, candidates)}
             with suppress(ValueError):
-                readings.pop(_canonical(_load(invalid)), None)
+                readings.pop(_canonical(_load(invalid, strict=True)), None)
         except RecursionError:
             raise error from None
         valid = []
@@ -109,6 +109,19 @@ def values_in(text: str) -> Iterator[Any]:
         with suppress(ValueError):
             found.append(_load(fenced))
     yield from found
+
+
+def with_breaks_escaped(text: str) -> str:
+    """Valid JSON, if real line breaks or tabs in its strings are all that is wrong with `text`."""
+
+    def escaped(string: re.Match[str]) -> str:
+        return string[0].replace("\n", r"\n").replace("\r", r"\r").replace("\t", r"\t")
+
+    if "\n" in text or "\r" in text or "\t" in text:
+        with suppress(ValueError, RecursionError):
+            _load(text)
+            return _STRING.sub(escaped, text)
+    return text
 
 
 def _end_of_brackets(text: str, start: int) -> int | None:
