@@ -140,17 +140,27 @@ class HttpChannel(Channel, ForkAware):
         """The JSON-RPC error that came with an HTTP error. Any other kind is raised."""
         status, text = response.status, response.error_text()
         what = f"answered HTTP {status}"
-        # The protocol says 404, but many servers say 400.
-        if self._session_id and (status == 404 or (status == 400 and "session" in text.lower())):
+        errors = [message for message in decode(text) if message.get("error")]
+        if self._is_forgotten(status, text, errors):
             self._expired = True
             raise (SessionExpired if method == "POST" else Failure)("has ended the session", text)
-        errors = [message for message in decode(text) if message.get("error")]
         if errors and status in (400, 404) and method == "POST":
             return {"error": errors[0]["error"]}
         if 300 <= status < 400:
             text = f"a redirect to {response.headers.get('location', '').partition('?')[0]}"
         quote = json.dumps(errors[0]["error"]) if errors else _summary(text)
         raise (Failure if status in (401, 403) else Refused)(what, quote, _REMEDIES.get(status, ""))
+
+    def _is_forgotten(self, status: int, text: str, errors: list[Json]) -> bool:
+        """Whether a refusal means that the server no longer knows our handshake.
+
+        The protocol says 404, but many servers say 400, each in its own words. A 400 that does not
+        answer our request by its id came before any tool could run, so a new session may try.
+        """
+        if status == 400 and self.version:
+            is_answer = any(message.get("id") is not None for message in errors)
+            return not is_answer or bool(re.search("(?i)session|not.initiali[sz]ed", text))
+        return status == 404 and bool(self._session_id)
 
     # Messages that have no response
 

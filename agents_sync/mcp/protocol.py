@@ -82,6 +82,8 @@ def result_of(response: Json, method: str) -> Json:
         raise Failure(f"refused {method}", error_text(response))
     if not isinstance(result := response.get("result"), dict):
         raise Failure(f"sent a malformed reply to {method}", json.dumps(response))
+    if (kind := result.get("resultType")) not in (None, "complete", "input_required"):
+        raise Failure(f"replied to {method} with a result of an unknown type", json.dumps(kind))
     return result
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from contextlib import suppress
 
 from agents_sync.errors import InputError
 from agents_sync.mcp.protocol import Json, object_at
@@ -25,12 +26,37 @@ def error_in(result: Json) -> str:
 def _parts(result: Json) -> list[str | File]:
     content = result.get("content") or []
     blocks = content if isinstance(content, list) else [content]
-    parts = [_part(block) for block in blocks]
-    # Servers are meant to repeat structured content as text, so it is used only if they do not.
-    has_text = any(isinstance(block, dict) and block.get("type") == "text" for block in blocks)
-    if not has_text and (data := result.get("structuredContent")) is not None:
-        parts.insert(0, json.dumps(data, ensure_ascii=False))
+    parts = [part for part in map(_part, blocks) if part != ""]
+    data = result.get("structuredContent")
+    if data is not None and not _is_repeated(data, blocks):
+        parts.append(json.dumps(data, ensure_ascii=False))
     return parts
+
+
+def _is_repeated(data: object, blocks: list[object]) -> bool:
+    """Whether the blocks hold all of the structured content. They may hold only a summary.
+
+    SDKs wrap a result that is no object in one with a single key, and give each item of a list a
+    block of its own.
+    """
+    forms = [data, *data.values()] if isinstance(data, dict) and len(data) == 1 else [data]
+    return any(
+        any(_holds(block, form) for block in blocks)
+        or (
+            isinstance(form, list)
+            and 0 < len(form) == len(blocks)
+            and all(map(_holds, blocks, form))
+        )
+        for form in forms
+    )
+
+
+def _holds(block: object, value: object) -> bool:
+    match block:
+        case {"type": "text", "text": str(text)} if block != value:
+            with suppress(ValueError, RecursionError):
+                return bool(text == value or json.loads(text) == value)
+    return block == value
 
 
 def _part(block: object) -> str | File:
@@ -53,7 +79,7 @@ def _part(block: object) -> str | File:
 def _file(data: str, media_type: object, name: str | None) -> str | File:
     """A file or, if no model could read it, a note. The tool has run, so this must not fail."""
     try:
-        return File(base64.b64decode(data), str(media_type), name)
+        return File(base64.b64decode(data), str(media_type or ""), name)
     except InputError as error:
         return f"[A file was left out. {error}]"
     except ValueError:

@@ -76,6 +76,7 @@ class McpServer(Toolset):
         *,
         env: Credentials | None = None,
         cwd: Path | None = None,
+        shared: bool = False,
         prefix: str = "",
         only: Collection[str] | None = None,
         needs_approval: NeedsApproval = False,
@@ -84,10 +85,11 @@ class McpServer(Toolset):
     ) -> Self:
         """A server that runs as a child process. `command` is the program and its arguments.
 
-        It gets `env` and a few variables such as PATH, but not our whole environment. One process
-        serves all runs. If `env` is a function of the `RunContext`, each tenant has its own.
+        It gets `env`, which may be a function of the `RunContext`, and a few variables such as
+        PATH. Each tenant has its own process, since a server may remember what it was given, as a
+        browser does. With `shared` and a fixed `env`, one process serves all tenants.
         """
-        target = StdioTarget(command, env, cwd)
+        target = StdioTarget(command, env, cwd, shared)
         return cls(target, prefix, only, needs_approval, _seconds(timeout), on_question)
 
     @classmethod

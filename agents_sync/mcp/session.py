@@ -18,7 +18,7 @@ from agents_sync.mcp.request import Deadline, Request
 from agents_sync.model.cancel import Interrupted
 
 MAX_TOOLS = 10_000
-#: How long a list is kept if the server does not say. Not every server reports its changes.
+#: The longest that a list is kept. Not every server reports its changes.
 LIST_SECONDS = 60.0
 _PING_SECONDS = 2.0
 
@@ -33,9 +33,9 @@ class _Listing:
     changes: int
     expires_at: float
 
-    def is_fresh(self) -> bool:
+    def is_fresh(self, at: float) -> bool:
         unchanged = self.channel.tool_changes == self.changes
-        return unchanged and time.monotonic() < self.expires_at and self.channel.usable
+        return unchanged and at < self.expires_at and self.channel.usable
 
 
 class _RunLock:
@@ -81,32 +81,53 @@ class Session:
         # it is used again. Any response clears it.
         self._suspect_from = math.inf
         self._discard: weakref.finalize[[], Session] | None = None
+        # Held while the tools are listed, so that runs which start together share one listing.
+        self._fetching = _RunLock()
         self._listing: _Listing | None = None
 
     def tools(self, deadline: Deadline, build: Callable[[list[Any]], Tools]) -> Tools:
         """What `build` makes of the server's definitions. It is called only when they change."""
-        last = self._listing
-        if last and last.is_fresh():
+        asked_at = time.monotonic()
+        if (last := self._listing) and last.is_fresh(asked_at):
             return last.tools
-        channel = self._connected(deadline)
-        changes, seconds = channel.tool_changes, math.inf
+        with self._fetching.held(deadline):
+            # A list that came during the wait is fresh enough, even if it may not be cached.
+            if (last := self._listing) and last.is_fresh(asked_at):
+                return last.tools
+            channel = self._connected(deadline)
+            changes = channel.tool_changes
+            definitions, seconds = self._list(deadline, empty_cursor_ends=bool(channel.version))
+            tools = last.tools if last and last.definitions == definitions else build(definitions)
+            expires_at = time.monotonic() + seconds
+            self._listing = _Listing(definitions, tools, channel, changes, expires_at)
+            return tools
+
+    def _list(self, deadline: Deadline, empty_cursor_ends: bool) -> tuple[list[Any], float]:
+        """The definitions on all pages, and for how many seconds they may be kept.
+
+        From 2026-07-28 an empty cursor leads to a page like any other. A server that still means
+        "no more" by it refuses it, or starts again and so repeats a cursor.
+        """
         definitions: list[Any] = []
         params: Json = {}
+        seconds = LIST_SECONDS
+        cursors: list[object] = [None, ""] if empty_cursor_ends else [None]
         while True:
-            page = result_of(self.request("tools/list", params, deadline), "tools/list")
+            response = self.request("tools/list", params, deadline)
+            if params.get("cursor") == "" and response.get("error"):
+                return definitions, seconds
+            page = result_of(response, "tools/list")
             if not isinstance(page.get("tools"), list):
                 raise Failure("sent a malformed list of tools")
             definitions += page["tools"]
             if len(definitions) > MAX_TOOLS:
                 raise Failure(f"lists more than {MAX_TOOLS:,} tools")
-            ttl = page.get("ttlMs")
-            seconds = min(seconds, min(ttl, 1e12) / 1000 if type(ttl) is int else LIST_SECONDS)
-            if not (cursor := page.get("nextCursor")):
-                break
+            if type(ttl := page.get("ttlMs")) is int:
+                seconds = min(seconds * 1000, ttl) / 1000
+            if (cursor := page.get("nextCursor")) in cursors:
+                return definitions, seconds
+            cursors.append(cursor)
             params = {"cursor": cursor}
-        tools = last.tools if last and last.definitions == definitions else build(definitions)
-        self._listing = _Listing(definitions, tools, channel, changes, time.monotonic() + seconds)
-        return tools
 
     def request(
         self,

@@ -72,8 +72,11 @@ class Target(ABC):
 class StdioTarget(Target):
     capacity = 16
 
-    def __init__(self, command: Sequence[Path], env: Credentials | None, cwd: Path | None) -> None:
+    def __init__(
+        self, command: Sequence[Path], env: Credentials | None, cwd: Path | None, shared: bool
+    ) -> None:
         super().__init__("env", env)
+        self._shared = shared
         is_list = isinstance(command, Sequence) and not isinstance(command, str)
         if not (is_list and command and all(map(_is_text, command))):
             raise ConfigurationError(
@@ -88,8 +91,9 @@ class StdioTarget(Target):
         self.secrets = _SECRET_ARGUMENT.findall("\0".join(self._command))
 
     def session_key(self, ctx: RunContext, credentials: dict[str, str]) -> Hashable:
-        # A process that has the same environment for everyone knows of no tenant.
-        return super().session_key(ctx, credentials) if self.varies else None
+        if self._shared and not self.varies:
+            return None
+        return super().session_key(ctx, credentials)
 
     def _checked_item(self, name: object, value: object) -> tuple[str, str]:
         if not isinstance(name, str) or not re.fullmatch(r"[^=\0]+", name):

@@ -153,7 +153,8 @@ def environment(call):
 @tool
 def add_tool(call, name):
     TOOLS[name] = pid
-    call.send(method="notifications/tools/list_changed")
+    if "silent-changes" not in QUIRKS:
+        call.send(method="notifications/tools/list_changed")
     return text("added")
 
 
@@ -198,12 +199,16 @@ def hang_up(call):
 
 def listing(call):
     names = [*TOOLS, *["admin"] * (call.headers.get("authorization") == "Bearer admin-token")]
-    start = int(call.params.get("cursor", 0))
+    leads_on, cursor = "empty-cursor-leads-on" in QUIRKS, call.params.get("cursor")
+    start = 10 if leads_on and cursor == "" else int(cursor or 0)
     schema = {"type": "object"}
     page = {"tools": [{"name": name, "inputSchema": schema} for name in names[start : start + 10]]}
     if start + 10 < len(names):
-        page["nextCursor"] = str(start + 10)
-    return page | ({"ttlMs": 0 if "no-cache" in QUIRKS else 60_000} if STATELESS else {})
+        page["nextCursor"] = "" if leads_on and not start else str(start + 10)
+    elif "empty-cursor-ends" in QUIRKS:
+        page["nextCursor"] = ""
+    ttl = 0 if "no-cache" in QUIRKS else 10**9 if "long-cache" in QUIRKS else 60_000
+    return page | ({"ttlMs": ttl} if STATELESS else {})
 
 
 def respond(call, method):
@@ -309,6 +314,9 @@ class Handler(BaseHTTPRequestHandler):
                 return self.reply(400, "Mcp-Method is wrong")
         elif message.get("method") == "initialize":
             sessions[session := uuid.uuid4().hex] = False
+        elif session not in sessions and "not-initialized" in QUIRKS:  # as the TypeScript SDK does
+            error = {"code": -32000, "message": "Bad Request: Server not initialized"}
+            return self.reply(400, json.dumps({"jsonrpc": "2.0", "id": None, "error": error}))
         elif session not in sessions:
             return self.reply(404 if session else 400, "No such session")
         elif self.headers["MCP-Protocol-Version"] != REVISION:

@@ -257,6 +257,13 @@ def test_env_as_a_function_gives_each_tenant_a_process(stdio, log):
     assert len(log("started")) == 2
 
 
+@pytest.mark.parametrize("options", [{}, {"shared": True}])
+def test_tenants_share_a_process_only_if_told_to(stdio, options):
+    server = stdio(**options)
+    a, b, a_again = [use(server, "pid", tenant_id=tenant) for tenant in "aba"]
+    assert (a == a_again, a == b) == (True, bool(options))
+
+
 def test_close_lets_the_server_exit_by_itself(stdio, log, monkeypatch):
     monkeypatch.setattr("agents_sync.mcp.stdio._EXIT_SECONDS", PATIENCE)
     server = stdio()

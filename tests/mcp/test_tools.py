@@ -1,20 +1,26 @@
 """A server's tools in an agent: names, options, caching, and results."""
 
 import base64
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from agents_sync import Agent, Answer, ConfigurationError, RunSuspendedError, Runtime, ToolError
-from agents_sync.mcp import McpError, McpServer
+from agents_sync.mcp import McpError, McpServer, session
 from agents_sync.mcp.definitions import names_for_model, read_definitions
+from agents_sync.mcp.failures import Failure
 from agents_sync.mcp.headers import argument_headers, mirrors_in
+from agents_sync.mcp.protocol import result_of
 from agents_sync.mcp.results import value_of
 from agents_sync.model import File
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
+from support.clocks import Clock
 from support.files import png
 from support.mcp.servers import NEW, OLD, agent_calling, fake_command, in_run, tool_names, use
 from support.processes import run_python
+from support.waiting import PATIENCE
 
 PNG = png(side=1)
 
@@ -122,6 +128,49 @@ def test_the_list_is_cached_until_the_server_says_that_it_changed(stdio, log, re
     assert len(log("received", method="tools/list")) == 2  # It has two pages.
     use(server, "add_tool", {"name": "files.read"})
     assert use(server, "files_read") == use(server, "pid")
+
+
+@pytest.mark.parametrize(
+    ("revision", "quirk"),
+    [(NEW, "empty-cursor-leads-on"), (NEW, "empty-cursor-ends"), (OLD, "empty-cursor-ends")],
+)
+def test_an_empty_cursor_loses_no_tool(stdio, revision, quirk):
+    assert tool_names(stdio(quirk, revision=revision)) == tool_names(stdio())
+
+
+def test_a_list_is_kept_for_a_minute_at_most(stdio, monkeypatch):
+    clock = Clock(monkeypatch, session)
+    server = stdio("long-cache", "silent-changes", revision=NEW)
+    use(server, "add_tool", {"name": "new"})
+    assert "new" not in tool_names(server)
+    clock.advance(61)
+    assert "new" in tool_names(server)
+
+
+@pytest.mark.parametrize("quirks", [(), ("no-cache",)])
+def test_runs_that_start_together_share_one_listing(stdio, log, monkeypatch, quirks):
+    server, arrived, held = (
+        stdio(*quirks, revision=NEW),
+        threading.Barrier(8),
+        session._RunLock.held,
+    )
+
+    def together(lock, deadline):
+        if threading.get_ident() not in seen:
+            seen.add(threading.get_ident())
+            arrived.wait(PATIENCE)
+        return held(lock, deadline)
+
+    seen = set()
+    monkeypatch.setattr(session._RunLock, "held", together)
+    with ThreadPoolExecutor(8) as threads:
+        assert len(set(threads.map(in_run, [server.tools] * 8))) == 1
+    assert len(log("received", method="tools/list")) == 2  # It has two pages.
+
+
+def test_a_result_of_an_unknown_type_is_no_success():
+    with pytest.raises(Failure, match="unknown type"):
+        result_of({"result": {"resultType": "deferred", "ticket": "7"}}, "tools/call")
 
 
 def test_a_list_that_must_not_be_cached_is_fetched_again_but_keeps_its_tools(stdio, log):
@@ -270,7 +319,24 @@ def test_a_file_that_no_model_takes_becomes_a_note(data, media_type, reason):
     assert note.startswith("[A file was left out") and reason in note
 
 
-def test_structured_content_is_used_only_when_there_is_no_text():
-    assert value_of({"structuredContent": {"é": 1}}) == '{"é": 1}'
-    text = [{"type": "text", "text": "One."}]
-    assert value_of({"structuredContent": {"n": 1}, "content": text}) == "One."
+ORDERS = {"orders": ["A-17", "é"], "page": 1}
+AS_JSON = '{"orders": ["A-17", "é"], "page": 1}'
+
+
+@pytest.mark.parametrize(
+    ("texts", "data", "told"),
+    [
+        ([], ORDERS, AS_JSON),
+        ([""], ORDERS, AS_JSON),
+        (["2 orders"], ORDERS, f"2 orders\n{AS_JSON}"),
+        (["15 in stock"], {"sold": 5}, '15 in stock\n{"sold": 5}'),
+        ([], {"result": []}, '{"result": []}'),
+        (["Here:", '{"page":1,"orders":["A-17","\\u00e9"]}'], ORDERS, None),
+        (["One."], {"result": "One."}, None),
+        (["1", '{"a": 2}'], {"result": ["1", {"a": 2}]}, None),
+        (["One."], {"content": [{"type": "text", "text": "One."}]}, None),
+    ],
+)
+def test_structured_content_is_added_unless_the_text_holds_it(texts, data, told):
+    content = [{"type": "text", "text": text} for text in texts]
+    assert value_of({"content": content, "structuredContent": data}) == (told or "\n".join(texts))
