@@ -9,6 +9,10 @@ from agents_sync.runtime import Runtime
 
 __all__ = ["CeleryQueue"]
 
+# A project's own limit, often a minute, suits its other tasks and would fail a long turn. Celery
+# has no value for "no limit", so a turn gets a day.
+_TIME_LIMIT = 24 * 3600
+
 # Celery would silently keep the first of two tasks that have one name.
 _names: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
@@ -42,7 +46,7 @@ class CeleryQueue:
         def sweep() -> int:
             return self._served.sweep()
 
-        options = {"shared": False, "ignore_result": True, "serializer": "json"}
+        options = {"shared": False, "ignore_result": True}
         app.task(name=f"{name}.sweep", **options)(sweep)
         self._task = app.task(
             name=f"{name}.work",
@@ -50,6 +54,8 @@ class CeleryQueue:
             acks_late=True,
             reject_on_worker_lost=True,
             max_retries=None,  # The runtime fails a turn that keeps killing its worker.
+            soft_time_limit=_TIME_LIMIT,
+            time_limit=_TIME_LIMIT + 60,
             **options,
         )(work)
 

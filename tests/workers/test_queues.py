@@ -33,6 +33,15 @@ def test_an_eager_app_runs_the_turn_in_submit(app):
     assert app.tasks["agents_sync.work"].delay("t", None).successful()
 
 
+def test_the_task_follows_the_projects_serializer_but_not_its_time_limits(app):
+    app.conf.update(task_serializer="pickle", accept_content=["pickle"])
+    app.conf.update(task_soft_time_limit=60, task_time_limit=300)
+    served(app)
+    task = app.tasks["agents_sync.work"]
+    assert task.serializer == "pickle"
+    assert 3600 < task.soft_time_limit < task.time_limit
+
+
 def test_two_runtimes_share_an_app_by_name(app):
     app.conf.task_always_eager = True
     served(app)

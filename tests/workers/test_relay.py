@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import ssl
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from agents_sync import (
     Agent,
     Answer,
     Block,
+    Budget,
     ClaimLostError,
     ConfigurationError,
     DurableEvent,
@@ -28,6 +30,7 @@ from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from support.consumers import Gate, in_thread, names, numbers, runtime_threads, texts
 from support.processes import run_python
+from support.redis_server import RedisServer
 from support.stored import Heard, echo
 from support.waiting import PATIENCE, wait_until
 
@@ -419,13 +422,64 @@ def test_a_script_sends_its_last_tokens_before_it_exits(redis_server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "url", ["", "127.0.0.1:6379", "http://:hunter2@127.0.0.1", "redis://:hunter2@127.0.0.1:x", 7]
+    "url",
+    [
+        "rediss://:hunter2@127.0.0.1?ssl_cert_reqs=maybe",
+        "",
+        "127.0.0.1:6379",
+        "http://:hunter2@127.0.0.1",
+        "redis://:hunter2@127.0.0.1:x",
+        7,
+    ],
 )
 def test_a_bad_url_is_refused_without_its_password(url):
     with pytest.raises(ConfigurationError, match="relay is a URL") as raised:
         Runtime("memory://", relay=url)
     assert "hunter2" not in str(raised.value)
     assert raised.value.__suppress_context__
+
+
+@pytest.mark.parametrize("given", ["CERT_REQUIRED", "required"])
+def test_tls_options_are_taken_as_celery_or_redis_py_spells_them(given):
+    pool = streams.Streams(f"rediss://127.0.0.1:5/0?ssl_cert_reqs={given}")._pool
+    assert pool.make_connection().cert_reqs == ssl.CERT_REQUIRED
+
+
+def test_the_relay_connects_again_when_its_server_has_become_a_replica(far, redis_server):
+    """A name that has moved to the new primary takes effect only for a new connection."""
+    playing(far, "One.").invoke("go", thread_id="before")
+    flushed(far)
+    with RedisServer() as primary, redis_server.client() as admin:
+
+        def writers():
+            return {each["id"] for each in admin.client_list() if each["cmd"].startswith("eval")}
+
+        old = writers()
+        assert old
+        admin.replicaof("127.0.0.1", primary.port)
+        playing(far, "Two.").invoke("go", thread_id="after")
+        wait_until(lambda: not old & writers())
+
+
+@pytest.mark.parametrize(
+    ("result", "calls", "relayed"),
+    [("字" * 2**23, 1, 0), ("字" * 2**19, 1, 0), ([[10**9]] * 2**17, 1, 0), ("x" * 2**19, 40, 31)],
+    ids=["huge", "large when escaped", "many rows", "many large ones"],
+)
+def test_large_results_do_not_fill_redis(near, far, redis_server, result, calls, relayed):
+    def export():
+        flushed(far)
+        return result
+
+    replies = [call("export")] * calls
+    agent = playing(far, *replies, "Done.", tools=[export], budget=Budget(max_model_calls=50))
+    agent.invoke("go", thread_id="t")
+    flushed(far)
+    events = list(near.follow("t"))
+    assert names(events).count("ToolCallFinished") == relayed
+    assert any(isinstance(event, LiveGap) for event in events)
+    assert "".join(texts(events)) == "Done."
+    assert len(redis_server.text()) < relayed * 2**19 + 2**20
 
 
 def test_a_relay_needs_a_store(redis_server):

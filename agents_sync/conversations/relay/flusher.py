@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 FLUSH_SECONDS = 0.025
 
+# One call carries about this much at most, since Redis serves nobody else while it stores it.
+_CALL_BYTES = 2**20
 _RENEW_SECONDS = 10.0
 _RETRY_SECONDS = 0.25
 
@@ -99,6 +101,7 @@ class Flusher:
             self._send(sources, ended, erasures)
         except Exception as error:
             self._outage.begin(error)
+            self._streams.disconnect()  # After a failover, it may lead to what is now a replica.
             erasures = {key: e for key, e in erasures.items() if self._closed or e[1] < began}
         with self._lock:
             for run_id in ended:  # Also after a failure: its followers have had a gap by now.
@@ -121,7 +124,7 @@ class Flusher:
         if erasures:
             self._streams.erase({key: fence for key, (fence, _) in erasures.items()})
             self._outage.end()
-        entries, reached, clock = [], [], time.monotonic()
+        entries, reached, size, clock = [], [], 0, time.monotonic()
         for run_id, source in sources.items():
             groups, seq = source.broadcaster.recorded(source.sent[0])
             if groups or seq != source.sent[1] or (seq and run_id in ended):
@@ -131,8 +134,18 @@ class Flusher:
                 entry = source.encoder.entry(seq, groups)
                 entries.append((source.incarnation, run_id, source.fence, life, entry))
                 reached.append((source, (groups[-1].stop if groups else source.sent[0], seq)))
+                if (size := size + len(entry)) >= _CALL_BYTES:
+                    self._write(entries, reached)
+                    entries, reached, size = [], [], 0
         if entries:
-            self._streams.write(entries)
-            self._outage.end()
+            self._write(entries, reached)
+
+    def _write(
+        self,
+        entries: list[tuple[str, str, int, int, str]],
+        reached: list[tuple[_Source, tuple[int, int]]],
+    ) -> None:
+        self._streams.write(entries)
+        self._outage.end()
         for source, sent in reached:
             source.sent = sent

@@ -75,9 +75,11 @@ class Streams:
                 "protocol": 2,
                 "decode_responses": True,
             }
+            if isinstance(required := options.get("ssl_cert_reqs"), str):  # Celery's spelling
+                options["ssl_cert_reqs"] = required.lower().removeprefix("cert_")
             self._pool = redis.ConnectionPool(**options)
             self._pool.connection_class(**self._pool.connection_kwargs)  # Checks the options.
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, redis.RedisError):
             # The cause would repeat part of the URL, which may hold a password.
             raise ConfigurationError(
                 "relay is a URL that redis-py takes, such as redis://localhost:6379/0, "
