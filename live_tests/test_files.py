@@ -1,10 +1,13 @@
 """A real vision model is shown images, through each of the four protocols that Ollama serves."""
 
+from io import BytesIO
+
 import pytest
+from PIL import ExifTags, Image, ImageDraw
 
 from agents_sync import Agent, File, ProviderError
 from agents_sync.model import LlmRequest, Message, ToolCall, ToolResult
-from support.files import PNG, png
+from support.files import PNG, png, sample
 from support.provider_server import client_for
 
 # The limit covers the download.
@@ -34,6 +37,21 @@ def test_an_image_from_a_user_and_from_a_tool(vision_model, protocol, colour):
     # Chat Completions adds a line that names the call, which must not pass for the image.
     added = IMAGE_TOKENS * (2 if protocol == "openai" else 1)
     assert prompt_tokens(image) >= prompt_tokens() + added
+
+
+def test_a_turned_photo_is_read_once_it_is_upright(vision_model):
+    """Its pixels are on their side and mirrored, and only its EXIF says so."""
+    sign, exif = Image.new("RGB", (512, 256), "white"), Image.Exif()
+    ImageDraw.Draw(sign).text((256, 128), "GARDEN", "black", anchor="mm", font_size=100)
+    exif[ExifTags.Base.Orientation] = 5
+    sign.transpose(Image.Transpose.TRANSPOSE).save(saved := BytesIO(), "JPEG", exif=exif)
+    model = client_for("ollama", vision_model.url, vision_model.model, temperature=0, max_tokens=24)
+    agent = Agent("live", model=model, allow_cut_off=True)
+
+    word = agent.invoke("What word is written here?", attachments=[File(saved.getvalue())])
+    assert "garden" in word.lower()
+    colour = agent.invoke(QUESTION, attachments=[File(sample("photo.heic"))]).lower()
+    assert "red" in colour or "blue" in colour  # It is half of each.
 
 
 def test_ollama_is_not_left_to_drop_the_image_for_a_model_with_no_vision(small_model):

@@ -2,6 +2,7 @@ import json
 import re
 import threading
 from contextlib import suppress
+from hashlib import sha256
 from importlib.metadata import version
 
 import pytest
@@ -305,6 +306,10 @@ def test_content_shows_only_a_files_name_type_and_size(spans, runtime, replayed)
     query, _, result = contents(spans.under(None)[0], "input")
     assert [query["parts"][-1], result["parts"][-1]] == [
         {"type": "file", "name": file.name, "mime_type": file.media_type, "size": file.size}
+        | {
+            "modality": "image" if file is PNG else "document",
+            "file_id": sha256(file.data).hexdigest(),
+        }
         for file in (PNG, CSV)
     ]
     assert not re.search("PNG|iVBOR|Oslo", "".join(span.to_json() for span in spans.all))

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from agents_sync import events
+from agents_sync.conversations.files import digest_of
 from agents_sync.events import DurableEvent
 from agents_sync.model import File, Message, Part, Text, Thinking, ToolCall, ToolResult
 from agents_sync.runtime import Runtime
@@ -23,6 +24,8 @@ def _part(part: Part) -> dict[str, Any]:
         case File():  # A trace never holds a file's bytes.
             return {
                 "type": "file",
+                "modality": "image" if part.is_image else "document",
+                "file_id": digest_of(part),
                 "name": part.name,
                 "mime_type": part.media_type,
                 "size": part.size,
