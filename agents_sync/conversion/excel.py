@@ -13,8 +13,9 @@ from openpyxl import load_workbook
 from agents_sync.conversion import office
 from agents_sync.conversion.formats import Unreadable
 
-#: About half a million cells.
+# Each is about half a million cells that have values.
 MAX_UNPACKED_BYTES = 24 * 2**20
+MAX_ELEMENTS = 1_200_000
 
 # A workbook that a script wrote has formulas whose values nobody has worked out.
 _UNCALCULATED = re.compile(rb"</f>(<v ?/>|<v></v>)?</c>")
@@ -23,7 +24,7 @@ _LITERAL = re.compile(r'"[^"]*"|\\.|[_*].|\[[^\]]*\]')
 
 
 def markdown(data: bytes) -> str:
-    parts = office.xml_parts(data, MAX_UNPACKED_BYTES)
+    parts = office.xml_parts(data, MAX_UNPACKED_BYTES, MAX_ELEMENTS)
     package, allowance = office.packed(parts), office.Allowance()
     needs_formulas = any(map(_UNCALCULATED.search, parts.values()))
     formulas = _sheets(package, values=False) if needs_formulas else repeat(None)

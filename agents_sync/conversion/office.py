@@ -16,8 +16,8 @@ _MAX_PARTS = 10_000
 Row = Mapping[int, str]
 
 
-def xml_parts(data: bytes, limit: int) -> dict[str, bytes]:
-    """A document's XML by name, if it unpacks to at most `limit` bytes. Pictures stay packed."""
+def xml_parts(data: bytes, limit: int, max_elements: int) -> dict[str, bytes]:
+    """A document's XML by name, if it is within `limit` bytes. Pictures stay packed."""
     with zipfile.ZipFile(BytesIO(data)) as archive:
         wanted = [e for e in archive.infolist() if e.filename.lower().endswith((".xml", ".rels"))]
         if len(wanted) > _MAX_PARTS or sum([each.file_size for each in wanted]) > limit:
@@ -30,6 +30,8 @@ def xml_parts(data: bytes, limit: int) -> dict[str, bytes]:
                 parts[each.filename] = xml = part.read(each.file_size)
             if b"<!DOCTYPE" in xml.replace(b"\0", b""):
                 raise ValueError("Office writes no DTD, and its entities could expand without end")
+    if sum([xml.count(b"<") - xml.count(b"</") for xml in parts.values()]) > max_elements:
+        raise too_large(f"{max_elements:,} XML elements")
     return parts
 
 

@@ -10,15 +10,16 @@ from markdownify import MarkdownConverter
 from agents_sync.conversion import office
 from agents_sync.conversion.formats import Unreadable
 
-#: mammoth holds the whole XML as objects, which take up to 100 times as much memory.
 MAX_UNPACKED_BYTES = 8 * 2**20
+#: mammoth holds all the XML as objects, and each element takes it about a kilobyte.
+MAX_ELEMENTS = 200_000
 
 _MAX_COLUMNS = 63  # Word's own limit
 _STYLES = "p.Title => h1:fresh\ncomment-reference => sup"
 
 
 def markdown(data: bytes) -> str:
-    parts = office.xml_parts(data, MAX_UNPACKED_BYTES)
+    parts = office.xml_parts(data, MAX_UNPACKED_BYTES, MAX_ELEMENTS)
     html = mammoth.convert_to_html(
         office.packed(parts),
         style_map=_STYLES,

@@ -234,6 +234,7 @@ def test_small_files_that_unpack_to_much_are_refused_within_300_mb_and_10_second
 
     cases = {
         "8 MiB when unpacked": edited(lease, "document.xml", b"Lease", b" " * 2**23),
+        "200,000 XML elements": edited(lease, "document.xml", b"Lease", b"<w:p/>" * 200_000),
         "24 MiB when unpacked": edited(orders, *rows(b" " * 24 * 2**20)),
         "20 MiB of text": edited(long_string, *rows(b'<row><c t="s"><v>0</v></c></row>' * 999)),
         "2,000,000 cells": edited(orders, *rows(b'<row r="999999999"><c><v>1</v></c></row>')),
