@@ -1,42 +1,61 @@
 """Where runs run and threads are kept."""
 
 import atexit
+import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
 from functools import partial
+from itertools import islice
 from typing import Any, Self
 
 from agents_sync._concurrency import forks
 from agents_sync._concurrency.interrupts import without_deadlock
 from agents_sync._concurrency.waits import wait_all
 from agents_sync._concurrency.workers import WorkerContext
-from agents_sync.checks import check_list, check_seconds
-from agents_sync.conversations.conversations import Conversations
+from agents_sync.checks import check_id, check_limit, check_list, check_seconds
+from agents_sync.conversations import Conversation, states
+from agents_sync.conversations.journal import StoredJournal
 from agents_sync.conversations.queue import TurnQueue
 from agents_sync.conversations.status import ThreadStatus, status_of
 from agents_sync.conversations.storage import Storage
 from agents_sync.errors import ConfigurationError, InputError
+from agents_sync.events import DurableEvent, Outcome, StreamEvent
 from agents_sync.hooks.callbacks import guardrails
 from agents_sync.hooks.middleware import Middleware
+from agents_sync.hooks.policy import RuntimePolicy
 from agents_sync.kernel.context import Member
-from agents_sync.kernel.registry import ActiveRun, Policy, Registry
+from agents_sync.kernel.journal import Journal
+from agents_sync.kernel.registry import Registry
+from agents_sync.kernel.request import RunRequest
+from agents_sync.kernel.run import Run
+from agents_sync.model import Message
 from agents_sync.store import open_store
-from agents_sync.store.base import Store
-from agents_sync.streaming.subscription import (
+from agents_sync.store.base import ListedState, Store, UsageRow
+from agents_sync.streaming.listeners import (
     CAPACITY,
     AnyListener,
+    Subscription,
     listener_policy,
 )
+from agents_sync.streaming.mailbox import Overflow
+from agents_sync.streaming.stream import Stream
 
 _CLOSE_SECONDS = 5.0
 _EXIT_SECONDS = 0.5
 _UNWIND_SECONDS = 0.5
+# Between two batches of deletions. Other processes only poll for SQLite's lock, and need a gap.
+_PAUSE_SECONDS = 0.01
+
+_NO_STORE = (
+    "A thread needs a store. Pass runtime=Runtime('sqlite:///runs.db'), or use .with_runtime(...)."
+)
 
 _runtimes: weakref.WeakSet["Runtime"] = weakref.WeakSet()
-_registries: weakref.WeakSet[Registry] = weakref.WeakSet()
+_registries: weakref.WeakSet[Registry[Run]] = weakref.WeakSet()
 
 
-class Runtime(Conversations):
+class Runtime:
     """Serves any number of agents and threads. An idle one has no operating-system threads.
 
     `store` is a `Store`, or a URL: `memory://`, `sqlite:///runs.db` or `postgresql://...`.
@@ -50,6 +69,10 @@ class Runtime(Conversations):
     `queue(thread_id, tenant_id)` is called for each submitted turn. It must have some worker
     call `work` with those arguments. `relay` is a Redis URL. With it, followers also get the live
     events of other processes' runs.
+
+    The methods for stored conversations block on the store. None reaches past one tenant, which by
+    default is `None`, unless `all_tenants` is given. Another tenant's conversation raises
+    `TenantMismatchError`.
     """
 
     def __init__(
@@ -77,7 +100,7 @@ class Runtime(Conversations):
             raise ConfigurationError(
                 "worker_context is a function that returns a context manager. Do not call it."
             )
-        self._policy = Policy(
+        self._policy = RuntimePolicy(
             worker_contexts=(worker_context,) if worker_context else (),
             middleware=tuple(check_list("middleware", middleware, Middleware)),
             input_guardrails=guardrails("input", check_list("input_guardrails", input_guardrails)),
@@ -107,21 +130,194 @@ class Runtime(Conversations):
             from agents_sync.conversations.relay.relay import Relay
 
             relay = Relay(self._relay_url)
-        storage = Storage(self._store, *self._timing, relay) if self._store is not None else None
-        self._registry = Registry(storage, self._policy)
+        self._registry = Registry[Run](self._policy)
+        self._optional_storage = None
+        if self._store is not None:
+            self._optional_storage = Storage(self._registry, self._store, *self._timing, relay)
         _registries.add(self._registry)
 
-    def _with_store(self, url: str) -> "Runtime":
-        """A new runtime with this one's policy and registered runnables, and no queue or relay."""
-        other = Runtime(url)
-        other._policy = self._policy
-        other._queue.registered.update(self._queue.registered)
-        other._make_registry()
-        return other
+    @property
+    def _storage(self) -> Storage:
+        if self._optional_storage is None:
+            raise ConfigurationError(_NO_STORE)
+        return self._optional_storage
+
+    def _new_run(self, request: RunRequest) -> Run:
+        """A run that has not started. Nothing about the request is checked until it does."""
+        if request.thread_id is None:
+            return Run(self._registry, request, Journal())
+        storage = self._optional_storage
+        return Run(self._registry, request, StoredJournal(storage) if storage else _NoStore())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy of a runnable shares its runtime."""
         return self
+
+    # One conversation
+
+    def status(self, thread_id: str, *, tenant_id: str | None = None) -> ThreadStatus:
+        """Raises `ThreadNotFoundError` if there is no such thread."""
+        return conversation_of(self, thread_id, tenant_id).status()
+
+    def history(self, thread_id: str, *, tenant_id: str | None = None) -> list[Message]:
+        """The whole conversation, with what an unfinished turn has said so far."""
+        return conversation_of(self, thread_id, tenant_id).history_with_files()
+
+    def events(
+        self, thread_id: str, *, after_seq: int = 0, tenant_id: str | None = None
+    ) -> list[DurableEvent]:
+        """The thread's log. A thread that does not exist has none."""
+        return conversation_of(self, thread_id, tenant_id).events(after_seq)
+
+    def follow(
+        self,
+        thread_id: str,
+        request_id: str | None = None,
+        *,
+        tenant_id: str | None = None,
+        after_seq: int = 0,
+        nested: bool = False,
+    ) -> Stream[StreamEvent[Any]]:
+        """One turn's events and then its outcome, for `for` or `async for`, from any process.
+
+        It is the turn of `request_id`, or else the latest. The outcome's output is JSON data.
+        It waits while a submitted turn is queued, or has lost its worker.
+        The live events so far come too, if the run is this runtime's or there is a relay.
+        Leaving early does not cancel the turn. In an event loop this never blocks, and the first
+        read raises if there is no such turn.
+        """
+        conversation = conversation_of(self, thread_id, tenant_id)
+        return conversation.follow(request_id, after_seq=after_seq, nested=nested)
+
+    def subscribe(
+        self,
+        thread_id: str,
+        listener: AnyListener,
+        after_seq: int = 0,
+        tenant_id: str | None = None,
+        *,
+        capacity: int = CAPACITY,
+        overflow: Overflow = "drop",
+        nested: bool = False,
+    ) -> Subscription:
+        """Replay the log after `after_seq`, then follow every later run until cancelled.
+
+        The thread need not exist yet. Without a relay, only this runtime's own runs are live.
+        """
+        conversation = conversation_of(self, thread_id, tenant_id)
+        policy = listener_policy(listener, capacity, overflow, nested)
+        return conversation.subscribe(listener, after_seq, policy)
+
+    def cancel(self, thread_id: str, *, tenant_id: str | None = None, wait: bool = True) -> bool:
+        """Cancel the thread's run, in any process, or the turn that waits to go on.
+
+        Returns whether there was one. A run that begins meanwhile is left alone. With `wait`, it
+        blocks until the cancelled run has let go; after 5 s, it warns and returns.
+        """
+        return conversation_of(self, thread_id, tenant_id).cancel(wait=wait)
+
+    def rewind(
+        self, thread_id: str, turns: int = 1, *, tenant_id: str | None = None
+    ) -> list[Message]:
+        """Take the last turns out of the history, finished or not, and return their messages.
+
+        Their files and request ids are erased too. The log keeps its events. Raises
+        `ThreadBusyError` while a turn runs or is queued.
+        """
+        return conversation_of(self, thread_id, tenant_id).rewind(turns)
+
+    def update_thread(
+        self,
+        thread_id: str,
+        *,
+        title: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        tenant_id: str | None = None,
+    ) -> ThreadStatus:
+        """Replace the title, the metadata or both. This works while a run holds the thread."""
+        return conversation_of(self, thread_id, tenant_id).update(title=title, metadata=metadata)
+
+    def delete_thread(self, thread_id: str, *, tenant_id: str | None = None) -> bool:
+        """Delete a thread, and return whether there was one. A run on it loses its claim."""
+        return conversation_of(self, thread_id, tenant_id).delete()
+
+    # Many conversations
+
+    def threads(
+        self,
+        *,
+        tenant_id: str | None = None,
+        all_tenants: bool = False,
+        state: ListedState | None = None,
+        limit: int | None = None,
+        before: ThreadStatus | None = None,
+    ) -> list[ThreadStatus]:
+        """Threads, the last one written to first. With a `limit`, the cost does not grow with the
+        store. For the next page, pass the last status of this one as `before`.
+        """
+        _check_tenants(tenant_id, all_tenants)
+        if state is not None and state not in states.LISTED_STATES:
+            raise InputError(f"state is one of {', '.join(states.LISTED_STATES)}; not {state!r}.")
+        if limit is not None:
+            check_limit("limit", limit, InputError)
+        if not isinstance(before, ThreadStatus | None):
+            raise InputError("before is the last ThreadStatus of the previous page.")
+        self._registry.check_open()
+        after = (before.updated_at, before.thread_id) if before else None
+        rows = self._storage.rows(tenant_id, after, limit, all_tenants=all_tenants, state=state)
+        return list(map(status_of, islice(rows, limit)))
+
+    def delete_threads(
+        self,
+        *,
+        tenant_id: str | None = None,
+        all_tenants: bool = False,
+        older_than: timedelta | datetime | None = None,
+    ) -> int:
+        """Delete a tenant's threads, or those last written to before a time, and count them.
+
+        It goes in batches, so other turns go on. By age, it spares a thread that is running.
+        """
+        _check_tenants(tenant_id, all_tenants)
+        if tenant_id is None and older_than is None:
+            raise InputError("Say which threads to delete, with tenant_id= or older_than=.")
+        if isinstance(older_than, timedelta) and older_than >= timedelta():
+            limit: float | None = time.time() - older_than.total_seconds()
+        elif isinstance(older_than, datetime | None):
+            limit = _unix_time("older_than", older_than)
+        else:
+            raise InputError(
+                f"older_than is a datetime or an age, as in timedelta(days=90); not {older_than!r}."
+            )
+        self._registry.check_open()
+        storage, count = self._storage, 0
+        while rows := storage.store.delete_threads(
+            tenant_id, all_tenants=all_tenants, updated_before=limit
+        ):
+            storage.note_deleted(rows)
+            count += len(rows)
+            time.sleep(_PAUSE_SECONDS)
+        return count
+
+    def usage(
+        self,
+        *,
+        tenant_id: str | None = None,
+        all_tenants: bool = False,
+        since: datetime | float | None = None,
+        until: datetime | float | None = None,
+    ) -> list[UsageRow]:
+        """What turns on threads used, by tenant and model, from `since` to just before `until`.
+
+        The figures outlive the threads.
+        """
+        _check_tenants(tenant_id, all_tenants)
+        start, stop = _unix_time("since", since), _unix_time("until", until)
+        self._registry.check_open()
+        store = self._storage.store
+        return store.usage(tenant_id, all_tenants=all_tenants, since=start, until=stop)
+
+    # Workers
 
     def register(
         self,
@@ -142,11 +338,12 @@ class Runtime(Conversations):
         "running" means that another worker holds it, and may have died: try again later.
         A turn's failure is stored and logged, not raised.
         """
-        if row := self._find(thread_id, tenant_id):
-            self._queue.work(self._registry, row)
+        conversation = conversation_of(self, thread_id, tenant_id)
+        if row := conversation.find():
+            self._queue.work(self._storage, row)
             if relay := self._storage.relay:  # Some queues end the process, with no exit hooks.
                 relay.flush()
-            row = self._find(thread_id, tenant_id)
+            row = conversation.find()
         return status_of(row) if row else None
 
     def sweep(self) -> int:
@@ -156,7 +353,9 @@ class Runtime(Conversations):
         for longer than a lease. With no `queue`, this runs them, one after another.
         """
         self._registry.check_open()
-        return self._queue.sweep(self._registry)
+        return self._queue.sweep(self._storage)
+
+    # Closing
 
     def close(self, timeout: float = _CLOSE_SECONDS) -> None:
         """Give runs `timeout` seconds to finish, cancel the rest and release their claims.
@@ -172,14 +371,14 @@ class Runtime(Conversations):
         finally:
             without_deadlock(partial(self._shut_down, runs))
 
-    def _shut_down(self, runs: set[ActiveRun]) -> None:
+    def _shut_down(self, runs: set[Run]) -> None:
         _stop(runs)
         self._close_storage()
 
     def _close_storage(self) -> None:
         if self._store is not None:
-            self._registry.storage.subscriptions.close()
-            if relay := self._registry.storage.relay:
+            self._storage.subscriptions.close()
+            if relay := self._storage.relay:
                 relay.close()
             if self._owns_store:  # A run that is still being admitted needs it to free its claim.
                 self._registry.when_idle(self._store.close)
@@ -188,7 +387,7 @@ class Runtime(Conversations):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
-        # From here, `close` would take its caller for the runtime, and use another thread.
+        # Do not call `close()`: it would see this frame, assume a held lock, and start a thread.
         runs = self._registry.close()
         try:
             _wait_for(runs, 0 if kind is KeyboardInterrupt else _CLOSE_SECONDS)
@@ -196,16 +395,55 @@ class Runtime(Conversations):
             self._shut_down(runs)
 
 
-def _wait_for(runs: set[ActiveRun], seconds: float) -> None:
+def conversation_of(runtime: Runtime, thread_id: str, tenant_id: str | None) -> Conversation:
+    """The internal handle on a conversation. Raises `ConfigurationError` if there is no store."""
+    return Conversation(runtime._storage, thread_id, tenant_id)
+
+
+def with_store(runtime: Runtime, url: str) -> Runtime:
+    """A new runtime with this one's policy and registered runnables, and no queue or relay."""
+    other = Runtime(url)
+    other._policy = runtime._policy
+    other._queue.registered.update(runtime._queue.registered)
+    other._make_registry()
+    return other
+
+
+class _NoStore(Journal):
+    """Refuses a run that has a `thread_id`, on a runtime that has no store."""
+
+    def _open(self, run: Run) -> Outcome | None:
+        raise ConfigurationError(_NO_STORE)
+
+
+def _check_tenants(tenant_id: str | None, all_tenants: bool) -> None:
+    check_id("tenant_id", tenant_id)
+    if type(all_tenants) is not bool:
+        raise InputError(f"all_tenants is True or False, not {all_tenants!r}.")
+    if all_tenants and tenant_id is not None:
+        raise InputError("Pass tenant_id= or all_tenants=True, not both.")
+
+
+def _unix_time(keyword: str, moment: datetime | float | None) -> float | None:
+    if isinstance(moment, datetime):
+        # The local zone cannot be looked up for `datetime.min` or `max`, and does not matter there.
+        in_range = moment.tzinfo or MINYEAR < moment.year < MAXYEAR
+        return (moment if in_range else moment.replace(tzinfo=UTC)).timestamp()
+    if isinstance(moment, bool) or not isinstance(moment, int | float | None) or moment != moment:
+        raise InputError(f"{keyword} is a datetime or a Unix time, not {moment!r}.")
+    return moment
+
+
+def _wait_for(runs: set[Run], seconds: float) -> None:
     wait_all([run.finished.wait for run in runs if not run.is_caller], seconds)
 
 
-def _stop(runs: set[ActiveRun]) -> None:
+def _stop(runs: set[Run]) -> None:
     for run in runs:
         run.cancel("shutdown")
     _wait_for(runs, _UNWIND_SECONDS)
     for run in runs:
-        run.finish()
+        run.close_now()
 
 
 @atexit.register

@@ -17,6 +17,7 @@ from agents_sync import (
     AnswerError,
     DisconnectReason,
     Failed,
+    InputError,
     Message,
     OutputError,
     RunSuspendedError,
@@ -178,9 +179,13 @@ def test_a_value_that_would_not_come_back_is_refused(runtime, value, side):
     agent = Agent("a", skills=[skill], input_type=Any, output_type=Any, runtime=runtime)
     query = value if side == "input" else "go"
     echo(runtime).invoke("earlier", thread_id="t")
-    error, delivered = failure_of(agent.session(query, thread_id="t"))
-    assert f"A {type(value).__name__} cannot be stored" in str(error)
-    assert kinds(delivered) == ["RunStarted", "TaskFailed", "RunFailed"]
+    if side == "input":
+        with pytest.raises(InputError, match=f"A {type(value).__name__} cannot be stored"):
+            agent.session(query, thread_id="t").start()
+    else:
+        error, delivered = failure_of(agent.session(query, thread_id="t"))
+        assert f"A {type(value).__name__} cannot be stored" in str(error)
+        assert kinds(delivered) == ["RunStarted", "TaskFailed", "RunFailed"]
     assert echo(runtime).invoke("later", thread_id="t") == "re: later"
     assert texts(runtime.history("t"))[:2] == ["earlier", "re: earlier"]
     assert agent.invoke(query) == (value if side == "output" else "fine")  # Needs no storing.

@@ -15,13 +15,13 @@ from agents_sync.cli.text import error_text
 from agents_sync.codec import codec_for, explain
 from agents_sync.compose.base import ContinueOptions
 from agents_sync.compose.runnable import Runnable
-from agents_sync.conversations.status import ThreadStatus
+from agents_sync.conversations import ThreadStatus
 from agents_sync.errors import ConfigurationError, InputError, ThreadNotFoundError
 from agents_sync.events import Event
 from agents_sync.kernel.answers import Answer
 from agents_sync.model import File, Message
 from agents_sync.providers import client_for
-from agents_sync.runtime import Runtime
+from agents_sync.runtime import Runtime, conversation_of, with_store
 from agents_sync.store import open_store
 from agents_sync.streaming.session import Session
 from agents_sync.streaming.stream import Stream
@@ -122,7 +122,9 @@ class Conversation:
         self.runnable.runtime.cancel(self.thread_id, tenant_id=self.options["tenant_id"])
 
     def history(self) -> list[Message]:
-        return self.runnable.runtime._history(self.thread_id, self.options["tenant_id"])
+        return conversation_of(
+            self.runnable.runtime, self.thread_id, self.options["tenant_id"]
+        ).history()
 
     def rewind(self) -> list[Message]:
         return self.runnable.runtime.rewind(self.thread_id, tenant_id=self.options["tenant_id"])
@@ -150,7 +152,7 @@ def open_conversation(
     with ExitStack() as stack:
         if store is not None or thread_id is None:
             url = "memory://" if store is None else store
-            runtime = runnable.runtime._with_store(url)
+            runtime = with_store(runnable.runtime, url)
             stack.callback(runtime.close, 0)
             runnable = runnable.with_runtime(runtime)
         options = ContinueOptions(tenant_id=tenant_id, timeout=timeout, context=context)

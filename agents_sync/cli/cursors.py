@@ -5,7 +5,7 @@ from urllib.parse import quote, unquote
 
 import click
 
-from agents_sync.conversations.status import ThreadStatus
+from agents_sync.conversations import ThreadStatus
 
 
 def of(status: ThreadStatus) -> str:

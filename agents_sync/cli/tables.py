@@ -13,7 +13,7 @@ from agents_sync.cli.screen import Screen
 from agents_sync.cli.text import clock_text, cost_text, one_line
 from agents_sync.cli.timeline import STATE_COLOURS
 from agents_sync.codec import encode, jsonable
-from agents_sync.conversations.status import ThreadStatus
+from agents_sync.conversations import ThreadStatus
 from agents_sync.events import Usage
 from agents_sync.store import UsageRow
 

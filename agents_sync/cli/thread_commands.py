@@ -19,7 +19,8 @@ from agents_sync.cli.options import (
 )
 from agents_sync.cli.pipes import write
 from agents_sync.cli.text import clock_text, count_text, whose_text
-from agents_sync.conversations.status import ThreadStatus
+from agents_sync.conversations import ThreadStatus
+from agents_sync.runtime import conversation_of
 from agents_sync.store import rules
 from agents_sync.store.base import StoredState
 
@@ -110,7 +111,7 @@ def show(thread: str, store: str, tenant: str | None, as_json: bool) -> None:
 
     with existing_store(store) as runtime:
         status = runtime.status(thread, tenant_id=tenant)
-        messages = runtime._history(thread, tenant)
+        messages = conversation_of(runtime, thread, tenant).history()
     if as_json:
         data = [transcript.message_data(message) for message in messages]
         tables.print_json([{**tables.status_data(status), "messages": data}])

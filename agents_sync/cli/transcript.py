@@ -17,7 +17,7 @@ from agents_sync.cli.text import (
     pending_text,
     terminal_safe,
 )
-from agents_sync.conversations.status import ThreadStatus
+from agents_sync.conversations import ThreadStatus
 from agents_sync.model import File, Message
 
 

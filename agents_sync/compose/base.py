@@ -15,6 +15,8 @@ class ContinueOptions(TypedDict, total=False):
 class SubmitOptions(ContinueOptions, total=False):
     request_id: str | None
     attachments: Sequence[File]
+    #: The new turn replaces those after this many.
+    keep_turns: int | None
 
 
 class TurnOptions(SubmitOptions, total=False):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agents_sync.errors import ConfigurationError
 from agents_sync.model import ModelClient
-from agents_sync.runtime import Runtime
+from agents_sync.runtime import Runtime, with_store
 
 
 class Override(NamedTuple):
@@ -60,5 +60,5 @@ def overriding(identities: Iterable[object], new: Override) -> Iterator[None]:
 def overriding_store(
     identities: Iterable[object], new: Override, original: Runtime, url: str
 ) -> Iterator[None]:
-    with original._with_store(url) as copy, overriding(identities, new._replace(runtime=copy)):
+    with with_store(original, url) as copy, overriding(identities, new._replace(runtime=copy)):
         yield

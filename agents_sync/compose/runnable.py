@@ -21,12 +21,12 @@ from agents_sync.compose.overrides import (
 from agents_sync.compose.structure import shape, walk
 from agents_sync.errors import AnswerError, ConfigurationError, InputError, OutputError
 from agents_sync.events import Pending
+from agents_sync.kernel import turn
 from agents_sync.kernel.answers import Answer
 from agents_sync.kernel.context import RunContext
 from agents_sync.kernel.journal import new_id
 from agents_sync.kernel.request import RequestKind, RunRequest
 from agents_sync.kernel.run import Run
-from agents_sync.kernel.turn import run_turn
 from agents_sync.model import File, ModelClient
 from agents_sync.runtime import Runtime, default_runtime
 from agents_sync.streaming.session import Session
@@ -112,16 +112,18 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
     # Running
 
     def _new_run(self, kind: RequestKind, **fields: Any) -> Run:
+        return self.runtime._new_run(self._request(kind, **fields))
+
+    def _request(self, kind: RequestKind, **fields: Any) -> RunRequest:
         allowed = (TurnOptions if kind == "new" else ContinueOptions).__optional_keys__
         options = fields.pop("options")
         for keyword in options.keys() - allowed:
             raise TypeError(f"Unknown keyword {keyword!r}. Use: {', '.join(sorted(allowed))}.")
-        request = RunRequest(member=self, kind=kind, **fields, **options)
-        return Run(self.runtime._registry, request, run_turn)
+        return RunRequest(member=self, kind=kind, **fields, **options)
 
     def invoke(self, input: IN_contra, **options: Unpack[TurnOptions]) -> OUT_co:
         """Run a turn in this thread, tools included, and return its output."""
-        output: OUT_co = self._new_run("new", input=input, options=options).invoke()
+        output: OUT_co = turn.invoke(self._new_run("new", input=input, options=options))
         return output
 
     async def ainvoke(self, input: IN_contra, **options: Unpack[TurnOptions]) -> OUT_co:
@@ -143,7 +145,7 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
     ) -> OUT_co:
         """Answer some or all of what a suspended thread waits for, and go on in this thread."""
         run = self._new_run("resume", thread_id=thread_id, answers=answers, options=options)
-        output: OUT_co = run.invoke()
+        output: OUT_co = turn.invoke(run)
         return output
 
     def resume_session(
@@ -155,7 +157,7 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
 
     def recover(self, thread_id: str, **options: Unpack[ContinueOptions]) -> OUT_co:
         """Continue a failed, cancelled or crashed turn in this thread. No finished task repeats."""
-        output: OUT_co = self._new_run("recover", thread_id=thread_id, options=options).invoke()
+        output: OUT_co = turn.invoke(self._new_run("recover", thread_id=thread_id, options=options))
         return output
 
     def recover_session(
@@ -185,9 +187,8 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
         return self._submit("recover", thread_id=thread_id, options=options)
 
     def _submit(self, kind: RequestKind, **fields: Any) -> str | None:
-        run = self._new_run(kind, queue=True, **fields)
-        self.runtime._queue.submit(run)
-        return run.journal.head.request_id if run.journal.head else None
+        runtime = self.runtime
+        return runtime._queue.submit(runtime._storage, self._request(kind, **fields))
 
     # Copying and composing
 

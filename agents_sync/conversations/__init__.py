@@ -1,1 +1,21 @@
-"""Stored conversations: claiming, writing, reading and following them."""
+"""Stored conversations. `web` and `cli` use only the names that are exported here."""
+
+from agents_sync.conversations.conversation import Conversation
+from agents_sync.conversations.files import StoredFile, digest_of, loaded
+from agents_sync.conversations.records import latest
+from agents_sync.conversations.states import Head, Phase, phase
+from agents_sync.conversations.status import ThreadStatus
+from agents_sync.kernel.journal import new_id
+
+__all__ = [
+    "Conversation",
+    "Head",
+    "Phase",
+    "StoredFile",
+    "ThreadStatus",
+    "digest_of",
+    "latest",
+    "loaded",
+    "new_id",
+    "phase",
+]

@@ -6,54 +6,31 @@ tells a run when its lease has run out by this process's own clock.
 
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
 
-from agents_sync._concurrency.event_loop import CallersLoop
 from agents_sync._concurrency.waits import Latch
 from agents_sync._concurrency.watchdog import watchdog
 from agents_sync._concurrency.workers import Background
 from agents_sync._log import logger
+from agents_sync.conversations.states import Head
 from agents_sync.errors import ClaimLostError
-from agents_sync.events.outcomes import CancelReason
-from agents_sync.kernel.journal import Journal
+from agents_sync.kernel.run import Run
 from agents_sync.store.base import Claim, Store, ThreadRow
-from agents_sync.streaming.broadcaster import Broadcaster
-
-#: How long a cancellation waits for the run to free its claim, before it warns.
-RELEASE_SECONDS = 5.0
 
 # After a pause of the whole process, the store gets this long to say that a lease still stands.
 _LAST_CHANCE_SECONDS = 1.0
 
 
-class Holder(Protocol):
-    """All that persistence knows of a run."""
-
-    id: str
-    broadcaster: Broadcaster
-    journal: Journal
-    finished: Latch
-    callers_loop: CallersLoop
-
-    @property
-    def stopping(self) -> bool: ...
-
-    @property
-    def is_caller(self) -> bool: ...
-
-    def cancel(self, reason: CancelReason) -> None: ...
-
-    def fail(self, error: BaseException) -> None: ...
-
-
 @dataclass
 class Lease:
+    """A claim that a run of this process holds."""
+
     claim: Claim
-    holder: Holder
+    holder: Run
+    #: The turn that the run is on, as the run began it.
+    head: Head
     renewed_at: float
 
 
@@ -71,13 +48,13 @@ class Claims:
         """The local claim that `row` shows, and not an earlier or a later one."""
         return self._leases.get((row.incarnation, row.fence))
 
-    def keep(self, claim: Claim, holder: Holder) -> None:
+    def keep(self, claim: Claim, holder: Run, head: Head) -> None:
         """Renew `claim` until it is dropped. Stop `holder` if it is lost, or asked to cancel."""
         now = time.monotonic()
         with self._lock:
             if not self._leases:
                 self._next_check = now + self._interval
-            self._leases[claim.thread.incarnation, claim.fence] = Lease(claim, holder, now)
+            self._leases[claim.thread.incarnation, claim.fence] = Lease(claim, holder, head, now)
         self._thread.start()
 
     def drop(self, claim: Claim) -> None:
@@ -144,18 +121,3 @@ class Claims:
 
     def _expire(self) -> None:
         self.lose_all(lambda lease: time.monotonic() - lease.renewed_at > self._seconds)
-
-
-def wait_until_free(holder: Holder, thread_id: str | None) -> None:
-    may_wait = not holder.is_caller and holder.callers_loop.may_block()
-    if may_wait and not holder.finished.wait(RELEASE_SECONDS):
-        warn_still_held(thread_id)
-
-
-def warn_still_held(thread_id: str | None) -> None:
-    warnings.warn(
-        f"A cancelled run still holds thread {thread_id!r} after {RELEASE_SECONDS:g} s, and will "
-        "until its tool returns. Have slow tools check ctx.cancelled.",
-        RuntimeWarning,
-        stacklevel=4,
-    )

@@ -91,6 +91,10 @@ class ThreadFiles:
         self._store = store
         self._read = cache(partial(_read, store, incarnation))
 
+    def forget(self) -> None:
+        """Let go of the bytes that have been read."""
+        self._read.cache_clear()
+
     def file(self, record: Mapping[str, Any]) -> File:
         return StoredFile(record, self._read)
 

@@ -7,7 +7,8 @@ from functools import partial
 
 from agents_sync.conversations.claims import Lease
 from agents_sync.conversations.outcomes import stored_outcome
-from agents_sync.conversations.records import Head, read_events, read_head, read_page
+from agents_sync.conversations.records import read_events, read_head, read_page
+from agents_sync.conversations.states import Head, is_held
 from agents_sync.errors import StoreError, TenantMismatchError, ThreadStateError
 from agents_sync.events import DisconnectReason, DurableEvent, Failed
 from agents_sync.store import rules
@@ -99,7 +100,7 @@ class LogFollower(Follower):
             self.fail(error)
         if local:
             self._feed.join(local.holder.broadcaster, local.holder.id, last_seq)
-        elif row and not row.held:
+        elif row and not is_held(row):
             self._feed.no_run(last_seq)
 
 
@@ -143,30 +144,30 @@ class TurnFollower(Follower):
             if row is None:
                 self._refuse(rules.not_found(self.thread_id))
             else:
-                self._advance(row, local if row.held else None)
+                self._advance(row, local if is_held(row) else None)
         except StoreError as error:
             self.fail(error)
 
     def _advance(self, row: ThreadRow, local: Lease | None) -> None:
-        moment = (row.fence, row.last_seq, not row.held, local is not None)
+        moment = (row.fence, row.last_seq, not is_held(row), local is not None)
         if moment < self._seen:  # A later read has overtaken this one.
             return
         self._seen = moment
-        latest = local.holder.journal.head if local else read_head(row.head)
+        latest = local.head if local else read_head(row.head)
         turn = self._find_turn(row, latest)
         if turn is None:
-            if not row.held or (latest and latest.state == "running"):
+            if not is_held(row) or (latest and latest.is_running):
                 which = f"request {self._request_id!r}" if self._request_id else "turn"
                 self._refuse(ThreadStateError(f"Thread {self.thread_id!r} has no {which}."))
             return
-        self._turn, running = turn, turn is latest and row.held and turn.state == "running"
-        waiting = turn is latest and turn.queued_as and turn.is_unfinished
+        self._turn, running = turn, turn is latest and is_held(row) and turn.is_running
+        waiting = turn is latest and turn.awaits_worker
         last_seq = turn.last_seq or (row.last_seq if turn is latest else 0)
         if running and local:
             self._put_log(turn, local.claim.thread.last_seq)
             self._join(turn, local)
             return
-        if turn.state == "blocked":
+        if turn.phase == "blocked":
             self._feed.erased()
         else:
             self._replay(turn)
@@ -174,7 +175,7 @@ class TurnFollower(Follower):
         if not (running or waiting):
             last = list(read_events(self._store, row.incarnation, max(last_seq - 1, 0), last_seq))
             self._feed.end(stored_outcome(turn, *last))
-        elif not row.held:
+        elif not is_held(row):
             self._feed.no_run(last_seq)
 
     def _put_log(self, turn: Head, up_to: int) -> None:
@@ -193,9 +194,9 @@ class TurnFollower(Follower):
 
     def _find_turn(self, row: ThreadRow, latest: Head | None) -> Head | None:
         """The followed turn as it now stands, or `None` if that cannot be told from `row`."""
-        if self._turn is None and row.held and not (latest and latest.state == "running"):
+        if self._turn is None and is_held(row) and not (latest and latest.is_running):
             return None  # A run has claimed the thread, and has yet to say which turn it is on.
-        if latest and latest.state == "new":  # It was rewound to before any turn that it knows.
+        if latest and latest.phase == "new":  # It was rewound to before any turn that it knows.
             latest = None
         key = self._turn.key if self._turn else self._request_id
         if latest and key in (None, latest.key):

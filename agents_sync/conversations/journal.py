@@ -1,22 +1,24 @@
-"""The journal of a run that holds a stored thread."""
+"""The journal of a run on a stored conversation. It owns the claim, from `open` to `close`.
 
-import json
-from collections.abc import Container, Mapping, Sequence
+Nothing is written until the first commit, so a refusal changes nothing. Each commit is one `Write`.
+The first also stores the turn's head and closes any unfinished turn before it. The last stores how
+the turn ended and releases the claim. If the turn is over for good, it also moves the turn's
+messages from its tasks into the history.
+"""
+
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from agents_sync._concurrency import forks
-from agents_sync.codec import Storable, encode
-from agents_sync.conversations.contents import Contents, cuts_text, task_record
-from agents_sync.conversations.files import digests_in, digests_of, loaded, plain
-from agents_sync.conversations.records import (
-    Head,
-    head_text,
-    head_write,
-    read_events,
-    release,
-)
-from agents_sync.conversations.rewinding import Rewind
+from agents_sync.codec import Storable
+from agents_sync.conversations import editing, states
+from agents_sync.conversations.admission import Admission, admit, input_digest
+from agents_sync.conversations.cancelling import end_if_stopping
+from agents_sync.conversations.contents import Contents, cuts_before, cuts_text, task_record
+from agents_sync.conversations.files import digests_in, loaded, plain
+from agents_sync.conversations.records import head_text, read_events, with_head
+from agents_sync.conversations.states import Head
+from agents_sync.conversations.storage import Storage
 from agents_sync.errors import ClaimLostError, StoreError, ThreadStateError
 from agents_sync.events import (
     Cancelled,
@@ -29,77 +31,147 @@ from agents_sync.events import (
 )
 from agents_sync.frozen import copy_with
 from agents_sync.kernel.history import History
-from agents_sync.kernel.journal import Journal, TaskResult
+from agents_sync.kernel.journal import (
+    ANSWER,
+    INPUT_TASK,
+    Commit,
+    Journal,
+    TaskResult,
+    answer_key,
+    new_id,
+)
+from agents_sync.kernel.request import RequestKind
+from agents_sync.kernel.run import Run
 from agents_sync.model import File, Message
-from agents_sync.store.base import Claim, Store, UsageRow, Write
+from agents_sync.store.base import Claim, UsageRow, Write
 from agents_sync.store.titles import title_of
-from agents_sync.streaming.broadcaster import Broadcaster
 
 T = TypeVar("T")
 
-INPUT_TASK = "input"
-#: Holds the turns that this one replaced, until its tasks are cleared. A block puts them back.
-_REPLACED_TASK = "~replaced"
-
 
 class StoredJournal(Journal):
-    """Call `begin_turn` or `continue_turn` first.
-
-    Nothing is written until the first commit, so a refusal changes nothing.
-    """
-
+    #: Whether the run only stores its request for a worker.
+    submitting = False
     head: Head
+    _contents: Contents
 
-    def __init__(
-        self, broadcaster: Broadcaster, store: Store, claim: Claim, contents: Contents
-    ) -> None:
-        super().__init__(broadcaster, contents.history())
-        self.claim = claim
-        self._store = store
-        self._contents = contents
-        self._origin = forks.Origin()
-        self._seq = claim.thread.last_seq
+    def __init__(self, storage: Storage) -> None:
+        super().__init__()
+        self._storage = storage
+        self._store = storage.store
+        self._claim: Claim | None = None
+        self._holds_claim = False
         self._order = 0
+        #: The stored results of the turn's earlier runs.
         self._earlier: Mapping[str, Any] = {}
-        #: What the first commit must also write.
-        self._opening = Write()
+        #: What the first commit must write besides the head, until it has been made.
+        self._opening: Write | None = Write()
+        #: What the head gains in the commit of the query, and the turns that it then replaces.
+        self._with_query: dict[str, Any] = {}
+        self._turns_replaced = 0
         #: The digests of the files that the turn's tasks have stored.
+        self._digests: set[str] = set()
+
+    # Opening
+
+    def _open(self, run: Run) -> Outcome | None:
+        admitted = admit(self._storage, run.request, submitting=self.submitting)
+        if isinstance(admitted, Outcome):
+            return admitted
+        self._claim, self._holds_claim = admitted.claim, True
+        claim, request, plan, _ = admitted
+        row, self._seq = claim.thread, claim.thread.last_seq
+        # With compaction, each agent reads just the messages that it sends.
+        lazy = row.compaction not in (None, "{}") and request.keep_turns is None
+        self._contents = Contents(self._store, row, plan.head, lazy)
+        if plan.action not in ("begin", "edit") and INPUT_TASK in self._contents.results:
+            kind = self._continue_turn(admitted)
+        elif request.kind == "new":
+            kind = self._begin_turn(admitted)
+        else:
+            raise ThreadStateError(
+                f"The turn on thread {row.thread_id!r} ended before its input was stored. "
+                "Send the input again."
+            )
+        self.head, self.turn_id = self._first_head(self.head, kind), self.head.turn_id
+        run.request = request if kind == request.kind else copy_with(request, kind=kind)
+        self._storage.hold(claim, run, self.head)
+        return None
+
+    def _first_head(self, head: Head, kind: RequestKind) -> Head:
+        return head
+
+    def _begin_turn(self, admitted: Admission) -> RequestKind:
+        contents, request, row = self._contents, admitted.request, admitted.claim.thread
+        unfinished = contents.ended_turn()
+        self.history = contents.history(*unfinished)
+        self._opening = self._closing_previous(unfinished)
+        head = Head(
+            turn_id=new_id(),
+            run_id=self._run_id,
+            agent_id=request.member.name,
+            shape=admitted.shape,
+            seq_before_turn=row.last_seq,
+            first_message=self.history.length,
+            request_id=request.request_id,
+        )
+        if request.request_id:
+            self._with_query["input_digest"] = input_digest(request.input, request.attachments)
+        if request.keep_turns is not None:
+            self._plan_edit(request.keep_turns, admitted.claim)
+        action = admitted.plan.action
+        if action != "repeat":
+            action = "edit" if self._turns_replaced else "begin"
+        states.check(row.thread_id, phase := states.phase_unclaimed(row), action)
+        self.head = states.move(head, phase, action)
+        return "new"
+
+    def _closing_previous(self, unfinished: Sequence[Message]) -> Write:
+        """The write that ends the previous turn for good, if it did not end by itself."""
+        contents, previous = self._contents, self._contents.head
         self._digests = contents.task_digests
-        self._rewind: Rewind | None = None
+        write = self._clearing_tasks(Write(), unfinished, previous)
+        self._digests = set()
+        if previous is None or not previous.is_open:
+            return write
+        if previous.replaces:
+            write, previous = editing.end_edit(write, previous, contents, contents.cuts)
+        if previous.phase == "suspended":
+            previous = states.move(previous, "suspended", "stop")
+        previous = copy_with(previous, last_seq=previous.last_seq or self._seq)
+        return copy_with(write, requests={previous.key: head_text(previous)})
 
-    def begin_turn(self, head: Head, previous: Head | None, rewind: Rewind | None = None) -> None:
-        """This ends the `previous` turn, if it was unfinished.
+    def _plan_edit(self, keep_turns: int, claim: Claim) -> None:
+        """Replace the later turns in the query's commit, so that a refused query removes none."""
+        messages = self.history.since(0)
+        if starts := editing.turn_starts(messages)[keep_turns:]:
+            length, self._turns_replaced = starts[0], len(starts)
+            self._with_query |= {"first_message": length, "replaces": len(messages) - length}
+            self.history = History(messages[:length], cuts=cuts_before(self.history.cuts, length))
+            if relay := self._storage.relay:
+                relay.erase([claim.thread.incarnation], claim.fence - 1)
 
-        The `rewind` is committed with the query, so a query that is refused removes nothing.
-        """
-        unfinished = previous.kept(self._contents.turn) if previous else ()
-        self.history = self._contents.history(*unfinished)
-        self.head = copy_with(head, first_message=self.history.length)
-        self.turn_id = head.turn_id
-        write = self._ending_tasks(head_write(self.head), unfinished, self._contents.results)
-        ended = self._ended(previous) if previous else []
-        filed = {turn.key: head_text(turn) for turn in ended}
-        self._opening, self._digests = copy_with(write, requests={**filed, **write.requests}), set()
-        if rewind:
-            self._rewind = copy_with(rewind, removed_heads=[*rewind.removed_heads, *ended])
-            self.history = History(rewind.kept, cuts=rewind.cuts)
-            self.head = copy_with(head, first_message=self.history.length)
-
-    def _ended(self, turn: Head) -> list[Head]:
-        """The head to file for a turn that crashed or was suspended, now that another begins."""
-        if turn.state == "running":
-            return [copy_with(turn, last_seq=self._seq)]
-        if turn.state == "suspended":
-            return [copy_with(turn, state="cancelled", cancel_reason="requested", pending=())]
-        return []
-
-    def continue_turn(self, head: Head) -> None:
-        contents = self._contents
-        self.head, self.turn_id, self._opening = head, head.turn_id, head_write(head)
+    def _continue_turn(self, admitted: Admission) -> RequestKind:
+        contents, row = self._contents, admitted.claim.thread
+        (action, turn, answers), phase = admitted.plan, states.phase_unclaimed(row)
+        assert turn is not None
+        changes: dict[str, Any] = {"run_id": self._run_id, "shape": admitted.shape}
+        if action != "work":
+            changes |= {"queued_as": None, "timeout": None, "crashes": 0}
+        elif phase != "queued":  # A shutdown counts too: a tool may have called `sys.exit`.
+            in_a_row = turn.crashes if contents.last_order == turn.tasks_at_crash else 0
+            changes |= {"crashes": in_a_row + 1, "tasks_at_crash": contents.last_order}
+        self.head = states.move(turn.without_ending(), phase, action, **changes)
+        self.history, self._digests = contents.history(), contents.task_digests
         self._earlier, self._order = contents.results, contents.last_order
         self.messages += map(loaded, contents.turn)
-        incarnation = self.claim.thread.incarnation
-        self._count(list(read_events(self._store, incarnation, head.seq_before_turn)))
+        self._count(list(read_events(self._store, row.incarnation, turn.seq_before_turn)))
+        self.opening_results = {answer_key(each.id): self.result(each, ANSWER) for each in answers}
+        if phase == "queued" and turn.queued_as:
+            return turn.queued_as
+        return "resume" if action == "resume" else "recover"
+
+    # Tasks
 
     def result(self, value: T, codec: Storable[T], messages: Sequence[Message] = ()) -> TaskResult:
         return TaskResult(value, codec.store(value), messages)
@@ -119,124 +191,62 @@ class StoredJournal(Journal):
     def read_file(self, record: Mapping[str, Any]) -> File:
         return plain(self._contents.files.file(record))
 
+    # Committing
+
     def commit(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
-        if (rewind := self._rewind) and INPUT_TASK in results:
-            head, record = self.head, self._record_of(rewind)
-            rewound = ThreadRewound(turns=rewind.turns, agent_id=head.agent_id, run_id=head.run_id)
-            events = [*events, rewound]
-            results = {**results, _REPLACED_TASK: TaskResult(record, record)}
+        if self._turns_replaced and INPUT_TASK in results:
+            events = [*events, self._stamp(ThreadRewound(turns=self._turns_replaced))]
         super().commit(events, results)
 
-    def _record_of(self, rewind: Rewind) -> dict[str, Any]:
-        """All that is needed to undo `rewind`, as JSON data."""
-        return {
-            "messages": json.loads(self._contents.files.record(rewind.removed, {})),
-            "requests": {turn.key: head_text(turn) for turn in rewind.removed_heads},
-            "title": self.claim.thread.title,
-            "compaction": self.claim.thread.compaction,
-        }
-
-    def _was_written(self, events: Sequence[DurableEvent]) -> bool:
-        """If the store cannot say, the next write finds out: it refuses a number that is taken."""
-        self._check_process()
-        with suppress(StoreError):
-            incarnation = self.claim.thread.incarnation
-            found = self._store.events(incarnation, events[0].seq - 1, 1) if events else []
-            if found and found == [events[0].to_json()]:
-                self._opening = Write()
-                return True
-        return False
-
-    def _write(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
-        self._check_process()
-        tasks, files = {}, dict[str, File]()
-        changes: dict[str, Any] = {}
-        for key, result in results.items():
+    def _write(self, commit: Commit) -> None:
+        tasks, files, changes = {}, dict[str, File](), dict[str, Any]()
+        for key, result in commit.results.items():
             self._order += 1
             record = task_record(self._order, result.stored, result.messages)
             tasks[key] = self._contents.files.record(record, files)
             if result.cuts:
                 changes["compaction"] = cuts_text({**self.history.cuts, **result.cuts})
-            if result.messages and not (self.messages or self.history.length):
+            if key == INPUT_TASK and not self.history.length:
                 changes["title"] = title_of(result.messages[0].text)
+                changes["clear_title"] = bool(self._turns_replaced)
+        self._digests |= files.keys()
+        write, head = self._opening or Write(), self._head_after(commit)
+        if self._opening or head is not self.head:
+            write = with_head(write, head)
         data = {digest: file.data for digest, file in files.items()}
-        self._digests |= data.keys()
-        usage = self._usage_of(events)
-        write = self._opening
-        if self._rewind and _REPLACED_TASK in results:
-            self._digests |= digests_of(self._rewind.removed)
-            write = copy_with(
-                head_write(self.head), clear_tasks=write.clear_tasks, keep_files=write.keep_files
-            )
-            write = self._rewind.applied_to(write, self.claim.thread)
-        self._send(write, events, tasks=tasks, files=data, usage=usage, **changes)
+        usage = self._usage_of(commit.events)
+        self._send(write, commit.events, tasks=tasks, files=data, usage=usage, **changes)
 
-    def _write_last(self, events: Sequence[DurableEvent], outcome: Outcome) -> None:
-        self._check_process()
-        try:
-            write = self._last_write(outcome, events[-1].seq) if events else Write()
-            self._send(
-                write, events, usage=self._usage_of([*self._unwritten, *events]), release=True
-            )
-        except BaseException:
-            release(self._store, self.claim)
-            raise
+    def _head_after(self, commit: Commit) -> Head:
+        query = commit.results.get(INPUT_TASK) if self._with_query else None
+        if query is None:
+            return self.head
+        head = copy_with(self.head, **self._with_query)
+        if head.input_digest not in ("", input_digest(query.value, query.messages[0].files)):
+            return copy_with(head, input_digest="")  # A guardrail has rewritten the input.
+        return head
 
-    def _last_write(self, outcome: Outcome, last_seq: int) -> Write:
-        head = self._last_head(outcome, copy_with(self.head, last_seq=last_seq))
-        write, results = self._opening, {**self._earlier, **self._results}
-        # How many messages this turn was to replace, and does not.
-        spared = len(self._rewind.removed) if self._rewind and INPUT_TASK not in results else 0
-        if head.state == "blocked":  # The first query is also the thread's title.
-            write = copy_with(write, erase=True, clear_title=not (self.history.length or spared))
-            if replaced := results.get(_REPLACED_TASK):
-                spared, write = len(replaced["messages"]), _putting_back(write, replaced)
-        if spared:
-            head = copy_with(head, first_message=self.history.length + spared)
-        own = head_write(head)
-        write = copy_with(
-            write,
-            head=own.head,
-            state=own.state,
-            cancel_reason=own.cancel_reason,
-            requests={**write.requests, **own.requests},
-        )
-        if head.state in ("completed", "blocked"):
-            return self._ending_tasks(write, self.kept_messages(), results)
-        return write
+    def _apply(self, commit: Commit) -> None:
+        self.head, self._opening = self._head_after(commit), None
+        super()._apply(commit)
 
-    def _last_head(self, outcome: Outcome, head: Head) -> Head:
-        if isinstance(outcome, Completed) and self.answer:
-            output, usage, reason = self.answer.stored, outcome.usage, outcome.finish_reason
-            return copy_with(
-                head, state="completed", output=output, usage=usage, finish_reason=reason
-            )
-        if isinstance(outcome, Suspended):
-            return copy_with(
-                head, state="suspended", pending=outcome.pending, not_run=tuple(self.not_run)
-            )
-        if block := self.blocked_by:
-            return copy_with(head, state="blocked", blocked_by=(block.guardrail, block.phase))
-        if isinstance(outcome, Cancelled):
-            why, text = outcome.cancel_reason, self._stopped_text
-            return copy_with(head, state="cancelled", cancel_reason=why, stopped_text=text)
-        return copy_with(
-            head, state="failed", refused=self._refused, stopped_text=self._stopped_text
-        )
+    def _was_written(self, events: Sequence[DurableEvent]) -> bool:
+        """Ask the store. If it cannot say, the next write finds out: it refuses a taken number."""
+        incarnation = self._own_claim().thread.incarnation
+        with suppress(StoreError):
+            found = self._store.events(incarnation, events[0].seq - 1, 1) if events else []
+            return bool(found) and found == [events[0].to_json()]
+        return False
 
-    def _ending_tasks(self, write: Write, kept: Sequence[Message], tasks: Container[str]) -> Write:
-        """`write`, which now also removes the turn's `tasks`, and the files that only they have."""
-        messages = [*write.messages, *[self._contents.files.record(each, {}) for each in kept]]
-        erase = write.erase or _REPLACED_TASK in tasks
-        write = copy_with(write, messages=messages, clear_tasks=True, erase=erase)
-        if self._digests and self._digests - (needed := digests_in(messages)):
-            return copy_with(write, keep_files=needed | self._contents.history_digests())
-        return write
+    def _send(self, write: Write, events: Sequence[DurableEvent], **changes: Any) -> None:
+        numbered = [(event.seq, event.to_json()) for event in events]
+        self._store.commit(self._own_claim(), copy_with(write, events=numbered, **changes))
 
-    def _check_process(self) -> None:
-        """A tool's forked child has a copy of the claim, and may unwind through the run."""
-        if self._origin.inherited:
+    def _own_claim(self) -> Claim:
+        """The claim. A tool's forked child has a copy of it, and may unwind through the run."""
+        if self._claim is None or self._storage.registry.origin.inherited:
             raise ClaimLostError("This run belongs to the process that this one was forked from.")
+        return self._claim
 
     def _usage_of(self, events: Sequence[DurableEvent]) -> list[UsageRow]:
         return [
@@ -246,18 +256,67 @@ class StoredJournal(Journal):
             if call.usage and call.inner_run_id not in self._billed
         ]
 
-    def _send(self, write: Write, events: Sequence[DurableEvent], **changes: Any) -> None:
-        numbered = [(event.seq, event.to_json()) for event in events]
-        self._store.commit(self.claim, copy_with(write, events=numbered, **changes))
-        self._opening = Write()
+    # Closing
 
+    def close(self, outcome: Outcome | None, *, timed_out: bool = False) -> None:
+        claim = self._claim
+        if claim is None:
+            return
+        try:
+            super().close(outcome, timed_out=timed_out)
+            if isinstance(outcome, Suspended) and not self.submitting:
+                end_if_stopping(self._storage, claim.thread.thread_id)
+        finally:
+            try:
+                if self._holds_claim and not self._storage.registry.origin.inherited:
+                    self._storage.release(claim)
+            finally:
+                self._storage.drop(claim, self._run_id, erase=self.blocked_by is not None)
+                self._claim = None
+                if hasattr(self, "_contents"):
+                    self._contents.files.forget()
 
-def _putting_back(write: Write, replaced: Mapping[str, Any]) -> Write:
-    """`write`, which now also restores the turns that `StoredJournal._record_of` saved."""
-    return copy_with(
-        write,
-        messages=list(map(encode, replaced["messages"])),
-        requests=replaced["requests"],
-        title=replaced["title"],
-        compaction=replaced["compaction"],
-    )
+    def _write_last(self, events: Sequence[DurableEvent], outcome: Outcome) -> None:
+        write = self._last_write(outcome, events[-1].seq) if events else Write()
+        self._send(write, events, usage=self._usage_of([*self._unwritten, *events]), release=True)
+        self._holds_claim = False
+
+    def _last_write(self, outcome: Outcome, last_seq: int) -> Write:
+        action, facts = self._how_it_ended(outcome)
+        head = states.move(self.head, "running", action, last_seq=last_seq, **facts)
+        write = self._opening or Write()
+        if action == "block":  # The first query is also the conversation's title.
+            has_title = not self.history.length and INPUT_TASK in {**self._earlier, **self._results}
+            write = copy_with(write, erase=True, clear_title=has_title)
+        if action in ("complete", "block"):
+            write = self._clearing_tasks(write, self.kept_messages(), head)
+        elif head.replaces and not head.is_open:
+            write = copy_with(write, keep_files=self._digests)
+        if head.replaces and not head.is_open:
+            write, head = editing.end_edit(write, head, self._contents, self.history.cuts)
+        return with_head(write, head)
+
+    def _how_it_ended(self, outcome: Outcome) -> tuple[states.Action, dict[str, Any]]:
+        ending = self.ending
+        if isinstance(outcome, Completed) and self.answer:
+            output, usage, reason = self.answer.stored, outcome.usage, outcome.finish_reason
+            return "complete", {"output": output, "usage": usage, "finish_reason": reason}
+        if isinstance(outcome, Suspended):
+            return "suspend", {"pending": outcome.pending, "not_run": tuple(self.not_run)}
+        if block := self.blocked_by:
+            return "block", {"blocked_by": (block.guardrail, block.phase), "input_digest": ""}
+        if isinstance(outcome, Cancelled):
+            return states.CANCELS[outcome.cancel_reason], {"stopped_text": ending.text}
+        return "fail", {"refused": ending.refused, "stopped_text": ending.text}
+
+    def _clearing_tasks(self, write: Write, kept: Sequence[Message], turn: Head | None) -> Write:
+        """`write`, which now also moves a turn's `kept` messages into the history, and removes its
+        tasks with the files that only they have.
+        """
+        messages = [*write.messages, *[self._contents.files.record(each, {}) for each in kept]]
+        write = copy_with(write, messages=messages, clear_tasks=True)
+        if turn and turn.replaces:  # `end_edit` adds the history's files.
+            return copy_with(write, keep_files=digests_in(messages))
+        if self._digests and self._digests - (needed := digests_in(messages)):
+            return copy_with(write, keep_files=needed | self._contents.history_digests())
+        return write

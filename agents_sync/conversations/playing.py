@@ -3,7 +3,8 @@
 from functools import partial
 
 from agents_sync.conversations.followers import PlayingFollower
-from agents_sync.conversations.records import Head, read_events, read_head
+from agents_sync.conversations.records import latest, read_events
+from agents_sync.conversations.states import Head, is_held
 from agents_sync.conversations.storage import Storage
 from agents_sync.events import RunEnded
 from agents_sync.store.base import Store, ThreadRow
@@ -20,7 +21,7 @@ def play(
 
     Blocks on the store. Returns `None` if there is nothing to send.
     """
-    store, head = storage.store, read_head(row.head)
+    store, head = storage.store, latest(row)
     if cursor and cursor.seq and not _is_in_log(store, row, cursor):
         cursor = None
     if cursor and cursor.seq:
@@ -28,8 +29,8 @@ def play(
     else:
         seq = turn.seq_before_turn if turn else _before_latest_run(store, row)
     has_all = cursor is not None and cursor.live is None and cursor.seq == row.last_seq
-    was_rewound = head is None or head.state == "new" or 0 < head.last_seq < row.last_seq
-    if not row.held and (has_all or (was_rewound and not turn)):
+    was_rewound = head is None or 0 < head.last_seq < row.last_seq
+    if not is_held(row) and (has_all or (was_rewound and not turn)):
         return None
     playback = Playback(seq, cursor, relayed=storage.relay is not None)
     request_id = turn.request_id if turn else None
@@ -53,7 +54,7 @@ def _before_latest_run(store: Store, row: ThreadRow) -> int:
     while True:
         after = max(row.last_seq - count, 0)
         tail = list(read_events(store, row.incarnation, after, row.last_seq))
-        if row.held and tail and isinstance(tail[-1], RunEnded):
+        if is_held(row) and tail and isinstance(tail[-1], RunEnded):
             return row.last_seq  # The latest run has yet to commit anything.
         earlier = [event.seq for event in tail if event.run_id != tail[-1].run_id]
         if earlier or not after:

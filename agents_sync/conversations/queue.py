@@ -1,29 +1,33 @@
 """Turns that are stored by one process and run by another. The store says what there is to do.
 
-The user's queue only carries a hint that a thread has a turn. So a message that comes twice does
-no harm, and `sweep` makes up for one that never comes.
+The user's queue only carries a hint that a conversation has a turn. So a message that comes twice
+does no harm, and `sweep` makes up for one that never comes.
 """
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
 from agents_sync import errors
 from agents_sync._log import logger
+from agents_sync.checks import check_id
+from agents_sync.conversations import states
 from agents_sync.conversations.cancelling import end_turn
+from agents_sync.conversations.journal import StoredJournal
 from agents_sync.conversations.records import read_head
+from agents_sync.conversations.states import Head
 from agents_sync.conversations.status import ThreadStatus, status_of
-from agents_sync.frozen import frozen
+from agents_sync.conversations.storage import Storage
+from agents_sync.events import DurableEvent, Outcome, RunQueued, Suspended
+from agents_sync.frozen import copy_with, frozen
+from agents_sync.kernel import turn
+from agents_sync.kernel.answers import Suspension
 from agents_sync.kernel.context import Member
-from agents_sync.kernel.journal import TaskResult
-from agents_sync.kernel.registry import Registry
-from agents_sync.kernel.request import RunRequest
+from agents_sync.kernel.request import RequestKind, RunRequest
 from agents_sync.kernel.run import Run
-from agents_sync.kernel.turn import run_turn
 from agents_sync.store.base import ThreadRow
 
 #: A turn fails once this many of its workers have died or exited in a row, with no task finished.
@@ -37,6 +41,8 @@ class _Registered:
 
 
 class TurnQueue:
+    """A runtime's `queue=`, and the runnables whose turns its workers may run."""
+
     def __init__(self, send: Callable[[str, str | None], object] | None) -> None:
         if send is not None and not callable(send):
             raise errors.ConfigurationError(
@@ -60,22 +66,28 @@ class TurnQueue:
             )
         self.registered[runnable.name] = _Registered(runnable, context)
 
-    def submit(self, run: Run) -> None:
-        """Make a run that only stores its request, and then tell the queue."""
-        with suppress(errors.RunSuspendedError):  # That is how such a run ends.
-            run.invoke()
-        if self._send and (thread_id := run.request.thread_id):
+    def submit(self, storage: Storage, request: RunRequest) -> str | None:
+        """Store a request for a worker, tell the queue, and return the turn's request id."""
+        check_id("thread_id", request.thread_id, optional=False)
+        request.check_options()
+        journal = _SubmissionJournal(storage, request.timeout)
+        run = Run(storage.registry, copy_with(request, timeout=None), journal)
+        with suppress(errors.RunSuspendedError):
+            turn.invoke(run, _store_request)
+        if self._send and request.thread_id:
             try:
-                self._send(thread_id, run.request.tenant_id)
+                self._send(request.thread_id, request.tenant_id)
             except Exception:
-                logger.exception("The queue failed. Thread %r waits for the next sweep", thread_id)
+                message = "The queue failed. Thread %r waits for the next sweep"
+                logger.exception(message, request.thread_id)
+        return request.request_id or journal.head.request_id
 
-    def work(self, registry: Registry, row: ThreadRow) -> None:
-        head = read_head(row.head)
-        if row.held or head is None or not head.is_unfinished:
-            return
-        if row.cancel_requested:  # Its worker died first, and a new claim would clear the flag.
-            end_turn(registry.storage, row)
+    def work(self, storage: Storage, row: ThreadRow) -> None:
+        """Run the conversation's unfinished turn in this thread, if it has one."""
+        phase, head = states.phase(row), read_head(row.head)
+        if phase == "stopping":
+            end_turn(storage, row)
+        if head is None or not states.allows(phase, "work"):
             return
         registered = self.registered.get(head.agent_id)
         if registered is None:
@@ -83,16 +95,27 @@ class TurnQueue:
                 f"Thread {row.thread_id!r} has a turn of {head.agent_id!r}, which this worker does "
                 "not know. Call runtime.register(...) with it, in a module that workers import."
             )
+        journal = StoredJournal(storage)
+
+        def load_context() -> object:
+            if (crashes := journal.head.crashes) >= MAX_CRASHES:
+                raise errors.ClaimLostError(
+                    f"{crashes} workers in a row died at the same point of this turn. Find out "
+                    "why, then recover the thread."
+                )
+            return registered.context(status_of(row)) if registered.context else None
+
         request = RunRequest(
             member=registered.runnable,
             kind="work",
             thread_id=row.thread_id,
             tenant_id=row.tenant_id,
             timeout=head.timeout,
+            load_context=load_context,
         )
-        run = Run(registry, request, partial(_run_as_worker, registered, status_of(row)))
+        run = Run(storage.registry, request, journal)
         try:
-            run.invoke()
+            turn.invoke(run)
         except (errors.RunSuspendedError, errors.RunCancelledError):
             pass
         except Exception as error:
@@ -101,16 +124,17 @@ class TurnQueue:
                     return
                 if not isinstance(error, errors.ThreadStateError):
                     raise
-                end_turn(registry.storage, row, error)  # No worker with this code can go on.
+                end_turn(storage, row, error)  # No worker with this code can go on.
             logger.exception("The turn on thread %r failed", row.thread_id)
 
-    def sweep(self, registry: Registry) -> int:
-        storage, count = registry.storage, 0
+    def sweep(self, storage: Storage) -> int:
+        """Queue again, or else run, each registered turn that no worker has."""
+        # A queued turn's message may still be on its way.
         waited = (time.time() - storage.lease, "") if self._send else None
-        for row in chain(
-            storage.rows(all_tenants=True, state="queued", before=waited),
-            storage.rows(all_tenants=True, state="interrupted"),
-            storage.rows(all_tenants=True, state="cancelled", cancel_reason="shutdown"),
+        count = 0
+        for row in chain.from_iterable(
+            storage.rows(all_tenants=True, before=waited if phase == "queued" else None, **filters)
+            for phase, filters in states.UNFINISHED.items()
         ):
             head = read_head(row.head)
             if head and head.agent_id in self.registered:
@@ -118,19 +142,38 @@ class TurnQueue:
                 if self._send:
                     self._send(row.thread_id, row.tenant_id)
                 else:
-                    self.work(registry, row)
+                    self.work(storage, row)
         return count
 
 
-def _run_as_worker(registered: _Registered, status: ThreadStatus, run: Run) -> TaskResult:
-    """The body of a worker's run. The attempt is stored before any user's code can crash."""
-    run.commit_opening()
-    head = run.journal.head
-    if head and head.crashes >= MAX_CRASHES:
-        raise errors.ClaimLostError(
-            f"{head.crashes} workers in a row died at the same point of this turn. Find out why, "
-            "then recover the thread."
-        )
-    if registered.context:
-        run.request = replace(run.request, context=registered.context(status))
-    return run_turn(run)
+def _store_request(run: Run) -> None:
+    """What `submit` does in place of `run_turn`: the input task, and no more."""
+    if not run.admit():
+        return
+    try:
+        with run.executing():
+            turn.take_input(turn.root_scope(run))
+            raise Suspension  # The turn waits for a worker.
+    except BaseException as error:
+        run.unwound(error)
+    finally:
+        run.close()
+
+
+class _SubmissionJournal(StoredJournal):
+    """Stores its turn as queued. `timeout` is for each worker's run."""
+
+    submitting = True
+
+    def __init__(self, storage: Storage, timeout: float | None) -> None:
+        super().__init__(storage)
+        self._timeout = None if timeout == math.inf else timeout
+
+    def _first_head(self, head: Head, kind: RequestKind) -> Head:
+        return states.move(head, "running", "enqueue", queued_as=kind, timeout=self._timeout)
+
+    def _first_event(self, kind: RequestKind) -> DurableEvent:
+        return RunQueued()
+
+    def _last_events(self, outcome: Outcome, timed_out: bool) -> Sequence[DurableEvent]:
+        return () if isinstance(outcome, Suspended) else super()._last_events(outcome, timed_out)

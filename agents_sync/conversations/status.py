@@ -4,6 +4,7 @@ import json
 from dataclasses import field
 from typing import Any
 
+from agents_sync.conversations import states
 from agents_sync.conversations.records import read_head, reading
 from agents_sync.events import Pending
 from agents_sync.events.outcomes import CancelReason
@@ -39,17 +40,14 @@ class ThreadStatus:
 def status_of(row: ThreadRow) -> ThreadStatus:
     with reading():
         metadata = json.loads(row.metadata or "{}")
-    known: dict[str, Any] = {"state": "running" if row.held else "new"}
+    known: dict[str, Any] = {"state": states.listed_state(row)}
     if head := read_head(row.head):
         known |= {"run_id": head.run_id, "agent_id": head.agent_id, "request_id": head.request_id}
-    if head and not row.held:
+    if head and not states.is_held(row):
         known |= {
-            "state": "interrupted" if head.state == "running" else head.state,
             "pending": head.pending,
             "output": head.output and head.output["value"],
-            "cancel_reason": (head.cancel_reason or "requested")
-            if head.state == "cancelled"
-            else None,
+            "cancel_reason": "requested" if head.phase == "stopped" else head.cancel_reason,
         }
     return ThreadStatus(
         thread_id=row.thread_id,

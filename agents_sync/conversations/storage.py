@@ -1,13 +1,17 @@
 """A store, with this process's claims on it and subscriptions to it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from agents_sync.conversations.claims import Claims, Holder
-from agents_sync.conversations.records import release
+from agents_sync.conversations.claims import Claims
+from agents_sync.conversations.states import Head
 from agents_sync.conversations.subscriptions import Subscriptions
-from agents_sync.store.base import Claim, Store, ThreadRow
+from agents_sync.errors import StoreError
+from agents_sync.kernel.registry import Registry
+from agents_sync.kernel.run import Run
+from agents_sync.store.base import Claim, Store, ThreadRow, Write
 from agents_sync.streaming.feed import Feed
 from agents_sync.streaming.mailbox import Mailbox
 
@@ -18,9 +22,18 @@ _PAGE_SIZE = 500
 
 
 class Storage:
+    """What one runtime's stored conversations share in one process."""
+
     def __init__(
-        self, store: Store, lease: float, poll_interval: float, watch: bool, relay: "Relay | None"
+        self,
+        registry: Registry[Run],
+        store: Store,
+        lease: float,
+        poll_interval: float,
+        watch: bool,
+        relay: "Relay | None",
     ) -> None:
+        self.registry = registry
         self.store = store
         self.relay = relay
         self.lease = lease
@@ -28,21 +41,23 @@ class Storage:
         self.claims = Claims(store, lease, poll_interval)
         self.subscriptions = Subscriptions(store, self.claims, poll_interval, watch)
 
-    def hold(self, claim: Claim, holder: Holder) -> None:
+    def hold(self, claim: Claim, holder: Run, head: Head) -> None:
         """Keep a run's lease alive, and connect the run to those who follow its thread."""
         holder.broadcaster.record(claim.thread.last_seq)
-        self.claims.keep(claim, holder)  # Before the refresh, which may wait on the store.
-        if self.relay and holder.journal.head and holder.journal.head.state != "queued":
+        self.claims.keep(claim, holder, head)  # Before the refresh, which may wait on the store.
+        if self.relay and head.phase != "queued":
             self.relay.publish(claim, holder.id, holder.broadcaster)
         self.subscriptions.refresh(claim.thread.thread_id)
 
     def release(self, claim: Claim) -> None:
-        release(self.store, claim)
+        """Give a claim up. If it cannot be released, its lease runs out instead."""
+        with suppress(StoreError):
+            self.store.commit(claim, Write(release=True))
 
-    def drop(self, claim: Claim, holder: Holder) -> None:
+    def drop(self, claim: Claim, run_id: str, *, erase: bool) -> None:
         """Undo `hold`. This does not block, and can be repeated."""
         if self.relay:
-            self.relay.finish(holder.id, erase=holder.journal.blocked_by is not None)
+            self.relay.finish(run_id, erase=erase)
         self.claims.drop(claim)
         self.subscriptions.notice(claim.thread.thread_id)
 

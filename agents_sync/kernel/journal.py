@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field
 from typing import Any, NamedTuple, TypeVar
 
-from agents_sync.codec import Storable
-from agents_sync.conversations.records import Head, ended_turn
+from agents_sync.codec import Record, Storable
 from agents_sync.errors import GuardrailError, OutputError, ProviderError
 from agents_sync.events import (
     Cancelled,
@@ -17,16 +16,45 @@ from agents_sync.events import (
     Failed,
     ModelCallCompleted,
     Outcome,
+    RunCancelled,
+    RunCompleted,
+    RunFailed,
+    RunRecovered,
+    RunResumed,
+    RunStarted,
+    RunSuspended,
+    RunTimedOut,
+    Suspended,
     Usage,
 )
 from agents_sync.frozen import copy_with, frozen
+from agents_sync.kernel.answers import Answer
 from agents_sync.kernel.history import NO_HISTORY, Cut, History
+from agents_sync.kernel.request import RequestKind
 from agents_sync.model import File, Message
 from agents_sync.model.cancel import Interrupted
+from agents_sync.model.turns import Ending, well_formed
 from agents_sync.streaming.broadcaster import Broadcaster
 
 T = TypeVar("T")
 Path = tuple[str, ...]
+
+#: The key of the task that guards and stores a runnable's input.
+INPUT_TASK = "input"
+ANSWER = Record(Answer)
+
+_FIRST_EVENTS = {"new": RunStarted, "resume": RunResumed, "recover": RunRecovered}
+_LAST_EVENTS: dict[type, type[DurableEvent]] = {
+    Completed: RunCompleted,
+    Suspended: RunSuspended,
+    Cancelled: RunCancelled,
+    Failed: RunTimedOut,
+}
+
+
+def answer_key(pending_id: str) -> str:
+    """The key under which the answer to a pending item is committed."""
+    return f"!{pending_id}"
 
 
 def new_id() -> str:
@@ -59,21 +87,24 @@ class Draft:
         return "".join(self.pieces)
 
 
-class _Commit(NamedTuple):
+class Commit(NamedTuple):
     events: Sequence[DurableEvent]
     results: Mapping[str, TaskResult]
-    #: The first of the events had been deferred. These are they, without their numbers.
+    #: The deferred events that this commit includes, as they were before numbering.
     deferred: Sequence[DurableEvent]
 
 
 class Journal:
-    """The journal of a run without a thread. `StoredJournal` adds the store."""
+    """What a run has finished. The run calls `open`, then `commit` for each task, then `close`.
 
-    head: Head | None = None
+    This class keeps it in memory. `conversations.journal.StoredJournal` adds a store.
+    """
 
-    def __init__(self, broadcaster: Broadcaster, history: History = NO_HISTORY) -> None:
+    _broadcaster: Broadcaster
+
+    def __init__(self) -> None:
         self.turn_id = new_id()
-        self.history = history
+        self.history = NO_HISTORY
         #: What this run's own guardrails raised. Another run's block is an error like any other.
         self.blocks: list[GuardrailError] = []
         #: The one that nothing caught. It deletes the turn, even if the run was stopped meanwhile.
@@ -83,25 +114,37 @@ class Journal:
         self.finish_reason = "stop"
         #: The ids of the tool calls that this run has suspended before they began.
         self.not_run: list[str] = []
-        #: If this run continues a turn: the answers for its first commit, until that is made.
-        self.new_answers: Mapping[str, TaskResult] | None = None
-        self._broadcaster = broadcaster
+        #: If this run continues a turn: what its first commit stores, which is any answers.
+        self.opening_results: Mapping[str, TaskResult] | None = None
+        self._agent_id = self._run_id = ""
         # Guards all below. It is the run's own, and is held across the write, so that events are
         # numbered, committed and published in one order however many workers commit.
         self._lock = threading.RLock()
         self._seq = 0
         self._closed = False
         self._deferred: list[DurableEvent] = []
-        self._in_doubt: _Commit | None = None
+        self._in_doubt: Commit | None = None
         #: The events of commits that failed. Their model calls have to be paid for all the same.
         self._unwritten: list[DurableEvent] = []
         self._results: dict[str, Any] = {}
         self._usage: dict[Path, Usage] = {}
         self._billed: set[str | None] = set()
         self.messages: list[Message] = []
-        self._stopped_text = ""
-        self._refused = False
-        self._cut_off = False
+        self.ending = Ending()
+
+    def open(self, run: Any) -> Outcome | None:
+        """Admit the `Run`'s request, or raise. Returns the outcome of a request that has one."""
+        self._agent_id, self._run_id = run.request.member.name, run.id
+        self._broadcaster = run.broadcaster
+        earlier_outcome = self._open(run)
+        if earlier_outcome is None:
+            self.defer([self._stamp(self._first_event(run.request.kind))])
+        return earlier_outcome
+
+    def _open(self, run: Any) -> Outcome | None:
+        run.request = run.request.validated()
+        self.history = History(well_formed(run.request.history or ()))
+        return None
 
     def result(self, value: T, codec: Storable[T], messages: Sequence[Message] = ()) -> TaskResult:
         return TaskResult(value, messages=messages)
@@ -115,13 +158,7 @@ class Journal:
 
     def kept_messages(self) -> tuple[Message, ...]:
         """The turn's messages so far, as they would go into a history."""
-        return ended_turn(
-            self.messages,
-            self._stopped_text,
-            refused=self._refused,
-            cut_off=self._cut_off,
-            not_run=self.not_run,
-        )
+        return copy_with(self.ending, not_run=self.not_run).applied_to(self.messages)
 
     def usage(self, path: Path = ()) -> Usage | None:
         """What the turn has used at or under `path`."""
@@ -147,33 +184,44 @@ class Journal:
                 raise Interrupted
             self._count(events)
             commit = self._begin(events, results)
-            self._write(commit.events, results)
+            self._write(commit)
             self._apply(commit)
 
-    def close(self, last: Sequence[DurableEvent], outcome: Outcome) -> None:
-        """Make the run's last commit, unless it has been made."""
+    def close(self, outcome: Outcome | None, *, timed_out: bool = False) -> None:
+        """Make the last commit, unless it has been made. With no `outcome`, write nothing."""
         with self._lock:
-            if not self._closed:
-                self._closed = True
-                commit = self._begin(last, {})
+            was_open, self._closed = not self._closed, True
+            if was_open and outcome:
+                commit = self._begin([*map(self._stamp, self._last_events(outcome, timed_out))], {})
                 self._note_ending(outcome)
                 self._write_last(commit.events, outcome)
                 self._apply(commit)
 
+    def _stamp(self, event: DurableEvent) -> DurableEvent:
+        return copy_with(event, agent_id=self._agent_id, run_id=self._run_id)
+
+    def _first_event(self, kind: RequestKind) -> DurableEvent:
+        return _FIRST_EVENTS[kind]()
+
+    def _last_events(self, outcome: Outcome, timed_out: bool) -> Sequence[DurableEvent]:
+        if isinstance(outcome, Failed) and not timed_out:
+            kind = outcome.cause.kind if isinstance(outcome.cause, ProviderError) else None
+            return [RunFailed(error_type=type(outcome.cause).__name__, error_kind=kind)]
+        return [_LAST_EVENTS[type(outcome)]()]
+
     def _note_ending(self, outcome: Outcome) -> None:
-        draft = self.draft
+        draft, cause = self.draft, outcome.cause if isinstance(outcome, Failed) else None
         if self.blocked_by:
             self.messages = []
         elif isinstance(outcome, Completed) and self.answer:
             self.messages += self.answer.messages
         elif isinstance(outcome, Cancelled) and draft.keep and draft.task not in self._results:
             text = outcome.partial_text
-            self._stopped_text = text if text.strip() and draft.text.startswith(text) else ""
-        elif isinstance(outcome, Failed) and isinstance(outcome.cause, OutputError):
-            if draft.keep and draft.text.strip() and draft.text == outcome.cause.partial_text:
-                self._stopped_text, self._cut_off = draft.text, True
-        elif isinstance(outcome, Failed) and isinstance(outcome.cause, ProviderError):
-            self._refused = outcome.cause.kind in ("context_overflow", "content_filter")
+            self.ending = Ending(text if text.strip() and draft.text.startswith(text) else "")
+        elif isinstance(cause, ProviderError):
+            self.ending = Ending(refused=cause.kind in ("context_overflow", "content_filter"))
+        elif isinstance(cause, OutputError) and draft.keep and draft.text == cause.partial_text:
+            self.ending = Ending(draft.text if draft.text.strip() else "", cut_off=True)
 
     def _count(self, events: Sequence[DurableEvent]) -> None:
         for event in events:
@@ -182,7 +230,7 @@ class Journal:
                     path = event.path[:depth]
                     self._usage[path] = event.usage + self._usage.get(path)
 
-    def _begin(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> _Commit:
+    def _begin(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> Commit:
         """Number a commit's events. The last commit may be stored although Ctrl-C made it raise."""
         if doubt := self._in_doubt:
             if self._was_written(doubt.events):
@@ -195,11 +243,11 @@ class Journal:
             copy_with(event, seq=seq, time=event.time or now)
             for seq, event in enumerate([*self._deferred, *events], self._seq + 1)
         ]
-        self._in_doubt = _Commit(numbered, results, tuple(self._deferred))
+        self._in_doubt = Commit(numbered, results, tuple(self._deferred))
         return self._in_doubt
 
-    def _apply(self, commit: _Commit) -> None:
-        """If Ctrl-C cuts this short, the next commit does it again, and that does no harm."""
+    def _apply(self, commit: Commit) -> None:
+        """Take in a commit that has been written, and publish its events. This can be repeated."""
         if commit.events:
             self._seq = commit.events[-1].seq
         written = set(map(id, commit.deferred))
@@ -216,7 +264,7 @@ class Journal:
     def _was_written(self, events: Sequence[DurableEvent]) -> bool:
         return False
 
-    def _write(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
+    def _write(self, commit: Commit) -> None:
         """Without a thread, there is nowhere to write."""
 
     def _write_last(self, events: Sequence[DurableEvent], outcome: Outcome) -> None:

@@ -9,7 +9,7 @@
 
 Several threads may try the same step, or rival ones. Exactly one succeeds, and that thread must
 take the run further. Only the thread that is admitting a run may `refuse` it, because only that
-thread knows whether it has a claim to give back. A run that is skipped or refused writes nothing.
+thread knows what its journal has opened. A run that is skipped or refused writes nothing.
 
 The outcome is decided apart from the steps. Cancelling, timing out, losing the claim, failing
 and completing all race for it, in any state, and the first wins. A run that is stopped from
@@ -81,7 +81,7 @@ class Lifecycle:
         """Have the watchdog call `callback`, unless the run has ended by then."""
         with self._lock:
             if not self.is_ending:
-                watchdog.after(seconds, callback, keep=self._timers.append)
+                self._timers.append(watchdog.after(seconds, callback))
 
     def cancel_timers(self) -> None:
         for cancel in self._timers:

@@ -1,6 +1,6 @@
 """What a caller asks the runtime to run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from agents_sync.checks import check_id, check_seconds
@@ -19,8 +19,6 @@ RequestKind = Literal["new", "resume", "recover", "work"]
 class RunRequest:
     member: Member[Any, Any]
     kind: RequestKind
-    #: Whether to store the input or the answers for a worker, and run nothing.
-    queue: bool = False
     input: Any = None
     attachments: Sequence[File] = ()
     answers: Sequence[Answer] = ()
@@ -28,13 +26,15 @@ class RunRequest:
     tenant_id: str | None = None
     timeout: float | None = None
     context: Any = None
+    #: Makes the `context` of a worker's run, once the attempt is stored.
+    load_context: Callable[[], object] | None = None
     history: Sequence[Message] | None = None
     request_id: str | None = None
-    #: A new turn replaces those after this many, as for "edit" and "regenerate".
+    #: A new turn replaces the turns after this many.
     keep_turns: int | None = None
 
     def check_options(self) -> None:
-        check_id("thread_id", self.thread_id, optional=self.kind == "new" and not self.queue)
+        check_id("thread_id", self.thread_id, optional=self.kind == "new")
         check_id("tenant_id", self.tenant_id)
         if self.timeout is not None:
             check_seconds("timeout", self.timeout, InputError)
@@ -42,6 +42,11 @@ class RunRequest:
     def validated(self) -> "RunRequest":
         """This request with its input validated. Raises `InputError` for bad input or keywords."""
         check_id("request_id", self.request_id)
+        if (keep := self.keep_turns) is not None:
+            if type(keep) is not int or keep < 0:
+                raise InputError(f"keep_turns is a whole number, 0 or more; not {keep!r}.")
+            if self.thread_id is None:
+                raise InputError("keep_turns counts a thread's turns. Pass thread_id too.")
         if self.request_id is not None and self.thread_id is None:
             raise InputError("A request_id is remembered by a thread. Pass thread_id too.")
         if self.kind != "new":

@@ -23,18 +23,14 @@ from agents_sync import events
 from agents_sync._concurrency.workers import calling_scope
 from agents_sync._log import logger
 from agents_sync.codec import Codec, Record, Storable, codec_for, jsonable
-from agents_sync.conversations.admission import ANSWER, answer_key
-from agents_sync.conversations.journal import INPUT_TASK
 from agents_sync.errors import GuardrailError, InputError, UsageError
 from agents_sync.events import DurableEvent, LiveEvent, Nested, Pending, UserEvent
 from agents_sync.events.event_type import check_identity
 from agents_sync.frozen import copy_with
-from agents_sync.hooks.accounting import AccountedClient
-from agents_sync.hooks.middleware import Middleware
 from agents_sync.kernel.answers import Answer, Suspension
 from agents_sync.kernel.context import Member, RunContext
 from agents_sync.kernel.history import NO_HISTORY, Cut, History
-from agents_sync.kernel.journal import Draft, Path, new_id
+from agents_sync.kernel.journal import ANSWER, INPUT_TASK, Draft, Path, answer_key, new_id
 from agents_sync.kernel.parallel import MAX_WORKERS, Quota, on_workers
 from agents_sync.kernel.run import Run, callers
 from agents_sync.model import CancelToken, File, LlmResponse, Message, ModelClient
@@ -494,12 +490,12 @@ class Scope(RunContext):
         return self._run.journal.usage(self.path)
 
     @property
-    def middleware(self) -> tuple[Middleware, ...]:
+    def middleware(self) -> tuple[Any, ...]:
         """The runtime's, which goes around every agent's own."""
         return self._run.registry.policy.middleware
 
     def accounted(self, client: ModelClient) -> ModelClient:
-        return AccountedClient(client, self, self.token, self.account, self.middleware)
+        return self._run.registry.policy.accounted(self, client)
 
     def account(
         self, client: ModelClient, response: LlmResponse, attempts: int, began: float

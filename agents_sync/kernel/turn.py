@@ -1,67 +1,113 @@
-"""The body of a run: its outermost runnable, whose input and output open and close the turn."""
+"""A turn from top to bottom, and the two ways to start one: in this thread, or on a worker."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from agents_sync.codec import Storable, to_text
-from agents_sync.conversations.journal import INPUT_TASK
-from agents_sync.errors import GuardrailError, InputError, StoreError
-from agents_sync.frozen import frozen
-from agents_sync.hooks.guardrails import apply_all
-from agents_sync.kernel.answers import Suspension
-from agents_sync.kernel.journal import TaskResult
+from agents_sync._concurrency import event_loop
+from agents_sync._concurrency.workers import calling_scope, spawn
+from agents_sync.codec import to_text
+from agents_sync.kernel.journal import INPUT_TASK, TaskResult
 from agents_sync.kernel.run import Run
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import Message
+from agents_sync.streaming.listeners import Subscription
 
 
-def run_turn(run: Run) -> TaskResult:
-    """Run the outermost runnable from the top, and return its answer."""
-    run.commit_opening()
-    request, member, journal = run.request, run.request.member, run.journal
-    root = Scope(run, run.token, member.name, history=journal.history, writes_history=True)
+def run_turn(run: Run) -> None:
+    """Admit the run, execute its runnable from the top, and close it with an outcome."""
+    if not run.admit():  # Raises if the request is refused.
+        return
+    try:
+        with run.executing():
+            root, member = root_scope(run), run.request.member
+            input = take_input(root)
+            output = member._deliver(member.run(root, input))
+            answer = _answer(run, output)
+        run.complete(answer)
+    except BaseException as error:
+        run.unwound(error)
+    finally:
+        run.close()
+
+
+def root_scope(run: Run) -> Scope:
+    """Make the scope of the outermost runnable, and the caller of any run that its code starts."""
+    journal, request = run.journal, run.request
+    root = Scope(run, run.token, request.member.name, history=journal.history, writes_history=True)
     root.attachments = journal.messages[0].files if journal.messages else (*request.attachments,)
+    calling_scope.set(root)  # `Run.executing` resets it.
+    return root
 
-    def store_input(task: Scope) -> Any:
-        checks = run.registry.policy.input_guardrails
-        value = apply_all(checks, task, request.input, member._receive)
-        value = member._guard_input(task, value)
+
+def take_input(root: Scope) -> Any:
+    """Perform the turn's first task, which applies the input guardrails and stores the query."""
+    run = root._run
+    request, member = run.request, run.request.member
+
+    def work(task: Scope) -> Any:
+        value = member._guard_input(task, run.registry.policy.guard_input(task, request.input))
         task.add_message(Message.user(to_text(value), root.attachments))
         return value
 
-    def run_member(root: Scope) -> Any:
-        input = root.perform(INPUT_TASK, store_input, _InputCodec(member._input))
-        run.token.check()
-        if request.queue:
-            raise Suspension  # A worker does the rest.
-        return member._deliver(member.run(root, input))
+    input = root.perform(INPUT_TASK, work, member._input)
+    run.token.check()
+    return input
 
-    try:
-        output = root.call(run_member)
-    except GuardrailError as error:
-        if journal.is_block(error):
-            journal.blocked_by = error
-        raise
+
+def _answer(run: Run, output: Any) -> TaskResult:
+    """The output, with a message for the history if no model's reply stands for it there."""
+    journal, codec = run.journal, run.request.member._output
     last = journal.messages[-1]
     if last.role == "assistant" and not last.tool_calls:
-        return journal.result(output, member._output)
-    answer = replace(Message.assistant(to_text(output)), agent=last.agent)
-    return journal.result(output, member._output, [answer])
+        return journal.result(output, codec)
+    message = replace(Message.assistant(to_text(output)), agent=last.agent)
+    return journal.result(output, codec, [message])
 
 
-class UnstorableInputError(InputError, StoreError):
-    """The input has no stored form. Either base class catches it."""
-
-
-@frozen()
-class _InputCodec:
-    codec: Storable[Any]
-
-    def store(self, value: Any) -> Any:
+def invoke(run: Run, body: Callable[[Run], None] = run_turn) -> Any:
+    """Run in this thread, and return the output or raise what stands for the outcome."""
+    with run.cancelled_with_caller():
         try:
-            return self.codec.store(value)
-        except StoreError as error:
-            raise UnstorableInputError(str(error)) from error
+            run.take_start(in_this_thread=True)
+            run.consumers.start()
+            body(run)
+        except BaseException as error:
+            run.abort(error)
+            raise
+    run.broadcaster.ended.wait()
+    run.consumers.wait_for_listeners()
+    return run.result()
 
-    def restore(self, data: Any) -> Any:
-        return self.codec.restore(data)
+
+def start(run: Run, *, blocking: bool = True, joining: Sequence[Subscription] = ()) -> None:
+    """Run on a worker, unless the run has started.
+
+    Raises if the request is refused, and the listeners in `joining` then get no event. If not
+    `blocking`, the worker does the admission, and a refusal is only the run's outcome.
+    """
+
+    def work() -> None:
+        if not blocking:
+            event_loop.tool_loop.set(run.callers_loop)
+        try:
+            run_turn(run)
+        except BaseException as error:
+            if error is not run.error_at_start:
+                raise
+
+    is_starter = run.lifecycle.state == "new"
+    if is_starter and not blocking:
+        run.callers_loop = event_loop.CallersLoop(event_loop.running_loop())
+    try:
+        if is_starter := run.take_start(in_this_thread=False):
+            if blocking:
+                run.open()
+            run.consumers.start()
+            spawn("worker", work)
+    except BaseException as error:
+        if is_starter:
+            run.abort(error, joining)
+        raise
+    if run.refusal and not is_starter:
+        raise run.refusal

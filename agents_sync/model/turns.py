@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
+from agents_sync.frozen import frozen
 from agents_sync.model.messages import Message, ToolCall, ToolResult
 
 _TOOL = Message("tool", ())
@@ -73,3 +74,26 @@ def mark_refused(turn: Sequence[Message]) -> tuple[Message, ...]:
     replies = [index for index, message in enumerate(turn) if message.role == "assistant"]
     new = replies[-1] + 1 if replies else 0
     return (*turn[:new], *[replace(message, refused=True) for message in turn[new:]])
+
+
+@frozen()
+class Ending:
+    """What the end of a turn changes in its messages, if it did not end with a whole answer."""
+
+    #: The part of an answer that had been written.
+    text: str = ""
+    #: Whether the token limit ended that text. If not, the turn was stopped.
+    cut_off: bool = False
+    #: Whether the provider refused the last model call for what was in it.
+    refused: bool = False
+    #: The ids of the calls that are known not to have begun.
+    not_run: Sequence[str] = ()
+
+    def applied_to(self, turn: Sequence[Message]) -> tuple[Message, ...]:
+        """The turn's messages as a history has them."""
+        messages = well_formed(with_not_run(turn, self.not_run))
+        if messages and self.text:
+            answer = Message.assistant(self.text)
+            return (*messages, replace(answer, stopped=not self.cut_off, cut_off=self.cut_off))
+        # If a call has no result, it was a tool's own request that the provider refused.
+        return mark_refused(messages) if self.refused and len(messages) == len(turn) else messages

@@ -3,6 +3,7 @@
 from typing import Any
 
 from agents_sync._concurrency.waits import Latch
+from agents_sync.kernel import turn
 from agents_sync.streaming.session import Session
 
 
@@ -36,7 +37,7 @@ class Recording:
 
     def start(self) -> None:
         """Start the run on a worker, or raise its refusal."""
-        self._run.start()
+        turn.start(self._run)
 
     def abandon(self) -> None:
         """Cancel a run that nobody reads. Repeating its request will continue it."""

@@ -7,7 +7,6 @@ from typing import Any, Generic, Literal, Self, TypeVar, overload
 from agents_sync._concurrency.interrupts import FINALIZER_SECONDS, SHUTDOWN, without_deadlock
 from agents_sync._concurrency.waits import Latch
 from agents_sync.checks import check_seq
-from agents_sync.conversations import claims
 from agents_sync.errors import ConfigurationError, UsageError
 from agents_sync.events import (
     Cancelled,
@@ -21,6 +20,8 @@ from agents_sync.events import (
     Usage,
 )
 from agents_sync.events.outcomes import CancelReason
+from agents_sync.kernel import run as runs
+from agents_sync.kernel import turn
 from agents_sync.kernel.run import Run
 from agents_sync.model import Message
 from agents_sync.streaming.listeners import (
@@ -64,7 +65,7 @@ class _RunProducer(Producer):
         return error is self._run.refusal
 
     def start(self, *, blocking: bool) -> None:
-        self._run.start(blocking=blocking)
+        turn.start(self._run, blocking=blocking)
 
     def before_blocking(self) -> None:
         self._run.callers_loop.check_may_block()
@@ -131,7 +132,7 @@ class Session(Generic[OUT_co]):
     ) -> Self:
         """Subscribe the listeners, then begin, so that they miss nothing."""
         policies = [listener_policy(each, capacity, overflow, nested) for each in listeners]
-        self._run.start(joining=list(map(self._consumers.subscribe, listeners, policies)))
+        turn.start(self._run, joining=list(map(self._consumers.subscribe, listeners, policies)))
         return self
 
     def subscribe(
@@ -259,7 +260,7 @@ class Session(Generic[OUT_co]):
         if timeout != 0 and not self._run.broadcaster.outcome:
             self._run.callers_loop.check_may_block()
         try:
-            self._run.start()
+            turn.start(self._run)
             with awaiting_result():
                 if not self._run.broadcaster.ended.wait(timeout):
                     raise TimeoutError(
@@ -305,7 +306,7 @@ class Session(Generic[OUT_co]):
         if run.inherited or run.finished.is_set():
             return
         if without_deadlock(lambda: run.cancel("requested")) and wait:
-            claims.wait_until_free(run, self.thread_id)
+            run.wait_until_free()
 
     def __enter__(self) -> Self:
         return self
@@ -320,7 +321,7 @@ class Session(Generic[OUT_co]):
             if not run.is_caller and run.callers_loop.may_block():
                 run.finished.wait(FINALIZER_SECONDS)
         else:
-            claims.wait_until_free(run, self.thread_id)
+            run.wait_until_free()
 
     async def __aenter__(self) -> Self:
         return self
@@ -335,8 +336,8 @@ class Session(Generic[OUT_co]):
         run.cancel(_reason(kind))
         if kind is KeyboardInterrupt or run.is_caller or run.inherited:
             return
-        if not await until(run.finished.is_set, claims.RELEASE_SECONDS):
-            claims.warn_still_held(self.thread_id)
+        if not await until(run.finished.is_set, runs.RELEASE_SECONDS):
+            runs.warn_still_held(self.thread_id)
 
 
 def _reason(leaving_with: type[BaseException] | None) -> CancelReason:

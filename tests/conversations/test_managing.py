@@ -158,7 +158,7 @@ def test_rewinding_restores_the_thread_as_it_was_and_keeps_the_log(runtime):
     assert runtime.events("t")[:-1] == log
     assert (kinds(runtime.events("t"))[-1], runtime.events("t")[-1].turns) == ("ThreadRewound", 2)
     assert list(runtime.follow("t"))[-1].output == "re: one"
-    assert agent.invoke("ignored", thread_id="t", request_id="one") == "re: one"
+    assert agent.invoke("one", thread_id="t", request_id="one") == "re: one"
     assert agent.invoke("again", thread_id="t", request_id="two") == "re: again"
     assert texts(agent.model.requests[-1].messages) == ["one", "re: one", "again"]
 

@@ -206,7 +206,7 @@ def test_a_follower_waits_through_a_shutdown(url):
         with Runtime(url) as old:
             old.register(agent)
             thread = threading.Thread(
-                target=old._queue.work, args=(old._registry, old._get("t", None))
+                target=old._queue.work, args=(old._storage, old._store.thread("t"))
             )
             thread.start()
             wait_until(lambda: model.requests)

@@ -1,9 +1,12 @@
-"""A turn that replaces others, as the web routes run one for "edit" and "regenerate"."""
+"""A turn that replaces others, with `keep_turns=`."""
+
+from contextlib import suppress
 
 import pytest
 
 from agents_sync import (
     Agent,
+    AgentsError,
     Answer,
     Block,
     File,
@@ -20,7 +23,6 @@ from agents_sync import (
 from agents_sync.conversations.files import digest_of
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
-from agents_sync.web.threads import store_of, submit_turn, turn_session
 from support.files import png
 from support.stored import kinds, texts
 from support.waiting import PATIENCE
@@ -50,12 +52,11 @@ def talk(agent):
 
 
 def edit(agent, text, keep_turns, request_id=None):
-    options = {"thread_id": "t", "request_id": request_id}
-    return turn_session(agent, text, keep_turns, options).result(PATIENCE)
+    return agent.invoke(text, thread_id="t", request_id=request_id, keep_turns=keep_turns)
 
 
 def stored_picture(runtime):
-    store = store_of(runtime)
+    store = runtime._store
     return store.file(store.thread("t").incarnation, digest_of(PICTURE))
 
 
@@ -75,7 +76,10 @@ def test_a_blocked_edit_loses_nothing(runtime, guarded, keep_turns):
     with pytest.raises(GuardrailError):
         edit(agent, "Darn", keep_turns)
     assert (runtime.history("t"), runtime.status("t").title) == (before, "old-first")
-    assert agent.invoke("A repeat", thread_id="t", request_id="2") == before[-1].text
+    assert (
+        agent.invoke("old-second", thread_id="t", request_id="2", attachments=[PICTURE])
+        == before[-1].text
+    )
 
     answer = edit(agent, "New", keep_turns)
     assert texts(runtime.history("t")) == [*texts(before[: 2 * keep_turns]), "New", answer]
@@ -90,7 +94,7 @@ def test_a_block_in_a_later_run_puts_the_turns_back(runtime):
     runtime.register(agent)
     talk(agent)
     before = runtime.history("t")
-    submit_turn(agent, "New", 0, {"thread_id": "t", "request_id": "edit"})
+    agent.submit("New", keep_turns=0, thread_id="t", request_id="edit")
     assert texts(runtime.history("t")) == ["New"]
     [item] = runtime.work("t").pending
     with pytest.raises(GuardrailError):
@@ -102,11 +106,11 @@ def test_a_block_puts_the_compaction_back(runtime):
     agent = echo(compaction=KeepRecent(200), output_guardrails=[polite], runtime=runtime)
     for number in range(6):
         agent.invoke(f"Query {number}: " + "word " * 30, thread_id="t")
-    before = store_of(runtime).thread("t").compaction
+    before = runtime._store.thread("t").compaction
     with pytest.raises(GuardrailError):
         edit(agent, "Darn", 1)
     assert before
-    assert store_of(runtime).thread("t").compaction == before
+    assert runtime._store.thread("t").compaction == before
 
 
 def test_a_guardrail_that_fails_removes_nothing_and_a_repeat_replaces(runtime):
@@ -159,17 +163,21 @@ def test_a_suspended_turn_can_be_replaced_but_not_passed(runtime):
     assert texts(runtime.history("t")) == ["old-first", "One.", "Newer", "Fine."]
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_no_byte_of_the_old_turns_outlasts_the_new_one(tmp_path, fails):
-    replies = ["One.", "Two.", *[ProviderError("No credit.", kind="quota")] * fails, "Fine."]
+@pytest.mark.parametrize("ending", ["completed", "failed", "stopped", "suspended", "queued"])
+def test_what_an_edit_replaced_is_erased_however_the_new_turn_ends(tmp_path, ending):
     with Runtime(f"sqlite:///{tmp_path}/runs.db") as runtime:
-        talk(agent := Agent("a", model=ScriptedModel(*replies), runtime=runtime))
-        if fails:
-            with pytest.raises(ProviderError):
-                edit(agent, "New", 1)
-            agent.invoke("Next", thread_id="t")
-        else:
-            edit(agent, "New", 1)
+        reply = {
+            "failed": ProviderError("No credit.", kind="quota"),
+            "stopped": ["Par", lambda: runtime.cancel("t", wait=False), PATIENCE],
+            "suspended": call("refund"),
+        }.get(ending, "Fine.")
+        model = ScriptedModel("One.", "Two.", reply)
+        talk(agent := Agent("a", model=model, tools=[refund], runtime=runtime))
+        with suppress(AgentsError):
+            start = agent.submit if ending == "queued" else agent.invoke
+            start("New", thread_id="t", keep_turns=1)
+        assert runtime.cancel("t") == (ending in ("suspended", "queued"))
+        assert texts(runtime.history("t"))[:3] == ["old-first", "One.", "New"]
         stored = b"".join(file.read_bytes() for file in tmp_path.iterdir())
     assert b"old-first" in stored
     assert b"old-second" not in stored

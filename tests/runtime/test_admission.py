@@ -146,7 +146,7 @@ def test_a_repeated_request_gives_that_turns_result(runtime):
     agent.invoke("one", thread_id="t", request_id="r1")
     agent.invoke("two", thread_id="t", request_id="r2")
     before = runtime.status("t")
-    [outcome] = agent.session("other words", thread_id="t", request_id="r1").iter_events()
+    [outcome] = agent.session("one", thread_id="t", request_id="r1").iter_events()
     assert (outcome.output, outcome.usage) == (Count(1), Usage(3, 4))
     assert runtime.status("t") == before
     assert agent.invoke("one", thread_id="u", request_id="r1") == Count(3)
@@ -207,7 +207,8 @@ def test_a_request_that_is_answered_just_before_the_claim_does_not_run_twice(exi
     if exists:
         agent.invoke("earlier", thread_id="t")
     tap(store, "claim", before=lambda: agent.invoke("first", thread_id="t", request_id="r"))
-    assert agent.invoke("second", thread_id="t", request_id="r") == "re: first"
+    assert agent.invoke("first", thread_id="t", request_id="r") == "re: first"
+    assert len(agent.model.requests) == 1 + exists
     assert agent.runtime.status("t").state == "completed"
 
 
@@ -272,9 +273,9 @@ def test_input_with_no_json_form_is_refused_before_anything_is_stored(kind, thre
 @pytest.mark.parametrize(
     "value", [object(), float("inf"), {"a": "\ud800"}, b"\xff"], ids=lambda v: type(v).__name__
 )
-def test_input_that_cannot_be_stored_as_it_is_fails_its_turn_and_is_not_kept(value):
+def test_input_that_cannot_be_stored_as_it_is_is_refused(value):
     with Runtime("memory://") as runtime:
         agent = Agent("a", model=ScriptedModel(), input_type=Any, runtime=runtime)
         with pytest.raises(InputError, match="JSON"):
             agent.invoke(value, thread_id="t")
-        assert (runtime.status("t").state, runtime.history("t")) == ("failed", [])
+        assert runtime.threads() == []

@@ -19,8 +19,8 @@ from agents_sync import (
     ThreadStateError,
     UsageError,
 )
-from agents_sync.conversations import claims
-from agents_sync.kernel import run
+from agents_sync.conversations import claims, journal
+from agents_sync.kernel import run as run_module
 from agents_sync.store import Claim, MemoryStore, memory, memory_threads, open_store
 from agents_sync.testing import ScriptedModel
 from support.clocks import LONG_LEASE, Clock
@@ -212,7 +212,7 @@ def test_an_answer_cannot_overtake_a_cancel_that_the_run_missed(store, monkeypat
         assert Runtime(store).cancel("t", wait=False)
         return ctx.ask(query)
 
-    monkeypatch.setattr(run, "end_if_cancelled", lambda *_: None)  # It is slow, or has died.
+    monkeypatch.setattr(journal, "end_if_stopping", lambda *_: None)  # It is slow, or has died.
     runtime = Runtime(store, poll_interval=3600)
     agent = Agent("a", skills=[Skill("ask", implemented_by=ask)], runtime=runtime)
     with pytest.raises(RunSuspendedError) as suspended:
@@ -241,7 +241,7 @@ def test_cancel_waits_while_a_run_drops_the_turn_that_it_suspended(store):
 
 
 def test_cancel_warns_if_the_holder_does_not_let_go(store, monkeypatch):
-    monkeypatch.setattr(claims, "RELEASE_SECONDS", 0.01)
+    monkeypatch.setattr(run_module, "RELEASE_SECONDS", 0.01)
     store.claim("t", None, 600, create=True)
     with pytest.warns(RuntimeWarning, match="still holds"):
         assert Runtime(store).cancel("t")

@@ -1,14 +1,17 @@
 """Coming back to a run, in its own process or another."""
 
 import threading
+import time
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 
 from agents_sync import Block, ProviderError, RunContext, StoreError, tool
+from agents_sync.conversations import conversation
 from agents_sync.streaming import tape
 from agents_sync.testing import ScriptedModel, call
-from agents_sync.web import Reveal, threads
+from agents_sync.web import Reveal
 from agents_sync.web.sse.grace import Grace
 from support.waiting import PATIENCE, wait_until
 from support.web import kinds, text_of
@@ -208,8 +211,8 @@ def test_a_post_that_comes_before_the_first_commit_waits_to_know_whose_run_it_is
     slow = [lambda value: screened.wait(PATIENCE) and value]
     site = serve(make_agent(model=model, input_guardrails=slow))
     site.ask(request_id="r")
-    follow = threads.Thread.follow
-    monkeypatch.setattr(threads.Thread, "follow", lambda *args: (follow(*args), screened.set())[0])
+    waiting = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: screened.set())
+    monkeypatch.setattr(conversation, "time", waiting)
     repeat = site.ask(request_id=request_id)
     screened.set(), gate.set()
     if request_id == "r":
@@ -220,7 +223,7 @@ def test_a_post_that_comes_before_the_first_commit_waits_to_know_whose_run_it_is
 
 
 def test_a_run_that_never_commits_is_not_taken_for_a_repeats(serve, make_agent, store, monkeypatch):
-    monkeypatch.setattr(threads, "_FIRST_COMMIT_SECONDS", 0.05)
+    monkeypatch.setattr(conversation, "_FIRST_COMMIT_SECONDS", 0.05)
     site = serve(make_agent(ProviderError("Down.")))
     list(site.ask(request_id="r"))
     store.claim("t", "ann", 600, create=False)

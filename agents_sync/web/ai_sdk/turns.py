@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agents_sync.codec import encode
+from agents_sync.conversations import Head
 from agents_sync.conversations.files import digest_of
-from agents_sync.conversations.records import Head
 from agents_sync.kernel.journal import new_id
 from agents_sync.model import File, Message
 from agents_sync.web.threads import Thread
@@ -67,18 +67,16 @@ def stored_turns(thread: Thread) -> dict[str, StoredTurn]:
     heads, history = thread.turns(), thread.history()
     starts = [index for index, message in enumerate(history) if message.role == "user"]
     # A turn that left no message shares its index with the next one, which replaces it here.
-    by_start = {head.first_message: head for head in heads if head.state != "blocked"}
+    by_start = {head.first_message: head for head in heads if head.phase != "blocked"}
     last_tries = {message_id(head): head for head in heads}
     turns = {}
     for number, (start, stop) in enumerate(zip(starts, [*starts[1:], None], strict=False)):
         head = by_start.get(start)
-        if head is None and stop is None and heads and heads[-1].first_message is None:
-            head = heads[-1] if heads[-1].state != "blocked" else None  # It is from format 1.
         id = message_id(head) if head else _by_place(start)
         id = _by_place(start) if id in turns else id
         turns[id] = StoredTurn(number, history[start:stop], head, last_tries.get(id, head))
     for head in reversed(heads):
-        if head.first_message is not None and message_id(head) not in turns:
+        if message_id(head) not in turns:
             number = len([start for start in starts if start < head.first_message])
             turns[message_id(head)] = StoredTurn(number, [], head, head)
     return turns

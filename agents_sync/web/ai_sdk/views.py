@@ -6,8 +6,8 @@ from typing import Any
 from urllib.parse import quote
 
 from agents_sync.checks import check_id
+from agents_sync.conversations import Head
 from agents_sync.conversations.files import loaded
-from agents_sync.conversations.records import Head
 from agents_sync.errors import AgentsError, ThreadStateError
 from agents_sync.kernel.answers import Answer
 from agents_sync.web.ai_sdk.messages import answer_message, query_message, with_pending
@@ -118,7 +118,7 @@ def _repeats(chat: Chat, turn: StoredTurn | None, query: Query) -> bool:
     if turn is None or (latest := _as_latest(chat, turn)) is None:
         return False
     stored = Query(turn.messages[0].text, turn.messages[0].files)
-    return stored.content == query.content and (latest.state != "cancelled" or latest.can_continue)
+    return stored.content == query.content and latest.phase != "stopped"
 
 
 def _can_continue(chat: Chat, turn: StoredTurn) -> bool:
@@ -174,7 +174,7 @@ def resume(chat: Chat) -> Reply:
     """With `?replay=true`, the latest turn is sent even if it has ended meanwhile."""
     head = chat.thread.latest_turn()
     replay = chat.request.query.get("replay", "").strip().lower() in ("true", "1")
-    if head and head.state != "new" and (replay or chat.thread.is_under_way(head)):
+    if head and (replay or chat.thread.is_under_way(head)):
         return _replay(chat, head)
     return _reply(chat, None, "")
 
@@ -204,7 +204,7 @@ def messages(chat: Chat) -> Reply:
 
 def _log(chat: Chat, head: Head) -> list[Frame]:
     thread = chat.thread
-    return log_frames(thread.events(thread.row(), head.seq_before_turn), chat.options.reveal)
+    return log_frames(thread.events(head.seq_before_turn), chat.options.reveal)
 
 
 def _replay(chat: Chat, head: Head) -> Reply:

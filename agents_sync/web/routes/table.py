@@ -228,7 +228,7 @@ def _rename(chat: Chat) -> Reply:
 
 
 def _rewind(chat: Chat) -> Reply:
-    chat.thread.rewind(_keep_turns(_body(chat, "keep_turns")))
+    chat.thread.keep_turns(_keep_turns(_body(chat, "keep_turns")))
     return _status(chat)
 
 

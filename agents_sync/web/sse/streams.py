@@ -9,7 +9,7 @@ from typing import Any
 
 from agents_sync._concurrency.workers import WorkerContext, worker_context
 from agents_sync._log import logger
-from agents_sync.conversations.records import Head
+from agents_sync.conversations import Head
 from agents_sync.errors import ConfigurationError, GuardrailError, ThreadBusyError
 from agents_sync.events import Failed, Outcome
 from agents_sync.streaming import Cursor, Playback, Recording, Session, kept_tapes

@@ -1,0 +1,306 @@
+"""The phases of a stored conversation, and the one table of the transitions between them.
+
+Nothing else in the package sets or compares a stored state, and nothing here does I/O.
+
+A store keeps four facts: the *head*, which says how the latest turn stood at its last commit;
+whether a claim is *held*; whether a *cancel was requested*; and the cancel's reason. The phase
+follows from those.
+
+    new ──begin──> running ──complete, block──> completed, blocked ──begin──> running
+                    │  ▲  └──fail, stop, abandon──> failed, stopped, abandoned ──recover──> running
+                    │  ├──resume── suspended <──suspend──┤
+                    │  └──work──── queued, interrupted, shut_down <──enqueue, crash, shut_down
+
+To act, a process first takes the claim. Until its first commit, others see the phase "starting",
+and if it is refused or dies before then, the phase is again what it was. Two phases are never
+written. A running turn whose lease has run out is "interrupted". A turn whose Stop reached no live
+run is "stopping": whoever claims the conversation next must first carry out that Stop.
+"""
+
+from typing import Any, Literal, get_args
+
+from agents_sync.errors import ThreadBusyError, ThreadStateError
+from agents_sync.events import Pending, Usage
+from agents_sync.events.outcomes import CancelReason
+from agents_sync.frozen import copy_with, frozen
+from agents_sync.kernel.request import RequestKind
+from agents_sync.model.turns import Ending
+from agents_sync.store.base import ListedState, StoredState, ThreadRow, Write
+
+Phase = Literal[
+    "new",
+    "starting",
+    "running",
+    "queued",
+    "interrupted",
+    "shut_down",
+    "suspended",
+    "stopping",
+    "completed",
+    "blocked",
+    "failed",
+    "stopped",
+    "abandoned",
+]
+Action = Literal[
+    # What a caller asks for. To "edit" is to begin a turn in place of earlier ones, and to
+    # "repeat" is to send a turn's request again.
+    "begin",
+    "edit",
+    "resume",
+    "recover",
+    "repeat",
+    "work",
+    "rewind",
+    # How a turn's run ends. "stop" and "fail" can also be done to a turn that no run holds.
+    "enqueue",
+    "suspend",
+    "complete",
+    "block",
+    "fail",
+    "stop",
+    "abandon",
+    "shut_down",
+    "crash",
+]
+
+# After a rewind, the phase is "completed" in place of "new" if the last turn left had completed.
+_REPLACE: dict[Action, Phase] = {"edit": "running", "rewind": "new"}
+_MOVE_ON: dict[Action, Phase] = {"begin": "running", **_REPLACE}
+_RECOVER: dict[Action, Phase] = {"recover": "running", **_MOVE_ON}
+_WORK: dict[Action, Phase] = {
+    "work": "running",
+    "repeat": "running",
+    "stop": "stopped",
+    "fail": "failed",
+}
+
+TRANSITIONS: dict[Phase, dict[Action, Phase]] = {
+    "new": _MOVE_ON,
+    "starting": {},
+    "running": {
+        "enqueue": "queued",
+        "suspend": "suspended",
+        "complete": "completed",
+        "block": "blocked",
+        "fail": "failed",
+        "stop": "stopped",
+        "abandon": "abandoned",
+        "shut_down": "shut_down",
+        "crash": "interrupted",
+    },
+    "queued": _WORK,
+    "interrupted": {**_WORK, **_RECOVER},
+    "shut_down": {**_WORK, **_RECOVER},
+    "suspended": {"resume": "running", "stop": "stopped", **_REPLACE},
+    "stopping": {"stop": "stopped"},
+    "completed": _MOVE_ON,
+    "blocked": _MOVE_ON,
+    "failed": {"repeat": "running", **_RECOVER},
+    "stopped": _RECOVER,
+    "abandoned": {"repeat": "running", **_RECOVER},
+}
+
+#: How each phase of a turn is stored: its state, and its cancel's reason.
+_STORED: dict[Phase, tuple[StoredState, CancelReason | None]] = {
+    "new": ("new", None),
+    "running": ("running", None),
+    "interrupted": ("running", None),
+    "queued": ("queued", None),
+    "suspended": ("suspended", None),
+    "completed": ("completed", None),
+    "blocked": ("blocked", None),
+    "failed": ("failed", None),
+    "stopped": ("cancelled", "requested"),
+    "shut_down": ("cancelled", "shutdown"),
+    "abandoned": ("cancelled", "abandoned"),
+}
+_UNHELD: dict[tuple[str | None, str | None], Phase] = {
+    **{stored: name for name, stored in _STORED.items() if name != "running"},
+    (None, None): "new",
+    ("cancelled", None): "stopped",
+}
+
+CANCELS: dict[CancelReason, Action] = {
+    "requested": "stop",
+    "shutdown": "shut_down",
+    "abandoned": "abandon",
+}
+#: The values of `ThreadStatus.state`.
+LISTED_STATES = (*get_args(StoredState), "interrupted")
+#: The filters of `Store.thread_page` that find the turns which a worker may take.
+UNFINISHED: dict[Phase, dict[str, Any]] = {
+    "queued": {"state": "queued"},
+    "interrupted": {"state": "interrupted"},
+    "shut_down": {"state": "cancelled", "cancel_reason": "shutdown"},
+}
+
+_CANCELLED = "has a cancelled turn. Recover it, or start a new turn"
+_REMEDIES: dict[Phase, str] = {
+    "new": "has no turn to go on with. Start one",
+    "interrupted": "was interrupted. Recover it, or start a new turn",
+    "failed": "has a failed turn. Recover it, or start a new turn",
+    "stopped": _CANCELLED,
+    "shut_down": _CANCELLED,
+    "abandoned": _CANCELLED,
+    "blocked": "had its turn blocked by a guardrail. Start a new turn",
+    "completed": "has completed its turn. The answer is in runtime.status(thread_id).output",
+    "suspended": "is suspended. Answer it with resume(), or drop it with runtime.cancel()",
+}
+
+
+@frozen(kw_only=True)
+class Head:
+    """A turn, as of its last commit. The names of the fields are part of the store's format.
+
+    A conversation has the head of its latest turn. A copy is filed under `key`, and outlives that.
+    """
+
+    state: StoredState = "new"
+    turn_id: str
+    run_id: str
+    agent_id: str
+    shape: str
+    seq_before_turn: int
+    #: The index of its query among the conversation's messages.
+    first_message: int = 0
+    request_id: str | None = None
+    #: Tells whether a repeated request has the same input. It is empty if a guardrail rewrote or
+    #: blocked the input, since what was removed could be guessed from it.
+    input_digest: str = ""
+    #: How many stored messages, from `first_message` on, it replaces. See `editing.py`.
+    replaces: int = 0
+
+    # How its latest run ended.
+    pending: tuple[Pending, ...] = ()
+    output: Any = None
+    usage: Usage | None = None
+    finish_reason: str = "stop"
+    #: The guardrail's name and its phase.
+    blocked_by: tuple[str, str] | None = None
+    cancel_reason: CancelReason | None = None
+    #: The part of an answer that had been written when it was cancelled, or cut off.
+    stopped_text: str = ""
+    #: Whether the provider refused its last model call for what was in it.
+    refused: bool = False
+    #: The ids of the calls that had not begun when it suspended.
+    not_run: tuple[str, ...] = ()
+    last_seq: int = 0
+
+    # For a turn that workers run.
+    #: What the next worker does: begin the turn, resume it or recover it.
+    queued_as: RequestKind | None = None
+    timeout: float | None = None
+    #: How many workers have died in a row while the turn had `tasks_at_crash` finished tasks.
+    crashes: int = 0
+    tasks_at_crash: int = 0
+
+    @property
+    def key(self) -> str:
+        """What it is filed under. The two kinds cannot clash: no request id begins with a space."""
+        return self.request_id or f" {self.turn_id}"
+
+    @property
+    def phase(self) -> Phase:
+        """The turn's phase if no run holds it. So that of a running turn is "interrupted"."""
+        return _UNHELD[self.state, self.cancel_reason]
+
+    @property
+    def is_running(self) -> bool:
+        """Whether a run had the turn at its last commit. That run may have died since."""
+        return self.state == "running"
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the turn has yet to end: a worker or an answer takes it further."""
+        return allows(self.phase, "stop")
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether a worker may run it: it is queued, crashed, or was stopped by a shutdown."""
+        return allows(self.phase, "work")
+
+    @property
+    def awaits_worker(self) -> bool:
+        """Whether it was submitted, and a worker has yet to finish it."""
+        return self.queued_as is not None and self.is_unfinished
+
+    @property
+    def can_continue(self) -> bool:
+        """Whether repeating its request continues the turn, rather than giving its outcome."""
+        return allows(self.phase, "repeat")
+
+    @property
+    def ending(self) -> Ending:
+        cut_off = self.phase == "failed"
+        return Ending(self.stopped_text, cut_off, self.refused, self.not_run)
+
+    def without_ending(self) -> "Head":
+        """The head for another run of the turn."""
+        return copy_with(self, stopped_text="", refused=False, not_run=(), last_seq=0)
+
+
+def phase(row: ThreadRow) -> Phase:
+    """The phase of a conversation, as of the moment that its row was read."""
+    if row.held:
+        return "running" if row.state == "running" else "starting"
+    return phase_unclaimed(row)
+
+
+def phase_unclaimed(row: ThreadRow) -> Phase:
+    """The phase if no claim were held. It is what the holder of a new claim has found."""
+    found = _UNHELD[row.state, row.cancel_reason]
+    return "stopping" if row.cancel_requested and allows(found, "stop") else found
+
+
+def is_held(row: ThreadRow) -> bool:
+    return phase(row) in ("starting", "running")
+
+
+def listed_state(row: ThreadRow) -> ListedState:
+    """The state that users see, which is also what `Store.thread_page` filters by."""
+    return row.listed_state or "new"
+
+
+def allows(current: Phase, action: Action) -> bool:
+    return action in TRANSITIONS[current]
+
+
+def check(thread_id: str, current: Phase, action: Action) -> None:
+    """Raise the error that tells a caller why the table does not allow `action`."""
+    if allows(current, action):
+        return
+    if action == "work":
+        raise ThreadBusyError(f"Another worker has taken the turn on thread {thread_id!r}.")
+    if current == "queued":
+        raise ThreadBusyError(
+            f"Thread {thread_id!r} has a turn that waits for a worker. Follow it, or cancel it."
+        )
+    if current not in _REMEDIES:
+        raise ThreadBusyError(
+            f"Another run holds thread {thread_id!r}. Wait for it to end, or cancel it."
+        )
+    verb = "start a turn" if action == "begin" else action
+    raise ThreadStateError(f"Cannot {verb}: thread {thread_id!r} {_REMEDIES[current]}.")
+
+
+def move(head: Head, current: Phase, action: Action, **changes: Any) -> Head:
+    """The head after `action`. A transition that the table lacks is a bug, and a `KeyError`."""
+    state, reason = _STORED[TRANSITIONS[current][action]]
+    return copy_with(head, state=state, cancel_reason=reason, **{"pending": (), **changes})
+
+
+def with_head(write: Write, head: Head, text: str) -> Write:
+    """`write`, which now also stores `head`, whose stored form is `text`.
+
+    The head is filed too, unless it is of a running turn that no request id can ask for.
+    """
+    filed = head.request_id or head.state not in ("running", "new")
+    requests = {**write.requests, head.key: text} if filed else write.requests
+    reason = head.cancel_reason
+    return copy_with(write, head=text, requests=requests, state=head.state, cancel_reason=reason)
+
+
+def is_known(head: Head) -> bool:
+    """Whether this release knows the state that was read from a store."""
+    return (head.state, head.cancel_reason) in _UNHELD

@@ -1,0 +1,28 @@
+"""What a `Runtime` applies to every run. The kernel knows it as `kernel.registry.Policy`."""
+
+from typing import Any
+
+from agents_sync._concurrency.workers import WorkerContext
+from agents_sync.frozen import frozen
+from agents_sync.hooks.accounting import AccountedClient
+from agents_sync.hooks.callbacks import Guardrail
+from agents_sync.hooks.guardrails import apply_all
+from agents_sync.hooks.middleware import Middleware
+from agents_sync.kernel.scope import Scope
+from agents_sync.model import ModelClient
+from agents_sync.streaming.listeners import AnyListener
+from agents_sync.streaming.mailbox import MailboxPolicy
+
+
+@frozen()
+class RuntimePolicy:
+    worker_contexts: tuple[WorkerContext, ...]
+    middleware: tuple[Middleware, ...]
+    input_guardrails: tuple[Guardrail, ...]
+    listeners: tuple[tuple[AnyListener, MailboxPolicy], ...]
+
+    def guard_input(self, task: Scope, input: Any) -> Any:
+        return apply_all(self.input_guardrails, task, input, task.outermost._receive)
+
+    def accounted(self, scope: Scope, client: ModelClient) -> ModelClient:
+        return AccountedClient(client, scope, scope.token, scope.account, self.middleware)
