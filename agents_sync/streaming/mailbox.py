@@ -80,7 +80,7 @@ class Backpressure:
     A blocking consumer holds them up for as long as it takes. A dropping one should not, but a
     burst can fill its mailbox before its thread has run at all. So it gets an allowance of waiting,
     which it earns back by taking events. A quick consumer never uses that up, and loses nothing. A
-    slow one does, and from then on costs the run no more than it earns.
+    slow one is not waited for again until it has taken a whole mailbox of events.
     """
 
     def __init__(self, size: int, *, drops: bool) -> None:
@@ -117,15 +117,21 @@ class Backpressure:
     def _wait_within_allowance(self, token: CancelToken) -> None:
         # The consumer pays only for time that is its own doing: not for being woken, and no more
         # than one step for a pause of the whole process.
-        step, has_room = _PATIENCE / 10, False
-        while not has_room and self.taken >= self._waits_from:
-            began, waking = time.monotonic(), self.asleep
-            whole_allowance = self.taken - _PATIENCE / _PATIENCE_PER_EVENT
+        step, steps_at_work = _PATIENCE / 10, 0
+        while self.taken >= self._waits_from:
+            began, taken, waking = time.monotonic(), self.taken, self.asleep
             has_room = self._wait_for_level(self.size // 2, step, token)
-            if not waking:
-                cost = min(time.monotonic() - began, step) / _PATIENCE_PER_EVENT
-                with self._lock:
-                    self._waits_from = max(self._waits_from, whole_allowance) + cost
+            spent = 0.0 if waking else min(time.monotonic() - began, step)
+            with self._lock:
+                floor = taken - _PATIENCE / _PATIENCE_PER_EVENT
+                self._waits_from = max(self._waits_from, floor) + spent / _PATIENCE_PER_EVENT
+                if has_room:
+                    return
+                # One step at work without making room may be the scheduler's fault, but not two.
+                steps_at_work += self.taken > taken
+                if steps_at_work > 1 or self.taken < self._waits_from:
+                    self._waits_from = self.taken + self.size
+                    return
 
     def _wait_for_level(self, level: int, seconds: float, token: CancelToken) -> bool:
         def ready() -> bool:
