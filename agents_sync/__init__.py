@@ -96,9 +96,9 @@ from agents_sync.kernel.answers import Answer
 from agents_sync.kernel.context import RunContext
 from agents_sync.model import File, Message, ModelClient, Price
 from agents_sync.runtime import Runtime
+from agents_sync.streaming.listeners import Subscription
 from agents_sync.streaming.session import Session
 from agents_sync.streaming.stream import Stream
-from agents_sync.streaming.subscription import Subscription
 
 __all__ = [
     "Agent",

@@ -12,7 +12,7 @@ from agents_sync._concurrency.workers import spawn
 from agents_sync.kernel.answers import Suspension
 from agents_sync.kernel.run import Run
 from agents_sync.model import CancelToken
-from agents_sync.model.cancel import Interrupted
+from agents_sync.model.cancel import Interrupted, on_cancel_inline
 
 T = TypeVar("T")
 Work = Callable[[CancelToken], T]
@@ -94,7 +94,7 @@ def on_workers(
     # Each worker sets a latch as it ends. `Thread.join` will not do, because in Python 3.11 a
     # Ctrl-C during it marks a running thread as ended.
     workers: list[Latch] = []
-    with parent.on_cancel(token.cancel):
+    with on_cancel_inline(parent, token.cancel):
         try:
             for _ in range(min(limit, len(jobs))):
                 spawn("worker", partial(work, ended := Latch()))

@@ -18,8 +18,8 @@ from agents_sync.events import (
     RunQueued,
 )
 from agents_sync.frozen import frozen
+from agents_sync.streaming.listeners import CAPACITY
 from agents_sync.streaming.mailbox import Mailbox, MailboxPolicy
-from agents_sync.streaming.subscription import CAPACITY
 from agents_sync.streaming.tape import PIECE, Cursor, Entry, Group, Tape, Wake
 
 _POLICY = MailboxPolicy(CAPACITY, None, "drop", lambda event: True)

@@ -91,7 +91,7 @@ def test_a_program_without_django_does_not_import_it():
 
 
 CONNECTIONS = """
-import sys, threading
+import asyncio, sys
 import django
 from django.conf import settings
 
@@ -119,8 +119,11 @@ def plain() -> str:
 def timed() -> str:
     return query("timed tool")
 
-calls = [call(name) for name in ("plain", "plain", "timed")]
-options = {"tools": [plain, timed], "prompt": lambda ctx: query("prompt")}
+async def awaited() -> str:
+    return await asyncio.to_thread(query, "async tool's thread")
+
+calls = [call(name) for name in ("plain", "plain", "timed", "awaited")]
+options = {"tools": [plain, timed, awaited], "prompt": lambda ctx: query("prompt")}
 agent = Agent("a", model=ScriptedModel(calls, "Done."), parallel_tools=True, **options)
 query("caller")
 agent.stream("go", lambda event: query("listener")).result()
@@ -130,4 +133,4 @@ print(len(used), *[place for place, each in used.items() if any(c.connection for
 
 
 def test_every_kind_of_worker_closes_its_connections_and_leaves_the_callers_open(tmp_path):
-    assert run_python(CONNECTIONS, str(tmp_path / "db")).stdout == "5 caller\n"
+    assert run_python(CONNECTIONS, str(tmp_path / "db")).stdout == "6 caller\n"

@@ -11,12 +11,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from agents_sync._concurrency import django_locale, forks
+from agents_sync._concurrency import django_state, forks
 from agents_sync._concurrency.event_loop import tool_loop
 from agents_sync._concurrency.workers import Background
 from agents_sync.errors import ToolError
 from agents_sync.model import CancelToken
-from agents_sync.model.cancel import Interrupted
+from agents_sync.model.cancel import Interrupted, on_cancel_inline
 
 # Nothing reports a loop that stops with a task still waiting, so the worker checks this often.
 _LOOK_SECONDS = 0.2
@@ -26,7 +26,7 @@ _EXECUTOR_THREADS = 1024
 def run_async(coroutine: Coroutine[Any, Any, Any], token: CancelToken) -> Any:
     """Block until the coroutine ends. Cancelling `token` cancels its task."""
     result: Future[Any] = Future()
-    main = _await(coroutine, token, result, django_locale.capture())
+    main = _await(coroutine, token, result, django_state.capture_locale())
     where = tool_loop.get()
     if isinstance(where, str):
         asyncio.run(main)
@@ -69,13 +69,26 @@ async def _await(
     tool_loop.set("own")
     activate_locale()
     try:
-        with token.on_cancel(cancel), closing(coroutine):
+        with on_cancel_inline(token, cancel), closing(coroutine):
             token.check()  # The loop may have been busy, or stopped, since the tool was called.
             result.set_result(await coroutine)
     except (asyncio.CancelledError, GeneratorExit):
         pass
     except BaseException as error:
         result.set_exception(error)
+
+
+class _Executor(ThreadPoolExecutor):
+    """Runs `asyncio.to_thread` for the shared loop, and closes the connections that it opens."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        def call() -> Any:
+            try:
+                return function(*args, **kwargs)
+            finally:
+                django_state.close_connections()
+
+        return super().submit(call)
 
 
 class _SharedLoop:
@@ -114,7 +127,7 @@ class _SharedLoop:
         if not (self._loop and self._users):
             return None
         # The loop's own executor would keep its threads for ever, and has too few for all runs.
-        executor = ThreadPoolExecutor(_EXECUTOR_THREADS, "agents_sync-executor")
+        executor = _Executor(_EXECUTOR_THREADS, "agents_sync-executor")
         self._loop.set_default_executor(executor)
         try:
             self._loop.run_forever()

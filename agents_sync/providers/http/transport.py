@@ -21,6 +21,7 @@ from urllib3.util import create_urllib3_context
 from agents_sync._concurrency import forks
 from agents_sync.errors import ConfigurationError
 from agents_sync.model import CancelToken
+from agents_sync.model.cancel import on_cancel_inline
 from agents_sync.providers.faults import Fault
 from agents_sync.providers.http.connection import (
     NETWORK_ERRORS,
@@ -102,7 +103,7 @@ class Transport:
         connection, idle = self._take()
         response = None
         try:
-            with cancel.on_cancel(connection.socket.shut_down):
+            with on_cancel_inline(cancel, connection.socket.shut_down):
                 response = connection.exchange(request, timeouts, self._proxies)
                 yield response
         except NETWORK_ERRORS as error:
