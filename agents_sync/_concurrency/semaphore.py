@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from itertools import islice
 from typing import TypeVar
 
 from agents_sync._concurrency.waits import Wakeup
@@ -29,11 +30,10 @@ class FairSemaphore:
     ) -> None:
         self._slots = slots
         self._while_waiting = while_waiting
-        # Guards the three below. A slot passes straight to a waiter, so no newcomer can take it.
+        # Guards both. The first `slots` tickets of _queue are inside, and the rest wait.
         self._lock = threading.RLock()
-        self._inside: set[object] = set()
-        self._shared: dict[object, Wakeup] = {}
-        self._others: dict[object, Wakeup] = {}
+        self._queue: dict[object, Wakeup] = {}
+        self._shared: set[object] = set()
 
     def hold(self, work: Callable[[], T]) -> T:
         """Wait for a slot, and call `work` in it."""
@@ -47,11 +47,15 @@ class FairSemaphore:
     def enter(self, ticket: object) -> None:
         """Wait for a slot. The caller must `leave`, even if this raises."""
         with self._lock:
-            if len(self._inside) < self._slots:
-                self._inside.add(ticket)
+            self._queue[ticket] = wakeup = Wakeup()
+            if len(self._queue) <= self._slots:
                 return
-            waiting = self._shared if on_shared_thread() else self._others
-            waiting[ticket] = wakeup = Wakeup()
+            if on_shared_thread():
+                self._shared.add(ticket)
+                everyone = list(self._queue.items())
+                inside, waiting = everyone[: self._slots], everyone[self._slots :]
+                waiting.sort(key=lambda each: each[0] not in self._shared)
+                self._queue = dict(inside + waiting)
         if self._while_waiting is None:
             wakeup.wait()
             return
@@ -62,9 +66,7 @@ class FairSemaphore:
     def leave(self, ticket: object) -> None:
         """Give up a slot, or a place in the queue."""
         with self._lock:
-            self._inside.discard(ticket)
-            self._shared.pop(ticket, None)
-            self._others.pop(ticket, None)
-            if len(self._inside) < self._slots and (waiting := self._shared or self._others):
-                self._inside.add(following := next(iter(waiting)))
-                waiting.pop(following).set()
+            self._queue.pop(ticket, None)
+            self._shared.discard(ticket)
+            for wakeup in islice(self._queue.values(), self._slots):
+                wakeup.set()
