@@ -1,4 +1,4 @@
-"""A refund waits for approval in a SQLite file, and a second runtime takes it from there.
+"""A refund waits in a SQLite file for a member of staff, who answers from a second runtime.
 
 The model is scripted, so this runs anywhere. Use model="ollama:llama3.2" for a real one.
 """
@@ -9,7 +9,7 @@ from agents_sync import Agent, Answer, RunContext, RunSuspendedError, Runtime, t
 from agents_sync.testing import ScriptedModel, call
 
 
-@tool(needs_approval=lambda call: call.arguments["euros"] > 50)
+@tool(needs_approval=lambda call: call.arguments["euros"] > 50, idempotent=True)
 def refund(order: int, euros: int, ctx: RunContext) -> str:
     """Pay part or all of an order back."""
     # A tool can run again after a crash. With this key, the bank pays only once.
@@ -33,10 +33,10 @@ with tempfile.TemporaryDirectory() as folder:
         except RunSuspendedError as suspension:
             print("Waiting:", [(item.tool_name, item.arguments) for item in suspension.pending])
 
-    # Days later, in any process.
+    # Days later, in the staff's own process.
     with Runtime(url) as runtime:
         [item] = runtime.status("ticket-17").pending
-        answer = Answer.edit(item.id, {**item.arguments, "euros": 80})
+        answer = Answer.edit(item.id, {**item.arguments, "euros": 80}, by="sam")
         print(clerk.with_runtime(runtime).resume("ticket-17", [answer]))
         for event in runtime.events("ticket-17"):
             print(event.seq, event.name)

@@ -117,10 +117,9 @@ def with_breaks_escaped(text: str) -> str:
     def escaped(string: re.Match[str]) -> str:
         return string[0].replace("\n", r"\n").replace("\r", r"\r").replace("\t", r"\t")
 
-    if "\n" in text or "\r" in text or "\t" in text:
-        with suppress(ValueError, RecursionError):
-            _load(text)
-            return _STRING.sub(escaped, text)
+    with suppress(ValueError, RecursionError):
+        _load(text)
+        return _STRING.sub(escaped, text)
     return text
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from agents_sync import Agent, Runtime, ToolError, tool
+from agents_sync import Agent, RunContext, Runtime, ToolError, tool
 from agents_sync.web import Reveal
 
 ORDERS = {1042: "Order 1042 is a blue kettle for 39 euros. It was delivered on Monday."}
@@ -15,17 +15,19 @@ def find_order(number: int) -> str:
     return ORDERS[number]
 
 
-@tool(needs_approval=True)
-def refund(number: int, euros: int) -> str:
-    """Refund an order."""
-    return f"Refunded {euros} euros on order {number}."  # Call your payment service here.
+@tool(needs_approval=True, idempotent=True)
+def book_pickup(number: int, day: str, ctx: RunContext) -> str:
+    """Book a courier to collect an order that the customer wants to return."""
+    # Call the courier here. Given this key, a second try after a crash books nothing new.
+    print(f"Booking order {number} for {day}, with the key {ctx.idempotency_key}")
+    return f"A courier will collect order {number} on {day}."
 
 
 agent = Agent(
     "assistant",
     model=os.environ.get("MODEL") or "ollama:llama3.2",
     prompt="You help the customers of a small shop. Be brief.",
-    tools=[find_order, refund],
+    tools=[find_order, book_pickup],
     runtime=Runtime(os.environ.get("STORE") or "sqlite:///chat.db", lease=10),
 )
 

@@ -27,10 +27,12 @@ def audit_orders(ctx: RunContext) -> str:
     return "Order 1042 was charged twice, 39 euros each time."
 
 
-@tool(needs_approval=True)
-def refund(number: int, euros: int) -> str:
-    """Refund an order."""
-    return f"Refunded {euros} euros on order {number}."  # Pass ctx.idempotency_key to a real one.
+@tool(needs_approval=True, idempotent=True)
+def book_pickup(number: int, day: str, ctx: RunContext) -> str:
+    """Book a courier to collect an order that the customer wants to return."""
+    # Call the courier here. Given this key, a second try after a crash books nothing new.
+    print(f"Booking order {number} for {day}, with the key {ctx.idempotency_key}")
+    return f"A courier will collect order {number} on {day}."
 
 
 store = os.environ.get("STORE") or "sqlite:///workers.db"
@@ -39,7 +41,7 @@ support = Agent(
     "support",
     model=os.environ.get("MODEL") or "ollama:llama3.2",
     prompt="You help the customers of a small shop. Be brief.",
-    tools=[audit_orders, refund],
+    tools=[audit_orders, book_pickup],
     runtime=runtime,
 )
 runtime.register(support)

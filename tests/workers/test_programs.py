@@ -27,8 +27,8 @@ def test_one_command_starts_the_example_and_ctrl_c_ends_it(tmp_path, provider_se
     port, hold = free_port(), Hold()
     for name, value in (provider_server.environ | {"MODEL": "ollama:m", "PORT": port}).items():
         monkeypatch.setenv(name, str(value))
-    provider_server.reply(Call("refund", {"number": 1042, "euros": 39}))
-    provider_server.reply("It ", "is ", hold, "refunded.")
+    provider_server.reply(Call("book_pickup", {"number": 1042, "day": "Friday"}))
+    provider_server.reply("It ", "is ", hold, "booked.")
     command, client = [sys.executable, ROOT / "examples/workers/run.py"], Client(port)
     with (
         open(tmp_path / "out", "w") as out,
@@ -37,7 +37,7 @@ def test_one_command_starts_the_example_and_ctrl_c_ends_it(tmp_path, provider_se
         try:
             wait_until(lambda: "Open http" in (tmp_path / "out").read_text(), 2 * PATIENCE)
             assert listens(port)
-            [item] = list(client.ask("Refund 1042."))[-1]["pending"]
+            [item] = list(client.ask("Collect 1042."))[-1]["pending"]
             answers = {"answers": [{"id": item["id"], "kind": "approve"}]}
             first = client.post("answers", answers)
             assert text_of(first.until("token", text="is ")) == "It is "
@@ -45,8 +45,8 @@ def test_one_command_starts_the_example_and_ctrl_c_ends_it(tmp_path, provider_se
             reloaded = client.get("events")
             assert text_of(reloaded.until("token", text="is ")) == "It is "
             hold.event.set()
-            assert text_of(rest := list(reloaded)) == "refunded."
-            assert rest[-1]["output"] == "It is refunded."
+            assert text_of(rest := list(reloaded)) == "booked."
+            assert rest[-1]["output"] == "It is booked."
         finally:
             hold.event.set()
             client.hang_up()

@@ -78,7 +78,9 @@ class Compactor:
     summary_key: Callable[[Scope], str] | None = None
 
     def history(self, scope: Scope) -> list[Message]:
-        if self.max_tokens is None or not scope.history.length:
+        if not scope.history.length:
+            return []
+        if self.max_tokens is None:
             return list(map(loaded, without_refused(scope.history.since(0))))
         limit = self.max_tokens
         cut = scope.history.cuts.get(self._key(scope), Cut())

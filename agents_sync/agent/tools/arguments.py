@@ -6,7 +6,7 @@
 import inspect
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -120,7 +120,7 @@ class PlainArguments:
         return schema | {"type": "object"}
 
     @cached_property
-    def _reader(self) -> Reader[dict[str, Any]]:
+    def _validate(self) -> Callable[[str], dict[str, Any]]:
         from pydantic_core import SchemaValidator, core_schema
 
         fields = {}
@@ -130,10 +130,13 @@ class PlainArguments:
                 schema = core_schema.with_default_schema(schema, default=default)
             fields[name] = core_schema.typed_dict_field(schema, required=default is ...)
         validator = SchemaValidator(core_schema.typed_dict_schema(fields, extra_behavior="forbid"))
-        return Reader(self.schema(), validator.validate_json)
+        return validator.validate_json
 
     def read(self, text: str) -> dict[str, Any]:
-        return self._reader.read(text)
+        try:
+            return self._validate(text)
+        except ValueError:
+            return Reader(self.schema(), self._validate).read(text)
 
 
 class SchemaArguments:

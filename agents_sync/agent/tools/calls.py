@@ -185,6 +185,8 @@ class _Execution:
             else:
                 self._begun = True
                 value = tool.call(scope, values)
+            if type(value) is str:
+                return "succeeded", value
             files: list[File] = []
             with scope.user_code():  # A lazy result does its work now.
                 data = result_data(Gathering(scope.token, files).of(value))
