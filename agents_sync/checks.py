@@ -1,5 +1,6 @@
 """Checks of the arguments that users pass. Each error names the keyword and what it takes."""
 
+import inspect
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -53,6 +54,21 @@ def check_limit(keyword: str, value: object, error: type[Exception] = Configurat
     if type(value) is not int or value < 1:
         raise error(f"{keyword} must be a whole number from 1, not {value!r}.")
     return value
+
+
+def check_function(role: str, function: object, /, *parameters: str, **keywords: str) -> None:
+    """Refuse a callback that cannot be called with just these arguments."""
+    wanted = f"{role} must be a plain function of ({', '.join([*parameters, *keywords])})"
+    if not callable(function):
+        raise ConfigurationError(f"{wanted}, not a {type(function).__name__}.")
+    if inspect.iscoroutinefunction(function):
+        raise ConfigurationError(f"{wanted}. Only tools can be `async def`.")
+    try:
+        inspect.signature(function).bind(*parameters, **keywords)
+    except ValueError:
+        pass  # A built-in such as `int` has no signature.
+    except TypeError as error:
+        raise ConfigurationError(f"{wanted}, and this one is not: {error}.") from error
 
 
 def check_seq(after_seq: object) -> None:

@@ -43,7 +43,8 @@ class Agent(Runnable[IN_contra, OUT_co]):
 
     `model` is a name, a client, or a function of the `RunContext` that gives one for each call.
     `on_error(exception, call)` serves toolsets, and tools that have no handler of their own.
-    With `hold_output`, no text is shown until the answer has passed the output guardrails.
+    With output guardrails, no text is shown until it has passed them. `hold_output=False` streams
+    it unchecked, and `True` holds it even if there are none.
     With `allow_cut_off`, a text answer that the token limit cut off completes the turn.
     `description` tells another agent's model what this one is for. In `handoffs` and
     `subagents`, a function stands for an agent that is defined later, which allows cycles.
@@ -68,7 +69,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         middleware: Sequence[Middleware] = (),
         input_guardrails: Sequence[Callable[..., Any]] = (),
         output_guardrails: Sequence[Callable[..., Any]] = (),
-        hold_output: bool = False,
+        hold_output: bool | None = None,
         handoffs: Sequence["Agent[Any, Any] | Callable[[], Agent[Any, Any]]"] = (),
         subagents: Sequence[Runnable[Any, Any] | Callable[[], Runnable[Any, Any]]] = (),
         description: str = "",
@@ -102,7 +103,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
             "output", check_list("output_guardrails", output_guardrails)
         )
         self._guards_input = bool(self._input_guardrails)
-        self._hold_output = hold_output
+        self._hold_output = bool(self._output_guardrails) if hold_output is None else hold_output
         self._select = None if select_skill is None else hook("select_skill", select_skill)
         self._skills = _by_name(name, check_list("skills", skills, Skill) or [Skill(name)])
         self._tools = _tools(tools)
@@ -182,9 +183,9 @@ class Agent(Runnable[IN_contra, OUT_co]):
             else ModelChoice(self.name, policy.model, self._identity)
         )
         summarizer = Summarizer(model, self._middleware, self._streaming)
-        return Compactor(policy.max_tokens, summarizer, self._summary_key)
+        return Compactor(policy.max_tokens, summarizer, self._unique_name)
 
-    def _summary_key(self, scope: Scope) -> str:
+    def _unique_name(self, scope: Scope) -> str:
         """Its name, with a number if other agents of that name come before it in the run."""
         everyone = walk(cast("Runnable[Any, Any]", scope.outermost))
         agents = [each for each in everyone if isinstance(each, Agent)]
@@ -224,6 +225,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
             input_guardrails=self._input_guardrails,
             output_guardrails=self._output_guardrails,
             hold_output=self._hold_output,
+            unique_name=self._unique_name,
             skills={name: self._skill(skill, delegates) for name, skill in self._skills.items()},
             chooser=self._chooser(),
             handoffs={h: partial(_runner_of, h) for h in delegates if isinstance(h, Handoff)},

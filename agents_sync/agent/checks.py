@@ -1,7 +1,6 @@
 """Checks of the texts and functions that agents, skills and tools are given."""
 
-import inspect
-
+from agents_sync.checks import check_function
 from agents_sync.errors import ConfigurationError
 
 
@@ -18,16 +17,3 @@ def check_prompt(prompt: object) -> None:
 def check_handler(on_error: object) -> None:
     if on_error is not None:
         check_function("on_error", on_error, "exception", "call")
-
-
-def check_function(role: str, function: object, *parameters: str) -> None:
-    """Refuse a callback that cannot be called with just these arguments."""
-    wanted = f"{role} must be a plain function of ({', '.join(parameters)})"
-    if not callable(function):
-        raise ConfigurationError(f"{wanted}, not a {type(function).__name__}.")
-    if inspect.iscoroutinefunction(function):
-        raise ConfigurationError(f"{wanted}. Only tools can be `async def`.")
-    try:
-        inspect.signature(function).bind(*parameters)
-    except (TypeError, ValueError) as error:
-        raise ConfigurationError(f"{wanted}, and this one is not: {error}.") from error

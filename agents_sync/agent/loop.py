@@ -22,7 +22,7 @@ from agents_sync.hooks.callbacks import Guardrail
 from agents_sync.hooks.guardrails import apply_all
 from agents_sync.hooks.middleware import Middleware, ModelCall
 from agents_sync.kernel.scope import Scope
-from agents_sync.model import LlmRequest, LlmResponse, Message
+from agents_sync.model import LlmRequest, LlmResponse, Message, Text
 from agents_sync.model.turns import with_notes
 
 
@@ -148,11 +148,17 @@ class ModelLoop:
             return self._retry(task, response, fault, len(failed))
         if not step.answer:
             step = replace(step, offer=Offer(attempts.offered, available))
-        if not self.internal:
-            if hold and step.answer:
-                attempts.release(step.message.text)
-            task.add_message(replace(step.message, agent=task.agent_id, cut_off=cut_off))
-        return step
+        if self.internal:
+            return step
+        reply = step.message
+        if hold and step.answer:
+            attempts.release(reply.text)
+        elif hold:  # No guardrail sees the text beside a tool call, so it is dropped.
+            reply = replace(reply, content=tuple(p for p in reply.content if type(p) is not Text))
+        if not reply.content:  # A paused reply of text alone, from which the model goes on.
+            return step
+        task.add_message(replace(reply, agent=task.agent_id, cut_off=cut_off))
+        return step if reply is step.message else replace(step, message=reply)
 
     def _check_cut_off(self, task: Scope, reply: Message, held: bool) -> None:
         """Fail the turn for a reply that the token limit cut off, unless the agent allows it."""

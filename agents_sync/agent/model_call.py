@@ -126,7 +126,12 @@ class Attempts:
         self._text = []
         self._ids = CallIds()
         self._note_tools(call)
-        self._send(events.ModelCallStarted, attempt=self._number, answer_format=self._answer_format)
+        self._send(
+            events.ModelCallStarted,
+            attempt=self._number,
+            answer_format=self._answer_format,
+            is_answer=scope.answering,
+        )
         request = replace(call.request, cancel=token)
         if self._streaming:
             stream = call.client.chat_stream(request)
@@ -163,6 +168,7 @@ class Attempts:
                     text=chunk.text,
                     attempt=self._number or 1,
                     is_prompt=self._scope.writes_prompt,
+                    is_answer=self._scope.answering,
                 )
         elif type(chunk) is CallStartedChunk:
             self._start_call(self._ids.start(chunk.call_id), self._name(chunk.name))
@@ -197,6 +203,7 @@ class Attempts:
                 "text": "",
                 "attempt": self._number or 1,
                 "is_prompt": scope.writes_prompt,
+                "is_answer": scope.answering,
             }
             scope.show_draft(self._text)
         self._text.append(text)

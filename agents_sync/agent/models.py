@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, cast
 
-from agents_sync.agent.checks import check_function
+from agents_sync.checks import check_function
 from agents_sync.compose.overrides import client_of, override_of
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError

@@ -1,7 +1,8 @@
 """Running an agent's turn: its middleware and budget, its skill, and handoffs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from agents_sync.agent.budget import Budget, Spending, within_duration
@@ -11,9 +12,11 @@ from agents_sync.agent.tools.delegation import Handoff
 from agents_sync.codec import to_text
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import AskAgain, ConfigurationError, OutputError
+from agents_sync.frozen import copy_with
 from agents_sync.hooks.callbacks import Guardrail, Hook
-from agents_sync.hooks.guardrails import apply_all
+from agents_sync.hooks.guardrails import apply_all, guard_query
 from agents_sync.hooks.middleware import Middleware, chain
+from agents_sync.hooks.screening import screen_files, screen_history
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import Message
 
@@ -28,6 +31,8 @@ class AgentRunner:
     input_guardrails: tuple[Guardrail, ...]
     output_guardrails: tuple[Guardrail, ...]
     hold_output: bool
+    #: Gives a name that tells the agent from all others in the run.
+    unique_name: Callable[[Scope], str]
     #: Each skill is driven by a model, or is code.
     skills: Mapping[str, ModelLoop | Hook]
     #: `None` if there is only one skill.
@@ -45,10 +50,16 @@ class AgentRunner:
     def guard_input(self, scope: Scope, input: Any) -> Any:
         active = self._active(scope)
         checks = self.input_guardrails + (() if active is self else active.input_guardrails)
-        return apply_all(checks, scope, input, self.agent._receive)
+        # The outermost agent's files are stored as they pass. A member's are screened later.
+        guard = guard_query if scope.writes_history else apply_all
+        return guard(checks, scope, input, self.agent._receive)
 
-    def answer(self, scope: Scope, input: Any) -> Any:
-        return self._continue(scope, input, TurnState(), self._active(scope))
+    def _screen(self, scope: Scope, input: Any, *, files: bool = True) -> None:
+        """Have this agent read the earlier queries and the files through its input guardrails."""
+        if checks := self.input_guardrails:
+            if files:
+                screen_files(scope, checks, input)
+            screen_history(scope, self.agent, checks, input, self.unique_name)
 
     def _active(self, scope: Scope) -> "AgentRunner":
         """The agent that has the conversation, after the handoffs of earlier turns."""
@@ -67,28 +78,34 @@ class AgentRunner:
             )
         return first
 
-    def _continue(self, scope: Scope, input: Any, so_far: TurnState, active: "AgentRunner") -> Any:
-        """Carry the conversation on, inside this agent's middleware, budget and guardrails."""
+    def answer(self, scope: Scope, input: Any, so_far: TurnState | None = None) -> Any:
+        """Answer inside this agent's middleware, budget and guardrails.
 
-        def attempt(input: Any) -> Any:
-            turn = TurnState(
-                list(so_far.exchange),
-                [*so_far.spending, Spending(self.budget, scope)],
-                tuple(dict.fromkeys([*self.output_guardrails, *so_far.guardrails])),
-                self.hold_output or so_far.hold_output,
-            )
-            scope.guarded |= bool(turn.guardrails)
-            with scope.retryable():
-                if active is self:
-                    return self._run_skill(scope, input, turn)
-                place = active._scope_after(scope)
-                return self._adopt(active, active._continue(place, input, turn, active))
-
+        `so_far` is the turn of the agent that has handed off to this one.
+        """
+        active = self if so_far else self._active(scope)
+        if not so_far and not scope.writes_history:
+            self._screen(scope, input)
+        before = so_far or TurnState()
+        turn = TurnState(
+            list(before.exchange),
+            [*before.spending, Spending(self.budget, scope)],
+            tuple(dict.fromkeys([*self.output_guardrails, *before.guardrails])),
+            self.hold_output or before.hold_output,
+        )
+        scope.guarded |= bool(turn.guardrails)
+        attempt = self._run_skill if active is self else partial(self._pass_to, active)
         middleware = (*scope.middleware, *self.middleware)
         with within_duration(self.budget, scope):
             if not middleware:
-                return attempt(input)
-            return _around_turn(middleware, self.agent, scope, attempt, input)
+                return attempt(scope, input, turn)
+            return _around_turn(middleware, self.agent, attempt, scope, input, turn)
+
+    def _pass_to(self, active: "AgentRunner", scope: Scope, input: Any, turn: TurnState) -> Any:
+        """Let the target of an earlier turn's handoff answer. The input has passed its checks."""
+        place = active._scope_after(scope)
+        active._screen(place, input, files=False)
+        return self._adopt(active, active.answer(place, input, turn))
 
     def _adopt(self, other: "AgentRunner", output: Any) -> Any:
         """Another agent's answer, checked against this agent's output type."""
@@ -135,23 +152,30 @@ class AgentRunner:
                 lambda task: apply_all(checks, task, input, self.agent._receive),
                 self.agent._input,
             )
-        return self._continue(scope, input, turn, self)
+        self._screen(scope, input)
+        return self.answer(scope, input, turn)
 
     def _scope_after(self, source: Scope) -> Scope:
         """This agent's scope, when the agent in `source` has handed off to it."""
         scope = source.child(self.agent.name, history=True)
         scope.writes_history, scope.prompt = source.writes_history, None
+        scope.answering = source.answering
         return scope
 
 
 def _around_turn(
     middleware: Sequence[Middleware],
     agent: Runnable[Any, Any],
+    attempt: Callable[[Scope, Any, TurnState], Any],
     scope: Scope,
-    attempt: Callable[[Any], Any],
     input: Any,
+    start: TurnState,
 ) -> Any:
     """Take an agent's turn through its middleware, and validate an output that middleware made.
+
+    After a failure, trying the same input again replays the tasks that finished. Another input
+    gets tasks of its own, and its model reads the tool calls that were made, so as not to repeat
+    them.
 
     If middleware caught a failure, the output is stored. Failures are not stored, so a replay might
     succeed, and give another output than the one that later members have acted on.
@@ -159,18 +183,26 @@ def _around_turn(
     if found := scope.recall("turn!", agent._output):
         return found[0]
 
-    outputs, failed = [], False
+    outputs, place = [], scope
+    failed: tuple[str, TurnState] | None = None
 
-    def watched(input: Any) -> Any:
-        nonlocal failed
+    def call_next(input: Any) -> Any:
+        nonlocal failed, place, start
+        text = to_text(input)
+        if failed and failed[0] != text:
+            place = copy_with(place, prefix=(*place.prefix, "again"), begun={})
+            start = replace(start, exchange=failed[1].exchange)
+            failed = text, start
+        turn = replace(start, exchange=list(start.exchange))
         try:
-            outputs.append(attempt(input))
+            with place.retryable():
+                outputs.append(attempt(place, input, turn))
         except Exception:
-            failed = True
+            failed = text, turn
             raise
         return outputs[-1]
 
-    output = chain([each.wrap_turn for each in middleware], scope, watched)(input)
+    output = chain([each.wrap_turn for each in middleware], scope, call_next)(input)
     if not any(output is each for each in outputs):
         output = agent._checked_output(output)
     if failed:

@@ -11,7 +11,7 @@ from agents_sync.events import Event, ModelCallCompleted, ModelCallStarted, Toke
 
 
 def show_drafts(stream: Iterable[Event], out: TextIO) -> Event:
-    """Show each reply while it is being written. Returns the outcome, and leaves no text."""
+    """Show the answering member's replies as they come, wipe them, and return the outcome."""
     screen = Screen(out)
     drafts: dict[tuple[str, ...], MarkdownStream] = {}
 
@@ -22,7 +22,7 @@ def show_drafts(stream: Iterable[Event], out: TextIO) -> Event:
         for event in stream:
             with screen.lock:
                 match event:
-                    case Token(path=path, text=text, is_prompt=False):
+                    case Token(path=path, text=text, is_answer=True):
                         if path not in drafts:
                             drafts[path] = MarkdownStream(screen.console, "dim")
                         drafts[path].add(text)

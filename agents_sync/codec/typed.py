@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, get_origin
 
 from agents_sync.codec.forms import forms_in, type_name, typed_dicts_admitted
+from agents_sync.codec.plain import jsonable
 from agents_sync.errors import ConfigurationError, StoreError
 
 if TYPE_CHECKING:
@@ -161,6 +162,31 @@ class Codec(Generic[T]):
             part = codec_for(self._forms[exact["type"]]).restore(exact)
             value = _replaced(value, exact["place"], part)
         return value
+
+
+@dataclasses.dataclass
+class OutputCodec(Generic[T]):
+    """Stores a turn's output, which is also read as plain data by those who lack its type.
+
+    That data is kept too if it is not the stored form, as when a model has computed fields.
+    """
+
+    codec: Codec[T]
+
+    def store(self, value: T) -> Any:
+        data = self.codec.store(value)
+        with suppress(ValueError):
+            if self.codec.form is not str and (plain := jsonable(value)) != data["value"]:
+                data["plain"] = plain
+        return data
+
+    def restore(self, data: Any) -> T:
+        return self.codec.restore(data)
+
+    @staticmethod
+    def plain(data: Any) -> Any:
+        """The output as JSON data, as a `Completed` event has it in its JSON form."""
+        return data.get("plain", data["value"])
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:

@@ -3,6 +3,7 @@
 from typing import Any, cast
 
 from agents_sync import events
+from agents_sync.codec.typed import OutputCodec
 from agents_sync.conversations.states import Head
 from agents_sync.errors import DeadlineExceededError, ErrorKind, GuardrailError, ProviderError
 from agents_sync.events import DurableEvent, Outcome
@@ -14,7 +15,7 @@ def stored_outcome(turn: Head, last_event: DurableEvent | None = None) -> Outcom
     where: dict[str, Any] = {"agent_id": turn.agent_id, "run_id": turn.run_id}
     match turn.phase:
         case "completed":
-            output, finish = turn.output["value"], turn.finish_reason
+            output, finish = OutputCodec.plain(turn.output), turn.finish_reason
             return events.Completed(output=output, usage=turn.usage, finish_reason=finish, **where)
         case "suspended":
             return events.Suspended(pending=turn.pending, **where)

@@ -4,6 +4,7 @@ import json
 from dataclasses import field
 from typing import Any
 
+from agents_sync.codec.typed import OutputCodec
 from agents_sync.conversations import states
 from agents_sync.conversations.records import read_head, reading
 from agents_sync.events import Pending
@@ -46,7 +47,7 @@ def status_of(row: ThreadRow) -> ThreadStatus:
     if head and not states.is_held(row):
         known |= {
             "pending": head.pending,
-            "output": head.output and head.output["value"],
+            "output": head.output and OutputCodec.plain(head.output),
             "cancel_reason": "requested" if head.phase == "stopped" else head.cancel_reason,
         }
     return ThreadStatus(

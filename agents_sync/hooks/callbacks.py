@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, get_origin
 
+from agents_sync.checks import check_function
 from agents_sync.codec import alternatives
-from agents_sync.errors import ConfigurationError
 from agents_sync.frozen import frozen
 from agents_sync.kernel.context import RunContext
 
@@ -27,23 +27,22 @@ def name_of(function: object) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # A built-in such as `int`, or no function at all.
+        return []
+
+
 def hook(role: str, function: Callable[..., Any]) -> Hook:
     """Adapt a function of a value. It may take a `RunContext` too: annotated, or else second."""
-    if not callable(function):
-        raise ConfigurationError(f"{role} must be a function, not a {type(function).__name__}.")
-    if inspect.iscoroutinefunction(function):
-        raise ConfigurationError(f"{role} cannot be `async def`: only tools can.")
-    try:
-        signature = inspect.signature(function)
-    except ValueError:  # a built-in such as int
-        return lambda ctx, value: function(value)
-    parameters = list(signature.parameters.values())
+    parameters = _parameters(function)
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     context = next((p for p in parameters if is_context(p)), None)
     if context is None and len(positional) > 1 and positional[1].default is positional[1].empty:
         context = positional[1]
 
-    def arguments(ctx: object, value: object) -> tuple[tuple[object, ...], dict[str, object]]:
+    def arguments(ctx: Any, value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if context is None:
             return (value,), {}
         if context in positional[:2]:
@@ -54,14 +53,8 @@ def hook(role: str, function: Callable[..., Any]) -> Hook:
         args, keywords = arguments(ctx, value)
         return function(*args, **keywords)
 
-    args, keywords = arguments(None, None)
-    try:
-        signature.bind(*args, **keywords)
-    except TypeError as error:
-        raise ConfigurationError(
-            f"{role} must take one value, and may take a RunContext; "
-            f"{name_of(function)}{signature} does not."
-        ) from error
+    args, keywords = arguments("ctx", "value")
+    check_function(role, function, *args, **keywords)
     return call
 
 
@@ -70,9 +63,21 @@ class Guardrail:
     name: str
     phase: Literal["input", "output"]
     check: Hook
+    #: Whether its annotation admits text. If so it reads text files, even beside a typed input.
+    takes_text: bool
 
 
 def guardrails(
     phase: Literal["input", "output"], functions: Iterable[Callable[..., Any]]
 ) -> tuple[Guardrail, ...]:
-    return tuple(Guardrail(name_of(f), phase, hook(f"An {phase} guardrail", f)) for f in functions)
+    return tuple(
+        Guardrail(name_of(each), phase, hook(f"An {phase} guardrail", each), _takes_text(each))
+        for each in functions
+    )
+
+
+def _takes_text(function: Callable[..., Any]) -> bool:
+    values = [each.annotation for each in _parameters(function) if not is_context(each)]
+    if values and isinstance(values[0], str):
+        return any(name.strip() in ("str", "object", "Any") for name in values[0].split("|"))
+    return bool(values) and any(form in (str, object, Any) for form in alternatives(values[0]))

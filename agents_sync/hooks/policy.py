@@ -6,7 +6,7 @@ from agents_sync._concurrency.workers import WorkerContext
 from agents_sync.frozen import frozen
 from agents_sync.hooks.accounting import AccountedClient
 from agents_sync.hooks.callbacks import Guardrail
-from agents_sync.hooks.guardrails import apply_all
+from agents_sync.hooks.guardrails import guard_query
 from agents_sync.hooks.middleware import Middleware
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import ModelClient
@@ -22,7 +22,7 @@ class RuntimePolicy:
     listeners: tuple[tuple[AnyListener, MailboxPolicy], ...]
 
     def guard_input(self, task: Scope, input: Any) -> Any:
-        return apply_all(self.input_guardrails, task, input, task.outermost._receive)
+        return guard_query(self.input_guardrails, task, input, task.outermost._receive)
 
     def accounted(self, scope: Scope, client: ModelClient) -> ModelClient:
         return AccountedClient(client, scope, scope.token, scope.account, self.middleware)

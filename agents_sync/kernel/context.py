@@ -73,7 +73,7 @@ class RunContext(ABC, Generic[CONTEXT_co]):
     def on_cancel(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
         """Call `callback` if this code is, or becomes, cancelled within the block.
 
-        It runs in the cancelling thread, so it must not block. What it raises is logged.
+        It runs on a thread of its own, and the block waits for it. What it raises is logged.
         """
         return nullcontext()
 

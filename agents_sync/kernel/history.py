@@ -1,6 +1,7 @@
 """A conversation's earlier turns. A long one is read from its store only as far back as needed."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import field
 
 from agents_sync.codec.plain import omitted_if
 from agents_sync.frozen import frozen
@@ -19,6 +20,9 @@ class Cut:
     files_from: int = 0
     #: Stands for the messages before `start`.
     summary: str = ""
+    #: Only in the cut of an agent's input guardrails, whose `start` is the first message that they
+    #: have not checked: by index, the queries that they changed. `None` is one too large to keep.
+    rewritten: Mapping[str, str | None] = field(default_factory=dict)
     #: If it records a provider's refusal: the size that was refused. `start` is then the length
     #: that the history had, so that a rewind forgets it.
     refused_size: int = omitted_if(0)

@@ -21,7 +21,6 @@ from typing import Any, Literal, TypeVar
 
 from agents_sync import events
 from agents_sync._concurrency.workers import calling_scope
-from agents_sync._log import logger
 from agents_sync.codec import Codec, Record, Storable, codec_for, jsonable
 from agents_sync.errors import GuardrailError, InputError, UsageError
 from agents_sync.events import DurableEvent, LiveEvent, Nested, Pending, UserEvent
@@ -400,13 +399,7 @@ class Scope(RunContext):
         self.token.sleep(seconds)
 
     def on_cancel(self, callback: Callable[[], object]) -> AbstractContextManager[None]:
-        def guarded() -> None:
-            try:
-                callback()
-            except Exception:  # The token's other callbacks close the run's sockets.
-                logger.exception("An on_cancel callback raised")
-
-        return self.token.on_cancel(guarded)
+        return self.token.on_cancel(callback)
 
     def fail_run(self, error: BaseException) -> None:
         """Fail the whole run, past any error handler. Any thread may call this."""

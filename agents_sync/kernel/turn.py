@@ -7,6 +7,7 @@ from typing import Any
 from agents_sync._concurrency import event_loop
 from agents_sync._concurrency.workers import calling_scope, spawn
 from agents_sync.codec import to_text
+from agents_sync.codec.typed import OutputCodec
 from agents_sync.kernel.journal import INPUT_TASK, TaskResult
 from agents_sync.kernel.run import Run
 from agents_sync.kernel.scope import Scope
@@ -35,7 +36,7 @@ def root_scope(run: Run) -> Scope:
     """Make the scope of the outermost runnable, and the caller of any run that its code starts."""
     journal, request = run.journal, run.request
     root = Scope(run, run.token, request.member.name, history=journal.history, writes_history=True)
-    root.attachments = journal.messages[0].files if journal.messages else (*request.attachments,)
+    root.attachments = tuple(request.attachments)
     calling_scope.set(root)  # `Run.executing` resets it.
     return root
 
@@ -47,17 +48,18 @@ def take_input(root: Scope) -> Any:
 
     def work(task: Scope) -> Any:
         value = member._guard_input(task, run.registry.policy.guard_input(task, request.input))
-        task.add_message(Message.user(to_text(value), root.attachments))
+        task.add_message(Message.user(to_text(value), task.attachments))
         return value
 
     input = root.perform(INPUT_TASK, work, member._input)
+    root.attachments = run.journal.messages[0].files  # As the guardrails left them.
     run.token.check()
     return input
 
 
 def _answer(run: Run, output: Any) -> TaskResult:
     """The output, with a message for the history if no model's reply stands for it there."""
-    journal, codec = run.journal, run.request.member._output
+    journal, codec = run.journal, OutputCodec(run.request.member._output)
     last = journal.messages[-1]
     if last.role == "assistant" and not last.tool_calls:
         return journal.result(output, codec)

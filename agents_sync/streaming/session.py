@@ -223,15 +223,15 @@ class Session(Generic[OUT_co]):
     def __aiter__(self) -> Stream[StreamEvent[OUT_co]]:
         return self.aiter_events()
 
-    def iter_text(self, *, buffer_size: int | None = None, separator: str = "") -> Stream[str]:
-        """Start, and iterate over the tokens' text. At the end, raise what `result` would.
+    def iter_text(self, *, buffer_size: int | None = None, separator: str = "\n\n") -> Stream[str]:
+        """Start, and iterate over the answer's text. At the end, raise what `result` would.
 
-        `separator` goes between the texts of two model calls. A text answer that was not streamed
-        comes as one piece.
+        Only the member that gives the answer is heard. `separator` goes between the texts of two
+        model calls or attempts. A text answer that was not streamed comes as one piece.
         """
         return self.aiter_text(buffer_size=buffer_size, separator=separator)._begin()
 
-    def aiter_text(self, *, buffer_size: int | None = None, separator: str = "") -> Stream[str]:
+    def aiter_text(self, *, buffer_size: int | None = None, separator: str = "\n\n") -> Stream[str]:
         """The same for `async for`. It starts at the first read, and never blocks the loop."""
         return self._own(buffer_size, "block", False, text_view(self._run.result, separator))
 

@@ -8,7 +8,16 @@ from typing import Any
 from pydantic_core import from_json
 
 from agents_sync.codec import jsonable
-from agents_sync.events import Event, Failed, ModelCallStarted, Outcome, Token
+from agents_sync.events import (
+    Completed,
+    Event,
+    Failed,
+    ModelCallCompleted,
+    ModelCallStarted,
+    Outcome,
+    TaskFailed,
+    Token,
+)
 from agents_sync.streaming.stream import View
 
 # An escape that is cut short at the end, for which older parsers drop its whole string.
@@ -21,19 +30,46 @@ _GROWTH = 1 / 32
 _PAUSE_SECONDS = 0.1
 
 
+class AnswerText:
+    """Picks the answer's text out of one run's events, which it must be given in order.
+
+    That is the tokens of the member that answers, with `separator` between two model calls or
+    attempts. A text answer that was not streamed comes whole, with the outcome.
+    """
+
+    def __init__(self, separator: str = "\n\n") -> None:
+        self._separator = separator
+        #: The task id and the attempt of the latest token.
+        self._call: tuple[str, int] | None = None
+        self._streamed = False
+
+    def read(self, event: Event) -> tuple[str, ...]:
+        if type(event) is Token:
+            if not event.is_answer:
+                return ()
+            if (call := (event.task_id, event.attempt)) == self._call:
+                return (event.text,)
+            pieces, self._call, self._streamed = self._after_break(event.text), call, True
+            return pieces
+        if type(event) is TaskFailed or (type(event) is ModelCallCompleted and event.tool_calls):
+            if self._call and self._call[0] == event.task_id:
+                self._streamed = False  # That call's text was not the answer after all.
+        elif type(event) is Completed and isinstance(event.output, str) and not self._streamed:
+            return self._after_break(event.output)
+        return ()
+
+    def _after_break(self, text: str) -> tuple[str, ...]:
+        return (self._separator, text) if self._call and self._separator else (text,)
+
+
 def text_view(result: Callable[[], object], separator: str) -> View:
-    """The tokens' text or, if there were none, a text answer. It raises what `result` does."""
-    calls: set[tuple[str, int]] = set()
+    """The answer's text, in pieces. At the end it raises what `result` does."""
+    answer = AnswerText(separator)
 
     def view(event: Event) -> Iterable[str]:
-        if type(event) is Token and not event.is_prompt:
-            if (call := (event.task_id, event.attempt)) in calls:
-                return (event.text,)
-            calls.add(call)
-            return (separator, event.text) if separator and len(calls) > 1 else (event.text,)
-        if isinstance(event, Outcome) and isinstance(output := _output(event, result), str):
-            return () if calls else (output,)
-        return ()
+        if type(event) is not Token and isinstance(event, Outcome):
+            _output(event, result)
+        return answer.read(event)
 
     return view
 
@@ -73,13 +109,14 @@ class Drafts:
 
     def read(self, event: Event) -> Iterator[Any]:
         """Yield a new draft, if `event` makes one."""
-        if type(event) is ModelCallStarted and (self._is_text or event.answer_format):
-            self._begin(event)
+        if type(event) is ModelCallStarted:
+            if event.is_answer and (self._is_text or event.answer_format):
+                self._begin(event)
         elif type(event) is Token and self._call and event.task_id == self._call.task_id:
             self._pieces.append(event.text)
             self._size += len(event.text)
             began = time.monotonic()
-            if not event.is_prompt and (self._size >= self._due_size or began >= self._due_time):
+            if self._size >= self._due_size or began >= self._due_time:
                 self._pieces = [text := "".join(self._pieces)]
                 boxed = self._call.answer_format == "boxed"
                 draft = (text,) if self._is_text else _partial_json(text, boxed=boxed)

@@ -71,7 +71,7 @@ CODE = Skill("code", implemented_by=str.upper)
         (lambda: agent(output_type=type[int] | threading.Event), "not a type"),
         (lambda: agent(skills=[CODE, Skill("code")]), "two skills"),
         (lambda: agent(skills=[CODE], tools=[now]), "all code"),
-        (lambda: agent(skills=[Skill("s", implemented_by="")]), "must be a function"),
+        (lambda: agent(skills=[Skill("s", implemented_by="")]), "must be a plain function"),
         (lambda: Agent("a", skills=[CODE, Skill("b", implemented_by=str)]), "select_skill="),
         (lambda: Skill("s", str.upper), "description must be text"),
         (lambda: Skill("s", implemented_by=str.upper, prompt="Hi."), "is code"),

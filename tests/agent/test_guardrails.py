@@ -194,8 +194,9 @@ def test_held_text_is_not_in_a_cancelled_outcome():
     assert raised.value.partial_text == ""
 
 
-def test_without_hold_output_the_tokens_come_first():
-    assert shown(echo(None, output_guardrails=[never]).session("x").iter_events()) == ["re: ", "x"]
+def test_with_hold_output_off_the_tokens_come_first():
+    agent = echo(None, output_guardrails=[never], hold_output=False)
+    assert shown(agent.session("x").iter_events()) == ["re: ", "x"]
 
 
 @pytest.mark.parametrize(

@@ -109,8 +109,8 @@ def test_a_mismatch_names_both_agents_and_both_types(build):
         (lambda: Graph(Order, [taker]), "must be a dict"),
         (lambda: Pipeline(taker, name=" "), "needs a name"),
         (lambda: Pipeline(taker, runtime="memory://"), "must be a Runtime"),
-        (lambda: Loop(taker, None), "next_input must be a function"),
-        (lambda: Loop(taker, lambda: None), "must take one value"),
+        (lambda: Loop(taker, None), "next_input must be a plain function"),
+        (lambda: Loop(taker, lambda: None), "too many positional arguments"),
         (lambda: Loop(taker, lambda order: None, max_iterations=0), "max_iterations"),
     ],
 )

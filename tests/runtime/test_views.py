@@ -120,14 +120,14 @@ def test_the_separator_goes_between_model_calls_that_wrote_something(read):
         replies = call("lookup"), ["Let me ", "look.", call("lookup")], call("lookup"), "Got it."
         return says(*replies, tools=[lookup]).session("Hi")
 
-    assert "".join(read(session(), "text", separator="\n\n")) == "Let me look.\n\nGot it."
-    assert read(session(), "text") == ["Let me ", "look.", "Got ", "it."]
+    assert "".join(read(session(), "text")) == "Let me look.\n\nGot it."
+    assert read(session(), "text", separator="") == ["Let me ", "look.", "Got ", "it."]
 
 
-def test_the_separator_goes_between_attempts_and_members(read):
+def test_the_separator_goes_between_attempts(read):
     flaky = says(["Cut", ProviderError("Reset.")], "Whole", middleware=[Retry(delay=0)])
-    session = (flaky | says("Next")).session("Hi")
-    assert "".join(read(session, "text", separator="|")) == "Cut|Whole|Next"
+    session = (says("Notes") | flaky).session("Hi")
+    assert "".join(read(session, "text", separator="|")) == "Cut|Whole"
 
 
 # Drafts
