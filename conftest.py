@@ -27,7 +27,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 DEVELOPERS_SETTINGS = re.compile(
-    r"(OPENAI|AZURE_OPENAI|ANTHROPIC|OLLAMA|OTEL)_.*|.*_API_KEY|.*_PROXY|MODEL", re.IGNORECASE
+    r"(OPENAI|AZURE_OPENAI|ANTHROPIC|OLLAMA|OTEL|AWS|GOOGLE|CLOUD_ML)_.*|.*_API_KEY|.*_PROXY|MODEL",
+    re.IGNORECASE,
 )
 
 

@@ -114,6 +114,8 @@ class Request:
     headers: Message
     body: Body
     connection: int  # The client's port: requests that share a connection share it.
+    path: str = ""
+    raw: bytes = field(default=b"", repr=False)  # The body as it was sent.
     bytes_sent: int = 0  # Of the reply's body. It stops growing when the client stops reading.
     held: threading.Event = field(default_factory=threading.Event)  # The reply reached a Hold.
     closed: threading.Event = field(default_factory=threading.Event)  # The client hung up...
@@ -206,9 +208,15 @@ class ProviderServer:
             except Exception as error:
                 self._errors.append(error)
 
+    def protocol_at(self, path):
+        return PATHS.get(path)
+
+    def check(self, request):
+        self.rules.check(request.protocol, request.headers, request.body)
+
     def _steps_for(self, request):
         try:
-            self.rules.check(request.protocol, request.headers, request.body)
+            self.check(request)
         except Refusal as refusal:
             request.refusal = refusal.message
             return [HttpError(refusal.status, refusal.message, code=refusal.code)]
@@ -246,12 +254,13 @@ class _Handler(BaseHTTPRequestHandler):
             raise ConnectionError
         if self.path == "/api/show":
             return self.show()
-        if (protocol := PATHS.get(self.path)) is None:
+        if (protocol := self.server.protocol_at(self.path)) is None:
             return self.send_error(404)
-        request = Request(protocol, self.headers, Body(json.loads(body)), self.client_address[1])
+        parsed, port = Body(json.loads(body)), self.client_address[1]
+        request = Request(protocol, self.headers, parsed, port, self.path, body)
         self.served.append(request)
         self.streaming = request.body.get("stream", protocol == "ollama")
-        self.writer = WRITERS[protocol](request.body.get("model"), request.body)
+        self.writer = WRITERS[protocol](request.body.get("model", self.path), request.body)
         self.started = False
         self.play(self.server._steps_for(request), request)
 

@@ -1,11 +1,13 @@
-"""Clients for OpenAI and compatible servers, Anthropic and Ollama. They start no thread."""
+"""Clients for OpenAI and compatible servers, Anthropic and Ollama."""
 
 from typing import TYPE_CHECKING, Any, Unpack
 
 from agents_sync.errors import ConfigurationError
 from agents_sync.lazy import lazy_names
 from agents_sync.model import ModelClient
-from agents_sync.providers.client import Options
+from agents_sync.providers.client import CLOUD_NAMES, Options
+from agents_sync.providers.http.bodies import present
+from agents_sync.providers.http.credentials import ApiKey
 from agents_sync.providers.openai.servers import SERVICES
 
 _client_class = lazy_names(
@@ -31,14 +33,26 @@ _CLIENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "ollama": ("OllamaClient", {}),
     "openai-responses": ("OpenAIClient", {"api": "responses"}),
     **{name: ("OpenAIClient", {"service": name}) for name in SERVICES if name != "openai"},
+    **{name: ("OpenAIClient", {"service": name}) for name in CLOUD_NAMES},
 }
 
 
-def client_for(spec: str, base_url: str | None = None, **options: Unpack[Options]) -> ModelClient:
-    """The client for a string such as "openai:MODEL", "anthropic:MODEL" or "groq:MODEL".
+def client_for(
+    spec: str,
+    base_url: str | None = None,
+    *,
+    api_key: ApiKey | None = None,
+    credentials: object = None,
+    region: str | None = None,
+    project: str | None = None,
+    **options: Unpack[Options],
+) -> ModelClient:
+    """The client for a string such as "openai:MODEL", "anthropic:MODEL" or "bedrock:MODEL".
 
-    Its key, and its address unless `base_url` is given, come from the environment. `options` are
-    those that every client takes, such as `price`.
+    Whatever is not given comes from the environment. `options` are those that every client takes,
+    such as `price`. On Bedrock, `credentials` is a boto3 `Session` or botocore's `Credentials`.
+    On Vertex it is google-auth's `Credentials`, `api_key` is an access token, and `project` is the
+    project's id. Both clouds need a `region`.
     """
     provider, _, model = spec.partition(":") if isinstance(spec, str) else ("", "", "")
     known = _CLIENTS.get(provider.strip().lower())
@@ -49,5 +63,13 @@ def client_for(spec: str, base_url: str | None = None, **options: Unpack[Options
             f"The other providers are {', '.join(list(_CLIENTS)[3:])}."
         )
     name, selection = known
-    client: ModelClient = _client_class(name)(model, base_url=base_url, **selection, **options)
+    place = present({"credentials": credentials, "region": region, "project": project})
+    if selection.get("service") not in CLOUD_NAMES:
+        for setting in place:
+            raise ConfigurationError(f"{setting}= is only for Bedrock and Vertex.")
+    elif "claude" in model.lower():
+        name = "AnthropicClient"
+    client: ModelClient = _client_class(name)(
+        model, base_url=base_url, api_key=api_key, **selection, **place, **options
+    )
     return client

@@ -16,18 +16,20 @@ from agents_sync.model.chunks import from_chunks
 from agents_sync.model.retrying import retry_wait
 from agents_sync.providers.faults import Fault, refused
 from agents_sync.providers.files import FILE_WORKAROUNDS, blame_files, with_sendable_files
-from agents_sync.providers.http.bodies import json_copy, merged, serialised
-from agents_sync.providers.http.credentials import Credentials, Endpoint, without_login
+from agents_sync.providers.http.bodies import json_copy, merged, present, serialised
+from agents_sync.providers.http.credentials import ApiKey, Credentials, Endpoint, without_login
 from agents_sync.providers.prices import list_price
 from agents_sync.providers.settings import check_number, check_type, checked_model
 from agents_sync.providers.tools import Aliases, FittedTool, ToolRules, demotions, fitted
 from agents_sync.providers.workarounds import InUse, Workaround, Workarounds, without
 
 if TYPE_CHECKING:
+    from agents_sync.providers.clouds import Cloud
     from agents_sync.providers.http.connection import HttpResponse
 
 # One item for each open `calls_blocked` block, in any thread.
 _blocks: list[None] = []
+CLOUD_NAMES = ("bedrock", "vertex")
 #: A socket takes no longer time-out than this.
 _LONGEST_TIMEOUT = 1e9
 
@@ -52,6 +54,24 @@ class Options(TypedDict, total=False):
     vision: bool
     proxy: str | None
     ca_bundle: str | os.PathLike[str] | None
+
+
+def cloud_for(
+    service: str | None,
+    model: str,
+    is_claude: bool,
+    base_url: str | None,
+    api_key: ApiKey | None,
+    **settings: object,
+) -> "Cloud | None":
+    """The model's place in a cloud, if `service` is one. Only clouds take `settings`."""
+    if service in CLOUD_NAMES:
+        from agents_sync.providers.clouds import CLOUDS
+
+        return CLOUDS[service](checked_model(model), is_claude, base_url, api_key, **settings)
+    for name in present(settings):
+        raise ConfigurationError(f"{name}= is only for Bedrock and Vertex.")
+    return None
 
 
 @dataclass(slots=True)
@@ -201,13 +221,13 @@ class HttpClient(ModelClient):
         form = self._encode(request, stream, learned)
         cancel = request.cancel
         retries = 0
+        headers: Mapping[str, str] = {}
         refusals: list[tuple[InUse, ProviderError]] = []  # Each with the workarounds that it added.
         while True:
             cancel.check()
-            wire, headers = form.wire, self._credentials.fresh_headers()
-            url = wire.url and without_login(wire.url).geturl()
-            begun, response = False, None
+            wire, begun, response = form.wire, False, None
             try:
+                url, headers = self._credentials.signed(wire.url, form.payload, cancel)
                 with self._transport.request(
                     form.payload, cancel, url=url, headers=headers
                 ) as response:

@@ -41,7 +41,9 @@ class Fault(ProviderError):
 
     @property
     def names_unknown_model(self) -> bool:
-        worded = re.search(r"not a valid model|model not exist|invalid model", self.quote, re.I)
+        worded = re.search(
+            r"not a valid model|model (not exist|identifier)|invalid model", self.quote, re.I
+        )
         return bool(worded or _UNKNOWN_MODEL_CODES & _codes(self.fields))
 
     def read_headers(self, headers: Mapping[str, str]) -> None:

@@ -10,6 +10,9 @@ from agents_sync.events import Usage
 from agents_sync.frozen import frozen
 from agents_sync.model import Price
 
+#: genai-prices' names for the clouds.
+_CLOUDS = {"aws.bedrock": "aws", "gcp.vertex_ai": "google"}
+
 
 @frozen(slots=True)
 class _ListPrice(Price):
@@ -49,7 +52,7 @@ def list_price(model: str, url: str, maker: str, *, hour_cache: bool = False) ->
         Usage(input_tokens=1000, cached_tokens=1000),
         Usage(input_tokens=1000, cache_write_tokens=1000),
     )
-    for service in ({"provider_api_url": url}, {"provider_id": maker}):
+    for service in ({"provider_api_url": url}, {"provider_id": _CLOUDS.get(maker, maker)}):
         try:
             rates = [round(cost(service, usage) * 1000, 9) for usage in thousands]
         except LookupError:

@@ -9,7 +9,7 @@ from agents_sync.model import EndChunk, File, LlmChunk, LlmRequest, Price
 from agents_sync.providers import schema
 from agents_sync.providers.anthropic.decoder import AnthropicDecoder
 from agents_sync.providers.anthropic.messages import Conversation
-from agents_sync.providers.client import HttpClient, Options, WireRequest
+from agents_sync.providers.client import CLOUD_NAMES, HttpClient, Options, WireRequest, cloud_for
 from agents_sync.providers.files import described
 from agents_sync.providers.history import merge_messages
 from agents_sync.providers.http.bodies import json_copy, present
@@ -35,7 +35,8 @@ from agents_sync.providers.tools import FittedTool, ToolRules
 from agents_sync.providers.workarounds import InUse, Workaround, without
 
 _HOST = "api.anthropic.com"
-_VERSION = "2023-06-01"
+_HEADERS = {"anthropic-version": "2023-06-01"}
+_VERTEX_VERSION = "vertex-2023-10-16"
 # The API demands a limit. Claude thinks without being asked, and its limit must hold that too.
 _ANSWER_TOKENS = 8192
 _CLAUDE_TOKENS = 32000
@@ -60,7 +61,8 @@ class AnthropicClient(HttpClient):
     `thinking` is as the API takes it, such as `{"type": "adaptive"}`. `cache` turns prompt
     caching on or off, or gives its lifetime; by default it is on for Anthropic's own host only.
     `schema_with_tools=True` enforces a schema beside tools on that host, `"always"` does so on
-    any server, and `False` on none.
+    any server, and `False` on none. With `service`, the model is in that cloud, and
+    `credentials`, `region` and `project` are as for `client_for`.
     """
 
     provider = "anthropic"
@@ -76,13 +78,26 @@ class AnthropicClient(HttpClient):
         effort: str | None = None,
         schema_with_tools: bool | Literal["always"] = True,
         cache: bool | Literal["5m", "1h"] | None = None,
+        service: Literal["bedrock", "vertex"] | None = None,
+        credentials: object = None,
+        region: str | None = None,
+        project: str | None = None,
         **options: Unpack[Options],
     ) -> None:
         check_type("thinking", thinking, Mapping, 'a dict, such as {"type": "adaptive"}')
         check_type("effort", effort, str, "a string")
-        endpoint = _locate(base_url, api_key, has_credentials(options.get("extra_headers")))
-        self._is_anthropic = own = endpoint.url.hostname == _HOST
-        self._schema_with_tools = schema.allowed_with_tools(schema_with_tools, known=own)
+        self._service = service and checked_choice("service", service, CLOUD_NAMES)
+        place = {"credentials": credentials, "region": region, "project": project}
+        if cloud := cloud_for(self._service, model, True, base_url, api_key, **place):
+            self.provider, endpoint = cloud.provider, replace(cloud.endpoint, headers=_HEADERS)
+        else:
+            endpoint = _locate(base_url, api_key, has_credentials(options.get("extra_headers")))
+        own = endpoint.url.hostname == _HOST
+        #: Whether the server is known to be Claude, and not an imitation of its API.
+        self._is_anthropic = own or cloud is not None
+        self._schema_with_tools = schema.allowed_with_tools(
+            schema_with_tools, known=self._is_anthropic
+        )
         self._cache = _cache_control(own if cache is None else cache)
         workarounds = (
             _NO_THINKING_OPTION,
@@ -162,7 +177,12 @@ class AnthropicClient(HttpClient):
             content = conversation.marked(end.content or ())
             return end if content is end.content else replace(end, content=content)
 
-        return WireRequest(body, self._decode, on_end=mark_thinking)
+        url = None
+        if self._service == "vertex":  # The URL names the model, and says whether to stream.
+            body |= {"model": None, "anthropic_version": _VERTEX_VERSION}
+            method = "streamRawPredict" if stream else "rawPredict"
+            url = self._endpoint.url._replace(path=f"{self._endpoint.url.path}:{method}")
+        return WireRequest(body, self._decode, url, mark_thinking)
 
     def _decode(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
         return AnthropicDecoder(self.server).decode(reads)
@@ -183,7 +203,7 @@ def _locate(base_url: str | None, api_key: ApiKey | None, signed: bool) -> Endpo
     if key is None and trusted and base.hostname == _HOST and not signed:
         raise missing_key(_HOST, "ANTHROPIC_API_KEY")
     url = with_path(base, "/v1/messages")
-    return Endpoint(url, key, key_variable, sign, {"anthropic-version": _VERSION})
+    return Endpoint(url, key, key_variable, sign, _HEADERS)
 
 
 def _key_header(key: str) -> dict[str, str]:

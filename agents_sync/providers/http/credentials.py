@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from agents_sync.errors import ConfigurationError, ProviderError
+from agents_sync.model import CancelToken
 from agents_sync.providers.settings import check_type, checked_headers, unquoted, variable
 
 ApiKey = str | Callable[[], str]
+#: Takes a finished request's URL and body. Gives its final URL, and the headers that sign it.
+Signer = Callable[[SplitResult, bytes, CancelToken], tuple[str, Mapping[str, str]]]
 
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|passw|sig|code", re.IGNORECASE)
 _KEY = re.compile(r"[!-~]+")
@@ -30,12 +33,15 @@ class Endpoint:
     #: Gives the header that carries a key.
     sign: Callable[[str], dict[str, str]] = bearer
     headers: dict[str, str] = field(default_factory=dict)
+    signer: Signer | None = None
     if_down: str = "Check base_url, and that the server is running."
     if_not_found: str = "Check the model's name and base_url."
     if_too_long: str = "Send less text or smaller files, or use a model with a larger window."
 
     @property
     def if_unauthorised(self) -> str:
+        if self.signer:
+            return "Check that the cloud's credentials are current, and may call this model."
         if self.key_variable:
             return f"Check the key, in api_key= or {self.key_variable}."
         if self.key:
@@ -55,7 +61,7 @@ class Credentials:
         if isinstance(key, str):
             headers |= endpoint.sign(key)
         if url.username is not None:
-            if "authorization" in headers or callable(key):
+            if "authorization" in headers or callable(key) or endpoint.signer:
                 raise ConfigurationError(
                     "base_url holds a user name and there is a key too, but only one can be sent. "
                     'Remove the user name, or pass api_key="".'
@@ -63,6 +69,14 @@ class Credentials:
             login = unquote(f"{url.username}:{url.password or ''}")
             headers["authorization"] = f"Basic {b64encode(login.encode()).decode()}"
         self.fixed_headers = headers | self._extra
+
+    def signed(
+        self, url: SplitResult | None, body: bytes, cancel: CancelToken
+    ) -> tuple[str | None, Mapping[str, str]]:
+        """The URL and the added headers for one attempt. A URL of `None` is the endpoint's own."""
+        if signer := self._endpoint.signer:
+            return signer(url or self._endpoint.url, body, cancel)
+        return url and without_login(url).geturl(), self.fresh_headers()
 
     def fresh_headers(self) -> dict[str, str]:
         """The header for one request, if the key is a function. It runs in the calling thread."""

@@ -7,7 +7,7 @@ from typing import Any, Literal, Unpack
 
 from agents_sync.model import File, LlmChunk, LlmRequest
 from agents_sync.providers import schema
-from agents_sync.providers.client import HttpClient, Options, WireRequest
+from agents_sync.providers.client import CLOUD_NAMES, HttpClient, Options, WireRequest, cloud_for
 from agents_sync.providers.decoder import Decoder
 from agents_sync.providers.files import all_files, refuse_pdf
 from agents_sync.providers.history import merge_messages
@@ -17,7 +17,7 @@ from agents_sync.providers.openai.chat_decoder import OpenAIDecoder
 from agents_sync.providers.openai.chat_messages import chat_messages
 from agents_sync.providers.openai.responses_decoder import ResponsesDecoder
 from agents_sync.providers.openai.responses_items import input_items
-from agents_sync.providers.openai.servers import SERVICES, locate
+from agents_sync.providers.openai.servers import SERVICES, in_cloud, locate
 from agents_sync.providers.settings import check_type, checked_choice, checked_model
 from agents_sync.providers.text_filters import until_stop
 from agents_sync.providers.tools import FittedTool, Form, ToolRules
@@ -50,7 +50,8 @@ class OpenAIClient(HttpClient):
     server asks for it. `service` names a known service, such as "groq", whose address, key
     variable and rules are then used. By default it is recognised from `base_url`.
     `schema_with_tools=True` enforces a schema beside tools where the service is known to do
-    both. `"always"` does so on any server, and `False` on none.
+    both. `"always"` does so on any server, and `False` on none. For the services "bedrock" and
+    "vertex", `credentials`, `region` and `project` are as for `client_for`.
     """
 
     provider = "openai"
@@ -65,13 +66,22 @@ class OpenAIClient(HttpClient):
         schema_with_tools: bool | Literal["always"] = True,
         api: Literal["auto", "chat", "responses"] = "auto",
         service: str | None = None,
+        credentials: object = None,
+        region: str | None = None,
+        project: str | None = None,
         **options: Unpack[Options],
     ) -> None:
         check_type("reasoning_effort", reasoning_effort, str, "a string")
         chosen = checked_choice("api", api, ("auto", "chat", "responses"))
-        service = None if service is None else checked_choice("service", service, SERVICES)
-        signed = has_credentials(options.get("extra_headers"))
-        self._target = target = locate(checked_model(model), service, base_url, api_key, signed)
+        if service is not None:
+            service = checked_choice("service", service, [*SERVICES, *CLOUD_NAMES])
+        place = {"credentials": credentials, "region": region, "project": project}
+        if cloud := cloud_for(service, model, False, base_url, api_key, **place):
+            target = in_cloud(cloud)
+        else:
+            signed = has_credentials(options.get("extra_headers"))
+            target = locate(checked_model(model), service, base_url, api_key, signed)
+        self._target = target
         self._dialect = target.dialect
         self.provider = target.dialect.provider
         self._only_responses = chosen == "responses" or (
@@ -175,7 +185,7 @@ class OpenAIClient(HttpClient):
         if _OTHER_LIMIT_FIELD in in_use:
             limit_field = "max_completion_tokens" if limit_field == "max_tokens" else "max_tokens"
         return {
-            "model": self.model,
+            "model": self._target.chat_model,
             "messages": _system(request) + messages,
             "stream_options": {"include_usage": True} if asks_for_usage else None,
             "tools": [{"type": "function", "function": _function(tool)} for tool in tools] or None,

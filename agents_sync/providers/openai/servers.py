@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 from urllib.parse import SplitResult, quote, unquote
 
 from agents_sync.errors import ConfigurationError
@@ -18,6 +18,9 @@ from agents_sync.providers.http.credentials import (
     missing_key,
 )
 from agents_sync.providers.settings import checked_url, variable, with_path
+
+if TYPE_CHECKING:
+    from agents_sync.providers.clouds import Cloud
 
 
 @frozen(slots=True)
@@ -122,10 +125,25 @@ class Server:
     #: Its URL is that of Chat Completions.
     endpoint: Endpoint
     responses_url: SplitResult
+    chat_model: str
     #: The name that the Responses API knows the model by. On Azure it may come from the URL.
     responses_model: str
-    #: `base_url` was the Responses API's own URL.
+    #: Whether to begin with the Responses API, as when `base_url` is its own URL.
     names_responses: bool
+
+
+def in_cloud(cloud: "Cloud") -> Server:
+    """The server of a model on Bedrock or Vertex."""
+    dialect = SERVICES[cloud.dialect] if cloud.dialect else Dialect()
+    base = cloud.endpoint.url
+    return Server(
+        replace(dialect, provider=cloud.provider),
+        replace(cloud.endpoint, url=with_path(base, "/chat/completions")),
+        with_path(base, "/responses"),
+        cloud.model,
+        cloud.model,
+        cloud.only_responses,
+    )
 
 
 def locate(
@@ -159,16 +177,22 @@ def locate(
     names_responses = base.path.endswith("/responses")
     base = base._replace(path=re.sub(r"/(responses|chat(/completions)?)$", "", base.path))
     chat_base = responses_base = base
+    responses_model = model
     missing = "Check the model's name, and base_url, which for most servers ends in /v1."
     if dialect is _AZURE:
-        chat_base, responses_base, model = _on_azure(base, model)
+        chat_base, responses_base, responses_model = _on_azure(base, model)
         missing = "On Azure, the model is the name of your deployment. Check it, and the endpoint."
     # On Azure, a function gives Entra tokens, which go in another header than keys do.
     sign = _azure_key if dialect is _AZURE and not callable(key) else bearer
     url = with_path(chat_base, "/chat/completions")
     endpoint = Endpoint(url, key, names[0] if names else "", sign, headers, if_not_found=missing)
     return Server(
-        dialect, endpoint, with_path(responses_base, "/responses"), model, names_responses
+        dialect,
+        endpoint,
+        with_path(responses_base, "/responses"),
+        model,
+        responses_model,
+        names_responses,
     )
 
 
