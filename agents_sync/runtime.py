@@ -31,7 +31,7 @@ from agents_sync.kernel.request import RunRequest
 from agents_sync.kernel.run import Run
 from agents_sync.model import Message
 from agents_sync.store import open_store
-from agents_sync.store.base import ListedState, Store, UsageRow
+from agents_sync.store.base import ListedState, Selection, Store, UsageQuery, UsageRow
 from agents_sync.streaming.listeners import (
     CAPACITY,
     AnyListener,
@@ -44,6 +44,7 @@ from agents_sync.streaming.stream import Stream
 _CLOSE_SECONDS = 5.0
 _EXIT_SECONDS = 0.5
 _UNWIND_SECONDS = 0.5
+_DELETE_BATCH = 100
 # Between two batches of deletions. Other processes only poll for SQLite's lock, and need a gap.
 _PAUSE_SECONDS = 0.01
 
@@ -264,7 +265,8 @@ class Runtime:
             raise InputError("before is the last ThreadStatus of the previous page.")
         self._registry.check_open()
         after = (before.updated_at, before.thread_id) if before else None
-        rows = self._storage.rows(tenant_id, after, limit, all_tenants=all_tenants, state=state)
+        selection = states.listed_as(Selection(tenant_id, all_tenants, before=after), state)
+        rows = self._storage.rows(selection, limit)
         return list(map(status_of, islice(rows, limit)))
 
     def delete_threads(
@@ -291,9 +293,12 @@ class Runtime:
             )
         self._registry.check_open()
         storage, count = self._storage, 0
-        while rows := storage.store.delete_threads(
-            tenant_id, all_tenants=all_tenants, updated_before=limit
-        ):
+        selection = Selection(tenant_id, all_tenants)
+        if limit is not None:
+            selection = selection._replace(before=(limit, ""), held=False)
+        while storage.store.delete_results(selection, _DELETE_BATCH):
+            time.sleep(_PAUSE_SECONDS)
+        while rows := storage.store.delete_threads(selection, _DELETE_BATCH):
             storage.note_deleted(rows)
             count += len(rows)
             time.sleep(_PAUSE_SECONDS)
@@ -315,7 +320,7 @@ class Runtime:
         start, stop = _unix_time("since", since), _unix_time("until", until)
         self._registry.check_open()
         store = self._storage.store
-        return store.usage(tenant_id, all_tenants=all_tenants, since=start, until=stop)
+        return store.usage(UsageQuery(tenant_id, all_tenants, since=start, until=stop))
 
     # Workers
 

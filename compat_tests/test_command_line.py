@@ -24,6 +24,7 @@ FLAGS = {
     "run": f"{TALKING} --json --no-stream",
     "threads": "--store --tenant --json --help",
     "log": "--store --tenant --json --follow --help",
+    "migrate": "--store --help",
 }
 
 

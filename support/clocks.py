@@ -31,7 +31,7 @@ class Clock:
 
 def let_a_lease_pass(url):
     """Make every thread in this database `LONG_LEASE` older, with its lease and watcher's mark."""
-    columns = ("created_at", "updated_at", "held_until", "watched_until")
+    columns = ("created_at", "updated_at", "leased_until", "watched_until")
     earlier = ", ".join(f"{column} = {column} - {LONG_LEASE}" for column in columns)
     with open_store(url) as store:
         store._write(lambda sql: sql.run(f"UPDATE agents_sync_threads SET {earlier}"))

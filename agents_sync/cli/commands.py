@@ -22,6 +22,8 @@ from agents_sync.cli.run import run_once, whole_prompt
 from agents_sync.cli.text import error_text
 from agents_sync.cli.thread_commands import threads
 from agents_sync.errors import ConfigurationError, InputError
+from agents_sync.store import open_store
+from agents_sync.store.rules import OlderFormatError
 
 # As a shell reports death by these signals.
 _INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
@@ -120,6 +122,24 @@ def run(
 
 
 main.add_command(threads)
+
+
+@main.command()
+@store_option
+def migrate(store: str) -> None:
+    """Bring a database of an earlier release up to date.
+
+    Back it up first, and stop the processes of that release. Repeating this is safe.
+    """
+    try:
+        with existing_store(store) as runtime:
+            runtime.threads(limit=1)
+    except OlderFormatError:
+        with open_store(store) as writable:
+            writable.thread("any")  # Its first call migrates.
+        click.echo("Migrated the database.")
+    else:
+        click.echo("The database is up to date.")
 
 
 @main.command()

@@ -68,7 +68,7 @@ def existing_store(url: str, *, writable: bool = False) -> Iterator[Runtime]:
     """A runtime on a database that is already a store. A mistyped URL creates nothing."""
     if writable:
         with open_store(url, read_only=True) as store:
-            store.thread_page(limit=1)
+            store.thread("any")
     with open_store(url, read_only=not writable) as store, Runtime(store) as runtime:
         yield runtime
 

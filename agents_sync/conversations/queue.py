@@ -133,8 +133,8 @@ class TurnQueue:
         waited = (time.time() - storage.lease, "") if self._send else None
         count = 0
         for row in chain.from_iterable(
-            storage.rows(all_tenants=True, before=waited if phase == "queued" else None, **filters)
-            for phase, filters in states.UNFINISHED.items()
+            storage.rows(selection._replace(before=waited if phase == "queued" else None))
+            for phase, selection in states.UNFINISHED.items()
         ):
             head = read_head(row.head)
             if head and head.agent_id in self.registered:

@@ -25,7 +25,7 @@ from agents_sync.events.outcomes import CancelReason
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.kernel.request import RequestKind
 from agents_sync.model.turns import Ending
-from agents_sync.store.base import ListedState, StoredState, ThreadRow, Write
+from agents_sync.store.base import ListedState, Selection, StoredState, ThreadRow, Write
 
 Phase = Literal[
     "new",
@@ -117,7 +117,6 @@ _STORED: dict[Phase, tuple[StoredState, CancelReason | None]] = {
 }
 _UNHELD: dict[tuple[str | None, str | None], Phase] = {
     **{stored: name for name, stored in _STORED.items() if name != "running"},
-    (None, None): "new",
     ("cancelled", None): "stopped",
 }
 
@@ -128,11 +127,11 @@ CANCELS: dict[CancelReason, Action] = {
 }
 #: The values of `ThreadStatus.state`.
 LISTED_STATES = (*get_args(StoredState), "interrupted")
-#: The filters of `Store.thread_page` that find the turns which a worker may take.
-UNFINISHED: dict[Phase, dict[str, Any]] = {
-    "queued": {"state": "queued"},
-    "interrupted": {"state": "interrupted"},
-    "shut_down": {"state": "cancelled", "cancel_reason": "shutdown"},
+#: Finds every tenant's turns that a worker may take, the one that has waited longest first.
+UNFINISHED: dict[Phase, Selection] = {
+    name: Selection(all_tenants=True, state=state, cancel_reason=why, held=False, oldest_first=True)
+    for name, (state, why) in _STORED.items()
+    if "work" in TRANSITIONS[name]
 }
 
 _CANCELLED = "has a cancelled turn. Recover it, or start a new turn"
@@ -258,8 +257,19 @@ def is_held(row: ThreadRow) -> bool:
 
 
 def listed_state(row: ThreadRow) -> ListedState:
-    """The state that users see, which is also what `Store.thread_page` filters by."""
-    return row.listed_state or "new"
+    """The state that users see. A conversation is running exactly while it is held."""
+    if row.held:
+        return "running"
+    return "interrupted" if row.state == "running" else row.state
+
+
+def listed_as(selection: Selection, state: ListedState | None) -> Selection:
+    """`selection`, narrowed to the conversations that have this `listed_state`."""
+    if state is None:
+        return selection
+    if state == "running":
+        return selection._replace(held=True)
+    return selection._replace(state="running" if state == "interrupted" else state, held=False)
 
 
 def allows(current: Phase, action: Action) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from agents_sync.conversations.claims import Claims
 from agents_sync.conversations.states import Head
@@ -11,7 +11,7 @@ from agents_sync.conversations.subscriptions import Subscriptions
 from agents_sync.errors import StoreError
 from agents_sync.kernel.registry import Registry
 from agents_sync.kernel.run import Run
-from agents_sync.store.base import Claim, Store, ThreadRow, Write
+from agents_sync.store.base import Claim, Selection, Store, ThreadRow, Write
 from agents_sync.streaming.feed import Feed
 from agents_sync.streaming.mailbox import Mailbox
 
@@ -75,18 +75,16 @@ class Storage:
         if self.relay:
             self.relay.erase(gone)
 
-    def rows(
-        self,
-        tenant_id: str | None = None,
-        before: tuple[float, str] | None = None,
-        page_size: int | None = None,
-        **filters: Any,
-    ) -> Iterator[ThreadRow]:
-        """The threads that `Store.thread_page` selects, read a page at a time."""
+    def rows(self, selection: Selection, page_size: int | None = None) -> Iterator[ThreadRow]:
+        """The threads that `selection` is about, read a page at a time."""
         size = min(page_size or _PAGE_SIZE, _PAGE_SIZE)
         while True:
-            page = self.store.thread_page(tenant_id, limit=size, before=before, **filters)
+            page = self.store.thread_page(selection, size)
             yield from page
             if len(page) < size:
                 return
-            before = (page[-1].updated_at, page[-1].thread_id)
+            last = (page[-1].updated_at, page[-1].thread_id)
+            if selection.oldest_first:
+                selection = selection._replace(after=last)
+            else:
+                selection = selection._replace(before=last)

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from agents_sync._concurrency import event_loop, forks, workers
 from agents_sync._concurrency.interrupts import SHUTDOWN
+from agents_sync._concurrency.patience import give_up_when
 from agents_sync._concurrency.waits import Latch
 from agents_sync._concurrency.workers import calling_scope, spawn
 from agents_sync._log import logger
@@ -35,7 +36,6 @@ from agents_sync.kernel.registry import Registry
 from agents_sync.kernel.request import RunRequest
 from agents_sync.model import CancelToken
 from agents_sync.model.cancel import Interrupted, on_cancel_inline
-from agents_sync.store.patience import give_up_when
 from agents_sync.streaming.broadcaster import Broadcaster
 from agents_sync.streaming.listeners import Consumers, Subscription
 

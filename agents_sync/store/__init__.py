@@ -3,7 +3,19 @@
 from typing import TYPE_CHECKING
 
 from agents_sync.lazy import lazy_names
-from agents_sync.store.base import Claim, Content, Standing, Store, ThreadRow, UsageRow, Write
+from agents_sync.store.base import (
+    Claim,
+    Content,
+    InboxChangedError,
+    InboxWrite,
+    Rating,
+    Selection,
+    Standing,
+    Store,
+    ThreadRow,
+    Write,
+)
+from agents_sync.store.ledger import Cap, Excess, Reservation, UsageQuery, UsageRow
 from agents_sync.store.urls import open_store
 
 if TYPE_CHECKING:
@@ -16,14 +28,22 @@ else:
     )
 
 __all__ = [
+    "Cap",
     "Claim",
     "Content",
+    "Excess",
+    "InboxChangedError",
+    "InboxWrite",
     "MemoryStore",
     "PostgresStore",
+    "Rating",
+    "Reservation",
+    "Selection",
     "SqliteStore",
     "Standing",
     "Store",
     "ThreadRow",
+    "UsageQuery",
     "UsageRow",
     "Write",
     "open_store",

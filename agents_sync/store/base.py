@@ -1,4 +1,6 @@
-"""What a store must do. It keeps JSON text that it never looks into.
+"""What a store must do. It keeps JSON text, and holds none of the runtime's rules.
+
+Here, as in the tables' names, a thread is a stored conversation.
 
 A thread's id can be deleted and used again, even by another tenant. So each creation gets a
 random `incarnation`, and everything but finding and claiming a thread goes by that: whoever
@@ -8,17 +10,26 @@ has checked a thread's tenant cannot reach its successor by accident.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import field
-from typing import Literal, Self
+from types import EllipsisType
+from typing import Literal, NamedTuple, Self
 
 from agents_sync.errors import TenantMismatchError
-from agents_sync.events import Usage
 from agents_sync.frozen import frozen
+from agents_sync.store.ledger import Cap, Excess, Reservation
+from agents_sync.store.ledger import UsageQuery as UsageQuery
+from agents_sync.store.ledger import UsageRow as UsageRow
 
 Standing = Literal["held", "cancel_requested", "lost"]
 StoredState = Literal[
     "new", "queued", "running", "completed", "suspended", "failed", "cancelled", "blocked"
 ]
 ListedState = StoredState | Literal["interrupted"]
+
+#: Whose threads a call reaches: one user's, those that have no user (`None`), or anyone's (`...`).
+UserScope = str | None | EllipsisType
+
+#: Begins the key of each file that belongs to the inbox, and not to the history.
+INBOX_FILE = "inbox:"
 
 
 @frozen(slots=True, kw_only=True)
@@ -37,25 +48,26 @@ class ThreadRow:
     held: bool
     updated_at: float
     created_at: float = 0.0
-    state: StoredState | None = None
+    user_id: str | None = None
+    about: str | None = None
+    state: StoredState = "new"
     cancel_reason: str | None = None
-    #: Whether the latest claim, held or not, was asked to cancel.
+    #: Whether a claim was asked to cancel, and no later claim has set the state since.
     cancel_requested: bool = False
     message_count: int = 0
-    #: Plain text. `metadata` and `compaction` are JSON text.
+    #: Plain text. `head`, `metadata`, `compaction` and `inbox` are JSON text.
     title: str | None = None
     metadata: str | None = None
     compaction: str | None = None
+    inbox: str | None = None
+    inbox_version: int = 0
+    #: When the inbox next needs attention.
+    due_at: float | None = None
     watched_until: float = 0.0
-    #: Whether `watched_until` is still to come, by the store's clock.
+    #: Whether `watched_until` is still to come.
     watched: bool = False
-
-    @property
-    def listed_state(self) -> ListedState | None:
-        """The state that users see. A thread is running exactly while it is held."""
-        if self.held:
-            return "running"
-        return "interrupted" if self.state == "running" else self.state
+    #: The moment itself, by the clock that all of the store's clients share.
+    now: float = field(default=0.0, compare=False)
 
     def same_claim(self, other: "ThreadRow") -> bool:
         """Whether no claim came between the two moments."""
@@ -65,17 +77,23 @@ class ThreadRow:
         """Whether no event came between the two moments. A new head comes with an event."""
         return (self.incarnation, self.last_seq) == (other.incarnation, other.last_seq)
 
-    def check_tenant(self, tenant_id: str | None) -> None:
+    def check_tenant(self, tenant_id: str | None, user_id: UserScope = ...) -> None:
+        """Raise `TenantMismatchError` if the thread is another tenant's, or another user's."""
         if tenant_id != self.tenant_id:
             raise TenantMismatchError(
                 f"Thread {self.thread_id!r} belongs to another tenant. "
                 "Pass the tenant_id that it was started with, or use another thread_id."
             )
+        if user_id not in (..., self.user_id):
+            raise TenantMismatchError(
+                f"Thread {self.thread_id!r} does not belong to this user. "
+                "Pass the user_id that it was started with, or use another thread_id."
+            )
 
 
 @frozen(slots=True, kw_only=True)
 class Claim:
-    """The right to write to a thread, which is shown as it was once claimed."""
+    """The right to write to a thread. `thread` is its row at the time of the claim."""
 
     thread: ThreadRow
     lease: float
@@ -86,35 +104,41 @@ class Claim:
         return self.thread.fence
 
 
-@frozen(slots=True, kw_only=True)
-class UsageRow:
-    """What a tenant used of one model. `cost` is `None` if no call had a price."""
+class InboxWrite(NamedTuple):
+    """A new inbox for a thread, if its `inbox_version` is still `version`.
 
-    tenant_id: str | None = None
-    model: str
-    usage: Usage
-    cost: float | None = None
+    The keys of `files` and `drop_files` begin with `INBOX_FILE`. `erase` is as in `Write`.
+    """
+
+    version: int
+    text: str | None
+    due_at: float | None = None
+    files: Mapping[str, bytes] = {}
+    drop_files: Collection[str] = ()
+    erase: bool = False
+
+
+class InboxChangedError(Exception):
+    """A commit's `inbox` was based on an earlier version. Nothing was written."""
 
 
 @frozen(kw_only=True)
 class Write:
-    """What one commit changes.
+    """What one commit changes. Whatever it removes is removed before anything is added."""
 
-    `events` are `(seq, text)`, going on from the thread's `last_seq`. `messages` are appended.
-    `tasks` and `requests` are set by key, after `clear_tasks` has removed the earlier tasks.
-    `erase` asks that no trace of the removed ones stay in the store's files, where the back end
-    can see to that. `head` replaces the thread's, unless it is `None`. `release` ends the claim.
-
-    Whatever a write removes is removed before anything is added.
-    """
-
+    #: Each is `(seq, text)`, going on from the thread's `last_seq`.
     events: Sequence[tuple[int, str]] = ()
+    #: Appended to the thread's.
     messages: Sequence[str] = ()
+    #: `tasks` and `requests` are set by key.
     tasks: Mapping[str, str] = field(default_factory=dict)
     requests: Mapping[str, str] = field(default_factory=dict)
+    #: Replaces the thread's, unless it is `None`.
     head: str | None = None
     clear_tasks: bool = False
+    #: Asks that no trace of what is removed stay in the store's files, where that is possible.
     erase: bool = False
+    #: Ends the claim.
     release: bool = False
     #: Unless it is `None`, replaces the thread's state, and `cancel_reason` replaces its reason.
     state: StoredState | None = None
@@ -125,15 +149,24 @@ class Write:
     clear_title: bool = False
     #: Replaces the thread's record of how its history was compacted, unless it is `None`.
     compaction: str | None = None
-    #: Recorded under the thread's tenant, at the time of the commit.
+    inbox: InboxWrite | None = None
+    #: As for `Store.record_usage`, but each row gets the thread's id, tenant and user.
     usage: Sequence[UsageRow] = ()
+    settles: Collection[str] = ()
     #: Bytes by their digest. A digest that the thread already has is left as it is.
     files: Mapping[str, bytes] = field(default_factory=dict)
-    #: Removes all of the thread's files but those with these digests.
+    #: Removes all of the thread's files but those with these digests, and the inbox's.
     keep_files: Collection[str] | None = None
     #: Removes all messages but this many of the first, and implies `erase`.
     keep_messages: int | None = None
+    #: Removes all ratings but those of the messages with these ids.
+    keep_ratings: Collection[str] | None = None
     drop_requests: Collection[str] = ()
+
+    @property
+    def erases(self) -> bool:
+        """Whether any part of it asks to leave no trace."""
+        return self.erase or self.keep_messages is not None or bool(self.inbox and self.inbox.erase)
 
 
 @frozen(slots=True)
@@ -142,6 +175,33 @@ class Content:
 
     messages: Sequence[str]
     tasks: Mapping[str, str]
+
+
+class Rating(NamedTuple):
+    """What someone thought of a message: 1 or -1, and why."""
+
+    value: int
+    comment: str | None = None
+
+
+class Selection(NamedTuple):
+    """Which threads a page or a deletion is about. A filter that has its default lets all pass."""
+
+    tenant_id: str | None = None
+    all_tenants: bool = False
+    user_id: UserScope = ...
+    about: str | None = None
+    #: Each of its `search.words` must be in the title, a message or a task.
+    search: str = ""
+    #: Some message must have this rating.
+    rating: int | None = None
+    state: StoredState | None = None
+    held: bool | None = None
+    cancel_reason: str | None = None
+    #: Exclusive bounds on `(updated_at, thread_id)`, which is also the order of a page.
+    before: tuple[float, str] | None = None
+    after: tuple[float, str] | None = None
+    oldest_first: bool = False
 
 
 class Store(ABC):
@@ -153,37 +213,26 @@ class Store(ABC):
     #: Whether `watch` reports every change. If not, the store is polled.
     notifies = False
 
+    # Finding threads.
+
     @abstractmethod
     def thread(self, thread_id: str) -> ThreadRow | None:
         """The thread that has this id now, whoever owns it."""
 
     @abstractmethod
-    def claim(self, thread_id: str, tenant_id: str | None, lease: float, *, create: bool) -> Claim:
-        """Hold a thread for `lease` seconds, forgetting any request to cancel an earlier claim.
+    def thread_page(self, selection: Selection, limit: int) -> list[ThreadRow]:
+        """Up to `limit` threads, by default the last one written to first."""
 
-        Raises `ThreadNotFoundError` (unless `create`), `TenantMismatchError` or
-        `ThreadBusyError`, the first that applies.
+    @abstractmethod
+    def due_threads(
+        self, until: float, *, limit: int, after: tuple[float, str] | None = None
+    ) -> list[ThreadRow]:
+        """Up to `limit` threads of any tenant whose `due_at` is `until` or earlier.
+
+        They are in order of `(due_at, thread_id)`, and `after` is an exclusive bound on that.
         """
 
-    @abstractmethod
-    def commit(self, claim: Claim, write: Write) -> None:
-        """Apply all of `write` and renew the lease, or do nothing and raise.
-
-        Raises `ClaimLostError` if the claim was released or replaced, its lease ran out or its
-        thread is gone, and `StoreError` if the events do not go on from `last_seq`.
-        """
-
-    @abstractmethod
-    def standing(self, claims: Sequence[Claim], *, renew: bool) -> list[Standing]:
-        """How each claim stands. With `renew`, those not lost get a new lease."""
-
-    @abstractmethod
-    def request_cancel(self, incarnation: str, fence: int) -> None:
-        """Ask the holder of the claim with this `fence` to stop. No other claim may hear of it."""
-
-    @abstractmethod
-    def delete(self, incarnation: str) -> None:
-        """Remove a thread and all that it has, held or not."""
+    # Reading one.
 
     @abstractmethod
     def events(self, incarnation: str, after_seq: int, limit: int) -> list[str]:
@@ -198,47 +247,6 @@ class Store(ABC):
         """What was last written under a request's id."""
 
     @abstractmethod
-    def thread_page(
-        self,
-        tenant_id: str | None = None,
-        *,
-        all_tenants: bool = False,
-        state: ListedState | None = None,
-        cancel_reason: str | None = None,
-        limit: int = 50,
-        before: tuple[float, str] | None = None,
-    ) -> list[ThreadRow]:
-        """Up to `limit` threads, the last one written to first, at a cost that does not grow.
-
-        `state` is compared with `listed_state`. `before` is the `updated_at` and `thread_id` of
-        the last row of the previous page.
-        """
-
-    @abstractmethod
-    def update_thread(
-        self, incarnation: str, *, title: str | None = None, metadata: str | None = None
-    ) -> None:
-        """Replace whichever is not `None`. This needs no claim, and leaves `updated_at` alone."""
-
-    @abstractmethod
-    def mark_watched(self, incarnation: str, seconds: float) -> None:
-        """Move `watched_until` to `seconds` from now, unless it is later. This needs no claim."""
-
-    @abstractmethod
-    def delete_threads(
-        self,
-        tenant_id: str | None = None,
-        *,
-        all_tenants: bool = False,
-        updated_before: float | None = None,
-        limit: int = 100,
-    ) -> list[ThreadRow]:
-        """Delete up to `limit` threads and return them. Call it until it returns none.
-
-        With `updated_before`, a held thread is in use and is spared. Without, it is deleted too.
-        """
-
-    @abstractmethod
     def requests(self, incarnation: str) -> Mapping[str, str]:
         """All of the thread's requests, by id."""
 
@@ -247,24 +255,133 @@ class Store(ABC):
         """The bytes that the thread has under a digest."""
 
     @abstractmethod
-    def usage(
-        self,
-        tenant_id: str | None = None,
-        *,
-        all_tenants: bool = False,
-        since: float | None = None,
-        until: float | None = None,
-    ) -> list[UsageRow]:
-        """Usage from `since` to just before `until`, summed and sorted by tenant and model.
+    def ratings(self, incarnation: str) -> Mapping[str, Rating]:
+        """The thread's ratings, by the ids of their messages."""
 
-        It includes the usage of threads that have been deleted.
+    # Writing to one under a claim.
+
+    @abstractmethod
+    def claim(
+        self,
+        thread_id: str,
+        tenant_id: str | None,
+        lease: float,
+        *,
+        create: bool,
+        user_id: UserScope = ...,
+        about: str | None = None,
+    ) -> Claim:
+        """Hold a thread for `lease` seconds. One that is created gets `user_id` and `about`.
+
+        Raises `ThreadNotFoundError` (unless `create`), `TenantMismatchError` or
+        `ThreadBusyError`, the first that applies.
         """
+
+    @abstractmethod
+    def commit(self, claim: Claim, write: Write) -> ThreadRow:
+        """Apply all of `write`, renew the lease and return the new row. Or do nothing, and raise.
+
+        Raises `ClaimLostError` if the claim was released or replaced, its lease ran out or its
+        thread is gone; `StoreError` if the events do not go on from `last_seq`; and
+        `InboxChangedError`.
+        """
+
+    @abstractmethod
+    def standing(self, claims: Sequence[Claim], *, renew: bool) -> list[Standing]:
+        """How each claim stands. With `renew`, those not lost get a new lease."""
+
+    # Writing to one without a claim. These leave `updated_at` alone.
+
+    @abstractmethod
+    def request_cancel(self, incarnation: str, fence: int) -> None:
+        """Ask the claim with this `fence` to stop, if it is the latest.
+
+        `standing` tells no other claim of it.
+        """
+
+    @abstractmethod
+    def write_inbox(self, incarnation: str, inbox: InboxWrite) -> bool:
+        """Replace the inbox and add 1 to its version. False if the version is not the one named."""
+
+    @abstractmethod
+    def update_thread(
+        self,
+        incarnation: str,
+        *,
+        title: str | None = None,
+        metadata: str | None = None,
+        owner: tuple[str | None, str | None] | None = None,
+    ) -> None:
+        """Replace whichever is not `None`. `owner` is a tenant and a user."""
+
+    @abstractmethod
+    def rate(self, thread: ThreadRow, message_id: str, rating: Rating | None) -> bool:
+        """Set or remove a rating. False if the thread has had an event since that row.
+
+        So a message that has just been erased cannot get one.
+        """
+
+    @abstractmethod
+    def mark_watched(self, incarnation: str, seconds: float) -> None:
+        """Move `watched_until` to `seconds` from now, unless it is later."""
+
+    @abstractmethod
+    def delete(self, incarnation: str) -> None:
+        """Remove a thread and all that it has, held or not."""
+
+    @abstractmethod
+    def delete_threads(self, selection: Selection, limit: int) -> list[ThreadRow]:
+        """Delete up to `limit` threads and return them. Call it until it returns none."""
+
+    # The ledger, which outlives threads.
+
+    @abstractmethod
+    def reserve(self, reservation: Reservation, caps: Sequence[Cap]) -> list[Excess]:
+        """Make the reservation and return nothing, or return the caps that forbid it.
+
+        A cap forbids it once the spending and the other reservations together have reached its
+        amount. The cost of this call must not grow with the number of usage rows.
+        """
+
+    @abstractmethod
+    def renew(self, reservations: Sequence[Reservation]) -> None:
+        """Give each reservation that has neither been settled nor run out a new lease."""
+
+    @abstractmethod
+    def record_usage(self, rows: Sequence[UsageRow], *, settles: Collection[str] = ()) -> None:
+        """Record each row as one call, made now, and end the reservations with these ids."""
+
+    @abstractmethod
+    def usage(self, query: UsageQuery) -> list[UsageRow]:
+        """Sums of the recorded calls, in the order of `ledger.added_up`."""
+
+    # The finished items of `map(resume=)`. They are not threads.
+
+    @abstractmethod
+    def save_result(
+        self, key: str, body: str, *, tenant_id: str | None, user_id: str | None
+    ) -> None:
+        """Keep `body` under `key`, a digest of up to 64 characters, in place of any other."""
+
+    @abstractmethod
+    def saved_result(self, key: str) -> str | None:
+        """What was last saved under `key`."""
+
+    @abstractmethod
+    def delete_results(self, selection: Selection, limit: int) -> int:
+        """Delete up to `limit` results and count them.
+
+        Only the selection's tenant, its user and the time in `before` apply.
+        """
+
+    # Its lifetime.
 
     def watch(self, changed: Callable[[str | None], None]) -> Callable[[], None]:
         """Report changes until the returned function is called, if the store `notifies`.
 
-        `changed` must not block. It gets a thread's id after that thread is created, deleted or
-        given events, and `None` when any may have been, or the store has closed.
+        `changed` must not block. It gets a thread's id after that thread is created, deleted, or
+        given events, an inbox or an owner; and `None` when any may have been, or the store has
+        closed.
         """
         return lambda: None
 

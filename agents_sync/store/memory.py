@@ -1,40 +1,46 @@
 """A store that lasts as long as its process."""
 
+import heapq
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from typing import NamedTuple
 
 from agents_sync._concurrency.forks import ForkAware
-from agents_sync.store import rules, usage
+from agents_sync.store import ledger, rules, search
 from agents_sync.store.base import (
     Claim,
     Content,
-    ListedState,
+    InboxWrite,
+    Rating,
+    Selection,
     Standing,
     Store,
     ThreadRow,
-    UsageRow,
+    UserScope,
     Write,
 )
-from agents_sync.store.memory_threads import Thread, Threads
-from agents_sync.store.selection import Selection
+from agents_sync.store.ledger import Cap, Excess, Period, Reservation, UsageQuery, UsageRow
+from agents_sync.store.record import ThreadRecord
 from agents_sync.store.watchers import Watcher, call_watchers
 
 
 class MemoryStore(Store, ForkAware):
-    """Keeps threads in this process, for tests and scripts. A forked child gets its own copy."""
+    """Keeps threads in this process, for tests and scripts. A forked child gets its own copy.
+
+    It has no indexes, so a page of threads takes longer the more there are.
+    """
 
     notifies = True
 
     def __init__(self) -> None:
-        # Guards everything below, and every Thread. Take it with a bare `with`: Ctrl-C inside a
+        # Guards the two below, and all that they hold. Take it with a bare `with`: Ctrl-C inside a
         # context manager written in Python would leave it locked.
         self._lock = threading.RLock()
-        self._threads = Threads()
-        self._usage: list[tuple[float, UsageRow]] = []
+        self._kept: _Data | None = _Data()
         self._watchers: dict[object, Watcher] = {}
-        self._closed = False
         self._follow_forks()
 
     def __repr__(self) -> str:
@@ -42,176 +48,209 @@ class MemoryStore(Store, ForkAware):
 
     def thread(self, thread_id: str) -> ThreadRow | None:
         with self._lock:
-            self._check_open()
-            thread = self._threads.by_id.get(thread_id)
-            return thread.row() if thread else None
+            thread = self._data.by_id.get(thread_id)
+            return thread.row(time.time()) if thread else None
 
-    def claim(self, thread_id: str, tenant_id: str | None, lease: float, *, create: bool) -> Claim:
+    def thread_page(self, selection: Selection, limit: int) -> list[ThreadRow]:
+        first = heapq.nsmallest if selection.oldest_first else heapq.nlargest
         with self._lock:
-            self._check_open()
-            thread = self._threads.by_id.get(thread_id)
-            if thread is None:
-                if not create:
-                    raise rules.not_found(thread_id)
-                thread = self._threads.create(thread_id, tenant_id)
-            rules.check_claimable(thread.row(), tenant_id)
-            thread.fence += 1
-            thread.held_until = time.monotonic() + lease
-            thread.cancel_requested = False
-            self._threads.claimed.add(thread)
-            claim = Claim(thread=thread.row(), lease=lease)
-        if claim.fence == 1:
-            self._changed(thread_id)
-        return claim
+            now = time.time()
+            page = first(limit, self._selected(selection, now), key=_Thread.position)
+            return [thread.row(now) for thread in page]
 
-    def commit(self, claim: Claim, write: Write) -> None:
+    def due_threads(
+        self, until: float, *, limit: int, after: tuple[float, str] | None = None
+    ) -> list[ThreadRow]:
         with self._lock:
-            self._check_open()
-            thread = self._held_by(claim)
-            if thread is None:
-                raise rules.claim_lost(claim)
-            rules.check_sequence(len(thread.events), write)
-            self._threads.apply(thread, write, claim.lease)
-            self._usage += [
-                (thread.updated_at, replace(row, tenant_id=thread.tenant_id)) for row in write.usage
-            ]
-        if write.events:
-            self._changed(thread.thread_id)
-
-    def standing(self, claims: Sequence[Claim], *, renew: bool) -> list[Standing]:
-        standings: list[Standing] = []
-        with self._lock:
-            self._check_open()
-            for claim in claims:
-                thread = self._held_by(claim)
-                if thread is None:
-                    standings.append("lost")
-                    continue
-                standings.append("cancel_requested" if thread.cancel_requested else "held")
-                if renew:
-                    thread.held_until = time.monotonic() + claim.lease
-        return standings
-
-    def request_cancel(self, incarnation: str, fence: int) -> None:
-        with self._lock:
-            self._check_open()
-            thread = self._threads.by_incarnation.get(incarnation)
-            if thread and thread.fence == fence:
-                thread.cancel_requested = True
-
-    def delete(self, incarnation: str) -> None:
-        with self._lock:
-            self._check_open()
-            thread = self._threads.by_incarnation.get(incarnation)
-            if thread is None:
-                return
-            self._threads.remove(thread)
-        self._changed(thread.thread_id)
+            threads = self._data.by_id
+            due = [(t.due_at, t.thread_id) for t in threads.values() if t.due_at is not None]
+            due = [each for each in due if each[0] <= until and (after is None or each > after)]
+            return [threads[name].row(time.time()) for _, name in heapq.nsmallest(limit, due)]
 
     def events(self, incarnation: str, after_seq: int, limit: int) -> list[str]:
         with self._lock:
-            self._check_open()
-            thread = self._threads.by_incarnation.get(incarnation)
+            thread = self._find(incarnation)
             return thread.events[after_seq : after_seq + limit] if thread else []
-
-    def request(self, incarnation: str, request_id: str) -> str | None:
-        with self._lock:
-            self._check_open()
-            thread = self._threads.by_incarnation.get(incarnation)
-            return thread.requests.get(request_id) if thread else None
-
-    def thread_page(
-        self,
-        tenant_id: str | None = None,
-        *,
-        all_tenants: bool = False,
-        state: ListedState | None = None,
-        cancel_reason: str | None = None,
-        limit: int = 50,
-        before: tuple[float, str] | None = None,
-    ) -> list[ThreadRow]:
-        selection = Selection(tenant_id, all_tenants, state, cancel_reason, before)
-        with self._lock:
-            self._check_open()
-            return self._threads.page(selection, limit)
-
-    def update_thread(
-        self, incarnation: str, *, title: str | None = None, metadata: str | None = None
-    ) -> None:
-        with self._lock:
-            self._check_open()
-            if thread := self._threads.by_incarnation.get(incarnation):
-                if title is not None:
-                    thread.title, thread.renamed = title, True
-                if metadata is not None:
-                    thread.metadata = metadata
-
-    def mark_watched(self, incarnation: str, seconds: float) -> None:
-        with self._lock:
-            self._check_open()
-            if thread := self._threads.by_incarnation.get(incarnation):
-                thread.watched_until = max(thread.watched_until, time.time() + seconds)
-
-    def delete_threads(
-        self,
-        tenant_id: str | None = None,
-        *,
-        all_tenants: bool = False,
-        updated_before: float | None = None,
-        limit: int = 100,
-    ) -> list[ThreadRow]:
-        selection = Selection.to_delete(tenant_id, all_tenants, updated_before)
-        with self._lock:
-            self._check_open()
-            rows = self._threads.page(selection, limit)
-            for row in rows:
-                self._threads.remove(self._threads.by_id[row.thread_id])
-        for row in rows:
-            self._changed(row.thread_id)
-        return rows
 
     def content(self, incarnation: str, start: int = 0, stop: int | None = None) -> Content:
         with self._lock:
-            self._check_open()
-            if thread := self._threads.by_incarnation.get(incarnation):
+            if thread := self._find(incarnation):
                 return Content(thread.messages[start:stop], dict(thread.tasks))
             return Content([], {})
 
+    def request(self, incarnation: str, request_id: str) -> str | None:
+        with self._lock:
+            thread = self._find(incarnation)
+            return thread.requests.get(request_id) if thread else None
+
     def requests(self, incarnation: str) -> Mapping[str, str]:
         with self._lock:
-            self._check_open()
-            thread = self._threads.by_incarnation.get(incarnation)
+            thread = self._find(incarnation)
             return dict(thread.requests) if thread else {}
 
     def file(self, incarnation: str, digest: str) -> bytes | None:
         with self._lock:
-            self._check_open()
-            thread = self._threads.by_incarnation.get(incarnation)
+            thread = self._find(incarnation)
             return thread.files.get(digest) if thread else None
 
-    def usage(
-        self,
-        tenant_id: str | None = None,
-        *,
-        all_tenants: bool = False,
-        since: float | None = None,
-        until: float | None = None,
-    ) -> list[UsageRow]:
+    def ratings(self, incarnation: str) -> Mapping[str, Rating]:
         with self._lock:
-            self._check_open()
-            recorded = list(self._usage)
-        return usage.totals(
-            row
-            for at, row in recorded
-            if (all_tenants or row.tenant_id == tenant_id)
-            and (since is None or at >= since)
-            and (until is None or at < until)
-        )
+            thread = self._find(incarnation)
+            return dict(thread.ratings) if thread else {}
+
+    def claim(
+        self,
+        thread_id: str,
+        tenant_id: str | None,
+        lease: float,
+        *,
+        create: bool,
+        user_id: UserScope = ...,
+        about: str | None = None,
+    ) -> Claim:
+        with self._lock:
+            data, now = self._data, time.time()
+            if thread_id not in data.by_id:
+                if not create:
+                    raise rules.not_found(thread_id)
+                new = _Thread.new(thread_id, tenant_id, user_id, about, now)
+                data.by_id[thread_id] = data.by_incarnation[new.incarnation] = new
+            thread = data.by_id[thread_id]
+            thread.apply(thread.for_claim(tenant_id, user_id, lease, now))
+            claim = Claim(thread=thread.row(now), lease=lease)
+        if claim.fence == 1:
+            self._changed(thread_id)
+        return claim
+
+    def commit(self, claim: Claim, write: Write) -> ThreadRow:
+        with self._lock:
+            thread, now = self._find(claim.thread.incarnation), time.time()
+            if thread is None:
+                raise rules.claim_lost(claim)
+            changes = thread.for_commit(claim, write, now)
+            thread.write_content(write)
+            thread.apply(changes)
+            row = thread.row(now)
+            self._data.ledger.record(rules.usage_of(row, write), write.settles, now)
+        if write.events or write.inbox:
+            self._changed(row.thread_id)
+        return row
+
+    def standing(self, claims: Sequence[Claim], *, renew: bool) -> list[Standing]:
+        standings: list[Standing] = []
+        with self._lock:
+            now = time.time()
+            for claim in claims:
+                thread = self._find(claim.thread.incarnation)
+                standings.append(thread.standing(claim, now) if thread else "lost")
+                if renew and thread and standings[-1] != "lost":
+                    thread.leased_until = thread.lease_end(claim.lease, now)
+        return standings
+
+    def request_cancel(self, incarnation: str, fence: int) -> None:
+        with self._lock:
+            thread = self._find(incarnation)
+            if thread and thread.fence == fence:
+                thread.cancel_requested = fence
+
+    def write_inbox(self, incarnation: str, inbox: InboxWrite) -> bool:
+        with self._lock:
+            thread = self._find(incarnation)
+            if not (thread and (changes := thread.for_inbox(inbox))):
+                return False
+            thread.write_content(Write(inbox=inbox))
+            thread.apply(changes)
+        self._changed(thread.thread_id)
+        return True
+
+    def update_thread(
+        self,
+        incarnation: str,
+        *,
+        title: str | None = None,
+        metadata: str | None = None,
+        owner: tuple[str | None, str | None] | None = None,
+    ) -> None:
+        with self._lock:
+            if thread := self._find(incarnation):
+                thread.apply(thread.for_update(title, metadata, owner))
+        if thread and owner:
+            self._changed(thread.thread_id)
+
+    def rate(self, thread: ThreadRow, message_id: str, rating: Rating | None) -> bool:
+        with self._lock:
+            found = self._find(thread.incarnation)
+            if found is None or found.last_seq != thread.last_seq:
+                return False
+            if rating:
+                found.ratings[message_id] = rating
+            else:
+                found.ratings.pop(message_id, None)
+            return True
+
+    def mark_watched(self, incarnation: str, seconds: float) -> None:
+        with self._lock:
+            if thread := self._find(incarnation):
+                thread.watched_until = max(thread.watched_until, time.time() + seconds)
+
+    def delete(self, incarnation: str) -> None:
+        with self._lock:
+            if thread := self._find(incarnation):
+                self._remove(thread)
+        if thread:
+            self._changed(thread.thread_id)
+
+    def delete_threads(self, selection: Selection, limit: int) -> list[ThreadRow]:
+        with self._lock:
+            now = time.time()
+            threads = list(islice(self._selected(selection, now), limit))
+            for thread in threads:
+                self._remove(thread)
+        for thread in threads:
+            self._changed(thread.thread_id)
+        return [thread.row(now) for thread in threads]
+
+    def reserve(self, reservation: Reservation, caps: Sequence[Cap]) -> list[Excess]:
+        with self._lock:
+            return self._data.ledger.reserve(reservation, caps, time.time())
+
+    def renew(self, reservations: Sequence[Reservation]) -> None:
+        with self._lock:
+            self._data.ledger.renew(reservations)
+
+    def record_usage(self, rows: Sequence[UsageRow], *, settles: Collection[str] = ()) -> None:
+        with self._lock:
+            self._data.ledger.record(rows, settles, time.time())
+
+    def usage(self, query: UsageQuery) -> list[UsageRow]:
+        with self._lock:
+            calls = list(self._data.ledger.calls)
+        return _summed(calls, query)
+
+    def save_result(
+        self, key: str, body: str, *, tenant_id: str | None, user_id: str | None
+    ) -> None:
+        with self._lock:
+            self._data.results[key] = _Result(body, tenant_id, user_id, time.time())
+
+    def saved_result(self, key: str) -> str | None:
+        with self._lock:
+            result = self._data.results.get(key)
+            return result.body if result else None
+
+    def delete_results(self, selection: Selection, limit: int) -> int:
+        with self._lock:
+            results = self._data.results
+            keys = list(islice((key for key in results if results[key].matches(selection)), limit))
+            for key in keys:
+                del results[key]
+            return len(keys)
 
     def watch(self, changed: Watcher) -> Callable[[], None]:
         key = object()
         with self._lock:
-            self._check_open()
+            if self._kept is None:
+                raise rules.closed()
             self._watchers[key] = changed
 
         def stop() -> None:
@@ -222,18 +261,27 @@ class MemoryStore(Store, ForkAware):
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
-            self._threads, self._usage = Threads(), []
+            self._kept = None
             watchers, self._watchers = self._watchers, {}
         call_watchers(watchers.values(), None)
 
-    def _check_open(self) -> None:
-        if self._closed:
+    @property
+    def _data(self) -> "_Data":
+        if self._kept is None:
             raise rules.closed()
+        return self._kept
 
-    def _held_by(self, claim: Claim) -> Thread | None:
-        thread = self._threads.by_incarnation.get(claim.thread.incarnation)
-        return thread if thread and thread.fence == claim.fence and thread.held else None
+    def _find(self, incarnation: str) -> "_Thread | None":
+        return self._data.by_incarnation.get(incarnation)
+
+    def _selected(self, selection: Selection, now: float) -> Iterator["_Thread"]:
+        words = search.words(selection.search)
+        for thread in self._data.by_id.values():
+            if thread.matches(selection, now) and thread.has(words, selection.rating):
+                yield thread
+
+    def _remove(self, thread: "_Thread") -> None:
+        del self._data.by_id[thread.thread_id], self._data.by_incarnation[thread.incarnation]
 
     def _changed(self, thread_id: str) -> None:
         with self._lock:
@@ -249,3 +297,151 @@ class MemoryStore(Store, ForkAware):
     def _after_fork_in_child(self) -> None:
         self._lock = threading.RLock()
         self._watchers = {}
+
+
+@dataclass(slots=True, eq=False)
+class _Thread(ThreadRecord):
+    """A record with its content. Its lease goes by the monotonic clock, which cannot jump."""
+
+    events: list[str] = field(default_factory=list)
+    messages: list[str] = field(default_factory=list)
+    tasks: dict[str, str] = field(default_factory=dict)
+    requests: dict[str, str] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
+    ratings: dict[str, Rating] = field(default_factory=dict)
+
+    def is_held(self, now: float) -> bool:
+        return self.leased_until > time.monotonic()
+
+    def lease_end(self, lease: float, now: float) -> float:
+        return time.monotonic() + lease
+
+    def position(self) -> tuple[float, str]:
+        return self.updated_at, self.thread_id
+
+    def has(self, words: Sequence[str], rating: int | None) -> bool:
+        if rating is not None and all(each.value != rating for each in self.ratings.values()):
+            return False
+        if not words:
+            return True
+        texts = map(search.searchable, chain(self.messages, self.tasks.values()))
+        text = " ".join([self.searchable_title, *texts])
+        return all(word in text for word in words)
+
+    def write_content(self, write: Write) -> None:
+        if write.keep_messages is not None:
+            del self.messages[write.keep_messages :]
+        if write.clear_tasks:
+            self.tasks.clear()
+        for request_id in write.drop_requests:
+            self.requests.pop(request_id, None)
+        if write.keep_ratings is not None:
+            for message_id in self.ratings.keys() - set(write.keep_ratings):
+                del self.ratings[message_id]
+        for digest in rules.dropped_files(self.files, write):
+            del self.files[digest]
+        self.events += [text for _, text in write.events]
+        self.messages += write.messages
+        self.tasks.update(write.tasks)
+        self.requests.update(write.requests)
+        for digest, data in rules.added_files(write).items():
+            self.files.setdefault(digest, data)
+
+
+class _Result(NamedTuple):
+    body: str
+    tenant_id: str | None
+    user_id: str | None
+    saved_at: float
+
+    def matches(self, selection: Selection) -> bool:
+        return (
+            (selection.all_tenants or self.tenant_id == selection.tenant_id)
+            and selection.user_id in (..., self.user_id)
+            and (selection.before is None or self.saved_at < selection.before[0])
+        )
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        self.calls: list[tuple[float, UsageRow]] = []
+        #: By id, each with the end of its lease on the monotonic clock.
+        self._reservations: dict[str, tuple[Reservation, float]] = {}
+        #: By tenant and user (`...` for all), then by period: its start, and the spending in it.
+        self._totals: dict[
+            tuple[str | None, UserScope], dict[Period, tuple[float, dict[str, float]]]
+        ] = {}
+
+    def reserve(self, asked: Reservation, caps: Sequence[Cap], now: float) -> list[Excess]:
+        clock = time.monotonic()
+        self._reservations = {k: each for k, each in self._reservations.items() if each[1] > clock}
+        others = [r for r, _ in self._reservations.values() if r.tenant_id == asked.tenant_id]
+        excesses = []
+        for cap in caps:
+            user: UserScope = asked.user_id if cap.by == "user" else ...
+            spent = self._total(asked.tenant_id, user, cap.per, now)[cap.measure] if cap.per else 0
+            reserved = sum(getattr(r, cap.measure) for r in others if user in (..., r.user_id))
+            excesses += ledger.excess(cap, spent, reserved, now)
+        if not excesses:
+            self._spend(asked.tenant_id, asked.user_id, turns=asked.turns)
+            if asked.holds_anything:
+                self._reservations[asked.id] = (asked._replace(turns=0), clock + asked.lease)
+        return excesses
+
+    def renew(self, reservations: Sequence[Reservation]) -> None:
+        clock = time.monotonic()
+        for each in reservations:
+            if (found := self._reservations.get(each.id)) and found[1] > clock:
+                self._reservations[each.id] = (found[0], clock + each.lease)
+
+    def record(self, rows: Sequence[UsageRow], settles: Collection[str], now: float) -> None:
+        for row in rows:
+            self.calls.append((now, row))
+            self._spend(
+                row.tenant_id, row.user_id, cost=row.cost or 0, tokens=row.usage.total_tokens
+            )
+        for id in settles:
+            self._reservations.pop(id, None)
+
+    def _total(
+        self, tenant_id: str | None, user: UserScope, per: Period, now: float
+    ) -> dict[str, float]:
+        totals, (start, _) = self._totals.setdefault((tenant_id, user), {}), ledger.period(per, now)
+        if per not in totals or totals[per][0] != start:
+            rows = _summed(self.calls, UsageQuery(tenant_id, user_id=user, since=start))
+            cost, tokens = sum(r.cost or 0 for r in rows), sum(r.usage.total_tokens for r in rows)
+            totals[per] = (start, {"cost": cost, "tokens": tokens, "turns": 0})
+        return totals[per][1]
+
+    def _spend(self, tenant_id: str | None, user_id: str | None, **amounts: float) -> None:
+        for user in (user_id, ...):
+            for _, spent in self._totals.get((tenant_id, user), {}).values():
+                for measure, amount in amounts.items():
+                    spent[measure] = max(spent[measure] + amount, 0)
+
+
+def _summed(calls: Sequence[tuple[float, UsageRow]], query: UsageQuery) -> list[UsageRow]:
+    return ledger.added_up(
+        replace(
+            row,
+            model=ledger.model_name(row.model),
+            user_id=row.user_id if "user" in query.by else None,
+            thread_id=row.thread_id if "thread" in query.by else None,
+            day=ledger.day_of(at) if "day" in query.by else None,
+            unpriced_calls=int(row.cost is None),
+        )
+        for at, row in calls
+        if (query.all_tenants or row.tenant_id == query.tenant_id)
+        and query.user_id in (..., row.user_id)
+        and query.thread_id in (None, row.thread_id)
+        and (query.since is None or at >= query.since)
+        and (query.until is None or at < query.until)
+    )
+
+
+@dataclass
+class _Data:
+    by_id: dict[str, _Thread] = field(default_factory=dict)
+    by_incarnation: dict[str, _Thread] = field(default_factory=dict)
+    results: dict[str, _Result] = field(default_factory=dict)
+    ledger: _Ledger = field(default_factory=_Ledger)

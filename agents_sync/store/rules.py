@@ -1,6 +1,8 @@
-"""The checks and errors that all three stores share."""
+"""The checks and errors that every store shares."""
 
 import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from agents_sync.errors import (
     ClaimLostError,
@@ -9,7 +11,12 @@ from agents_sync.errors import (
     ThreadBusyError,
     ThreadNotFoundError,
 )
-from agents_sync.store.base import Claim, ThreadRow, Write
+from agents_sync.store.base import INBOX_FILE, Claim, Standing, ThreadRow, UserScope, Write
+from agents_sync.store.ledger import UsageRow
+
+
+class OlderFormatError(StoreError):
+    """A read-only store found a database that has yet to be migrated."""
 
 
 def not_found(thread_id: str) -> ThreadNotFoundError:
@@ -31,21 +38,40 @@ def read_only() -> StoreError:
     return StoreError("The store is read-only. Open it without read_only=True to change it.")
 
 
-def check_claimable(thread: ThreadRow, tenant_id: str | None) -> None:
-    thread.check_tenant(tenant_id)
+def check_claimable(thread: ThreadRow, tenant_id: str | None, user_id: UserScope = ...) -> None:
+    thread.check_tenant(tenant_id, user_id)
     if thread.held:
         raise ThreadBusyError(
             f"Another run holds thread {thread.thread_id!r}. Wait for it to end, or cancel it."
         )
 
 
-def check_sequence(last_seq: int, write: Write) -> None:
-    for expected, (seq, _) in enumerate(write.events, last_seq + 1):
-        if seq != expected:
-            raise StoreError(
-                f"The thread's next event is number {expected}, not {seq}. Nothing was written. "
-                "Number events from the last_seq of the claim's thread."
-            )
+def standing(claim: Claim, fence: int, held: bool, cancel_requested: int) -> Standing:
+    """How a claim stands, given its thread's columns."""
+    if fence != claim.fence or not held:
+        return "lost"
+    return "cancel_requested" if cancel_requested == fence else "held"
+
+
+def dropped_files(digests: Iterable[str], write: Write) -> set[str]:
+    """Those of a thread's files that `write` removes."""
+    dropped = set(write.inbox.drop_files).intersection(digests) if write.inbox else set()
+    if write.keep_files is not None:
+        in_history = {digest for digest in digests if not digest.startswith(INBOX_FILE)}
+        dropped |= in_history.difference(write.keep_files)
+    return dropped
+
+
+def added_files(write: Write) -> Mapping[str, bytes]:
+    return {**write.files, **write.inbox.files} if write.inbox else write.files
+
+
+def usage_of(thread: ThreadRow, write: Write) -> list[UsageRow]:
+    """The write's usage, under the ids of the thread that it goes to."""
+    return [
+        replace(row, tenant_id=thread.tenant_id, user_id=thread.user_id, thread_id=thread.thread_id)
+        for row in write.usage
+    ]
 
 
 def check_timeout(timeout: float) -> float:

@@ -1,15 +1,17 @@
 """What every store must do, as a pytest suite."""
 
+import json
+import math
 import random
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
+from datetime import UTC, datetime
 from hashlib import sha256
-from itertools import product
 from queue import SimpleQueue
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import pytest
 
@@ -21,8 +23,20 @@ from agents_sync.errors import (
     ThreadNotFoundError,
 )
 from agents_sync.events import Usage
-from agents_sync.store import Claim, Store, ThreadRow, UsageRow, Write
-from agents_sync.store.base import StoredState
+from agents_sync.store import (
+    Cap,
+    Claim,
+    InboxChangedError,
+    InboxWrite,
+    Rating,
+    Reservation,
+    Selection,
+    Store,
+    ThreadRow,
+    UsageQuery,
+    UsageRow,
+    Write,
+)
 
 __all__ = ["StoreContract"]
 
@@ -33,6 +47,8 @@ _BRIEF = 0.001  # A lease that a test waits out.
 _TICK = 0.02  # Longer than a coarse clock's tick.
 _USAGE = Usage(*range(1, len(fields(Usage)) + 1))
 _FULL = Write(events=[(1, "1")], messages=["2"], tasks={"k": "3"}, requests={"r": "4"}, head="5")
+_RELEASE = Write(release=True)
+_ALL = Selection(all_tenants=True)
 _AFTER_FULL = (["1"], ["2"], {"k": "3"}, "4")
 _NOTHING: object = ([], [], {}, None)
 
@@ -73,15 +89,15 @@ class StoreContract:
         before = _row(store)
         with pytest.raises(TenantMismatchError, match=r"^(?!.*\bann\b)"):
             _claim(store, tenant=other)
-        assert store.thread_page(owner) == [before]
-        assert store.thread_page(other) == []
+        assert _page(store, tenant_id=owner) == [before]
+        assert _page(store, tenant_id=other) == []
 
     def test_threads_come_last_written_first(self, store: Store) -> None:
         claims = {name: _claim(store, name) for name in "abc"}
         for name in "bca":
             time.sleep(0.02)  # Longer than a coarse clock's tick.
             store.commit(claims[name], Write(head="1"))
-        assert [row.thread_id for row in store.thread_page(None)] == ["a", "c", "b"]
+        assert [row.thread_id for row in _page(store)] == ["a", "c", "b"]
 
     def test_ids_and_values_come_back_unchanged(self, store: Store) -> None:
         ids = ["t", "T", "t ", "1", "01", "'; --", "%s?\\_\n", "\xe9", "e\u0301", "🧵" * 256]
@@ -94,7 +110,7 @@ class StoreContract:
             content = store.content(claim.thread.incarnation)
             assert (list(content.messages), content.tasks) == ([value, "1.0"], tasks)
             assert store.request(claim.thread.incarnation, name) == value
-            assert [row.thread_id for row in store.thread_page(name)] == [name]
+            assert [row.thread_id for row in _page(store, tenant_id=name)] == [name]
 
     def test_commits_append_and_set(self, store: Store) -> None:
         claim = _claim(store)
@@ -201,7 +217,7 @@ class StoreContract:
         store.commit(other, _FULL)
         store.commit(old, _FULL)
         store.delete(old.thread.incarnation)
-        assert (store.thread("t"), store.thread_page("a")) == (None, [])
+        assert (store.thread("t"), _page(store, tenant_id="a")) == (None, [])
         new = _claim(store, tenant="b")
         assert (new.thread.last_seq, new.thread.head, _all_of(store, new)) == (0, None, _NOTHING)
         store.commit(new, _FULL)
@@ -275,6 +291,8 @@ class StoreContract:
             hear()
             store.commit(claim, _FULL)
             hear()
+            store.write_inbox(claim.thread.incarnation, InboxWrite(0, "1"))
+            hear()
             store.delete(claim.thread.incarnation)
             hear()
             assert "t" not in unheard
@@ -292,7 +310,7 @@ class StoreContract:
         assert None in heard or not store.notifies
         calls: list[Callable[[], object]] = [
             lambda: store.thread("t"),
-            lambda: store.thread_page(None),
+            lambda: _page(store),
             lambda: _claim(store, "new"),
             lambda: store.commit(claim, _FULL),
             lambda: store.standing([claim], renew=True),
@@ -301,6 +319,9 @@ class StoreContract:
             lambda: store.events(incarnation, 0, 1),
             lambda: store.content(incarnation),
             lambda: store.request(incarnation, "r"),
+            lambda: store.write_inbox(incarnation, InboxWrite(0, "1")),
+            lambda: store.reserve(Reservation("r", None, None, 600), []),
+            lambda: store.usage(UsageQuery()),
         ]
         for call in calls:
             with pytest.raises(StoreError):
@@ -318,11 +339,13 @@ class StoreContract:
         assert (row.message_count, row.created_at) == (2, first.created_at)
         store.commit(claim, Write(state="running", compaction="null", release=True))
         row = _row(store)
-        assert (row.listed_state, row.cancel_reason, row.compaction) == (
-            "interrupted",
-            None,
-            "null",
-        )
+        assert (row.state, row.cancel_reason, row.compaction) == ("running", None, "null")
+
+    def test_a_commit_returns_the_new_row(self, store: Store) -> None:
+        claim = _claim(store)
+        for write in (_FULL, Write(title="Hi", state="failed", release=True)):
+            row = store.commit(claim, write)
+            assert (row, row.now) == (_row(store), row.updated_at)
 
     def test_a_write_gives_only_the_first_title(self, store: Store) -> None:
         claim, odd = _claim(store), "'%s ? \0 \ud800 🧵"
@@ -361,60 +384,223 @@ class StoreContract:
         assert row == replace(before, watched=True, watched_until=row.watched_until)
         assert 600 <= row.watched_until - row.updated_at < 1200
 
-    def test_a_request_to_cancel_outlives_its_claim_until_the_next(self, store: Store) -> None:
+    def test_a_request_to_cancel_stays_until_a_later_claim_sets_the_state(
+        self, store: Store
+    ) -> None:
         claim = _claim(store)
         assert not _row(store).cancel_requested
         store.request_cancel(claim.thread.incarnation, claim.fence)
-        store.commit(claim, Write(release=True))
-        assert _row(store).cancel_requested
-        assert not _claim(store).thread.cancel_requested
-        assert not _row(store).cancel_requested
+        assert store.commit(claim, Write(state="suspended", release=True)).cancel_requested
+        assert store.commit(_claim(store), Write(release=True)).cancel_requested
+        later = _claim(store)
+        assert later.thread.cancel_requested
+        assert store.standing([later], renew=False) == ["held"]
+        assert not store.commit(later, Write(state="cancelled")).cancel_requested
+
+    def test_a_thread_keeps_its_first_user_and_subject(self, store: Store) -> None:
+        def claim(**options: Any) -> ThreadRow:
+            return store.commit(store.claim("t", "a", 600, create=True, **options), _RELEASE)
+
+        for row in (claim(user_id="ann", about="x"), claim(user_id="ann", about="y"), claim()):
+            assert (row.user_id, row.about) == ("ann", "x")
+        for other in ("Ann", "ann ", None):
+            with pytest.raises(TenantMismatchError, match=r"^(?!.*\bann\b)"):
+                claim(user_id=other)
+        store.update_thread(row.incarnation, owner=("a", None))
+        with pytest.raises(TenantMismatchError):
+            claim(user_id="ann")
+        row = claim(user_id=None)
+        store.update_thread(row.incarnation, owner=("b", "bob"))
+        moved = replace(row, tenant_id="b", user_id="bob")
+        assert _page(store, all_tenants=True) == _page(store, tenant_id="b") == [moved]
+
+    def test_the_longest_ids_fit_together(self, store: Store) -> None:
+        draw = random.Random(0).randrange
+        a, b, c, d = ["".join([chr(draw(0x20000, 0x2A000)) for _ in range(256)]) for _ in range(4)]
+        claim = store.claim(a, b, 600, create=True, user_id=c, about=d)
+        assert store.reserve(Reservation("r", b, c, 600), [Cap("cost", 1, "day", "user")]) == []
+        row = store.commit(claim, Write(usage=[_call(0.25)], inbox=InboxWrite(0, "1", 5.0)))
+        assert _page(store, tenant_id=b, user_id=c, about=d) == [row]
 
     def test_pages_agree_with_the_threads_under_every_filter(self, store: Store) -> None:
-        choose, tenants = random.Random(1).choice, [None, "a", "b"]
+        choose, names, rows = random.Random(1).choice, [None, "a", "b"], []
         for n in range(60):
-            state: Any = choose([*get_args(StoredState), "cancelled", "running"])
+            state: Any = choose(["new", "queued", "cancelled", "cancelled", "running"])
             reason = choose(["shutdown", "requested"]) if state == "cancelled" else None
+            user, about = choose(names), choose([None, "x"])
+            claim = store.claim(
+                f"{n:02}", choose(names), 600, create=True, user_id=user, about=about
+            )
             write = Write(state=state, cancel_reason=reason, release=n % 5 > 0)
-            store.commit(_claim(store, f"{n:02}", choose(tenants)), write)
-        rows = [row for tenant in tenants for row in store.thread_page(tenant, limit=60)]
-        rows.sort(key=lambda row: (row.updated_at, row.thread_id), reverse=True)
-        states = [None, "interrupted", *get_args(StoredState)]
-        for tenant, state, reason in product([*tenants, "all"], states, [None, "shutdown"]):
+            rows.append(store.commit(claim, write))
+        rows.sort(key=_position, reverse=True)
+        choices: dict[str, list[Any]] = {
+            "user_id": [None, "a"],
+            "about": ["x"],
+            "state": ["new", "cancelled", "running"],
+            "held": [True, False],
+            "cancel_reason": ["shutdown"],
+        }
+        for tenant in [*names, "all"] * 40:
+            filters = {name: choose(choices[name]) for name in choices if choose([0, 0, 1])}
             expected = [
                 row
                 for row in rows
                 if tenant in ("all", row.tenant_id)
-                and state in (None, row.listed_state)
-                and reason in (None, row.cancel_reason)
+                if all(getattr(row, name) == value for name, value in filters.items())
             ]
-            filters = {"all_tenants": tenant == "all", "state": state, "cancel_reason": reason}
-            assert _all_pages(store, tenant_id=tenant, **filters) == expected
-        assert store.thread_page(all_tenants=True, limit=2**70) == rows
-        assert store.thread_page(all_tenants=True, limit=0) == []
+            selection = Selection(tenant, tenant == "all", **filters)
+            assert _all_pages(store, selection) == expected
+            assert _all_pages(store, selection._replace(oldest_first=True)) == expected[::-1]
+        assert store.thread_page(_ALL, 2**70) == rows
+        assert store.thread_page(_ALL, 0) == []
 
-    def test_a_lease_that_runs_out_moves_a_thread_to_interrupted(self, store: Store) -> None:
+    def test_a_thread_whose_lease_ran_out_is_not_listed_as_held(self, store: Store) -> None:
         store.commit(replace(_claim(store), lease=0.001), Write(state="running"))
         time.sleep(_TICK)
-        assert store.thread_page(state="running") == []
-        assert store.thread_page(state="interrupted") == [_row(store)]
+        assert _page(store, held=True) == []
+        assert _page(store, state="running", held=False) == [_row(store)]
+
+    @pytest.mark.parametrize(
+        ("text", "search"),
+        [
+            ("Die Größe", "GRÖSSE"),
+            ("Где моя ПОСЫЛКА?", "посылка где"),
+            ("我的包裹在哪里", "包裹"),
+            ("\u0130stanbul \u0131s\u0131", "istanbul ISI"),
+            ("cafe\u0301 \uff21\uff22", "CAF\xc9 ab"),
+            ("50% _off_ \\ \0 \ud800", "50% _off_ \\ \0"),
+        ],
+    )
+    def test_search_finds_titles_messages_and_tasks_in_any_case(
+        self, store: Store, text: str, search: str
+    ) -> None:
+        for name, write in {
+            "title": Write(title=text),
+            "message": Write(messages=[_said("a"), _said(text), _said("b")]),
+            "task": Write(tasks={"k": f'{{"said":[{_said(text)}]}}'}),
+            "hidden": Write(messages=[_said(text, hidden=True)]),
+            "thought": Write(
+                messages=[_said(text).replace('"kind": "text"', '"kind": "thinking"')]
+            ),
+            "other": Write(title="50 off", messages=[_said("500 boffs")]),
+        }.items():
+            store.commit(_claim(store, name), write)
+        store.commit(_claim(store, "foreign", "b"), Write(title=text))
+        assert _ids(_page(store, search=search)) == ["message", "task", "title"]
+        assert _page(store, search=f"{search} role") == []
+
+    def test_search_needs_every_word_and_loses_what_is_removed(self, store: Store) -> None:
+        claim, words = _claim(store), ["one", "two", "three", "four", "five"]
+        store.commit(claim, Write(title="one", messages=[_said("two")]))
+        store.commit(
+            claim, Write(messages=[_said("three")], tasks={"k": f'{{"said":[{_said("four")}]}}'})
+        )
+
+        def found() -> list[str]:
+            return [word for word in words if _page(store, search=word)]
+
+        assert (found(), _ids(_page(store, search="four three two one"))) == (words[:4], ["t"])
+        assert _page(store, search="one five") == _page(store, search="twothree") == []
+        store.commit(claim, Write(keep_messages=1, clear_tasks=True))
+        store.update_thread(claim.thread.incarnation, title="five")
+        assert found() == ["two", "five"]
+
+    def test_ratings_are_set_found_and_dropped(self, store: Store) -> None:
+        claim, other = _claim(store), _claim(store, "other")
+        row, bad = claim.thread, Rating(-1, "No \0 \ud800")
+        for message_id, rating in [
+            ("a", Rating(1)),
+            ("a", bad),
+            ("b", bad),
+            ("c", bad),
+            ("c", None),
+        ]:
+            assert store.rate(row, message_id, rating)
+        assert store.rate(other.thread, "a", Rating(1))
+        assert (store.ratings(row.incarnation), _row(store)) == ({"a": bad, "b": bad}, row)
+        assert [_ids(_page(store, rating=value)) for value in (-1, 1)] == [["t"], ["other"]]
+        store.commit(claim, Write(events=[(1, "1")], keep_ratings=["b", "z"]))
+        assert not store.rate(row, "a", bad)
+        assert store.ratings(row.incarnation) == {"b": bad}
+        store.delete(other.thread.incarnation)
+        assert not store.rate(other.thread, "a", bad)
+        assert store.ratings(_claim(store, "other").thread.incarnation) == {}
+
+    def test_an_inbox_is_replaced_only_from_its_latest_version(self, store: Store) -> None:
+        claim = _claim(store)
+        before = claim.thread
+        assert (before.inbox, before.inbox_version, before.due_at) == (None, 0, None)
+        assert store.write_inbox(before.incarnation, InboxWrite(0, "1", 5.0))
+        stale = InboxWrite(0, "2", files={"inbox:a": b"1"})
+        assert not store.write_inbox(before.incarnation, stale)
+        assert not store.write_inbox("gone", stale)
+        with pytest.raises(InboxChangedError):
+            store.commit(claim, replace(_FULL, inbox=stale, release=True))
+        assert _row(store) == replace(before, inbox="1", inbox_version=1, due_at=5.0)
+        assert (_all_of(store, claim), store.file(before.incarnation, "inbox:a")) == (
+            _NOTHING,
+            None,
+        )
+        assert store.commit(claim, Write()).inbox == "1"
+        row = store.commit(claim, replace(_FULL, inbox=InboxWrite(1, None)))
+        assert (row.inbox, row.inbox_version, row.due_at, row.last_seq) == (None, 2, None, 1)
+
+    def test_one_of_many_writes_to_an_inbox_wins(self, store: Store) -> None:
+        incarnation = _claim(store).thread.incarnation
+        won = _at_once(8, lambda n: store.write_inbox(incarnation, InboxWrite(0, str(n))))
+        assert (sum(won), _row(store).inbox) == (1, str(won.index(True)))
+
+    def test_only_the_inbox_drops_its_files(self, store: Store) -> None:
+        claim = _claim(store)
+        incarnation = claim.thread.incarnation
+        store.write_inbox(incarnation, InboxWrite(0, "1", files={"inbox:a": b"1", "inbox:b": b"2"}))
+        taken = InboxWrite(1, "2", drop_files=["inbox:a", "inbox:z"])
+        store.commit(claim, Write(keep_files=(), files={"a": b"1"}, inbox=taken))
+        files = [store.file(incarnation, key) for key in ("a", "inbox:a", "inbox:b")]
+        assert files == [b"1", None, b"2"]
+        store.write_inbox(incarnation, InboxWrite(2, None, drop_files=["inbox:b"], erase=True))
+        assert store.file(incarnation, "inbox:b") is None
+
+    def test_due_threads_come_earliest_first(self, store: Store) -> None:
+        for name, due_at in {"a": 3.0, "c": 1.0, "b": 1.0, "d": None, "e": 4.0}.items():
+            store.commit(_claim(store, name, name), Write(inbox=InboxWrite(0, "1", due_at)))
+
+        def due(until: float, limit: int = 9, after: tuple[float, str] | None = None) -> str:
+            return "".join(r.thread_id for r in store.due_threads(until, limit=limit, after=after))
+
+        assert (due(0.5), due(3), due(math.inf), due(9, limit=1)) == ("", "bca", "bcae", "b")
+        assert due(3, after=(1.0, "b")) == "ca"
 
     def test_deleting_by_age_spares_held_and_newer_threads(self, store: Store) -> None:
         for name, tenant in [("old", "a"), ("other", "b"), ("held", "a"), ("t", "a")]:
             time.sleep(_TICK)
             store.commit(_claim(store, name, tenant), Write(release=name != "held"))
-        cutoff = _row(store).updated_at
-        assert store.delete_threads(updated_before=cutoff) == []
-        assert _ids(store.delete_threads("a", updated_before=cutoff)) == ["old"]
-        assert _ids(store.delete_threads(all_tenants=True, updated_before=cutoff)) == ["other"]
-        assert _ids(store.thread_page(all_tenants=True)) == ["held", "t"]
+        old = Selection(before=(_row(store).updated_at, ""), held=False)
+        assert store.delete_threads(old, 9) == []
+        assert store.delete_threads(old._replace(tenant_id="a", user_id="ann"), 9) == []
+        assert _ids(store.delete_threads(old._replace(tenant_id="a"), 9)) == ["old"]
+        assert _ids(store.delete_threads(old._replace(all_tenants=True), 9)) == ["other"]
+        assert _ids(store.thread_page(_ALL, 9)) == ["held", "t"]
+
+    def test_saved_results_are_kept_apart_until_deleted(self, store: Store) -> None:
+        owners = {"1": ("a", "ann"), "2": ("a", None), "3": ("a", None), "4": (None, None)}
+        for body in ("0", "1"):
+            for key, (tenant, user) in owners.items():
+                store.save_result(key, body + key, tenant_id=tenant, user_id=user)
+        assert [store.saved_result(key) for key in "145"] == ["11", "14", None]
+        assert store.thread_page(_ALL, 9) == []
+        assert store.delete_results(_ALL._replace(before=(time.time() - 600, "")), 9) == 0
+        assert store.delete_results(Selection("a", user_id="ann"), 9) == 1
+        assert [store.delete_results(Selection("a"), 1) for _ in range(3)] == [1, 1, 0]
+        assert [store.saved_result(key) for key in owners] == [None, None, None, "14"]
 
     def test_deleting_a_tenant_takes_held_threads_in_batches(self, store: Store) -> None:
         claims = [_claim(store, str(n), "a") for n in range(5)]
         kept = _claim(store, tenant="b")
         for claim in [*claims, kept]:
             store.commit(claim, Write(messages=["1"], files={"d": b"2"}))
-        assert [len(store.delete_threads("a", limit=2)) for _ in range(4)] == [2, 2, 1, 0]
+        assert [len(store.delete_threads(Selection("a"), 2)) for _ in range(4)] == [2, 2, 1, 0]
         assert store.standing([*claims, kept], renew=False) == [*["lost"] * 5, "held"]
         new = _claim(store, "0", "a")
         for claim, left in [(claims[0], None), (new, None), (kept, b"2")]:
@@ -422,23 +608,121 @@ class StoreContract:
             assert bool(store.content(claim.thread.incarnation).messages) == bool(left)
 
     def test_usage_is_summed_and_outlives_its_threads(self, store: Store) -> None:
-        priced, free = (
-            UsageRow(model="m", usage=_USAGE, cost=0.25),
-            UsageRow(model="f", usage=_USAGE),
-        )
+        priced, free = _call(0.25), replace(_call(None), model="f")
         store.commit(_claim(store, "1"), Write(usage=[priced]))
         store.commit(_claim(store, "2", "a"), Write(usage=[priced, free]))
         time.sleep(_TICK)
-        store.commit(_claim(store, tenant="a"), Write(usage=[replace(priced, cost=None), priced]))
-        moment = _row(store).updated_at
-        store.delete_threads(all_tenants=True)
-        priced_a, free_a = replace(priced, tenant_id="a"), replace(free, tenant_id="a")
-        total = replace(priced_a, usage=_USAGE + _USAGE + _USAGE, cost=0.5)
-        assert store.usage() == [priced]
-        assert store.usage("b") == []
-        assert store.usage(all_tenants=True) == [priced, free_a, total]
-        assert store.usage("a", until=moment) == [free_a, priced_a]
-        assert store.usage("a", since=moment) == [replace(priced_a, usage=_USAGE + _USAGE)]
+        guessed = replace(priced, cost=None, estimated_calls=1)
+        moment = store.commit(_claim(store, tenant="a"), Write(usage=[guessed, priced])).updated_at
+        store.delete_threads(_ALL, 9)
+        priced_a, free_a = _call(0.25, "a"), replace(free, tenant_id="a", unpriced_calls=1)
+        later = replace(priced_a, usage=_USAGE + _USAGE, unpriced_calls=1, estimated_calls=1)
+        total = replace(later, usage=later.usage + _USAGE, cost=0.5)
+        assert store.usage(UsageQuery()) == [priced]
+        assert store.usage(UsageQuery("b")) == []
+        assert store.usage(UsageQuery(all_tenants=True)) == [priced, free_a, total]
+        assert store.usage(UsageQuery("a", until=moment)) == [free_a, priced_a]
+        assert store.usage(UsageQuery("a", since=moment)) == [later]
+
+    def test_usage_is_filtered_and_grouped_by_user_thread_and_day(self, store: Store) -> None:
+        claim = store.claim("t", "a", 600, create=True, user_id="ann")
+        today = datetime.fromtimestamp(store.commit(claim, Write(usage=[_call(1)])).now, UTC).date()
+        store.record_usage([_call(2, "a", "ann"), replace(_call(4, "a"), thread_id="u")])
+
+        def sums(**options: Any) -> list[object]:
+            rows = store.usage(UsageQuery("a", **options))
+            return [(row.user_id, row.thread_id, row.cost) for row in rows]
+
+        assert sums(by=["user"]) == [(None, None, 4), ("ann", None, 3)]
+        assert sums(by=["thread"], user_id="ann") == [(None, None, 2), (None, "t", 1)]
+        assert sums(by=["user", "thread"], thread_id="t") == [("ann", "t", 1)]
+        assert sums(user_id=None) == [(None, None, 4)]
+        assert store.usage(UsageQuery("a", by=["day"]))[0].day == today
+
+    def test_any_model_name_is_counted(self, store: Store) -> None:
+        store.record_usage([replace(_call(1), model="\xe9\0\udce9")])
+        assert [row.model for row in store.usage(UsageQuery())] == ["\xe9\\x00\\udce9"]
+
+    @pytest.mark.parametrize("per", ["hour", "day", "month"])
+    def test_a_cap_counts_calls_from_before_and_after_its_first_check(
+        self, store: Store, per: Any
+    ) -> None:
+        def spent(tenant: str | None, user: str | None) -> list[float]:
+            caps = [Cap("cost", 0, per), Cap("cost", 0, per, "user"), Cap("tokens", 0, per)]
+            excesses = store.reserve(Reservation("r", tenant, user, 600), caps)
+            assert all(-600 < (e.resets_at or 0) - time.time() < 32 * 86400 for e in excesses)
+            assert {(each.resets_at or 1) % 3600 for each in excesses} == {0}
+            return [each.spent for each in excesses]
+
+        _avoid_the_end_of_an_hour()
+        store.record_usage([_call(1, "a", "ann"), _call(2, "a"), _call(None, "a"), _call(4)])
+        assert (spent("a", "ann"), spent(None, None)) == ([3, 1, 9], [4, 4, 3])
+        store.commit(
+            store.claim("t", "a", 600, create=True, user_id="ann"), Write(usage=[_call(8)])
+        )
+        store.record_usage([_call(16, "a"), _call(32, "b", "ann"), _call(64)])
+        assert (spent("a", "ann"), spent("a", None)) == ([27, 9, 15], [27, 18, 15])
+        assert spent(None, None) == [68, 68, 6]
+
+    @pytest.mark.parametrize("how", ["commit", "record", "lease"])
+    def test_a_reservation_counts_until_it_is_settled_or_runs_out(
+        self, store: Store, how: str
+    ) -> None:
+        first, cap = Reservation("1", "a", "ann", 600, cost=5), Cap("cost", 4, "month")
+        second = first._replace(id="2", user_id="bob")
+        _avoid_the_end_of_an_hour()
+        assert store.reserve(first, [cap]) == []
+        assert [(e.cap, e.spent, e.reserved) for e in store.reserve(second, [cap])] == [(cap, 0, 5)]
+        assert store.reserve(second._replace(id="3", tenant_id="b"), [cap]) == []
+        assert store.reserve(second._replace(cost=0), [cap._replace(by="user")]) == []
+        if how == "commit":
+            store.commit(_claim(store, tenant="a"), Write(usage=[_call(1)], settles=["1"]))
+        elif how == "record":
+            store.record_usage([_call(1, "a")], settles=["1", "unknown"])
+        else:
+            store.renew([first._replace(lease=_BRIEF)])
+            time.sleep(_TICK)
+        store.renew([first])
+        assert store.reserve(second, [cap]) == []
+        [excess] = store.reserve(first, [cap])
+        assert (excess.spent, excess.reserved) == (how != "lease", 5)
+
+    def test_turns_are_spent_when_granted_and_can_be_given_back(self, store: Store) -> None:
+        turn = Reservation("r", "a", "ann", _BRIEF, turns=1)
+        caps = [Cap("turns", 2, "hour", "user"), Cap("turns", 3, "day")]
+
+        def refusals(user: str) -> list[Cap]:
+            return [each.cap for each in store.reserve(turn._replace(user_id=user), caps)]
+
+        _avoid_the_end_of_an_hour()
+        users = ["ann", "ann", "ann", "bob", "bob", "ann"]
+        assert list(map(refusals, users)) == [[], [], caps[:1], [], caps[1:], caps]
+        assert store.reserve(turn._replace(turns=-1), []) == []
+        assert [refusals("ann"), refusals("ann")] == [[], caps]
+
+    def test_no_more_places_are_granted_at_once_than_the_cap(self, store: Store) -> None:
+        def enter(index: int) -> bool:
+            place = Reservation(str(index), None, None, 600, running=1)
+            return not store.reserve(place, [Cap("running", 3)])
+
+        granted = _at_once(12, enter)
+        assert sum(granted) == 3
+        store.record_usage([], settles=[str(granted.index(True))])
+        assert [enter(20), enter(21)] == [True, False]
+
+    def test_no_call_is_missed_by_totals_that_are_made_meanwhile(self, store: Store) -> None:
+        def check(user: str) -> list[float]:
+            caps = [Cap("cost", 0, "day", "user"), Cap("cost", 0, "day")]
+            return [each.spent for each in store.reserve(Reservation("r", "a", user, 600), caps)]
+
+        def work(index: int) -> None:
+            for user in "0123456789":
+                store.record_usage([_call(1, "a", user)]) if index else check(user)
+
+        _avoid_the_end_of_an_hour()
+        check("first")
+        _at_once(4, work)
+        assert [check(user) for user in "0123456789"] == [[3, 30]] * 10
 
     def test_files_belong_to_their_thread_until_dropped(self, store: Store) -> None:
         claim, other = _claim(store), _claim(store, "other")
@@ -492,7 +776,7 @@ class StoreContract:
         store.commit(claim, Write(release=True))
         with pytest.raises(ClaimLostError):
             store.commit(claim, write)
-        assert (_row(store).state, store.usage()) == ("new", [])
+        assert (_row(store).state, store.usage(UsageQuery())) == ("new", [])
         assert store.file(claim.thread.incarnation, "d") is None
 
 
@@ -535,12 +819,36 @@ def _ids(rows: list[ThreadRow]) -> list[str]:
     return sorted(row.thread_id for row in rows)
 
 
-def _all_pages(store: Store, **filters: Any) -> list[ThreadRow]:
+def _page(store: Store, **filters: Any) -> list[ThreadRow]:
+    return store.thread_page(Selection(**filters), 100)
+
+
+def _position(row: ThreadRow) -> tuple[float, str]:
+    return row.updated_at, row.thread_id
+
+
+def _all_pages(store: Store, selection: Selection) -> list[ThreadRow]:
     rows: list[ThreadRow] = []
-    before = None
-    while page := store.thread_page(limit=4, before=before, **filters):
+    while page := store.thread_page(selection, 4):
         rows += page
         assert len(page) <= 4
         assert len(rows) <= 60, "The pages repeat themselves."
-        before = (page[-1].updated_at, page[-1].thread_id)
+        if selection.oldest_first:
+            selection = selection._replace(after=_position(page[-1]))
+        else:
+            selection = selection._replace(before=_position(page[-1]))
     return rows
+
+
+def _said(text: str, **fields: object) -> str:
+    return json.dumps({"role": "user", "content": [{"text": text, "kind": "text"}], **fields})
+
+
+def _call(cost: float | None, tenant: str | None = None, user: str | None = None) -> UsageRow:
+    return UsageRow(tenant_id=tenant, user_id=user, model="m", usage=_USAGE, cost=cost)
+
+
+def _avoid_the_end_of_an_hour() -> None:
+    """Wait for the next hour if it is about to begin, since that would reset the totals."""
+    if (left := -time.time() % 3600) < 10:
+        time.sleep(left + 1)

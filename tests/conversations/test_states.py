@@ -200,7 +200,7 @@ def test_only_the_states_module_reads_a_stored_state():
     [
         "repeated request",
         "refused rewind",
-        pytest.param("claim that dies", marks=pytest.mark.xfail(strict=False)),
+        "claim that dies",
     ],
 )
 def test_a_stop_outlives_a_dead_worker_and_whatever_claims_next(runtime, between):

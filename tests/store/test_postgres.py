@@ -195,7 +195,7 @@ def test_connections_are_bounded_and_need_no_thread(postgres_url, admin):
             rival.execute("SELECT * FROM agents_sync_threads FOR UPDATE")
             commits = [pool.submit(store.commit, held, Write(messages=["1"])) for _ in range(50)]
             wait_until(lambda: len(store._slots._queue) == 50)
-        assert [commit.result() for commit in commits] == [None] * 50
+        assert {commit.result().message_count for commit in commits} == set(range(1, 51))
         assert connections(admin) == 3
         assert_threads_end(before)
     wait_until(lambda: connections(admin) == 0)

@@ -11,9 +11,10 @@ import psycopg
 import pytest
 
 from agents_sync import Runtime
+from agents_sync._concurrency import patience
+from agents_sync._concurrency.patience import give_up_when
 from agents_sync.errors import StoreError
-from agents_sync.store import PostgresStore, Write, patience
-from agents_sync.store.patience import give_up_when
+from agents_sync.store import PostgresStore, Selection, Write
 from agents_sync.store.postgres import listener as postgres_listener
 from support.stored import Heard, echo, kinds
 from support.waiting import PATIENCE, assert_threads_end, wait_until
@@ -89,7 +90,7 @@ def test_a_stopped_run_still_writes_to_a_server_that_answers(postgres_url, monke
         held = claim(store)
         with give_up_when(lambda: True):
             store.commit(held, Write(state="cancelled", release=True))
-        assert store.thread("t").listed_state == "cancelled"
+        assert store.thread("t").state == "cancelled"
 
 
 def assert_hears(store, heard):
@@ -160,7 +161,7 @@ def test_notifications_are_sent_after_their_commits_and_in_batches(postgres_url)
             for name in names:
                 pool.submit(claim, store, name)
             wait_until(lambda: len(sending._queue) == 6)
-            assert (len(store.thread_page(limit=1000)), heard.empty()) == (5, True)
+            assert (len(store.thread_page(Selection(), 1000)), heard.empty()) == (5, True)
 
         with ThreadPoolExecutor(5) as pool:
             sending.hold(commit_all)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from agents_sync.store import Write, open_store
+from agents_sync.store import Selection, Write, open_store
 from support.processes import python_command, run_python
 from support.waiting import wait_until
 
@@ -160,7 +160,7 @@ FORKS = """
 def test_parent_and_child_go_on_after_a_fork_among_busy_threads(url):
     assert "Traceback" not in run_python(PRELUDE + FORKS, url).stderr
     with open_store(url) as store:
-        names = {row.thread_id for row in store.thread_page(limit=1000)}
+        names = {row.thread_id for row in store.thread_page(Selection(), 1000)}
     assert names >= {"before", "child", "parent", "orphan"}
 
 

@@ -40,7 +40,7 @@ def assert_refused_untouched(url, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("UPDATE agents_sync_schema SET agents_sync_version = 3", "newer format 3.*Upgrade"),
+        ("UPDATE agents_sync_schema SET agents_sync_version = 4", "newer format 4.*Upgrade"),
         ("DELETE FROM agents_sync_schema", "damaged.*version.*backup"),
         ("DROP TABLE agents_sync_tasks", "damaged.*agents_sync_tasks.*backup"),
     ],

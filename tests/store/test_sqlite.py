@@ -203,7 +203,7 @@ def test_a_thousand_leases_are_renewed_in_a_few_statements(path):
         store.delete(claims[7].thread.incarnation)
         store.request_cancel(claims[600].thread.incarnation, claims[600].fence)
         statements = []
-        store._connection._raw.set_trace_callback(statements.append)
+        store._main.connection._raw.set_trace_callback(statements.append)
         found = dict(enumerate(store.standing(claims, renew=True)))
     assert {n: each for n, each in found.items() if each != "held"} == {
         7: "lost",

@@ -14,7 +14,7 @@ from psycopg.pq import TransactionStatus
 
 from agents_sync.store.sql import schema
 from agents_sync.store.sql.dialect import Dialect
-from agents_sync.store.sql.migrations import migrate as migration
+from agents_sync.store.sql.migrations import migrate
 
 T = TypeVar("T")
 
@@ -22,6 +22,24 @@ Error = psycopg.Error
 
 _SCHEMA_LOCK = int.from_bytes(b"agt_sync")
 _MIGRATION_STATEMENT_SECONDS = 3600.0
+
+DIALECT = Dialect(
+    now="date_part('epoch', clock_timestamp())",
+    for_update="FOR UPDATE",
+    join="string_agg",
+    contains="position(? IN {}) > 0",
+    floor="floor({})",
+    serial="BIGINT GENERATED ALWAYS AS IDENTITY",
+    columns="""SELECT relname::text, attname::text
+        FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid
+        JOIN pg_namespace ON relnamespace = pg_namespace.oid
+        WHERE starts_with(relname, 'agents_sync_') AND nspname = current_schema()""",
+    erasure_columns={},
+    own_tables={
+        "agents_sync_receipts": "id TEXT PRIMARY KEY, written_at TIMESTAMPTZ NOT NULL DEFAULT now()"
+    },
+    add_columns=schema.add_columns,
+)
 
 
 class NoAnswerError(psycopg.OperationalError):
@@ -75,7 +93,8 @@ class RawConnection(psycopg.Connection[Any]):
 
 
 class Connection:
-    pack_bytes = 0  # Rows are not padded, so each message has its own.
+    dialect = DIALECT
+    pack_bytes = 0  # Each message has a row of its own.
 
     def __init__(self, raw: RawConnection, timeout: float) -> None:
         #: The threads that the current transaction has changed.
@@ -96,19 +115,19 @@ class Connection:
     def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None:
         self._raw.cursor().executemany(statement.replace("?", "%s").encode(), rows)
 
-    def padding(self, *content: str | bytes | None) -> None:
-        return None
+    def erasable(self, *content: str | bytes | None) -> dict[str, object]:
+        return {}
 
-    def prepare(self, dialect: Dialect, place: str, read_only: bool) -> None:
+    def prepare(self, place: str, read_only: bool) -> None:
         """Check, create or migrate the tables, and delete the receipts that are a day old."""
         if read_only:
-            schema.require(self, dialect, place)
+            schema.require(self, place)
             return
         self.run(self._begin)
-        if schema.version(self, dialect, place) != schema.VERSION:
+        if schema.version(self, place) != schema.VERSION:
             self.run("SELECT pg_advisory_xact_lock(?)", [_SCHEMA_LOCK])
             limit, self._raw.silence_limit = self._raw.silence_limit, _MIGRATION_STATEMENT_SECONDS
-            migration.bring_up_to_date(self, dialect, place)
+            migrate.bring_up_to_date(self, place)
             self._raw.silence_limit = limit
         self.run(
             "DELETE FROM agents_sync_receipts WHERE id IN (SELECT id FROM agents_sync_receipts "

@@ -9,7 +9,7 @@ import socket
 import threading
 from contextlib import closing, suppress
 
-from agents_sync.store.patience import give_up_when
+from agents_sync._concurrency.patience import give_up_when
 from agents_sync.store.postgres.connection import Error, RawConnection
 from agents_sync.store.postgres.notifier import CHANNEL
 from agents_sync.store.postgres.server import Server

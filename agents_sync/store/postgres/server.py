@@ -9,10 +9,9 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
+from agents_sync._concurrency import patience
 from agents_sync.errors import ConfigurationError, StoreError
-from agents_sync.store import patience
 from agents_sync.store.postgres.connection import Connection, Error, NoAnswerError, RawConnection
-from agents_sync.store.sql.dialect import Dialect
 
 _LEAST_CONNECT_SECONDS = 2  # libpq takes no shorter time-out.
 
@@ -38,7 +37,7 @@ _REMEDIES = {
 class Server:
     """Where to connect, and as whom. No other object holds the password."""
 
-    def __init__(self, url: str, dialect: Dialect, timeout: float, read_only: bool) -> None:
+    def __init__(self, url: str, timeout: float, read_only: bool) -> None:
         given = _parse(url)
         if given is None:
             raise ConfigurationError(
@@ -62,7 +61,6 @@ class Server:
         #: When a call last succeeded, by the monotonic clock.
         self.worked_at: float | None = None
         self._given_up_at = -math.inf
-        self._dialect = dialect
         self._timeout = timeout
         self._read_only = read_only
         port = f":{given['port']}" if "port" in given else ""
@@ -102,7 +100,7 @@ class Server:
     def connect(self) -> Connection:
         connection = Connection(self.connect_raw(), self._timeout)
         try:
-            connection.prepare(self._dialect, self._place, self._read_only)
+            connection.prepare(self._place, self._read_only)
         except BaseException:
             connection.close()
             raise

@@ -17,8 +17,7 @@ from agents_sync._concurrency.semaphore import FairSemaphore
 from agents_sync.errors import ConfigurationError
 from agents_sync.store import rules
 from agents_sync.store.postgres.notifier import Notifier
-from agents_sync.store.sql.dialect import Dialect, Sql
-from agents_sync.store.sql.migrations import migrate as migration
+from agents_sync.store.sql.dialect import Sql
 from agents_sync.store.sql.store import SqlStore
 from agents_sync.store.watchers import Watcher, call_watchers, log
 
@@ -39,23 +38,6 @@ class PostgresStore(SqlStore, forks.ForkAware):
 
     notifies = True
 
-    _dialect = Dialect(
-        now="date_part('epoch', clock_timestamp())",
-        for_update="FOR UPDATE",
-        join="string_agg",
-        serial="BIGINT GENERATED ALWAYS AS IDENTITY",
-        columns="""SELECT relname::text, attname::text
-            FROM pg_class JOIN pg_attribute ON attrelid = pg_class.oid
-            JOIN pg_namespace ON relnamespace = pg_namespace.oid
-            WHERE starts_with(relname, 'agents_sync_') AND nspname = current_schema()""",
-        own_tables={
-            "agents_sync_receipts": """(
-                id TEXT PRIMARY KEY, written_at TIMESTAMPTZ NOT NULL DEFAULT now()
-            )"""
-        },
-        add_thread_columns=migration.alter_threads,
-    )
-
     def __init__(
         self, url: str, *, max_connections: int = 8, timeout: float = 15.0, read_only: bool = False
     ) -> None:
@@ -69,7 +51,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         if not isinstance(max_connections, int) or max_connections < 1:
             raise ConfigurationError(f"max_connections must be 1 or more, not {max_connections!r}.")
         self._timeout = rules.check_timeout(timeout)
-        self._server = Server(url, self._dialect, timeout, read_only)
+        self._server = Server(url, timeout, read_only)
         self._max_connections = max_connections
         self._closed = False
         self._read_only = read_only
@@ -130,7 +112,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
             watchers = list(self._watchers.values())
         call_watchers(watchers, thread_id)
 
-    def _read(self, work: Callable[[Sql], T]) -> T:
+    def _read(self, work: Callable[[Sql], T], *, slow: bool = False) -> T:
         return self._call(work)
 
     def _write(

@@ -1,21 +1,23 @@
-"""The tables of a thread's content: events, messages, tasks, requests and files.
+"""The tables of a thread's content: events, messages, tasks, requests, files and ratings.
 
 In SQLite a row of content takes whole pages, so short messages share a row. They are joined by
 a character that JSON text cannot contain, and the row's `seq` is the number of its last message.
 """
 
 import hashlib
-from collections.abc import Sequence
+import json
+from collections.abc import Collection, Mapping, Sequence
 
 from agents_sync.errors import StoreError
-from agents_sync.store.base import Content, Write
-from agents_sync.store.sql.dialect import Sql, marks
-from agents_sync.store.sql.threads import MAX_INTEGER, Thread
+from agents_sync.store import rules
+from agents_sync.store.base import Content, Rating, Write
+from agents_sync.store.search import searchable
+from agents_sync.store.sql.dialect import MAX_INTEGER, Sql, insert, marks, with_content
+from agents_sync.store.sql.threads import Found
 
 THREAD = "(SELECT id FROM agents_sync_threads WHERE incarnation = ?)"
 
-_SEPARATOR = "\x1e"
-_REPLACE = "DO UPDATE SET padding = excluded.padding, body = excluded.body"
+SEPARATOR = "\x1e"
 
 
 def read(sql: Sql, incarnation: str, start: int, stop: int | None) -> Content:
@@ -31,101 +33,119 @@ def read(sql: Sql, incarnation: str, start: int, stop: int | None) -> Content:
         f"SELECT 0, task_key, body FROM agents_sync_tasks WHERE thread = {THREAD} ORDER BY 1",
         [*parameters, incarnation],
     )
-    messages = [message for seq, _, body in rows if seq for message in body.split(_SEPARATOR)]
+    messages = [message for seq, _, body in rows if seq for message in body.split(SEPARATOR)]
     if messages:  # The first and last rows may reach beyond the range.
         first = rows[-1][0] - len(messages)
         messages = messages[start - first : None if stop is None else max(stop - first, 0)]
     return Content(messages, {key: body for seq, key, body in rows if not seq})
 
 
-def remove(sql: Sql, thread: Thread, write: Write) -> None:
-    """Remove what `write` asks to have removed."""
-    if (kept := thread.kept_messages(write)) < thread.message_count:
-        _truncate_messages(sql, thread.id, kept)
-    if write.clear_tasks:
-        sql.run("DELETE FROM agents_sync_tasks WHERE thread = ?", [thread.id])
-    if write.drop_requests:
-        sql.run_many(
-            "DELETE FROM agents_sync_requests WHERE thread = ? AND request_id = ?",
-            [(thread.id, request_id) for request_id in write.drop_requests],
-        )
-    if write.keep_files is not None:
-        sql.run_many(
-            "DELETE FROM agents_sync_files WHERE thread = ? AND digest = ?",
-            [(thread.id, digest) for digest in _digests(sql, thread) - set(write.keep_files)],
-        )
-
-
-def add(sql: Sql, thread: Thread, write: Write) -> None:
-    """Add what `write` asks to have added."""
+def write(sql: Sql, found: Found, write: Write) -> None:
+    """Remove and add what `write` asks. Call it before the thread's own row is changed."""
+    thread, kept = found.id, found.record.kept_messages(write)
+    if kept < found.record.message_count:
+        _truncate_messages(sql, thread, kept)
+    if write.messages:
+        _append_messages(sql, thread, kept, write.messages)
     if write.events:
         sql.run_many(
             "INSERT INTO agents_sync_events VALUES (?, ?, ?)",
-            [(thread.id, seq, body) for seq, body in write.events],
+            [(thread, seq, body) for seq, body in write.events],
         )
-    if write.messages:
-        _append_messages(sql, thread.id, thread.kept_messages(write), write.messages)
-    if write.tasks:
-        sql.run_many(
-            "INSERT INTO agents_sync_tasks VALUES (?, ?, ?, ?, ?) "
-            f"ON CONFLICT (thread, digest) {_REPLACE}",
-            [
-                (thread.id, hashlib.sha256(key.encode()).hexdigest(), key, sql.padding(body), body)
-                for key, body in write.tasks.items()
-            ],
-        )
-    if write.requests:
-        sql.run_many(
-            "INSERT INTO agents_sync_requests VALUES (?, ?, ?, ?) "
-            f"ON CONFLICT (thread, request_id) {_REPLACE}",
-            [(thread.id, key, sql.padding(body), body) for key, body in write.requests.items()],
-        )
-    if write.files:
-        for digest in write.files.keys() - _digests(sql, thread):
-            data = write.files[digest]
-            sql.run(
-                "INSERT INTO agents_sync_files VALUES (?, ?, ?, ?)",
-                [thread.id, digest, sql.padding(data), data],
-            )
+    if write.clear_tasks:
+        sql.run("DELETE FROM agents_sync_tasks WHERE thread = ?", [thread])
+    set_tasks(sql, thread, write.tasks)
+    _delete(sql, thread, "requests", "request_id", write.drop_requests)
+    set_requests(sql, thread, write.requests)
+    if write.files or write.inbox or write.keep_files is not None:
+        _write_files(sql, thread, write)
+    if write.keep_ratings is not None:
+        rated = _keys(sql, thread, "ratings", "message_id")
+        _delete(sql, thread, "ratings", "message_id", rated.difference(write.keep_ratings))
 
 
-def delete_all(sql: Sql, threads: Sequence[Thread]) -> None:
+def set_tasks(sql: Sql, thread: int, tasks: Mapping[str, str]) -> None:
+    rows = [
+        with_content(
+            sql,
+            {"thread": thread, "digest": hashlib.sha256(key.encode()).hexdigest(), "task_key": key},
+            body=body,
+            search=searchable(body).encode(),
+        )
+        for key, body in tasks.items()
+    ]
+    insert(sql, "tasks", rows, replacing="thread, digest")
+
+
+def set_requests(sql: Sql, thread: int, requests: Mapping[str, str]) -> None:
+    rows = [
+        with_content(sql, {"thread": thread, "request_id": key}, body=body)
+        for key, body in requests.items()
+    ]
+    insert(sql, "requests", rows, replacing="thread, request_id")
+
+
+def rate(sql: Sql, thread: int, message_id: str, rating: Rating | None) -> None:
+    if rating is None:
+        _delete(sql, thread, "ratings", "message_id", [message_id])
+    else:
+        columns = {"thread": thread, "message_id": message_id, "rating": rating.value}
+        row = with_content(sql, columns, comment=json.dumps(rating.comment))
+        insert(sql, "ratings", [row], replacing="thread, message_id")
+
+
+def delete_all(sql: Sql, threads: Sequence[int]) -> None:
     """Delete these threads, with all that they have."""
-    ids = [thread.id for thread in threads]
-    for table in ("events", "messages", "tasks", "requests", "files"):
-        sql.run(f"DELETE FROM agents_sync_{table} WHERE thread IN ({marks(ids)})", ids)
-    sql.run(f"DELETE FROM agents_sync_threads WHERE id IN ({marks(ids)})", ids)
+    for table in ("events", "messages", "tasks", "requests", "files", "ratings"):
+        sql.run(f"DELETE FROM agents_sync_{table} WHERE thread IN ({marks(threads)})", threads)
+    sql.run(f"DELETE FROM agents_sync_threads WHERE id IN ({marks(threads)})", threads)
 
 
-def _digests(sql: Sql, thread: Thread) -> set[str]:
-    rows = sql.run("SELECT digest FROM agents_sync_files WHERE thread = ?", [thread.id])
-    return {digest for (digest,) in rows}
+def _keys(sql: Sql, thread: int, table: str, column: str) -> set[str]:
+    rows = sql.run(f"SELECT {column} FROM agents_sync_{table} WHERE thread = ?", [thread])
+    return {key for (key,) in rows}
+
+
+def _delete(sql: Sql, thread: int, table: str, column: str, keys: Collection[str]) -> None:
+    if keys:
+        statement = f"DELETE FROM agents_sync_{table} WHERE thread = ? AND {column} = ?"
+        sql.run_many(statement, [(thread, key) for key in keys])
+
+
+def _write_files(sql: Sql, thread: int, write: Write) -> None:
+    digests, added = _keys(sql, thread, "files", "digest"), rules.added_files(write)
+    dropped = rules.dropped_files(digests, write)
+    _delete(sql, thread, "files", "digest", dropped)
+    for digest in added.keys() - (digests - dropped):
+        row = with_content(sql, {"thread": thread, "digest": digest}, body=added[digest])
+        insert(sql, "files", [row])
 
 
 def _append_messages(sql: Sql, thread: int, count: int, messages: Sequence[str]) -> None:
     """Add to a thread that has `count` messages, filling its last row first."""
-    if any(_SEPARATOR in message for message in messages):
+    if any(SEPARATOR in message for message in messages):
         raise StoreError("A message must be JSON text. Nothing was written.")
-    body: str | None = None
+    body, search = "", b""
     if count and sql.pack_bytes:
         last = "FROM agents_sync_messages WHERE thread = ? AND seq = ?"
         if short := sql.run(
-            f"SELECT body {last} AND length(body) < ?", [thread, count, sql.pack_bytes]
+            f"SELECT body, search {last} AND length(body) < ?", [thread, count, sql.pack_bytes]
         ):
-            [(body,)] = short
+            [(body, search)] = short
             sql.run(f"DELETE {last}", [thread, count])
     rows = []
     for seq, message in enumerate(messages, count + 1):
-        body = message if body is None else body + _SEPARATOR + message
+        body = body + SEPARATOR + message if body else message
+        search = b" ".join(filter(None, [search, searchable(message).encode()]))
         if len(body) >= sql.pack_bytes or seq == count + len(messages):
-            rows.append((thread, seq, sql.padding(body), body))
-            body = None
-    sql.run_many("INSERT INTO agents_sync_messages VALUES (?, ?, ?, ?)", rows)
+            rows.append(with_content(sql, {"thread": thread, "seq": seq}, body=body, search=search))
+            body, search = "", b""
+    insert(sql, "messages", rows)
 
 
 def _truncate_messages(sql: Sql, thread: int, count: int) -> None:
     later = "FROM agents_sync_messages WHERE thread = ? AND seq > ?"
     [(seq, body)] = sql.run(f"SELECT seq, body {later} ORDER BY seq LIMIT 1", [thread, count])
     sql.run(f"DELETE {later}", [thread, count])
-    if kept := body.split(_SEPARATOR)[: count - seq]:
+    if kept := body.split(SEPARATOR)[: count - seq]:
         _append_messages(sql, thread, count - len(kept), kept)

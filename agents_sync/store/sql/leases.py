@@ -5,61 +5,46 @@ driver lets go of the GIL for each row, and in a busy process it can take long t
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from agents_sync.store import rules
 from agents_sync.store.base import Claim, Standing
-from agents_sync.store.sql.dialect import BATCH, Dialect, Sql, marks
+from agents_sync.store.sql.dialect import Sql, batches, marks
 
 
-class Lease(NamedTuple):
-    fence: int
-    held_until: float
-    cancel_requested: int
-
-    def standing(self, claim: Claim, now: float) -> Standing:
-        if self.fence != claim.fence or self.held_until <= now:
-            return "lost"
-        return "cancel_requested" if self.cancel_requested else "held"
-
-
-def standings(
-    sql: Sql, dialect: Dialect, claims: Sequence[Claim], *, renew: bool
-) -> list[Standing]:
-    # Everyone locks in the same order, so two transactions cannot deadlock.
-    in_order = sorted(claims, key=lambda claim: claim.thread.incarnation)
+def standings(sql: Sql, claims: Sequence[Claim], *, renew: bool) -> list[Standing]:
     found: dict[int, Standing] = {}
-    for start in range(0, len(in_order), BATCH):
-        batch = in_order[start : start + BATCH]
-        leases, now = _read(sql, dialect, batch, lock=renew)
+    # Everyone locks in the same order, so two transactions cannot deadlock.
+    for batch in batches(sorted(claims, key=lambda claim: claim.thread.incarnation)):
+        leases, now = _read(sql, batch, lock=renew)
         for claim in batch:
-            lease = leases.get(claim.thread.incarnation)
-            found[id(claim)] = lease.standing(claim, now) if lease else "lost"
+            fence, until, cancel_requested = leases.get(claim.thread.incarnation, (0, 0.0, 0))
+            found[id(claim)] = rules.standing(claim, fence, until > now, cancel_requested)
         if renew:
             _renew(sql, [claim for claim in batch if found[id(claim)] != "lost"], now)
     return [found[id(claim)] for claim in claims]
 
 
 def _read(
-    sql: Sql, dialect: Dialect, claims: Sequence[Claim], *, lock: bool
-) -> tuple[dict[str, Lease], float]:
-    """The leases by incarnation, and the time once their rows were locked."""
-    incarnations = [claim.thread.incarnation for claim in claims]
+    sql: Sql, claims: Sequence[Claim], *, lock: bool
+) -> tuple[dict[str, tuple[int, float, int]], float]:
+    """Each fence, end of lease and request to cancel, and the time once the rows were locked."""
+    dialect, incarnations = sql.dialect, [claim.thread.incarnation for claim in claims]
     [(joined, now)] = sql.run(
         f"SELECT {dialect.join}(lease, ','), {dialect.now} FROM ("
-        "SELECT incarnation || ' ' || fence || ' ' || held_until || ' ' || cancel_requested "
+        "SELECT incarnation || ' ' || fence || ' ' || leased_until || ' ' || cancel_requested "
         f"AS lease FROM agents_sync_threads WHERE incarnation IN ({marks(incarnations)}) "
         f"ORDER BY incarnation {dialect.for_update if lock else ''}) AS found",
         incarnations,
     )
     rows = map(str.split, joined.split(",") if joined else ())
-    return {key: Lease(int(a), float(b), int(c)) for key, a, b, c in rows}, now
+    return {key: (int(a), float(b), int(c)) for key, a, b, c in rows}, now
 
 
 def _renew(sql: Sql, claims: Sequence[Claim], now: float) -> None:
     for seconds in {claim.lease for claim in claims}:
         incarnations = [claim.thread.incarnation for claim in claims if claim.lease == seconds]
         sql.run(
-            "UPDATE agents_sync_threads SET held_until = ? "
+            "UPDATE agents_sync_threads SET leased_until = ? "
             f"WHERE incarnation IN ({marks(incarnations)})",
             [now + seconds, *incarnations],
         )

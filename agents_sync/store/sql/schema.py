@@ -1,129 +1,227 @@
 """The tables that SQLite and PostgreSQL share, and the check that they are ours to use."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from agents_sync.errors import ConfigurationError, StoreError
+from agents_sync.store.rules import OlderFormatError
 from agents_sync.store.sql.dialect import Dialect, Sql
 
-VERSION = 2
+VERSION = 3
 
-# Content is always at the end of a row, and follows its padding: see `Sql.padding`.
+_COUNT = "BIGINT NOT NULL DEFAULT 0"
+_NUMBER = "DOUBLE PRECISION NOT NULL DEFAULT 0"
+_TEXT = "TEXT NOT NULL"
+_THREAD = "BIGINT NOT NULL"
+
+
+class Table(NamedTuple):
+    """`content` is what must be erasable. It comes last in a row: see `Sql.erasable`."""
+
+    since_format: int
+    key: str
+    columns: dict[str, str]
+    content: dict[str, str] = {}
+
+    def types(self, dialect: Dialect) -> dict[str, str]:
+        """Every column, in order."""
+        erasure = dialect.erasure_columns if self.content else {}
+        columns = {**self.columns, **erasure, **self.content}
+        return {name: type.format(serial=dialect.serial) for name, type in columns.items()}
+
+
 TABLES = {
-    "agents_sync_schema": "(agents_sync_version INTEGER NOT NULL)",
-    "agents_sync_threads": """(
-        id {serial} PRIMARY KEY,
-        thread_id TEXT NOT NULL UNIQUE,
-        incarnation TEXT NOT NULL UNIQUE,
-        tenant_id TEXT,
-        last_seq BIGINT NOT NULL DEFAULT 0,
-        message_count BIGINT NOT NULL DEFAULT 0,
-        fence BIGINT NOT NULL DEFAULT 0,
-        held_until DOUBLE PRECISION NOT NULL DEFAULT 0,
-        cancel_requested INTEGER NOT NULL DEFAULT 0,
-        updated_at DOUBLE PRECISION NOT NULL,
-        created_at DOUBLE PRECISION NOT NULL DEFAULT 0,
-        watched_until DOUBLE PRECISION NOT NULL DEFAULT 0,
-        state TEXT NOT NULL DEFAULT 'new',
-        cancel_reason TEXT,
-        renamed INTEGER NOT NULL DEFAULT 0,
-        padding BYTEA,
-        head TEXT,
-        title TEXT,
-        metadata TEXT,
-        compaction TEXT
-    )""",
-    "agents_sync_events": """(
-        thread BIGINT NOT NULL, seq BIGINT NOT NULL, body TEXT NOT NULL,
-        PRIMARY KEY (thread, seq)
-    )""",
-    "agents_sync_messages": """(
-        thread BIGINT NOT NULL, seq BIGINT NOT NULL, padding BYTEA, body TEXT NOT NULL,
-        PRIMARY KEY (thread, seq)
-    )""",
+    "agents_sync_schema": Table(1, "", {"agents_sync_version": "INTEGER NOT NULL"}),
+    "agents_sync_threads": Table(
+        1,
+        "",
+        {
+            "id": "{serial} PRIMARY KEY",
+            "thread_id": "TEXT NOT NULL UNIQUE",
+            "incarnation": "TEXT NOT NULL UNIQUE",
+            "tenant_id": "TEXT",
+            "user_id": "TEXT",
+            "about": "TEXT",
+            "last_seq": _COUNT,
+            "message_count": _COUNT,
+            "fence": _COUNT,
+            "leased_until": _NUMBER,
+            "cancel_requested": _COUNT,
+            "updated_at": _NUMBER,
+            "created_at": _NUMBER,
+            "watched_until": _NUMBER,
+            "state": "TEXT NOT NULL DEFAULT 'new'",
+            "cancel_reason": "TEXT",
+            "renamed": "INTEGER NOT NULL DEFAULT 0",
+            "inbox_version": _COUNT,
+            "due_at": "DOUBLE PRECISION",
+        },
+        {
+            "head": "TEXT",
+            "title": "TEXT",
+            "metadata": "TEXT",
+            "compaction": "TEXT",
+            "inbox": "TEXT",
+            "search": "BYTEA",
+        },
+    ),
+    "agents_sync_events": Table(
+        1, "thread, seq", {"thread": _THREAD, "seq": "BIGINT NOT NULL", "body": _TEXT}
+    ),
+    "agents_sync_messages": Table(
+        1,
+        "thread, seq",
+        {"thread": _THREAD, "seq": "BIGINT NOT NULL"},
+        {"body": _TEXT, "search": "BYTEA"},
+    ),
     # A task's key can be longer than PostgreSQL will index, so its digest stands in.
-    "agents_sync_tasks": """(
-        thread BIGINT NOT NULL, digest TEXT NOT NULL, task_key TEXT NOT NULL,
-        padding BYTEA, body TEXT NOT NULL,
-        PRIMARY KEY (thread, digest)
-    )""",
-    "agents_sync_requests": """(
-        thread BIGINT NOT NULL, request_id TEXT NOT NULL, padding BYTEA, body TEXT NOT NULL,
-        PRIMARY KEY (thread, request_id)
-    )""",
-    "agents_sync_files": """(
-        thread BIGINT NOT NULL, digest TEXT NOT NULL, padding BYTEA, body BYTEA NOT NULL,
-        PRIMARY KEY (thread, digest)
-    )""",
-    "agents_sync_usage": """(
-        tenant_id TEXT, used_at DOUBLE PRECISION NOT NULL, model TEXT NOT NULL,
-        cost DOUBLE PRECISION,
-        input_tokens BIGINT NOT NULL, output_tokens BIGINT NOT NULL, cached_tokens BIGINT NOT NULL,
-        reasoning_tokens BIGINT NOT NULL, cache_write_tokens BIGINT NOT NULL
-    )""",
+    "agents_sync_tasks": Table(
+        1,
+        "thread, digest",
+        {"thread": _THREAD, "digest": _TEXT, "task_key": _TEXT},
+        {"body": _TEXT, "search": "BYTEA"},
+    ),
+    "agents_sync_requests": Table(
+        1, "thread, request_id", {"thread": _THREAD, "request_id": _TEXT}, {"body": _TEXT}
+    ),
+    "agents_sync_files": Table(
+        2, "thread, digest", {"thread": _THREAD, "digest": _TEXT}, {"body": "BYTEA NOT NULL"}
+    ),
+    "agents_sync_ratings": Table(
+        3,
+        "thread, message_id",
+        {"thread": _THREAD, "message_id": _TEXT, "rating": "INTEGER NOT NULL"},
+        {"comment": _TEXT},
+    ),
+    "agents_sync_results": Table(
+        3,
+        "digest",
+        {"digest": _TEXT, "tenant_id": "TEXT", "user_id": "TEXT", "saved_at": _NUMBER},
+        {"body": _TEXT},
+    ),
+    "agents_sync_usage": Table(
+        2,
+        "",
+        {
+            "tenant_id": "TEXT",
+            "used_at": _NUMBER,
+            "model": _TEXT,
+            "cost": "DOUBLE PRECISION",
+            "input_tokens": _COUNT,
+            "output_tokens": _COUNT,
+            "cached_tokens": _COUNT,
+            "reasoning_tokens": _COUNT,
+            "cache_write_tokens": _COUNT,
+            "user_id": "TEXT",
+            "thread_id": "TEXT",
+            "estimated": "INTEGER NOT NULL DEFAULT 0",
+        },
+    ),
+    "agents_sync_totals": Table(
+        3,
+        "tenant, holder, per",
+        {
+            "tenant": _TEXT,
+            "holder": _TEXT,
+            "per": _TEXT,
+            "starts_at": _NUMBER,
+            "ends_at": _NUMBER,
+            "cost": _NUMBER,
+            "tokens": _COUNT,
+            "turns": _COUNT,
+        },
+    ),
+    "agents_sync_reservations": Table(
+        3,
+        "id",
+        {
+            "id": _TEXT,
+            "tenant": _TEXT,
+            "holder": _TEXT,
+            "leased_until": _NUMBER,
+            "cost": _NUMBER,
+            "tokens": _COUNT,
+            "running": _COUNT,
+        },
+    ),
 }
-NEW_IN_FORMAT_2 = ("agents_sync_files", "agents_sync_usage")
 
-_INDEXES = {
+# No index has three ids in it, which could be more bytes than PostgreSQL allows.
+INDEXES = {
     "threads_by_tenant": "threads (tenant_id, state, updated_at, thread_id)",
     "threads_by_state": "threads (state, updated_at, thread_id)",
-    "threads_by_lease": "threads (held_until) WHERE held_until > 0",
+    "threads_by_user": "threads (tenant_id, user_id, updated_at) WHERE user_id IS NOT NULL",
+    "threads_by_about": "threads (tenant_id, about, updated_at) WHERE about IS NOT NULL",
+    "threads_by_lease": "threads (leased_until) WHERE leased_until > 0",
+    "threads_by_due_time": "threads (due_at, thread_id) WHERE due_at IS NOT NULL",
     "threads_by_cancel_reason": (
         "threads (cancel_reason, updated_at, thread_id) WHERE cancel_reason IS NOT NULL"
     ),
+    "results_by_tenant": "results (tenant_id, saved_at)",
     "usage_by_tenant": "usage (tenant_id, used_at)",
+    "usage_by_user": "usage (tenant_id, user_id, used_at) WHERE user_id IS NOT NULL",
+    "usage_by_thread": "usage (thread_id, tenant_id) WHERE thread_id IS NOT NULL",
+    "reservations_by_tenant": "reservations (tenant)",
 }
 
-SELECT_VERSION = "SELECT max(agents_sync_version) FROM agents_sync_schema"
 
-
-def version(sql: Sql, dialect: Dialect, place: str) -> int:
+def version(sql: Sql, place: str) -> int:
     """The tables' format, or 0 if there are none. Raises if they are not ours, or too new."""
-    expected = TABLES.keys() | dialect.own_tables.keys()
+    dialect = sql.dialect
     columns = sql.run(dialect.columns)
-    found = expected & {table for table, _ in columns}
+    found = (TABLES.keys() | dialect.own_tables.keys()) & {table for table, _ in columns}
     if not found:
         return 0
     if ("agents_sync_schema", "agents_sync_version") not in columns:
         raise _not_ours(place, min(found))
-    [(stated,)] = sql.run(SELECT_VERSION)
-    if isinstance(stated, int) and stated > VERSION:
+    [(stated,)] = sql.run("SELECT max(agents_sync_version) FROM agents_sync_schema")
+    if not isinstance(stated, int) or stated < 1:
+        raise _damaged(place, "its format's version")
+    if stated > VERSION:
         raise StoreError(
             f"{place} has the newer format {stated}, and this agents_sync reads format "
             f"{VERSION}. Nothing was changed. Upgrade agents_sync."
         )
-    if stated == 1:
-        if taken := found.intersection(NEW_IN_FORMAT_2):
-            raise _not_ours(place, min(taken))
-        expected.difference_update(NEW_IN_FORMAT_2)
-    elif found != expected and sql.run(dialect.columns) != columns:
-        return version(sql, dialect, place)  # Another process migrated between the two reads.
-    if stated not in (1, VERSION) or found != expected:
-        missing = ", ".join(sorted(expected - found)) or "its format's version"
-        raise StoreError(f"{place} is damaged: it lacks {missing}. Restore it from a backup.")
-    return int(stated)
+    expected = {name for name, table in TABLES.items() if table.since_format <= stated}
+    expected |= dialect.own_tables.keys()
+    if found != expected and sql.run(dialect.columns) != columns:
+        return version(sql, place)  # Another process migrated between the two reads.
+    if found - expected:
+        raise _not_ours(place, min(found - expected))
+    if expected - found:
+        raise _damaged(place, ", ".join(sorted(expected - found)))
+    return stated
 
 
-def require(sql: Sql, dialect: Dialect, place: str) -> None:
+def require(sql: Sql, place: str) -> None:
     """Check the tables for a read-only store, which can neither create nor migrate them."""
-    found = version(sql, dialect, place)
+    found = version(sql, place)
     if not found:
         raise ConfigurationError(f"{place} has no agents_sync tables. Check that it is the store.")
     if found < VERSION:
-        raise StoreError(
-            f"{place} has the older format {found}, and a read-only store does not migrate it. "
-            "Back it up, then run `agents-sync migrate`."
+        raise OlderFormatError(
+            f"{place} has the older format {found}. Back it up, stop the processes of the earlier "
+            "release, and run `agents-sync migrate`."
         )
 
 
-def create_tables(sql: Sql, dialect: Dialect, names: Iterable[str]) -> None:
-    definitions = TABLES | dialect.own_tables
-    for name in names:
-        sql.run(f"CREATE TABLE {name} {definitions[name].format(serial=dialect.serial)}")
+def create_table(sql: Sql, name: str) -> None:
+    table = TABLES[name]
+    parts = [f"{column} {type}" for column, type in table.types(sql.dialect).items()]
+    if table.key:
+        parts.append(f"PRIMARY KEY ({table.key})")
+    sql.run(f"CREATE TABLE {name} ({', '.join(parts)})")
 
 
-def create_indexes(sql: Sql) -> None:
-    for name, definition in _INDEXES.items():
-        sql.run(f"CREATE INDEX agents_sync_{name} ON agents_sync_{definition}")
+def add_columns(sql: Sql, name: str, columns: Sequence[str]) -> None:
+    """Add columns at the end of a table."""
+    types = TABLES[name].types(sql.dialect)
+    for column in columns:
+        sql.run(f"ALTER TABLE {name} ADD {column} {types[column]}")
+
+
+def _damaged(place: str, lacks: str) -> StoreError:
+    return StoreError(f"{place} is damaged: it lacks {lacks}. Restore it from a backup.")
 
 
 def _not_ours(place: str, table: str) -> StoreError:

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from agents_sync._concurrency import forks
 from agents_sync.errors import StoreError
 from agents_sync.store.sql import schema
-from agents_sync.store.sql.dialect import Dialect, Sql
-from agents_sync.store.sql.migrations import migrate as migration
+from agents_sync.store.sql.dialect import Sql
+from agents_sync.store.sql.migrations import migrate
+from agents_sync.store.sqlite.dialect import DIALECT, padding
 
 T = TypeVar("T")
 
@@ -31,6 +32,8 @@ _REMEDIES = {
 
 
 class Connection:
+    dialect = DIALECT
+
     def __init__(self, path: str) -> None:
         self.origin = forks.Origin()
         self._raw = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
@@ -40,15 +43,15 @@ class Connection:
         self._encoding = "UTF-8"
         self._waits_for_disk: bool | None = None
 
-    def prepare(self, dialect: Dialect, place: str, fsync: bool, read_only: bool) -> None:
+    def prepare(self, place: str, fsync: bool, read_only: bool) -> None:
         """Check, create or migrate the tables, and set the connection up."""
         if read_only:
             self.run("PRAGMA query_only = ON")
-            schema.require(self, dialect, place)
+            schema.require(self, place)
             return
         self.run(f"PRAGMA page_size = {_PAGE_BYTES}")
         # Check before any write, so that a refused database keeps even its journal mode.
-        found = schema.version(self, dialect, place)
+        found = schema.version(self, place)
         if self.run("PRAGMA journal_mode = WAL") != [("wal",)]:
             raise StoreError(f"{place} cannot have a write-ahead log. Put it on a local disk.")
         self.wait_for_disk(fsync)
@@ -60,7 +63,8 @@ class Connection:
         self.run(f"PRAGMA journal_size_limit = {2 * _LOG_BYTES}")
         self.pack_bytes = 2 * self._page_bytes
         if found != schema.VERSION:
-            self.transact(lambda sql: migration.bring_up_to_date(sql, dialect, place))
+            self.transact(lambda sql: migrate.bring_up_to_date(sql, place))
+            self.empty_log()  # It may be as large as the database.
 
     def wait_for_disk(self, wait: bool) -> None:
         """Choose whether the commits that follow are flushed to the disk before they return."""
@@ -75,20 +79,13 @@ class Connection:
     def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None:
         self._raw.executemany(statement, rows)
 
-    def padding(self, *content: str | bytes | None) -> bytes:
-        """Enough zeros to push all of `content` out of the table's B-tree, onto overflow pages.
-
-        secure_delete alone is not enough. When SQLite rebalances a tree, it leaves old copies of
-        the rows that it moved, and deleting a row does not find those. Overflow pages are never
-        moved. The sums are those of https://www.sqlite.org/fileformat2.html.
-        """
-        kept_in_tree = (self._page_bytes - 12) * 32 // 255 - 23
+    def erasable(self, *content: str | bytes | None) -> dict[str, object]:
         size = sum(
             len(value.encode(self._encoding) if isinstance(value, str) else value)
             for value in content
             if value
         )
-        return bytes(kept_in_tree + -size % (self._page_bytes - 4))
+        return {"padding": padding(size, self._page_bytes)}
 
     def transact(self, work: Callable[[Sql], T]) -> T:
         with self._raw:  # Commits, or rolls back.
@@ -104,10 +101,10 @@ class Connection:
         self._raw.close()
 
 
-def connect(path: str, dialect: Dialect, place: str, fsync: bool, read_only: bool) -> Connection:
+def connect(path: str, place: str, fsync: bool, read_only: bool) -> Connection:
     connection = Connection(path)
     try:
-        connection.prepare(dialect, place, fsync, read_only)
+        connection.prepare(place, fsync, read_only)
     except BaseException:
         connection.close()
         raise

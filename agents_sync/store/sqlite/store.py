@@ -2,6 +2,7 @@
 
 It starts no thread. All threads take turns on one connection: SQLite has one writer at a time
 in any case, and a second connection would lose its page cache at every commit of the first.
+Only reads that may take seconds, such as a report of usage, get a connection of their own.
 """
 
 import os
@@ -15,8 +16,7 @@ from agents_sync._concurrency import forks
 from agents_sync._concurrency.semaphore import FairSemaphore
 from agents_sync.errors import ConfigurationError, StoreError
 from agents_sync.store import rules
-from agents_sync.store.sql.dialect import Dialect, Sql
-from agents_sync.store.sql.migrations import migrate as migration
+from agents_sync.store.sql.dialect import Sql
 from agents_sync.store.sql.store import SqlStore
 from agents_sync.store.watchers import log
 
@@ -32,6 +32,22 @@ class _LockedError(StoreError):
     """Another connection has the database locked, so the call can be tried again."""
 
 
+class _Lane:
+    """A connection that is opened on first use, and the queue of the threads that want it."""
+
+    def __init__(self) -> None:
+        # Guards the connection. No thread sleeps here, so reads go on while a writer waits.
+        self.access = FairSemaphore()
+        self.connection: Connection | None = None
+
+    def disconnect(self) -> None:
+        connection, self.connection = self.connection, None
+        if connection and not connection.origin.inherited:
+            connection.close()
+        elif connection:
+            forks.inherited.append(connection)
+
+
 class SqliteStore(SqlStore, forks.ForkAware):
     """Keeps threads in the file at `path`, which is created on first use.
 
@@ -39,17 +55,6 @@ class SqliteStore(SqlStore, forks.ForkAware):
     Each commit waits for the disk, and so survives a power cut. With `fsync=False` it is faster,
     and survives only a crash of the process. With `read_only`, the file must already be a store.
     """
-
-    _dialect = Dialect(
-        now="agents_sync_now()",
-        for_update="",
-        join="group_concat",
-        serial="INTEGER",
-        columns=r"""SELECT lower(t.name), c.name FROM sqlite_master t, pragma_table_info(t.name) c
-            WHERE t.name LIKE 'agents\_sync\_%' ESCAPE '\'""",
-        own_tables={},
-        add_thread_columns=migration.rebuild_threads,
-    )
 
     def __init__(
         self,
@@ -73,9 +78,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
             raise ConfigurationError(f"There is no database at {self._path!r}. Check the path.")
         # Writers queue here, so that only the first polls a locked database.
         self._writers = FairSemaphore()
-        # Guards the connection. No thread sleeps here, so reads go on while a writer waits.
-        self._access = FairSemaphore()
-        self._connection: Connection | None = None
+        self._main, self._slow = _Lane(), _Lane()
         self._closed = False
         self._wrote_at = 0.0
         self._erase_due = False
@@ -86,10 +89,11 @@ class SqliteStore(SqlStore, forks.ForkAware):
 
     def close(self) -> None:
         self._closed = True
-        self._access.hold(self._disconnect)
+        for lane in (self._slow, self._main):
+            lane.access.hold(lane.disconnect)
 
-    def _read(self, work: Callable[[Sql], T]) -> T:
-        return self._retry(work, time.monotonic())
+    def _read(self, work: Callable[[Sql], T], *, slow: bool = False) -> T:
+        return self._retry(work, time.monotonic(), self._slow if slow else self._main)
 
     def _write(
         self, work: Callable[[Sql], T], *, erase: bool = False, leases_only: bool = False
@@ -104,16 +108,18 @@ class SqliteStore(SqlStore, forks.ForkAware):
 
         started = time.monotonic()
         # The time-out counts from the last successful write, not from joining the queue.
-        result = self._writers.hold(lambda: self._retry(transact, max(started, self._wrote_at)))
+        result = self._writers.hold(
+            lambda: self._retry(transact, max(started, self._wrote_at), self._main)
+        )
         # The write is committed, so a failure to erase must not be reported as its failure.
         if erase:
             try:
-                self._retry(self._erase, time.monotonic())
+                self._retry(self._erase, time.monotonic(), self._main)
             except StoreError as error:
                 log.warning("Removed content stays on disk until a later write. %s", error)
         elif self._erase_due:
             with suppress(StoreError):
-                self._attempt(self._erase)
+                self._attempt(self._erase, self._main)
         return result
 
     def _erase(self, connection: "Connection") -> None:
@@ -121,7 +127,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
             raise self._locked()
         self._erase_due = False
 
-    def _retry(self, work: Callable[["Connection"], T], since: float) -> T:
+    def _retry(self, work: Callable[["Connection"], T], since: float, lane: _Lane) -> T:
         """Try until the database is not locked.
 
         SQLite's own busy_timeout sleeps in C, where it would stop every greenlet.
@@ -129,14 +135,14 @@ class SqliteStore(SqlStore, forks.ForkAware):
         pause = 0.0005
         while True:
             try:
-                return self._attempt(work)
+                return self._attempt(work, lane)
             except _LockedError as error:
                 if time.monotonic() - since >= self._timeout:
                     raise StoreError(str(error)) from error.__cause__
             time.sleep(random.uniform(0, pause))
             pause = min(pause * 2, 0.01)
 
-    def _attempt(self, work: Callable[["Connection"], T]) -> T:
+    def _attempt(self, work: Callable[["Connection"], T], lane: _Lane) -> T:
         from agents_sync.store.sqlite import connection as driver
 
         place = f"The SQLite database {self._path}"
@@ -144,24 +150,24 @@ class SqliteStore(SqlStore, forks.ForkAware):
         def attempt() -> T:
             if self._closed:
                 raise rules.closed()
-            if self._connection and self._connection.origin.inherited:
+            if lane.connection and lane.connection.origin.inherited:
                 raise StoreError(
                     f"{place} was open when this process was forked without Python's fork hooks, "
                     "so its locks cannot be trusted. Use it only after the fork (uWSGI: lazy-apps)."
                 )
             try:
-                if self._connection is None:
-                    self._connection = driver.connect(
-                        self._path, self._dialect, place, self._fsync, self._read_only
+                if lane.connection is None:
+                    lane.connection = driver.connect(
+                        self._path, place, self._fsync, self._read_only
                     )
-                return work(self._connection)
+                return work(lane.connection)
             except driver.Error as error:
                 if driver.is_busy(error):
                     raise self._locked() from error
-                self._disconnect()  # The next call sees the file afresh, as it may be restored.
+                lane.disconnect()  # The next call sees the file afresh, as it may be restored.
                 raise driver.explain(error, place) from error
 
-        return self._access.hold(attempt)
+        return lane.access.hold(attempt)
 
     def _locked(self) -> _LockedError:
         return _LockedError(
@@ -170,22 +176,17 @@ class SqliteStore(SqlStore, forks.ForkAware):
             "If another process is upgrading its format, wait for that."
         )
 
-    def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection and not connection.origin.inherited:
-            connection.close()
-        elif connection:
-            forks.inherited.append(connection)
-
     def _before_fork(self) -> None:
         # A child inherits SQLite's record of the locks that the process holds, but not the locks.
         # Even its new connections would trust that record, and the parent could then delete the
         # log from under them. So no connection may be open across a fork.
-        self._access.enter(_FORK)
-        self._disconnect()
+        for lane in (self._slow, self._main):
+            lane.access.enter(_FORK)
+            lane.disconnect()
 
     def _after_fork_in_parent(self) -> None:
-        self._access.leave(_FORK)
+        for lane in (self._slow, self._main):
+            lane.access.leave(_FORK)
 
     def _after_fork_in_child(self) -> None:
-        self._writers, self._access = FairSemaphore(), FairSemaphore()
+        self._writers, self._main, self._slow = FairSemaphore(), _Lane(), _Lane()
