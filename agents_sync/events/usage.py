@@ -10,6 +10,7 @@ class Usage:
 
     `cached_tokens` were read from the provider's prompt cache and `cache_write_tokens` were
     written to it. Both are part of `input_tokens`. `reasoning_tokens` are part of `output_tokens`.
+    `web_searches` counts the searches that the provider ran, and bills.
     """
 
     input_tokens: int = 0
@@ -17,6 +18,7 @@ class Usage:
     cached_tokens: int = 0
     reasoning_tokens: int = 0
     cache_write_tokens: int = omitted_if(0)
+    web_searches: int = omitted_if(0)
 
     @property
     def total_tokens(self) -> int:
@@ -32,4 +34,5 @@ class Usage:
             self.cached_tokens + other.cached_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
             self.cache_write_tokens + other.cache_write_tokens,
+            self.web_searches + other.web_searches,
         )

@@ -112,6 +112,7 @@ TABLES = {
             "cached_tokens": _COUNT,
             "reasoning_tokens": _COUNT,
             "cache_write_tokens": _COUNT,
+            "web_searches": _COUNT,
             "user_id": "TEXT",
             "thread_id": "TEXT",
             "estimated": "INTEGER NOT NULL DEFAULT 0",
