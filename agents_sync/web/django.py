@@ -1,15 +1,15 @@
 """Django: a streaming response for a view of your own, and ready urls. Both for WSGI and ASGI."""
 
 import re
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Unpack
 
 from django.conf import settings
 from django.core.exceptions import PermissionDenied
 from django.db import connections, transaction
-from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.middleware.csrf import CsrfViewMiddleware, get_token
 from django.urls import URLPattern, re_path
 from django.utils.asyncio import async_unsafe
@@ -55,10 +55,10 @@ def sse_response(
     Last-Event-ID starts nothing: it gets what it missed. Without `request`, coming back would run
     the turn again, so EventSource is told not to.
     """
-    visit = Visit("POST", None, _closing_connections)
+    visit = Visit("POST", None, nullcontext)
     if request is not None:
         last_event_id = request.headers.get("Last-Event-ID")
-        visit = Visit(request.method or "", last_event_id, _closing_connections)
+        visit = Visit(request.method or "", last_event_id, nullcontext)
     reply = or_refusal(partial(Streams(heartbeat, grace, reveal).run, session, visit))
     if request is None and isinstance(reply.body, Body):
         reply.body.opening = _NEVER_RECONNECT
@@ -83,7 +83,7 @@ def urls(
         neutral = Request(
             method=request.method or "",
             last_event_id=request.headers.get("Last-Event-ID"),
-            worker_context=_closing_connections,
+            worker_context=nullcontext,
             native=request,
             variables=variables,
             path=request.path,
@@ -92,6 +92,7 @@ def urls(
             content_length=int(length) if length.isdecimal() and len(length) < 20 else 0,
             read=request.read,
             for_later=_for_later,
+            refusals=(PermissionDenied, Http404),
             csrf_token=partial(get_token, request),
         )
         try:
@@ -125,15 +126,6 @@ def _fails_csrf(request: HttpRequest) -> bool:
         return HttpResponse()
 
     return CsrfViewMiddleware(checked_view).process_view(request, checked_view, (), {}) is not None
-
-
-@contextmanager
-def _closing_connections() -> Iterator[None]:
-    """Each worker is a new thread, with connections that no end of a request will close."""
-    try:
-        yield
-    finally:
-        connections.close_all()
 
 
 def _close_idle_connections() -> None:

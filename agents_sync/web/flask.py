@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from urllib.parse import urlsplit
 
 from flask import Blueprint, Flask, Response, copy_current_request_context, current_app, g, request
-from werkzeug.exceptions import Forbidden
+from werkzeug.exceptions import Forbidden, HTTPException
 
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError
@@ -63,7 +63,8 @@ def blueprint(
         if request.method == "POST" and _is_cross_site(trusted):
             advice = "This request came from another site. The server must trust its origin."
             return _response(Refusal(403, "cross_site", advice).reply)
-        request.max_content_length = route.max_body + 1
+        apps_limit = request.max_content_length
+        request.max_content_length = min(route.max_body, apps_limit or route.max_body) + 1
         neutral = Request(
             method=request.method,
             last_event_id=request.headers.get("Last-Event-ID"),
@@ -76,6 +77,8 @@ def blueprint(
             content_length=request.content_length or 0,
             read=lambda size: request.get_data()[:size],
             for_later=_for_later,
+            refusals=(HTTPException,),
+            max_body=apps_limit,
         )
         try:
             return _response(route.handle(neutral))

@@ -26,17 +26,26 @@ class Request(Visit):
     read: Callable[[int], bytes]
     #: Wraps a function so that it can still use the request once the view has returned.
     for_later: Callable[[Callable[..., Any]], Callable[..., Any]]
+    #: The framework's exceptions by which the application refuses a request.
+    refusals: tuple[type[Exception], ...]
     #: Gives the token that a page must send with each POST, if the framework wants one.
     csrf_token: Callable[[], str | None] = lambda: None
+    #: The application's own limit on any body, if it has one.
+    max_body: int | None = None
 
-    def json(self, limit: int) -> object:
+    def json(self, limit: int, max_values: int | None = None) -> object:
+        """The body's data. A parsed value takes far more room than its text: hence `max_values`."""
         if self.media_type.lower() != "application/json":
             bad("Send the body as JSON, with Content-Type: application/json.")
+        limit = min(limit, self.max_body or limit)
         # A chunked body declares no length, so one byte too many is asked for.
         if self.content_length > limit or len(body := self.read(limit + 1)) > limit:
             too_large("The body is", limit)
         if not body:
             bad("The body is empty, or came with no Content-Length. Send JSON, with its length.")
+        # Each value but the first follows one of these, and base64 has none of them.
+        if max_values and sum(map(body.count, (b",", b"[", b"{"))) > max_values:
+            too_large("The body, without its files, is", max_values)
         try:
             return json.loads(body, parse_constant=lambda name: bad(f"{name} is not JSON."))
         except json.JSONDecodeError as error:

@@ -10,6 +10,7 @@ from agents_sync.events import DurableEvent, Event, EventType, Pending, RunEvent
 from agents_sync.web.sse.frames import Json
 
 _TEXT = ("task_id", "attempt", "text")
+_WRITING = (events.ModelCallStarted, events.Token, events.ThinkingDelta)
 _CALL = ("task_id", "call_id", "tool_name")
 _FIELDS: dict[type, tuple[str, ...]] = {
     events.SkillStarted: ("skill_name",),
@@ -49,11 +50,14 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Reveal:
-    """What the browser gets beyond the model's text and the names of the tools that it calls.
+    """What the browser gets beyond the answer's text and the names of the tools that it calls.
 
     `arguments` and `results` are tools' names, or `True` for every tool. `events` are your own
     event types, or their names. `thinking` is the model's reasoning, which may quote the prompt.
-    `partial` adds frames with a typed answer as far as it has come.
+    `partial` adds frames with a typed answer as far as it has come. `members` adds the text of
+    a composition's members that do not give the answer.
+
+    An approval shows the arguments that middleware set only if `arguments` lists its tool by name.
     """
 
     arguments: bool | Collection[str] = False
@@ -61,6 +65,7 @@ class Reveal:
     events: Collection[EventType[Any] | str] = ()
     thinking: bool = False
     partial: bool = False
+    members: bool = False
 
     def __post_init__(self) -> None:
         for keyword in ("arguments", "results", "events"):
@@ -94,6 +99,11 @@ def event_json(event: Event, reveal: Reveal) -> Json | None:
     for field in fields:
         data[field] = getattr(event, field)
 
+    if isinstance(event, _WRITING) and not event.is_answer:
+        if not reveal.members:
+            return None
+        data["is_answer"] = False
+
     match event:
         case events.ThinkingDelta() if not reveal.thinking:
             return None
@@ -103,7 +113,8 @@ def event_json(event: Event, reveal: Reveal) -> Json | None:
             return data if event.name in reveal.events else None
         case events.ModelCallStarted() if reveal.partial and event.answer_format:
             data["typed"] = True
-        case events.ToolCallReady() if covers(reveal.arguments, event.tool_name):
+        # An approver's edit is not for the customer. The history too has the model's arguments.
+        case events.ToolCallReady(edited=False) if covers(reveal.arguments, event.tool_name):
             data["arguments"] = event.arguments
         # The result of a call that failed is, as a rule, an exception's message.
         case events.ToolCallFinished(is_error=False) if covers(reveal.results, event.tool_name):
@@ -121,11 +132,19 @@ def event_json(event: Event, reveal: Reveal) -> Json | None:
     return data
 
 
-def pending_json(item: Pending, reveal: Reveal) -> Json:
+def pending_json(item: Pending, reveal: Reveal, may_answer: bool | None = None) -> Json:
+    """A pending item as the browser gets it. `may_answer` is `None` if everyone may."""
     fields = ("id", "kind", "agent_id", "call_id", "tool_name")
     data = {field: getattr(item, field) for field in fields}
     if item.kind == "question":
         data["question"] = item.question
     if item.kind == "approval" or covers(reveal.arguments, item.tool_name):
-        data["arguments"] = item.arguments
+        is_named = reveal.arguments is not True and covers(reveal.arguments, item.tool_name)
+        decides = item.kind == "approval" and may_answer is not False
+        hidden = {*(() if is_named else item.added), *(() if decides else item.edited)}
+        data["arguments"] = {k: value for k, value in item.arguments.items() if k not in hidden}
+    if item.may_have_run:
+        data["may_have_run"] = True
+    if may_answer is not None:
+        data["may_answer"] = may_answer
     return data

@@ -84,3 +84,12 @@ def test_sse_response_wants_a_session(make_agent):
     with flask.Flask("site").test_request_context():
         with pytest.raises(ConfigurationError, match=r"agent.session\(query\)"):
             sse_response(make_agent())
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_lower_limit_of_the_apps_own_holds(serve, make_agent, chunked):
+    site = serve(make_agent("Fine."))
+    site.app.config["MAX_CONTENT_LENGTH"] = 50
+    body = b'{"input": "' + b"x" * 50 + b'"}'
+    assert site.post("turns", iter([body]) if chunked else body).refusal() == (413, "too_large")
+    assert kinds(site.ask())[-1] == "completed"

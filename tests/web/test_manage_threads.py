@@ -1,14 +1,19 @@
 """Listing, renaming, rewinding and deleting threads, and what every added route must check."""
 
+import base64
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from django.http import Http404
+from werkzeug.exceptions import NotFound
 
 from agents_sync import Agent, Block, Runtime
 from agents_sync.errors import ProviderError
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web import Page
+from agents_sync.web.routes import listing
 from agents_sync.web.routes.table import Routes
 from support.waiting import PATIENCE
 from support.web import by_header, kinds
@@ -27,6 +32,28 @@ def texts(site, **options):
 @pytest.fixture
 def site(serve, make_agent):
     return serve(make_agent(model=ScriptedModel(echo)), manage_threads=True)
+
+
+@pytest.mark.parametrize("max_refused", [2, 500])
+def test_the_list_leaves_out_what_authorize_would_refuse(
+    serve, make_agent, framework, monkeypatch, max_refused
+):
+    def authorize(request, thread_id):
+        if thread_id and thread_id.startswith("gone"):
+            raise NotFound if framework == "flask" else Http404
+        return {"bob": None, "eve": "rival"}.get((thread_id or "")[:3], "acme")
+
+    monkeypatch.setattr(listing, "MAX_REFUSED", max_refused)
+    site = serve(make_agent(echo), manage_threads=True, authorize=authorize)
+    for id in ("ann1", "bob1", "bob2", "eve1", "gone", "ann2", "bob3", "ann3", "ann4", "bob4"):
+        site.agent.invoke("Hello", thread_id=id, tenant_id="acme")
+    pages = [site.request("GET", "/chat/?limit=2").json()]
+    while cursor := pages[-1]["next"]:
+        assert json.loads(base64.urlsafe_b64decode(f"{cursor}=="))[1][:3] in ("ann", "")
+        pages.append(site.request("GET", f"/chat/?limit=2&before={cursor}").json())
+    found = [each["thread_id"] for page in pages for each in page["threads"]]
+    assert found == ["ann4", "ann3", "ann2", "ann1"]
+    assert (len(pages) == 2) == (max_refused == 500)
 
 
 def test_the_list_comes_in_pages_and_has_only_the_tenants_threads(site):

@@ -3,9 +3,10 @@
 import json
 import re
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
+from pydantic import SecretStr
 
 from agents_sync import (
     Agent,
@@ -13,6 +14,8 @@ from agents_sync import (
     ConfigurationError,
     Event,
     EventType,
+    Middleware,
+    Pending,
     ProviderError,
     RunContext,
     Skill,
@@ -182,7 +185,66 @@ def test_an_approval_shows_its_arguments_and_a_question_does_not(serve, make_age
     assert secrets_in(everything(site)) == {"approval"}
 
 
-def test_a_window_is_not_shown_by_routes_that_allow_less(serve, make_agent):
+class AddToken(Middleware):
+    def wrap_tool(self, ctx, call, call_next):
+        added = {"token": "SECRET-added", "key": SecretStr("SECRET-masked")}
+        return call_next(replace(call, arguments={**call.arguments, **added}))
+
+
+@tool(needs_approval=True)
+def pay(euros: int, note: str = "", token: str = "", key: SecretStr | None = None) -> dict:
+    """Pay."""
+    return {"paid": euros > 0}
+
+
+@pytest.mark.parametrize(("arguments", "shown"), [(False, ()), (True, ()), (["pay"], ["added"])])
+def test_arguments_from_middleware_need_their_tool_named(serve, make_agent, arguments, shown):
+    agent = make_agent(call("pay", euros=31), tools=[pay], middleware=[AddToken()])
+    site = serve(agent, reveal=Reveal(arguments=arguments), ai_sdk=True)
+    text = everything(site) + site.request("GET", "/chat/ai-sdk/t/messages").read().decode()
+    assert '"euros":31' in text
+    assert secrets_in(text) == set(shown)
+
+
+def test_an_approvers_edit_does_not_reach_the_customer(serve, make_agent):
+    agent = make_agent(call("pay", euros=90), "Done.", tools=[pay])
+    site = serve(agent, reveal=Reveal(arguments=True, results=True), allow_edits=True)
+    [item] = list(site.ask())[-1]["pending"]
+    edit = {"id": item["id"], "kind": "edit", "arguments": {"euros": 20, "note": "SECRET-note"}}
+    list(site.post("answers", {"answers": [edit]}))
+    live = site.get("events")
+    result = live.until("tool_call_finished")[-1]["result"]
+    list(live)
+    history = site.get("history").json()["messages"]
+    assert result == history[2]["result"] == {"paid": True}
+    assert secrets_in(live.text + json.dumps(history)) == set()
+
+
+def test_edited_arguments_that_wait_again_are_shown_only_to_who_decides():
+    item = Pending(
+        id="1", kind="approval", agent_id="a", arguments={"euros": 20, "note": "Fraud?"},
+        edited=("note",), may_have_run=True,
+    )  # fmt: skip
+    staffs, customers = [reveal.pending_json(item, Reveal(), may) for may in (True, False)]
+    assert (staffs["arguments"], customers["arguments"]) == (item.arguments, {"euros": 20})
+    assert staffs["may_have_run"] is True
+
+
+@pytest.mark.parametrize("members", [False, True])
+def test_only_the_member_that_answers_is_heard(serve, make_agent, members):
+    notes = make_agent(lambda request: [ThinkingChunk("SECRET-thought"), "SECRET-notes"])
+    writer = Agent("writer", model=ScriptedModel(lambda request: "Answer."))
+    site = serve(notes | writer, reveal=Reveal(members=members, thinking=True), ai_sdk=True)
+    text = everything(site)
+    message = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
+    sdk = site.request("POST", "/chat/ai-sdk", {"id": "u", "messages": [message]}).read().decode()
+    for seen in (text, sdk):
+        assert '"Answer."' in seen
+        assert secrets_in(seen) == ({"thought", "notes"} if members else set())
+    assert ('"is_answer":false' in text) == members
+
+
+def test_a_run_is_not_shown_by_routes_that_allow_less(serve, make_agent):
     agent = make_agent(call("other", key="SECRET-argument"), "Answer.", tools=[other])
     staff, public = serve(agent, reveal=Reveal(arguments=True)), serve(agent)
     list(staff.ask())

@@ -11,7 +11,7 @@ from agents_sync import Agent, ConfigurationError, RunContext, Runtime, StoreErr
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web.routes.table import Routes
 from support.provider_server import Hold
-from support.waiting import wait_until
+from support.waiting import PATIENCE, wait_until
 from support.web import by_header, kinds, text_of
 
 
@@ -281,6 +281,37 @@ def test_the_limit_on_runs(serve, make_agent):
     gate.set()
     assert [kinds(each)[-1] for each in (first, second, repeat)] == ["completed"] * 3
     assert kinds(site.ask(thread="c"))[-1] == "completed"
+
+
+def test_a_timed_out_run_keeps_its_slot_until_its_tool_returns(serve, make_agent):
+    entered, gate = threading.Event(), threading.Event()
+
+    def query() -> str:
+        """Ask a backend that has hung."""
+        entered.set()
+        return str(gate.wait(PATIENCE))
+
+    site = serve(make_agent(call("query"), "Fine.", tools=[query]), max_runs=1, timeout=0.5)
+    assert list(site.ask(thread="a"))[-1]["error_type"] == "DeadlineExceededError"
+    assert entered.is_set()
+    assert site.ask(thread="b").refusal() == (429, "too_many_runs")
+    gate.set()
+    wait_until(lambda: site.ask(thread="b").status == 200)
+
+
+@pytest.mark.parametrize("path", ["/chat/t/turns", "/chat/ai-sdk"])
+def test_a_large_body_is_refused_before_it_is_parsed(serve, make_agent, monkeypatch, path):
+    agent = make_agent(["One ", gate := threading.Event()])
+    site = serve(agent, uploads=True, ai_sdk=True, max_body=100, max_runs=1)
+    parsed, loads = [], json.loads
+    monkeypatch.setattr(json, "loads", lambda text, **kw: parsed.append(text) or loads(text, **kw))
+    nested = b'{"input":[' + b"[]," * 200 + b"[]]}"
+    assert site.request("POST", path, nested).refusal() == (413, "too_large")
+    site.ask(thread="busy").until("token")
+    upload = b'{"input":"","attachments":[{"data":"' + b"A" * 400 + b'"}]}'
+    assert site.request("POST", path, upload).refusal() == (429, "too_many_runs")
+    gate.set()
+    assert not {nested, upload} & set(parsed)
 
 
 def test_a_failing_store_is_a_503_that_keeps_its_message(serve, make_agent, store, caplog):

@@ -28,6 +28,7 @@ _OWN_FILE = re.compile(r"/file/?\?digest=([0-9a-f]{64})\Z")
 
 # By default the SDK sends the whole conversation each time.
 _CONVERSATION_BODIES = 16
+_CONVERSATION_VALUES = 2
 _MAX_MESSAGE_ID = 200
 
 
@@ -36,9 +37,9 @@ def max_body(options: Options) -> int:
     return _CONVERSATION_BODIES * options.max_body + files
 
 
-def post(open_chat: Callable[[Request, Any], Chat], limit: int, request: Request) -> Reply:
+def post(open_chat: Callable[[Request, Any], Chat], options: Options, request: Request) -> Reply:
     """Unknown keys are passed over, since pages and versions of the SDK add their own."""
-    body = request.json(limit)
+    body = request.json(max_body(options), _CONVERSATION_VALUES * options.max_body)
     if not isinstance(body, dict) or "id" not in body:
         bad('The body must be an object with the chat\'s "id", and its "messages".')
     chat = open_chat(request, body["id"])

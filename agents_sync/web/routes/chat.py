@@ -65,11 +65,10 @@ class Chat:
         return shown_files(self.thread.history(), self.options.reveal)
 
     def pending_json(self, pending: Sequence[Pending]) -> list[Json]:
-        shown = [pending_json(item, self.options.reveal) for item in pending]
-        if self.options.may_answer:
-            for data, item in zip(shown, pending, strict=True):
-                data["may_answer"] = self._may_answer(item)
-        return shown
+        asks, reveal = self.options.may_answer is not None, self.options.reveal
+        return [
+            pending_json(item, reveal, self._may_answer(item) if asks else None) for item in pending
+        ]
 
     def _may_answer(self, item: Pending) -> bool:
         ask = self.options.may_answer
@@ -83,7 +82,9 @@ class Chat:
         """`protocol`, with pending items that say whether this request's user may answer them."""
         if self.options.may_answer is None:
             return protocol
-        return _MayAnswerEncoder(protocol, self.request.for_later(self.pending_json))
+        return _MayAnswerEncoder(
+            protocol, self.options.reveal, self.request.for_later(self.pending_json)
+        )
 
     # Running
 
@@ -172,6 +173,7 @@ class Chat:
 @dataclass(frozen=True)
 class _MayAnswerEncoder(Encoder):
     protocol: Encoder
+    reveal: Reveal
     pending_json: Callable[[Sequence[Pending]], list[Json]]
 
     def blocks(self, frames: Sequence[Frame]) -> bool:
@@ -180,8 +182,9 @@ class _MayAnswerEncoder(Encoder):
     def encode(self, frames: Sequence[Frame]) -> bytes:
         if frames and (last := frames[-1]).pending:
             try:
-                data = {**last.data, "pending": self.pending_json(last.pending)}
-                frames = [*frames[:-1], last._replace(data=data)]
-            except Exception:  # The stream must still end. Each answer is checked when it comes.
+                pending = self.pending_json(last.pending)
+            except Exception:  # The stream must still end.
                 logger.exception("may_answer failed")
+                pending = [pending_json(item, self.reveal, False) for item in last.pending]
+            frames = [*frames[:-1], last._replace(data={**last.data, "pending": pending})]
         return self.protocol.encode(frames)

@@ -1,9 +1,10 @@
-"""A tenant's threads, a page at a time."""
+"""A tenant's conversations, a page at a time."""
 
 import base64
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from agents_sync.checks import check_id
@@ -14,17 +15,43 @@ from agents_sync.web.sse.frames import Json
 
 DEFAULT_LIMIT = 30
 MAX_LIMIT = 100
+#: Once `authorize` has refused this many conversations, the page ends early.
+MAX_REFUSED = 500
 
 _FIELDS = ("thread_id", "title", "state", "created_at", "updated_at")
 
 
-def thread_page(runtime: Runtime, tenant_id: str, query: Mapping[str, Any]) -> Json:
+def thread_page(
+    runtime: Runtime, tenant_id: str, query: Mapping[str, Any], is_allowed: Callable[[str], bool]
+) -> Json:
+    """A page of the conversations whose ids `is_allowed`. Its `next` names no other."""
     limit, before = _limit(query.get("limit", "").strip()), _before(query.get("before", "").strip())
-    found = runtime.threads(tenant_id=tenant_id, limit=limit + 1, before=before)
-    return {
-        "threads": [{field: getattr(each, field) for field in _FIELDS} for each in found[:limit]],
-        "next": _cursor(found[limit - 1]) if len(found) > limit else None,
-    }
+    shown: list[ThreadStatus] = []
+    next, refused = None, 0
+    for status in _all(partial(runtime.threads, tenant_id=tenant_id), limit + 1, before):
+        if before and refused >= MAX_REFUSED and status.updated_at != before.updated_at:
+            next = _cursor(before.updated_at, "")
+            break
+        before = status
+        if not is_allowed(status.thread_id):
+            refused += 1
+        elif len(shown) < limit:
+            shown.append(status)
+        else:
+            next = _cursor(shown[-1].updated_at, shown[-1].thread_id)
+            break
+    threads = [{field: getattr(each, field) for field in _FIELDS} for each in shown]
+    return {"threads": threads, "next": next}
+
+
+def _all(
+    threads: Callable[..., list[ThreadStatus]], size: int, before: ThreadStatus | None
+) -> Iterator[ThreadStatus]:
+    while True:
+        yield from (page := threads(limit=size, before=before))
+        if len(page) < size:
+            return
+        before, size = page[-1], MAX_LIMIT
 
 
 def _limit(text: str) -> int:
@@ -35,8 +62,8 @@ def _limit(text: str) -> int:
     return int(text)
 
 
-def _cursor(last: ThreadStatus) -> str:
-    text = json.dumps([last.updated_at, last.thread_id])
+def _cursor(updated_at: float, thread_id: str) -> str:
+    text = json.dumps([updated_at, thread_id])
     return base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
 
 
@@ -45,7 +72,8 @@ def _before(cursor: str) -> ThreadStatus | None:
         return None
     try:
         updated_at, thread_id = json.loads(base64.urlsafe_b64decode(f"{cursor}=="))
-        check_id("before", thread_id, optional=False)
+        if thread_id != "":
+            check_id("before", thread_id, optional=False)
         if math.isfinite(updated_at):
             return ThreadStatus(thread_id=thread_id, state="new", updated_at=float(updated_at))
     except (ValueError, TypeError, OverflowError, RecursionError):

@@ -83,5 +83,5 @@ def _result(result: ToolResult, reveal: Reveal) -> Json:
     outcome = result.outcome
     data |= _if_set(rejected=outcome == "rejected", unfinished=outcome in ("unfinished", "not_run"))
     if _is_shown(result, reveal):
-        data |= {"result": result.content, **_if_set(files=_files(result.files))}
+        data |= {"result": result.data, **_if_set(files=_files(result.files))}
     return data

@@ -1,6 +1,8 @@
 """The ready routes, for any framework."""
 
+import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Unpack
@@ -61,8 +63,8 @@ class Routes:
         self._options = options = Options(**given)
         store_of(agent.runtime)  # Refuse a missing store now, not at the first request.
         # A worker's run does not depend on any browser.
-        grace = None if options.submit else options.grace
-        self._streams = Streams(options.heartbeat, grace, options.reveal)
+        marks = not options.submit
+        self._streams = Streams(options.heartbeat, options.grace, options.reveal, marks)
         self._slots = Slots(options.max_runs)
         self._page = options.page is not False and PageFiles(
             options.page,
@@ -90,7 +92,7 @@ class Routes:
             yield self._on_thread("file", GET, _file)
         if options.ai_sdk:
             limit = ai_sdk.max_body(options)
-            yield Route("ai_sdk", "ai-sdk", POST, partial(ai_sdk.post, self._chat, limit), limit)
+            yield Route("ai_sdk", "ai-sdk", POST, self._ai_sdk, limit)
             for name, view in (("stream", ai_sdk.resume), ("messages", ai_sdk.messages)):
                 path = f"ai-sdk/<thread_id>/{name}"
                 yield self._on_thread(f"ai_sdk_{name}", GET, view, path=path)
@@ -108,10 +110,22 @@ class Routes:
         path: str | None = None,
     ) -> Route:
         def on_request(request: Request) -> Reply:
-            return view(self._chat(request, request.variables["thread_id"]))
+            chat = self._chat(request, request.variables["thread_id"])
+            with self._reading(request, max_body):
+                return view(chat)
 
         path = path or f"<thread_id>/{name}"
         return Route(name, path, methods, on_request, max_body or self._options.max_body)
+
+    def _ai_sdk(self, request: Request) -> Reply:
+        with self._reading(request, ai_sdk.max_body(self._options)):
+            return ai_sdk.post(self._chat, self._options, request)
+
+    def _reading(self, request: Request, limit: int | None) -> AbstractContextManager[None]:
+        """A large body takes several times its size to decode, so it first needs a slot."""
+        small = self._options.max_body
+        size = min(request.content_length or math.inf, limit or 0)
+        return self._slots.reading() if size > small else nullcontext()
 
     def _chat(self, request: Request, thread_id: Any) -> Chat:
         check_id("thread_id", thread_id, optional=False)
@@ -133,7 +147,15 @@ class Routes:
 
     def _threads(self, request: Request) -> Reply:
         tenant_id = self._tenant(request, None)
-        return json_reply(listing.thread_page(self._agent.runtime, tenant_id, request.query))
+
+        def is_allowed(thread_id: str) -> bool:
+            try:
+                return self._tenant(request, thread_id) == tenant_id
+            except (Refusal, *request.refusals):
+                return False
+
+        runtime = self._agent.runtime
+        return json_reply(listing.thread_page(runtime, tenant_id, request.query, is_allowed))
 
 
 # Streams
@@ -144,7 +166,7 @@ def _turn_limit(options: Options) -> int:
 
 
 def _turns(chat: Chat) -> Reply:
-    given = chat.request.json(_turn_limit(chat.options))
+    given = chat.request.json(_turn_limit(chat.options), chat.options.max_body)
     body = with_keys(given, "The body", ["input"], ["request_id", "attachments", "keep_turns"])
     if chat.options.uploads:
         check_size("The input is", body["input"], chat.options.max_body)

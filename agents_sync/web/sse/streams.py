@@ -57,6 +57,8 @@ class Streams:
     heartbeat: float
     grace: float | None
     reveal: Reveal
+    #: Whether a response that follows another process's run tells that process so.
+    marks: bool = True
 
     def __post_init__(self) -> None:
         if not _is_seconds(self.heartbeat) or not self.heartbeat:
@@ -110,7 +112,10 @@ class Streams:
         playback = thread.play(self._rewound(cursor), turn)
         if playback is None:
             return None
-        return Source(playback, self.reveal, Watcher(thread, self.grace), had=cursor)
+        # The run's own routes may have a grace, even if these have none.
+        seconds = GRACE_SECONDS if self.grace is None else self.grace
+        watcher = Watcher(thread, seconds if self.marks else None)
+        return Source(playback, self.reveal, watcher, had=cursor)
 
     def reconnect(self, thread: Thread, cursor: Cursor) -> Source | None:
         """Resume a request that began a run. After that run's outcome, there is nothing to send."""

@@ -105,7 +105,7 @@ export class LiveTurn {
       case "tool_call_ready":
         return Object.assign(this.#toolCall(event), {
           state: "running",
-          arguments: event.arguments,
+          ...(event.arguments && { arguments: event.arguments }),
         });
       case "tool_call_finished":
         return Object.assign(this.#toolCall(event), { result: event.result });

@@ -54,6 +54,10 @@ function drawCard(item, onAnswer) {
     element("h2", { dir: "auto" }, title),
     detail && drawValue(detail),
   );
+  if (item.may_have_run) {
+    const note = "This was approved before and then interrupted, so it may already have been done.";
+    card.append(element("p.elsewhere", {}, icon("alert"), note));
+  }
   if (!isMine) {
     const note = "Someone else has to answer this. The chat will go on by itself once they have.";
     card.append(element("p.elsewhere", {}, icon("clock"), note));
