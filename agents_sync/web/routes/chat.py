@@ -18,7 +18,7 @@ from agents_sync.model import File, Message
 from agents_sync.streaming.session import Session
 from agents_sync.web.replies import Refusal, is_refusal
 from agents_sync.web.requests import Request
-from agents_sync.web.reveal import pending_json
+from agents_sync.web.reveal import Reveal, pending_json
 from agents_sync.web.routes import uploads
 from agents_sync.web.routes.options import Options
 from agents_sync.web.routes.records import history_json, shown_files, status_json
