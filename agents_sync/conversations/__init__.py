@@ -1,7 +1,7 @@
 """Stored conversations. `web` and `cli` use only the names that are exported here."""
 
 from agents_sync.conversations.conversation import Conversation
-from agents_sync.conversations.files import StoredFile, digest_of, loaded
+from agents_sync.conversations.files import StoredFile, digest_of, loaded, plain
 from agents_sync.conversations.records import latest
 from agents_sync.conversations.states import Head, Phase, phase
 from agents_sync.conversations.status import ThreadStatus
@@ -18,4 +18,5 @@ __all__ = [
     "loaded",
     "new_id",
     "phase",
+    "plain",
 ]

@@ -1,8 +1,10 @@
 """A session whose run is put on a tape, for readers that come and go."""
 
+from collections.abc import Callable
 from typing import Any
 
 from agents_sync._concurrency.waits import Latch
+from agents_sync.events import Outcome
 from agents_sync.kernel import turn
 from agents_sync.streaming.session import Session
 
@@ -35,9 +37,11 @@ class Recording:
         self.tape = run.broadcaster.tape or run.broadcaster.record()
         self.progress = Progress(run.broadcaster.ended, run.finished)
 
-    def start(self) -> None:
-        """Start the run on a worker, or raise its refusal."""
-        turn.start(self._run)
+    def start(self, on_end: Callable[[Outcome], object]) -> None:
+        """Start the run on a worker, or raise its refusal. A refused run does not call `on_end`."""
+        run = self._run
+        self.tape.on_end(lambda outcome: run.refusal or on_end(outcome))
+        turn.start(run)
 
     def abandon(self) -> None:
         """Cancel a run that nobody reads. Repeating its request will continue it."""

@@ -12,13 +12,13 @@ import pytest
 
 from agents_sync import Skill, StoreError
 from agents_sync._log import logger
+from agents_sync.runtime import conversation_of
 from agents_sync.store import MemoryStore
 from agents_sync.streaming import kept_tapes, shelf
 from agents_sync.web import Reveal
 from agents_sync.web.sse import grace
 from agents_sync.web.sse.source import Source
 from agents_sync.web.sse.streams import Streams, Visit
-from agents_sync.web.threads import Thread
 from support.provider_server import Hold
 from support.waiting import PATIENCE, wait_until
 from support.web import kinds, text_of
@@ -156,7 +156,7 @@ def test_a_store_that_stumbles_cancels_no_watched_run(store, make_agent):
         raise StoreError("Restarting.")
 
     (agent := make_agent("One.")).invoke("Hello", thread_id="t")
-    conversation = Thread(agent.runtime, "t", None)
+    conversation = conversation_of(agent.runtime, "t", None)
     assert not grace.is_marked(conversation)
     store.thread = fail
     assert grace.is_marked(conversation)

@@ -7,12 +7,12 @@ import pytest
 
 from agents_sync import RunContext
 from agents_sync.conversations import followers
+from agents_sync.runtime import conversation_of
 from agents_sync.streaming import kept_tapes, tape
 from agents_sync.testing import call
 from agents_sync.web import Reveal
 from agents_sync.web.sse.frames import Encoder
 from agents_sync.web.sse.streams import Streams
-from agents_sync.web.threads import Thread
 from support.waiting import PATIENCE
 from support.web import kinds, text_of
 
@@ -127,6 +127,6 @@ def test_a_late_browser_catches_up_in_small_pieces(sites):
     site, other = sites(["word "] * 5000)
     site.agent.invoke("Hello", thread_id="t", tenant_id="ann")
     streams = Streams(5, None, Reveal())
-    source = streams.follow(Thread(other.agent.runtime, "t", "ann"))
+    source = streams.follow(conversation_of(other.agent.runtime, "t", "ann"))
     counts = [chunk.count(b"agent.token") for chunk in streams.reply(source, Encoder()).body]
     assert (sum(counts), max(counts)) == (5000, tape.PIECE)

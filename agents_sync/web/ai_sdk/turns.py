@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agents_sync.codec import encode
-from agents_sync.conversations import Head
-from agents_sync.conversations.files import digest_of
-from agents_sync.kernel.journal import new_id
+from agents_sync.conversations import Conversation, Head, digest_of, new_id
 from agents_sync.model import File, Message
-from agents_sync.web.threads import Thread
 
 _RETRY = re.compile(r"~[0-9a-f]{24}\Z")
 
@@ -62,9 +59,9 @@ class StoredTurn:
     last_try: Head | None
 
 
-def stored_turns(thread: Thread) -> dict[str, StoredTurn]:
+def stored_turns(conversation: Conversation) -> dict[str, StoredTurn]:
     """By the ids of their queries. Those that have messages come first, in order."""
-    heads, history = thread.turns(), thread.history()
+    heads, history = conversation.turns(), conversation.history()
     starts = [index for index, message in enumerate(history) if message.role == "user"]
     # A turn that left no message shares its index with the next one, which replaces it here.
     by_start = {head.first_message: head for head in heads if head.phase != "blocked"}

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
+from agents_sync import Answer
 from agents_sync.checks import check_id
-from agents_sync.conversations import Head
-from agents_sync.conversations.files import loaded
+from agents_sync.conversations import Head, loaded
 from agents_sync.errors import AgentsError, ThreadStateError
-from agents_sync.kernel.answers import Answer
 from agents_sync.web.ai_sdk.messages import answer_message, query_message, with_pending
 from agents_sync.web.ai_sdk.stream import MessageEncoder
 from agents_sync.web.ai_sdk.tools import CallIds
@@ -43,7 +42,7 @@ def post(open_chat: Callable[[Request, Any], Chat], options: Options, request: R
     if not isinstance(body, dict) or "id" not in body:
         bad('The body must be an object with the chat\'s "id", and its "messages".')
     chat = open_chat(request, body["id"])
-    if "/" in chat.thread.id:
+    if "/" in chat.conversation.thread_id:
         bad("A chat's id is part of the other routes' paths, so it cannot have a slash.")
     match body:
         case {"messages": [*_, message]} | {"message": message} if _is_message(message):
@@ -70,7 +69,7 @@ def _query(chat: Chat, message: Json, body: Json) -> Reply:
     check_id("A message's id", id)
     if len(id) > _MAX_MESSAGE_ID:
         bad(f"A message's id may have {_MAX_MESSAGE_ID} characters.")
-    turn = stored_turns(chat.thread).get(id)
+    turn = stored_turns(chat.conversation).get(id)
     is_regenerate = body.get("trigger") == "regenerate-message"
     # After an edit that was blocked, the browser shows another query than the stored one.
     if is_regenerate and turn and turn.messages and turn.last_try is turn.head:
@@ -79,7 +78,7 @@ def _query(chat: Chat, message: Json, body: Json) -> Reply:
         query = _sent_query(chat, parts)
     is_edit = body.get("messageId") == id and not (is_regenerate or _repeats(chat, turn, query))
     if turn and turn.head and not is_edit:
-        if chat.thread.is_under_way(turn.head):
+        if chat.conversation.is_under_way(turn.head):
             return _replay(chat, turn.head)
         if _can_continue(chat, turn):  # Starting again would repeat what its tools have done.
             earlier = _log(chat, turn.head)
@@ -130,7 +129,7 @@ def _can_continue(chat: Chat, turn: StoredTurn) -> bool:
 
 def _as_latest(chat: Chat, turn: StoredTurn) -> Head | None:
     """How the turn stands now, if it is the latest and its query has not been refused."""
-    head, latest = turn.head, chat.thread.latest_turn()
+    head, latest = turn.head, chat.conversation.latest_turn()
     if not (head and latest and turn.messages) or head.turn_id != latest.turn_id or head.refused:
         return None
     return latest
@@ -141,7 +140,7 @@ def _as_latest(chat: Chat, turn: StoredTurn) -> Head | None:
 
 def _answer(chat: Chat, parts: list[Json]) -> Reply:
     """The browser also sends an approval's arguments back. They are ignored."""
-    head = chat.thread.latest_turn()
+    head = chat.conversation.latest_turn()
     waiting = {item.id: item.kind for item in head.pending} if head else {}
     answers = {}
     for part in parts:
@@ -153,7 +152,9 @@ def _answer(chat: Chat, parts: list[Json]) -> Reply:
                 if waiting.get(id) == "question":
                     answers[id] = Answer.reply(id, part.get("output"))
     if not (head and answers):
-        raise ThreadStateError(f"Thread {chat.thread.id!r} waits for none of these answers.")
+        raise ThreadStateError(
+            f"Thread {chat.conversation.thread_id!r} waits for none of these answers."
+        )
     check_size("The answers are", [each.value for each in answers.values()], chat.options.max_body)
     ids = CallIds(message_id(head), _log(chat, head))
     shown = [id for part in parts if isinstance(id := part.get("toolCallId", 0), str)]
@@ -173,22 +174,22 @@ def _verdict(id: str, approval: Json) -> Answer:
 
 def resume(chat: Chat) -> Reply:
     """With `?replay=true`, the latest turn is sent even if it has ended meanwhile."""
-    head = chat.thread.latest_turn()
+    head = chat.conversation.latest_turn()
     replay = chat.request.query.get("replay", "").strip().lower() in ("true", "1")
-    if head and (replay or chat.thread.is_under_way(head)):
+    if head and (replay or chat.conversation.is_under_way(head)):
         return _replay(chat, head)
     return _reply(chat, None, "")
 
 
 def messages(chat: Chat) -> Reply:
     """The answer that is under way is left out, since its stream has all of it."""
-    thread, own_name = chat.thread, chat.agent.name
-    latest = thread.latest_turn()
-    running = bool(latest and chat.thread.is_under_way(latest))
+    conversation, own_name = chat.conversation, chat.agent.name
+    latest = conversation.latest_turn()
+    running = bool(latest and chat.conversation.is_under_way(latest))
     prefix = chat.request.path.rstrip("/").rsplit("/", 3)[0]
-    file_url = quote(f"{prefix}/{thread.id}/file") if chat.options.uploads else None
+    file_url = quote(f"{prefix}/{conversation.thread_id}/file") if chat.options.uploads else None
     shown = []
-    for id, turn in stored_turns(thread).items():
+    for id, turn in stored_turns(conversation).items():
         if not turn.messages:
             break
         query, *rest = chat.history_json(turn.messages)
@@ -204,18 +205,18 @@ def messages(chat: Chat) -> Reply:
 
 
 def _log(chat: Chat, head: Head) -> list[Frame]:
-    thread = chat.thread
-    return log_frames(thread.events(head.seq_before_turn), chat.options.reveal)
+    conversation = chat.conversation
+    return log_frames(conversation.events(head.seq_before_turn), chat.options.reveal)
 
 
 def _replay(chat: Chat, head: Head) -> Reply:
-    return _reply(chat, chat.streams.follow(chat.thread, turn=head), message_id(head))
+    return _reply(chat, chat.streams.follow(chat.conversation, turn=head), message_id(head))
 
 
 def _reply(chat: Chat, source: Source | None, id: str, **so_far: Any) -> Reply:
     def history() -> list[Json]:
         try:
-            turn = stored_turns(chat.thread).get(id)
+            turn = stored_turns(chat.conversation).get(id)
         except AgentsError:  # The stream goes on without it, and its end says what is wrong.
             return []
         return chat.history_json(turn.messages[1:]) if turn else []

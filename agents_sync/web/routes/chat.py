@@ -1,21 +1,19 @@
-"""What one authorised request may do with a thread, in whichever protocol it came."""
+"""What one authorised request may do with a conversation, in whichever protocol it came."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agents_sync import errors
+from agents_sync import Answer, errors
 from agents_sync._log import logger
+from agents_sync.agent.inspection import edited, holding_output, submit_recovery
 from agents_sync.compose.base import ContinueOptions
 from agents_sync.compose.runnable import Runnable
-from agents_sync.conversations.files import StoredFile
-from agents_sync.conversations.status import ThreadStatus
+from agents_sync.conversations import Conversation, StoredFile, new_id
 from agents_sync.events import Pending
-from agents_sync.kernel.answers import Answer
-from agents_sync.kernel.journal import new_id
 from agents_sync.model import File, Message
-from agents_sync.streaming.session import Session
+from agents_sync.streaming import Session
 from agents_sync.web.replies import Refusal, is_refusal
 from agents_sync.web.requests import Request
 from agents_sync.web.reveal import Reveal, pending_json
@@ -26,14 +24,6 @@ from agents_sync.web.sse.frames import Encoder, Frame, Json
 from agents_sync.web.sse.slots import Slots
 from agents_sync.web.sse.source import Source
 from agents_sync.web.sse.streams import Streams
-from agents_sync.web.threads import (
-    Thread,
-    edited,
-    holding_output,
-    submit_recovery,
-    submit_turn,
-    turn_session,
-)
 
 
 @dataclass(frozen=True)
@@ -45,15 +35,12 @@ class Chat:
     streams: Streams
     slots: Slots
     request: Request
-    thread: Thread
+    conversation: Conversation
 
     # Reading
 
-    def status(self) -> ThreadStatus:
-        return self.thread.runtime.status(self.thread.id, tenant_id=self.thread.tenant_id)
-
     def status_json(self) -> Json:
-        status, options = self.status(), self.options
+        status, options = self.conversation.status(), self.options
         detailed = bool(options.manage_threads or options.page)
         return status_json(status, self.pending_json(status.pending), detailed=detailed)
 
@@ -62,7 +49,7 @@ class Chat:
         return history_json(messages, self.options.reveal, held, self.agent.name)
 
     def files(self) -> Iterator[StoredFile]:
-        return shown_files(self.thread.history(), self.options.reveal)
+        return shown_files(self.conversation.history(), self.options.reveal)
 
     def pending_json(self, pending: Sequence[Pending]) -> list[Json]:
         asks, reveal = self.options.may_answer is not None, self.options.reveal
@@ -99,29 +86,33 @@ class Chat:
         self, input: object, request_id: Any, files: Sequence[File], keep_turns: int | None
     ) -> Source | None:
         """Run a turn. With `keep_turns`, it takes the place of the turns after that many."""
-        turn: Json = {"thread_id": self.thread.id, "request_id": request_id, "attachments": files}
-        turn |= self._run_options()
+        turn: Json = {
+            "thread_id": self.conversation.thread_id,
+            "request_id": request_id,
+            "attachments": files,
+        }
+        turn |= {"keep_turns": keep_turns, **self._run_options()}
         if self.options.submit:
-            return self._submit_turn(input, keep_turns, turn)
-        return self._run(turn_session(self.agent, input, keep_turns, turn))
+            return self._submit_turn(input, turn)
+        return self._run(self.agent.session(input, **turn))
 
-    def _submit_turn(self, input: object, keep_turns: int | None, turn: Json) -> Source | None:
+    def _submit_turn(self, input: object, turn: Json) -> Source | None:
         request_id = turn["request_id"] or new_id()
         try:
-            submit_turn(self.agent, input, keep_turns, {**turn, "request_id": request_id})
+            self.agent.submit(input, **{**turn, "request_id": request_id})
         except errors.ThreadBusyError:
-            if not self.thread.has_taken(request_id):
+            if not self.conversation.has_taken(request_id):
                 raise
         except Exception as error:
             # The turn may have ended already, as when a guardrail blocks it. Its stream says so.
-            if is_refusal(error) or not self.thread.turn(request_id):
+            if is_refusal(error) or not self.conversation.turn(request_id):
                 raise
             if not isinstance(error, errors.GuardrailError | errors.RunCancelledError):
-                logger.exception("The turn on thread %r failed", self.thread.id)
-        return self.streams.follow(self.thread, turn=self.thread.turn(request_id))
+                logger.exception("The turn on thread %r failed", self.conversation.thread_id)
+        return self.streams.follow(self.conversation, turn=self.conversation.turn(request_id))
 
     def answer(self, answers: Sequence[Answer]) -> Source | None:
-        thread, options = self.thread, self.options
+        conversation, options = self.conversation, self.options
         if options.may_answer:
             self._check_may_answer(answers)
         if options.answered_by:
@@ -132,18 +123,26 @@ class Chat:
                 )
             answers = [replace(answer, by=name) for answer in answers]
         if not options.submit:
-            return self._run(self.agent.resume_session(thread.id, answers, **self._run_options()))
-        tenant_id, timeout = thread.tenant_id, options.timeout
-        self.agent.submit_answers(thread.id, answers, tenant_id=tenant_id, timeout=timeout)
-        return self.streams.follow(thread)
+            return self._run(
+                self.agent.resume_session(conversation.thread_id, answers, **self._run_options())
+            )
+        tenant_id, timeout = conversation.tenant_id, options.timeout
+        self.agent.submit_answers(
+            conversation.thread_id, answers, tenant_id=tenant_id, timeout=timeout
+        )
+        return self.streams.follow(conversation)
 
     def _check_may_answer(self, answers: Sequence[Answer]) -> None:
         """Refuse an item that is not pending now: it could become pending after this check."""
-        status = self.status()
+        status = self.conversation.status()
         if status.state in ("running", "queued"):
-            raise errors.ThreadBusyError(f"Thread {self.thread.id!r} is {status.state}.")
+            raise errors.ThreadBusyError(
+                f"Thread {self.conversation.thread_id!r} is {status.state}."
+            )
         if status.state != "suspended":
-            raise errors.ThreadStateError(f"Thread {self.thread.id!r} waits for no answer.")
+            raise errors.ThreadStateError(
+                f"Thread {self.conversation.thread_id!r} waits for no answer."
+            )
         for answer in answers:
             item = next((each for each in status.pending if each.id == answer.id), None)
             if item is None:
@@ -157,9 +156,14 @@ class Chat:
 
     def recover(self) -> Source | None:
         if not self.options.submit:
-            return self._run(self.agent.recover_session(self.thread.id, **self._run_options()))
-        submit_recovery(self.agent, self.thread, self.options.timeout)
-        return self.streams.follow(self.thread)
+            return self._run(
+                self.agent.recover_session(self.conversation.thread_id, **self._run_options())
+            )
+        conversation, timeout = self.conversation, self.options.timeout
+        submit_recovery(
+            self.agent, conversation.thread_id, tenant_id=conversation.tenant_id, timeout=timeout
+        )
+        return self.streams.follow(self.conversation)
 
     def _run(self, session: Session[Any]) -> Source | None:
         return self.streams.start(session, self.request, self.slots)
@@ -167,7 +171,11 @@ class Chat:
     def _run_options(self) -> ContinueOptions:
         options = self.options
         context = options.context(self.request.native) if options.context else None
-        return {"tenant_id": self.thread.tenant_id, "timeout": options.timeout, "context": context}
+        return {
+            "tenant_id": self.conversation.tenant_id,
+            "timeout": options.timeout,
+            "context": context,
+        }
 
 
 @dataclass(frozen=True)

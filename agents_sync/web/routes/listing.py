@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from agents_sync.checks import check_id
-from agents_sync.conversations.status import ThreadStatus
+from agents_sync.conversations import ThreadStatus
 from agents_sync.runtime import Runtime
 from agents_sync.web.requests import bad
 from agents_sync.web.sse.frames import Json

@@ -3,8 +3,7 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from agents_sync.conversations.files import StoredFile
-from agents_sync.conversations.status import ThreadStatus
+from agents_sync.conversations import StoredFile, ThreadStatus
 from agents_sync.model import File, Message, ToolCall, ToolResult
 from agents_sync.web.reveal import Reveal, covers
 from agents_sync.web.sse.frames import Json

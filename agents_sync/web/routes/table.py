@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Unpack
 
+from agents_sync import Answer
 from agents_sync.checks import check_id
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError
-from agents_sync.kernel.answers import Answer
+from agents_sync.runtime import conversation_of
 from agents_sync.web.ai_sdk import views as ai_sdk
 from agents_sync.web.page import PageFiles
 from agents_sync.web.replies import Refusal, Reply, forbidden, json_reply, or_refusal
@@ -22,7 +23,6 @@ from agents_sync.web.sse.frames import Encoder, Json, parse_id
 from agents_sync.web.sse.slots import Slots
 from agents_sync.web.sse.source import Source
 from agents_sync.web.sse.streams import Streams
-from agents_sync.web.threads import Thread, store_of
 
 GET = ("GET", "HEAD")
 POST = ("POST",)
@@ -61,7 +61,7 @@ class Routes:
             )
         self._agent = agent
         self._options = options = Options(**given)
-        store_of(agent.runtime)  # Refuse a missing store now, not at the first request.
+        conversation_of(agent.runtime, "any", None)  # Refuse a missing store before any request.
         # A worker's run does not depend on any browser.
         marks = not options.submit
         self._streams = Streams(options.heartbeat, options.grace, options.reveal, marks)
@@ -130,8 +130,10 @@ class Routes:
     def _chat(self, request: Request, thread_id: Any) -> Chat:
         check_id("thread_id", thread_id, optional=False)
         # The runtime is looked up each time, so that `override` reaches it.
-        thread = Thread(self._agent.runtime, thread_id, self._tenant(request, thread_id))
-        return Chat(self._agent, self._options, self._streams, self._slots, request, thread)
+        conversation = conversation_of(
+            self._agent.runtime, thread_id, self._tenant(request, thread_id)
+        )
+        return Chat(self._agent, self._options, self._streams, self._slots, request, conversation)
 
     def _tenant(self, request: Request, thread_id: str | None) -> str:
         tenant_id: object = self._options.authorize(request.native, thread_id)
@@ -148,10 +150,12 @@ class Routes:
     def _threads(self, request: Request) -> Reply:
         tenant_id = self._tenant(request, None)
 
+        refusals: tuple[type[Exception], ...] = (Refusal, *request.refusals)
+
         def is_allowed(thread_id: str) -> bool:
             try:
                 return self._tenant(request, thread_id) == tenant_id
-            except (Refusal, *request.refusals):
+            except refusals:
                 return False
 
         runtime = self._agent.runtime
@@ -215,12 +219,12 @@ def _recover(chat: Chat) -> Reply:
 def _run(chat: Chat, start: Callable[[], Source | None]) -> Reply:
     """A request with Last-Event-ID reconnects to its run, and starts no other."""
     cursor = parse_id(chat.request.last_event_id)
-    source = chat.streams.reconnect(chat.thread, cursor) if cursor else start()
+    source = chat.streams.reconnect(chat.conversation, cursor) if cursor else start()
     return chat.streams.reply(source, chat.encoder(Encoder()))
 
 
 def _events(chat: Chat) -> Reply:
-    source = chat.streams.follow(chat.thread, parse_id(chat.request.last_event_id))
+    source = chat.streams.follow(chat.conversation, parse_id(chat.request.last_event_id))
     return chat.streams.reply(source, chat.encoder(Encoder()))
 
 
@@ -232,32 +236,29 @@ def _status(chat: Chat) -> Reply:
 
 
 def _history(chat: Chat) -> Reply:
-    return json_reply({"messages": chat.history_json(chat.thread.history())})
+    return json_reply({"messages": chat.history_json(chat.conversation.history())})
 
 
 def _cancel(chat: Chat) -> Reply:
-    thread = chat.thread
-    thread.runtime.cancel(thread.id, tenant_id=thread.tenant_id)
+    chat.conversation.cancel()
     return _status(chat)
 
 
 def _rename(chat: Chat) -> Reply:
-    thread, title = chat.thread, _body(chat, "title")["title"]
+    title = _body(chat, "title")["title"]
     if not isinstance(title, str):
         bad('"title" must be text.')
-    thread.runtime.update_thread(thread.id, title=title, tenant_id=thread.tenant_id)
+    chat.conversation.update(title=title)
     return _status(chat)
 
 
 def _rewind(chat: Chat) -> Reply:
-    chat.thread.keep_turns(_keep_turns(_body(chat, "keep_turns")))
+    chat.conversation.keep_turns(_keep_turns(_body(chat, "keep_turns")))
     return _status(chat)
 
 
 def _delete(chat: Chat) -> Reply:
-    thread = chat.thread
-    deleted = thread.runtime.delete_thread(thread.id, tenant_id=thread.tenant_id)
-    return json_reply({"deleted": deleted})
+    return json_reply({"deleted": chat.conversation.delete()})
 
 
 def _file(chat: Chat) -> Reply:

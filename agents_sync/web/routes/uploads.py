@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 from urllib.parse import quote
 
-from agents_sync.conversations.files import StoredFile, plain
+from agents_sync.conversations import StoredFile, plain
 from agents_sync.conversion.formats import EXCEL, WORD
 from agents_sync.model import File
 from agents_sync.web.replies import Refusal, Reply

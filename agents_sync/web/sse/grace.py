@@ -18,8 +18,8 @@ from agents_sync._concurrency import forks
 from agents_sync._concurrency.watchdog import watchdog
 from agents_sync._concurrency.workers import spawn
 from agents_sync._log import logger
+from agents_sync.conversations import Conversation
 from agents_sync.errors import StoreError, ThreadNotFoundError
-from agents_sync.web.threads import Thread
 
 #: However short the grace, a response has this long to get from its view to its first read.
 FIRST_READ_SECONDS = 10.0
@@ -35,7 +35,7 @@ class Grace:
     def __init__(
         self,
         run_id: str,
-        conversation: Thread | None,
+        conversation: Conversation | None,
         seconds: float | None,
         cancel: Callable[[], None],
     ) -> None:
@@ -100,7 +100,7 @@ class Watcher:
     """
 
     def __init__(
-        self, conversation: Thread | None, seconds: float | None, grace: Grace | None = None
+        self, conversation: Conversation | None, seconds: float | None, grace: Grace | None = None
     ) -> None:
         self._conversation = None if seconds is None else conversation
         self.interval = math.inf if seconds is None else max(seconds / 2, _MIN_INTERVAL_SECONDS)
@@ -134,10 +134,10 @@ class Watcher:
                 self._conversation.mark_watched(3 * self.interval)
 
 
-def is_marked(conversation: Thread) -> bool:
+def is_marked(conversation: Conversation) -> bool:
     """Whether a browser may be following from another process. Blocks on the store."""
     try:
         return conversation.is_watched()
     except StoreError as error:
-        logger.warning("Could not see who follows thread %r: %s", conversation.id, error)
+        logger.warning("Could not see who follows thread %r: %s", conversation.thread_id, error)
         return True  # If the store stays down, the run loses its claim.

@@ -9,9 +9,10 @@ from typing import Any
 
 from agents_sync._concurrency.workers import WorkerContext, worker_context
 from agents_sync._log import logger
-from agents_sync.conversations import Head
+from agents_sync.conversations import Conversation, Head
 from agents_sync.errors import ConfigurationError, GuardrailError, ThreadBusyError
 from agents_sync.events import Failed, Outcome
+from agents_sync.runtime import conversation_of
 from agents_sync.streaming import Cursor, Playback, Recording, Session, kept_tapes
 from agents_sync.web.replies import Refusal, Reply
 from agents_sync.web.reveal import Reveal
@@ -20,7 +21,6 @@ from agents_sync.web.sse.frames import Encoder, parse_id
 from agents_sync.web.sse.grace import Grace, Watcher
 from agents_sync.web.sse.slots import Slots
 from agents_sync.web.sse.source import Source
-from agents_sync.web.threads import Thread
 
 HEARTBEAT_SECONDS = 5.0
 GRACE_SECONDS = 15.0
@@ -85,8 +85,8 @@ class Streams:
             return Reply(200, headers=HEADERS)
         if cursor is None:
             source = self.start(session, visit)
-        elif thread := Thread.of(run):
-            source = self.reconnect(thread, cursor)
+        elif conversation := _conversation_of(run):
+            source = self.reconnect(conversation, cursor)
         else:
             source = self._rejoin(run, cursor)
         return self.reply(source, Encoder())
@@ -96,30 +96,30 @@ class Streams:
     ) -> Source | None:
         """The frames of a new run, or of the run that has the same request."""
         run = Recording(session)
-        thread, request_id = Thread.of(run), run.request.request_id
+        conversation, request_id = _conversation_of(run), run.request.request_id
         try:
             with slots.starting(run) if slots else nullcontext():
-                return self._start(run, thread, visit)
+                return self._start(run, conversation, visit)
         except (ThreadBusyError, Refusal):
-            if thread and request_id and thread.has_taken(request_id):
-                return self.follow(thread)
+            if conversation and request_id and conversation.has_taken(request_id):
+                return self.follow(conversation)
             raise
 
     def follow(
-        self, thread: Thread, cursor: Cursor | None = None, *, turn: Head | None = None
+        self, conversation: Conversation, cursor: Cursor | None = None, *, turn: Head | None = None
     ) -> Source | None:
         """All that follows `cursor`, or else the whole of `turn`, or else the latest run."""
-        playback = thread.play(self._rewound(cursor), turn)
+        playback = conversation.play(self._rewound(cursor), turn)
         if playback is None:
             return None
         # The run's own routes may have a grace, even if these have none.
         seconds = GRACE_SECONDS if self.grace is None else self.grace
-        watcher = Watcher(thread, seconds if self.marks else None)
+        watcher = Watcher(conversation, seconds if self.marks else None)
         return Source(playback, self.reveal, watcher, had=cursor)
 
-    def reconnect(self, thread: Thread, cursor: Cursor) -> Source | None:
+    def reconnect(self, conversation: Conversation, cursor: Cursor) -> Source | None:
         """Resume a request that began a run. After that run's outcome, there is nothing to send."""
-        return None if cursor.live is None else self.follow(thread, cursor)
+        return None if cursor.live is None else self.follow(conversation, cursor)
 
     def reply(
         self,
@@ -131,18 +131,17 @@ class Streams:
             return _NOTHING_TO_SEND
         return Reply(200, Body(source, encoder, self.heartbeat), headers)
 
-    def _start(self, run: Recording, thread: Thread | None, visit: Visit) -> Source:
-        grace = Grace(run.run_id, thread, self.grace, run.abandon)
+    def _start(self, run: Recording, conversation: Conversation | None, visit: Visit) -> Source:
+        grace = Grace(run.run_id, conversation, self.grace, run.abandon)
         try:
             with worker_context(visit.worker_context):
-                run.start()
+                run.start(_log_failure)
         except BaseException:
             grace.end()
             raise
         # A run's id is in logs and traces. With no conversation to authorise, it proves nothing.
-        secret = None if thread else secrets.token_hex(16)
+        secret = None if conversation else secrets.token_hex(16)
         kept_tapes.add(self._key(run, secret) if secret else run.run_id, run.run_id, run.tape)
-        run.tape.on_end(_log_failure)
         run.tape.on_end(lambda outcome: grace.end())
         grace.begin()
         watcher = Watcher(None, None, grace)
@@ -167,6 +166,13 @@ class Streams:
     def _rewound(self, cursor: Cursor | None) -> Cursor | None:
         """A draft is made from all of its model call's text, so that is read again."""
         return cursor._replace(live=0) if cursor and cursor.live and self.reveal.partial else cursor
+
+
+def _conversation_of(run: Recording) -> Conversation | None:
+    request: Any = run.request
+    if request.thread_id is None:
+        return None
+    return conversation_of(request.member.runtime, request.thread_id, request.tenant_id)
 
 
 def _log_failure(outcome: Outcome) -> None:
