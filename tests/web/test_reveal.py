@@ -115,7 +115,7 @@ def test_a_teachers_text_is_a_prompt(serve, make_agent, by_hand):
     if by_hand:
         skill = Skill("s", implemented_by=lambda query, ctx: ctx.run(wrapped, query))
         agent = Agent("outer", skills=[skill], runtime=student.runtime)
-    text = everything(serve(agent, reveal=Reveal(thinking=True)))
+    text = everything(serve(agent, reveal=Reveal(thinking=True, members=True)))
     assert '"text":"Answer."' in text
     assert secrets_in(text) == set()
 
@@ -132,10 +132,10 @@ def test_blocked_text_is_not_sent_again(serve, make_agent):
     def block(value):
         raise Block("SECRET-reason")
 
-    site = serve(make_agent("SECRET-answer", output_guardrails=[block]))
+    site = serve(make_agent("SECRET-answer", output_guardrails=[block], hold_output=False))
     first = site.ask()
     assert list(first)[-1]["error_type"] == "GuardrailError"
-    assert secrets_in(first.text) == {"answer"}  # without hold_output, it streams before the check
+    assert secrets_in(first.text) == {"answer"}  # It streamed before the check.
     again = site.get("events")
     assert "guardrail_blocked" in kinds(again)
     assert secrets_in(again.text) == set()
