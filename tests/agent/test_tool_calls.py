@@ -3,6 +3,7 @@ import contextvars
 import json
 import math
 import threading
+import traceback
 from typing import Annotated
 
 import pytest
@@ -11,6 +12,7 @@ from pydantic import Field
 from agents_sync import (
     Agent,
     Answer,
+    Budget,
     Cancelled,
     DeadlineExceededError,
     Event,
@@ -304,3 +306,25 @@ def test_a_default_may_be_given_in_an_annotation():
     model = ScriptedModel(call("seats"), "Done.")
     Agent("a", model=model, tools=[seats]).invoke("Go.")
     assert model.requests[1].messages[-1].tool_results[0].content == "2"
+
+
+def test_a_lone_tool_runs_at_most_20_frames_below_invoke():
+    @tool
+    def depth() -> int:
+        return len(traceback.extract_stack())
+
+    model = ScriptedModel(call("depth"), "Done.")
+    Agent("a", model=model, tools=[depth]).invoke("Go.")
+    below = model.requests[1].messages[-1].tool_results[0].data - len(traceback.extract_stack())
+    assert 0 < below <= 20
+
+
+def test_max_parallel_limits_what_a_lone_tool_fans_out_to():
+    def ask_all(ctx: RunContext) -> list:
+        return ctx.run_all([(Agent("worker", model=model), "Go.")] * 6)
+
+    seen = set()
+    model = ScriptedModel(lambda request: seen.add(threading.get_ident()) or [0.02, "Done."])
+    boss = ScriptedModel(call("ask_all"), "Done.")
+    Agent("a", model=boss, tools=[ask_all], budget=Budget(max_parallel=2)).invoke("Go.")
+    assert len(model.requests) == 6 and len(seen) <= 2

@@ -127,8 +127,6 @@ class _Execution:
         task, call, began = scope.in_task(), self.call, time.monotonic()
         offered = call.name in self.offer.names
         tool = self._available(scope).tools.get(call.name) if offered else None
-        if self.is_alone:
-            scope.quota = Quota(self.runner.max_parallel - 1, scope.quota)
         scope.approved_by = None  # An approval of an enclosing call is not one of this call.
         if task.waited_for or (tool and tool.gated):
             self._approval = Approval(scope, call.arguments)
@@ -178,6 +176,8 @@ class _Execution:
         scope.send(events.ToolCallReady, task_id=task.id, edited=edited, **deepcopy(task.call))
 
         layers = [each.wrap_tool for each in (*scope.middleware, *self.runner.middleware)]
+        if self.is_alone and (layers or tool.gets_context):
+            scope.quota = Quota(self.runner.max_parallel - 1, scope.quota)
         try:
             if layers or approval:
                 attempt = partial(self._attempt, scope, tool, _Retries(scope))

@@ -140,6 +140,8 @@ class Tool(ABC):
     gated = False
     #: Whether one approval covers any number of runs.
     idempotent = False
+    #: Whether a call gets the run's context, with which it can start members of its own.
+    gets_context = True
     #: Whether neighbouring calls of such tools run at once.
     concurrent = False
     #: Says whether the tool is offered in a model call. `None` is always.
@@ -190,6 +192,7 @@ class FunctionTool(Tool):
         )
         super().__init__(name, options.get("description", description), arguments)
         self._function: Any = function
+        self.gets_context = bool(signature.leading_contexts or signature.named_contexts)
         self.idempotent = options.get("idempotent", False)
         self._timeout: float | None = options.get("timeout")
         approval = options.get("needs_approval", False)
