@@ -23,15 +23,6 @@ FINALIZER_SECONDS = 1.0
 _HANDOVER_SECONDS = 2.0
 
 
-def despite_interrupts(clean_up: Callable[[], object]) -> None:
-    """Call `clean_up`, and again if it was interrupted, since a program may go on after Ctrl-C."""
-    try:
-        clean_up()
-    except SHUTDOWN:
-        clean_up()
-        raise
-
-
 def without_deadlock(action: Callable[[], object], *, wait: bool = True) -> bool:
     """Call `action` on a new thread, and return whether the caller saw it finish.
 

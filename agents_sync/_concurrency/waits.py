@@ -8,10 +8,9 @@ import math
 import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -50,8 +49,8 @@ def time_slices(seconds: float | None) -> Iterator[float]:
 class Wakeup:
     """Wakes one waiting thread, or ends its next wait. Any thread or signal handler may `set` it.
 
-    Ctrl-C can leave a `threading.Event` locked. And in Python 3.11, a `queue.SimpleQueue`
-    waits for ever if its time-out passes while the thread is held up. A bare lock does neither.
+    A handler that sets a `threading.Event` can deadlock on its lock. And in Python 3.11, a
+    `queue.SimpleQueue` waits for ever if its time-out passes while the thread is held up.
     """
 
     def __init__(self) -> None:
@@ -109,25 +108,3 @@ def get(items: "queue.Queue[T]", seconds: float | None = None) -> T:
         with suppress(queue.Empty):
             return items.get(timeout=timeout)
     raise queue.Empty
-
-
-class Inbox(Generic[T]):
-    """A queue with one reader."""
-
-    def __init__(self) -> None:
-        self._items: deque[T] = deque()
-        self._wakeup = Wakeup()
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def put(self, item: T) -> None:
-        self._items.append(item)
-        self._wakeup.set()
-
-    def get(self, seconds: float | None = None) -> T:
-        """Block for the next item. Raises `queue.Empty` if `seconds` pass without one."""
-        while not self._items:
-            if not self._wakeup.wait(seconds):
-                raise queue.Empty
-        return self._items.popleft()

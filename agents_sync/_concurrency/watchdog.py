@@ -31,20 +31,13 @@ class Watchdog:
         self._due: list[tuple[float, int]] = []
         self._thread = Background("watchdog", self._step)
 
-    def after(
-        self,
-        seconds: float,
-        callback: Callable[[], object],
-        keep: Callable[[Cancel], object] = lambda cancel: None,
-    ) -> Cancel:
+    def after(self, seconds: float, callback: Callable[[], object]) -> Cancel:
         """Call `callback` in `seconds`, unless the returned function is called first.
 
-        `keep` gets that function before the timer is set, so that Ctrl-C cannot lose it.
         Raises `RuntimeError`, and sets no timer, if the thread cannot start.
         """
         number = next(self._numbers)
         cancel = partial(self._cancel, number)
-        keep(cancel)
         try:
             with self._lock:
                 heapq.heappush(self._due, (time.monotonic() + seconds, number))

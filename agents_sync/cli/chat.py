@@ -17,8 +17,7 @@ from agents_sync.errors import AgentsError, AnswerError
 from agents_sync.events import Cancelled, Completed, Event, Failed, Suspended
 from agents_sync.events.outcomes import error_of
 from agents_sync.model import File
-from agents_sync.streaming.session import Session
-from agents_sync.streaming.stream import Stream
+from agents_sync.streaming import Session, Stream
 
 #: A run of our own, or a turn that we only follow.
 _Step = Session[Any] | Stream[Event]

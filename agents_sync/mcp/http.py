@@ -24,6 +24,7 @@ from agents_sync.mcp.headers import standard_headers
 from agents_sync.mcp.protocol import MAX_MESSAGE_BYTES, Json, decode, encode, too_large
 from agents_sync.mcp.request import Request
 from agents_sync.model import CancelToken
+from agents_sync.model.cancel import on_cancel_inline
 from agents_sync.providers.faults import page_summary
 from agents_sync.providers.http.connection import NETWORK_ERRORS, HttpResponse
 
@@ -191,13 +192,13 @@ class HttpChannel(Channel, ForkAware):
         if is_new:
             start_thread("listener", lambda: self._listen(opened))
         if not opened.is_set():
-            with request.token.on_cancel(opened.set):
+            with on_cancel_inline(request.token, opened.set):
                 opened.wait(request.deadline.first_half(_LISTEN_START_SECONDS).remaining)
             opened.set()  # A proxy may hold the headers back, and only one call should wait.
 
     def _listen(self, opened: threading.Event) -> None:
         position, ended = _Position(), threading.Event()
-        with self._closed.on_cancel(ended.set):
+        with on_cancel_inline(self._closed, ended.set):
             while True:
                 with suppress(Failure):
                     self._read_stream(opened, position)

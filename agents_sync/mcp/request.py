@@ -1,11 +1,11 @@
 """One request in flight, and the limits on waiting for it."""
 
+import queue
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from agents_sync._concurrency.waits import Inbox
 from agents_sync.kernel.context import RunContext
 from agents_sync.mcp.failures import TimedOut
 from agents_sync.mcp.protocol import Json
@@ -55,7 +55,7 @@ class Request:
     #: Turns the parameters of an `elicitation/create` into its result.
     on_question: Callable[[Json], Json] | None = None
     #: Messages from a reader thread. `None` only wakes the waiting thread.
-    inbox: Inbox[Json | None] = field(default_factory=Inbox)
+    inbox: queue.Queue[Json | None] = field(default_factory=queue.Queue)
     token: CancelToken = field(default_factory=CancelToken)
     error: BaseException | None = None
 

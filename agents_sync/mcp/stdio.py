@@ -7,6 +7,7 @@ never blocks a caller, and a supervisor that stops the process when it is told t
 import queue
 from collections.abc import Generator
 
+from agents_sync._concurrency import waits
 from agents_sync.mcp.channel import Channel, start_thread
 from agents_sync.mcp.failures import Exited, Failure, closed
 from agents_sync.mcp.pipes import READ_BYTES, PipeWriter, read_lines
@@ -84,7 +85,7 @@ class StdioChannel(Channel):
         while True:
             request.deadline.check()
             try:
-                message = request.inbox.get(min(request.deadline.remaining, _POLL_SECONDS))
+                message = waits.get(request.inbox, min(request.deadline.remaining, _POLL_SECONDS))
             except queue.Empty:
                 if not self._process.running:  # Its own children may hold its output open.
                     self._stop(0)
@@ -129,7 +130,7 @@ class StdioChannel(Channel):
             self._stray_line, self._stray_bytes = "", 0
             request = self._receive(message)
             # Progress is dropped when the caller is far behind. A response never is.
-            if request and (len(request.inbox) < _MAX_BACKLOG or "method" not in message):
+            if request and (request.inbox.qsize() < _MAX_BACKLOG or "method" not in message):
                 request.inbox.put(message)
 
     def _skip(self, line: str) -> None:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from agents_sync.streaming.recording import Progress, Recording
     from agents_sync.streaming.session import Session
     from agents_sync.streaming.shelf import kept_tapes
+    from agents_sync.streaming.stream import Stream
     from agents_sync.streaming.tape import Cursor, Group, Wake
     from agents_sync.streaming.views import Drafts
 else:
@@ -25,6 +26,7 @@ else:
         Progress="recording",
         Recording="recording",
         Session="session",
+        Stream="stream",
         Wake="tape",
         kept_tapes="shelf",
     )
@@ -37,6 +39,7 @@ __all__ = [
     "Progress",
     "Recording",
     "Session",
+    "Stream",
     "Wake",
     "kept_tapes",
 ]

@@ -12,8 +12,16 @@ from agents_sync.model import CancelToken
 from agents_sync.streaming.mailbox import Mailbox
 from agents_sync.streaming.tape import Group, Tape
 
+_PAGE = 256
+
 
 class Broadcaster:
+    """Fans one run's events out. The run calls `send_live`, `send_durable` and `end`.
+
+    The other methods are for those who read the run. `on_stall` is called if a blocking consumer
+    has stopped reading. Once the run sets `muted`, its queued live events are skipped.
+    """
+
     def __init__(self, on_stall: Callable[[], object]) -> None:
         self._on_stall = on_stall
         # Guards all below. Each event reaches every mailbox in one hold, so all see one order.
@@ -29,7 +37,9 @@ class Broadcaster:
         self.muted = False
 
     def fetch(self, after_seq: int) -> Sequence[DurableEvent]:
-        return self._log[bisect_right(self._log, after_seq, key=lambda event: event.seq) :]
+        """Return the next page of the run's durable events after `after_seq`."""
+        start = bisect_right(self._log, after_seq, key=lambda event: event.seq)
+        return self._log[start : start + _PAGE]
 
     def record(self, seq_before_run: int = 0) -> Tape:
         """Keep the run's events on a tape. Call this before the first event."""
@@ -55,7 +65,7 @@ class Broadcaster:
                 self._ending_with_run = [*_open(self._ending_with_run), mailbox]
 
     def follow(self, mailbox: Mailbox, seq_before_run: int, *, replay: bool) -> None:
-        """The same for a mailbox that outlives the run, and so does not get its outcome.
+        """Subscribe a mailbox that outlives the run, and so must not end with its outcome.
 
         With `replay`, it gets the live events so far too. One that cannot fetch needs that.
         """
@@ -102,6 +112,7 @@ class Broadcaster:
                     mailbox.put_live(event, self)
 
     def send_durable(self, events: Sequence[DurableEvent]) -> None:
+        """Send events that have been committed. This never blocks."""
         with self._lock:
             self._log += events
             if self.tape and events:
@@ -111,7 +122,7 @@ class Broadcaster:
                     mailbox.put_durable(event)
 
     def end(self, outcome: Outcome) -> None:
-        """Send the outcome, unless there has been one. After Ctrl-C, a second call completes it."""
+        """Send the outcome, unless there has been one."""
         with self._lock:
             if self.outcome is None:
                 self.outcome = outcome

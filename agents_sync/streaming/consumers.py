@@ -1,5 +1,0 @@
-"""Moved to `listeners`."""
-
-from agents_sync.streaming.listeners import Consumers
-
-__all__ = ["Consumers"]
