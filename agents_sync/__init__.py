@@ -94,7 +94,7 @@ from agents_sync.events import (
 from agents_sync.hooks.middleware import Middleware, ModelCall, ToolInvocation
 from agents_sync.kernel.answers import Answer
 from agents_sync.kernel.context import RunContext
-from agents_sync.model import File, Message, ModelClient, Price
+from agents_sync.model import File, Message, ModelClient, Price, Source, WebSearch
 from agents_sync.runtime import Runtime
 from agents_sync.streaming.listeners import Subscription
 from agents_sync.streaming.session import Session
@@ -175,6 +175,7 @@ __all__ = [
     "Skill",
     "SkillCompleted",
     "SkillStarted",
+    "Source",
     "StoreError",
     "Stream",
     "StreamEvent",
@@ -204,5 +205,6 @@ __all__ = [
     "UsageError",
     "UserEvent",
     "UserProgress",
+    "WebSearch",
     "tool",
 ]

@@ -111,3 +111,23 @@ def test_a_tool_and_then_a_typed_answer(large_model, protocol):
     answer = agent.invoke("What is the weather in Oslo?")
     assert answer == Weather("Oslo", 7) if typed else "7" in answer
     assert asked == ["Oslo"]
+
+
+def test_a_turn_begins_with_the_first_tool_though_ollama_cannot_force_it(large_model, protocol):
+    called = []
+
+    def look_up_customer() -> str:
+        """Look up who the customer is."""
+        called.append("look_up_customer")
+        return "The customer is Ingrid."
+
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        called.append("get_weather")
+        return f"It is 7 degrees Celsius in {city}."
+
+    model = client_for(protocol, large_model.url, large_model.model, temperature=0, max_tokens=200)
+    tools = [get_weather, look_up_customer]
+    agent = Agent("live", model=model, tools=tools, first_tool=look_up_customer)
+    assert agent.invoke("What is the weather in Oslo?")
+    assert called[0] == "look_up_customer"

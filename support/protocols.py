@@ -31,6 +31,31 @@ class Call:
 
 
 @dataclass
+class Search:
+    """The provider's own web search, which finds `urls` or fails with `error`.
+
+    For Claude, `part` is "use" for a reply that ends before the result, and "result" for the next.
+    """
+
+    query: str
+    urls: tuple[str, ...] = ("https://example.com/a",)
+    error: str = ""
+    part: str = "both"
+
+    @property
+    def id(self):
+        return f"srvtoolu_{digest(self.query)}"
+
+
+@dataclass
+class Cite:
+    """A piece of text that cites a page."""
+
+    text: str
+    url: str = "https://example.com/a"
+
+
+@dataclass
 class Finish:
     """The usage to report, and whether the token limit or a refusal ended the reply."""
 
@@ -79,6 +104,7 @@ class Writer:
         self.body = body or {}
         self.finish = Finish()
         self.text, self.thinking, self.calls = [], [], []
+        self.searches = 0
 
     def start(self):
         return ()
@@ -95,6 +121,12 @@ class Writer:
                 call = Call(part.name, *part.fragments, id=part.id or f"call_{os.urandom(4).hex()}")
                 self.calls.append(call)
                 return self.write_call(call)
+            case Search():
+                self.searches += part.part != "use" and not part.error
+                return self.write_search(part)
+            case Cite():
+                self.text.append(part.text)
+                return self.write_citation(part)
             case Finish():
                 self.finish = part
                 return ()
@@ -177,6 +209,7 @@ class Responses(Writer):
         self.sequence = itertools.count()
         self.items = []
         self.open_item, self.pieces = None, []
+        self.annotations = []
 
     def frame(self, type, **fields):
         type = f"response.{type}"
@@ -203,14 +236,15 @@ class Responses(Writer):
         if item is None:
             return
         if item["type"] == "message":
-            part = {"type": "output_text", "text": text, "annotations": []}
+            part = {"type": "output_text", "text": text, "annotations": self.annotations}
+            self.annotations = []
             yield self.about_item("output_text.done", content_index=0, text=text, logprobs=[])
             yield self.about_item("content_part.done", content_index=0, part=part)
             item |= {"status": "completed", "content": [part]}
         elif item["type"] == "reasoning":
             item["summary"] = [{"type": "summary_text", "text": text}]
             item["encrypted_content"] = digest(item["id"])
-        else:
+        elif item["type"] == "function_call":
             item |= {"status": "completed", "arguments": text or "{}"}
             call = {"name": item["name"], "arguments": item["arguments"]}
             yield self.about_item("function_call_arguments.done", **call)
@@ -238,6 +272,24 @@ class Responses(Writer):
             yield from self.open("reasoning", "rs", summary=[], encrypted_content="partial")
         self.pieces.append(text)
         yield self.about_item("reasoning_summary_text.delta", summary_index=0, delta=text)
+
+    def write_search(self, search):
+        yield from self.open("web_search_call", "ws", status="in_progress")
+        yield self.about_item("web_search_call.searching")
+        if search.part != "use":
+            action = {"type": "search", "queries": [search.query]}
+            self.open_item |= {
+                "status": "failed" if search.error else "completed",
+                "action": action,
+            }
+            yield from self.close()
+
+    def write_citation(self, cite):
+        yield from self.write_text(cite.text)
+        end = len("".join(self.pieces))
+        place = {"start_index": end - len(cite.text), "end_index": end}
+        page = {"url": cite.url, "title": f"About {cite.url}"}
+        self.annotations.append({"type": "url_citation", **page, **place})
 
     def write_call(self, call):
         yield from self.open("function_call", "fc", call_id=call.id, name=call.name, arguments="")
@@ -300,7 +352,7 @@ class Anthropic(Writer):
             yield self.delta("signature_delta", signature=block["signature"])
         elif block["type"] == "text":
             block["text"] = text
-        else:
+        elif "input" in block:
             with suppress(ValueError):  # A stream may hold arguments that are not JSON.
                 block["input"] = parsed(text)
         yield self.frame("content_block_stop", index=len(self.content))
@@ -318,6 +370,7 @@ class Anthropic(Writer):
             "cache_read_input_tokens": finish.cached_tokens,
             "cache_creation_input_tokens": finish.cache_write_tokens,
             "output_tokens_details": {"thinking_tokens": finish.reasoning_tokens},
+            "server_tool_use": {"web_search_requests": self.searches, "web_fetch_requests": 0},
         }
         head = {"id": "msg_1", "type": "message", "role": "assistant", "model": self.model}
         return head | {"content": content, "stop_reason": stop_reason, "usage": usage}
@@ -337,6 +390,44 @@ class Anthropic(Writer):
         self.pieces.append(text)
         yield self.delta("thinking_delta", thinking=text)
 
+    def write_search(self, search):
+        if search.part != "result":
+            yield from self.open("server_tool_use", id=search.id, name="web_search", input={})
+            self.pieces.append(json.dumps({"query": search.query}))
+            yield self.delta("input_json_delta", partial_json=self.pieces[0])
+        if search.part != "use":
+            found = [
+                {
+                    "type": "web_search_result",
+                    "url": url,
+                    "title": f"About {url}",
+                    "encrypted_content": digest(url) * 200,
+                }
+                for url in search.urls
+            ]
+            failed = {"type": "web_search_tool_result_error", "error_code": search.error}
+            content = failed if search.error else found
+            yield from self.open("web_search_tool_result", tool_use_id=search.id, content=content)
+        yield from self.close()
+
+    def write_citation(self, cite):
+        yield from self.open("text", text="")
+        page = {"url": cite.url, "title": f"About {cite.url}", "cited_text": "Quoted."}
+        citation = {
+            "type": "web_search_result_location",
+            **page,
+            "encrypted_index": digest(cite.url),
+        }
+        yield self.delta("citations_delta", citation=citation)
+        self.block["citations"] = [citation]
+        yield from self.write_text(cite.text)
+        yield from self.close()
+
+    def stop_reason(self):
+        is_paused = self.content and self.content[-1]["type"] == "server_tool_use"
+        ending = "pause_turn" if is_paused else "end_turn"
+        return self.reason(ending, "tool_use", "max_tokens", "refusal")
+
     def write_call(self, call):
         yield from self.open("tool_use", id=call.id, name=call.name, input={})
         for fragment in call.fragments:
@@ -345,15 +436,13 @@ class Anthropic(Writer):
 
     def end(self):
         yield from self.close()
-        delta = {"stop_reason": self.reason("end_turn", "tool_use", "max_tokens", "refusal")}
+        delta = {"stop_reason": self.stop_reason()}
         yield self.frame("message_delta", delta=delta, usage=self.message([], None)["usage"])
         yield self.frame("message_stop")
 
     def whole(self):
         list(self.close())
-        return self.message(
-            self.content, self.reason("end_turn", "tool_use", "max_tokens", "refusal")
-        )
+        return self.message(self.content, self.stop_reason())
 
     def error(self, message, code=None):
         return {"type": "error", "error": {"type": code or "api_error", "message": message}}

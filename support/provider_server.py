@@ -15,6 +15,7 @@ A reply is a list of steps:
     "text"                      one piece of text
     Think("text")               one piece of reasoning
     Call(name, *fragments, id=) a tool call, with a dict or pieces of JSON; Ollama gets it whole
+    Search("query"), Cite("text", url)    a web search and cited text, on Responses and Anthropic
     Finish(input_tokens=10, output_tokens=5, length=False, refused=False)    usage, and the reason
     Hold(event)                 wait until the event is set or the client leaves; as the first
                                 step, before the headers; `Hold()` has its own `.event`
@@ -49,13 +50,14 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from support.protocols import WRITERS, Call, Finish, Think, digest, dump
+from support.protocols import WRITERS, Call, Cite, Finish, Search, Think, digest, dump
 from support.rules import Refusal, Rules
 from support.waiting import SERVER_THREAD, wait_until
 
 __all__ = [
     "PROTOCOLS",
     "Call",
+    "Cite",
     "Cut",
     "Endless",
     "Finish",
@@ -63,6 +65,7 @@ __all__ = [
     "HttpError",
     "ProviderServer",
     "Request",
+    "Search",
     "Think",
     "client_for",
 ]

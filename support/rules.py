@@ -18,6 +18,7 @@ NOT_AT_ROOT = {"oneOf", "anyOf", "allOf", "enum", "not"}
 REASONING_MODEL = re.compile(r"o\d|gpt-[5-9]")
 RESPONSES_MODEL = re.compile(r"gpt-(5\.[6-9]|[6-9])")
 CURRENT_CLAUDE = re.compile(r"claude-[a-z]+-(4-[7-9]|[5-9])")
+UNFORCED_CLAUDE = re.compile(r"claude-(opus|sonnet)-5-[5-9]")
 _FILE_DATA = r'"(?:data:[\w/]+;base64,)?(?:iVBOR|/9j/|R0lGOD|UklGR|JVBER)[\w+/=]*"'
 FIELDS = {
     "openai": """model messages stream stream_options tools tool_choice response_format stop seed
@@ -25,7 +26,7 @@ FIELDS = {
         parallel_tool_calls prompt_cache_key service_tier frequency_penalty presence_penalty""",
     "openai-responses": """model input instructions stream store include tools tool_choice text
         reasoning temperature top_p max_output_tokens user metadata parallel_tool_calls truncation
-        prompt_cache_key service_tier""",
+        prompt_cache_key service_tier max_tool_calls""",
     "anthropic": """model messages system stream tools tool_choice output_config thinking metadata
         max_tokens cache_control stop_sequences temperature top_p top_k service_tier""",
 }
@@ -158,7 +159,10 @@ def _openai_schema(schema, strict, label):
 def _openai_common(body, functions, output, effort):
     require(body.get("tools") != [], "Invalid 'tools': empty array.")
     require(functions or "tool_choice" not in body, "'tool_choice' is only allowed with 'tools'.")
-    for function in functions:
+    if isinstance(choice := body.get("tool_choice"), dict):
+        name = choice.get("name") if "input" in body else choice.get("function", {}).get("name")
+        require(name in [each.get("name") for each in functions], "Invalid 'tool_choice': no such.")
+    for function in [each for each in functions if each.get("type") != "web_search"]:
         require(TOOL_NAME.fullmatch(function.get("name", "")), "Invalid 'tools': a bad name.")
         _openai_schema(
             function["parameters"], function.get("strict"), f"function '{function['name']}'"
@@ -258,6 +262,7 @@ def _responses(body):
     waiting = []
     for item, following in zip(items, [*items[1:], {}], strict=False):
         kind, item_id = item.get("type", "message"), item.get("id")
+        require(kind != "web_search_call", f"Item with id '{item_id}' not found.", status=404)
         if kind == "reasoning":
             require("summary" in item, "Missing required parameter: 'summary'.")
             gone = f"Item with id '{item_id}' not found. Items are not kept when `store` is false."
@@ -300,12 +305,35 @@ def _anthropic_schema(schema):
     require(unions <= 16, f"Schemas contains too many parameters with union types ({unions}).")
 
 
+def _claudes_searches(body):
+    """A search goes back with its result and its pages, unless the next reply is to finish it."""
+    waiting, pages = set(), set()
+    for role, fields in blocks_of(body["messages"]):
+        block = dict(fields)
+        if block["type"] == "server_tool_use":
+            waiting.add(block["id"])
+        elif block["type"] == "web_search_tool_result":
+            require(block["tool_use_id"] in waiting, "unexpected `tool_use_id` found in a result")
+            waiting.remove(block["tool_use_id"])
+            for page in block["content"] if isinstance(block["content"], list) else ():
+                is_whole = page.get("encrypted_content") == digest(page["url"]) * 200
+                require(is_whole, "Invalid `encrypted_content` in `search_result` block")
+                pages.add(digest(page["url"]))
+        elif role == "user" and block["type"] != "tool_result":
+            require(not waiting, "`web_search` tool use was found without a corresponding result")
+        for citation in block.get("citations", ()):
+            require(citation["encrypted_index"] in pages, "Could not find search result.")
+
+
 def _anthropic(body):
     require("max_tokens" in body, "max_tokens: Field required")
     require(body.get("messages"), "messages: at least one message is required")
     require(body.get("tools") or "tool_choice" not in body, "tool_choice needs tools")
     for index, tool in enumerate(body.get("tools", ())):
         require(TOOL_NAME.fullmatch(tool["name"]), "tools.name: String should match pattern")
+        if tool.get("type") == "web_search_20250305":
+            require(tool["name"] == "web_search", "tools.name: Input should be 'web_search'")
+            continue
         schema, place = tool["input_schema"], f"tools.{index}.custom.input_schema"
         require(schema.get("type") == "object", f"{place}.type: Input should be 'object'")
         alternatives = schema.keys() & {"oneOf", "anyOf", "allOf"}
@@ -317,6 +345,13 @@ def _anthropic(body):
         _anthropic_schema(output["schema"])
     thinking, messages = body.get("thinking", {}), body["messages"]
     require(thinking.get("budget_tokens", 0) < body["max_tokens"], "`max_tokens` is too small.")
+    if (choice := body.get("tool_choice", {})).get("type") == "tool":
+        require(choice["name"] in [each["name"] for each in body["tools"]], "Tool not found.")
+        refusal = 'tool_choice: type "tool" and "any" are not supported for this model.'
+        require(not UNFORCED_CLAUDE.match(body["model"]), refusal)
+        refusal = "Thinking may not be enabled when tool_choice forces tool use."
+        require(thinking.get("type") != "enabled", refusal)
+    _claudes_searches(body)
     if CURRENT_CLAUDE.match(body["model"]):
         for name in body.keys() & {"temperature", "top_p", "top_k"}:
             raise Refusal(f"`{name}` is deprecated for this model.")

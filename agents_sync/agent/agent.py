@@ -14,12 +14,13 @@ from agents_sync.agent.context_window.compaction import Compactor, KeepRecent, S
 from agents_sync.agent.loop import ModelLoop
 from agents_sync.agent.models import Model, ModelChoice
 from agents_sync.agent.output import Output, choice_of
+from agents_sync.agent.retries import Fallback
 from agents_sync.agent.runner import AgentRunner
 from agents_sync.agent.skills import Prompt, Skill
 from agents_sync.agent.tools.calls import ToolRunner
-from agents_sync.agent.tools.define import ErrorHandler, Tool
+from agents_sync.agent.tools.define import ErrorHandler, FunctionTool, Tool
 from agents_sync.agent.tools.delegation import Handoff, Sibling, Subagent
-from agents_sync.agent.tools.toolset import Toolbox, Toolset, as_tool
+from agents_sync.agent.tools.toolset import Toolbox, ToolItem, ToolLike, as_tool
 from agents_sync.checks import check_list
 from agents_sync.codec import explain
 from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, runnables
@@ -49,6 +50,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
     `description` tells another agent's model what this one is for. In `handoffs` and
     `subagents`, a function stands for an agent that is defined later, which allows cycles.
     `compaction` limits how much of the earlier turns is sent.
+    `first_tool` is one of its tools, or that tool's name. The model must call it before all else.
     """
 
     def __init__(
@@ -57,7 +59,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         *,
         model: Model | None = None,
         prompt: Prompt = "",
-        tools: Sequence[Callable[..., Any] | Toolset] = (),
+        tools: Sequence[ToolLike] = (),
         input_type: "TypeForm[IN_contra]" = str,  # type: ignore[assignment]
         output_type: "TypeForm[OUT_co]" = str,  # type: ignore[assignment]
         skills: Sequence[Skill] = (),
@@ -76,6 +78,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         runtime: Runtime | None = None,
         compaction: KeepRecent | Summarize | None = None,
         allow_cut_off: bool = False,
+        first_tool: str | Callable[..., Any] | None = None,
     ) -> None:
         super().__init__(
             name,
@@ -107,6 +110,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         self._select = None if select_skill is None else hook("select_skill", select_skill)
         self._skills = _by_name(name, check_list("skills", skills, Skill) or [Skill(name)])
         self._tools = _tools(tools)
+        self._first_tool = _name_of(first_tool)
         self._handoffs = check_list("handoffs", handoffs)
         self._subagents = check_list("subagents", subagents)
         self._compactor = self._compactor_for(compaction)
@@ -215,7 +219,14 @@ class Agent(Runnable[IN_contra, OUT_co]):
 
     @cached_property
     def _runner(self) -> AgentRunner:
-        return self._assemble(self._delegates)
+        runner = self._assemble(self._delegates)
+        loops = [each for each in runner.skills.values() if isinstance(each, ModelLoop)]
+        if self._first_tool and not any(each.first_tool for each in loops):
+            raise ConfigurationError(
+                f"first_tool is {self._first_tool!r}, but {self.name!r} has no such tool. "
+                "Add it to tools=."
+            )
+        return runner
 
     def _assemble(self, delegates: Sequence[Tool]) -> AgentRunner:
         return AgentRunner(
@@ -238,7 +249,17 @@ class Agent(Runnable[IN_contra, OUT_co]):
         transform = skill.transform_output and hook("transform_output", skill.transform_output)
         prompt = self._prompt if skill.prompt is None else skill.prompt
         output = Output(self._output, transform)
-        return self._loop("answer", skill.name, prompt, [*tools, *delegates], output)
+        loop = self._loop("answer", skill.name, prompt, [*tools, *delegates], output)
+        toolbox, first = loop.tools.toolbox, self._first_tool
+        if toolbox.web_search:
+            loop.model.check_web_search()
+            for each in self._middleware:
+                if isinstance(each, Fallback):
+                    each._check_web_search()
+        # A skill that has tools of its own begins with this one only if it is among them.
+        if first and (toolbox.may_have(first) if skill.tools is None else first in toolbox.fixed):
+            return replace(loop, first_tool=first)
+        return loop
 
     def _chooser(self) -> Chooser | None:
         if self._select:
@@ -256,7 +277,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         purpose: str,
         name: str,
         prompt: Prompt,
-        tools: Sequence[Tool | Toolset],
+        tools: Sequence[ToolItem],
         output: Output,
     ) -> ModelLoop:
         if self._model is None:
@@ -308,7 +329,15 @@ class Agent(Runnable[IN_contra, OUT_co]):
         return faults
 
 
-def _tools(items: Sequence[Callable[..., Any] | Toolset]) -> list[Tool | Toolset]:
+def _name_of(tool: str | Callable[..., Any] | None) -> str | None:
+    if tool is None or (isinstance(tool, str) and tool):
+        return tool
+    if not callable(tool):
+        raise ConfigurationError(f"first_tool is a function among tools=, or a name; not {tool!r}.")
+    return FunctionTool(tool).name
+
+
+def _tools(items: Sequence[ToolLike]) -> list[ToolItem]:
     return list(map(as_tool, check_list("tools", items)))
 
 

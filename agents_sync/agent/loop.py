@@ -15,8 +15,9 @@ from agents_sync.agent.skills import Prompt
 from agents_sync.agent.step import Step, StepCodec
 from agents_sync.agent.tools.calls import Offer, ToolRunner
 from agents_sync.agent.tools.delegation import Handoff
+from agents_sync.agent.tools.toolset import Available
 from agents_sync.codec import explain, to_text
-from agents_sync.errors import AskAgain, OutputError
+from agents_sync.errors import AskAgain, ConfigurationError, OutputError
 from agents_sync.frozen import frozen
 from agents_sync.hooks.callbacks import Guardrail
 from agents_sync.hooks.guardrails import apply_all
@@ -35,6 +36,8 @@ class TurnState:
     spending: list[Spending] = field(default_factory=list)
     guardrails: Sequence[Guardrail] = ()
     hold_output: bool = False
+    #: The ids of the web searches that have been shown as started, and have not finished.
+    searches: set[str] = field(default_factory=set)
 
     def spend(self, limit: Limit, amount: int = 1) -> None:
         self.spending = [each.plus(limit, amount) for each in self.spending]
@@ -60,6 +63,8 @@ class ModelLoop:
     allow_cut_off: bool
     #: True for the loop that only chooses a skill. Its text is not shown, guarded or kept.
     internal: bool = False
+    #: The tool that the model must call first, unless the turn has called it already.
+    first_tool: str | None = None
 
     def run(self, scope: Scope, query: Message, turn: TurnState) -> Step | Handoff:
         codec, number = StepCodec(self.output.codec, scope.read_file), 0
@@ -67,18 +72,22 @@ class ModelLoop:
         messages = [query, *turn.exchange]
         resender = Resender(self.compactor.history(scope))
         failed: list[Step] = []
+        paused: Message | None = None  # The reply so far, if the provider has paused it.
         while True:
             turn.spend("max_model_calls")
-            ask = partial(self._ask, scope.prompt, turn, resender, tuple(messages), tuple(failed))
+            ask = partial(
+                self._ask, scope.prompt, turn, resender, tuple(messages), tuple(failed), paused
+            )
             step = scope.perform(f"{'choice' if self.internal else 'model'}-{number}", ask, codec)
             turn.check_tokens()
             if step.answer:
                 return step
+            paused = step.message if step.finish_reason == "pause" and not step.fault else None
             if step.fault:
                 failed.append(step)
                 messages += [step.message] if step.message.text.strip() else []
                 messages.append(Message.user(step.fault))
-            else:
+            elif not paused:
                 # After a tool call, only the refused answers still count against the tries.
                 failed = [each for each in failed if each.refused]
                 exchange, handoff = self._use_tools(scope, turn, number, step)
@@ -109,19 +118,25 @@ class ModelLoop:
         resender: Resender,
         messages: tuple[Message, ...],
         failed: Sequence[Step],
+        paused: Message | None,
         task: Scope,
     ) -> Step:
         """One model task. A reply that fails the turn raises here, so that recovery asks again."""
         prompt = self.prompt if given_prompt is None or self.internal else given_prompt
         available = self.tools.toolbox.available(task)
         system = prompt if isinstance(prompt, str) else _written(prompt, task)
+        first = self._due_first(turn, available)
+        messages += (paused,) if paused else ()
         request = LlmRequest(
             messages,
             system="\n\n".join(filter(None, [system, *available.notes])),
             tools=tuple([tool.spec for tool in available.tools.values()]),
             output_schema=self.output.schema,
             # Some servers can hold a reply to a schema only if it may call no tool.
-            allow_tools=not (self.output.schema and failed and not failed[-1].refused),
+            allow_tools=bool(first)
+            or not (self.output.schema and failed and not failed[-1].refused),
+            tool_choice=first,
+            web_search=self.tools.toolbox.web_search,
             cancel=task.token,
         )
         hold = turn.hold_output or self.internal
@@ -129,7 +144,9 @@ class ModelLoop:
             task,
             self.name,
             streaming=self.streaming,
-            hold=hold,
+            hold=hold or bool(first),  # A reply that does not make the call is not shown.
+            resumes=paused.text if paused else "",
+            searches=turn.searches,
             answer_format=self.output.format if task.may_answer_with(self.output.codec) else None,
         )
         client, middleware = self.model.client(task), (*task.middleware, *self.middleware)
@@ -138,7 +155,17 @@ class ModelLoop:
             messages = tuple(map(with_notes, messages))
             return attempts.call(middleware, ModelCall(client, replace(request, messages=messages)))
 
+        if paused and self.streaming:
+            task.show_draft([paused.text])
         response = resender.call(task, client.model, messages, send)
+        called = [call.name for call in response.message.tool_calls]
+        if first and first in attempts.offered and called[:1] != [first]:
+            attempts.discard_calls()
+            return self._insist(task, first, len(failed))
+        if first and not hold:
+            attempts.release(response.message.text)
+        if paused:
+            response = replace(response, message=_joined(paused, response.message))
         cut_off = response.finish_reason == "length"
         if cut_off:
             self._check_cut_off(task, response.message, hold)
@@ -154,11 +181,34 @@ class ModelLoop:
         if hold and step.answer:
             attempts.release(reply.text)
         elif hold:  # No guardrail sees the text beside a tool call, so it is dropped.
-            reply = replace(reply, content=tuple(p for p in reply.content if type(p) is not Text))
-        if not reply.content:  # A paused reply of text alone, from which the model goes on.
-            return step
-        task.add_message(replace(reply, agent=task.agent_id, cut_off=cut_off))
+            untold = tuple([part for part in reply.content if type(part) is not Text])
+            reply = replace(reply, content=untold, sources=())
+        if step.finish_reason != "pause":  # A paused reply joins the history once it is whole.
+            task.add_message(replace(reply, agent=task.agent_id, cut_off=cut_off))
         return step if reply is step.message else replace(step, message=reply)
+
+    def _due_first(self, turn: TurnState, available: Available) -> str | None:
+        """The tool that the next reply must call, if any. One that is not enabled is skipped."""
+        name = self.first_tool
+        if not name or any(call.name == name for each in turn.exchange for call in each.tool_calls):
+            return None
+        if name in available.tools:
+            return name
+        if name in self.tools.toolbox.fixed or available.notes:
+            return None
+        raise ConfigurationError(
+            f"first_tool is {name!r}, but no toolset lists it. There are {list(available.tools)}."
+        )
+
+    def _insist(self, task: Scope, tool: str, retries: int) -> Step:
+        """Ask again for the first tool. Nothing is kept of the reply that did not call it."""
+        if retries >= self.max_retries:
+            raise OutputError(
+                f"The model of {task.agent_id!r} did not call its first tool, {tool}, in "
+                f"{retries + 1} {'tries' if retries else 'try'}. Try a stronger model."
+            )
+        told = f"You must call the tool {tool} before you do anything else."
+        return Step(Message.assistant(""), "stop", fault=told)
 
     def _check_cut_off(self, task: Scope, reply: Message, held: bool) -> None:
         """Fail the turn for a reply that the token limit cut off, unless the agent allows it."""
@@ -176,7 +226,9 @@ class ModelLoop:
 
     def _read(self, task: Scope, response: LlmResponse, checks: Sequence[Guardrail]) -> Step:
         message, reason = response.message, response.finish_reason
-        if message.tool_calls or reason == "pause":
+        if message.tool_calls:
+            return Step(message, "tool_calls" if reason == "pause" else reason)
+        if reason == "pause":
             return Step(message, reason)
         answer = self.output.read(task, message.text)
         if checks:
@@ -204,6 +256,14 @@ class ModelLoop:
             raise OutputError(
                 f"An output guardrail must return a {self.output.codec.name}: {explain(error)}"
             ) from error
+
+
+def _joined(paused: Message, rest: Message) -> Message:
+    """One reply, from the part before a pause and the part after it."""
+    gap = [Text("\n\n")] if paused.text and rest.text else []
+    cited = {each.url for each in paused.sources}
+    sources = (*paused.sources, *[each for each in rest.sources if each.url not in cited])
+    return replace(rest, content=(*paused.content, *gap, *rest.content), sources=sources)
 
 
 def _written(prompt: Callable[[Scope], object], task: Scope) -> str:

@@ -1,5 +1,6 @@
 """One model call: its attempts, through middleware, as live events."""
 
+import json
 import time
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
@@ -18,6 +19,8 @@ from agents_sync.model import (
     EndChunk,
     LlmChunk,
     LlmResponse,
+    SearchFinishedChunk,
+    SearchStartedChunk,
     TextChunk,
     ThinkingChunk,
     ToolCall,
@@ -30,6 +33,7 @@ from agents_sync.model.chunks import (
     to_chunks,
     with_call_ids,
 )
+from agents_sync.model.sources import SEARCH_NAME
 
 #: Some models write this before a tool's name.
 _NAMESPACE = "functions."
@@ -40,7 +44,11 @@ class ReplyFilteredError(ProviderError):
 
 
 class Attempts:
-    """The attempts of one model task. With `hold`, it keeps the text back until `release`."""
+    """The attempts of one model task. With `hold`, it keeps the text back until `release`.
+
+    `resumes` is the text of a paused reply that this task goes on with. `searches` has the id of
+    each web search that has been shown as started. One may finish in a later task.
+    """
 
     def __init__(
         self,
@@ -50,7 +58,10 @@ class Attempts:
         streaming: bool,
         hold: bool,
         answer_format: AnswerFormat | None = None,
+        resumes: str = "",
+        searches: set[str] | None = None,
     ) -> None:
+        self._resumes = resumes
         self._answer_format = answer_format
         self._scope = scope
         self._task_id = scope.in_task().id
@@ -64,6 +75,7 @@ class Attempts:
         self._token_fields: dict[str, object] = {}
         self._ids = CallIds()
         self._open_calls: dict[str, str] = {}
+        self._searches = set() if searches is None else searches
         #: The tools that the latest request let the model call, as middleware passed it on.
         self.offered: list[str] = []
 
@@ -75,7 +87,10 @@ class Attempts:
             self._scope.account(call.client, response, 0, began)
         self._check_not_refused(response)
         # Middleware may have answered by itself, or changed the calls: show what will happen.
-        self._abandon_calls(keep={call.id for call in response.message.tool_calls})
+        keep = {call.id for call in response.message.tool_calls}
+        if keep or response.finish_reason == "pause":  # The next reply finishes these searches.
+            keep |= self._searches
+        self._abandon_calls(keep)
         if self._received is None:
             self._show(ThinkingChunk(response.message.thinking))
             if self._shows_text:
@@ -120,6 +135,8 @@ class Attempts:
     def _attempt(self, call: ModelCall) -> LlmResponse:
         scope, token, began = self._scope, self._scope.token, time.monotonic()
         token.check()
+        if call.request.web_search:
+            call.client.check_web_search()
         self._abandon_calls(keep=set())
         self._number += 1
         self._received = None
@@ -174,6 +191,10 @@ class Attempts:
             self._start_call(self._ids.start(chunk.call_id), self._name(chunk.name))
         elif type(chunk) is ArgumentsChunk:
             self._arguments(self._ids.latest(chunk.call_id), chunk.delta_json)
+        elif type(chunk) is SearchStartedChunk:
+            self._start_search(chunk.search_id, chunk.query)
+        elif type(chunk) is SearchFinishedChunk:
+            self._finish_search(chunk)
         elif type(chunk) not in (CallFinishedChunk, EndChunk):
             raise OutputError(
                 "A model client's chat_stream must yield chunks, such as TextChunk(text), "
@@ -188,6 +209,29 @@ class Attempts:
     def _arguments(self, call_id: str, delta_json: str) -> None:
         if call_id in self._open_calls:
             self._send(events.ToolCallArgumentsDelta, call_id=call_id, delta_json=delta_json)
+
+    def _start_search(self, search_id: str, query: str) -> None:
+        """Show a provider's search as a tool call, so that every view of the stream has it."""
+        if search_id not in self._searches:
+            self._searches.add(search_id)
+            self._start_call(search_id, SEARCH_NAME)
+            if query:
+                self._arguments(search_id, json.dumps({"query": query}, ensure_ascii=False))
+
+    def _finish_search(self, search: SearchFinishedChunk) -> None:
+        self._start_search(search.search_id, search.query)
+        self._searches.discard(search.search_id)
+        self._open_calls.pop(search.search_id, None)
+        pages = [{"title": each.title, "url": each.url} for each in search.results]
+        self._send(
+            events.ToolCallFinished,
+            call_id=search.search_id,
+            tool_name=SEARCH_NAME,
+            arguments={"query": search.query},
+            result=f"The search failed: {search.error}" if search.error else pages,
+            is_error=bool(search.error),
+            outcome="errored" if search.error else "succeeded",
+        )
 
     def _token(self, text: str) -> None:
         scope = self._scope
@@ -205,6 +249,7 @@ class Attempts:
                 "is_prompt": scope.writes_prompt,
                 "is_answer": scope.answering,
             }
+            self._text += [self._resumes, "\n\n"] if self._resumes else []
             scope.show_draft(self._text)
         self._text.append(text)
         # A frozen dataclass's __init__ would cost as much as parsing the token did.
@@ -219,9 +264,14 @@ class Attempts:
             for text in pieces if "".join(pieces) == answer else [answer]:
                 self._token(text)
 
+    def discard_calls(self) -> None:
+        """Finish the calls of a reply that is not used."""
+        self._abandon_calls(keep=set())
+
     def _abandon_calls(self, keep: set[str]) -> None:
         """Finish the calls that were shown as started, but will never run."""
         for call_id in [each for each in self._open_calls if each not in keep]:
+            self._searches.discard(call_id)
             self._send(
                 events.ToolCallFinished,
                 call_id=call_id,

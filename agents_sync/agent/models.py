@@ -45,6 +45,11 @@ class ModelChoice:
         if (client := self._known()) is not None:
             client.check_file(file)
 
+    def check_web_search(self) -> None:
+        """A client that a function chooses is not known yet. It is checked when it is called."""
+        if self.fixed is not None:
+            self.fixed.check_web_search()
+
     def client(self, scope: Scope) -> ModelClient:
         # The outermost's override also covers an agent that is run by `ctx.run` but is no member.
         outermost = cast("Runnable[Any, Any]", scope.outermost)

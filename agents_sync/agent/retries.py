@@ -60,6 +60,10 @@ class Fallback(Middleware):
             raise ConfigurationError("Fallback needs at least one model to fall back on.")
         self._models = [ModelChoice("Fallback", model) for model in models]
 
+    def _check_web_search(self) -> None:
+        for model in self._models:
+            model.check_web_search()
+
     def wrap_model(
         self, ctx: RunContext, call: ModelCall, call_next: Callable[[ModelCall], LlmResponse]
     ) -> LlmResponse:

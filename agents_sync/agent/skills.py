@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 from agents_sync.agent.checks import check_prompt, check_text
-from agents_sync.agent.tools.toolset import Toolset
+from agents_sync.agent.tools.toolset import ToolLike
 from agents_sync.checks import check_name
 from agents_sync.errors import ConfigurationError
 from agents_sync.frozen import frozen
@@ -28,7 +28,7 @@ class Skill:
     _: KW_ONLY
     implemented_by: Callable[..., Any] | None = None
     prompt: Prompt | None = None
-    tools: Sequence[Callable[..., Any] | Toolset] | None = None
+    tools: Sequence[ToolLike] | None = None
     transform_output: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:

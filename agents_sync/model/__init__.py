@@ -9,12 +9,15 @@ from agents_sync.model.chunks import (
     FinishReason,
     LlmChunk,
     LlmResponse,
+    SearchFinishedChunk,
+    SearchStartedChunk,
     TextChunk,
     ThinkingChunk,
 )
 from agents_sync.model.client import LlmRequest, ModelClient, Price, ToolSpec
 from agents_sync.model.files import File
 from agents_sync.model.messages import Message, Part, Text, Thinking, ToolCall, ToolResult
+from agents_sync.model.sources import Source, WebSearch
 
 __all__ = [
     "ArgumentsChunk",
@@ -31,6 +34,9 @@ __all__ = [
     "ModelClient",
     "Part",
     "Price",
+    "SearchFinishedChunk",
+    "SearchStartedChunk",
+    "Source",
     "Text",
     "TextChunk",
     "Thinking",
@@ -38,4 +44,5 @@ __all__ = [
     "ToolCall",
     "ToolResult",
     "ToolSpec",
+    "WebSearch",
 ]

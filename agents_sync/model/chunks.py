@@ -9,6 +9,7 @@ from agents_sync.errors import OutputError, ProviderError
 from agents_sync.events import Usage
 from agents_sync.frozen import frozen
 from agents_sync.model.messages import Message, Part, Text, Thinking, ToolCall
+from agents_sync.model.sources import Source
 
 # "pause" asks for the reply to be sent back, so that the model can go on with it.
 FinishReason = Literal["stop", "tool_calls", "length", "content_filter", "refusal", "pause"]
@@ -20,6 +21,7 @@ class LlmResponse:
 
     `finish_detail` is the provider's own account of a refusal or a filter. `id` and `model` are
     its names for the reply and for the exact model that wrote it. Each may be empty.
+    `searches` are those that the provider ran for it.
     """
 
     message: Message
@@ -28,6 +30,7 @@ class LlmResponse:
     finish_detail: str = field(default="", kw_only=True)
     id: str = field(default="", kw_only=True, compare=False)
     model: str = field(default="", kw_only=True, compare=False)
+    searches: "tuple[SearchFinishedChunk, ...]" = field(default=(), kw_only=True)
 
 
 @frozen(slots=True)
@@ -68,12 +71,30 @@ class CallFinishedChunk:
 
 
 @frozen(slots=True)
+class SearchStartedChunk:
+    """The provider begins a web search. Its `query` is empty if that is not yet known."""
+
+    search_id: str
+    query: str = ""
+
+
+@frozen(slots=True)
+class SearchFinishedChunk:
+    """A web search has its `results`, if the provider lists them, or else an `error`."""
+
+    search_id: str
+    query: str = ""
+    results: tuple[Source, ...] = ()
+    error: str = ""
+
+
+@frozen(slots=True)
 class EndChunk:
     """The last chunk of a whole reply.
 
     `content` replaces what the other chunks add up to. Give it when the reply has more than
-    they can say, such as signed thinking or an order of blocks. The other fields are as on
-    `LlmResponse`.
+    they can say, such as signed thinking or an order of blocks. `sources` are what the reply cites.
+    The other fields are as on `LlmResponse`.
     """
 
     usage: Usage | None = None
@@ -82,10 +103,18 @@ class EndChunk:
     finish_detail: str = field(default="", kw_only=True)
     id: str = field(default="", kw_only=True, compare=False)
     model: str = field(default="", kw_only=True, compare=False)
+    sources: tuple[Source, ...] = field(default=(), kw_only=True)
 
 
 LlmChunk = (
-    TextChunk | ThinkingChunk | CallStartedChunk | ArgumentsChunk | CallFinishedChunk | EndChunk
+    TextChunk
+    | ThinkingChunk
+    | CallStartedChunk
+    | ArgumentsChunk
+    | CallFinishedChunk
+    | SearchStartedChunk
+    | SearchFinishedChunk
+    | EndChunk
 )
 
 
@@ -172,6 +201,9 @@ def to_chunks(response: LlmResponse) -> Iterator[LlmChunk]:
     message = with_call_ids(response).message
     if message.thinking:
         yield ThinkingChunk(message.thinking)
+    for search in response.searches:
+        yield SearchStartedChunk(search.search_id, search.query)
+        yield search
     if message.text:
         yield TextChunk(message.text)
     for call in message.tool_calls:
@@ -185,6 +217,7 @@ def to_chunks(response: LlmResponse) -> Iterator[LlmChunk]:
         finish_detail=response.finish_detail,
         id=response.id,
         model=response.model,
+        sources=message.sources,
     )
 
 
@@ -204,10 +237,11 @@ def from_chunks(chunks: Iterable[LlmChunk]) -> LlmResponse:
             *[piece.call for piece in pieces if type(piece) is CallFinishedChunk],
         )
     return LlmResponse(
-        Message("assistant", content),
+        Message("assistant", content, sources=end.sources),
         end.usage,
         end.finish_reason,
         finish_detail=end.finish_detail,
         id=end.id,
         model=end.model,
+        searches=tuple([piece for piece in pieces if type(piece) is SearchFinishedChunk]),
     )

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import field
 from typing import Any
 
+from agents_sync.errors import ConfigurationError
 from agents_sync.events import Usage
 from agents_sync.frozen import frozen
 from agents_sync.model.cancel import CancelToken
 from agents_sync.model.chunks import LlmChunk, LlmResponse, to_chunks
 from agents_sync.model.files import File
 from agents_sync.model.messages import Message
+from agents_sync.model.sources import WebSearch
 
 
 @frozen(slots=True)
@@ -28,6 +30,9 @@ class LlmRequest:
 
     `output_schema` is a JSON Schema with an object at its root. With `allow_tools` false the
     model must answer now; `tools` are still listed, since earlier messages may name them.
+    `tool_choice` names one of `tools` that the reply must call. A client forces that call, or
+    else asks for it in words. `web_search` lets the model use its provider's search.
+
     A client that blocks should stop when `cancel` is cancelled. With `retries` false the caller
     repeats a failed call itself, so the client must not.
     """
@@ -38,6 +43,8 @@ class LlmRequest:
     output_schema: dict[str, Any] | None = None
     allow_tools: bool = True
     cancel: CancelToken = field(default_factory=CancelToken, compare=False, repr=False)
+    tool_choice: str | None = field(default=None, kw_only=True)
+    web_search: WebSearch | None = field(default=None, kw_only=True)
     retries: bool = field(default=True, kw_only=True, compare=False, repr=False)
 
 
@@ -46,13 +53,15 @@ class Price:
     """The cost of a million tokens, in any one currency.
 
     `cached_input` is for tokens read from the prompt cache, and `cache_write` for tokens written
-    to it. Both default to `input`.
+    to it. Both default to `input`. `web_search` is the cost of a thousand searches, and defaults
+    to OpenAI's and Anthropic's list price in US dollars.
     """
 
     input: float
     output: float
     cached_input: float | None = None
     cache_write: float | None = None
+    web_search: float = field(default=10, kw_only=True)
 
     def of(self, usage: Usage) -> float:
         """The cost of `usage` at this price."""
@@ -64,6 +73,7 @@ class Price:
             + usage.cache_write_tokens * written
             + usage.cached_tokens * cached
             + usage.output_tokens * self.output
+            + usage.web_searches * self.web_search * 1000
         ) / 1e6
 
 
@@ -82,6 +92,14 @@ class ModelClient(ABC):
 
     def check_file(self, file: File) -> None:  # noqa: B027 - most clients need not override it
         """Raise `InputError` if this model cannot be sent such a file. It must not block."""
+
+    def check_web_search(self) -> None:
+        """Raise `ConfigurationError` unless this client obeys `LlmRequest.web_search`."""
+        raise ConfigurationError(
+            f"{self.model or type(self).__name__!r} has no web search of its own. WebSearch() "
+            "needs OpenAI's Responses API, or Claude anywhere but on Bedrock. Use such a model, or "
+            "give the agent a tool that searches."
+        )
 
     def chat_stream(self, request: LlmRequest) -> Iterator[LlmChunk]:
         """Yield the reply as it comes, an `EndChunk` last. A generator left early is closed."""

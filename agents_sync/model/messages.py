@@ -16,6 +16,11 @@ from agents_sync.errors import InputError
 from agents_sync.events.live import ResultOutcome
 from agents_sync.frozen import frozen
 from agents_sync.model.files import File, restored
+from agents_sync.model.sources import Source
+
+#: A key of `Thinking.provider_data`. It marks the result of a tool that the provider ran, such as
+#: the pages of a web search, and gives its size. Compaction treats such a part as a file.
+RESULT_TOKENS = "result_tokens"
 
 
 @frozen(slots=True)
@@ -99,6 +104,7 @@ class Message:
     the text of an answer that was cancelled, and `cut_off` that of one that the token limit ended.
     A model reads both as ordinary assistant text.
     `refused` marks a query or a tool's result that the provider would not take. It is not resent.
+    `sources` are what an assistant's message cites.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -107,6 +113,7 @@ class Message:
     stopped: bool = omitted_if(False)
     refused: bool = omitted_if(False)
     cut_off: bool = omitted_if(False)
+    sources: tuple[Source, ...] = omitted_if((), kw_only=True)
 
     @classmethod
     def user(cls, text: str, files: Iterable[File] = ()) -> "Message":
@@ -184,7 +191,8 @@ def read_message(data: Mapping[str, Any], read_file: FileReader) -> Message:
     parts = tuple([read_part(part, read_file) for part in data["content"]])
     get = data.get
     marks = get("stopped", False), get("refused", False), get("cut_off", False)
-    return Message(data["role"], parts, get("agent"), *marks)
+    sources = tuple([from_fields(Source, each) for each in get("sources", ())])
+    return Message(data["role"], parts, get("agent"), *marks, sources=sources)
 
 
 def read_part(data: Mapping[str, Any], read_file: FileReader) -> Any:

@@ -11,7 +11,15 @@ from urllib.parse import SplitResult
 from agents_sync._log import logger
 from agents_sync.checks import check_seconds
 from agents_sync.errors import ConfigurationError, InputError, ProviderError, UsageError
-from agents_sync.model import EndChunk, LlmChunk, LlmRequest, LlmResponse, ModelClient, Price
+from agents_sync.model import (
+    EndChunk,
+    LlmChunk,
+    LlmRequest,
+    LlmResponse,
+    Message,
+    ModelClient,
+    Price,
+)
 from agents_sync.model.chunks import from_chunks
 from agents_sync.model.retrying import retry_wait
 from agents_sync.providers.faults import Fault, refused
@@ -36,6 +44,7 @@ _LONGEST_TIMEOUT = 1e9
 #: The options that are left out if a model refuses them. Where a server takes either but not
 #: both, the first is the one to go.
 SAMPLING = {name: without(name) for name in ("top_p", "temperature")}
+_NO_FORCING = Workaround(r"tool.choice|forc\w+ tool")
 
 
 class Options(TypedDict, total=False):
@@ -101,6 +110,8 @@ class HttpClient(ModelClient):
     """A request builder and a decoder, over HTTP. Any number of threads may share one."""
 
     _tool_rules = ToolRules()
+    #: Whether the server either obeys a forced call or refuses it. Others may just ignore it.
+    _heeds_tool_choice = False
 
     def __init__(
         self,
@@ -152,7 +163,9 @@ class HttpClient(ModelClient):
         self._max_retries = max_retries
         self._vision = vision is not False
         self._endpoint = endpoint
-        self._workarounds = Workarounds(*SAMPLING.values(), *workarounds, *FILE_WORKAROUNDS)
+        self._workarounds = Workarounds(
+            _NO_FORCING, *SAMPLING.values(), *workarounds, *FILE_WORKAROUNDS
+        )
         self._credentials = Credentials(endpoint, extra_headers or {})
         self.server = endpoint.url.hostname or ""
         self._transport = Transport(
@@ -294,9 +307,13 @@ class HttpClient(ModelClient):
 
     def _encode(self, request: LlmRequest, stream: bool, in_use: InUse) -> _Form:
         try:
+            if request.web_search:
+                self.check_web_search()
             self._prepare(request)
             sendable = with_sendable_files(request, self.check_file, in_use, self._vision)
             tools = fitted(request.tools, self._tool_rules, in_use) if request.tools else ()
+            if request.tool_choice:
+                sendable, tools = self._with_choice(sendable, tools, in_use)
             if any(tool.aliases for tool in tools):
                 aliases = Aliases(tools)
                 wire = self._build(aliases.outgoing(sendable), tools, stream, in_use)
@@ -304,13 +321,35 @@ class HttpClient(ModelClient):
             else:
                 wire = self._build(sendable, tools, stream, in_use)
             return _Form(in_use, wire, serialised(merged(wire.body, self._extra_body)), tools)
-        except InputError:
+        except (ConfigurationError, InputError):
             raise
         except (AttributeError, TypeError, ValueError, RecursionError) as error:
             raise ProviderError(
                 f"The request for {self.model} cannot be sent: {error}. It must be an LlmRequest "
                 "with Message objects, and schemas that are plain JSON."
             ) from error
+
+    def _with_choice(
+        self, request: LlmRequest, tools: tuple[FittedTool, ...], in_use: InUse
+    ) -> tuple[LlmRequest, tuple[FittedTool, ...]]:
+        """The request and its tools, with `tool_choice` set only if the server is to be sent it.
+
+        Unless the server is sure to force the call, the model is asked for it in words. They go
+        last, and a server that heeds the choice keeps all its tools, so that prompt caches hold.
+        """
+        chosen = tuple([tool for tool in tools if tool.name == request.tool_choice])
+        if not (chosen and request.allow_tools):
+            return replace(request, tool_choice=None), tools
+        may_force = _NO_FORCING not in in_use
+        if may_force and self._heeds_tool_choice:
+            return request, tools
+        asking = Message.user(f"Call the tool {request.tool_choice} now, before you answer.")
+        request = replace(
+            request,
+            messages=(*request.messages, asking),
+            tool_choice=request.tool_choice if may_force else None,
+        )
+        return request, tools if self._heeds_tool_choice else chosen
 
     def _remedy(self, fault: Fault) -> str:
         status, endpoint = fault.status or 0, self._endpoint

@@ -15,6 +15,7 @@ from agents_sync.model import (
     FinishReason,
     LlmChunk,
     Part,
+    Source,
     ToolCall,
 )
 from agents_sync.model.chunks import CallIds
@@ -49,6 +50,7 @@ class Decoder(ABC):
         self.reason: FinishReason | None = None  # Without one, the reply is not whole.
         self.detail = ""  # The server's own words for why the reply ended.
         self.usage: Usage | None = None
+        self._cited: dict[str, Source] = {}
         self._response_id = self._model = ""
         self._ids = CallIds()
         self._calls: dict[str, PartialCall] = {}
@@ -96,6 +98,11 @@ class Decoder(ABC):
         self._response_id = response_id[:200] if isinstance(response_id, str) else ""
         self._model = model[:200] if isinstance(model, str) else ""
 
+    def cite(self, citation: dict[str, Any]) -> None:
+        """Note a page that the reply cites. Each page is one source, with its first quotation."""
+        if source := source_in(citation):
+            self._cited.setdefault(citation["url"], source)
+
     def start(self, call: PartialCall, wanted_id: Any) -> CallStartedChunk:
         """Announce a call, under the server's id if that is usable and new to this reply."""
         call.id = self._ids.start(wanted_id if isinstance(wanted_id, str) else "")
@@ -122,7 +129,18 @@ class Decoder(ABC):
             finish_detail=self.detail,
             id=self._response_id,
             model=self._model,
+            sources=tuple(self._cited.values()),
         )
+
+
+def source_in(page: dict[str, Any]) -> Source | None:
+    """A search result or a citation as a source, if it is of a page on the web."""
+    url = string(page.get("url"))
+    return (
+        Source(string(page.get("title")) or url, url, string(page.get("cited_text")))
+        if url
+        else None
+    )
 
 
 def string(value: Any) -> str:

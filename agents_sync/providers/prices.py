@@ -21,7 +21,7 @@ class _ListPrice(Price):
     cost: Callable[[Usage], float] = field(kw_only=True, repr=False, compare=False)
 
     def of(self, usage: Usage) -> float:
-        return self.cost(usage)
+        return self.cost(usage) + usage.web_searches * self.web_search / 1000
 
 
 def list_price(model: str, url: str, maker: str, *, hour_cache: bool = False) -> Price | None:

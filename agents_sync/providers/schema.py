@@ -219,12 +219,13 @@ def plan(request: LlmRequest, *, shown: bool, with_tools: bool) -> tuple[str, bo
     only to restrict the tokens, and then cannot call a tool, unless `with_tools` says otherwise.
     The prompt does not depend on `allow_tools`, so it stays the same when an answer is retried.
     """
-    conflicts = bool(request.tools) and not with_tools
+    has_tools = bool(request.tools or request.web_search)
+    conflicts = has_tools and not with_tools
     enforce = not (conflicts and request.allow_tools)
     if shown and not conflicts:
         return request.system, enforce
     wish = "Give your final answer as JSON alone, with no code fence, fitting this JSON Schema:"
-    if request.tools:
+    if has_tools:
         wish = f"First call any tools that you need. {wish}"
     schema = json.dumps(request.output_schema, ensure_ascii=False)
     return f"{request.system}\n\n{wish}\n{schema}".lstrip(), enforce

@@ -69,6 +69,9 @@ class ScriptedModel(ModelClient):
     def chat(self, request: LlmRequest) -> LlmResponse:
         return from_chunks(self.chat_stream(request))
 
+    def check_web_search(self) -> None:
+        """Accept `WebSearch()`. A script plays a search as its chunks."""
+
     def chat_stream(self, request: LlmRequest) -> Iterator[LlmChunk]:
         finish: Literal["stop", "tool_calls"] = "stop"
         for piece in self._pieces(request):

@@ -16,11 +16,11 @@ from openai.types.chat.completion_create_params import CompletionCreateParams
 from openai.types.responses.response_create_params import ResponseCreateParams
 from typing_extensions import NotRequired, Required, get_type_hints, is_typeddict  # noqa: UP035
 
-from agents_sync import Agent, Runtime
+from agents_sync import Agent, Runtime, WebSearch
 from agents_sync.model import LlmRequest, Message
 from support.file_rules import files_in
 from support.files import CSV, PDF, PNG
-from support.provider_server import Call, Finish, Think
+from support.provider_server import Call, Cite, Finish, Search, Think
 from tests.providers.test_files import returned
 
 USER = [{"role": "user", "content": "Hi"}]
@@ -90,6 +90,29 @@ def test_our_requests_fit_the_types(provider_server, protocol, streaming):
         options = {"tools": [find], "output_type": Found, "streaming": streaming}
         agent = Agent("a", model=model, prompt="Be brief.", runtime=runtime, **options)
         assert [agent.invoke("Go.", thread_id="t").n for _ in range(2)] == [1, 2]
+    check_types(provider_server, protocol)
+
+
+@pytest.mark.parametrize("protocol", ["openai-responses", "anthropic"])
+def test_searches_fit_the_types(provider_server, protocol):
+    provider_server.respond = lambda request: [
+        Search("a"),
+        Search("b", error="unavailable"),
+        Cite("So."),
+    ]
+    tools = [WebSearch(max_uses=2, allowed_domains=["example.com"])]
+    with Runtime("memory://") as runtime:
+        agent = Agent("a", model=provider_server.client(protocol), tools=tools, runtime=runtime)
+        for _ in range(2):
+            agent.invoke("Go.", thread_id="t")
+    check_types(provider_server, protocol)
+
+
+def test_a_forced_call_fits_the_types(provider_server, protocol):
+    provider_server.reply(Call("find", {"a": 1}))
+    provider_server.reply("Found.")
+    model = provider_server.client(protocol, max_tokens=99)
+    Agent("a", model=model, tools=[find], first_tool=find).invoke("Go.")
     check_types(provider_server, protocol)
 
 

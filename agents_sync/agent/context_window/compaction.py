@@ -166,7 +166,9 @@ def _moves(turns: Sequence[Turn], cut: Cut, room: int) -> Iterator[Cut]:
 def _moved(turns: Sequence[Turn], cut: Cut, room: int) -> Cut:
     """The cut that leaves half of `room` free. The latest turn stays if it fits by itself."""
     *older, latest = turns
-    cut = sizes.cut_within(older, cut, room // 2 - latest.size(cut))
+    # Files and searched pages that can never fit must not push the older turns out.
+    size = latest.size(cut) if latest.size(cut) <= room else latest.tokens_without_files
+    cut = sizes.cut_within(older, cut, room // 2 - size)
     return sizes.cut_within([latest], cut, room)
 
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from agents_sync.kernel.history import Cut
-from agents_sync.model import File, Message, Part, Text, ToolCall, ToolResult
-from agents_sync.model.messages import files_in
+from agents_sync.model import File, Message, Part, Text, Thinking, ToolCall, ToolResult
+from agents_sync.model.messages import RESULT_TOKENS, files_in
 from agents_sync.model.turns import mark_refused
 
 _BYTES_PER_TOKEN = 4
@@ -71,7 +71,15 @@ def part_tokens(part: Part) -> int:
         return max(_IMAGE_TOKENS, 0 if part.is_image else part.size // _PDF_BYTES_PER_TOKEN)
     if isinstance(part, ToolResult):
         return text_tokens(part.content) + sum(map(part_tokens, part.files))
-    return text_tokens(part.arguments if isinstance(part, ToolCall) else part.text)
+    if isinstance(part, ToolCall):
+        return text_tokens(part.arguments)
+    return text_tokens(part.text) or _search_tokens(part)
+
+
+def _search_tokens(part: Part) -> int:
+    """The size of what the provider's own search found, if this part holds that."""
+    data = part.provider_data if type(part) is Thinking else None
+    return int(data.get(RESULT_TOKENS, 0)) if data else 0
 
 
 def text_tokens(text: str) -> int:
@@ -106,7 +114,10 @@ def with_short_results(message: Message, limit: int) -> Message:
 
 
 def without_files(message: Message) -> Message:
-    """The message with a note in place of each file."""
+    """The message with a note in place of each file, and without the pages that it searched."""
+    if message.role == "assistant" and any(map(_search_tokens, message.content)):
+        kept = [part for part in message.content if not _search_tokens(part)]
+        return replace(message, content=tuple(kept))
     if not files_in(message):
         return message
     parts: list[Part] = []

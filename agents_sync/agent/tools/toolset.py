@@ -12,6 +12,8 @@ from agents_sync.errors import ConfigurationError
 from agents_sync.hooks.middleware import ToolInvocation
 from agents_sync.kernel.context import RunContext
 from agents_sync.kernel.scope import Scope
+from agents_sync.model import WebSearch
+from agents_sync.model.sources import SEARCH_NAME
 
 #: How many inspected functions one toolset's cache holds at most.
 _MAX_KNOWN = 20_000
@@ -30,11 +32,16 @@ class Toolset(ABC):
         """
 
 
-def as_tool(item: Callable[..., Any] | Toolset) -> Tool | Toolset:
+#: An item of `tools=`, as given and once it has been checked.
+ToolLike = Callable[..., Any] | Toolset | WebSearch
+ToolItem = Tool | Toolset | WebSearch
+
+
+def as_tool(item: ToolLike) -> ToolItem:
     """One item of `tools=`, checked."""
-    if isinstance(item, type) and issubclass(item, Toolset):
+    if isinstance(item, type) and issubclass(item, Toolset | WebSearch):
         raise ConfigurationError(f"tools= takes an instance of {item.__name__}, not the class.")
-    return item if isinstance(item, Toolset) else FunctionTool(item)
+    return item if isinstance(item, Toolset | WebSearch) else FunctionTool(item)
 
 
 class Available(NamedTuple):
@@ -47,16 +54,24 @@ class Toolbox:
     """The tools of one skill: those that it was built with, and those that its toolsets list."""
 
     def __init__(
-        self, agent: str, items: Sequence[Tool | Toolset], on_error: ErrorHandler | None
+        self, agent: str, items: Sequence[ToolItem], on_error: ErrorHandler | None
     ) -> None:
         self._agent = agent
         self.on_error = on_error
+        searches = [each for each in items if isinstance(each, WebSearch)]
+        if len(searches) > 1:
+            raise ConfigurationError(f"{agent!r} has WebSearch() twice. Remove one.")
+        self.web_search = searches[0] if searches else None
         self._listings = [_Listing(each) for each in items if isinstance(each, Toolset)]
         self.fixed = self._by_name(each for each in items if isinstance(each, Tool))
         self._varies = bool(self._listings) or any(each.enabled for each in self.fixed.values())
 
     def __bool__(self) -> bool:
-        return bool(self.fixed or self._listings)
+        return bool(self.fixed or self._listings or self.web_search)
+
+    def may_have(self, name: str) -> bool:
+        """Whether it has this tool, or a toolset that may list it."""
+        return name in self.fixed or bool(self._listings)
 
     def available(self, scope: Scope) -> Available:
         """The tools that this run may use now. It runs users' code, so call it in a task."""
@@ -78,7 +93,7 @@ class Toolbox:
     def _by_name(self, tools: Iterable[Tool]) -> dict[str, Tool]:
         found: dict[str, Tool] = {}
         for tool in tools:
-            if tool.name in found:
+            if tool.name in found or (self.web_search and tool.name == SEARCH_NAME):
                 raise ConfigurationError(
                     f"{self._agent!r} has two tools named {tool.name!r}. Rename one with "
                     "tool(function, name=...), or give its MCP server a prefix=."

@@ -1,11 +1,12 @@
 """The client for Anthropic's Messages API."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 from agents_sync.errors import ConfigurationError, InputError
-from agents_sync.model import EndChunk, File, LlmChunk, LlmRequest, Price
+from agents_sync.model import EndChunk, File, LlmRequest, Price, WebSearch
+from agents_sync.model.sources import SEARCH_NAME
 from agents_sync.providers import schema
 from agents_sync.providers.anthropic.decoder import AnthropicDecoder
 from agents_sync.providers.anthropic.messages import Conversation
@@ -94,7 +95,7 @@ class AnthropicClient(HttpClient):
             endpoint = _locate(base_url, api_key, has_credentials(options.get("extra_headers")))
         own = endpoint.url.hostname == _HOST
         #: Whether the server is known to be Claude, and not an imitation of its API.
-        self._is_anthropic = own or cloud is not None
+        self._is_anthropic = self._heeds_tool_choice = own or cloud is not None
         self._schema_with_tools = schema.allowed_with_tools(
             schema_with_tools, known=self._is_anthropic
         )
@@ -126,6 +127,10 @@ class AnthropicClient(HttpClient):
                 f"{_MAX_IMAGE_BYTES / 2**20} MiB. Scale it down, or save it as a JPEG."
             )
 
+    def check_web_search(self) -> None:
+        if self._service == "bedrock":
+            super().check_web_search()
+
     def _list_price(self) -> Price | None:
         hour_cache = self._cache is not None and self._cache.get("ttl") == "1h"
         return list_price(self.model, self._address(), self.provider, hour_cache=hour_cache)
@@ -134,19 +139,25 @@ class AnthropicClient(HttpClient):
         self, request: LlmRequest, tools: Sequence[FittedTool], stream: bool, in_use: InUse
     ) -> WireRequest:
         system, output_format = request.system, None
+        offered = [
+            *map(_tool, tools),
+            *([_search(request.web_search)] if request.web_search else []),
+        ]
         if request.output_schema is not None:
             closed = None
             if _SCHEMA_IN_PROMPT not in in_use:
                 closed = schema.strict(request.output_schema, schema.ANTHROPIC)
             shown = self._is_anthropic and closed is not None
-            system, enforce = schema.plan(request, shown=shown, with_tools=self._schema_with_tools)
+            # A search brings citations, which Claude cannot give in an enforced format.
+            with_tools = self._schema_with_tools and not request.web_search
+            system, enforce = schema.plan(request, shown=shown, with_tools=with_tools)
             if enforce and closed:
                 output_format = {"type": "json_schema", "schema": closed}
             if enforce and not self._schema_with_tools and not self._is_anthropic:
-                tools = ()  # Some compatible servers, such as Ollama, ignore `tool_choice`.
+                offered = []  # Some compatible servers, such as Ollama, ignore `tool_choice`.
         preamble = {
             "system": system if system.strip() else None,
-            "tools": [_tool(tool) for tool in tools] or None,
+            "tools": offered or None,
         }
         history = merge_messages(request.messages, server_blocks=True)
         thinking: Literal["valid", "none", "all"] = "all" if _ALL_THINKING in in_use else "valid"
@@ -165,7 +176,7 @@ class AnthropicClient(HttpClient):
             **preamble,
             "messages": messages,
             "stream": stream,
-            "tool_choice": {"type": "none"} if tools and not request.allow_tools else None,
+            "tool_choice": _choice(request) if offered else None,
             "output_config": present({"format": output_format, "effort": effort}) or None,
             "thinking": None if barred else self._thinking or None,
             "cache_control": None if _NO_CACHE in in_use else self._cache,
@@ -182,10 +193,12 @@ class AnthropicClient(HttpClient):
             body |= {"model": None, "anthropic_version": _VERTEX_VERSION}
             method = "streamRawPredict" if stream else "rawPredict"
             url = self._endpoint.url._replace(path=f"{self._endpoint.url.path}:{method}")
-        return WireRequest(body, self._decode, url, mark_thinking)
-
-    def _decode(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
-        return AnthropicDecoder(self.server).decode(reads)
+        return WireRequest(
+            body,
+            lambda reads: AnthropicDecoder(self.server, conversation.unfinished).decode(reads),
+            url,
+            mark_thinking,
+        )
 
 
 def _locate(base_url: str | None, api_key: ApiKey | None, signed: bool) -> Endpoint:
@@ -226,6 +239,18 @@ def _cache_control(cache: object) -> dict[str, str] | None:
 
 def _tool(tool: FittedTool) -> dict[str, Any]:
     return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+
+
+def _search(search: WebSearch) -> dict[str, Any]:
+    """The search tool. Later versions run code, can lose citations, and are not on Vertex."""
+    limits = {"max_uses": search.max_uses, "allowed_domains": search.allowed_domains}
+    return {"type": "web_search_20250305", "name": SEARCH_NAME, **present(limits)}
+
+
+def _choice(request: LlmRequest) -> dict[str, str] | None:
+    if not request.allow_tools:
+        return {"type": "none"}
+    return {"type": "tool", "name": request.tool_choice} if request.tool_choice else None
 
 
 def _began_unthinking(messages: list[dict[str, Any]]) -> bool:

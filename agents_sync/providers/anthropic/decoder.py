@@ -1,6 +1,6 @@
 """Replies of Anthropic's Messages API."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,14 +10,26 @@ from agents_sync.model import (
     FinishReason,
     LlmChunk,
     Part,
+    SearchFinishedChunk,
+    SearchStartedChunk,
     Text,
     TextChunk,
     Thinking,
     ThinkingChunk,
 )
-from agents_sync.providers.decoder import Decoder, PartialCall, arguments_text, count, string
+from agents_sync.model.messages import RESULT_TOKENS
+from agents_sync.model.sources import SEARCH_NAME
+from agents_sync.providers.decoder import (
+    Decoder,
+    PartialCall,
+    arguments_text,
+    count,
+    source_in,
+    string,
+)
 from agents_sync.providers.faults import Fault, reported
 from agents_sync.providers.history import arguments_object
+from agents_sync.providers.http.bodies import serialised
 
 _REASONS: dict[str, FinishReason] = {
     "max_tokens": "length",
@@ -35,12 +47,24 @@ class _Block:
     start: dict[str, Any]
     pieces: list[str] = field(default_factory=list)
     signature: list[str] = field(default_factory=list)
+    citations: list[dict[str, Any]] = field(default_factory=list)
     call: PartialCall | None = None
+    #: Whether this is the first text after a search, and so begins a paragraph.
+    follows_search: bool = False
+
+    def whole(self) -> dict[str, Any]:
+        """The block as it is sent back, with the input that was streamed."""
+        text = "".join(self.pieces)
+        return self.start | {"input": arguments_object(text) or {}} if text else self.start
 
 
 class AnthropicDecoder(Decoder):
-    def __init__(self, server: str = "") -> None:
+    """`unfinished` are the uses of the server's own tools whose results begin this reply."""
+
+    def __init__(self, server: str = "", unfinished: Iterable[dict[str, Any]] = ()) -> None:
         super().__init__(server)
+        self._queries = {use["id"]: _query(use) for use in unfinished}
+        self._has_searched = False  # Since the last text.
         self._blocks: list[_Block] = []
         self._by_index: dict[object, _Block] = {}
         self._counts: dict[str, Any] = {}
@@ -49,6 +73,8 @@ class AnthropicDecoder(Decoder):
         kind = frame.get("type")
         if kind == "content_block_delta":
             if chunk := self._delta(frame.get("index"), frame["delta"]):
+                if self._has_searched and type(chunk) is TextChunk:
+                    yield from self._new_paragraph(self._by_index[frame.get("index")])
                 yield chunk
         elif kind == "content_block_start":
             yield from self._open(frame.get("index"), self.frames.as_written()["content_block"])
@@ -82,7 +108,32 @@ class AnthropicDecoder(Decoder):
             yield self.start(block.call, start.get("id"))
         elif block.kind in ("text", "thinking") and (text := string(start.get(block.kind))):
             block.pieces.append(text)
+            if self._has_searched and block.kind == "text":
+                yield from self._new_paragraph(block)
             yield TextChunk(text) if block.kind == "text" else ThinkingChunk(text)
+        elif block.kind == "web_search_tool_result":
+            self._has_searched = True
+            yield self._search_result(string(start["tool_use_id"]), start["content"])
+        for citation in start.get("citations") or ():
+            self._cite(block, citation)
+
+    def _new_paragraph(self, block: _Block) -> Iterator[LlmChunk]:
+        """Part the text after a search from any before it. Claude writes no space there."""
+        self._has_searched = False
+        if any(each.kind == "text" and each.pieces for each in self._blocks if each is not block):
+            block.follows_search = True
+            yield TextChunk("\n\n")
+
+    def _search_result(self, search_id: str, content: Any) -> SearchFinishedChunk:
+        query = self._queries.get(search_id, "")
+        if isinstance(content, dict):  # A search that failed still has status 200.
+            return SearchFinishedChunk(search_id, query, error=string(content["error_code"]))
+        return SearchFinishedChunk(search_id, query, tuple(filter(None, map(source_in, content))))
+
+    def _cite(self, block: _Block, citation: dict[str, Any]) -> None:
+        if citation.get("type") == "web_search_result_location":
+            block.citations.append(citation)
+            self.cite(citation)
 
     def _add(self, index: object, start: dict[str, Any]) -> _Block:
         block = self._by_index[index] = _Block(string(start["type"]), start)
@@ -98,6 +149,8 @@ class AnthropicDecoder(Decoder):
             if text := string(delta.get(name)):
                 block.pieces.append(text)
                 return TextChunk(text) if name == "text" else ThinkingChunk(text)
+        elif kind == "citations_delta":
+            self._cite(self._by_index[index], delta["citation"])
         elif kind == "signature_delta":
             self._by_index[index].signature.append(string(delta.get("signature")))
         elif kind == "input_json_delta" and (text := string(delta.get("partial_json"))):
@@ -113,6 +166,11 @@ class AnthropicDecoder(Decoder):
         if block.call and not block.pieces and block.start.get("input"):
             block.pieces.append(arguments_text(block.start["input"]))
             yield ArgumentsChunk(block.call.id, block.pieces[0])
+        elif block.kind == "server_tool_use" and block.start.get("name") == SEARCH_NAME:
+            search_id = string(block.start["id"])
+            if search_id not in self._queries:
+                self._queries[search_id] = _query(block.whole())
+                yield SearchStartedChunk(search_id, self._queries[search_id])
 
     def _stop(self, fields: dict[str, Any]) -> None:
         reason = fields.get("stop_reason")
@@ -143,6 +201,7 @@ class AnthropicDecoder(Decoder):
             cached,
             count((counts.get("output_tokens_details") or {}).get("thinking_tokens")),
             written,
+            web_searches=count((counts.get("server_tool_use") or {}).get("web_search_requests")),
         )
 
     def flush(self) -> Iterator[LlmChunk]:
@@ -155,13 +214,21 @@ class AnthropicDecoder(Decoder):
             if block.call:
                 yield block.call.whole()
             elif block.kind == "text":
-                yield from [Text(text)] if text else []
+                cited = self._own({"citations": block.citations}) if block.citations else None
+                yield from [Text("\n\n")] if block.follows_search else []
+                yield from [Text(text, provider_data=cited)] if text else []
             elif block.kind == "thinking":
                 signature = "".join(block.signature) or string(block.start.get("signature"))
                 yield Thinking(text, self._own({"signature": signature}) if signature else None)
             else:  # Redacted thinking, or a server's own tool: of use only to be sent back.
-                streamed = {"input": arguments_object(text) or {}} if text else {}
-                yield Thinking("", self._own({"block": block.start | streamed}))
+                data = self._own({"block": block.whole()})
+                if "tool_use_id" in block.start:
+                    data[RESULT_TOKENS] = len(serialised(block.start)) // 4
+                yield Thinking("", data)
 
     def _own(self, data: dict[str, Any]) -> dict[str, Any]:
         return {"anthropic": {"server": self.server, **data}}
+
+
+def _query(use: dict[str, Any]) -> str:
+    return string((use.get("input") or {}).get("query"))

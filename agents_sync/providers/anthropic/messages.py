@@ -33,6 +33,9 @@ class _Thought:
         return sha256(serialised(signed)).hexdigest()[:16] if signed else ""
 
 
+_Item = tuple[str, Block | _Thought]  # With the role of its message.
+
+
 class Conversation:
     """One request's messages. `preamble` is its system prompt and tools."""
 
@@ -47,7 +50,12 @@ class Conversation:
         self._preamble = preamble
         self._server = server
         self._earlier_were_refused = thinking == "none"
+        #: The uses of the server's own tools that the reply to this request will finish.
+        self.unfinished: list[Block] = []
+        self._has_served = False  # Whether any block comes from a tool that the server ran.
         self._blocks = list(self._flattened(history))
+        if self._has_served:
+            self._blocks = self._paired(self._blocks)
         thoughts = [item for _, item in self._blocks if isinstance(item, _Thought)]
         self._sent = thoughts if thinking == "all" else []
         if thoughts and thinking == "valid":
@@ -90,6 +98,36 @@ class Conversation:
             parts.append(part)
         return tuple(parts)
 
+    def _paired(self, items: list[_Item]) -> list[_Item]:
+        """The items, without a use of the server's own tool, a result or a citation on its own.
+
+        The server refuses those. A use may lack its result only if the reply to this request can
+        begin with it, which is when no text and no file of the user's follows.
+        """
+        blocks = [item for _, item in items if isinstance(item, dict)]
+        uses = {block["id"] for block in blocks if block["type"] == "server_tool_use"}
+        results = {
+            b["tool_use_id"]: b for b in blocks if _is_served(b) and b["tool_use_id"] in uses
+        }
+        for block in reversed(blocks):
+            if block["type"] in ("text", "image", "document"):
+                break
+            if block["type"] == "server_tool_use" and block["id"] not in results:
+                self.unfinished.append(block)
+        kept = results.keys() | {block["id"] for block in self.unfinished}
+        lists = [each["content"] for each in results.values() if isinstance(each["content"], list)]
+        pages = {page.get("url") for found in lists for page in found}
+        for block in blocks:
+            if any(each["url"] not in pages for each in block.get("citations", ())):
+                del block["citations"]
+        return [
+            (role, item)
+            for role, item in items
+            if not isinstance(item, dict)
+            or not (item["type"] == "server_tool_use" or _is_served(item))
+            or (item.get("tool_use_id") or item["id"]) in kept
+        ]
+
     def _valid_chain(self) -> list[_Thought]:
         """The thinking blocks to send, oldest first."""
         prefix = sha256(serialised(self._preamble))
@@ -112,7 +150,7 @@ class Conversation:
             newest = follows[newest]
         return chain[::-1]
 
-    def _flattened(self, history: list[MergedMessage]) -> Iterator[tuple[str, Block | _Thought]]:
+    def _flattened(self, history: list[MergedMessage]) -> Iterator[_Item]:
         if history and history[0].role != "user":
             yield "user", {"type": "text", "text": "(start)"}
         for merged in history:
@@ -132,18 +170,28 @@ class Conversation:
 
     def _block(self, part: Part) -> Block | _Thought | None:
         if type(part) is Text:
-            return {"type": "text", "text": part.text} if part.text.strip() else None
+            text: Block = {"type": "text", "text": part.text}
+            if part.provider_data and (data := own_data(part, "anthropic", self._server)):
+                text["citations"], self._has_served = data["citations"], True
+            return text if part.text.strip() else None
         if type(part) is ToolCall:
             arguments = arguments_object(part.arguments) or {}
             return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
         if type(part) is Thinking and (data := own_data(part, "anthropic", self._server)):
             block: Block | None = data.get("block")
             if block and block.get("type") != "redacted_thinking":
+                self._has_served = True
                 return block  # The use or the result of a tool that the server runs.
             if signature := data.get("signature"):
                 block = {"type": "thinking", "thinking": part.text, "signature": signature}
             return _Thought(block, data) if block or data.get("reset") else None
         return _file(part) if isinstance(part, File) else None
+
+
+def _is_served(block: Block) -> bool:
+    """Whether this is the result of a tool that the server ran."""
+    kind: str = block["type"]
+    return kind.endswith("_tool_result") and kind != "mcp_tool_result"
 
 
 def _file(file: File) -> Block:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Unpack
 
-from agents_sync.model import File, LlmChunk, LlmRequest
+from agents_sync.model import File, LlmChunk, LlmRequest, WebSearch
 from agents_sync.providers import schema
 from agents_sync.providers.client import CLOUD_NAMES, HttpClient, Options, WireRequest, cloud_for
 from agents_sync.providers.decoder import Decoder
@@ -88,6 +88,9 @@ class OpenAIClient(HttpClient):
             chosen == "auto" and target.names_responses
         )
         self._pdf_on_responses = target.dialect.pdf_on_responses and chosen != "chat"
+        searches = target.dialect.searches
+        self._searches = self._only_responses if searches is None else searches and chosen != "chat"
+        self._heeds_tool_choice = bool(target.dialect.domains)
         if target.dialect.strict_tools:
             self._tool_rules = _STRICT_TOOLS
         endpoint = target.endpoint
@@ -115,18 +118,19 @@ class OpenAIClient(HttpClient):
             on_chat = " on Chat Completions" if self._dialect.pdf_on_responses else ""
             refuse_pdf(file, self.server + on_chat)
 
+    def check_web_search(self) -> None:
+        if not self._searches:
+            super().check_web_search()
+
     def _build(
         self, request: LlmRequest, tools: Sequence[FittedTool], stream: bool, in_use: InUse
     ) -> WireRequest:
         with_tools = self._schema_with_tools and _NO_SCHEMA_WITH_TOOLS not in in_use
         request, output_format = self._with_output_format(request, with_tools, in_use)
         if output_format and not with_tools:
-            tools = ()  # A server that refuses the pair does so even when no tool may be called.
-        shared = {
-            "stream": stream,
-            "tool_choice": "none" if tools and not request.allow_tools else None,
-            **self._sampling_fields(in_use),
-        }
+            # A server that refuses the pair does so even when no tool may be called.
+            request, tools = replace(request, web_search=None), ()
+        shared = {"stream": stream, **self._sampling_fields(in_use)}
         if self._needs_responses(request, in_use):
             body = self._responses_body(request, tools, output_format, in_use) | shared
             url = None if self._only_responses else self._target.responses_url
@@ -136,7 +140,7 @@ class OpenAIClient(HttpClient):
         return WireRequest(body, partial(self._decode, OpenAIDecoder, stops))
 
     def _needs_responses(self, request: LlmRequest, in_use: InUse) -> bool:
-        if self._only_responses or _USE_RESPONSES in in_use:
+        if self._only_responses or _USE_RESPONSES in in_use or request.web_search:
             return True
         files = all_files(request.messages) if self._pdf_on_responses else ()
         return any(not file.is_image for file in files)
@@ -189,6 +193,9 @@ class OpenAIClient(HttpClient):
             "messages": _system(request) + messages,
             "stream_options": {"include_usage": True} if asks_for_usage else None,
             "tools": [{"type": "function", "function": _function(tool)} for tool in tools] or None,
+            "tool_choice": _choice(request, {"function": {"name": request.tool_choice}})
+            if tools
+            else None,
             "response_format": output_format,
             "reasoning_effort": None if _NO_EFFORT in in_use else self._reasoning_effort,
             "stop": None if _NO_STOP in in_use else self._stop,
@@ -205,7 +212,9 @@ class OpenAIClient(HttpClient):
         history = merge_messages(request.messages, self._dialect.call_id)
         items = input_items(history, self.server, with_reasoning=_NO_REASONING not in in_use)
         # This API makes a tool strict unless it is told not to.
-        functions = [{"type": "function", "strict": False, **_function(tool)} for tool in tools]
+        offered = [{"type": "function", "strict": False, **_function(tool)} for tool in tools]
+        if search := request.web_search:
+            offered.append(_search(search))
         effort = None if _NO_EFFORT in in_use else self._reasoning_effort
         return {
             "model": self._target.responses_model,
@@ -213,7 +222,9 @@ class OpenAIClient(HttpClient):
             "input": _system(request) + items,
             "store": False,
             "include": None if _NO_INCLUDE in in_use else ["reasoning.encrypted_content"],
-            "tools": functions or None,
+            "tools": offered or None,
+            "tool_choice": _choice(request, {"name": request.tool_choice}) if offered else None,
+            "max_tool_calls": search.max_uses if search else None,
             "text": {"format": output_format} if output_format else None,
             "reasoning": present({"effort": effort}) or None,
             "max_output_tokens": self._max_tokens,
@@ -229,6 +240,18 @@ class OpenAIClient(HttpClient):
 
 def _system(request: LlmRequest) -> list[dict[str, Any]]:
     return [{"role": "system", "content": request.system}] if request.system else []
+
+
+def _choice(request: LlmRequest, naming: dict[str, Any]) -> object:
+    """The `tool_choice`. `naming` is how this API names a function there."""
+    if not request.allow_tools:
+        return "none"
+    return {"type": "function", **naming} if request.tool_choice else None
+
+
+def _search(search: WebSearch) -> dict[str, Any]:
+    filters = search.allowed_domains and {"allowed_domains": search.allowed_domains}
+    return present({"type": "web_search", "filters": filters})
 
 
 def _function(tool: FittedTool) -> dict[str, Any]:

@@ -5,7 +5,7 @@ is a remark on the way to the answer. It is given as thinking, so it never becom
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agents_sync.events import Usage
@@ -13,6 +13,8 @@ from agents_sync.model import (
     ArgumentsChunk,
     LlmChunk,
     Part,
+    SearchFinishedChunk,
+    SearchStartedChunk,
     Text,
     TextChunk,
     Thinking,
@@ -23,6 +25,7 @@ from agents_sync.providers.decoder import (
     PartialCall,
     arguments_text,
     count,
+    source_in,
     string,
     usage_from,
 )
@@ -49,6 +52,8 @@ class _Item:
     pieces: list[str] = field(default_factory=list)
     is_answer: bool = False
     is_done: bool = False
+    #: Whether this is the first text after a search, and so begins a paragraph.
+    follows_search: bool = False
     call: PartialCall | None = None
     provider_data: dict[str, Any] | None = None
 
@@ -61,12 +66,15 @@ class ResponsesDecoder(Decoder):
         self._by_index: dict[object, _Item] = {}
         self._refused = False
         self._failed = False
+        self._searches = 0
 
     def feed(self, frame: dict[str, Any]) -> Iterator[LlmChunk]:
         kind = frame.get("type") or ""
         if kind == "response.output_text.delta":
             item, text = self._by_id.get(frame.get("item_id")), frame["delta"]
-            if item and item.is_answer and text and type(text) is str:  # Nearly every frame.
+            if (
+                item and item.is_answer and item.pieces and text and type(text) is str
+            ):  # Nearly every frame.
                 item.pieces.append(text)
                 yield TextChunk(text)
                 return
@@ -77,7 +85,10 @@ class ResponsesDecoder(Decoder):
             item = item or self._add({"type": item_kind, "id": item_id}, index)
             yield from self._extend(item, string(frame["delta"]))
         elif kind == "response.output_item.added":
-            yield from self._announce(self._add(frame["item"], frame.get("output_index")))
+            item = self._add(frame["item"], frame.get("output_index"))
+            yield from self._announce(item)
+            if item.kind == "web_search_call":
+                yield SearchStartedChunk(string(item.wire["id"]))
         elif kind == "response.output_item.done":
             wire, index = frame["item"], frame.get("output_index")
             item = self._find(wire["type"], wire.get("id"), index) or self._add(wire, index)
@@ -121,11 +132,34 @@ class ResponsesDecoder(Decoder):
     def _extend(self, item: _Item, text: str) -> Iterator[LlmChunk]:
         if not text:
             return
+        if item.is_answer and not item.pieces and self._has_searched():
+            item.follows_search = True
+            yield TextChunk("\n\n")
         item.pieces.append(text)
         if item.call is None:
             yield TextChunk(text) if item.is_answer else ThinkingChunk(text)
         elif item.call.id:
             yield ArgumentsChunk(item.call.id, text)
+
+    def _has_searched(self) -> bool:
+        """Whether there is text so far, and a search since the last of it."""
+        has_searched = False
+        for each in reversed(self._items):
+            if each.is_answer and each.pieces:
+                return has_searched
+            has_searched = has_searched or each.kind == "web_search_call"
+        return False
+
+    def _search_result(self, wire: dict[str, Any]) -> SearchFinishedChunk:
+        action = wire.get("action") or {}
+        failed = wire.get("status") in ("failed", "incomplete")
+        # Opening a page, and looking in one, are free.
+        self._searches += action.get("type", "search") == "search" and not failed
+        query = "; ".join(action.get("queries") or ()) or action.get("query") or action.get("url")
+        pages = tuple(filter(None, map(source_in, action.get("sources") or ())))
+        return SearchFinishedChunk(
+            wire["id"], string(query), pages, wire["status"] if failed else ""
+        )
 
     def _complete(self, item: _Item, wire: dict[str, Any]) -> Iterator[LlmChunk]:
         """Take an item's final form, and give whatever its deltas did not."""
@@ -137,8 +171,13 @@ class ResponsesDecoder(Decoder):
         elif item.kind == "reasoning":
             parts = wire.get("summary") or wire.get("content") or ()
             whole = "\n\n".join([string(part.get("text")) for part in parts])
+        elif item.kind == "web_search_call":
+            yield self._search_result(item.wire)
         elif item.kind == "message":
             parts = wire.get("content") or ()
+            for part in parts if item.is_answer else ():
+                for annotation in part.get("annotations") or ():
+                    self.cite(annotation)
             self._refused = self._refused or any(part.get("refusal") for part in parts)
             whole = "".join([string(part.get("text") or part.get("refusal")) for part in parts])
         if whole.startswith(streamed := "".join(item.pieces)):
@@ -163,7 +202,11 @@ class ResponsesDecoder(Decoder):
         self.ended = True
         self.identify(response)
         if usage := response.get("usage"):
-            self.usage = _usage(usage)
+            billed = (response.get("tool_usage") or {}).get("web_search") or {}
+            searches = count(billed.get("num_requests", self._searches))
+            self.usage = (
+                replace(_usage(usage), web_searches=searches) if searches else _usage(usage)
+            )
         limit = count(response.get("max_output_tokens"))
         if status == "incomplete":
             self.detail = string((response.get("incomplete_details") or {}).get("reason"))
@@ -210,6 +253,7 @@ class ResponsesDecoder(Decoder):
             elif item.call:
                 yield item.call.whole()
             elif text:
+                yield from [Text("\n\n")] if item.follows_search else []
                 yield Text(text, provider_data=own) if item.is_answer else Thinking(text, own)
 
     def _reasoning(self, text: str, item: _Item, following: _Item | None) -> Iterator[Part]:

@@ -48,6 +48,8 @@ class Dialect:
     pdf_part: Literal["file", "image_url", "document_url"] | None = "file"
     #: If none does, whether the service's Responses API takes a PDF.
     pdf_on_responses: bool = False
+    #: Whether the Responses API has a web search. Of an unknown server, that is not known.
+    searches: bool | None = False
 
 
 _OPENAI = Dialect(
@@ -58,6 +60,7 @@ _OPENAI = Dialect(
     address_variable="OPENAI_BASE_URL",
     limit_field="max_completion_tokens",
     strict_tools=True,
+    searches=True,
     native_schemas=True,
 )
 _AZURE = replace(
@@ -137,7 +140,7 @@ def in_cloud(cloud: "Cloud") -> Server:
     dialect = SERVICES[cloud.dialect] if cloud.dialect else Dialect()
     base = cloud.endpoint.url
     return Server(
-        replace(dialect, provider=cloud.provider),
+        replace(dialect, provider=cloud.provider, searches=False),
         replace(cloud.endpoint, url=with_path(base, "/chat/completions")),
         with_path(base, "/responses"),
         cloud.model,
@@ -156,7 +159,9 @@ def locate(
         dialect = SERVICES[service]
     else:
         known = (each for each in SERVICES.values() if is_within(base, each.domains))
-        dialect = next(known, _AZURE if source == "AZURE_OPENAI_ENDPOINT" else Dialect())
+        dialect = next(
+            known, _AZURE if source == "AZURE_OPENAI_ENDPOINT" else Dialect(searches=None)
+        )
 
     names = [
         name
