@@ -3,11 +3,16 @@
 import inspect
 import math
 from collections.abc import Mapping, Sequence
+from types import EllipsisType
 from typing import Any, TypeVar
 
 from agents_sync.errors import ConfigurationError, InputError
 
 T = TypeVar("T")
+
+#: Whose conversations a call reaches: one user's, those that have no user (`None`), or, when
+#: `user_id=` is left out, anyone's (`...`).
+UserScope = str | EllipsisType | None
 
 MAX_ID_LENGTH = 256
 MAX_NAME_LENGTH = 200
@@ -25,6 +30,17 @@ def check_id(keyword: str, value: object, *, optional: bool = True) -> None:
         raise InputError(
             f"{keyword} {value!r} has a control character, or space at one end. Strip it."
         )
+
+
+def check_owner(tenant_id: object, user_id: object) -> None:
+    check_id("tenant_id", tenant_id)
+    if user_id is not ...:
+        check_id("user_id", user_id)
+
+
+def check_rating(rating: object) -> None:
+    if type(rating) is not int or rating not in (1, -1):
+        raise InputError(f"A rating is 1, -1 or None; not {rating!r}.")
 
 
 def check_name(what: str, name: object) -> str:

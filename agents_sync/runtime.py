@@ -3,20 +3,29 @@
 import atexit
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
 from functools import partial
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 from agents_sync._concurrency import forks
 from agents_sync._concurrency.interrupts import without_deadlock
 from agents_sync._concurrency.waits import wait_all
 from agents_sync._concurrency.workers import WorkerContext
-from agents_sync.checks import check_id, check_limit, check_list, check_seconds
+from agents_sync.checks import (
+    UserScope,
+    check_id,
+    check_limit,
+    check_list,
+    check_owner,
+    check_rating,
+    check_seconds,
+)
 from agents_sync.conversations import Conversation, states
 from agents_sync.conversations.journal import StoredJournal
 from agents_sync.conversations.queue import TurnQueue
+from agents_sync.conversations.states import ListedState
 from agents_sync.conversations.status import ThreadStatus, status_of
 from agents_sync.conversations.storage import Storage
 from agents_sync.errors import ConfigurationError, InputError
@@ -31,7 +40,9 @@ from agents_sync.kernel.request import RunRequest
 from agents_sync.kernel.run import Run
 from agents_sync.model import Message
 from agents_sync.store import open_store
-from agents_sync.store.base import ListedState, Selection, Store, UsageQuery, UsageRow
+from agents_sync.store.base import Selection, Store, UsageQuery, UsageRow
+from agents_sync.store.ledger import Grouping
+from agents_sync.store.search import words
 from agents_sync.streaming.listeners import (
     CAPACITY,
     AnyListener,
@@ -44,6 +55,8 @@ from agents_sync.streaming.stream import Stream
 _CLOSE_SECONDS = 5.0
 _EXIT_SECONDS = 0.5
 _UNWIND_SECONDS = 0.5
+_MAX_SEARCH_LENGTH = 500
+_MAX_SEARCH_WORDS = 32
 _DELETE_BATCH = 100
 # Between two batches of deletions. Other processes only poll for SQLite's lock, and need a gap.
 _PAUSE_SECONDS = 0.01
@@ -156,19 +169,28 @@ class Runtime:
 
     # One conversation
 
-    def status(self, thread_id: str, *, tenant_id: str | None = None) -> ThreadStatus:
+    def status(
+        self, thread_id: str, *, tenant_id: str | None = None, user_id: UserScope = ...
+    ) -> ThreadStatus:
         """Raises `ThreadNotFoundError` if there is no such thread."""
-        return conversation_of(self, thread_id, tenant_id).status()
+        return conversation_of(self, thread_id, tenant_id, user_id).status()
 
-    def history(self, thread_id: str, *, tenant_id: str | None = None) -> list[Message]:
+    def history(
+        self, thread_id: str, *, tenant_id: str | None = None, user_id: UserScope = ...
+    ) -> list[Message]:
         """The whole conversation, with what an unfinished turn has said so far."""
-        return conversation_of(self, thread_id, tenant_id).history_with_files()
+        return conversation_of(self, thread_id, tenant_id, user_id).history_with_files()
 
     def events(
-        self, thread_id: str, *, after_seq: int = 0, tenant_id: str | None = None
+        self,
+        thread_id: str,
+        *,
+        after_seq: int = 0,
+        tenant_id: str | None = None,
+        user_id: UserScope = ...,
     ) -> list[DurableEvent]:
         """The thread's log. A thread that does not exist has none."""
-        return conversation_of(self, thread_id, tenant_id).events(after_seq)
+        return conversation_of(self, thread_id, tenant_id, user_id).events(after_seq)
 
     def follow(
         self,
@@ -176,6 +198,7 @@ class Runtime:
         request_id: str | None = None,
         *,
         tenant_id: str | None = None,
+        user_id: UserScope = ...,
         after_seq: int = 0,
         nested: bool = False,
     ) -> Stream[StreamEvent[Any]]:
@@ -187,7 +210,7 @@ class Runtime:
         Leaving early does not cancel the turn. In an event loop this never blocks, and the first
         read raises if there is no such turn.
         """
-        conversation = conversation_of(self, thread_id, tenant_id)
+        conversation = conversation_of(self, thread_id, tenant_id, user_id)
         return conversation.follow(request_id, after_seq=after_seq, nested=nested)
 
     def subscribe(
@@ -197,6 +220,7 @@ class Runtime:
         after_seq: int = 0,
         tenant_id: str | None = None,
         *,
+        user_id: UserScope = ...,
         capacity: int = CAPACITY,
         overflow: Overflow = "drop",
         nested: bool = False,
@@ -205,27 +229,39 @@ class Runtime:
 
         The thread need not exist yet. Without a relay, only this runtime's own runs are live.
         """
-        conversation = conversation_of(self, thread_id, tenant_id)
+        conversation = conversation_of(self, thread_id, tenant_id, user_id)
         policy = listener_policy(listener, capacity, overflow, nested)
         return conversation.subscribe(listener, after_seq, policy)
 
-    def cancel(self, thread_id: str, *, tenant_id: str | None = None, wait: bool = True) -> bool:
+    def cancel(
+        self,
+        thread_id: str,
+        *,
+        tenant_id: str | None = None,
+        user_id: UserScope = ...,
+        wait: bool = True,
+    ) -> bool:
         """Cancel the thread's run, in any process, or the turn that waits to go on.
 
         Returns whether there was one. A run that begins meanwhile is left alone. With `wait`, it
         blocks until the cancelled run has let go; after 5 s, it warns and returns.
         """
-        return conversation_of(self, thread_id, tenant_id).cancel(wait=wait)
+        return conversation_of(self, thread_id, tenant_id, user_id).cancel(wait=wait)
 
     def rewind(
-        self, thread_id: str, turns: int = 1, *, tenant_id: str | None = None
+        self,
+        thread_id: str,
+        turns: int = 1,
+        *,
+        tenant_id: str | None = None,
+        user_id: UserScope = ...,
     ) -> list[Message]:
         """Take the last turns out of the history, finished or not, and return their messages.
 
         Their files and request ids are erased too. The log keeps its events. Raises
         `ThreadBusyError` while a turn runs or is queued.
         """
-        return conversation_of(self, thread_id, tenant_id).rewind(turns)
+        return conversation_of(self, thread_id, tenant_id, user_id).rewind(turns)
 
     def update_thread(
         self,
@@ -234,13 +270,34 @@ class Runtime:
         title: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         tenant_id: str | None = None,
+        user_id: UserScope = ...,
     ) -> ThreadStatus:
         """Replace the title, the metadata or both. This works while a run holds the thread."""
-        return conversation_of(self, thread_id, tenant_id).update(title=title, metadata=metadata)
+        return conversation_of(self, thread_id, tenant_id, user_id).update(
+            title=title, metadata=metadata
+        )
 
-    def delete_thread(self, thread_id: str, *, tenant_id: str | None = None) -> bool:
+    def reassign(
+        self,
+        thread_id: str,
+        *,
+        to_tenant: UserScope = ...,
+        to_user: UserScope = ...,
+        tenant_id: str | None = None,
+        user_id: UserScope = ...,
+    ) -> ThreadStatus:
+        """Give a thread to another tenant, another user or both, as when a guest signs in.
+
+        What it has used so far stays on its earlier owner's account. A run that is under way goes
+        on, with the ids that it began with.
+        """
+        return conversation_of(self, thread_id, tenant_id, user_id).reassign(to_tenant, to_user)
+
+    def delete_thread(
+        self, thread_id: str, *, tenant_id: str | None = None, user_id: UserScope = ...
+    ) -> bool:
         """Delete a thread, and return whether there was one. A run on it loses its claim."""
-        return conversation_of(self, thread_id, tenant_id).delete()
+        return conversation_of(self, thread_id, tenant_id, user_id).delete()
 
     # Many conversations
 
@@ -248,15 +305,27 @@ class Runtime:
         self,
         *,
         tenant_id: str | None = None,
+        user_id: UserScope = ...,
         all_tenants: bool = False,
+        about: str | None = None,
+        search: str | None = None,
+        rating: Literal[1, -1] | None = None,
         state: ListedState | None = None,
         limit: int | None = None,
         before: ThreadStatus | None = None,
     ) -> list[ThreadStatus]:
-        """Threads, the last one written to first. With a `limit`, the cost does not grow with the
-        store. For the next page, pass the last status of this one as `before`.
+        """Threads, the last one written to first.
+
+        With a `limit`, the cost does not grow with the store. For the next page, pass the last
+        status of this one as `before`. `search` finds those whose title and shown messages have
+        all its words, in any letter case. `rating` finds those that have a message rated so. These
+        two look at each of the user's threads, or else the tenant's, until the page is full.
         """
-        _check_tenants(tenant_id, all_tenants)
+        _check_scope(tenant_id, all_tenants, user_id)
+        check_id("about", about)
+        _check_search(search)
+        if rating is not None:
+            check_rating(rating)
         if state is not None and state not in states.LISTED_STATES:
             raise InputError(f"state is one of {', '.join(states.LISTED_STATES)}; not {state!r}.")
         if limit is not None:
@@ -265,24 +334,28 @@ class Runtime:
             raise InputError("before is the last ThreadStatus of the previous page.")
         self._registry.check_open()
         after = (before.updated_at, before.thread_id) if before else None
-        selection = states.listed_as(Selection(tenant_id, all_tenants, before=after), state)
-        rows = self._storage.rows(selection, limit)
+        selection = Selection(tenant_id, all_tenants, user_id, about, search or "", rating)
+        rows = self._storage.rows(states.listed_as(selection._replace(before=after), state), limit)
         return list(map(status_of, islice(rows, limit)))
 
     def delete_threads(
         self,
         *,
         tenant_id: str | None = None,
+        user_id: UserScope = ...,
         all_tenants: bool = False,
         older_than: timedelta | datetime | None = None,
     ) -> int:
-        """Delete a tenant's threads, or those last written to before a time, and count them.
+        """Delete a tenant's or a user's threads, or those older than a time, and count them.
 
-        It goes in batches, so other turns go on. By age, it spares a thread that is running.
+        It goes in batches, so other turns go on. By age, it spares a thread that is running. The
+        items that `map(resume=)` has kept go too, and are not counted.
         """
-        _check_tenants(tenant_id, all_tenants)
-        if tenant_id is None and older_than is None:
-            raise InputError("Say which threads to delete, with tenant_id= or older_than=.")
+        _check_scope(tenant_id, all_tenants, user_id)
+        if tenant_id is None and older_than is None and not isinstance(user_id, str):
+            raise InputError(
+                "Say which threads to delete, with tenant_id=, user_id= or older_than=."
+            )
         if isinstance(older_than, timedelta) and older_than >= timedelta():
             limit: float | None = time.time() - older_than.total_seconds()
         elif isinstance(older_than, datetime | None):
@@ -293,7 +366,7 @@ class Runtime:
             )
         self._registry.check_open()
         storage, count = self._storage, 0
-        selection = Selection(tenant_id, all_tenants)
+        selection = Selection(tenant_id, all_tenants, user_id)
         if limit is not None:
             selection = selection._replace(before=(limit, ""), held=False)
         while storage.store.delete_results(selection, _DELETE_BATCH):
@@ -308,19 +381,27 @@ class Runtime:
         self,
         *,
         tenant_id: str | None = None,
+        user_id: UserScope = ...,
         all_tenants: bool = False,
+        thread_id: str | None = None,
         since: datetime | float | None = None,
         until: datetime | float | None = None,
+        by: Grouping | Collection[Grouping] = (),
     ) -> list[UsageRow]:
-        """What turns on threads used, by tenant and model, from `since` to just before `until`.
+        """What model calls used, by tenant and model, from `since` to just before `until`.
 
-        The figures outlive the threads.
+        `by` also splits the rows by any of "user", "thread" and "day", which is a UTC date. The
+        figures outlive the threads.
         """
-        _check_tenants(tenant_id, all_tenants)
+        _check_scope(tenant_id, all_tenants, user_id)
+        check_id("thread_id", thread_id)
         start, stop = _unix_time("since", since), _unix_time("until", until)
+        groups = [by] if isinstance(by, str) else by
+        if not (isinstance(groups, Collection) and all(g in get_args(Grouping) for g in groups)):
+            raise InputError(f'by is "user", "thread", "day" or a list of those; not {by!r}.')
         self._registry.check_open()
-        store = self._storage.store
-        return store.usage(UsageQuery(tenant_id, all_tenants, since=start, until=stop))
+        query = UsageQuery(tenant_id, all_tenants, user_id, thread_id, start, stop, groups)
+        return self._storage.store.usage(query)
 
     # Workers
 
@@ -400,9 +481,11 @@ class Runtime:
             self._shut_down(runs)
 
 
-def conversation_of(runtime: Runtime, thread_id: str, tenant_id: str | None) -> Conversation:
+def conversation_of(
+    runtime: Runtime, thread_id: str, tenant_id: str | None, user_id: UserScope = ...
+) -> Conversation:
     """The internal handle on a conversation. Raises `ConfigurationError` if there is no store."""
-    return Conversation(runtime._storage, thread_id, tenant_id)
+    return Conversation(runtime._storage, thread_id, tenant_id, user_id)
 
 
 def with_store(runtime: Runtime, url: str) -> Runtime:
@@ -421,12 +504,24 @@ class _NoStore(Journal):
         raise ConfigurationError(_NO_STORE)
 
 
-def _check_tenants(tenant_id: str | None, all_tenants: bool) -> None:
-    check_id("tenant_id", tenant_id)
+def _check_scope(tenant_id: str | None, all_tenants: bool, user_id: UserScope) -> None:
+    check_owner(tenant_id, user_id)
     if type(all_tenants) is not bool:
         raise InputError(f"all_tenants is True or False, not {all_tenants!r}.")
     if all_tenants and tenant_id is not None:
         raise InputError("Pass tenant_id= or all_tenants=True, not both.")
+
+
+def _check_search(search: object) -> None:
+    if search is not None and not (
+        isinstance(search, str)
+        and len(search) <= _MAX_SEARCH_LENGTH
+        and len(words(search)) <= _MAX_SEARCH_WORDS
+    ):
+        raise InputError(
+            f"search is text of at most {_MAX_SEARCH_WORDS} words and {_MAX_SEARCH_LENGTH} "
+            "characters."
+        )
 
 
 def _unix_time(keyword: str, moment: datetime | float | None) -> float | None:

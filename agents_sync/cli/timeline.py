@@ -12,7 +12,7 @@ from agents_sync.cli.spending import Spending
 from agents_sync.cli.text import clock_text, compaction_text, count_text, duration_text, one_line
 
 _LABEL_CELLS, _BAR_CELLS = 28, 16
-_OPENINGS = {
+_OPENINGS: dict[type, str] = {
     events.RunQueued: "queued",
     events.RunStarted: "started",
     events.RunResumed: "resumed",

@@ -50,7 +50,7 @@ def admit(storage: Storage, request: RunRequest, *, submitting: bool) -> Admissi
     """Claim the request's conversation, or give the outcome that its `request_id` already has."""
     assert request.thread_id is not None
     thread_id, is_new = request.thread_id, request.kind == "new"
-    row = _settled_row(storage, thread_id, request.tenant_id)
+    row = _settled_row(storage, thread_id, request)
     if row is None and not is_new:
         raise rules.not_found(thread_id)
     request, shape = request.validated(), request.member._shape()
@@ -63,7 +63,15 @@ def admit(storage: Storage, request: RunRequest, *, submitting: bool) -> Admissi
     plan = plan_for(row, states.phase(row)) if row else Plan("begin")
     if isinstance(plan, Outcome):
         return plan
-    claim = take_claim(storage, thread_id, request.tenant_id, row, create=is_new)
+    claim = take_claim(
+        storage,
+        thread_id,
+        request.tenant_id,
+        row,
+        create=is_new,
+        user_id=request.user_id,
+        about=request.about,
+    )
     try:
         if not row.same_log(claim.thread) if row else claim.thread.head:
             plan = plan_for(claim.thread, states.phase_unclaimed(claim.thread))
@@ -76,12 +84,12 @@ def admit(storage: Storage, request: RunRequest, *, submitting: bool) -> Admissi
     return plan
 
 
-def _settled_row(storage: Storage, thread_id: str, tenant_id: str | None) -> ThreadRow | None:
+def _settled_row(storage: Storage, thread_id: str, request: RunRequest) -> ThreadRow | None:
     """The conversation's row, once a turn that is being stopped has ended."""
     row = storage.store.thread(thread_id)
     if row is None:
         return None
-    row.check_tenant(tenant_id)
+    row.check_tenant(request.tenant_id, request.user_id)
     if states.is_held(row) and (local := storage.claims.find(row)) and local.holder.stopping:
         local.holder.broadcaster.ended.wait(_RELEASE_SECONDS)  # It is about to free its claim.
     elif states.phase(row) == "stopping":
@@ -89,7 +97,7 @@ def _settled_row(storage: Storage, thread_id: str, tenant_id: str | None) -> Thr
     else:
         return row
     if row := storage.store.thread(thread_id):
-        row.check_tenant(tenant_id)
+        row.check_tenant(request.tenant_id, request.user_id)
     return row
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from agents_sync.checks import UserScope
 from agents_sync.conversations import editing, states
 from agents_sync.conversations.contents import Contents
 from agents_sync.conversations.records import read_head, with_head
@@ -30,12 +31,16 @@ def take_claim(
     seen: ThreadRow | None,
     *,
     create: bool = False,
+    user_id: UserScope = ...,
+    about: str | None = None,
 ) -> Claim:
     """Claim a conversation, after carrying out any Stop that waits there."""
     if seen and states.phase(seen) == "stopping":
         end_turn(storage, seen)
     while True:
-        claim = storage.store.claim(thread_id, tenant_id, storage.lease, create=create)
+        claim = storage.store.claim(
+            thread_id, tenant_id, storage.lease, create=create, user_id=user_id, about=about
+        )
         if states.phase_unclaimed(claim.thread) != "stopping":
             return claim
         _end_claimed(storage, claim)

@@ -5,10 +5,11 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from types import EllipsisType
 from typing import Any
 
 from agents_sync._concurrency.event_loop import running_loop
-from agents_sync.checks import check_id, check_limit, check_seq
+from agents_sync.checks import UserScope, check_id, check_limit, check_owner, check_seq
 from agents_sync.codec import encode, jsonable
 from agents_sync.conversations import editing, playing, rewinding, states
 from agents_sync.conversations.cancelling import cancel_thread
@@ -39,19 +40,20 @@ _POLL_SECONDS = 0.01
 
 @dataclass(frozen=True)
 class Conversation:
-    """A stored conversation as one tenant sees it. It need not exist yet.
+    """A stored conversation as one tenant, or one of its users, sees it. It need not exist yet.
 
-    Each method reads the store afresh and blocks on it. For another tenant's conversation it raises
+    Each method reads the store afresh and blocks on it. For anyone else's conversation it raises
     `TenantMismatchError`. `Runtime` documents the methods that it has too.
     """
 
     storage: Storage
     thread_id: str
     tenant_id: str | None
+    user_id: UserScope = ...
 
     def __post_init__(self) -> None:
         check_id("thread_id", self.thread_id, optional=False)
-        check_id("tenant_id", self.tenant_id)
+        check_owner(self.tenant_id, self.user_id)
 
     @property
     def has_relay(self) -> bool:
@@ -63,7 +65,7 @@ class Conversation:
         self.storage.registry.check_open()
         row = self.storage.store.thread(self.thread_id)
         if row:
-            row.check_tenant(self.tenant_id)
+            row.check_tenant(self.tenant_id, self.user_id)
         return row
 
     def row(self) -> ThreadRow:
@@ -164,7 +166,12 @@ class Conversation:
         check_seq(after_seq)
         storage, subscriptions = self.storage, self.storage.subscriptions
         follower = LogFollower(
-            storage.store, storage.feed, self.thread_id, self.tenant_id, policy, after_seq
+            storage.store,
+            storage.feed,
+            self.thread_id,
+            (self.tenant_id, self.user_id),
+            policy,
+            after_seq,
         )
         subscriptions.add(follower)
         on_end = partial(subscriptions.remove, follower)
@@ -181,7 +188,12 @@ class Conversation:
         storage.registry.check_open()
         mailbox = Mailbox(MailboxPolicy(CAPACITY, None, "drop", wanted(nested)), None, after_seq)
         follower = TurnFollower(
-            storage.store, storage.feed, thread_id, self.tenant_id, mailbox, request_id
+            storage.store,
+            storage.feed,
+            thread_id,
+            (self.tenant_id, self.user_id),
+            mailbox,
+            request_id,
         )
         return storage.subscriptions.stream(follower, blocking=running_loop() is None)
 
@@ -220,6 +232,19 @@ class Conversation:
         text = None if metadata is None else _metadata_text(metadata)
         self.storage.store.update_thread(self.row().incarnation, title=line, metadata=text)
         return self.status()
+
+    def reassign(self, tenant_id: UserScope, user_id: UserScope) -> ThreadStatus:
+        """Whichever is `...` stays as it is."""
+        if tenant_id is ... and user_id is ...:
+            raise InputError("Say where the thread goes, with to_tenant=, to_user= or both.")
+        row = self.row()
+        tenant = row.tenant_id if isinstance(tenant_id, EllipsisType) else tenant_id
+        user = row.user_id if isinstance(user_id, EllipsisType) else user_id
+        check_id("to_tenant", tenant)
+        check_id("to_user", user)
+        self.storage.store.update_thread(row.incarnation, owner=(tenant, user))
+        self.storage.subscriptions.refresh(self.thread_id)  # Its earlier owner's followers must go.
+        return Conversation(self.storage, self.thread_id, tenant, user).status()
 
     def delete(self) -> bool:
         row = self.find()

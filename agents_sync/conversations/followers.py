@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from agents_sync.checks import UserScope
 from agents_sync.conversations.claims import Lease
 from agents_sync.conversations.outcomes import stored_outcome
 from agents_sync.conversations.records import read_events, read_head, read_page
@@ -21,6 +22,9 @@ from agents_sync.streaming.tape import Tape
 
 Feeds = Callable[[str, Mailbox], Feed]
 
+#: The tenant and the user within which a follower stays.
+Owner = tuple[str | None, UserScope]
+
 
 class Follower(ABC):
     """Turns each fresh read of a conversation's row into events for one mailbox.
@@ -34,10 +38,10 @@ class Follower(ABC):
     #: Why there is nothing to follow.
     refusal: Exception | None = None
 
-    def __init__(self, store: Store, thread_id: str, tenant_id: str | None) -> None:
+    def __init__(self, store: Store, thread_id: str, owner: Owner) -> None:
         self._store = store
         self.thread_id = thread_id
-        self._tenant_id = tenant_id
+        self._owner = owner
         self._lock = threading.RLock()  # Guards `incarnation`, and lets one update run at a time.
         self.incarnation = ""
 
@@ -46,8 +50,8 @@ class Follower(ABC):
         with self._lock:
             if self.incarnation != bound_to:
                 return
-            if row and row.tenant_id != self._tenant_id:
-                self._other_tenant(row)
+            if row and not row.belongs_to(*self._owner):
+                self._other_owner(row)
             elif bound_to and (row is None or row.incarnation != bound_to):
                 self.mailbox.disconnect(DisconnectReason.THREAD_DELETED)
             else:
@@ -58,7 +62,7 @@ class Follower(ABC):
         self.mailbox.disconnect(DisconnectReason.REPLAY_FAILED, error)
 
     @abstractmethod
-    def _other_tenant(self, row: ThreadRow) -> None: ...
+    def _other_owner(self, row: ThreadRow) -> None: ...
 
     @abstractmethod
     def _show(self, row: ThreadRow | None, local: Lease | None) -> None: ...
@@ -76,18 +80,18 @@ class LogFollower(Follower):
         store: Store,
         feeds: Feeds,
         thread_id: str,
-        tenant_id: str | None,
+        owner: Owner,
         policy: MailboxPolicy,
         after: int,
     ) -> None:
-        super().__init__(store, thread_id, tenant_id)
+        super().__init__(store, thread_id, owner)
         self.mailbox = Mailbox(policy, self._fetch, after)
         self._feed = feeds(thread_id, self.mailbox)
 
     def _fetch(self, after_seq: int) -> Sequence[DurableEvent]:
         return read_page(self._store, self.incarnation, after_seq)
 
-    def _other_tenant(self, row: ThreadRow) -> None:
+    def _other_owner(self, row: ThreadRow) -> None:
         self.mailbox.disconnect(DisconnectReason.TENANT_MISMATCH)
 
     def _show(self, row: ThreadRow | None, local: Lease | None) -> None:
@@ -117,11 +121,11 @@ class TurnFollower(Follower):
         store: Store,
         feeds: Feeds,
         thread_id: str,
-        tenant_id: str | None,
+        owner: Owner,
         mailbox: Mailbox,
         request_id: str | None,
     ) -> None:
-        super().__init__(store, thread_id, tenant_id)
+        super().__init__(store, thread_id, owner)
         self.mailbox = mailbox
         self._feed = feeds(thread_id, mailbox)
         self._request_id = request_id
@@ -133,9 +137,9 @@ class TurnFollower(Follower):
             self.refusal = error
             self.mailbox.end(Failed(cause=error))
 
-    def _other_tenant(self, row: ThreadRow) -> None:
+    def _other_owner(self, row: ThreadRow) -> None:
         try:
-            row.check_tenant(self._tenant_id)
+            row.check_tenant(*self._owner)
         except TenantMismatchError as error:
             self._refuse(error)
 

@@ -94,7 +94,7 @@ class StoredJournal(Journal):
                 "Send the input again."
             )
         self.head, self.turn_id = self._first_head(self.head, kind), self.head.turn_id
-        run.request = request if kind == request.kind else copy_with(request, kind=kind)
+        run.request = copy_with(request, kind=kind, user_id=row.user_id, about=row.about)
         self._storage.hold(claim, run, self.head)
         return None
 

@@ -35,7 +35,12 @@ def play(
     playback = Playback(seq, cursor, relayed=storage.relay is not None)
     request_id = turn.request_id if turn else None
     follower = PlayingFollower(
-        store, storage.feed, row.thread_id, row.tenant_id, playback.intake, request_id
+        store,
+        storage.feed,
+        row.thread_id,
+        (row.tenant_id, row.user_id),
+        playback.intake,
+        request_id,
     )
     follower.incarnation = row.incarnation
     playback.on_close = partial(storage.subscriptions.remove, follower)

@@ -21,7 +21,7 @@ from agents_sync.conversations.records import read_head
 from agents_sync.conversations.states import Head
 from agents_sync.conversations.status import ThreadStatus, status_of
 from agents_sync.conversations.storage import Storage
-from agents_sync.events import DurableEvent, Outcome, RunQueued, Suspended
+from agents_sync.events import DurableEvent, Outcome, RunOpened, RunQueued, Suspended
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.kernel import turn
 from agents_sync.kernel.answers import Suspension
@@ -172,7 +172,7 @@ class _SubmissionJournal(StoredJournal):
     def _first_head(self, head: Head, kind: RequestKind) -> Head:
         return states.move(head, "running", "enqueue", queued_as=kind, timeout=self._timeout)
 
-    def _first_event(self, kind: RequestKind) -> DurableEvent:
+    def _first_event(self, kind: RequestKind) -> RunOpened:
         return RunQueued()
 
     def _last_events(self, outcome: Outcome, timed_out: bool) -> Sequence[DurableEvent]:

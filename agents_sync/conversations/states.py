@@ -25,7 +25,7 @@ from agents_sync.events.outcomes import CancelReason
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.kernel.request import RequestKind
 from agents_sync.model.turns import Ending
-from agents_sync.store.base import ListedState, Selection, StoredState, ThreadRow, Write
+from agents_sync.store.base import Selection, StoredState, ThreadRow, Write
 
 Phase = Literal[
     "new",
@@ -42,6 +42,7 @@ Phase = Literal[
     "stopped",
     "abandoned",
 ]
+ListedState = StoredState | Literal["interrupted"]
 Action = Literal[
     # What a caller asks for. To "edit" is to begin a turn in place of earlier ones, and to
     # "repeat" is to send a turn's request again.

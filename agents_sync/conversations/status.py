@@ -7,10 +7,11 @@ from typing import Any
 from agents_sync.codec.typed import OutputCodec
 from agents_sync.conversations import states
 from agents_sync.conversations.records import read_head, reading
+from agents_sync.conversations.states import ListedState
 from agents_sync.events import Pending
 from agents_sync.events.outcomes import CancelReason
 from agents_sync.frozen import frozen
-from agents_sync.store.base import ListedState, ThreadRow
+from agents_sync.store.base import ThreadRow
 
 
 @frozen(kw_only=True)
@@ -36,6 +37,9 @@ class ThreadStatus:
     metadata: dict[str, Any] = field(default_factory=dict, hash=False)
     request_id: str | None = None
     cancel_reason: CancelReason | None = None
+    user_id: str | None = None
+    #: What it concerns, as its first turn said.
+    about: str | None = None
 
 
 def status_of(row: ThreadRow) -> ThreadStatus:
@@ -53,6 +57,8 @@ def status_of(row: ThreadRow) -> ThreadStatus:
     return ThreadStatus(
         thread_id=row.thread_id,
         tenant_id=row.tenant_id,
+        user_id=row.user_id,
+        about=row.about,
         last_seq=row.last_seq,
         updated_at=row.updated_at,
         created_at=row.created_at,

@@ -10,28 +10,38 @@ ToolOutcome = Literal["succeeded", "errored", "denied", "rejected", "needs_appro
 
 
 @frozen(kw_only=True)
-class RunQueued(DurableEvent):
+class RunOpened(DurableEvent):
+    """The first event of a run. It says which conversation the run is on, and whose that was."""
+
+    thread_id: str | None = omitted_if(None)
+    tenant_id: str | None = omitted_if(None)
+    user_id: str | None = omitted_if(None)
+    about: str | None = omitted_if(None)
+
+
+@frozen(kw_only=True)
+class RunQueued(RunOpened):
     """A turn, or its answers, were stored for a worker. That worker's run has another `run_id`."""
 
     name = "agent.run_queued"
 
 
 @frozen(kw_only=True)
-class RunStarted(DurableEvent):
+class RunStarted(RunOpened):
     """A run began a new turn."""
 
     name = "agent.run_started"
 
 
 @frozen(kw_only=True)
-class RunResumed(DurableEvent):
+class RunResumed(RunOpened):
     """A run began, to continue a suspended turn with its answers."""
 
     name = "agent.run_resumed"
 
 
 @frozen(kw_only=True)
-class RunRecovered(DurableEvent):
+class RunRecovered(RunOpened):
     """A run began, to continue a turn that failed, was cancelled or crashed."""
 
     name = "agent.run_recovered"

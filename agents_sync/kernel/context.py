@@ -58,6 +58,16 @@ class RunContext(ABC, Generic[CONTEXT_co]):
 
     @property
     @abstractmethod
+    def user_id(self) -> str | None:
+        """The conversation's user, whoever began this turn. If it is not stored, `user_id=`."""
+
+    @property
+    @abstractmethod
+    def about(self) -> str | None:
+        """What the conversation concerns, as its first turn's `about=` said."""
+
+    @property
+    @abstractmethod
     def cancelled(self) -> bool:
         """Whether this code should stop. Slow tools should look now and then."""
 

@@ -19,6 +19,7 @@ from agents_sync.events import (
     RunCancelled,
     RunCompleted,
     RunFailed,
+    RunOpened,
     RunRecovered,
     RunResumed,
     RunStarted,
@@ -138,7 +139,15 @@ class Journal:
         self._broadcaster = run.broadcaster
         earlier_outcome = self._open(run)
         if earlier_outcome is None:
-            self.defer([self._stamp(self._first_event(run.request.kind))])
+            request = run.request
+            opened = copy_with(
+                self._first_event(request.kind),
+                thread_id=request.thread_id,
+                tenant_id=request.tenant_id,
+                user_id=request.user,
+                about=request.about,
+            )
+            self.defer([self._stamp(opened)])
         return earlier_outcome
 
     def _open(self, run: Any) -> Outcome | None:
@@ -200,7 +209,7 @@ class Journal:
     def _stamp(self, event: DurableEvent) -> DurableEvent:
         return copy_with(event, agent_id=self._agent_id, run_id=self._run_id)
 
-    def _first_event(self, kind: RequestKind) -> DurableEvent:
+    def _first_event(self, kind: RequestKind) -> RunOpened:
         return _FIRST_EVENTS[kind]()
 
     def _last_events(self, outcome: Outcome, timed_out: bool) -> Sequence[DurableEvent]:

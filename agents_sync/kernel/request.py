@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from agents_sync.checks import check_id, check_seconds
+from agents_sync.checks import UserScope, check_id, check_owner, check_seconds
 from agents_sync.codec import to_text
 from agents_sync.errors import InputError
 from agents_sync.frozen import copy_with, frozen
@@ -24,6 +24,9 @@ class RunRequest:
     answers: Sequence[Answer] = ()
     thread_id: str | None = None
     tenant_id: str | None = None
+    #: Once a stored run is admitted, these two are its conversation's.
+    user_id: UserScope = ...
+    about: str | None = None
     timeout: float | None = None
     context: Any = None
     #: Makes the `context` of a worker's run, once the attempt is stored.
@@ -33,9 +36,15 @@ class RunRequest:
     #: A new turn replaces the turns after this many.
     keep_turns: int | None = None
 
+    @property
+    def user(self) -> str | None:
+        """The user whom the run is for, if there is one."""
+        return self.user_id if isinstance(self.user_id, str) else None
+
     def check_options(self) -> None:
         check_id("thread_id", self.thread_id, optional=self.kind == "new")
-        check_id("tenant_id", self.tenant_id)
+        check_owner(self.tenant_id, self.user_id)
+        check_id("about", self.about)
         if self.timeout is not None:
             check_seconds("timeout", self.timeout, InputError)
 

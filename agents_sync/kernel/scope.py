@@ -145,6 +145,14 @@ class Scope(RunContext):
         return self._run.request.tenant_id
 
     @property
+    def user_id(self) -> str | None:
+        return self._run.request.user
+
+    @property
+    def about(self) -> str | None:
+        return self._run.request.about
+
+    @property
     def idempotency_key(self) -> str:
         return f"{self._run.journal.turn_id}:{'/'.join(self.prefix)}"
 

@@ -10,9 +10,9 @@ has checked a thread's tenant cannot reach its successor by accident.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import field
-from types import EllipsisType
 from typing import Literal, NamedTuple, Self
 
+from agents_sync.checks import UserScope as UserScope
 from agents_sync.errors import TenantMismatchError
 from agents_sync.frozen import frozen
 from agents_sync.store.ledger import Cap, Excess, Reservation
@@ -23,10 +23,6 @@ Standing = Literal["held", "cancel_requested", "lost"]
 StoredState = Literal[
     "new", "queued", "running", "completed", "suspended", "failed", "cancelled", "blocked"
 ]
-ListedState = StoredState | Literal["interrupted"]
-
-#: Whose threads a call reaches: one user's, those that have no user (`None`), or anyone's (`...`).
-UserScope = str | None | EllipsisType
 
 #: Begins the key of each file that belongs to the inbox, and not to the history.
 INBOX_FILE = "inbox:"
@@ -77,6 +73,9 @@ class ThreadRow:
         """Whether no event came between the two moments. A new head comes with an event."""
         return (self.incarnation, self.last_seq) == (other.incarnation, other.last_seq)
 
+    def belongs_to(self, tenant_id: str | None, user_id: UserScope) -> bool:
+        return tenant_id == self.tenant_id and user_id in (..., self.user_id)
+
     def check_tenant(self, tenant_id: str | None, user_id: UserScope = ...) -> None:
         """Raise `TenantMismatchError` if the thread is another tenant's, or another user's."""
         if tenant_id != self.tenant_id:
@@ -84,7 +83,7 @@ class ThreadRow:
                 f"Thread {self.thread_id!r} belongs to another tenant. "
                 "Pass the tenant_id that it was started with, or use another thread_id."
             )
-        if user_id not in (..., self.user_id):
+        if not self.belongs_to(tenant_id, user_id):
             raise TenantMismatchError(
                 f"Thread {self.thread_id!r} does not belong to this user. "
                 "Pass the user_id that it was started with, or use another thread_id."

@@ -9,9 +9,9 @@ that has no limits has no totals, and pays nothing for them.
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
-from types import EllipsisType
 from typing import Literal, NamedTuple
 
+from agents_sync.checks import UserScope
 from agents_sync.events import Usage
 from agents_sync.frozen import frozen
 
@@ -45,7 +45,7 @@ class UsageQuery(NamedTuple):
 
     tenant_id: str | None = None
     all_tenants: bool = False
-    user_id: str | EllipsisType | None = ...
+    user_id: UserScope = ...
     thread_id: str | None = None
     since: float | None = None
     until: float | None = None

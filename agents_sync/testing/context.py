@@ -31,6 +31,8 @@ def fake_context(
     *,
     thread_id: str | None = ...,
     tenant_id: str | None = ...,
+    user_id: str | None = ...,
+    about: str | None = ...,
     approved_by: str | None = ...,
     attachments: Sequence[File] = ...,
 ) -> RunContext[T]: ...
@@ -41,6 +43,8 @@ def fake_context(
     *,
     thread_id: str | None = ...,
     tenant_id: str | None = ...,
+    user_id: str | None = ...,
+    about: str | None = ...,
     approved_by: str | None = ...,
     attachments: Sequence[File] = ...,
 ) -> RunContext: ...
@@ -51,11 +55,14 @@ def fake_context(
     *,
     thread_id: str | None = None,
     tenant_id: str | None = None,
+    user_id: str | None = None,
+    about: str | None = None,
     approved_by: str | None = None,
     attachments: Sequence[File] = (),
 ) -> RunContext:
     """The context of a run that is never started. Its tasks run, and nothing is stored."""
     options = {"context": context, "thread_id": thread_id, "tenant_id": tenant_id}
+    options |= {"user_id": user_id, "about": about}
     run = _NeverRun("test")._new_run("new", options=options)
     return _FakeScope(
         run,

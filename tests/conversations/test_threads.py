@@ -21,7 +21,7 @@ from agents_sync import (
 )
 from agents_sync.conversations import claims, journal
 from agents_sync.kernel import run as run_module
-from agents_sync.store import Claim, MemoryStore, memory, memory_threads, open_store
+from agents_sync.store import Claim, MemoryStore, memory, open_store
 from agents_sync.testing import ScriptedModel
 from support.clocks import LONG_LEASE, Clock
 from support.stored import Heard, echo, kinds, raising, tap, texts
@@ -272,7 +272,7 @@ def test_a_late_deletion_never_hits_the_next_incarnation(store):
 
 def test_a_lease_is_renewed_while_a_run_commits_nothing(monkeypatch):
     store, renewals = MemoryStore(), []
-    clock, standing = Clock(monkeypatch, claims, memory, memory_threads), store.standing
+    clock, standing = Clock(monkeypatch, claims, memory), store.standing
     held = Held(Runtime(store, lease=LONG_LEASE, poll_interval=0.01))
 
     def look(claims, renew):
