@@ -10,7 +10,7 @@ def open_store(url: str, *, read_only: bool = False) -> Store:
     With `read_only`, the database must already be a store, and is never changed.
     """
     scheme, separator, rest = url.strip().partition("://") if isinstance(url, str) else ("",) * 3
-    match scheme.lower() + separator:
+    match scheme.lower().partition("+")[0] + separator:  # SQLAlchemy adds its driver's name.
         case "memory://" if read_only:
             raise ConfigurationError("A new memory store has nothing to read. Name a database.")
         case "memory://" if not rest.strip("/"):

@@ -1,9 +1,11 @@
 import traceback
 
 import pytest
+from sqlalchemy import URL
 
 from agents_sync.errors import ConfigurationError
 from agents_sync.store import MemoryStore, PostgresStore, SqliteStore, open_store
+from agents_sync.store.postgres.url import options_in
 from support.processes import run_python
 
 
@@ -14,7 +16,13 @@ def test_memory(url):
 
 @pytest.mark.parametrize(
     "url",
-    ["sqlite:///Runs.db", " SQLite:///./Runs.db\n", "sqlite:///{}/Runs.db", "sqlite:///~/Runs.db"],
+    [
+        "sqlite:///Runs.db",
+        "sqlite+aiosqlite:///Runs.db",
+        " SQLite:///./Runs.db\n",
+        "sqlite:///{}/Runs.db",
+        "sqlite:///~/Runs.db",
+    ],
 )
 def test_a_sqlite_path_is_fixed_at_once_and_created_on_first_use(url, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -56,13 +64,31 @@ def test_postgres_shows_no_password(url):
         ("postgres://me:hunter2%zz@127.0.0.1/db", "percent-encoded"),
         ("postgres://me:hunter2%ff@127.0.0.1/db", "percent-encoded"),
         ("postgres://me:hunter2/db", "malformed"),
-        ("postgres://me:hunter2@127.0.0.1/db?colour=red", "option"),
+        ("postgres://me:hunter2@127.0.0.1/db?colour=red", "option 'colour'"),
     ],
 )
 def test_a_bad_url_gets_advice_and_is_not_repeated(url, advice):
     with pytest.raises(ConfigurationError, match=advice) as raised:
         open_store(url)
     assert "hunter2" not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize(
+    ("query", "options"),
+    [
+        ({"ssl": "require", "prepared_statement_cache_size": "0"}, {"sslmode": "require"}),
+        ({"options": "-c search_path=chat"}, {"options": "-c search_path=chat"}),
+        ({"host": "/run/postgresql"}, {"host": "/run/postgresql"}),
+        ({"host": ["a:5", "b:6"]}, {"host": "a,b", "port": "5,6"}),
+    ],
+)
+@pytest.mark.parametrize("driver", ["", "+psycopg2", "+asyncpg"])
+def test_a_url_that_sqlalchemy_wrote(driver, query, options):
+    url = URL.create(f"postgresql{driver}", "me", "a b+c@/%", database="shop", query=query)
+    text = url.render_as_string(hide_password=False)
+    assert options_in(text) == {"user": "me", "password": "a b+c@/%", "dbname": "shop", **options}
+    with open_store(text) as store:
+        assert isinstance(store, PostgresStore)
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), None])

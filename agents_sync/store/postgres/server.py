@@ -1,23 +1,19 @@
 """Reaching a PostgreSQL server, deciding when it has hung, and explaining its errors."""
 
 import math
-import re
 import time
-from contextlib import suppress
 from typing import Any
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 
 from agents_sync._concurrency import patience
-from agents_sync.errors import ConfigurationError, StoreError
-from agents_sync.store.postgres.connection import Connection, Error, NoAnswerError, RawConnection
+from agents_sync.errors import StoreError
+from agents_sync.store.postgres.connection import Connection, NoAnswerError, RawConnection
+from agents_sync.store.postgres.url import options_in
 
 _LEAST_CONNECT_SECONDS = 2  # libpq takes no shorter time-out.
 
 # libpq takes a password to end at its first @ or /, and would quote the rest as a host or database.
-_URL = re.compile(r"postgres(?:ql)?://((?:[^@/]*@)?[^@?]*(?:\?.*)?)", re.IGNORECASE)
-
 # By SQLSTATE, or its class: https://www.postgresql.org/docs/current/errcodes-appendix.html
 _TRANSIENT = ("08", "40001", "40P01", "53300", "57P", "25P03", "25006")
 _REMEDIES = {
@@ -38,13 +34,7 @@ class Server:
     """Where to connect, and as whom. No other object holds the password."""
 
     def __init__(self, url: str, timeout: float, read_only: bool) -> None:
-        given = _parse(url)
-        if given is None:
-            raise ConfigurationError(
-                "The PostgreSQL URL is malformed, or has an option that libpq does not know. Write "
-                "postgresql://user:password@host:5432/database, with any @ / ? or % in the "
-                "password percent-encoded (@ is %40)."
-            )
+        given = options_in(url)
         self._options: dict[str, Any] = {
             "fallback_application_name": "agents_sync",
             # Without these, a server that vanishes without a word holds a call for many minutes.
@@ -132,14 +122,3 @@ def is_transient(error: psycopg.Error) -> bool:
     if error.sqlstate is None:
         return isinstance(error, psycopg.OperationalError) and not isinstance(error, NoAnswerError)
     return error.sqlstate.startswith(_TRANSIENT)
-
-
-def _parse(url: str) -> dict[str, Any] | None:
-    """The URL's options, or None. libpq's own error messages quote the password."""
-    if match := _URL.fullmatch(url.strip()):
-        with suppress(Error, UnicodeError):
-            options = conninfo_to_dict(f"postgresql://{match[1]}")
-            numbers = f"{options.get('port', '')}:{options.get('connect_timeout', 0)}"
-            if re.fullmatch(r"[\d,]*:-?\d+", numbers):
-                return options
-    return None
