@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import TextIO
 
+from agents_sync.conversion.text import detected
 from agents_sync.errors import InputError
 
 MAX_INPUT_CHARACTERS = 4_000_000
@@ -22,12 +23,24 @@ def prepare_streams() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def read_input(read: Callable[[int], str]) -> str:
-    """The result of stdin's `read` or `readline`, within the limit."""
+def read_line() -> str:
+    """The next line of standard input, within the limit."""
     try:
-        text = read(MAX_INPUT_CHARACTERS + 1)
+        return _within_limit(sys.stdin.readline(MAX_INPUT_CHARACTERS + 1))
     except UnicodeDecodeError as error:
         raise InputError("Standard input is not UTF-8 text. Convert it, as with iconv.") from error
+
+
+def read_all() -> str:
+    """All of standard input, within the limit, in any encoding that a text file may have."""
+    data = sys.stdin.buffer.read(4 * (MAX_INPUT_CHARACTERS + 1))  # the most that a character takes
+    if not (encoding := detected(data) if data else "utf-8"):
+        raise InputError("Standard input is not text. Attach a file with -a.")
+    text = _within_limit(data.decode(encoding, errors="replace"))
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _within_limit(text: str) -> str:
     if len(text) > MAX_INPUT_CHARACTERS:
         raise InputError(
             f"Standard input has more than {MAX_INPUT_CHARACTERS:,} characters. Send a part of it."

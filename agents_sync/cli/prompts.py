@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from agents_sync.cli.keyboard import discard_typeahead
-from agents_sync.cli.pipes import read_input, write
+from agents_sync.cli.pipes import read_line, write
 from agents_sync.cli.screen import Screen
 from agents_sync.cli.text import pending_text, terminal_safe
 from agents_sync.events import Pending
@@ -48,7 +48,7 @@ class Prompts:
             return self._editor.prompt([("bold", prompt)])
         if is_typed:
             write(sys.stdout, prompt)
-        line = read_input(sys.stdin.readline)
+        line = read_line()
         if not line:
             raise EOFError
         if not is_typed:

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 from agents_sync.agent.agent import Agent
 from agents_sync.cli.conversation import Conversation
 from agents_sync.cli.keyboard import in_foreground
-from agents_sync.cli.pipes import on_hangup, read_input, write
+from agents_sync.cli.pipes import on_hangup, read_all, write
 from agents_sync.cli.text import (
     cancelled_text,
     cut_short_text,
@@ -40,7 +40,7 @@ def whole_prompt(words: Sequence[str]) -> str:
         typed.encode()
     except UnicodeEncodeError as error:
         raise InputError("The prompt is not text in this terminal's encoding.") from error
-    piped = "" if sys.stdin is None or sys.stdin.isatty() else read_input(sys.stdin.read)
+    piped = "" if sys.stdin is None or sys.stdin.isatty() else read_all()
     parts = [part for part in (typed, piped.rstrip("\n")) if part.strip()]
     if not parts:
         raise InputError("There is no prompt. Give one as an argument, or pipe one in.")

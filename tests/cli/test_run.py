@@ -121,11 +121,18 @@ def test_piped_input_joins_the_prompt(cli, words, piped, prompt):
     assert helper.model.requests[0].messages[0].text == prompt
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_piped_text_is_read_as_a_file_is(cli, encoding):
+    agent = Agent("a", model=ScriptedModel(lambda request: request.messages[-1].text))
+    result = cli("run", agent=agent, input="plat;prix\r\nCrème brûlée;6 €\r\n".encode(encoding))
+    assert result.stdout == "plat;prix\nCrème brûlée;6 €\n"
+
+
 @pytest.mark.parametrize(
     ("words", "piped", "message"),
     [
         ([" "], b"", "no prompt"),
-        (["go"], "å".encode("utf-16"), "not UTF-8"),
+        (["go"], bytes(range(256)), "not text"),
         (["\udce5"], b"", "not text"),
         (["go"], b"x" * (MAX_INPUT_CHARACTERS + 1), "more than 4,000,000"),
         (["go", "--thread", "t"], b"", "--store"),
