@@ -6,6 +6,7 @@ since an image is converted once and a conversation may move to another model.
 
 import math
 import re
+import zlib
 from importlib.util import find_spec
 from io import BytesIO
 from typing import TYPE_CHECKING
@@ -42,11 +43,24 @@ def prepared(data: bytes, found: Format) -> tuple[bytes, Format]:
     )
     if is_plain and not find_spec("PIL"):
         return data, found
+    if found is PNG:
+        data = _without_broken_metadata(data)
     image = _heic(data) if found is HEIC else _opened(data, found)
     if is_plain and len(data) <= MAX_BYTES and max(image.size) <= MAX_SIDE:
         _check_whole(image)
         return data, found
     return _encoded(_upright(image), is_photo=found in (JPEG, HEIC))
+
+
+def _without_broken_metadata(png: bytes) -> bytes:
+    """Drop optional chunks whose checksum is wrong. Viewers skip them, but Pillow gives up."""
+    kept, start = [png[:8]], 8
+    while (kind := png[start + 4 : start + 8]).isalpha() and kind != b"IDAT":
+        chunk = png[start : start + 12 + int.from_bytes(png[start : start + 4])]
+        if kind[:1].isupper() or zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:]):
+            kept.append(chunk)
+        start += len(chunk)
+    return b"".join([*kept, png[start:]])
 
 
 def _opened(data: bytes, found: Format) -> "Image":
@@ -80,12 +94,9 @@ def _too_many_pixels() -> Unreadable:
 
 
 def _check_whole(image: "Image") -> None:
-    """Raise if the file is cut off or corrupt. A PNG has checksums, so it is not decoded."""
-    if image.format == "PNG":
-        image.verify()
-    else:
-        image.draft(None, (1, 1))
-        image.load()
+    """Raise if the image is cut off or corrupt."""
+    image.draft(None, (1, 1))
+    image.load()
 
 
 def _upright(image: "Image") -> "Image":

@@ -71,13 +71,17 @@ def test_an_image_with_too_many_bytes_or_too_long_a_side_is_made_to_fit():
     assert opened(File(saved(Image.new("L", (100, 2 * MAX_SIDE)), "PNG"))).size == (50, MAX_SIDE)
 
 
+def test_a_wrong_checksum_on_metadata_does_not_spoil_the_picture():
+    assert File(png(marker=b"right").replace(b"right", b"wrong")).data == png()
+
+
 def test_pages_are_not_dropped():
     page = Image.new("1", (9, 9))
     with pytest.raises(InputError, match="several pages. Export a PDF"):
         File(saved(page, "TIFF", save_all=True, append_images=[page]))
 
 
-@pytest.mark.parametrize("data", [png()[:-20], photo(exif=b"")[:-40]], ids=["png", "jpeg"])
+@pytest.mark.parametrize("data", [png()[:-28], photo(exif=b"")[:-40]], ids=["png", "jpeg"])
 def test_an_image_that_was_cut_off_is_damaged(data):
     with pytest.raises(InputError, match="damaged"):
         File(data)

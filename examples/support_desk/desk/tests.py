@@ -17,7 +17,7 @@ from desk.management.commands.demo import fill_the_shop
 from desk.models import Customer, Order, Refund
 
 REFUND = call("refund", number=1001, reason="It leaks.")
-SCREENSHOT = b64encode(b"GIF89a\x01\x00\x01\x00\x00\x00\x00;").decode()
+SCREENSHOT = "R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7"  # one pixel
 
 
 def logged_in(username):
