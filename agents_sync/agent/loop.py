@@ -88,8 +88,8 @@ class ModelLoop:
                 messages += [step.message] if step.message.text.strip() else []
                 messages.append(Message.user(step.fault))
             elif not paused:
-                # After a tool call, only the refused answers still count against the tries.
-                failed = [each for each in failed if each.refused]
+                # After a tool call, only the sent-back answers still count against the tries.
+                failed = [each for each in failed if each.sent_back]
                 exchange, handoff = self._use_tools(scope, turn, number, step)
                 turn.exchange += exchange
                 messages += exchange
@@ -134,7 +134,7 @@ class ModelLoop:
             output_schema=self.output.schema,
             # Some servers can hold a reply to a schema only if it may call no tool.
             allow_tools=bool(first)
-            or not (self.output.schema and failed and not failed[-1].refused),
+            or not (self.output.schema and failed and not failed[-1].sent_back),
             tool_choice=first,
             web_search=self.tools.toolbox.web_search,
             cancel=task.token,
@@ -239,15 +239,15 @@ class ModelLoop:
         return Step(message, reason, answer=(answer,))
 
     def _retry(self, task: Scope, response: LlmResponse, fault: Exception, retries: int) -> Step:
-        refused = isinstance(fault, AskAgain)
+        sent_back = isinstance(fault, AskAgain)
         if retries >= self.max_retries:
             raise OutputError(
                 f"The model gave {task.agent_id!r} no usable {self.output.codec.name} in "
                 f"{retries + 1} {'tries' if retries else 'try'} ({fault}). "
                 "Try a clearer prompt, or a stronger model."
-            ) from (fault if refused else fault.__cause__)
+            ) from (fault if sent_back else fault.__cause__)
         told = self.output.ask_again(fault)
-        return Step(response.message, response.finish_reason, fault=told, refused=refused)
+        return Step(response.message, response.finish_reason, fault=told, sent_back=sent_back)
 
     def _rewritten(self, value: object) -> Any:
         try:

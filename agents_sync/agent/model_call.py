@@ -81,11 +81,14 @@ class Attempts:
 
     def call(self, middleware: Sequence[Middleware], call: ModelCall) -> LlmResponse:
         began, earlier = time.monotonic(), self._number
-        response = around_model(middleware, self._scope, self._attempt, call, self._note_tools)
+        if middleware:
+            response = around_model(middleware, self._scope, self._attempt, call, self._note_tools)
+        else:
+            response = self._attempt(call)
         response = self._tidied(with_call_ids(response))
         if self._number == earlier:
             self._scope.account(call.client, response, 0, began)
-        self._check_not_refused(response)
+        self._check_not_filtered(response)
         # Middleware may have answered by itself, or changed the calls: show what will happen.
         keep = {call.id for call in response.message.tool_calls}
         if keep or response.finish_reason == "pause":  # The next reply finishes these searches.
@@ -117,7 +120,9 @@ class Attempts:
         return replace(response, message=replace(message, content=content))
 
     def _tidied_call(self, call: ToolCall) -> ToolCall:
-        name, arguments = self._name(call.name), with_breaks_escaped(call.arguments)
+        name, arguments = self._name(call.name), call.arguments
+        if not arguments.isprintable():
+            arguments = with_breaks_escaped(arguments)
         if (name, arguments) == (call.name, call.arguments):
             return call
         return replace(call, name=name, arguments=arguments)
@@ -126,7 +131,7 @@ class Attempts:
         name = written.removeprefix(_NAMESPACE)
         return name if name in self.offered else written
 
-    def _check_not_refused(self, response: LlmResponse) -> None:
+    def _check_not_filtered(self, response: LlmResponse) -> None:
         """Whatever text came with a refusal is no answer, and would make later turns fail too."""
         if error := refusal_error(response):
             self._abandon_calls(keep=set())
@@ -172,7 +177,7 @@ class Attempts:
                 stream.close()
         response = self._ids.apply(checked(from_chunks([TextChunk("".join(pieces)), *others])))
         scope.account(call.client, response, self._number, began)
-        self._check_not_refused(response)  # within the attempt, so that `Fallback` sees it
+        self._check_not_filtered(response)  # within the attempt, so that `Fallback` sees it
         self._received = pieces
         return self._tidied(response)
 

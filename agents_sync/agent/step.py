@@ -20,7 +20,7 @@ class Step:
     #: What the model is told, so that it answers again.
     fault: str | None = None
     #: Whether the fault is an `AskAgain`, and not an answer that could not be read.
-    refused: bool = False
+    sent_back: bool = False
     offer: Offer = Offer()
 
 
@@ -36,7 +36,7 @@ class StepCodec:
             "answer": step.answer and (self.output.store(step.answer[0]),),
             "fault": step.fault,
         }
-        if step.refused:  # a refused answer may hold what a guardrail must keep out of the store
+        if step.sent_back:  # It may hold what a guardrail must keep out of the store.
             data |= {"message": Message.assistant(""), "refused": True}
         if any(call.name not in step.offer.names for call in step.message.tool_calls):
             data["offered"] = step.offer.names
@@ -49,6 +49,6 @@ class StepCodec:
             data["finish_reason"],
             answer=(self.output.restore(data["answer"][0]),) if data["answer"] else None,
             fault=data["fault"],
-            refused=data.get("refused", False),
+            sent_back=data.get("refused", False),
             offer=Offer(data.get("offered", [call.name for call in message.tool_calls])),
         )
