@@ -23,8 +23,7 @@ from agents_sync.model import File, Message
 from agents_sync.providers import client_for
 from agents_sync.runtime import Runtime, conversation_of, with_store
 from agents_sync.store import open_store
-from agents_sync.streaming.session import Session
-from agents_sync.streaming.stream import Stream
+from agents_sync.streaming import Session, Stream
 
 
 def choose_runnable(

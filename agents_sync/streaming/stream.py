@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from agents_sync._concurrency import forks
 from agents_sync._concurrency.interrupts import FINALIZER_SECONDS, SHUTDOWN, without_deadlock
 from agents_sync._concurrency.waits import Latch
-from agents_sync.errors import UsageError
-from agents_sync.events import Disconnected, Event, Failed
+from agents_sync.errors import DisconnectedError, UsageError
+from agents_sync.events import Disconnected, DisconnectReason, Event, Failed, LiveGap
 from agents_sync.events.outcomes import error_of
 from agents_sync.streaming.mailbox import Mailbox
 
@@ -84,7 +84,9 @@ class Stream(Generic[T_co]):
                     raise StopIteration
                 self._begin()
                 self._producer.before_blocking()
-                self._items = _viewed(self._mailbox.take(), self._view, self._producer)
+                self._items = _viewed(
+                    self._mailbox.take(), self._view, self._producer, self._mailbox
+                )
         except SHUTDOWN:  # It may have come while this thread held the queue's lock.
             if without_deadlock(partial(self._shut, shutdown=True)):
                 self._wait()
@@ -106,7 +108,9 @@ class Stream(Generic[T_co]):
                     await self.aclose()
                     raise StopAsyncIteration
                 bridge = self._bridge or self._open_bridge()
-                self._items = _viewed(await bridge.take(), self._view, self._producer)
+                self._items = _viewed(
+                    await bridge.take(), self._view, self._producer, self._mailbox
+                )
         except GeneratorExit:  # The garbage collector ends the tasks that a closed loop left.
             without_deadlock(self._shut, wait=False)
             raise
@@ -165,17 +169,29 @@ def _leave(producer: Producer, mailbox: Mailbox, shutdown: bool = False) -> Latc
     return ending
 
 
-def _viewed(events: Iterable[Event], view: View | None, producer: Producer) -> Iterator[Any]:
+def _viewed(
+    events: Iterable[Event], view: View | None, producer: Producer, mailbox: Mailbox
+) -> Iterator[Any]:
+    """Yield the view's items for each event. Raise if the reader would not learn of a loss."""
     for event in events:
         refused = type(event) is Failed and producer.is_refusal(event.cause)
         if refused or type(event) is Disconnected:
             error = error_of(event)
             assert error is not None
             raise error
-        if view:
-            yield from view(event)
-        else:
+        if view is None:
             yield event
+        elif type(event) is not LiveGap:
+            yield from view(event)
+        elif items := list(view(event)):
+            yield from items
+        else:
+            raise DisconnectedError(
+                "This observer fell behind, and lost live events. Pass a larger capacity=, or "
+                "observe LiveGap too, to go on past a gap.",
+                last_seq=mailbox.last_seq,
+                reason=DisconnectReason.LAGGING,
+            )
 
 
 def check_process(origin: forks.Origin) -> None:

@@ -216,6 +216,16 @@ def test_an_observer_that_asks_for_gaps_is_told_of_them():
     assert (texts(kept), gap) == (numbers(4), LiveGap(dropped=6))
 
 
+def test_an_observer_that_does_not_ask_for_gaps_raises_at_one():
+    session = playing(*numbers(10)).session("go")
+    observer = session.observe(Token, capacity=4)
+    session.result()
+    assert [next(observer).text for _ in range(4)] == numbers(4)
+    with pytest.raises(DisconnectedError, match="fell behind") as raised:
+        next(observer)
+    assert raised.value.reason == "lagging"
+
+
 def test_an_observer_that_starts_the_run_gets_the_refusal():
     with pytest.raises(InputError, match="blank"):
         next(playing("a").session(" ").observe(Token))
