@@ -19,11 +19,12 @@ from support.terminal import run, start
 from support.waiting import PATIENCE
 
 TALKING = "--model --base-url --system --agent --store --thread --tenant --timeout --help"
+TALKING += " --user --about"
 FLAGS = {
     "chat": TALKING,
     "run": f"{TALKING} --json --no-stream",
     "threads": "--store --tenant --json --help",
-    "log": "--store --tenant --json --follow --help",
+    "log": "--store --tenant --user --json --follow --help",
     "migrate": "--store --help",
 }
 

@@ -106,7 +106,9 @@ def records(url):
     ]
 
     def older(data):
-        new = {"id", "time", "turn", "ending"} if "role" in data else {"first_message", "added"}
+        new = {"id", "time", "turn", "ending"} if "role" in data else {"added"}
+        if "turn_id" in data:
+            new = {"first_message", "turn", "answered_by"}
         if data.get("kind") == "tool_result":
             new = {"outcome"}
         return {key: value for key, value in data.items() if key not in new}
@@ -379,8 +381,21 @@ def test_messages_get_an_id_a_time_and_a_turn_and_heads_their_query(copy_of, nam
                 if head["state"] != "blocked":
                     query = messages[head["first_message"]]
                     first = json.loads(store.events(row.incarnation, head["seq_before_turn"], 1)[0])
-                    assert query["role"] == "user"
-                    assert head["state"] == "queued" or query["time"] == first["time"]
+                    assert (query["role"], query["turn"]) == ("user", head["turn"])
+                    assert query["time"] == first["time"]
+
+
+def test_the_history_says_how_each_turn_ended_and_heads_who_answered(upgraded):
+    with open_store(upgraded) as store:
+
+        def endings(name):
+            return [each.get("ending") for each in stored_messages(store, store.thread(name))]
+
+        assert endings("endings") == ["failed", None, None, "stopped", None, None]
+        assert endings("cancelled") == [None] * 3 + ["stopped"] + [None] * 4
+        assert set(endings("finished") + endings("blocked")) == {None}
+        heads = map(json.loads, store.requests(store.thread("decided").incarnation).values())
+        assert {head["turn"]: head.get("answered_by") for head in heads} == {1: ["eva"], 2: None}
 
 
 def test_old_conversations_can_be_searched(upgraded):

@@ -6,7 +6,7 @@ rich and prompt_toolkit are imported by whatever draws, so `--help` and `run` st
 from collections.abc import Sequence
 from typing import Any, TypeVar, overload
 
-from agents_sync.checks import check_list
+from agents_sync.checks import UserScope, check_list
 from agents_sync.cli.commands import main
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError
@@ -25,6 +25,8 @@ def live_show(
     *,
     thread_id: str | None = None,
     tenant_id: str | None = None,
+    user_id: UserScope = ...,
+    about: str | None = None,
     timeout: float | None = None,
     context: Any = None,
     attachments: Sequence[File] = (),
@@ -39,6 +41,8 @@ def live_show(
     *,
     thread_id: str | None = None,
     tenant_id: str | None = None,
+    user_id: UserScope = ...,
+    about: str | None = None,
     timeout: float | None = None,
     context: Any = None,
     attachments: Sequence[File] = (),
@@ -52,6 +56,8 @@ def live_show(
     *,
     thread_id: str | None = None,
     tenant_id: str | None = None,
+    user_id: UserScope = ...,
+    about: str | None = None,
     timeout: float | None = None,
     context: Any = None,
     attachments: Sequence[File] = (),
@@ -69,6 +75,15 @@ def live_show(
         raise ConfigurationError(
             f"live_show takes an agent, an operator or a graph, not a {type(runnable).__name__}."
         )
-    with open_conversation(runnable, None, thread_id, tenant_id, timeout, context) as conversation:
+    with open_conversation(
+        runnable,
+        None,
+        thread_id,
+        tenant_id=tenant_id,
+        user_id=user_id,
+        about=about,
+        timeout=timeout,
+        context=context,
+    ) as conversation:
         chat = Chat(conversation, check_list("attachments", attachments, File))
         return chat.repl() if input is ... else chat.once(input)

@@ -16,7 +16,7 @@ from agents_sync.cli.conversation import (
     existing_store,
     open_conversation,
 )
-from agents_sync.cli.options import STORE_HELP, json_option, options, store_option, tenant_option
+from agents_sync.cli.options import STORE_HELP, json_option, options, owner_options, store_option
 from agents_sync.cli.pipes import prepare_streams, reserved_stdout
 from agents_sync.cli.run import run_once, whole_prompt
 from agents_sync.cli.text import error_text
@@ -64,7 +64,8 @@ _run_options = options(
     click.option("--agent", metavar="MODULE:ATTRIBUTE", help="Your own agent, instead of --model."),
     click.option("--store", metavar="URL", help=STORE_HELP),
     click.option("--thread", metavar="ID", help="The stored conversation to start or continue."),
-    tenant_option,
+    owner_options,
+    click.option("--about", metavar="TEXT", help="What a new thread concerns, such as order:7."),
     click.option("--timeout", metavar="SECONDS", type=float, help="A limit for each run."),
     click.option(
         "-a", "paths", metavar="FILE", multiple=True, help="Attach an image, a PDF or text."
@@ -80,11 +81,10 @@ def _open_from_flags(
     agent: str | None,
     store: str | None,
     thread: str | None,
-    tenant: str | None,
-    timeout: float | None,
+    **options: Any,
 ) -> Iterator[Conversation]:
     runnable = choose_runnable(model, base_url, system, agent)
-    with open_conversation(runnable, store, thread, tenant, timeout) as conversation:
+    with open_conversation(runnable, store, thread, **options) as conversation:
         yield conversation
 
 
@@ -145,12 +145,12 @@ def migrate(store: str) -> None:
 @main.command()
 @click.argument("thread")
 @store_option
-@tenant_option
+@owner_options
 @json_option
 @click.option("-f", "--follow", is_flag=True, help="Go on to show new events, until Ctrl-C.")
-def log(thread: str, store: str, tenant: str | None, as_json: bool, follow: bool) -> None:
+def log(thread: str, store: str, as_json: bool, follow: bool, **owner: Any) -> None:
     """Show a timeline of a thread's runs."""
     from agents_sync.cli.log import show_log
 
     with existing_store(store) as runtime:
-        show_log(runtime, thread, tenant, as_json=as_json, follow=follow)
+        show_log(runtime, thread, owner, as_json=as_json, follow=follow)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agents_sync.agent.agent import Agent
-from agents_sync.checks import check_seconds
+from agents_sync.checks import UserScope, check_id, check_seconds
 from agents_sync.cli.text import error_text
 from agents_sync.codec import codec_for, explain
 from agents_sync.compose.base import ContinueOptions
@@ -84,6 +84,11 @@ class Conversation:
     thread_id: str
     stored: bool
     options: ContinueOptions
+    about: str | None = None
+
+    @property
+    def _owner(self) -> dict[str, Any]:
+        return {"tenant_id": self.options["tenant_id"], "user_id": self.options["user_id"]}
 
     def read(self, text: str) -> Any:
         """The input that `text` stands for: JSON of the input type, or else the text itself."""
@@ -102,7 +107,7 @@ class Conversation:
 
     def turn(self, input: object, files: Sequence[File] = ()) -> Session[Any]:
         return self.runnable.session(
-            input, thread_id=self.thread_id, attachments=files, **self.options
+            input, thread_id=self.thread_id, attachments=files, about=self.about, **self.options
         )
 
     def resume(self, answers: Sequence[Answer]) -> Session[Any]:
@@ -114,23 +119,21 @@ class Conversation:
     def follow(self, after_seq: int = 0) -> Stream[Event]:
         """The latest turn's events and outcome, whichever process runs it."""
         return self.runnable.runtime.follow(
-            self.thread_id, tenant_id=self.options["tenant_id"], after_seq=after_seq, nested=True
+            self.thread_id, after_seq=after_seq, nested=True, **self._owner
         )
 
     def cancel(self) -> None:
-        self.runnable.runtime.cancel(self.thread_id, tenant_id=self.options["tenant_id"])
+        self.runnable.runtime.cancel(self.thread_id, **self._owner)
 
     def history(self) -> list[Message]:
-        return conversation_of(
-            self.runnable.runtime, self.thread_id, self.options["tenant_id"]
-        ).history()
+        return conversation_of(self.runnable.runtime, self.thread_id, **self._owner).history()
 
     def rewind(self) -> list[Message]:
-        return self.runnable.runtime.rewind(self.thread_id, tenant_id=self.options["tenant_id"])
+        return self.runnable.runtime.rewind(self.thread_id, **self._owner)
 
     def status(self) -> ThreadStatus:
         try:
-            return self.runnable.runtime.status(self.thread_id, tenant_id=self.options["tenant_id"])
+            return self.runnable.runtime.status(self.thread_id, **self._owner)
         except ThreadNotFoundError:
             return ThreadStatus(thread_id=self.thread_id, state="new")
 
@@ -140,13 +143,17 @@ def open_conversation(
     runnable: Runnable[Any, Any],
     store: str | None,
     thread_id: str | None,
+    *,
     tenant_id: str | None,
+    user_id: UserScope,
+    about: str | None,
     timeout: float | None,
     context: object = None,
 ) -> Iterator[Conversation]:
     """A thread in `store`, or a named one in the runnable's own store, or else one in memory."""
     if timeout is not None:
         check_seconds("timeout", timeout, InputError)
+    check_id("about", about)
     stored = store is not None or thread_id is not None
     with ExitStack() as stack:
         if store is not None or thread_id is None:
@@ -154,9 +161,11 @@ def open_conversation(
             runtime = with_store(runnable.runtime, url)
             stack.callback(runtime.close, 0)
             runnable = runnable.with_runtime(runtime)
-        options = ContinueOptions(tenant_id=tenant_id, timeout=timeout, context=context)
+        options = ContinueOptions(
+            tenant_id=tenant_id, user_id=user_id, timeout=timeout, context=context
+        )
         thread_id = new_thread_id() if thread_id is None else thread_id
-        conversation = Conversation(runnable, thread_id, stored, options)
+        conversation = Conversation(runnable, thread_id, stored, options, about)
         try:
             conversation.status()  # Refuses a bad id, store or tenant before anything is typed.
         except ConfigurationError as error:

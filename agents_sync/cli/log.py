@@ -2,7 +2,8 @@
 
 import queue
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rich.text import Text
 
@@ -17,7 +18,7 @@ from agents_sync.runtime import Runtime
 
 
 def show_log(
-    runtime: Runtime, thread_id: str, tenant_id: str | None, *, as_json: bool, follow: bool
+    runtime: Runtime, thread_id: str, owner: Mapping[str, Any], *, as_json: bool, follow: bool
 ) -> None:
     screen, timeline = Screen(), Timeline()
 
@@ -29,12 +30,12 @@ def show_log(
 
     try:
         # Before the log, so that a run that ends in between does not pass for interrupted.
-        state = runtime.status(thread_id, tenant_id=tenant_id).state
+        state = runtime.status(thread_id, **owner).state
     except ThreadNotFoundError:
         if not follow:
             raise
         write(sys.stderr, f"There is no thread {thread_id!r} yet. Waiting for it.\n")
-    log = runtime.events(thread_id, tenant_id=tenant_id)
+    log = runtime.events(thread_id, **owner)
     show(log)
     if not follow:
         if not as_json:
@@ -44,7 +45,7 @@ def show_log(
 
     inbox: queue.Queue[Event | None] = queue.Queue()
     with (
-        runtime.subscribe(thread_id, inbox.put, log[-1].seq if log else 0, tenant_id),
+        runtime.subscribe(thread_id, inbox.put, log[-1].seq if log else 0, **owner),
         on_hangup(sys.stdout, lambda: inbox.put(None)),
     ):
         while event := waits.get(inbox):

@@ -29,8 +29,19 @@ def options(*each: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 store_option = click.option("--store", metavar="URL", required=True, help=STORE_HELP)
-tenant_option = click.option("--tenant", metavar="ID", help="The tenant that owns the thread.")
+tenant_option = click.option(
+    "--tenant", "tenant_id", metavar="ID", help="The tenant that owns the thread."
+)
+user_option = click.option(
+    "--user",
+    "user_id",
+    metavar="ID",
+    callback=lambda ctx, option, value: ... if value is None else value,
+    help="Reach only this user's threads.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+#: A command takes these two as `**owner`, and passes them on to the `Runtime`.
+owner_options = options(tenant_option, user_option)
 
 
 def moment(text: str) -> datetime:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from rich.text import Text
@@ -14,8 +14,8 @@ from agents_sync.cli.text import clock_text, cost_text, one_line
 from agents_sync.cli.timeline import STATE_COLOURS
 from agents_sync.codec import encode, jsonable
 from agents_sync.conversations import ThreadStatus
-from agents_sync.events import Usage
 from agents_sync.store import UsageRow
+from agents_sync.store.ledger import added_up
 
 
 def print_json(items: Iterable[object]) -> None:
@@ -37,6 +37,7 @@ def print_threads(threads: Sequence[ThreadStatus], *, with_tenants: bool) -> Non
     columns: dict[str, Sequence[str | Text]] = {
         "THREAD": [_id_text(each.thread_id) for each in threads],
         "TENANT": [_id_text(each.tenant_id) for each in threads],
+        "USER": [_id_text(each.user_id) for each in threads],
         "STATE": [state_text(each) for each in threads],
         "AGENT": [_id_text(each.agent_id) for each in threads],
         "EVENTS": [str(each.last_seq) for each in threads],
@@ -45,25 +46,40 @@ def print_threads(threads: Sequence[ThreadStatus], *, with_tenants: bool) -> Non
     }
     if not with_tenants:
         del columns["TENANT"]
+    if not any(each.user_id for each in threads):
+        del columns["USER"]
     _print_table(columns)
 
 
-def print_usage(rows: Sequence[UsageRow]) -> None:
-    """A row for each tenant and model, and their total if there are several."""
-    tenants = [_id_text(row.tenant_id) for row in rows]
+def print_usage(rows: Sequence[UsageRow], by: Sequence[str]) -> None:
+    """A row for each tenant, group and model, and their total if there are several."""
+    groups = {
+        "day": [str(row.day) for row in rows],
+        "user": [_id_text(row.user_id) for row in rows],
+        "thread": [_id_text(row.thread_id) for row in rows],
+    }
+    labels = {
+        "TENANT": [_id_text(row.tenant_id) for row in rows],
+        **{name.upper(): cells for name, cells in groups.items() if name in by},
+        "MODEL": [one_line(row.model) for row in rows],
+    }
     if len(rows) > 1:
-        costs = [row.cost for row in rows if row.cost is not None]
-        usage = sum((row.usage for row in rows), Usage())
-        rows = [*rows, UsageRow(model="", usage=usage, cost=sum(costs) if costs else None)]
-        tenants.append("total")
+        ungrouped: dict[str, Any] = dict.fromkeys(["tenant_id", "user_id", "thread_id", "day"])
+        rows = [*rows, *added_up(replace(row, model="", **ungrouped) for row in rows)]
+        for heading, cells in labels.items():
+            cells.append("total" if heading == "TENANT" else "")
     numbers = {
         "INPUT": [f"{row.usage.input_tokens:,}" for row in rows],
         "CACHED": [f"{row.usage.cached_tokens:,}" for row in rows],
         "OUTPUT": [f"{row.usage.output_tokens:,}" for row in rows],
         "COST": ["-" if row.cost is None else cost_text(row.cost) for row in rows],
     }
-    models = [one_line(row.model) for row in rows]
-    _print_table({"TENANT": tenants, "MODEL": models, **numbers}, right_aligned=tuple(numbers))
+    # A cost that leaves calls out, or guesses at them, must not pass for the whole.
+    if rows[-1].unpriced_calls and rows[-1].cost is not None:
+        numbers["UNPRICED CALLS"] = [f"{row.unpriced_calls:,}" for row in rows]
+    if rows[-1].estimated_calls:
+        numbers["ESTIMATED CALLS"] = [f"{row.estimated_calls:,}" for row in rows]
+    _print_table({**labels, **numbers}, right_aligned=tuple(numbers))
 
 
 def _id_text(id: str | None) -> str:

@@ -14,8 +14,10 @@ from agents_sync.cli.options import (
     json_option,
     moment,
     options,
+    owner_options,
     store_option,
     tenant_option,
+    user_option,
 )
 from agents_sync.cli.pipes import write
 from agents_sync.cli.text import clock_text, count_text, whose_text
@@ -23,15 +25,19 @@ from agents_sync.conversations import ThreadStatus
 from agents_sync.runtime import conversation_of
 from agents_sync.store import rules
 from agents_sync.store.base import StoredState
+from agents_sync.store.ledger import Grouping
 
 #: What `threads --json` prints, for the scripts that rely on exactly these.
 _BRIEF_FIELDS = ("thread_id", "state", "agent_id", "run_id", "last_seq", "updated_at")
 
-_one_thread = options(click.argument("thread"), store_option, tenant_option)
+_RATINGS: dict[str, Any] = {"up": 1, "down": -1}
+
+_one_thread = options(click.argument("thread"), store_option, owner_options)
 _many_threads = options(
     store_option,
-    click.option("--tenant", metavar="ID", help="Only this tenant. Default: no tenant."),
+    click.option("--tenant", "tenant_id", metavar="ID", help="Only this tenant. Default: none."),
     click.option("--all-tenants", is_flag=True, help="Every tenant, and no tenant."),
+    user_option,
 )
 
 
@@ -40,14 +46,14 @@ _many_threads = options(
 @tenant_option
 @json_option
 @click.pass_context
-def threads(ctx: click.Context, store: str | None, tenant: str | None, as_json: bool) -> None:
+def threads(ctx: click.Context, store: str | None, tenant_id: str | None, as_json: bool) -> None:
     """List, read, rename, rewind and delete threads, and add up usage.
 
     Without a command, it lists all of a tenant's threads, the latest first.
     """
     if command := ctx.invoked_subcommand:
         # Ignoring a --tenant here would make the command act on other threads than were meant.
-        if store is not None or tenant is not None or as_json:
+        if store is not None or tenant_id is not None or as_json:
             raise click.UsageError(f"Put the flags after the command: threads {command} --store")
         return
     if store is None:
@@ -55,13 +61,13 @@ def threads(ctx: click.Context, store: str | None, tenant: str | None, as_json: 
     from agents_sync.cli import tables
 
     with existing_store(store) as runtime:
-        found = runtime.threads(tenant_id=tenant)
+        found = runtime.threads(tenant_id=tenant_id)
     if as_json:
         tables.print_json({key: getattr(each, key) for key in _BRIEF_FIELDS} for each in found)
     elif found:
         tables.print_threads(found, with_tenants=False)
     else:
-        _say_none("threads", tenant, False)
+        _say_none("threads", {"tenant_id": tenant_id, "all_tenants": False, "user_id": ...})
 
 
 @threads.command("list")
@@ -71,33 +77,47 @@ def threads(ctx: click.Context, store: str | None, tenant: str | None, as_json: 
     type=click.Choice([*get_args(StoredState), "interrupted"], case_sensitive=False),
     help="Only the threads in this state.",
 )
+@click.option("--search", metavar="WORDS", help="Only those whose title and messages have these.")
+@click.option("--about", metavar="TEXT", help="Only those that concern this, such as order:7.")
+@click.option(
+    "--rating", type=click.Choice(list(_RATINGS)), help="Only those with an answer rated so."
+)
 @click.option("--limit", metavar="N", type=click.IntRange(1), default=50, help="Default: 50.")
 @click.option("--before", metavar="CURSOR", type=cursors.parse, help="The page after this cursor.")
 @json_option
 def list_(
     store: str,
-    tenant: str | None,
-    all_tenants: bool,
     state: Any,
+    search: str | None,
+    about: str | None,
+    rating: str | None,
     limit: int,
     before: ThreadStatus | None,
     as_json: bool,
+    **scope: Any,
 ) -> None:
     """List a page of threads, the latest first."""
     from agents_sync.cli import tables
 
-    _check_tenants(tenant, all_tenants)
+    _check_tenants(scope)
     with existing_store(store) as runtime:
         found = runtime.threads(
-            tenant_id=tenant, all_tenants=all_tenants, state=state, limit=limit + 1, before=before
+            state=state,
+            search=search,
+            about=about,
+            rating=_RATINGS.get(rating or ""),
+            limit=limit + 1,
+            before=before,
+            **scope,
         )
     page = found[:limit]
     if as_json:
         tables.print_json({**tables.status_data(e), "cursor": cursors.of(e)} for e in page)
     elif page:
-        tables.print_threads(page, with_tenants=all_tenants)
+        tables.print_threads(page, with_tenants=scope["all_tenants"])
     else:
-        _say_none(f"{'more ' if before else ''}{state or ''} threads", tenant, all_tenants)
+        such = "such" if search or about or rating else ""
+        _say_none(f"{'more' if before else ''} {such} {state or ''} threads", scope)
     if len(found) > limit:
         write(sys.stderr, f"For the next page, add --before {cursors.of(page[-1])}\n")
 
@@ -105,13 +125,13 @@ def list_(
 @threads.command()
 @_one_thread
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def show(thread: str, store: str, tenant: str | None, as_json: bool) -> None:
+def show(thread: str, store: str, as_json: bool, **owner: Any) -> None:
     """Show a thread's status and its messages."""
     from agents_sync.cli import tables, transcript
 
     with existing_store(store) as runtime:
-        status = runtime.status(thread, tenant_id=tenant)
-        messages = conversation_of(runtime, thread, tenant).history()
+        status = runtime.status(thread, **owner)
+        messages = conversation_of(runtime, thread, **owner).history()
     if as_json:
         data = [transcript.message_data(message) for message in messages]
         tables.print_json([{**tables.status_data(status), "messages": data}])
@@ -124,34 +144,50 @@ def show(thread: str, store: str, tenant: str | None, as_json: bool) -> None:
 @click.option("--title", metavar="TEXT", help="The new title.")
 @click.option("--metadata", metavar="JSON", type=json_object, help="An object to replace the old.")
 def update(
-    thread: str, store: str, tenant: str | None, title: str | None, metadata: dict[str, Any] | None
+    thread: str, store: str, title: str | None, metadata: dict[str, Any] | None, **owner: Any
 ) -> None:
     """Set a thread's title or metadata."""
     if title is None and metadata is None:
         raise click.UsageError("Give --title, --metadata or both.")
     with existing_store(store, writable=True) as runtime:
-        runtime.update_thread(thread, title=title, metadata=metadata, tenant_id=tenant)
+        runtime.update_thread(thread, title=title, metadata=metadata, **owner)
     write(sys.stdout, f"Updated thread {thread!r}.\n")
 
 
 @threads.command()
 @_one_thread
+@click.option("--to-tenant", metavar="ID", help="Its new tenant.")
+@click.option("--to-user", metavar="ID", help="Its new user.")
+def reassign(
+    thread: str, store: str, to_tenant: str | None, to_user: str | None, **owner: Any
+) -> None:
+    """Give a thread to another tenant or user."""
+    given = {"to_tenant": to_tenant, "to_user": to_user}
+    if not (new := {keyword: id for keyword, id in given.items() if id is not None}):
+        raise click.UsageError("Give --to-tenant, --to-user or both.")
+    with existing_store(store, writable=True) as runtime:
+        runtime.reassign(thread, **new, **owner)
+    write(sys.stdout, f"Reassigned thread {thread!r}.\n")
+
+
+@threads.command()
+@_one_thread
 @click.option("--turns", metavar="N", type=click.IntRange(1), default=1, help="Default: 1.")
-def rewind(thread: str, store: str, tenant: str | None, turns: int) -> None:
+def rewind(thread: str, store: str, turns: int, **owner: Any) -> None:
     """Remove a thread's last turns, and print them."""
     from agents_sync.cli import transcript
     from agents_sync.cli.screen import Screen
 
     with existing_store(store, writable=True) as runtime:
-        transcript.print_removed(Screen(), runtime.rewind(thread, turns, tenant_id=tenant))
+        transcript.print_removed(Screen(), runtime.rewind(thread, turns, **owner))
 
 
 @threads.command()
 @_one_thread
-def delete(thread: str, store: str, tenant: str | None) -> None:
+def delete(thread: str, store: str, **owner: Any) -> None:
     """Delete one thread, with its files and its log."""
     with existing_store(store, writable=True) as runtime:
-        if not runtime.delete_thread(thread, tenant_id=tenant):
+        if not runtime.delete_thread(thread, **owner):
             raise rules.not_found(thread)
     write(sys.stdout, f"Deleted thread {thread!r}.\n")
 
@@ -160,17 +196,17 @@ def delete(thread: str, store: str, tenant: str | None) -> None:
 @_many_threads
 @click.option("--older-than", metavar="WHEN", type=moment, help="An age like 30d, or a date.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
-def purge(
-    store: str, tenant: str | None, all_tenants: bool, older_than: datetime | None, yes: bool
-) -> None:
-    """Delete old threads, or all of a tenant's.
+def purge(store: str, older_than: datetime | None, yes: bool, **scope: Any) -> None:
+    """Delete old threads, or all of a tenant's or a user's.
 
-    It needs --older-than, --tenant or both. A thread's age counts from its last turn.
+    It needs --older-than, --tenant or --user. A thread's age counts from its last turn.
     """
-    _check_tenants(tenant, all_tenants)
-    if tenant is None and older_than is None:
-        raise click.UsageError("Say which threads to delete, with --older-than, --tenant or both.")
-    which = f"thread {whose_text(tenant, all_tenants)}"
+    _check_tenants(scope)
+    if scope["tenant_id"] is None and scope["user_id"] is ... and older_than is None:
+        raise click.UsageError(
+            "Say which threads to delete, with --older-than, --tenant or --user."
+        )
+    which = f"thread {_whose(scope)}"
     if older_than:
         which += f" that was last used before {clock_text(older_than.timestamp())}"
     if not (yes or (sys.stdin and sys.stdin.isatty())):
@@ -178,9 +214,7 @@ def purge(
     if not yes:
         click.confirm(f"Delete every {which}?", abort=True, err=True)
     with existing_store(store, writable=True) as runtime:
-        count = runtime.delete_threads(
-            tenant_id=tenant, all_tenants=all_tenants, older_than=older_than
-        )
+        count = runtime.delete_threads(older_than=older_than, **scope)
     write(sys.stdout, f"Deleted {count_text(count, 'thread')}.\n")
 
 
@@ -188,35 +222,48 @@ def purge(
 @_many_threads
 @click.option("--since", metavar="WHEN", type=moment, help="An age like 30d, or a date.")
 @click.option("--until", metavar="WHEN", type=moment, help="An age or a date, exclusive.")
+@click.option("--thread", metavar="ID", help="Only this thread.")
+@click.option(
+    "--by",
+    type=click.Choice(get_args(Grouping), case_sensitive=False),
+    multiple=True,
+    help="Also split the rows by this. Repeat it for more. Days are in UTC.",
+)
 @json_option
 def usage(
     store: str,
-    tenant: str | None,
-    all_tenants: bool,
     since: datetime | None,
     until: datetime | None,
+    thread: str | None,
+    by: tuple[Grouping, ...],
     as_json: bool,
+    **scope: Any,
 ) -> None:
     """Add up tokens and cost, by tenant and model."""
     from agents_sync.cli import tables
 
-    _check_tenants(tenant, all_tenants)
+    _check_tenants(scope)
     with existing_store(store) as runtime:
-        rows = runtime.usage(tenant_id=tenant, all_tenants=all_tenants, since=since, until=until)
+        rows = runtime.usage(thread_id=thread, since=since, until=until, by=by, **scope)
     if as_json:
         tables.print_json(rows)
     elif rows:
-        tables.print_usage(rows)
+        tables.print_usage(rows, by)
     else:
-        _say_none("model calls", tenant, all_tenants)
+        _say_none("model calls", scope)
 
 
-def _check_tenants(tenant: str | None, all_tenants: bool) -> None:
-    if tenant is not None and all_tenants:
+def _check_tenants(scope: dict[str, Any]) -> None:
+    if scope["tenant_id"] is not None and scope["all_tenants"]:
         raise click.UsageError("Give --tenant or --all-tenants, not both.")
 
 
-def _say_none(what: str, tenant: str | None, all_tenants: bool) -> None:
-    hint = " For a tenant's, pass --tenant." if tenant is None and not all_tenants else ""
-    what = " ".join(what.split())
-    write(sys.stderr, f"There are no {what} {whose_text(tenant, all_tenants)}.{hint}\n")
+def _whose(scope: dict[str, Any]) -> str:
+    user = "" if scope["user_id"] is ... else f"of user {scope['user_id']!r} "
+    return user + whose_text(scope["tenant_id"], scope["all_tenants"])
+
+
+def _say_none(what: str, scope: dict[str, Any]) -> None:
+    named = scope["tenant_id"] is not None or scope["all_tenants"]
+    hint = "" if named else " For a tenant's, pass --tenant."
+    write(sys.stderr, f"There are no {' '.join(what.split())} {_whose(scope)}.{hint}\n")

@@ -99,5 +99,8 @@ def _heading(status: ThreadStatus) -> Iterator[Text]:
     yield Text(one_line(status.title or status.thread_id, 500), "bold")
     times = f"created {clock_text(status.created_at)} · updated {clock_text(status.updated_at)}"
     yield Text.assemble(state_text(status), (f" · {times}", "dim"))
+    facts = {"user": status.user_id, "about": status.about}
+    if known := [f"{name} {one_line(value, 300)}" for name, value in facts.items() if value]:
+        yield Text(" · ".join(known), "dim")
     if status.metadata:
         yield Text(terminal_safe(json.dumps(status.metadata, ensure_ascii=False)), "dim")

@@ -1,7 +1,7 @@
 """A turn's messages, as the conventions' attributes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -57,16 +57,16 @@ def content_attributes(messages: Sequence[Message], finish_reason: str | None) -
 
 
 def stored_turn(
-    runtime: Runtime, thread_id: str, tenant_id: str | None, run: Sequence[DurableEvent]
+    runtime: Runtime, thread_id: str, owner: Mapping[str, Any], run: Sequence[DurableEvent]
 ) -> list[Message]:
     """The messages of a run's turn, or none if later turns make it uncertain which they are."""
 
     def rest_of_log() -> list[DurableEvent]:
-        return runtime.events(thread_id, after_seq=run[-1].seq - 1, tenant_id=tenant_id)
+        return runtime.events(thread_id, after_seq=run[-1].seq - 1, **owner)
 
     log = rest_of_log()
     for _ in range(_READS):  # Read again if an event was committed during the read.
-        history = runtime.history(thread_id, tenant_id=tenant_id)
+        history = runtime.history(thread_id, **owner)
         before, log = log, rest_of_log()
         if log == before:
             break

@@ -6,12 +6,13 @@ That happens on the subscription's dispatcher thread, or in `ThreadTrace.close`;
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from agents_sync import events
+from agents_sync.checks import UserScope
 from agents_sync.errors import AgentsError, GuardrailError, ThreadNotFoundError
 from agents_sync.events import DurableEvent, Event, EventHandlers
 from agents_sync.runtime import Runtime
@@ -170,12 +171,12 @@ class ThreadTrace:
         self,
         runtime: Runtime,
         thread_id: str,
-        tenant_id: str | None,
+        owner: Mapping[str, Any],
         after_seq: int | None,
         content: bool,
         exporter: _Exporter,
     ) -> None:
-        self._runtime, self._thread_id, self._tenant_id = runtime, thread_id, tenant_id
+        self._runtime, self._thread_id, self._owner = runtime, thread_id, owner
         self._content = content
         self._exporter = exporter
         # Held while an event is handled. `close` reads the rest of the log itself, and `_seen`
@@ -185,12 +186,12 @@ class ThreadTrace:
         self._seen = self._last_seq() if after_seq is None else after_seq
         self._closed = False
         self._subscription = runtime.subscribe(
-            thread_id, _listener(self._handle), self._seen, tenant_id, capacity=_CAPACITY
+            thread_id, _listener(self._handle), self._seen, capacity=_CAPACITY, **owner
         )
 
     def _last_seq(self) -> int:
         try:
-            return self._runtime.status(self._thread_id, tenant_id=self._tenant_id).last_seq
+            return self._runtime.status(self._thread_id, **self._owner).last_seq
         except ThreadNotFoundError:
             return 0
 
@@ -215,7 +216,7 @@ class ThreadTrace:
         log, self._log = self._log, []
 
         def content() -> dict[str, str]:
-            messages = stored_turn(self._runtime, self._thread_id, self._tenant_id, log)
+            messages = stored_turn(self._runtime, self._thread_id, self._owner, log)
             # The log says that there is an answer, but not why the model stopped.
             answered = isinstance(ending, events.RunCompleted)
             return content_attributes(messages, "unknown" if answered else None)
@@ -227,10 +228,9 @@ class ThreadTrace:
         self._subscription.cancel()
         ending = "unknown"
         with suppress(AgentsError):  # the runtime has closed, or the thread is gone
-            thread, tenant = self._thread_id, self._tenant_id
-            state = self._runtime.status(thread, tenant_id=tenant).state
+            state = self._runtime.status(self._thread_id, **self._owner).state
             ending = state if state == "interrupted" else ending
-            unread = self._runtime.events(thread, after_seq=self._seen, tenant_id=tenant)
+            unread = self._runtime.events(self._thread_id, after_seq=self._seen, **self._owner)
             for event in unread:
                 if type(event) in _WANTED:
                     self._handle(event)
@@ -250,6 +250,7 @@ def trace_thread(
     thread_id: str,
     *,
     tenant_id: str | None = None,
+    user_id: UserScope = ...,
     after_seq: int | None = None,
     content: bool = False,
     tracer_provider: trace.TracerProvider | None = None,
@@ -260,4 +261,11 @@ def trace_thread(
     thread need not exist yet. Blocks on the store, and raises `TenantMismatchError`.
     """
     exporter = _Exporter(tracer_provider, thread_id)
-    return ThreadTrace(runtime, thread_id, tenant_id, after_seq, content, exporter)
+    return ThreadTrace(
+        runtime,
+        thread_id,
+        {"tenant_id": tenant_id, "user_id": user_id},
+        after_seq,
+        content,
+        exporter,
+    )

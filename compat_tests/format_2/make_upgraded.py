@@ -77,6 +77,11 @@ def write_threads(url):
         agent.resume("decided", [Answer.edit(wait("decided"), {"amount": 4}, by="eva")])
         agent.resume("decided", [Answer.reject(wait("decided"), "Too late.")])
         wait("waiting")
+        clerk.invoke("after the stop", thread_id="cancelled")
+        unfinished(agent.invoke, "fail", thread_id="endings")
+        wait("endings")
+        runtime.cancel("endings")
+        agent.invoke("Thanks.", thread_id="endings")
 
         commit = store.commit
 

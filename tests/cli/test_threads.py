@@ -48,6 +48,35 @@ def left(runtime):
     return {each.thread_id for each in runtime.threads(all_tenants=True)}
 
 
+def test_users_are_listed_searched_moved_counted_and_purged(threads, helper, runtime):
+    acme = ("--tenant", "acme")
+    for user, query in [("ann", "Größe 42"), ("bob", "Size 43")]:
+        helper.invoke(query, thread_id=user, tenant_id="acme", user_id=user, about=f"order:{user}")
+
+    def found(*flags):
+        return [each["thread_id"] for each in lines(threads("list", "--json", *acme, *flags))]
+
+    assert found("--user", "ann") == found("--search", "GRÖSSE") == found("--about", "order:ann")
+    assert found("--user", "ann") == ["ann"]
+    assert re.match(r"THREAD +USER .*\nbob +bob ", threads("list", *acme).stdout)
+    assert "user ann · about order:ann" in threads("show", "ann", *acme).stdout
+    assert "not belong to this user" in threads("show", "ann", *acme, "--user", "bob").stderr
+    none = threads("list", *acme, "--user", "bob", "--search", "42").stderr
+    assert "no such threads of user 'bob' " in none
+
+    heading, *rows = threads("usage", *acme, "--by", "user", "--by", "day").stdout.splitlines()
+    assert heading.split()[:4] == ["TENANT", "DAY", "USER", "MODEL"]
+    assert [row.split()[2] for row in rows[:3]] == ["-", "ann", "bob"]
+    assert rows[3].split()[:2] == ["total", "4,000"]
+    [row] = lines(threads("usage", "--json", *acme, "--thread", "bob", "--by", "day"))
+    assert (row["usage"]["input_tokens"], len(row["day"])) == (1000, 10)
+
+    assert threads("reassign", "a1", *acme).exit_code == 2
+    assert threads("reassign", "a1", *acme, "--to-user", "ann").exit_code == 0
+    assert threads("purge", "-y", *acme, "--user", "ann").stdout == "Deleted 2 threads.\n"
+    assert left(runtime) == {"mine", "a2", "b1", "bob"}
+
+
 def test_a_list_has_titles_and_crosses_tenants_only_when_asked(threads, helper):
     for flags, ids in [((), "mine"), (("--tenant", "acme"), "a2 a1")]:
         assert [

@@ -1,8 +1,8 @@
 """From format 2 to format 3, one thread at a time.
 
-Messages get an id, a time and their turn's number, and can be searched. Every head gets the index
-of its query, which a head from format 1 lacks. Tools' results and approvals get the fields that
-format 2 left to be guessed from their English words, or did not keep.
+Messages get an id, a time, their turn's number and how it ended, and can be searched. Heads get
+their turn's number, who answered in it, and the index of its query, which format 1 did not keep.
+Tools' results and approvals get the fields that format 2 left in their English words, or lacked.
 
 The records are handled as plain JSON, so that a later change to their classes cannot change this.
 """
@@ -11,12 +11,12 @@ import hashlib
 import json
 import os
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import count, takewhile
-from typing import Any
+from itertools import count, pairwise, takewhile
+from typing import Any, NamedTuple
 
 from agents_sync.store.base import Write
 from agents_sync.store.search import searchable
@@ -35,7 +35,22 @@ _OUTCOMES = {
     "This call was denied.": "denied",
     "The turn ended before this call had a result.": "unfinished",
 }
-_ENDINGS = ("run_completed", "run_suspended", "run_failed", "run_cancelled", "run_timed_out")
+#: What each event that ends a run makes of `Message.ending`, if the turn went no further.
+_ENDINGS = {
+    "run_completed": None,
+    "run_suspended": "stopped",
+    "run_cancelled": "stopped",
+    "run_failed": "failed",
+    "run_timed_out": "failed",
+}
+_OPENINGS = ("run_queued", "run_started", "run_resumed", "run_recovered")
+
+
+class _Event(NamedTuple):
+    seq: int
+    kind: str
+    time: float
+    answered_by: str | None
 
 
 def upgrade(sql: Sql) -> None:
@@ -50,18 +65,16 @@ class _Thread:
     def __init__(self, sql: Sql, found: threads.Found) -> None:
         self._sql, self._found, self._id = sql, found, found.id
         self._head = _parsed(found.record.head)
-        #: The `seq` and time of each event that begins or ends a run.
-        self._seqs: list[int] = []
-        self._times: list[float] = []
+        #: The events that begin or end a run, or that name who answered.
+        self._log: list[_Event] = []
         #: The `seq` at which each turn with a query began, with no regard to rewinds.
         self._starts: list[int] = []
+        #: The `seq` after which each turn began, with or without a query, rewound or not.
+        self._turns_after: list[int] = []
         #: The heads that say where their query is, by its index.
         self._heads: dict[int, Json] = {}
-        #: The index of each query seen so far, and how many messages have been.
+        #: The index of each query among the stored messages.
         self._queries: list[int] = []
-        self._count = 0
-        #: When the turn of the latest of those queries began, and when it ended.
-        self._span = (found.record.created_at,) * 2
         #: The digests of the files that the messages and the tasks name.
         self._digests: set[str] = set()
         #: The `added` of each item that the latest turn has waited for, by its id.
@@ -70,6 +83,7 @@ class _Thread:
     def upgrade(self) -> None:
         self._read_log()
         self._read_heads()
+        self._find_queries()
         self._upgrade_messages()
         self._upgrade_tasks()
         for batch in self._bodies("requests", "request_id"):
@@ -83,7 +97,8 @@ class _Thread:
         return reading.bodies(self._sql, table, self._id, key, **options)
 
     def _read_log(self) -> None:
-        wanted = reading.is_event("run_started", "guardrail_blocked", "task_failed", *_ENDINGS)
+        runs = (*_OPENINGS, *_ENDINGS)
+        wanted = reading.is_event(*runs, "guardrail_blocked", "task_failed", "tool_executed")
         blocked = False
         for batch in self._bodies("events", "seq", where=wanted):
             for seq, body in batch:
@@ -98,58 +113,87 @@ class _Thread:
                         del self._starts[-1:]
                     case {"type": "agent.task_failed", "task": "input"}:
                         del self._starts[-1:]
-                if "time" in event:
-                    self._seqs.append(seq)
-                    self._times.append(event["time"])
+                kind, by = event.get("type", "").removeprefix("agent."), event.get("answered_by")
+                if kind in runs or by:
+                    self._log.append(_Event(seq, kind, event["time"], by))
 
     def _read_heads(self) -> None:
         heads = []
         for batch in self._bodies("requests", "request_id"):
             heads += [_parsed(body) | {"output": None} for _, body in batch]
+        # A turn begins with the event of its start or, if it was submitted, the one before that.
+        openings = [event for event in self._log if event.kind in _OPENINGS]
+        starts = {
+            (before if before.kind == "run_queued" else event).seq - 1
+            for before, event in pairwise([*openings[:1], *openings])
+            if event.kind == "run_started"
+        }
+        known = {head.get("seq_before_turn", 0) for head in [*heads, self._head]}
+        self._turns_after = sorted(starts | known)
         # A turn that left no message shares its index with the next one, which replaces it here.
         for head in sorted([*heads, self._head], key=lambda head: head.get("seq_before_turn", 0)):
             if "first_message" in head and head.get("state") not in ("blocked", "new"):
                 self._heads[head["first_message"]] = head
 
+    def _find_queries(self) -> None:
+        """Each user's message began a turn. The role is the first field of a message."""
+        texts = (
+            text
+            for batch in self._bodies("messages", "seq")
+            for _, body in batch
+            for text in body.split(content.SEPARATOR)
+        )
+        self._queries = [n for n, text in enumerate(texts) if text.startswith('{"role":"user"')]
+
     def _upgrade_messages(self) -> None:
+        indexes = count()
         for batch in self._bodies("messages", "seq"):
             rows = []
             for seq, body in batch:
                 texts, searches = [], []
                 for text in body.split(content.SEPARATOR):
-                    new = _rewritten(text, self._upgrade_message)
+                    new = _rewritten(text, partial(self._upgrade_stored, next(indexes)))
                     texts.append(new or text)
                     searches.append(searchable(new) if new else "")
-                    self._count += 1
                 self._digests.update(_DIGEST.findall(body))
                 joined, search = content.SEPARATOR.join(texts), " ".join(searches).encode()
                 key = {"thread": self._id, "seq": seq}
                 rows.append(with_content(self._sql, key, body=joined, search=search))
             insert(self._sql, "messages", rows, replacing="thread, seq")
 
-    def _upgrade_message(self, message: Json) -> None:
-        """Call it for each message in the order of the history."""
-        if is_query := message["role"] == "user":
-            self._span = self._span_of_turn()
-            self._queries.append(self._count)
+    def _upgrade_stored(self, index: int, message: Json) -> None:
+        turn = max(bisect_right(self._queries, index), 1)
+        events = self._events_of_turn(turn)
+        self._upgrade_message(message, turn, events)
+        [next_query] = self._queries[turn : turn + 1] or [self._found.record.message_count]
+        ending = _ENDINGS.get(events[-1].kind, "failed") if events else None
+        if message.get("stopped"):
+            message["ending"] = "stopped"
+        elif ending and index + 1 == next_query:
+            message["ending"] = ending
+
+    def _upgrade_message(self, message: Json, turn: int, events: list[_Event]) -> None:
+        """No message had a time. A query gets that of its turn's start, and the rest its end."""
+        times = [event.time for event in events] or [self._found.record.created_at]
         message["id"] = os.urandom(12).hex()
-        message["time"] = self._span[0 if is_query else 1]
-        message["turn"] = max(len(self._queries), 1)
+        message["time"] = times[0 if message["role"] == "user" else -1]
+        message["turn"] = turn
         for part in message["content"]:
             _upgrade_part(part)
 
-    def _span_of_turn(self) -> tuple[float, float]:
-        """When the turn of the next query began and ended. No message had a time of its own."""
-        number, end = len(self._queries), self._found.record.last_seq
-        if head := self._heads.get(self._count):
-            before, end = head["seq_before_turn"], head.get("last_seq") or end
-        elif number < len(self._starts):  # Format 1 filed a head only under a request's id.
-            before = self._starts[number] - 1
-            end = self._starts[number + 1] - 1 if number + 1 < len(self._starts) else end
-        else:
-            return self._span
-        times = self._times[bisect_right(self._seqs, before) : bisect_right(self._seqs, end)]
-        return (times[0], times[-1]) if times else (self._found.record.updated_at,) * 2
+    def _events_of_turn(self, turn: int) -> list[_Event]:
+        head = self._heads.get(self._queries[turn - 1]) if self._queries else None
+        if head:
+            return self._events_after(head["seq_before_turn"])
+        # Format 1 filed a head only under a request's id.
+        return self._events_after(self._starts[turn - 1] - 1) if turn <= len(self._starts) else []
+
+    def _events_after(self, seq: int) -> list[_Event]:
+        """Those of the turn that began after `seq`."""
+        later = bisect_right(self._turns_after, seq)
+        [last] = self._turns_after[later : later + 1] or [self._found.record.last_seq]
+        start, stop = (bisect_right(self._log, n, key=lambda e: e.seq) for n in (seq, last))
+        return self._log[start:stop]
 
     def _upgrade_tasks(self) -> None:
         """The tasks are those of the latest turn, if it is unfinished."""
@@ -191,9 +235,14 @@ class _Thread:
         content.write(self._sql, self._found, Write(keep_files=self._digests))
 
     def _rewrite_tasks(self, calls: dict[str, dict[str, int]]) -> None:
+        turn, events = (
+            len(self._queries) + 1,
+            self._events_after(self._head.get("seq_before_turn", 0)),
+        )
+
         def upgrade(key: str, task: Json) -> None:
             for message in task["said"]:
-                self._upgrade_message(message)
+                self._upgrade_message(message, turn, events)
             result = task["result"]
             if key.endswith("?"):
                 written, shown = (
@@ -205,11 +254,9 @@ class _Thread:
             elif isinstance(result, dict):
                 _upgrade_part(result)
 
-        # The task with the query comes first, since it begins the turn.
-        for where in ("task_key = 'input'", "task_key <> 'input'"):
-            for batch in self._bodies("tasks", "digest", name="task_key", where=where):
-                tasks = {key: _rewritten(body, partial(upgrade, key)) for key, body in batch}
-                content.set_tasks(self._sql, self._id, {k: v for k, v in tasks.items() if v})
+        for batch in self._bodies("tasks", "digest", name="task_key"):
+            tasks = {key: _rewritten(body, partial(upgrade, key)) for key, body in batch}
+            content.set_tasks(self._sql, self._id, {k: v for k, v in tasks.items() if v})
 
     def _approvals_spent(self, key: str, answers: dict[str, str]) -> int:
         """How many approvals the task has had, if it may have begun to run on the last of them.
@@ -229,7 +276,16 @@ class _Thread:
             # Format 1 had no rewinds, so its turns are the first ones in both the log and history.
             number = bisect_right(self._starts, head["seq_before_turn"])
             known = head["state"] != "new" and number < len(self._queries)
-            head["first_message"] = self._queries[number] if known else self._count
+            head["first_message"] = (
+                self._queries[number] if known else self._found.record.message_count
+            )
+        if head["state"] != "new":
+            head["turn"] = bisect_left(self._queries, head["first_message"]) + 1
+        names = [
+            e.answered_by for e in self._events_after(head["seq_before_turn"]) if e.answered_by
+        ]
+        if names:
+            head["answered_by"] = list(dict.fromkeys(names))
         for item in head.get("pending", ()):
             item["added"] = self._added.get(item["id"], sorted(item["arguments"]))
 
