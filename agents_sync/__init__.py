@@ -27,6 +27,7 @@ from agents_sync.errors import (
     DisconnectedError,
     GuardrailError,
     InputError,
+    LimitExceededError,
     OutputError,
     ProviderError,
     RunCancelledError,
@@ -95,6 +96,7 @@ from agents_sync.events import (
 from agents_sync.hooks.middleware import Middleware, ModelCall, ToolInvocation
 from agents_sync.kernel.answers import Answer
 from agents_sync.kernel.context import RunContext
+from agents_sync.limits.limit import Limit
 from agents_sync.model import File, Message, ModelClient, Price, Source, WebSearch
 from agents_sync.runtime import Runtime
 from agents_sync.streaming.listeners import Subscription
@@ -136,6 +138,8 @@ __all__ = [
     "HistoryCompacted",
     "InputError",
     "KeepRecent",
+    "Limit",
+    "LimitExceededError",
     "Listener",
     "LiveEvent",
     "LiveGap",

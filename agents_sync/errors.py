@@ -1,5 +1,6 @@
 """Every exception that the package raises, or asks its users to raise."""
 
+from datetime import datetime
 from typing import Any, Literal
 
 ErrorKind = Literal["context_overflow", "content_filter", "auth", "quota", "rate_limit", "timeout"]
@@ -65,6 +66,31 @@ class BudgetExceededError(AgentsError):
         self.limit = limit
 
 
+class LimitExceededError(AgentsError):
+    """A tenant or a user has reached `limit`, one of the runtime's `limits`.
+
+    `retry_at` is when its period ends, or `None` for `Limit(running=)`. `message` is the limit's
+    own, for the visitor. In another process than the run's, `limit` is `None`.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        *,
+        limit: Any = None,
+        retry_at: datetime | None = None,
+        message: object = None,
+    ) -> None:
+        super().__init__(text)
+        self.limit = limit
+        self.retry_at = retry_at
+        self.message = None if message is None else str(message)
+
+    def __reduce__(self) -> Any:
+        """The limit stays behind, since its amount may be a function."""
+        return type(self), self.args, {**vars(self), "limit": None}
+
+
 class DeadlineExceededError(AgentsError):
     """A run took longer than its `timeout=`."""
 
@@ -95,12 +121,19 @@ class DisconnectedError(AgentsError):
 
 
 class GuardrailError(AgentsError):
-    """A guardrail blocked the turn's input or output."""
+    """A guardrail blocked the turn's input or output. `message` is its `Block`'s."""
 
     def __init__(
-        self, message: str, *, guardrail: str = "", phase: str = "", reason: str = ""
+        self,
+        text: str,
+        *,
+        guardrail: str = "",
+        phase: str = "",
+        reason: str = "",
+        message: str | None = None,
     ) -> None:
-        super().__init__(message)
+        super().__init__(text)
+        self.message = message
         self.guardrail = guardrail
         self.phase = phase
         self.reason = reason
@@ -115,7 +148,14 @@ class Deny(AgentsError):
 
 
 class Block(AgentsError):
-    """Raise this in a guardrail, with the reason, to stop the turn."""
+    """Raise this in a guardrail to stop the turn.
+
+    `reason` stays on the server. `message` is shown to the visitor as it is written.
+    """
+
+    def __init__(self, reason: object = "", *, message: object = None) -> None:
+        super().__init__(reason)
+        self.message = None if message is None else str(message)
 
 
 class AskAgain(AgentsError):
@@ -148,3 +188,22 @@ class ThreadBusyError(ThreadStateError):
 
 class AnswerError(InputError):
     """An answer does not fit what the thread is waiting for. Nothing was changed."""
+
+
+def for_visitor(error: BaseException) -> dict[str, Any]:
+    """What a visitor may be told of an error, as JSON data: its `message` and its `retry_at`."""
+    told: dict[str, Any] = {}
+    if isinstance(error, LimitExceededError | GuardrailError) and error.message:
+        told["message"] = error.message
+    if isinstance(error, LimitExceededError) and error.retry_at:
+        told["retry_at"] = error.retry_at.isoformat()
+    return told
+
+
+def restore_for_visitor(error: BaseException, told: dict[str, Any]) -> BaseException:
+    """Give an error that has been rebuilt in another process what `for_visitor` said of it."""
+    if isinstance(error, LimitExceededError | GuardrailError):
+        error.message = told.get("message")
+    if isinstance(error, LimitExceededError) and "retry_at" in told:
+        error.retry_at = datetime.fromisoformat(told["retry_at"])
+    return error

@@ -38,6 +38,9 @@ from agents_sync.kernel.journal import Journal
 from agents_sync.kernel.registry import Registry
 from agents_sync.kernel.request import RunRequest
 from agents_sync.kernel.run import Run
+from agents_sync.limits.ledger import Ledger
+from agents_sync.limits.limit import Limit
+from agents_sync.limits.meter import MeteredJournal
 from agents_sync.model import Message
 from agents_sync.store import open_store
 from agents_sync.store.base import Selection, Store, UsageQuery, UsageRow
@@ -78,7 +81,8 @@ class Runtime:
     unless `watch` is false, its commits. Every worker runs inside `worker_context()`.
 
     `middleware` goes around every agent's own. `input_guardrails` see each turn's input before
-    anything stores it. `listeners` get the events of every run.
+    anything stores it. `listeners` get the events of every run. `limits` cap what each tenant
+    or user may use, across all processes that share the store.
 
     `queue(thread_id, tenant_id)` is called for each submitted turn. It must have some worker
     call `work` with those arguments. `relay` is a Redis URL. With it, followers also get the live
@@ -102,6 +106,7 @@ class Runtime:
         listeners: Sequence[AnyListener] = (),
         queue: Callable[[str, str | None], object] | None = None,
         relay: str | None = None,
+        limits: Sequence[Limit] = (),
     ) -> None:
         check_seconds("lease", lease, finite=True)
         check_seconds("poll_interval", poll_interval)
@@ -128,6 +133,9 @@ class Runtime:
             raise ConfigurationError(
                 "A relay carries the live events of stored threads, so it needs a store too."
             )
+        self._limits = check_list("limits", limits, Limit)
+        if self._limits and store is None:
+            raise ConfigurationError("Limits are counted in the store, so they need one.")
         self._relay_url = relay
         self._owns_store = isinstance(store, str)
         self._store = open_store(store) if isinstance(store, str) else store
@@ -147,7 +155,9 @@ class Runtime:
         self._registry = Registry[Run](self._policy)
         self._optional_storage = None
         if self._store is not None:
-            self._optional_storage = Storage(self._registry, self._store, *self._timing, relay)
+            wake = partial(self._queue.wake, self._store)
+            ledger = Ledger(self._store, self._limits, self._timing[0], wake)
+            self._optional_storage = Storage(self._registry, ledger, *self._timing, relay)
         _registries.add(self._registry)
 
     @property
@@ -158,9 +168,10 @@ class Runtime:
 
     def _new_run(self, request: RunRequest) -> Run:
         """A run that has not started. Nothing about the request is checked until it does."""
-        if request.thread_id is None:
-            return Run(self._registry, request, Journal())
         storage = self._optional_storage
+        if request.thread_id is None:
+            journal = MeteredJournal(storage.ledger) if storage else Journal()
+            return Run(self._registry, request, journal)
         return Run(self._registry, request, StoredJournal(storage) if storage else _NoStore())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -464,6 +475,7 @@ class Runtime:
     def _close_storage(self) -> None:
         if self._store is not None:
             self._storage.subscriptions.close()
+            self._storage.ledger.close()
             if relay := self._storage.relay:
                 relay.close()
             if self._owns_store:  # A run that is still being admitted needs it to free its claim.
@@ -491,7 +503,7 @@ def conversation_of(
 def with_store(runtime: Runtime, url: str) -> Runtime:
     """A new runtime with this one's policy and registered runnables, and no queue or relay."""
     other = Runtime(url)
-    other._policy = runtime._policy
+    other._policy, other._limits = runtime._policy, runtime._limits
     other._queue.registered.update(runtime._queue.registered)
     other._make_registry()
     return other

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import field
+from decimal import Decimal
 from typing import Literal
 
 from agents_sync._concurrency.watchdog import watchdog
@@ -20,7 +21,8 @@ class Budget:
     """What one agent, with those it hands off to, may use in a turn. `None` is no limit.
 
     `max_tokens` also counts subagents, and agents that its tools invoke. It is checked after each
-    model call, and after each reply's tool calls.
+    model call, and after each reply's tool calls. `max_cost` counts the same calls, and no further
+    call goes out once they have cost that much.
     `max_duration` is in seconds, and starts afresh in each run. `max_depth` is how deep
     subagents may nest below this agent, and `max_parallel` how many tools and subagents run at
     once under one of its replies, at all depths together. `max_output_retries` is how often the
@@ -30,6 +32,7 @@ class Budget:
     max_model_calls: int | None = 25
     max_tool_calls: int | None = 100
     max_tokens: int | None = None
+    max_cost: float | None = None
     max_duration: float | None = None
     max_handoffs: int = 10
     max_depth: int = 5
@@ -50,6 +53,9 @@ class Budget:
                 "max_output_retries must be a whole number from 0, "
                 f"not {self.max_output_retries!r}."
             )
+        cost: object = self.max_cost
+        if cost is not None and not (type(cost) in (int, float, Decimal) and float(cost) >= 0):  # type: ignore[arg-type]
+            raise ConfigurationError(f"max_cost must be a number from 0, or None, not {cost!r}.")
         if self.max_duration is not None:
             check_seconds("max_duration", self.max_duration)
 
@@ -78,6 +84,12 @@ class Spending:
     def check_tokens(self) -> None:
         if usage := self.scope.usage:
             self._check("max_tokens", usage.total_tokens)
+
+    def check_cost(self) -> None:
+        """Refuse a further model call, here or in any subagent, once `max_cost` is spent."""
+        allowed = self.budget.max_cost
+        if allowed is not None and (self.scope.cost or 0) >= allowed:
+            raise self.budget._exceeded(self.scope.agent_id, "max_cost")
 
     def _check(self, limit: str, spent: int) -> None:
         allowed = getattr(self.budget, limit)

@@ -1,7 +1,6 @@
 """One model call: its attempts, through middleware, as live events."""
 
 import json
-import time
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ from agents_sync import events
 from agents_sync.agent.reading import with_breaks_escaped
 from agents_sync.errors import OutputError, ProviderError
 from agents_sync.events.live import AnswerFormat
+from agents_sync.hooks.accounting import CountedCall
 from agents_sync.hooks.middleware import Middleware, ModelCall, around_model
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import (
@@ -80,14 +80,15 @@ class Attempts:
         self.offered: list[str] = []
 
     def call(self, middleware: Sequence[Middleware], call: ModelCall) -> LlmResponse:
-        began, earlier = time.monotonic(), self._number
+        earlier = self._number
+        unsent = CountedCall(self._scope, call.client, call.request)
         if middleware:
             response = around_model(middleware, self._scope, self._attempt, call, self._note_tools)
         else:
             response = self._attempt(call)
         response = self._tidied(with_call_ids(response))
         if self._number == earlier:
-            self._scope.account(call.client, response, 0, began)
+            unsent.finish_unsent(response)
         self._check_not_filtered(response)
         # Middleware may have answered by itself, or changed the calls: show what will happen.
         keep = {call.id for call in response.message.tool_calls}
@@ -138,7 +139,7 @@ class Attempts:
             raise ReplyFilteredError(str(error), kind=error.kind)
 
     def _attempt(self, call: ModelCall) -> LlmResponse:
-        scope, token, began = self._scope, self._scope.token, time.monotonic()
+        scope, token = self._scope, self._scope.token
         token.check()
         if call.request.web_search:
             call.client.check_web_search()
@@ -155,28 +156,28 @@ class Attempts:
             is_answer=scope.answering,
         )
         request = replace(call.request, cancel=token)
-        if self._streaming:
-            stream = call.client.chat_stream(request)
-        else:
-            stream = to_chunks(call.client.chat(request))
-        pieces: list[str] = []
-        others: list[LlmChunk] = []
-        try:
-            for chunk in stream:
-                if token.cancelled:
-                    token.check()
-                if type(chunk) is TextChunk:
-                    pieces.append(chunk.text or "")
-                    if self._shows_text:
-                        self._token(chunk.text)
-                else:
-                    others.append(chunk)
-                    self._show(chunk)
-        finally:
-            if isinstance(stream, Generator):
-                stream.close()
-        response = self._ids.apply(checked(from_chunks([TextChunk("".join(pieces)), *others])))
-        scope.account(call.client, response, self._number, began)
+        with CountedCall(scope, call.client, request, self._number) as counted:
+            pieces, others = counted.texts, counted.chunks
+            if self._streaming:
+                stream = call.client.chat_stream(request)
+            else:
+                stream = to_chunks(call.client.chat(request))
+            try:
+                for chunk in stream:
+                    if token.cancelled:
+                        token.check()
+                    if type(chunk) is TextChunk:
+                        pieces.append(chunk.text or "")
+                        if self._shows_text:
+                            self._token(chunk.text)
+                    else:
+                        others.append(chunk)
+                        self._show(chunk)
+            finally:
+                if isinstance(stream, Generator):
+                    stream.close()
+            response = self._ids.apply(checked(from_chunks([TextChunk("".join(pieces)), *others])))
+            counted.finish(response)
         self._check_not_filtered(response)  # within the attempt, so that `Fallback` sees it
         self._received = pieces
         return self._tidied(response)

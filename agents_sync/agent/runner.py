@@ -50,6 +50,8 @@ class AgentRunner:
     def guard_input(self, scope: Scope, input: Any) -> Any:
         active = self._active(scope)
         checks = self.input_guardrails + (() if active is self else active.input_guardrails)
+        if not checks:
+            return input
         # The outermost agent's files are stored as they pass. A member's are screened later.
         guard = guard_query if scope.writes_history else apply_all
         return guard(checks, scope, input, self.agent._receive)
@@ -93,6 +95,8 @@ class AgentRunner:
             tuple(dict.fromkeys([*self.output_guardrails, *before.guardrails])),
             self.hold_output or before.hold_output,
         )
+        if self.budget.max_cost is not None:
+            scope.cost_checks += (turn.spending[-1].check_cost,)
         scope.guarded |= bool(turn.guardrails)
         attempt = self._run_skill if active is self else partial(self._pass_to, active)
         middleware = (*scope.middleware, *self.middleware)

@@ -7,7 +7,7 @@ moved on by then.
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
@@ -23,11 +23,14 @@ from agents_sync.errors import InputError, StoreError, ThreadStateError
 from agents_sync.events import Completed, Outcome, Suspended
 from agents_sync.kernel.answers import Answer, checked_answers
 from agents_sync.kernel.request import RunRequest
+from agents_sync.limits.meter import Meter
 from agents_sync.model import File
 from agents_sync.store import rules
 from agents_sync.store.base import Claim, Store, ThreadRow
 
 _RELEASE_SECONDS = 1.0
+#: The actions that go on with a turn, which the limits have counted already.
+_CONTINUING = ("resume", "recover", "work", "repeat")
 
 
 class Plan(NamedTuple):
@@ -46,8 +49,17 @@ class Admission(NamedTuple):
     shape: str
 
 
-def admit(storage: Storage, request: RunRequest, *, submitting: bool) -> Admission | Outcome:
-    """Claim the request's conversation, or give the outcome that its `request_id` already has."""
+def admit(
+    storage: Storage,
+    request: RunRequest,
+    open_meter: Callable[[str | None], Meter],
+    *,
+    submitting: bool,
+) -> Admission | Outcome:
+    """Claim the request's conversation, or give the outcome that its `request_id` already has.
+
+    `open_meter(user_id)` gives the run's meter, whose limits may refuse the request.
+    """
     assert request.thread_id is not None
     thread_id, is_new = request.thread_id, request.kind == "new"
     row = _settled_row(storage, thread_id, request)
@@ -63,15 +75,17 @@ def admit(storage: Storage, request: RunRequest, *, submitting: bool) -> Admissi
     plan = plan_for(row, states.phase(row)) if row else Plan("begin")
     if isinstance(plan, Outcome):
         return plan
-    claim = take_claim(
-        storage,
-        thread_id,
-        request.tenant_id,
-        row,
-        create=is_new,
-        user_id=request.user_id,
-        about=request.about,
-    )
+    meter = open_meter(row.user_id if row else request.user)
+    with meter.admitting(is_new=plan.action not in _CONTINUING, runs=not submitting):
+        claim = take_claim(
+            storage,
+            thread_id,
+            request.tenant_id,
+            row,
+            create=is_new,
+            user_id=request.user_id,
+            about=request.about,
+        )
     try:
         if not row.same_log(claim.thread) if row else claim.thread.head:
             plan = plan_for(claim.thread, states.phase_unclaimed(claim.thread))

@@ -19,12 +19,12 @@ from agents_sync.conversations.files import digests_in, loaded, plain
 from agents_sync.conversations.records import head_text, read_events, with_head
 from agents_sync.conversations.states import Head
 from agents_sync.conversations.storage import Storage
-from agents_sync.errors import ClaimLostError, StoreError, ThreadStateError
+from agents_sync.errors import ClaimLostError, StoreError, ThreadStateError, for_visitor
 from agents_sync.events import (
     Cancelled,
     Completed,
     DurableEvent,
-    ModelCallCompleted,
+    Failed,
     Outcome,
     Suspended,
     ThreadRewound,
@@ -42,8 +42,10 @@ from agents_sync.kernel.journal import (
 )
 from agents_sync.kernel.request import RequestKind
 from agents_sync.kernel.run import Run
+from agents_sync.limits.ledger import Charge, split
+from agents_sync.limits.meter import Meter
 from agents_sync.model import File, Message
-from agents_sync.store.base import Claim, UsageRow, Write
+from agents_sync.store.base import Claim, Write
 from agents_sync.store.titles import title_of
 
 T = TypeVar("T")
@@ -62,6 +64,8 @@ class StoredJournal(Journal):
         self._claim: Claim | None = None
         self._holds_claim = False
         self._order = 0
+        #: The charges in the commit under way. If that fails, they go into the next.
+        self._paying: list[Charge] = []
         #: The stored results of the turn's earlier runs.
         self._earlier: Mapping[str, Any] = {}
         #: What the first commit must write besides the head, until it has been made.
@@ -75,7 +79,11 @@ class StoredJournal(Journal):
     # Opening
 
     def _open(self, run: Run) -> Outcome | None:
-        admitted = admit(self._storage, run.request, submitting=self.submitting)
+        def open_meter(user_id: str | None) -> Meter:
+            self.meter = meter = Meter(self._storage.ledger, run, user_id)
+            return meter
+
+        admitted = admit(self._storage, run.request, open_meter, submitting=self.submitting)
         if isinstance(admitted, Outcome):
             return admitted
         self._claim, self._holds_claim = admitted.claim, True
@@ -214,8 +222,7 @@ class StoredJournal(Journal):
         if self._opening or head is not self.head:
             write = with_head(write, head)
         data = {digest: file.data for digest, file in files.items()}
-        usage = self._usage_of(commit.events)
-        self._send(write, commit.events, tasks=tasks, files=data, usage=usage, **changes)
+        self._send(write, commit.events, tasks=tasks, files=data, **changes)
 
     def _head_after(self, commit: Commit) -> Head:
         query = commit.results.get(INPUT_TASK) if self._with_query else None
@@ -228,6 +235,8 @@ class StoredJournal(Journal):
 
     def _apply(self, commit: Commit) -> None:
         self.head, self._opening = self._head_after(commit), None
+        paid, self._paying = self._paying, []
+        self._storage.ledger.paid(paid)
         super()._apply(commit)
 
     def _was_written(self, events: Sequence[DurableEvent]) -> bool:
@@ -240,7 +249,10 @@ class StoredJournal(Journal):
 
     def _send(self, write: Write, events: Sequence[DurableEvent], **changes: Any) -> None:
         numbered = [(event.seq, event.to_json()) for event in events]
-        self._store.commit(self._own_claim(), copy_with(write, events=numbered, **changes))
+        claim = self._own_claim()
+        self._paying += self.meter.take_unpaid(last=changes.get("release", False))
+        changes["usage"], changes["settles"] = split(self._paying)
+        self._store.commit(claim, copy_with(write, events=numbered, **changes))
 
     def _own_claim(self) -> Claim:
         """The claim. A tool's forked child has a copy of it, and may unwind through the run."""
@@ -248,17 +260,17 @@ class StoredJournal(Journal):
             raise ClaimLostError("This run belongs to the process that this one was forked from.")
         return self._claim
 
-    def _usage_of(self, events: Sequence[DurableEvent]) -> list[UsageRow]:
-        return [
-            UsageRow(model=call.model, usage=call.usage, cost=call.estimated_cost)
-            for call in events
-            if type(call) is ModelCallCompleted
-            if call.usage and call.inner_run_id not in self._billed
-        ]
-
     # Closing
 
     def close(self, outcome: Outcome | None, *, timed_out: bool = False) -> None:
+        try:
+            self._close(outcome, timed_out)
+        finally:
+            if self.meter and not self._storage.registry.origin.inherited:
+                unpaid, self._paying = self._paying, []  # Calls count even if the claim is lost.
+                self.meter.close(unpaid)
+
+    def _close(self, outcome: Outcome | None, timed_out: bool) -> None:
         claim = self._claim
         if claim is None:
             return
@@ -278,11 +290,13 @@ class StoredJournal(Journal):
 
     def _write_last(self, events: Sequence[DurableEvent], outcome: Outcome) -> None:
         write = self._last_write(outcome, events[-1].seq) if events else Write()
-        self._send(write, events, usage=self._usage_of([*self._unwritten, *events]), release=True)
+        self._send(write, events, release=True)
         self._holds_claim = False
 
     def _last_write(self, outcome: Outcome, last_seq: int) -> Write:
         action, facts = self._how_it_ended(outcome)
+        if isinstance(outcome, Failed):
+            facts["for_visitor"] = for_visitor(self.blocked_by or outcome.cause) or None
         head = states.move(self.head, "running", action, last_seq=last_seq, **facts)
         write = self._opening or Write()
         if action == "block":  # The first query is also the conversation's title.

@@ -5,7 +5,13 @@ from typing import Any, cast
 from agents_sync import events
 from agents_sync.codec.typed import OutputCodec
 from agents_sync.conversations.states import Head
-from agents_sync.errors import DeadlineExceededError, ErrorKind, GuardrailError, ProviderError
+from agents_sync.errors import (
+    DeadlineExceededError,
+    ErrorKind,
+    GuardrailError,
+    ProviderError,
+    restore_for_visitor,
+)
 from agents_sync.events import DurableEvent, Outcome
 from agents_sync.events.json_form import error_named
 
@@ -22,7 +28,8 @@ def stored_outcome(turn: Head, last_event: DurableEvent | None = None) -> Outcom
         case "stopped" | "shut_down" | "abandoned":
             reason = turn.cancel_reason or "requested"
             return events.Cancelled(partial_text=turn.stopped_text, cancel_reason=reason, **where)
-    return events.Failed(cause=_error(turn, last_event), **where)
+    error = restore_for_visitor(_error(turn, last_event), turn.for_visitor or {})
+    return events.Failed(cause=error, **where)
 
 
 def _error(turn: Head, last_event: DurableEvent | None) -> BaseException:

@@ -28,10 +28,12 @@ from agents_sync.kernel.answers import Suspension
 from agents_sync.kernel.context import Member
 from agents_sync.kernel.request import RequestKind, RunRequest
 from agents_sync.kernel.run import Run
-from agents_sync.store.base import ThreadRow
+from agents_sync.limits.ledger import Allowance
+from agents_sync.store.base import Store, ThreadRow
 
 #: A turn fails once this many of its workers have died or exited in a row, with no task finished.
 MAX_CRASHES = 4
+_PAGE = 200
 
 
 @frozen()
@@ -122,10 +124,39 @@ class TurnQueue:
             if error is run.refusal:
                 if isinstance(error, errors.ThreadBusyError | errors.ThreadNotFoundError):
                     return
+                if isinstance(error, errors.LimitExceededError):
+                    return  # It stays queued, and `wake` sends it again when a place is free.
                 if not isinstance(error, errors.ThreadStateError):
                     raise
                 end_turn(storage, row, error)  # No worker with this code can go on.
             logger.exception("The turn on thread %r failed", row.thread_id)
+
+    def wake(self, store: Store, allowance: Allowance) -> None:
+        """Send the oldest queued turns that a place freed under `Limit(running=)` may let start.
+
+        It sends one for each place of the cap, since turns that end together all find the same.
+        """
+        if self._send is None:
+            return
+        places = {cap.by: math.ceil(min(cap.amount, _PAGE)) for cap in allowance.of("running")}
+        queued = states.UNFINISHED["queued"]._replace(
+            all_tenants=False, tenant_id=allowance.tenant_id
+        )
+        try:
+            rows = []
+            if "user" in places:
+                rows += store.thread_page(
+                    queued._replace(user_id=allowance.user_id), places["user"]
+                )
+            if "user" in places and "tenant" in places:  # The oldest may all be one user's.
+                firsts = {row.user_id: row for row in reversed(store.thread_page(queued, _PAGE))}
+                rows += sorted(firsts.values(), key=lambda row: row.updated_at)[: places["tenant"]]
+            elif "tenant" in places:
+                rows += store.thread_page(queued, places["tenant"])
+            for thread_id in dict.fromkeys(row.thread_id for row in rows):
+                self._send(thread_id, allowance.tenant_id)
+        except Exception:
+            logger.exception("Turns that wait for a place now wait for the next sweep")
 
     def sweep(self, storage: Storage) -> int:
         """Queue again, or else run, each registered turn that no worker has."""

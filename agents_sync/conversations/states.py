@@ -178,6 +178,8 @@ class Head:
     finish_reason: str = "stop"
     #: The guardrail's name and its phase.
     blocked_by: tuple[str, str] | None = None
+    #: What `errors.for_visitor` says of its failure, such as the message of a `Block`.
+    for_visitor: dict[str, Any] | None = None
     cancel_reason: CancelReason | None = None
     #: The part of an answer that had been written when it was cancelled, or cut off.
     stopped_text: str = ""
@@ -237,7 +239,9 @@ class Head:
 
     def without_ending(self) -> "Head":
         """The head for another run of the turn."""
-        return copy_with(self, stopped_text="", refused=False, not_run=(), last_seq=0)
+        return copy_with(
+            self, stopped_text="", refused=False, for_visitor=None, not_run=(), last_seq=0
+        )
 
 
 def phase(row: ThreadRow) -> Phase:

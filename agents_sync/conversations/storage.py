@@ -11,7 +11,8 @@ from agents_sync.conversations.subscriptions import Subscriptions
 from agents_sync.errors import StoreError
 from agents_sync.kernel.registry import Registry
 from agents_sync.kernel.run import Run
-from agents_sync.store.base import Claim, Selection, Store, ThreadRow, Write
+from agents_sync.limits.ledger import Ledger
+from agents_sync.store.base import Claim, Selection, ThreadRow, Write
 from agents_sync.streaming.feed import Feed
 from agents_sync.streaming.mailbox import Mailbox
 
@@ -27,14 +28,15 @@ class Storage:
     def __init__(
         self,
         registry: Registry[Run],
-        store: Store,
+        ledger: Ledger,
         lease: float,
         poll_interval: float,
         watch: bool,
         relay: "Relay | None",
     ) -> None:
         self.registry = registry
-        self.store = store
+        self.ledger = ledger
+        self.store = store = ledger.store
         self.relay = relay
         self.lease = lease
         self.poll_interval = poll_interval

@@ -16,8 +16,9 @@ from agents_sync.codec.plain import fields_of
 RESERVED_PREFIX = "agent."
 
 
-def _write_error(error: BaseException) -> dict[str, str]:
-    return {"type": type(error).__name__, "message": str(error)}
+def _write_error(error: BaseException) -> dict[str, Any]:
+    data = {"type": type(error).__name__, "message": str(error)}
+    return {**data, "for_visitor": told} if (told := errors.for_visitor(error)) else data
 
 
 def error_named(name: str, message: str) -> BaseException:
@@ -27,8 +28,9 @@ def error_named(name: str, message: str) -> BaseException:
     return error
 
 
-def _read_error(data: dict[str, str]) -> BaseException:
-    return error_named(data["type"], data["message"])
+def _read_error(data: dict[str, Any]) -> BaseException:
+    error = error_named(data["type"], data["message"])
+    return errors.restore_for_visitor(error, data.get("for_visitor", {}))
 
 
 def _write_output(output: object) -> Any:

@@ -1,33 +1,178 @@
-"""What `ctx.accounted` gives: a client whose calls are part of a run."""
+"""Counting a run's model calls, and `ctx.accounted`, a client whose calls are part of a run.
 
+Every call to a model is made inside a `CountedCall`, whoever makes it. That is where budgets and
+limits are checked, and where the call is paid for, however it ends.
+"""
+
+import json
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Self
 
+from agents_sync.errors import ConfigurationError, ProviderError
+from agents_sync.events import ModelCallCompleted, Usage
 from agents_sync.hooks.middleware import Middleware, ModelCall, around_model, outside_own_call
-from agents_sync.kernel.context import RunContext
-from agents_sync.model import CancelToken, LlmChunk, LlmRequest, LlmResponse, ModelClient
+from agents_sync.kernel.run import callers
+from agents_sync.kernel.scope import Scope
+from agents_sync.limits.meter import Meter
+from agents_sync.model import LlmChunk, LlmRequest, LlmResponse, ModelClient, Price, sizes
+from agents_sync.model.cancel import Interrupted
 from agents_sync.model.chunks import EndChunk, from_chunks, to_chunks
 
-#: Records a client's response, the number of attempts, and when the call began.
-Account = Callable[[ModelClient, LlmResponse, int, float], None]
+#: What is reserved for the reply of a client that has no `max_tokens`.
+_REPLY_TOKENS = 32_000
+#: What is reserved for a request is this many times its likely size.
+_MARGIN = 2
+
+# Its `open` is the set of this thread's calls that hold a reservation.
+_this_thread = threading.local()
+
+
+class CountedCall:
+    """A block around one call to a model, in which the caller ends with `finish`.
+
+    Entering it waits until the call may go out, or raises. The caller appends what arrives to
+    `texts` or `chunks`. If the block is left early, the call is paid for by an estimate from them.
+    `attempt` is 0 for a call that is not an agent's own.
+    """
+
+    def __init__(
+        self, scope: Scope, client: ModelClient, request: LlmRequest, attempt: int = 0
+    ) -> None:
+        self.texts: list[str] = []
+        self.chunks: list[LlmChunk] = []
+        self._scope, self._client, self._request, self._attempt = scope, client, request, attempt
+        self._model = client.model or type(client).__name__
+        self._price = client.price
+        self._meter: Meter | None = scope.meter
+        self._reservation: str | None = None
+        self._reserved: Usage | None = None
+        self._is_paid = False
+        self._began = time.monotonic()
+
+    def __enter__(self) -> Self:
+        meter, checks = self._meter, [c for each in callers(self._scope) for c in each.cost_checks]
+        if checks or (meter and meter.allowance.of("cost")):
+            self._price = self._price or _list_price(self._client)
+        for check in checks:
+            check()
+        if meter and meter.allowance.of("cost", "tokens"):
+            self._reserve(meter)
+        self._began = time.monotonic()
+        return self
+
+    def _reserve(self, meter: Meter) -> None:
+        reply = self._client._max_tokens or _REPLY_TOKENS
+        self._reserved = Usage(_MARGIN * _request_tokens(self._request), reply)
+        self._open: set[object] = vars(_this_thread).setdefault("open", set())
+        self._reservation = meter.reserve(
+            self._reserved + meter.ledger.surplus.get(self._model),
+            self._price,
+            self._scope.token,
+            may_wait=not self._open,  # It would be waiting for a call that it is inside.
+        )
+        self._open.add(self)
+
+    def finish(self, response: LlmResponse) -> None:
+        """Pay for the reply, and count it in this run and in those whose code started it."""
+        scope, client, usage = self._scope, self._client, response.usage
+        if self._meter:
+            self._pay(usage or self._estimate(sizes.tokens([response.message])), not usage)
+        event = partial(
+            ModelCallCompleted,
+            model=self._model,
+            provider=client.provider,
+            attempts=self._attempt,
+            tool_calls=len(response.message.tool_calls),
+            duration=time.monotonic() - self._began,
+            usage=usage,
+            estimated_cost=self._price.of(usage) if self._price and usage else None,
+            finish_reason=response.finish_reason,
+            server=client.server,
+            response_id=response.id,
+            response_model=response.model,
+        )
+        scope.record(event, task_id=scope.task_id)
+        for outer in callers(scope._run.caller):
+            if not outer._run.inherited:
+                inner = outer.durable(event, task_id=outer.task_id, inner_run_id=scope.run_id)
+                outer._run.journal.defer([inner])
+
+    def finish_unsent(self, response: LlmResponse) -> None:
+        """Count a reply that middleware gave by itself. It costs only the usage that it states."""
+        self._is_paid = response.usage is None
+        self.finish(response)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._is_paid or not self._meter:
+            return
+        timed_out = isinstance(error, ProviderError) and error.kind == "timeout"
+        if (
+            self.texts
+            or self.chunks
+            or timed_out
+            or isinstance(error, Interrupted | KeyboardInterrupt)
+        ):
+            written = [
+                getattr(c, "text", None) or getattr(c, "delta_json", "") for c in self.chunks
+            ]
+            self._pay(
+                self._estimate(sizes.text_tokens("".join([*self.texts, *written]))),
+                True,
+                failed=True,
+            )
+        else:  # The provider refused the request, or never got it.
+            self._pay(None, False, failed=True)
+
+    def _estimate(self, reply_tokens: int) -> Usage:
+        return Usage(_request_tokens(self._request), reply_tokens)
+
+    def _pay(self, usage: Usage | None, is_estimate: bool, *, failed: bool = False) -> None:
+        meter, run, reserved = self._meter, self._scope._run, self._reserved
+        if self._is_paid or not meter:
+            return
+        self._is_paid = True
+        if reserved:
+            self._open.discard(self)
+        if usage is None:
+            return meter.charge(self._reservation, can_wait=False)
+        if reserved:
+            meter.ledger.note_surplus(self._model, reserved, usage)
+        is_stored = run.request.thread_id is not None and meter is run.journal.meter
+        meter.charge(
+            self._reservation,
+            can_wait=is_stored and self._attempt > 0 and not failed,
+            model=self._model,
+            usage=usage,
+            cost=self._price.of(usage) if self._price else None,
+            estimated_calls=int(is_estimate),
+        )
+
+
+def _list_price(client: ModelClient) -> Price:
+    if client._auto_price is None:
+        raise ConfigurationError(
+            f"Cost is limited here, but {client.model or type(client).__name__!r} has no known "
+            "price. Give its client price=Price(input=..., output=...), which may be 0."
+        )
+    return client._auto_price
+
+
+def _request_tokens(request: LlmRequest) -> int:
+    tools = [(each.name, each.description, each.parameters) for each in request.tools]
+    schemas = json.dumps([tools, request.output_schema]) if tools or request.output_schema else ""
+    return sizes.tokens(request.messages) + sizes.text_tokens(request.system + schemas)
 
 
 class AccountedClient(ModelClient):
     """Its calls go through the runtime's middleware, count in the run's usage and stop with it."""
 
-    def __init__(
-        self,
-        client: ModelClient,
-        ctx: RunContext,
-        token: CancelToken,
-        account: Account,
-        middleware: Sequence[Middleware],
-    ) -> None:
+    def __init__(self, client: ModelClient, scope: Scope, middleware: Sequence[Middleware]) -> None:
         self._client = client
-        self._ctx = ctx
-        self._token = token
-        self._account = account
+        self._scope = scope
         self._middleware = middleware
         self.model = client.model
         self.provider = client.provider
@@ -35,12 +180,13 @@ class AccountedClient(ModelClient):
 
     def chat(self, request: LlmRequest) -> LlmResponse:
         middleware = outside_own_call(self._middleware)
-        return around_model(middleware, self._ctx, self._call, ModelCall(self._client, request))
+        return around_model(middleware, self._scope, self._call, ModelCall(self._client, request))
 
     def _call(self, call: ModelCall) -> LlmResponse:
-        began = time.monotonic()
-        response = call.client.chat(replace(call.request, cancel=self._token))
-        self._account(call.client, response, 0, began)
+        self._scope.token.check()
+        with CountedCall(self._scope, call.client, call.request) as counted:
+            response = call.client.chat(replace(call.request, cancel=self._scope.token))
+            counted.finish(response)
         return response
 
     def chat_stream(self, request: LlmRequest) -> Iterator[LlmChunk]:
@@ -48,9 +194,10 @@ class AccountedClient(ModelClient):
         if outside_own_call(self._middleware):
             yield from to_chunks(self.chat(request))
             return
-        began, chunks = time.monotonic(), []
-        for chunk in self._client.chat_stream(replace(request, cancel=self._token)):
-            chunks.append(chunk)
-            if isinstance(chunk, EndChunk):
-                self._account(self._client, from_chunks(chunks), 0, began)
-            yield chunk
+        self._scope.token.check()
+        with CountedCall(self._scope, self._client, request) as counted:
+            for chunk in self._client.chat_stream(replace(request, cancel=self._scope.token)):
+                counted.chunks.append(chunk)
+                if isinstance(chunk, EndChunk):
+                    counted.finish(from_chunks(counted.chunks))
+                yield chunk

@@ -26,6 +26,7 @@ def apply_all(checks: Sequence[Guardrail], scope: Scope, value: Any, validate: V
                 guardrail=guardrail.name,
                 phase=guardrail.phase,
                 reason=str(block),
+                message=block.message,
             )
             scope.note_block(error)
             raise error from block

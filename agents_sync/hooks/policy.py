@@ -22,7 +22,9 @@ class RuntimePolicy:
     listeners: tuple[tuple[AnyListener, MailboxPolicy], ...]
 
     def guard_input(self, task: Scope, input: Any) -> Any:
+        if not self.input_guardrails:
+            return input
         return guard_query(self.input_guardrails, task, input, task.outermost._receive)
 
     def accounted(self, scope: Scope, client: ModelClient) -> ModelClient:
-        return AccountedClient(client, scope, scope.token, scope.account, self.middleware)
+        return AccountedClient(client, scope, self.middleware)

@@ -102,6 +102,8 @@ class Journal:
     """
 
     _broadcaster: Broadcaster
+    #: The `limits.meter.Meter` that pays for the run's model calls, if it has one of its own.
+    meter: Any = None
 
     def __init__(self) -> None:
         self.turn_id = new_id()
@@ -125,11 +127,9 @@ class Journal:
         self._closed = False
         self._deferred: list[DurableEvent] = []
         self._in_doubt: Commit | None = None
-        #: The events of commits that failed. Their model calls have to be paid for all the same.
-        self._unwritten: list[DurableEvent] = []
         self._results: dict[str, Any] = {}
         self._usage: dict[Path, Usage] = {}
-        self._billed: set[str | None] = set()
+        self._costs: dict[Path, float] = {}
         self.messages: list[Message] = []
         self.ending = Ending()
 
@@ -173,17 +173,16 @@ class Journal:
         """What the turn has used at or under `path`."""
         return self._usage.get(path)
 
+    def cost(self, path: Path = ()) -> float | None:
+        """What the turn's priced calls have cost at or under `path`."""
+        return self._costs.get(path)
+
     def is_block(self, error: BaseException) -> bool:
         return any(error is block for block in self.blocks)
 
-    def defer(self, events: Sequence[DurableEvent], *, billed: bool = False) -> None:
-        """Add these events to the next commit, so that they are stored only if it succeeds.
-
-        `billed` says that an inner run's own thread has their usage.
-        """
+    def defer(self, events: Sequence[DurableEvent]) -> None:
+        """Add these events to the next commit, so that they are stored only if it succeeds."""
         with self._lock:
-            if billed:
-                self._billed |= {e.inner_run_id for e in events if type(e) is ModelCallCompleted}
             self._count(events)
             self._deferred += events
 
@@ -238,6 +237,8 @@ class Journal:
                 for depth in range(len(event.path) + 1):
                     path = event.path[:depth]
                     self._usage[path] = event.usage + self._usage.get(path)
+                    if event.estimated_cost is not None:
+                        self._costs[path] = event.estimated_cost + self._costs.get(path, 0)
 
     def _begin(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> Commit:
         """Number a commit's events. The last commit may be stored although Ctrl-C made it raise."""
@@ -246,7 +247,6 @@ class Journal:
                 self._apply(doubt)
             else:
                 self._in_doubt = None
-                self._unwritten += doubt.events[len(doubt.deferred) :]
         now = time.time()
         numbered = [
             copy_with(event, seq=seq, time=event.time or now)

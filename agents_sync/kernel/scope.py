@@ -32,7 +32,7 @@ from agents_sync.kernel.history import NO_HISTORY, Cut, History
 from agents_sync.kernel.journal import ANSWER, INPUT_TASK, Draft, Path, answer_key, new_id
 from agents_sync.kernel.parallel import MAX_WORKERS, Quota, on_workers
 from agents_sync.kernel.run import Run, callers
-from agents_sync.model import CancelToken, File, LlmResponse, Message, ModelClient
+from agents_sync.model import CancelToken, File, Message, ModelClient
 
 T = TypeVar("T")
 IN = TypeVar("IN")
@@ -102,6 +102,8 @@ class Scope(RunContext):
     span: SkillSpan | None = None
     quota: Quota | None = None
     approved_by: str | None = None
+    #: Each raises if a budget, here or further out, allows no further model call.
+    cost_checks: tuple[Callable[[], None], ...] = ()
 
     # What the agent here reads.
     history: History = NO_HISTORY
@@ -443,14 +445,14 @@ class Scope(RunContext):
             event = Nested(child=child, event=event, **where)  # type: ignore[arg-type]
         self._run.broadcaster.send_live(event, self.token)
 
-    def _durable(self, kind: Callable[..., DurableEvent], /, **fields: Any) -> DurableEvent:
+    def durable(self, kind: Callable[..., DurableEvent], /, **fields: Any) -> DurableEvent:
         return kind(
             agent_id=self.agent_id, run_id=self._run.id, path=self.path, time=time.time(), **fields
         )
 
     def record(self, kind: Callable[..., DurableEvent], /, **fields: Any) -> None:
         """Add a durable event to the current task or, outside one, commit it now."""
-        event = self._durable(kind, **fields)
+        event = self.durable(kind, **fields)
         if self.current:
             self.current.events.append(event)
         else:
@@ -491,6 +493,10 @@ class Scope(RunContext):
         return self._run.journal.usage(self.path)
 
     @property
+    def cost(self) -> float | None:
+        return self._run.journal.cost(self.path)
+
+    @property
     def middleware(self) -> tuple[Any, ...]:
         """The runtime's, which goes around every agent's own."""
         return self._run.registry.policy.middleware
@@ -498,38 +504,14 @@ class Scope(RunContext):
     def accounted(self, client: ModelClient) -> ModelClient:
         return self._run.registry.policy.accounted(self, client)
 
-    def account(
-        self, client: ModelClient, response: LlmResponse, attempts: int, began: float
-    ) -> None:
-        """Count a model call in this run, and in those whose tools started it.
-
-        `began` is by `time.monotonic()`.
-        """
-        usage = response.usage
-        call = partial(
-            events.ModelCallCompleted,
-            model=client.model or type(client).__name__,
-            provider=client.provider,
-            attempts=attempts,
-            tool_calls=len(response.message.tool_calls),
-            duration=time.monotonic() - began,
-            usage=usage,
-            estimated_cost=client.price.of(usage) if client.price and usage else None,
-            finish_reason=response.finish_reason,
-            server=client.server,
-            response_id=response.id,
-            response_model=response.model,
-        )
-        self.record(call, task_id=self._task_id)
-        billed = self.thread_id is not None
-        for outer in callers(self._run.caller):
-            if not outer._run.inherited:
-                event = outer._durable(call, task_id=outer._task_id, inner_run_id=self.run_id)
-                outer._run.journal.defer([event], billed=billed)
-                billed |= outer.thread_id is not None
+    @property
+    def meter(self) -> Any:
+        """The `limits.meter.Meter` that pays for calls made here: this run's, or a caller's."""
+        runs = [each._run for each in callers(self) if not each._run.inherited]
+        return next((run.journal.meter for run in runs if run.journal.meter), None)
 
     @property
-    def _task_id(self) -> str:
+    def task_id(self) -> str:
         return self.current.id if self.current else ""
 
 

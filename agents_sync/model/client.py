@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import field
+from functools import cached_property
 from typing import Any
 
 from agents_sync.errors import ConfigurationError
@@ -85,6 +86,16 @@ class ModelClient(ABC):
     model: str = ""
     server: str = ""
     price: Price | None = None
+    #: The most tokens that a reply may have, if that is known.
+    _max_tokens: int | None = None
+
+    @cached_property
+    def _auto_price(self) -> Price | None:
+        """What `price="auto"` would give. A limit on cost uses it if there is no `price`."""
+        return self._list_price()
+
+    def _list_price(self) -> Price | None:
+        return None
 
     @abstractmethod
     def chat(self, request: LlmRequest) -> LlmResponse:

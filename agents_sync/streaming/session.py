@@ -117,6 +117,11 @@ class Session(Generic[OUT_co]):
         return outcome.usage if isinstance(outcome, Completed) else self._run.journal.usage()
 
     @property
+    def cost(self) -> float | None:
+        """What the calls in `usage` have cost, or `None` if none of them had a price."""
+        return self._run.journal.cost()
+
+    @property
     def messages(self) -> list[Message]:
         """The turn's messages so far, fit to add to a `history=` however the run ended."""
         return list(self._run.journal.kept_messages())

@@ -1,5 +1,7 @@
 """What the core hands an adapter, and which errors are the request's fault."""
 
+import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -38,6 +40,17 @@ class Refusal(Exception):
         self.reply = json_reply({"error": code, "message": message}, status, headers)
 
 
+class Refuse(Refusal):
+    """Raise this in `authorize` to refuse a request. The visitor is shown `message`."""
+
+    def __init__(self, message: object, status: int = 403) -> None:
+        if type(status) is not int or not 400 <= status < 600:
+            raise errors.ConfigurationError(
+                f"Refuse takes a status from 400 to 599, not {status!r}."
+            )
+        super().__init__(status, "refused", str(message))
+
+
 def forbidden() -> Refusal:
     return Refusal(403, "forbidden", "You may not use this thread. Sign in, or use another.")
 
@@ -58,7 +71,7 @@ def is_refusal(error: Exception) -> bool:
     """Whether `or_refusal` has a reply for it."""
     threads = errors.ThreadNotFoundError | errors.ThreadBusyError | errors.ThreadStateError
     others = errors.InputError | errors.TenantMismatchError | errors.StoreError
-    return isinstance(error, threads | others)
+    return isinstance(error, threads | others | errors.LimitExceededError)
 
 
 def _refusal_for(error: errors.AgentsError) -> Refusal | None:
@@ -80,11 +93,20 @@ def _refusal_for(error: errors.AgentsError) -> Refusal | None:
             return Refusal(
                 409, "wrong_state", "The thread is in no state for that. See its status."
             )
+        case errors.LimitExceededError():
+            return _limit_reached(error)
         case errors.StoreError():
             logger.error("A request failed in the store", exc_info=error)
             advice = "The server cannot reach its store. Try again."
             return Refusal(503, "unavailable", advice, {"Retry-After": "1"})
     return None
+
+
+def _limit_reached(error: errors.LimitExceededError) -> Refusal:
+    """The error's own text names the amounts, so it stays on the server."""
+    seconds = error.retry_at.timestamp() - time.time() if error.retry_at else 0
+    message = error.message or "A usage limit has been reached. Try again later."
+    return Refusal(429, "limit_reached", message, {"Retry-After": str(max(math.ceil(seconds), 1))})
 
 
 def _input_fault(error: errors.InputError) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agents_sync import events
-from agents_sync.errors import ConfigurationError, ProviderError
+from agents_sync.errors import ConfigurationError, ProviderError, for_visitor
 from agents_sync.events import DurableEvent, Event, EventType, Pending, RunEvent
 from agents_sync.web.sse.frames import Json
 
@@ -125,6 +125,7 @@ def event_json(event: Event, reveal: Reveal) -> Json | None:
             data["output"] = event.to_dict()["output"]
         case events.Failed():
             data["error_type"] = type(event.cause).__name__
+            data.update(for_visitor(event.cause))
             if isinstance(event.cause, ProviderError) and event.cause.kind:
                 data["error_kind"] = event.cause.kind
         case events.Suspended():

@@ -1,20 +1,20 @@
 """How large messages are, and smaller forms of them. Sizes are estimates, in tokens."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from agents_sync.kernel.history import Cut
-from agents_sync.model import File, Message, Part, Text, Thinking, ToolCall, ToolResult
-from agents_sync.model.messages import RESULT_TOKENS, files_in
+from agents_sync.model import File, Message, Part, Text, ToolResult
+from agents_sync.model.messages import files_in
+from agents_sync.model.sizes import part_tokens as part_tokens
+from agents_sync.model.sizes import search_tokens
+from agents_sync.model.sizes import text_tokens as text_tokens
+from agents_sync.model.sizes import tokens as tokens
 from agents_sync.model.turns import mark_refused
 
-_BYTES_PER_TOKEN = 4
-_MESSAGE_TOKENS = 4
 _NOTE_TOKENS = 20
-_IMAGE_TOKENS = 1500
-_PDF_BYTES_PER_TOKEN = 40
 _REFUSED_RESULT = "[The tool ran, but the provider refused to read its result.]"
 
 
@@ -60,33 +60,6 @@ def as_cut(messages: Sequence[Message], cut: Cut) -> list[Message]:
     return [*map(without_files, messages[:old]), *messages[old:]]
 
 
-def tokens(messages: Iterable[Message]) -> int:
-    return sum([_MESSAGE_TOKENS + sum(map(part_tokens, each.content)) for each in messages])
-
-
-def part_tokens(part: Part) -> int:
-    if isinstance(part, File):
-        if part.is_text:
-            return part._text_size // _BYTES_PER_TOKEN
-        return max(_IMAGE_TOKENS, 0 if part.is_image else part.size // _PDF_BYTES_PER_TOKEN)
-    if isinstance(part, ToolResult):
-        return text_tokens(part.content) + sum(map(part_tokens, part.files))
-    if isinstance(part, ToolCall):
-        return text_tokens(part.arguments)
-    return text_tokens(part.text) or _search_tokens(part)
-
-
-def _search_tokens(part: Part) -> int:
-    """The size of what the provider's own search found, if this part holds that."""
-    data = part.provider_data if type(part) is Thinking else None
-    return int(data.get(RESULT_TOKENS, 0)) if data else 0
-
-
-def text_tokens(text: str) -> int:
-    size = len(text) if text.isascii() else len(text.encode(errors="replace"))
-    return size // _BYTES_PER_TOKEN
-
-
 def turns_of(messages: Sequence[Message]) -> list[Sequence[Message]]:
     """The messages, split before each query. No call is parted from its result."""
     starts = [index for index, each in enumerate(messages) if each.role == "user" or not index]
@@ -115,8 +88,8 @@ def with_short_results(message: Message, limit: int) -> Message:
 
 def without_files(message: Message) -> Message:
     """The message with a note in place of each file, and without the pages that it searched."""
-    if message.role == "assistant" and any(map(_search_tokens, message.content)):
-        kept = [part for part in message.content if not _search_tokens(part)]
+    if message.role == "assistant" and any(map(search_tokens, message.content)):
+        kept = [part for part in message.content if not search_tokens(part)]
         return replace(message, content=tuple(kept))
     if not files_in(message):
         return message

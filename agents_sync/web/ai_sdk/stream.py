@@ -23,6 +23,7 @@ _DONE = "data: [DONE]\n\n"
 _READING = {"agent.tool_call_ready", "agent.tool_executed", "agent.completed", "agent.cancelled"}
 _FAILURES = {
     "GuardrailError": "This message or its answer was blocked.",
+    "LimitExceededError": "A usage limit has been reached. Try again later.",
     "DeadlineExceededError": "The answer took too long. Try again.",
 }
 
@@ -206,7 +207,8 @@ class MessageEncoder(Encoder):
         error = data["error_type"]
         yield from self._give_up(discard=True)
         kind = {"error_kind": data["error_kind"]} if "error_kind" in data else {}
-        yield _error(error, _FAILURES.get(error, "The answer failed. Try again."), **kind)
+        text = data.get("message") or _FAILURES.get(error, "The answer failed. Try again.")
+        yield _error(error, text, **kind)
 
     def _disconnected(self, data: Json) -> Iterator[Json]:
         yield from self._texts.finish()

@@ -10,7 +10,12 @@ from typing import Any
 from agents_sync._concurrency.workers import WorkerContext, worker_context
 from agents_sync._log import logger
 from agents_sync.conversations import Conversation, Head
-from agents_sync.errors import ConfigurationError, GuardrailError, ThreadBusyError
+from agents_sync.errors import (
+    ConfigurationError,
+    GuardrailError,
+    LimitExceededError,
+    ThreadBusyError,
+)
 from agents_sync.events import Failed, Outcome
 from agents_sync.runtime import conversation_of
 from agents_sync.streaming import Cursor, Playback, Recording, Session, kept_tapes
@@ -176,7 +181,8 @@ def _conversation_of(run: Recording) -> Conversation | None:
 
 
 def _log_failure(outcome: Outcome) -> None:
-    if isinstance(outcome, Failed) and not isinstance(outcome.cause, GuardrailError):
+    expected = GuardrailError | LimitExceededError
+    if isinstance(outcome, Failed) and not isinstance(outcome.cause, expected):
         logger.error("Run %s failed", outcome.run_id, exc_info=outcome.cause)
 
 

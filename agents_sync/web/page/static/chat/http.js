@@ -15,7 +15,11 @@ export class Refusal extends Error {
     super(message);
     this.status = status;
     this.code = error;
-    this.needsSignIn = [401, 403].includes(status) && error !== "cross_site";
+    this.needsSignIn =
+      status === 401 || (status === 403 && !["cross_site", "refused"].includes(error));
+    // The application's own words for the visitor. Asking again at once would not change them.
+    this.isWorded = ["refused", "limit_reached"].includes(error);
+    this.isTemporary = TEMPORARY_STATUSES.includes(status) && !this.isWorded;
   }
 }
 
@@ -54,7 +58,7 @@ export async function persist(attempt, { signal, onTrouble = () => {} }) {
       return result;
     } catch (error) {
       signal.throwIfAborted();
-      if (error instanceof Refusal && !TEMPORARY_STATUSES.includes(error.status)) throw error;
+      if (error instanceof Refusal && !error.isTemporary) throw error;
       onTrouble(error);
       await pause(Math.min(250 * 2 ** failures, LONGEST_PAUSE_MS), signal, [[window, "online"]]);
     }

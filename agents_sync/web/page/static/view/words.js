@@ -17,6 +17,7 @@ const FAILURES = {
   OutputError: "The model's answer could not be used.",
   GuardrailError: "That was blocked by this assistant's rules. Try other words.",
   BudgetExceededError: "The assistant reached its limit for one answer. Try a smaller request.",
+  LimitExceededError: "A usage limit has been reached. Try again later.",
   DeadlineExceededError: "The answer took too long, and was stopped.",
   StoreError: "The answer could not be saved.",
   Interrupted: "The server stopped in the middle of this answer.",
@@ -63,13 +64,13 @@ export function duration(seconds) {
   return seconds < 60 ? `${seconds} s` : `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
 }
 
-export const failure = ({ error_kind: kind, error_type: type }) =>
-  FAILURES[kind] ?? FAILURES[type] ?? "Something went wrong on the server.";
+export const failure = ({ error_kind: kind, error_type: type, message }) =>
+  message ?? FAILURES[kind] ?? FAILURES[type] ?? "Something went wrong on the server.";
 
 /** Why a request did not succeed. */
 export function problem(error) {
   if (!(error instanceof Refusal)) return "The server cannot be reached.";
-  if (error.code === "bad_request") return error.message;
+  if (error.code === "bad_request" || error.isWorded) return error.message;
   return REFUSALS[error.code] ?? REFUSALS[error.status] ?? "Something went wrong on the server.";
 }
 

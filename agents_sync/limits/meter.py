@@ -1,0 +1,142 @@
+"""Who pays for a run's model calls, and the reservation that each call makes first."""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from agents_sync._concurrency.workers import on_shared_thread, spawn
+from agents_sync.events import Outcome, Usage
+from agents_sync.kernel.journal import Journal
+from agents_sync.kernel.run import Run
+from agents_sync.limits.ledger import Allowance, Charge, Ledger, is_final
+from agents_sync.model import CancelToken, Price
+from agents_sync.store.ledger import UsageRow
+
+# A call that other calls' reservations hold back looks again after a pause that doubles.
+_FIRST_PAUSE_SECONDS = 0.01
+_LONGEST_PAUSE_SECONDS = 0.5
+
+
+class Meter:
+    """One run's account. Its journal opens and closes it, and any of its workers may charge it.
+
+    A stored run's own calls are paid with its next commit, which saves each a transaction.
+    """
+
+    def __init__(self, ledger: Ledger, run: Run, user_id: str | None) -> None:
+        self.ledger = ledger
+        self.thread_id: str | None = run.request.thread_id
+        tenant_id, outer = run.request.tenant_id, run.caller and run.caller.meter
+        #: Whether the run is part of another's turn, whose count and place it then shares.
+        self._is_nested = False
+        if outer and outer.ledger is ledger and tenant_id == outer.allowance.tenant_id:
+            self._is_nested, self.thread_id = True, self.thread_id or outer.thread_id
+            user_id = outer.allowance.user_id if user_id is None else user_id
+        self.allowance: Allowance = ledger.allowance(tenant_id, user_id)
+        self._place: str | None = None
+        self._lock = threading.RLock()  # Guards the two below.
+        self._unpaid: list[Charge] = []
+        self._closed = False
+
+    @contextmanager
+    def admitting(self, *, is_new: bool, runs: bool) -> Iterator[None]:
+        """Count the turn and take its place, or refuse it. An error in the block uncounts it."""
+        if self._is_nested or not self.allowance.caps:
+            yield
+            return
+        self._place = self.ledger.admit(self.allowance, is_new=is_new, runs=runs)
+        try:
+            yield
+        except Exception:
+            if is_new:
+                self.ledger.give_turn_back(self.allowance)
+            raise
+
+    def reserve(
+        self, estimate: Usage, price: Price | None, token: CancelToken, *, may_wait: bool
+    ) -> str | None:
+        """Wait until a call may go out, and return its reservation's id.
+
+        Raises `LimitExceededError` once a cap is spent, and `StoreError` if the store cannot say.
+        """
+        ledger, allowance, pause = self.ledger, self.allowance, _FIRST_PAUSE_SECONDS
+        caps, cost = allowance.of("cost", "tokens"), price.of(estimate) if price else 0.0
+        ledger.pay(self.take_unpaid())
+        while True:
+            id, excesses = ledger.reserve(allowance, caps, cost=cost, tokens=estimate.total_tokens)
+            if not excesses:
+                return id
+            if (spent := list(filter(is_final, excesses))) or not may_wait:
+                raise allowance.refusal(spent or excesses)
+            # A finished call's commit may be waiting for this call, as when a guardrail makes it.
+            for meter in ledger.meters_in_debt.copy():
+                ledger.pay(meter.take_unpaid())
+            token.sleep(pause * random.uniform(0.5, 1.5))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def charge(self, reservation: str | None, *, can_wait: bool, **call: Any) -> None:
+        """Record a call, given as fields of a `UsageRow`, or with none only end its reservation.
+
+        `can_wait` says that the run's journal is about to commit.
+        """
+        owner: Any = {"tenant_id": self.allowance.tenant_id, "user_id": self.allowance.user_id}
+        row = UsageRow(thread_id=self.thread_id, **owner, **call) if call else None
+        with self._lock:
+            if can_wait and not self._closed:
+                self._unpaid.append(Charge(row, reservation))
+                if reservation:
+                    self.ledger.meters_in_debt.add(self)
+                return
+        self.ledger.pay([Charge(row, reservation)])
+
+    def take_unpaid(self, *, last: bool = False) -> list[Charge]:
+        """The charges that wait for a commit. The caller must pay them, or give them to `close`."""
+        with self._lock:
+            unpaid, self._unpaid = self._unpaid, []
+            self.ledger.meters_in_debt.discard(self)
+            if last and not self._closed:
+                self._closed = True
+                unpaid += [Charge(None, self._place)] if self._place else []
+        return unpaid
+
+    def close(self, unpaid: list[Charge]) -> None:
+        """Pay for all that no commit has, and free the run's place. This can be repeated."""
+        charges = [*unpaid, *self.take_unpaid(last=True)]
+        place, self._place = self._place, None
+
+        def settle() -> None:
+            self.ledger.pay(charges)
+            if place:
+                self.ledger.on_place_freed(self.allowance)
+
+        if (charges or place) and on_shared_thread():  # The watchdog ends a run that is stuck.
+            spawn("worker", settle)
+        else:
+            settle()
+
+
+class MeteredJournal(Journal):
+    """The journal of a run that has no conversation, on a runtime that has a store."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+
+    def _open(self, run: Run) -> Outcome | None:
+        super()._open(run)
+        request, outer = run.request, run.caller and run.caller.meter
+        has_owner = request.tenant_id is not None or request.user is not None
+        if has_owner or (self._ledger.limits and not (outer and outer.ledger.limits)):
+            self.meter = Meter(self._ledger, run, request.user)
+            with self.meter.admitting(is_new=True, runs=True):
+                pass
+        return None
+
+    def close(self, outcome: Outcome | None, *, timed_out: bool = False) -> None:
+        try:
+            if self.meter:
+                self.meter.close([])
+        finally:
+            super().close(outcome, timed_out=timed_out)

@@ -1,0 +1,89 @@
+"""Every model call is counted once, however it ends."""
+
+import threading
+
+import pytest
+
+from agents_sync import Agent, ClaimLostError, Limit, Price, ProviderError, Retry, Token, Usage
+from agents_sync.testing import ScriptedModel, call
+
+PRICE = Price(input=1e6, output=1e6)
+
+
+def model(*replies):
+    return ScriptedModel(*replies, usage=Usage(1, 0), price=PRICE)
+
+
+@pytest.fixture(params=[(), (Limit(cost=1e9, per="day"),)], ids=["unlimited", "limited"])
+def runtime(request, limited):
+    return limited(*request.param)
+
+
+@pytest.mark.parametrize("thread_id", ["t", None])
+def test_a_stopped_call_is_estimated(runtime, thread_id):
+    agent = Agent("a", model=model(["x" * 400, threading.Event()]), runtime=runtime)
+    session = agent.session("y" * 800, thread_id=thread_id, tenant_id="acme")
+    for event in session.iter_events():
+        if isinstance(event, Token):
+            session.cancel()
+    [row] = runtime.usage(tenant_id="acme")
+    assert (row.usage, row.cost, row.estimated_calls) == (Usage(204, 100), 304, 1)
+
+
+def test_a_call_that_breaks_is_estimated_but_one_that_is_refused_is_free(runtime):
+    busy = ProviderError("Busy.", status=503, retryable=True)
+    script = model(busy, ["x" * 400, ProviderError("Reset.")], "Whole.")
+    Agent("a", model=script, middleware=[Retry(delay=0)], runtime=runtime).invoke(
+        "Hi", thread_id="t"
+    )
+    [row] = runtime.usage()
+    assert (row.usage, row.estimated_calls) == (Usage(4 + 1, 100), 1)
+
+
+def test_a_reply_with_no_usage_is_estimated(runtime):
+    script = ScriptedModel("x" * 400, price=PRICE)
+    Agent("a", model=script, runtime=runtime).invoke("Hi", thread_id="t")
+    [row] = runtime.usage()
+    assert (row.usage, row.estimated_calls) == (Usage(4, 104), 1)
+
+
+def test_calls_count_even_if_their_conversation_is_deleted_meanwhile(runtime):
+    inner = Agent("inner", model=model(lambda request: "ok"))
+
+    def research() -> str:
+        for _ in range(5):
+            inner.invoke("x")
+        runtime.delete_thread("t")
+        return "found"
+
+    agent = Agent("a", model=model(call("research"), "ok"), tools=[research], runtime=runtime)
+    with pytest.raises(ClaimLostError):
+        agent.invoke("x", thread_id="t")
+    assert [(row.thread_id, row.cost) for row in runtime.usage(by=["thread"])] == [("t", 6)]
+
+
+def test_a_reply_counts_even_if_its_commit_is_refused(runtime):
+    def delete(answer):
+        runtime.delete_thread("t")
+
+    agent = Agent("a", model=model("ok"), output_guardrails=[delete], runtime=runtime)
+    with pytest.raises(ClaimLostError):
+        agent.invoke("x", thread_id="t")
+    assert [row.cost for row in runtime.usage()] == [1]
+
+
+def test_a_run_with_a_tenant_and_no_conversation_counts(runtime):
+    Agent("a", model=model("ok"), runtime=runtime).invoke("x", tenant_id="acme", user_id="ann")
+    [row] = runtime.usage(tenant_id="acme", by=["user", "thread"])
+    assert (row.user_id, row.thread_id, row.cost) == ("ann", None, 1)
+
+
+def test_an_inner_run_on_the_same_runtime_is_its_callers_to_pay(runtime):
+    inner = Agent("inner", model=model("ok"), runtime=runtime)
+
+    def ask() -> str:
+        return inner.invoke("x")
+
+    agent = Agent("a", model=model(call("ask"), "ok"), tools=[ask], runtime=runtime)
+    agent.invoke("x", thread_id="t", tenant_id="acme")
+    assert [(row.tenant_id, row.cost) for row in runtime.usage(all_tenants=True)] == [("acme", 3)]

@@ -1,0 +1,346 @@
+"""Limits refuse what is past them, and nothing else."""
+
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import pytest
+
+from agents_sync import (
+    Agent,
+    Answer,
+    Budget,
+    BudgetExceededError,
+    ConfigurationError,
+    Limit,
+    LimitExceededError,
+    Message,
+    Price,
+    RunSuspendedError,
+    Runtime,
+    StoreError,
+    Summarize,
+    ThreadBusyError,
+    Usage,
+    tool,
+)
+from agents_sync.model import LlmRequest
+from agents_sync.store import MemoryStore
+from agents_sync.testing import ScriptedModel, call
+from support.provider_server import Finish
+from support.waiting import PATIENCE, wait_until
+
+#: Each call costs 1.
+PRICED = {"usage": Usage(10, 100), "price": Price(input=0, output=10_000)}
+
+
+def priced(*replies):
+    return ScriptedModel(*replies or [lambda request: "ok"], **PRICED)
+
+
+def spent(runtime, **scope):
+    return sum(row.cost for row in runtime.usage(**scope or {"all_tenants": True}))
+
+
+def look() -> str:
+    return "Seen."
+
+
+def held_agent(runtime):
+    """An agent whose model waits for `go` if it is asked to wait, and that event."""
+    go = threading.Event()
+    model = priced(lambda request: [go, "ok"] if request.messages[-1].text == "wait" else "ok")
+    return Agent("a", model=model, runtime=runtime), go
+
+
+@pytest.mark.parametrize(
+    "cap", [{"cost": 2}, {"cost": Decimal("1.5")}, {"tokens": 220}, {"turns": 2}]
+)
+@pytest.mark.parametrize("stored", [True, False])
+def test_a_turn_past_a_cap_is_refused_and_leaves_nothing(limited, cap, stored):
+    limit = Limit(**cap, per="day", message="Come back tomorrow.")
+    runtime, model = limited(limit), priced()
+    agent = Agent("a", model=model, runtime=runtime)
+
+    def ask(name, tenant_id="acme"):
+        return agent.invoke("Hi", thread_id=name if stored else None, tenant_id=tenant_id)
+
+    assert ask("one") == ask("two") == "ok"
+    with pytest.raises(LimitExceededError, match="tenant has reached") as raised:
+        ask("three")
+    error, today = (
+        raised.value,
+        datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0),
+    )
+    assert (error.limit, error.message) == (limit, "Come back tomorrow.")
+    assert error.retry_at == today + timedelta(days=1)
+    assert pickle.loads(pickle.dumps(error)).retry_at == error.retry_at
+    assert len(model.requests) == 2
+    assert len(runtime.threads(tenant_id="acme")) == 2 * stored
+    assert ask("four", "other") == "ok"
+
+
+def test_an_amount_may_depend_on_the_tenant_and_the_user(limited):
+    plans = {("acme", "ann"): 1, ("acme", "bob"): None, ("acme", None): 0}
+    limit = Limit(turns=lambda tenant_id, user_id: plans[tenant_id, user_id], per="hour", by="user")
+    agent = Agent("a", model=priced(), runtime=limited(limit))
+    for user_id in ("ann", "bob", "bob"):
+        agent.invoke("Hi", thread_id=user_id, tenant_id="acme", user_id=user_id)
+    for turn in ({"thread_id": "ann"}, {"user_id": "ann"}, {}):  # Staff in Ann's conversation too.
+        with pytest.raises(LimitExceededError, match="user has reached"):
+            agent.invoke("Hi", tenant_id="acme", **turn)
+
+
+def test_runs_with_no_tenant_share_one_allowance(limited):
+    agent = Agent("a", model=priced(), runtime=limited(Limit(cost=2, per="month")))
+    agent.invoke("Hi")
+    agent.invoke("Hi", thread_id="t")
+    with pytest.raises(LimitExceededError):
+        agent.invoke("Hi")
+
+
+def test_a_turn_under_way_fails_before_its_next_call_and_can_be_recovered(limited):
+    plan = {"acme": 1}
+    runtime = limited(Limit(cost=lambda tenant_id: plan[tenant_id], per="month", message="Pay."))
+    model = priced(call("look"), "Done.")
+    agent = Agent("a", model=model, tools=[look], runtime=runtime)
+    with pytest.raises(LimitExceededError) as raised:
+        agent.invoke("Hi", thread_id="t", tenant_id="acme")
+    assert len(model.requests) == 1
+    told = list(runtime.follow("t", tenant_id="acme"))[-1].cause
+    assert (told.message, told.retry_at) == ("Pay.", raised.value.retry_at)
+    plan["acme"] = 5
+    assert agent.recover("t", tenant_id="acme") == "Done."
+    assert spent(runtime) == 2
+
+
+def test_only_new_turns_count(limited):
+    @tool(needs_approval=True)
+    def pay() -> str:
+        return inner.invoke("Check.", tenant_id="acme")
+
+    runtime = limited(Limit(turns=1, per="day"), Limit(running=1))
+    inner = Agent("inner", model=priced(), runtime=runtime)
+    agent = Agent("a", model=priced(call("pay"), "Paid."), tools=[pay], runtime=runtime)
+    turn = {"thread_id": "t", "tenant_id": "acme", "request_id": "r"}
+    with pytest.raises(RunSuspendedError) as raised:
+        agent.invoke("Pay.", **turn)
+    assert (
+        agent.resume("t", [Answer.approve(raised.value.pending[0].id)], tenant_id="acme") == "Paid."
+    )
+    assert agent.invoke("Pay.", **turn) == "Paid."
+    assert spent(runtime, tenant_id="acme", thread_id="t") == 3
+
+
+def test_a_turn_that_loses_the_race_for_its_conversation_is_not_counted():
+    class Busy(MemoryStore):
+        def claim(self, thread_id, *args, **options):
+            if thread_id == "busy":
+                raise ThreadBusyError("Another run was first.")
+            return super().claim(thread_id, *args, **options)
+
+    with Runtime(Busy(), limits=[Limit(turns=1, per="day"), Limit(running=1)]) as runtime:
+        agent = Agent("a", model=priced(), runtime=runtime)
+        with pytest.raises(ThreadBusyError):
+            agent.invoke("Hi", thread_id="busy")
+        assert agent.invoke("Hi", thread_id="free") == "ok"
+
+
+def test_a_call_that_only_reservations_hold_back_waits_for_them(limited):
+    agent, go = held_agent(limited(Limit(cost=3, per="day")))
+    first = agent.stream("wait", thread_id="first")
+    wait_until(lambda: agent.model.requests)
+    second, third = agent.stream("Hi", thread_id="second"), agent.stream("Hi", thread_id="third")
+    with pytest.raises(TimeoutError):
+        second.result(timeout=0.1)
+    third.cancel()
+    assert (third.status, len(agent.model.requests)) == ("cancelled", 1)
+    go.set()
+    assert first.result() == second.result() == "ok"
+
+
+def test_a_reservation_outlasts_its_lease_while_its_process_lives(limited):
+    agent, go = held_agent(limited(Limit(running=1), lease=0.6))
+    first = agent.stream("wait")
+    with pytest.raises(TimeoutError):
+        first.result(timeout=1)
+    with pytest.raises(LimitExceededError):
+        agent.invoke("Hi")
+    go.set()
+    first.result()
+
+
+def test_calls_of_guardrails_summaries_and_inner_runs_never_wait_for_their_own_turn(limited):
+    runtime = limited(Limit(cost=20, per="day"))  # One reservation takes all of it.
+    inner = Agent("inner", model=priced(), runtime=runtime)
+
+    def moderate(text, ctx):
+        ctx.accounted(priced()).chat(LlmRequest((Message.user(text),)))
+        with ThreadPoolExecutor() as pool:
+            pool.submit(inner.invoke, text, tenant_id="acme").result(PATIENCE)
+
+    agent = Agent(
+        "a",
+        model=priced(),
+        output_guardrails=[moderate],
+        compaction=Summarize(100),
+        runtime=runtime,
+    )
+    with pytest.raises(LimitExceededError):
+        for _ in range(20):
+            agent.invoke("word " * 50, thread_id="t", tenant_id="acme")
+    assert spent(runtime) == 20
+
+
+def test_a_call_inside_an_open_call_is_refused_if_it_would_wait_for_that(limited):
+    def nested(text, ctx):
+        client, request = ctx.accounted(priced()), LlmRequest((Message.user(text),))
+        for _ in client.chat_stream(request):
+            client.chat(request)
+
+    runtime = limited(Limit(cost=5, per="day"))
+    with pytest.raises(LimitExceededError):
+        Agent("a", model=priced(), input_guardrails=[nested], runtime=runtime).invoke("Hi")
+
+
+# Turns at once
+
+
+@pytest.mark.parametrize("thread_id", ["t", None])
+def test_a_place_is_held_until_its_turn_ends(limited, thread_id):
+    agent, _ = held_agent(limited(Limit(running=1)))
+    first = agent.stream("wait", thread_id=thread_id, tenant_id="acme")
+    with pytest.raises(LimitExceededError, match="running=1") as raised:
+        agent.invoke("Hi", thread_id="other", tenant_id="acme")
+    assert raised.value.retry_at is None
+    assert agent.invoke("Hi", tenant_id="quiet") == "ok"
+    first.cancel()
+    assert agent.invoke("Hi", thread_id="other", tenant_id="acme") == "ok"
+    assert agent.invoke("Hi", tenant_id="acme") == "ok"
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        [Limit(running=2)],
+        [Limit(running=2, by="user")],
+        [Limit(running=3), Limit(running=2, by="user")],
+    ],
+    ids=["tenant", "user", "both"],
+)
+def test_one_tenants_backlog_does_not_delay_another(limited, limits):
+    with ThreadPoolExecutor(4) as workers:
+        runtime = limited(*limits, queue=lambda *ids: workers.submit(runtime.work, *ids))
+        agent, go = held_agent(runtime)
+        runtime.register(agent)
+        try:
+            for number in range(30):
+                agent.submit("wait", thread_id=f"n{number}", tenant_id="noisy", user_id="ann")
+            agent.submit("Hi", thread_id="q", tenant_id="quiet")
+            assert list(runtime.follow("q", tenant_id="quiet"))[-1].output == "ok"
+            wait_until(lambda: len(agent.model.requests) >= 3)
+            assert len(runtime.threads(tenant_id="noisy", state="queued")) == 28
+        finally:
+            go.set()
+        wait_until(lambda: len(runtime.threads(tenant_id="noisy", state="completed")) == 30)
+        runtime.close()
+
+
+def test_a_submitted_turn_is_counted_when_it_is_submitted(limited):
+    runtime = limited(Limit(turns=1, per="hour"))
+    runtime.register(agent := Agent("a", model=priced(), runtime=runtime))
+    agent.submit("Hi", thread_id="one")
+    with pytest.raises(LimitExceededError):
+        agent.submit("Hi", thread_id="two")
+    assert runtime.work("one").state == "completed"
+    assert [each.thread_id for each in runtime.threads()] == ["one"]
+
+
+# A store that is down
+
+
+class Flaky(MemoryStore):
+    is_down = False
+
+    def reserve(self, *args):
+        self._check()
+        return super().reserve(*args)
+
+    def record_usage(self, *args, **options):
+        self._check()
+        return super().record_usage(*args, **options)
+
+    def _check(self):
+        if self.is_down:
+            raise StoreError("Down.")
+
+
+def test_while_the_store_is_down_no_capped_call_goes_out_and_none_is_forgotten():
+    store = Flaky()
+    model = priced([lambda: setattr(store, "is_down", True), call("look")], "Done.")
+    with Runtime(store, limits=[Limit(cost=1000, per="day")], lease=0.2) as runtime:
+        agent = Agent("a", model=model, tools=[look], runtime=runtime)
+        for _ in range(2):
+            with pytest.raises(StoreError):
+                agent.invoke("Hi")
+        assert len(model.requests) == 1
+        store.is_down = False
+        assert wait_until(lambda: spent(runtime)) == 1
+
+
+# Prices
+
+
+def test_under_a_cost_limit_a_client_with_no_price_has_its_list_price(provider_server):
+    provider_server.reply("Hello.", Finish(1000, 50))
+    model = provider_server.client("anthropic", model="claude-sonnet-4-6")
+    with Runtime("memory://", limits=[Limit(cost=5, per="day")]) as runtime:
+        session = Agent("a", model=model, runtime=runtime).session("Hi")
+        session.result()
+        assert session.cost == spent(runtime) == pytest.approx((1000 * 3 + 50 * 15) / 1e6)
+
+
+@pytest.mark.parametrize(
+    "options", [{"limits": [Limit(cost=5, per="day")]}, {"budget": Budget(max_cost=5)}]
+)
+def test_a_cost_limit_refuses_a_model_whose_price_is_unknown(options):
+    model = ScriptedModel("ok")
+    with Runtime("memory://", limits=options.get("limits", ())) as runtime:
+        agent = Agent("a", model=model, budget=options.get("budget"), runtime=runtime)
+        with pytest.raises(ConfigurationError, match="no known price"):
+            agent.invoke("Hi")
+    assert not model.requests
+
+
+def test_a_budget_of_cost_stops_a_subagents_calls_too():
+    worker = Agent("worker", model=priced(lambda request: call("look")), tools=[look])
+    model = priced(call("worker", task="Look."))
+    session = Agent("a", model=model, subagents=[worker], budget=Budget(max_cost=3)).session("Hi")
+    assert session.cost is None
+    with pytest.raises(BudgetExceededError) as raised:
+        session.result()
+    assert (raised.value.limit, session.cost) == ("max_cost", 3)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (Limit, "takes one of"),
+        (lambda: Limit(cost=1, turns=1, per="day"), "takes one of"),
+        (lambda: Limit(cost=1), "needs per="),
+        (lambda: Limit(cost=1, per="week"), "needs per="),
+        (lambda: Limit(running=1, per="day"), "no per="),
+        (lambda: Limit(running=1, by="team"), "'tenant' or 'user'"),
+        (lambda: Limit(cost="5", per="day"), "number from 0"),
+        (lambda: Limit(cost=float("nan"), per="day"), "number from 0"),
+        (lambda: Limit(running=lambda tenant_id: 1, by="user"), "tenant_id, user_id"),
+        (lambda: Runtime(limits=[Limit(running=1)]), "need one"),
+        (lambda: Runtime("memory://", limits=Limit(running=1)), "must be a list"),
+        (lambda: Budget(max_cost=-1), "number from 0"),
+    ],
+)
+def test_mistakes_are_refused_at_construction(build, message):
+    with pytest.raises(ConfigurationError, match=message):
+        build()
