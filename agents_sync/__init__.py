@@ -99,8 +99,8 @@ from agents_sync.kernel.context import RunContext
 from agents_sync.limits.limit import Limit
 from agents_sync.model import File, Message, ModelClient, Price, Source, WebSearch
 from agents_sync.runtime import Runtime
+from agents_sync.sessions import Session
 from agents_sync.streaming.listeners import Subscription
-from agents_sync.streaming.session import Session
 from agents_sync.streaming.stream import Stream
 
 __all__ = [

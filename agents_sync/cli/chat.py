@@ -17,7 +17,8 @@ from agents_sync.errors import AgentsError, AnswerError
 from agents_sync.events import Cancelled, Completed, Event, Failed, Suspended
 from agents_sync.events.outcomes import error_of
 from agents_sync.model import File
-from agents_sync.streaming import Session, Stream
+from agents_sync.sessions import Session
+from agents_sync.streaming import Stream
 
 #: A run of our own, or a turn that we only follow.
 _Step = Session[Any] | Stream[Event]

@@ -22,8 +22,9 @@ from agents_sync.kernel.answers import Answer
 from agents_sync.model import File, Message
 from agents_sync.providers import client_for
 from agents_sync.runtime import Runtime, conversation_of, with_store
+from agents_sync.sessions import Session
 from agents_sync.store import open_store
-from agents_sync.streaming import Session, Stream
+from agents_sync.streaming import Stream
 
 
 def choose_runnable(

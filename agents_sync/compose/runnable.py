@@ -29,8 +29,8 @@ from agents_sync.kernel.request import RequestKind, RunRequest
 from agents_sync.kernel.run import Run
 from agents_sync.model import File, ModelClient
 from agents_sync.runtime import Runtime, default_runtime
+from agents_sync.sessions import Session
 from agents_sync.streaming.listeners import AnyListener
-from agents_sync.streaming.session import Session
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm

@@ -51,8 +51,10 @@ class Subscriptions:
             if self._closed:
                 follower.fail(_closed())
         try:
-            if blocking:
+            if blocking and (self._watch or follower.needs_watch):
                 self._refresh(thread_id, (follower,))
+            elif blocking:  # With no watch thread, this is how the others catch up too.
+                self.refresh(thread_id)
             if self._watch or follower.needs_watch:
                 self._thread.start()
             if not blocking:

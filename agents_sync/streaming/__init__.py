@@ -1,7 +1,7 @@
 """Delivers a run's events to iterators, listeners and `async for`.
 
-The web and the command line use only the names below. They load lazily, because the kernel
-imports parts of this package, and `Session` imports the kernel.
+The web and the command line use only the names below. They load lazily, since a script
+needs few of them.
 """
 
 from typing import TYPE_CHECKING
@@ -10,8 +10,6 @@ from agents_sync.lazy import lazy_names
 
 if TYPE_CHECKING:
     from agents_sync.streaming.playback import Playback
-    from agents_sync.streaming.recording import Progress, Recording
-    from agents_sync.streaming.session import Session
     from agents_sync.streaming.shelf import kept_tapes
     from agents_sync.streaming.stream import Stream
     from agents_sync.streaming.tape import Cursor, Group, Wake
@@ -23,9 +21,6 @@ else:
         Drafts="views",
         Group="tape",
         Playback="playback",
-        Progress="recording",
-        Recording="recording",
-        Session="session",
         Stream="stream",
         Wake="tape",
         kept_tapes="shelf",
@@ -36,9 +31,6 @@ __all__ = [
     "Drafts",
     "Group",
     "Playback",
-    "Progress",
-    "Recording",
-    "Session",
     "Stream",
     "Wake",
     "kept_tapes",

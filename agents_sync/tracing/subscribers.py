@@ -16,7 +16,7 @@ from agents_sync.checks import UserScope
 from agents_sync.errors import AgentsError, GuardrailError, ThreadNotFoundError
 from agents_sync.events import DurableEvent, Event, EventHandlers
 from agents_sync.runtime import Runtime
-from agents_sync.streaming import Session
+from agents_sync.sessions import Session
 from agents_sync.tracing.content import content_attributes, stored_turn
 from agents_sync.tracing.tree import Node, tree_of
 

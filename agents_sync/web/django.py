@@ -16,7 +16,7 @@ from django.utils.asyncio import async_unsafe
 from django.views.decorators.csrf import csrf_exempt, ensure_csrf_cookie
 
 from agents_sync.compose.runnable import Runnable
-from agents_sync.streaming import Session
+from agents_sync.sessions import Session
 from agents_sync.web.replies import Refusal, Reply, forbidden, or_refusal
 from agents_sync.web.requests import Request
 from agents_sync.web.reveal import Reveal

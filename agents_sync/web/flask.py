@@ -10,7 +10,7 @@ from werkzeug.exceptions import Forbidden, HTTPException
 
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError
-from agents_sync.streaming import Session
+from agents_sync.sessions import Session
 from agents_sync.web.replies import Refusal, Reply, forbidden, or_refusal
 from agents_sync.web.requests import Request
 from agents_sync.web.reveal import Reveal

@@ -13,7 +13,7 @@ from agents_sync.compose.runnable import Runnable
 from agents_sync.conversations import Conversation, StoredFile, new_id
 from agents_sync.events import Pending
 from agents_sync.model import File, Message
-from agents_sync.streaming import Session
+from agents_sync.sessions import Session
 from agents_sync.web.replies import Refusal, is_refusal
 from agents_sync.web.requests import Request
 from agents_sync.web.reveal import Reveal, pending_json

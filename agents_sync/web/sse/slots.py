@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from agents_sync.streaming import Progress, Recording
+from agents_sync.sessions import Progress, Recording
 from agents_sync.web.replies import Refusal
 
 # A run lets go just after its outcome is sent. A browser's next request may wait that long.

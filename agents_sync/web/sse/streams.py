@@ -18,7 +18,8 @@ from agents_sync.errors import (
 )
 from agents_sync.events import Failed, Outcome
 from agents_sync.runtime import conversation_of
-from agents_sync.streaming import Cursor, Playback, Recording, Session, kept_tapes
+from agents_sync.sessions import Recording, Session
+from agents_sync.streaming import Cursor, Playback, kept_tapes
 from agents_sync.web.replies import Refusal, Reply
 from agents_sync.web.reveal import Reveal
 from agents_sync.web.sse.body import Body

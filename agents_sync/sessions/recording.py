@@ -6,7 +6,7 @@ from typing import Any
 from agents_sync._concurrency.waits import Latch
 from agents_sync.events import Outcome
 from agents_sync.kernel import turn
-from agents_sync.streaming.session import Session
+from agents_sync.sessions.session import Session
 
 
 class Progress:
