@@ -117,9 +117,12 @@ def main():
     parser.add_argument("--small", action="store_true", help="a fiftieth of each size, as a check")
     parser.add_argument("--stores", action="store_true", help="check the stores' targets instead")
     parser.add_argument("--postgres", metavar="URL", help="an empty database, for --stores")
+    parser.add_argument(
+        "--baseline", metavar="FOLDER", help="a checkout whose turn --stores compares with"
+    )
     args = parser.parse_args()
     if args.stores:
-        return store_scaling.main(args.small, args.postgres)
+        return store_scaling.main(args.small, args.postgres, args.baseline)
     rows = [["Work", "Size", "CPU (ms)", "Ratio", "Peak (MB)", "Ratio", "Verdict"]]
     with serving() as url:
         for name, (case, size) in CASES.items():

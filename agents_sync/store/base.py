@@ -28,11 +28,12 @@ StoredState = Literal[
 INBOX_FILE = "inbox:"
 
 
-@frozen(slots=True, kw_only=True)
+@frozen(kw_only=True)
 class ThreadRow:
     """A thread as of one moment.
 
     `fence` is that of its latest claim, and `held` means that this claim still stands.
+    `updated_at` is the time of its last commit or, in the middle of a turn, up to a second earlier.
     """
 
     thread_id: str

@@ -26,6 +26,10 @@ from agents_sync.store.base import (
 #: New values, by the names of a record's fields.
 Changes = dict[str, Any]
 
+# How far behind a commit may leave the lease, as a part of its length, and `updated_at`.
+_LEASE_SLACK = 0.02
+_STALE_SECONDS = 1.0
+
 
 @dataclass(slots=True, eq=False)
 class ThreadRecord:
@@ -66,7 +70,9 @@ class ThreadRecord:
         return cls(thread_id, os.urandom(16).hex(), tenant_id, user_id, about, now, now)
 
     def row(self, now: float) -> ThreadRow:
-        return ThreadRow(
+        # A frozen dataclass's `__init__` takes four times as long, and each commit makes a row.
+        row = object.__new__(ThreadRow)
+        vars(row).update(
             thread_id=self.thread_id,
             tenant_id=self.tenant_id,
             incarnation=self.incarnation,
@@ -92,6 +98,7 @@ class ThreadRecord:
             watched=self.watched_until > now,
             now=now,
         )
+        return row
 
     def is_held(self, now: float) -> bool:
         return self.leased_until > now
@@ -145,9 +152,13 @@ class ThreadRecord:
         changes: Changes = {
             "last_seq": self.last_seq + len(write.events),
             "message_count": self.kept_messages(write) + len(write.messages),
-            "leased_until": 0.0 if write.release else self.lease_end(claim.lease, now),
-            "updated_at": now,
         }
+        # These two columns are indexed. A quick turn saves much by not moving them at every task.
+        lease_end = 0.0 if write.release else self.lease_end(claim.lease, now)
+        if not 0 <= lease_end - self.leased_until < claim.lease * _LEASE_SLACK:
+            changes["leased_until"] = lease_end
+        if not write.tasks or write.head or write.release or now > self.updated_at + _STALE_SECONDS:
+            changes["updated_at"] = now
         if write.inbox:
             if write.inbox.version != self.inbox_version:
                 raise InboxChangedError

@@ -14,6 +14,8 @@ _UNPRINTABLE = re.compile("[\0-\x1f\ud800-\udfff]")
 
 def folded(text: str) -> str:
     """`text` on one line, in a form that is the same in any letter case and Unicode spelling."""
+    if text.isascii() and text.isprintable():
+        return text.lower()
     text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
     # Turkish pairs I with a dotless i, and a dotted I with i. All four are made alike.
     return _UNPRINTABLE.sub(" ", text).replace("i\u0307", "i").replace("\u0131", "i")

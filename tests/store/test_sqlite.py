@@ -1,14 +1,17 @@
+import json
 import random
 import re
 import sqlite3
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
 from agents_sync.errors import StoreError
-from agents_sync.store import SqliteStore, Write
+from agents_sync.store import InboxWrite, Rating, Selection, SqliteStore, UsageQuery, Write
+from agents_sync.store.sql import ledger
 from support.processes import run_python
 from support.waiting import PATIENCE, wait_until
 
@@ -51,7 +54,7 @@ def test_erased_and_deleted_content_is_in_no_file(path, setup):
         written = on_disk(path).replace(b"\0", b"").decode("latin-1")
         return set(re.findall(r"<((?:m|task)\d+)=\1>", written))
 
-    with SqliteStore(path) as store:
+    with SqliteStore(path, fsync=False) as store:
         claims = {n: claim(store, str(n)) for n in range(30)}
         for _ in range(900):
             n = choose(range(30))
@@ -87,7 +90,7 @@ def test_rewound_messages_and_dropped_files_and_titles_are_in_no_file(path, setu
         written = on_disk(path).replace(b"\0", b"").decode("latin-1")
         return set(re.findall(r"<([a-z]+\d+)=\1>", written))
 
-    with SqliteStore(path) as store:
+    with SqliteStore(path, fsync=False) as store:
         claims = {n: claim(store, str(n)) for n in range(30)}
         for n, held in claims.items():
             store.commit(held, Write(messages=[text(f"kept{n}")], title=text(f"gone{n}")))
@@ -113,9 +116,67 @@ def test_rewound_messages_and_dropped_files_and_titles_are_in_no_file(path, setu
             assert markers() == left
 
 
+def test_erased_search_text_inboxes_comments_and_results_are_in_no_file(path):
+    choose = random.Random(3).choice
+
+    def text(marker):
+        return f"<{marker}={marker}>".upper() * choose([3, 3, 10, 80])
+
+    def markers():
+        return set(re.findall(r"<([a-z]+\d+)=\1>", on_disk(path).decode("latin-1").lower()))
+
+    with SqliteStore(path, fsync=False) as store:
+        claims = {n: claim(store, str(n)) for n in range(20)}
+        for n in [*claims, *[choose(range(20)) for _ in range(200)]]:
+            row, gone = store.thread(str(n)), text(f"gone{n}")
+            said = {"role": "user", "content": [{"kind": "text", "text": gone}]}
+            write = Write(
+                messages=[json.dumps(said)],
+                tasks={choose("abc"): json.dumps({"said": [said]})},
+                title=gone,
+                inbox=InboxWrite(row.inbox_version, text(f"item{n}")),
+            )
+            store.commit(claims[n], write)
+            store.rate(row, choose("abc"), Rating(1, gone))
+            store.save_result(
+                f"{n}{choose('abc')}", text(f"map{n}"), tenant_id=str(n), user_id=None
+            )
+        left = markers()
+        assert len(left) == 60
+        rewind = Write(keep_messages=0, clear_tasks=True, clear_title=True, keep_ratings=())
+        for n in range(10):
+            row = store.commit(claims[n], rewind)
+            assert markers() == (left := left - {f"gone{n}"})
+            store.write_inbox(row.incarnation, InboxWrite(row.inbox_version, None, erase=True))
+            assert markers() == (left := left - {f"item{n}"})
+            store.delete_results(Selection(str(n)), 9)
+            assert markers() == (left := left - {f"map{n}"})
+
+
+def test_turns_go_on_during_a_report_of_usage(path, monkeypatch):
+    reading, written = threading.Event(), threading.Event()
+
+    def long_report(sql, query):
+        sql.run("BEGIN")
+        before = sql.run("SELECT count(*) FROM agents_sync_threads")
+        reading.set()
+        assert written.wait(PATIENCE)
+        sql.run("COMMIT")
+        return before
+
+    monkeypatch.setattr(ledger, "usage", long_report)
+    with SqliteStore(path) as store, ThreadPoolExecutor() as pool:
+        report = pool.submit(store.usage, UsageQuery(all_tenants=True))
+        assert reading.wait(PATIENCE)
+        store.commit(claim(store), Write(messages=["1"]))
+        assert messages(store) == ["1"]
+        written.set()
+        assert report.result() == [(0,)]
+
+
 def test_short_messages_take_under_twice_their_size(path):
     message = '{"role":"user","content":[{"text":"Hi.","kind":"text"}],"agent":null}'
-    with SqliteStore(path) as store:
+    with SqliteStore(path, fsync=False) as store:
         claims = [claim(store, str(n)) for n in range(10)]
         for held in claims * 200:
             store.commit(held, Write(messages=[message]))
@@ -168,7 +229,7 @@ def test_bytes_grow_linearly_and_stay_small(path):
 
     sizes = []
     for _ in range(3):
-        with SqliteStore(path) as store:
+        with SqliteStore(path, fsync=False) as store:
             add_turns(store)
             with_log = len(on_disk(path))
         sizes.append(path.stat().st_size)

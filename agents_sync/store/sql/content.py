@@ -54,9 +54,12 @@ def write(sql: Sql, found: Found, write: Write) -> None:
         )
     if write.clear_tasks:
         sql.run("DELETE FROM agents_sync_tasks WHERE thread = ?", [thread])
-    set_tasks(sql, thread, write.tasks)
-    _delete(sql, thread, "requests", "request_id", write.drop_requests)
-    set_requests(sql, thread, write.requests)
+    if write.tasks:
+        set_tasks(sql, thread, write.tasks)
+    if write.drop_requests:
+        _delete(sql, thread, "requests", "request_id", write.drop_requests)
+    if write.requests:
+        set_requests(sql, thread, write.requests)
     if write.files or write.inbox or write.keep_files is not None:
         _write_files(sql, thread, write)
     if write.keep_ratings is not None:

@@ -80,11 +80,10 @@ class Connection:
         self._raw.executemany(statement, rows)
 
     def erasable(self, *content: str | bytes | None) -> dict[str, object]:
-        size = sum(
-            len(value.encode(self._encoding) if isinstance(value, str) else value)
-            for value in content
-            if value
-        )
+        size = 0
+        for value in content:
+            if value:
+                size += len(value.encode(self._encoding) if isinstance(value, str) else value)
         return {"padding": padding(size, self._page_bytes)}
 
     def transact(self, work: Callable[[Sql], T]) -> T:
