@@ -52,7 +52,7 @@ def test_a_conversation(site):
         durable("run_suspended", 4),
         live("suspended", pending=[PENDING]),
     ]
-    status = {"thread_id": "t", "run_id": first[0]["run_id"], "output": None}
+    status = {"thread_id": "t", "run_id": first[0]["run_id"], "output": None, "version": ANY}
     assert site.get("status").json() == {**status, "state": "suspended", "pending": [PENDING]}
 
     answer = {"id": first[-1]["pending"][0]["id"], "kind": "approve"}

@@ -21,6 +21,9 @@ class Reply:
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
+NO_CONTENT = Reply(204, headers={"Cache-Control": "no-store"})
+
+
 def json_reply(data: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Reply:
     own = {
         "Content-Type": "application/json",

@@ -63,6 +63,15 @@ def with_keys(given: object, what: str, required: list[str], optional: list[str]
     return given
 
 
+def number_in(query: Mapping[str, Any], name: str, most: int) -> int | None:
+    """A parameter of the query string that is a whole number from 1, if it is there."""
+    if not (text := query.get(name, "").strip()):
+        return None
+    if not (text.isdecimal() and len(text) < 12 and 1 <= int(text) <= most):
+        bad(f"{name} is a whole number from 1 to {most}.")
+    return int(text)
+
+
 def check_size(what: str, value: object, limit: int) -> None:
     """For part of a body that has a higher limit as a whole."""
     try:

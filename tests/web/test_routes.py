@@ -176,7 +176,7 @@ def test_authorize_may_raise_the_frameworks_refusal(serve, make_agent, framework
 @pytest.mark.parametrize("value", [True, 17])
 def test_authorize_must_name_a_tenant(serve, make_agent, caplog, value):
     assert serve(make_agent(), authorize=lambda request, thread_id: value).ask().status == 500
-    assert "It must return the tenant's id" in caplog.text
+    assert "It must return an Owner, the tenant's id" in caplog.text
 
 
 def test_another_tenant_gets_nothing(serve, make_agent):

@@ -152,6 +152,14 @@ def test_an_edit_keeps_a_file_by_its_digest(site, model):
     assert (fetch(site, PNG).status, fetch(site, JPEG).status) == (200, 404)
 
 
+def test_two_files_with_the_same_bytes_keep_their_names(site, model):
+    list(send(site, upload(PNG, "a.png"), upload(PNG, "b.png")))
+    digest = hashlib.sha256(PNG).hexdigest()
+    list(send(site, *[{"digest": digest, "name": f"{x}.png"} for x in "ab"], keep_turns=0))
+    assert [file.name for file in model.requests[1].messages[0].files] == ["a.png", "b.png"]
+    assert site.get(f"file?digest={digest}&name=b.png").headers.get_filename() == "b.png"
+
+
 def test_a_tools_file_is_served_only_if_its_result_is_revealed(serve, make_agent):
     def chart() -> File:
         """Draw."""

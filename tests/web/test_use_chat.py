@@ -336,13 +336,15 @@ def test_a_typed_answer_is_a_data_part(page, open_site, make_agent):
     assert outputs() == [{"title": "Broken"}]
 
 
-def test_members_that_write_at_once(page, open_site, make_agent):
+@pytest.mark.parametrize("members", [False, True])
+def test_members_that_write_at_once(page, open_site, make_agent, members):
     first, second = threading.Event(), threading.Event()
     a = make_agent(["A ", first.set, second, "one."], name="a")
     b = make_agent([first, "B ", second.set, "two."], name="b")
-    open_site(Parallel(a, b))
+    open_site(Parallel(a, b), reveal=Reveal(members=members))
     page.send("Hi")
-    assert sorted(conversation(page)[1]) == ["A one.", "B two."]
+    shown = ["A one.", "B two."] if members else ['["A one.","B two."]']
+    assert sorted(conversation(page)[1]) == shown
 
 
 def test_on_a_worker(page, open_site, make_agent, tools, refunds):

@@ -106,7 +106,7 @@ def _attachment(part: Json) -> Json:
     if isinstance(url, str) and url[:5].lower() == "data:":
         return {"data": url, "name": part.get("filename"), "media_type": part.get("mediaType")}
     if isinstance(url, str) and (own := _OWN_FILE.search(url)):
-        return {"digest": own[1]}
+        return {"digest": own[1], "name": part.get("filename")}
     bad("A file part needs a data: URL, or the URL of one of this chat's files.")
 
 

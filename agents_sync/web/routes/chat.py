@@ -1,5 +1,6 @@
 """What one authorised request may do with a conversation, in whichever protocol it came."""
 
+import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +9,10 @@ from typing import Any
 from agents_sync import Answer, errors
 from agents_sync._log import logger
 from agents_sync.agent.inspection import edited, holding_output, submit_recovery
+from agents_sync.codec import encode
 from agents_sync.compose.base import ContinueOptions
 from agents_sync.compose.runnable import Runnable
-from agents_sync.conversations import Conversation, StoredFile, new_id
+from agents_sync.conversations import Conversation, StoredFile, new_id, phase
 from agents_sync.events import Pending
 from agents_sync.model import File, Message
 from agents_sync.sessions import Session
@@ -36,13 +38,23 @@ class Chat:
     slots: Slots
     request: Request
     conversation: Conversation
+    #: What a new conversation concerns.
+    about: str | None
 
     # Reading
 
+    def version(self) -> str:
+        """A text that changes whenever the status or the history does. It costs one row's read."""
+        row = self.conversation.row()
+        facts = [row.incarnation, row.last_seq, row.inbox_version, row.title, phase(row)]
+        return hashlib.sha256(encode(facts).encode()).hexdigest()[:16]
+
     def status_json(self) -> Json:
-        status, options = self.conversation.status(), self.options
+        # The version is read first, so that a change between the two reads is not missed.
+        version, status, options = self.version(), self.conversation.status(), self.options
         detailed = bool(options.manage_threads or options.page)
-        return status_json(status, self.pending_json(status.pending), detailed=detailed)
+        data = status_json(status, self.pending_json(status.pending), detailed=detailed)
+        return {**data, "version": version}
 
     def history_json(self, messages: Sequence[Message]) -> list[Json]:
         held = holding_output(self.agent)
@@ -91,7 +103,7 @@ class Chat:
             "request_id": request_id,
             "attachments": files,
         }
-        turn |= {"keep_turns": keep_turns, **self._run_options()}
+        turn |= {"keep_turns": keep_turns, "about": self.about, **self._run_options()}
         if self.options.submit:
             return self._submit_turn(input, turn)
         return self._run(self.agent.session(input, **turn))
@@ -126,10 +138,7 @@ class Chat:
             return self._run(
                 self.agent.resume_session(conversation.thread_id, answers, **self._run_options())
             )
-        tenant_id, timeout = conversation.tenant_id, options.timeout
-        self.agent.submit_answers(
-            conversation.thread_id, answers, tenant_id=tenant_id, timeout=timeout
-        )
+        self.agent.submit_answers(conversation.thread_id, answers, **self._queue_options())
         return self.streams.follow(conversation)
 
     def _check_may_answer(self, answers: Sequence[Answer]) -> None:
@@ -159,23 +168,19 @@ class Chat:
             return self._run(
                 self.agent.recover_session(self.conversation.thread_id, **self._run_options())
             )
-        conversation, timeout = self.conversation, self.options.timeout
-        submit_recovery(
-            self.agent, conversation.thread_id, tenant_id=conversation.tenant_id, timeout=timeout
-        )
+        submit_recovery(self.agent, self.conversation.thread_id, **self._queue_options())
         return self.streams.follow(self.conversation)
 
     def _run(self, session: Session[Any]) -> Source | None:
         return self.streams.start(session, self.request, self.slots)
 
+    def _queue_options(self) -> ContinueOptions:
+        tenant_id, user_id = self.conversation.tenant_id, self.conversation.user_id
+        return {"tenant_id": tenant_id, "user_id": user_id, "timeout": self.options.timeout}
+
     def _run_options(self) -> ContinueOptions:
-        options = self.options
-        context = options.context(self.request.native) if options.context else None
-        return {
-            "tenant_id": self.conversation.tenant_id,
-            "timeout": options.timeout,
-            "context": context,
-        }
+        context = self.options.context(self.request.native) if self.options.context else None
+        return {**self._queue_options(), "context": context}
 
 
 @dataclass(frozen=True)

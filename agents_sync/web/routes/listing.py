@@ -9,8 +9,7 @@ from typing import Any
 
 from agents_sync.checks import check_id
 from agents_sync.conversations import ThreadStatus
-from agents_sync.runtime import Runtime
-from agents_sync.web.requests import bad
+from agents_sync.web.requests import bad, number_in
 from agents_sync.web.sse.frames import Json
 
 DEFAULT_LIMIT = 30
@@ -22,26 +21,29 @@ _FIELDS = ("thread_id", "title", "state", "created_at", "updated_at")
 
 
 def thread_page(
-    runtime: Runtime, tenant_id: str, query: Mapping[str, Any], is_allowed: Callable[[str], bool]
+    threads: Callable[..., list[ThreadStatus]],
+    query: Mapping[str, Any],
+    is_allowed: Callable[[ThreadStatus], bool],
 ) -> Json:
-    """A page of the conversations whose ids `is_allowed`. Its `next` names no other."""
-    limit, before = _limit(query.get("limit", "").strip()), _before(query.get("before", "").strip())
+    """A page of those `threads` for which `is_allowed` holds. Its `next` names no other."""
+    limit, before = number_in(query, "limit", MAX_LIMIT) or DEFAULT_LIMIT, _before(query)
+    search = query.get("search", "").strip() or None
     shown: list[ThreadStatus] = []
     next, refused = None, 0
-    for status in _all(partial(runtime.threads, tenant_id=tenant_id), limit + 1, before):
+    for status in _all(partial(threads, search=search), limit + 1, before):
         if before and refused >= MAX_REFUSED and status.updated_at != before.updated_at:
             next = _cursor(before.updated_at, "")
             break
         before = status
-        if not is_allowed(status.thread_id):
+        if not is_allowed(status):
             refused += 1
         elif len(shown) < limit:
             shown.append(status)
         else:
             next = _cursor(shown[-1].updated_at, shown[-1].thread_id)
             break
-    threads = [{field: getattr(each, field) for field in _FIELDS} for each in shown]
-    return {"threads": threads, "next": next}
+    listed = [{field: getattr(each, field) for field in _FIELDS} for each in shown]
+    return {"threads": listed, "next": next}
 
 
 def _all(
@@ -54,21 +56,13 @@ def _all(
         before, size = page[-1], MAX_LIMIT
 
 
-def _limit(text: str) -> int:
-    if not text:
-        return DEFAULT_LIMIT
-    if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= MAX_LIMIT):
-        bad(f"limit is a whole number from 1 to {MAX_LIMIT}.")
-    return int(text)
-
-
 def _cursor(updated_at: float, thread_id: str) -> str:
     text = json.dumps([updated_at, thread_id])
     return base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
 
 
-def _before(cursor: str) -> ThreadStatus | None:
-    if not cursor:
+def _before(query: Mapping[str, Any]) -> ThreadStatus | None:
+    if not (cursor := query.get("before", "").strip()):
         return None
     try:
         updated_at, thread_id = json.loads(base64.urlsafe_b64decode(f"{cursor}=="))

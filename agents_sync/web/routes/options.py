@@ -7,6 +7,7 @@ from typing import Any, Required, TypedDict
 from agents_sync.checks import check_limit, check_seconds
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import Pending
+from agents_sync.web.owner import Owner
 from agents_sync.web.page import Page
 from agents_sync.web.reveal import Reveal
 from agents_sync.web.sse.streams import DEFAULT_REVEAL, GRACE_SECONDS, HEARTBEAT_SECONDS
@@ -14,7 +15,7 @@ from agents_sync.web.sse.streams import DEFAULT_REVEAL, GRACE_SECONDS, HEARTBEAT
 
 class RouteOptions(TypedDict, total=False):
     # The thread's id is None for the list of threads, which only `manage_threads` serves.
-    authorize: Required[Callable[[Any, Any], str | None]]
+    authorize: Required[Callable[[Any, Any], Owner | str | None]]
     context: Callable[[Any], object] | None
     may_answer: Callable[[Any, Pending], bool] | None
     answered_by: Callable[[Any], str | None] | None
@@ -44,7 +45,7 @@ _FUNCTIONS = {
 class Options:
     """`RouteOptions`, checked and with their defaults."""
 
-    authorize: Callable[[Any, Any], str | None]
+    authorize: Callable[[Any, Any], Owner | str | None]
     context: Callable[[Any], object] | None = None
     may_answer: Callable[[Any, Pending], bool] | None = None
     answered_by: Callable[[Any], str | None] | None = None
@@ -65,8 +66,8 @@ class Options:
     def __post_init__(self) -> None:
         if not callable(self.authorize):
             raise ConfigurationError(
-                "authorize is a function of the request and the thread's id. It returns the "
-                "tenant's id, or None to refuse. The routes are never open without one."
+                "authorize is a function of the request and the thread's id. It returns an "
+                "Owner, a tenant's id, or None to refuse. The routes are never open without one."
             )
         for keyword, arguments in _FUNCTIONS.items():
             if (given := getattr(self, keyword)) is not None and not callable(given):

@@ -3,8 +3,8 @@
 import base64
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from agents_sync.conversations import StoredFile, plain
@@ -54,15 +54,17 @@ class _Upload(NamedTuple):
 def _earlier(given: object, shown: ShownFiles) -> StoredFile | None:
     if not (isinstance(given, dict) and "digest" in given):
         return None
-    file = _find(with_keys(given, "An earlier file", ["digest"], [])["digest"], shown)
+    file = _find(with_keys(given, "An earlier file", ["digest"], ["name"]), shown)
     if file is None:
         bad("This thread has no file with that digest. Send the file itself.")
     return file
 
 
-def _find(digest: object, shown: ShownFiles) -> StoredFile | None:
-    wanted = digest.strip().lower() if isinstance(digest, str) else None
-    return next((file for file in shown() if file.digest == wanted), None)
+def _find(given: Mapping[str, Any], shown: ShownFiles) -> StoredFile | None:
+    """The file with that "digest". Among files with the same bytes, "name" chooses."""
+    digest = str(given.get("digest")).strip().lower()
+    alike = [file for file in shown() if file.digest == digest]
+    return next(iter([file for file in alike if file.name == given.get("name")] or alike), None)
 
 
 def _upload(given: object) -> _Upload:
@@ -94,9 +96,9 @@ def _served_type(file: File) -> str:
     return "text/plain; charset=utf-8" if file.encoding in ("ascii", "utf-8") else "text/plain"
 
 
-def file_reply(digest: object, shown: ShownFiles) -> Reply:
+def file_reply(query: Mapping[str, Any], shown: ShownFiles) -> Reply:
     """Only an image is shown in place. Nothing is served as a type that a browser would run."""
-    file = _find(digest, shown)
+    file = _find(query, shown)
     if file is None:
         raise Refusal(404, "not_found", "This thread has no file with that digest.")
     disposition = "inline" if file.is_image else "attachment"

@@ -20,7 +20,7 @@ from agents_sync.events import Failed, Outcome
 from agents_sync.runtime import conversation_of
 from agents_sync.sessions import Recording, Session
 from agents_sync.streaming import Cursor, Playback, kept_tapes
-from agents_sync.web.replies import Refusal, Reply
+from agents_sync.web.replies import NO_CONTENT, Refusal, Reply
 from agents_sync.web.reveal import Reveal
 from agents_sync.web.sse.body import Body
 from agents_sync.web.sse.frames import Encoder, parse_id
@@ -40,8 +40,6 @@ HEADERS = {
     "X-Accel-Buffering": "no",
     "X-Content-Type-Options": "nosniff",
 }
-# The one status at which EventSource stops reconnecting without a fuss.
-_NOTHING_TO_SEND = Reply(204, headers={"Cache-Control": "no-store"})
 
 
 @dataclass(frozen=True)
@@ -134,7 +132,7 @@ class Streams:
         headers: Mapping[str, str] = HEADERS,
     ) -> Reply:
         if source is None:
-            return _NOTHING_TO_SEND
+            return NO_CONTENT  # At this status, EventSource stops reconnecting.
         return Reply(200, Body(source, encoder, self.heartbeat), headers)
 
     def _start(self, run: Recording, conversation: Conversation | None, visit: Visit) -> Source:
@@ -166,8 +164,8 @@ class Streams:
         return Source(playback, self.reveal, Watcher(None, None), secret, had=cursor)
 
     def _key(self, run: Recording, secret: str) -> Hashable:
-        """A view for another tenant, or one that reveals more, must not find the run."""
-        return secret, run.request.tenant_id, self.reveal
+        """A view for another owner, or one that reveals more, must not find the run."""
+        return secret, run.request.tenant_id, run.request.user_id, self.reveal
 
     def _rewound(self, cursor: Cursor | None) -> Cursor | None:
         """A draft is made from all of its model call's text, so that is read again."""
@@ -178,7 +176,8 @@ def _conversation_of(run: Recording) -> Conversation | None:
     request: Any = run.request
     if request.thread_id is None:
         return None
-    return conversation_of(request.member.runtime, request.thread_id, request.tenant_id)
+    runtime = request.member.runtime
+    return conversation_of(runtime, request.thread_id, request.tenant_id, request.user_id)
 
 
 def _log_failure(outcome: Outcome) -> None:
