@@ -485,7 +485,6 @@ class Runtime:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exc_info: object) -> None:
-        # Do not call `close()`: it would see this frame, assume a held lock, and start a thread.
         runs = self._registry.close()
         try:
             _wait_for(runs, 0 if kind is KeyboardInterrupt else _CLOSE_SECONDS)
@@ -553,9 +552,14 @@ def _wait_for(runs: set[Run], seconds: float) -> None:
 def _stop(runs: set[Run]) -> None:
     for run in runs:
         run.cancel("shutdown")
-    _wait_for(runs, _UNWIND_SECONDS)
-    for run in runs:
-        run.close_now()
+    try:
+        _wait_for(runs, _UNWIND_SECONDS)
+        for run in runs:
+            run.close_now()
+    except KeyboardInterrupt:
+        for run in runs:  # Or else the exit would wait for them again.
+            run.registry.remove(run)
+        raise
 
 
 @atexit.register
@@ -565,8 +569,11 @@ def _at_exit() -> None:
     try:
         # Unlike `_wait_for`, this waits for the main thread's run: another thread may be ending it.
         wait_all([run.finished.wait for run in runs], _EXIT_SECONDS)
-    finally:
-        _stop(runs)
+    except KeyboardInterrupt:
+        # For a run that is already stopping, this is the second Ctrl-C, which waits for nothing.
+        _stop({run for run in runs if not run.stopping})
+        raise
+    _stop(runs)
     for runtime in list(_runtimes):
         runtime._close_storage()
 

@@ -278,6 +278,10 @@ class StoredJournal(Journal):
             super().close(outcome, timed_out=timed_out)
             if isinstance(outcome, Suspended) and not self.submitting:
                 end_if_stopping(self._storage, claim.thread.thread_id)
+        except KeyboardInterrupt:
+            if isinstance(outcome, Cancelled):  # A second Ctrl-C must not wait for the store again.
+                self._holds_claim, self.meter = False, None
+            raise
         finally:
             try:
                 if self._holds_claim and not self._storage.registry.origin.inherited:

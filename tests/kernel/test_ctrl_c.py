@@ -12,6 +12,7 @@ from agents_sync.conversations import claims, storage
 from agents_sync.kernel import lifecycle, registry, run
 from agents_sync.testing import ScriptedModel
 from support.consumers import playing, runtime_threads
+from support.processes import run_python
 from support.signals import is_signal_point, unnoticed_ctrl_c
 from support.waiting import PATIENCE, wait_until
 
@@ -102,3 +103,43 @@ def test_a_worker_that_ctrl_c_left_running_keeps_the_claim():
         assert runtime.status("t").state == "running"
         go.set()
         wait_until(lambda: runtime.status("t").state == "cancelled")
+
+
+EVERYTHING_HANGS = """
+import contextlib, os, signal, sys, threading, time
+from agents_sync import Agent, Runtime
+from agents_sync.store import MemoryStore
+from agents_sync.testing import ScriptedModel, call
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+way, apart = sys.argv[1], float(sys.argv[2])
+
+def hang(*args):
+    threading.Event().wait()
+
+def work() -> None:
+    store.commit = hang
+    threading.Thread(target=press_twice, daemon=True).start()
+    hang()
+
+def press_twice():
+    for pause in (0.1, apart):
+        time.sleep(pause)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+runtime = Runtime(store := MemoryStore(), listeners=[hang])
+agent = Agent("a", model=ScriptedModel(call("work")), tools=[work], runtime=runtime)
+with runtime if "with" in way else contextlib.nullcontext():
+    if "invoke" in way:
+        agent.invoke("go", thread_id="t")
+    else:
+        list(agent.session("go", thread_id="t").iter_events())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("apart", ["0.2", "0.8"])
+@pytest.mark.parametrize("way", ["invoke", "iterate", "iterate with"])
+def test_a_second_ctrl_c_ends_a_process_whose_tool_listener_and_store_all_hang(way, apart):
+    done = run_python(EVERYTHING_HANGS, way, apart, check=False, timeout=PATIENCE)
+    assert "KeyboardInterrupt" in done.stderr
