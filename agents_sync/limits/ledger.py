@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from agents_sync._concurrency import forks
 from agents_sync._concurrency.workers import Background
 from agents_sync._log import logger
 from agents_sync.errors import LimitExceededError, StoreError
@@ -74,6 +75,7 @@ class Ledger:
     ) -> None:
         self.store = store
         self.limits = limits
+        self.origin = forks.Origin()
         self.on_place_freed = on_place_freed
         #: By model, the most by which a call has outgrown its estimate. Later estimates add it.
         self.surplus: dict[str, Usage] = {}

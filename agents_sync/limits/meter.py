@@ -31,7 +31,8 @@ class Meter:
         tenant_id, outer = run.request.tenant_id, run.caller and run.caller.meter
         #: Whether the run is part of another's turn, whose count and place it then shares.
         self._is_nested = False
-        if outer and outer.ledger is ledger and tenant_id == outer.allowance.tenant_id:
+        is_related = outer and outer.ledger is ledger and tenant_id == outer.allowance.tenant_id
+        if is_related and run.request.kind != "work":
             self._is_nested, self.thread_id = True, self.thread_id or outer.thread_id
             user_id = outer.allowance.user_id if user_id is None else user_id
         self.allowance: Allowance = ledger.allowance(tenant_id, user_id)
@@ -43,7 +44,7 @@ class Meter:
     @contextmanager
     def admitting(self, *, is_new: bool, runs: bool) -> Iterator[None]:
         """Count the turn and take its place, or refuse it. An error in the block uncounts it."""
-        if self._is_nested or not self.allowance.caps:
+        if (self._is_nested and runs) or not self.allowance.caps:
             yield
             return
         self._place = self.ledger.admit(self.allowance, is_new=is_new, runs=runs)
@@ -103,6 +104,8 @@ class Meter:
 
     def close(self, unpaid: list[Charge]) -> None:
         """Pay for all that no commit has, and free the run's place. This can be repeated."""
+        if self.ledger.origin.inherited:  # A tool's forked child is unwinding through the run.
+            return
         charges = [*unpaid, *self.take_unpaid(last=True)]
         place, self._place = self._place, None
 
