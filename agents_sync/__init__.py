@@ -13,7 +13,7 @@ from agents_sync.compose.loop import Loop
 from agents_sync.compose.parallel import Discussion, Forum, Parallel
 from agents_sync.compose.pipeline import Pipeline
 from agents_sync.compose.runnable import Runnable
-from agents_sync.conversations.status import ThreadStatus
+from agents_sync.conversations.status import InboxItem, ThreadStatus
 from agents_sync.errors import (
     AgentsError,
     AnswerError,
@@ -26,13 +26,16 @@ from agents_sync.errors import (
     Deny,
     DisconnectedError,
     GuardrailError,
+    InboxFullError,
     InputError,
     LimitExceededError,
+    MovedOnError,
     OutputError,
     ProviderError,
     RunCancelledError,
     RunSuspendedError,
     StoreError,
+    TakenOverError,
     TenantMismatchError,
     ThreadBusyError,
     ThreadNotFoundError,
@@ -56,6 +59,7 @@ from agents_sync.events import (
     Listener,
     LiveEvent,
     LiveGap,
+    MessageAppended,
     ModelCallCompleted,
     ModelCallStarted,
     Nested,
@@ -76,6 +80,7 @@ from agents_sync.events import (
     RunTimedOut,
     SkillCompleted,
     SkillStarted,
+    Steered,
     StreamEvent,
     SubagentEnded,
     SubagentStarted,
@@ -102,6 +107,7 @@ from agents_sync.runtime import Runtime
 from agents_sync.sessions import Session
 from agents_sync.streaming.listeners import Subscription
 from agents_sync.streaming.stream import Stream
+from agents_sync.thread_queue import ThreadQueue
 
 __all__ = [
     "Agent",
@@ -136,6 +142,8 @@ __all__ = [
     "GuardrailError",
     "HandedOff",
     "HistoryCompacted",
+    "InboxFullError",
+    "InboxItem",
     "InputError",
     "KeepRecent",
     "Limit",
@@ -145,11 +153,13 @@ __all__ = [
     "LiveGap",
     "Loop",
     "Message",
+    "MessageAppended",
     "Middleware",
     "ModelCall",
     "ModelCallCompleted",
     "ModelCallStarted",
     "ModelClient",
+    "MovedOnError",
     "Nested",
     "Notice",
     "Outcome",
@@ -182,6 +192,7 @@ __all__ = [
     "SkillCompleted",
     "SkillStarted",
     "Source",
+    "Steered",
     "StoreError",
     "Stream",
     "StreamEvent",
@@ -190,11 +201,13 @@ __all__ = [
     "Subscription",
     "Summarize",
     "Suspended",
+    "TakenOverError",
     "TaskFailed",
     "TenantMismatchError",
     "ThinkingDelta",
     "ThreadBusyError",
     "ThreadNotFoundError",
+    "ThreadQueue",
     "ThreadRewound",
     "ThreadStateError",
     "ThreadStatus",

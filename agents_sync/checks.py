@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping, Sequence
+from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
 from types import EllipsisType
 from typing import Any, TypeVar
 
@@ -106,3 +107,18 @@ def check_list(keyword: str, items: Sequence[T], kind: type = object) -> list[T]
         if not isinstance(item, kind):
             raise ConfigurationError(f"{keyword} takes {kind.__name__} objects, not {item!r}.")
     return list(items)
+
+
+def check_expiry(expires: object, error: type[Exception] = ConfigurationError) -> None:
+    if not (expires is None or (isinstance(expires, timedelta) and expires > timedelta())):
+        raise error(f"expires is a positive timedelta, such as timedelta(days=1); not {expires!r}.")
+
+
+def unix_time(keyword: str, moment: datetime | float | None) -> float | None:
+    if isinstance(moment, datetime):
+        # The local zone cannot be looked up for `datetime.min` or `max`, and does not matter there.
+        in_range = moment.tzinfo or MINYEAR < moment.year < MAXYEAR
+        return (moment if in_range else moment.replace(tzinfo=UTC)).timestamp()
+    if isinstance(moment, bool) or not isinstance(moment, int | float | None) or moment != moment:
+        raise InputError(f"{keyword} is a datetime or a Unix time, not {moment!r}.")
+    return moment

@@ -186,6 +186,18 @@ class ThreadBusyError(ThreadStateError):
     """Another run holds the thread."""
 
 
+class InboxFullError(ThreadBusyError):
+    """The conversation's inbox has no room for another message."""
+
+
+class MovedOnError(ThreadStateError):
+    """The conversation has messages that come after the request's `last_seen`."""
+
+
+class TakenOverError(ThreadStateError):
+    """Staff have taken the conversation over, so its agent does not run."""
+
+
 class AnswerError(InputError):
     """An answer does not fit what the thread is waiting for. Nothing was changed."""
 

@@ -4,7 +4,8 @@ import atexit
 import time
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
+from contextlib import AbstractContextManager
+from datetime import datetime, timedelta
 from functools import partial
 from itertools import islice
 from typing import Any, Literal, Self, get_args
@@ -12,7 +13,7 @@ from typing import Any, Literal, Self, get_args
 from agents_sync._concurrency import forks
 from agents_sync._concurrency.interrupts import without_deadlock
 from agents_sync._concurrency.waits import wait_all
-from agents_sync._concurrency.workers import WorkerContext
+from agents_sync._concurrency.workers import WorkerContext, within
 from agents_sync.checks import (
     UserScope,
     check_id,
@@ -21,6 +22,7 @@ from agents_sync.checks import (
     check_owner,
     check_rating,
     check_seconds,
+    unix_time,
 )
 from agents_sync.conversations import Conversation, states
 from agents_sync.conversations.journal import StoredJournal
@@ -157,7 +159,9 @@ class Runtime:
         if self._store is not None:
             wake = partial(self._queue.wake, self._store)
             ledger = Ledger(self._store, self._limits, self._timing[0], wake)
-            self._optional_storage = Storage(self._registry, ledger, *self._timing, relay)
+            self._optional_storage = Storage(
+                self._registry, ledger, self._queue, *self._timing, relay
+            )
         _registries.add(self._registry)
 
     @property
@@ -173,6 +177,9 @@ class Runtime:
             journal = MeteredJournal(storage.ledger) if storage else Journal()
             return Run(self._registry, request, journal)
         return Run(self._registry, request, StoredJournal(storage) if storage else _NoStore())
+
+    def _on_worker(self) -> AbstractContextManager[None]:
+        return within(self._policy.worker_contexts)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy of a runnable shares its runtime."""
@@ -254,8 +261,9 @@ class Runtime:
     ) -> bool:
         """Cancel the thread's run, in any process, or the turn that waits to go on.
 
-        Returns whether there was one. A run that begins meanwhile is left alone. With `wait`, it
-        blocks until the cancelled run has let go; after 5 s, it warns and returns.
+        It also withdraws the user's messages from the inbox, but no hidden or timed ones.
+        Returns whether there was any of these. A run that begins meanwhile is left alone. With
+        `wait`, it blocks until the cancelled run has let go; after 5 s, it warns and returns.
         """
         return conversation_of(self, thread_id, tenant_id, user_id).cancel(wait=wait)
 
@@ -309,6 +317,51 @@ class Runtime:
     ) -> bool:
         """Delete a thread, and return whether there was one. A run on it loses its claim."""
         return conversation_of(self, thread_id, tenant_id, user_id).delete()
+
+    # The inbox, and people
+
+    def withdraw(
+        self,
+        thread_id: str,
+        request_id: str,
+        *,
+        tenant_id: str | None = None,
+        user_id: UserScope = ...,
+    ) -> bool:
+        """Remove a message that waits in the inbox, and return whether there was one."""
+        return conversation_of(self, thread_id, tenant_id, user_id).withdraw(request_id) is not None
+
+    def append(
+        self,
+        thread_id: str,
+        text: str,
+        *,
+        by: str,
+        request_id: str | None = None,
+        tenant_id: str | None = None,
+        user_id: UserScope = ...,
+    ) -> str:
+        """Add an assistant's message that a person wrote, with no model call, and return its id.
+
+        If a turn is running, the message goes in after it. Repeating a `request_id` adds nothing.
+        """
+        conversation = conversation_of(self, thread_id, tenant_id, user_id)
+        return conversation.append(text, by=by, request_id=request_id)
+
+    def take_over(
+        self, thread_id: str, *, by: str, tenant_id: str | None = None, user_id: UserScope = ...
+    ) -> None:
+        """Keep the agent from running until `hand_back`. Submitted messages are only stored.
+
+        This cancels a running or queued turn, and keeps a suspended one.
+        """
+        conversation_of(self, thread_id, tenant_id, user_id).take_over(by)
+
+    def hand_back(
+        self, thread_id: str, *, tenant_id: str | None = None, user_id: UserScope = ...
+    ) -> None:
+        """Let the agent run again. It reads what was said meanwhile in its next turn."""
+        conversation_of(self, thread_id, tenant_id, user_id).hand_back()
 
     # Many conversations
 
@@ -370,7 +423,7 @@ class Runtime:
         if isinstance(older_than, timedelta) and older_than >= timedelta():
             limit: float | None = time.time() - older_than.total_seconds()
         elif isinstance(older_than, datetime | None):
-            limit = _unix_time("older_than", older_than)
+            limit = unix_time("older_than", older_than)
         else:
             raise InputError(
                 f"older_than is a datetime or an age, as in timedelta(days=90); not {older_than!r}."
@@ -406,7 +459,7 @@ class Runtime:
         """
         _check_scope(tenant_id, all_tenants, user_id)
         check_id("thread_id", thread_id)
-        start, stop = _unix_time("since", since), _unix_time("until", until)
+        start, stop = unix_time("since", since), unix_time("until", until)
         groups = [by] if isinstance(by, str) else by
         if not (isinstance(groups, Collection) and all(g in get_args(Grouping) for g in groups)):
             raise InputError(f'by is "user", "thread", "day" or a list of those; not {by!r}.')
@@ -429,7 +482,7 @@ class Runtime:
         self._queue.register(runnable, context)
 
     def work(self, thread_id: str, tenant_id: str | None = None) -> ThreadStatus | None:
-        """Run the thread's queued turn in this thread, or continue its interrupted one.
+        """Run the thread's queued or interrupted turn, or what is due in its inbox, in this thread.
 
         Repeating this is safe. It returns how the thread then stands, or `None` if it is gone.
         "running" means that another worker holds it, and may have died: try again later.
@@ -447,7 +500,8 @@ class Runtime:
         """Queue again every tenant's registered turns that no worker has, and return how many.
 
         Those are turns that were interrupted, were cancelled by a shutdown, or have been queued
-        for longer than a lease. With no `queue`, this runs them, one after another.
+        for longer than a lease, and the inboxes' items that are due. With no `queue`, this runs
+        them, one after another.
         """
         self._registry.check_open()
         return self._queue.sweep(self._storage)
@@ -473,6 +527,7 @@ class Runtime:
         self._close_storage()
 
     def _close_storage(self) -> None:
+        self._queue.close()
         if self._store is not None:
             self._storage.subscriptions.close()
             self._storage.ledger.close()
@@ -533,16 +588,6 @@ def _check_search(search: object) -> None:
             f"search is text of at most {_MAX_SEARCH_WORDS} words and {_MAX_SEARCH_LENGTH} "
             "characters."
         )
-
-
-def _unix_time(keyword: str, moment: datetime | float | None) -> float | None:
-    if isinstance(moment, datetime):
-        # The local zone cannot be looked up for `datetime.min` or `max`, and does not matter there.
-        in_range = moment.tzinfo or MINYEAR < moment.year < MAXYEAR
-        return (moment if in_range else moment.replace(tzinfo=UTC)).timestamp()
-    if isinstance(moment, bool) or not isinstance(moment, int | float | None) or moment != moment:
-        raise InputError(f"{keyword} is a datetime or a Unix time, not {moment!r}.")
-    return moment
 
 
 def _wait_for(runs: set[Run], seconds: float) -> None:

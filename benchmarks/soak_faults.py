@@ -23,7 +23,7 @@ class StoreFaults:
         class Faulty(store_class):
             def commit(self, claim, write):
                 faults._before_commit(claim.thread.thread_id)
-                super().commit(claim, write)
+                return super().commit(claim, write)
 
             def standing(self, claims, *, renew):
                 faults._before_check([claim.thread.thread_id for claim in claims])

@@ -174,9 +174,10 @@ def burst(trial):
 
     class TimedStore(SqliteStore):
         def commit(self, claim, write):
-            super().commit(claim, write)
+            row = super().commit(claim, write)
             for seq, _ in write.events:
                 committed[claim.thread.thread_id, seq] = time.monotonic()
+            return row
 
     def play(thread_id):
         def listener(event):

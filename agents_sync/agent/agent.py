@@ -302,6 +302,10 @@ class Agent(Runnable[IN_contra, OUT_co]):
             allow_cut_off=self._allow_cut_off,
         )
 
+    @cached_property
+    def _reads_steers(self) -> bool:
+        return all(skill.implemented_by is None for skill in self._skills.values())
+
     @property
     def members(self) -> Sequence[Runnable[Any, Any]]:
         return [

@@ -12,6 +12,7 @@ from agents_sync.agent.model_call import Attempts
 from agents_sync.agent.models import ModelChoice
 from agents_sync.agent.output import InvalidAnswer, Output
 from agents_sync.agent.skills import Prompt
+from agents_sync.agent.steering import Screen, read_steers
 from agents_sync.agent.step import Step, StepCodec
 from agents_sync.agent.tools.calls import Offer, ToolRunner
 from agents_sync.agent.tools.delegation import Handoff
@@ -36,6 +37,8 @@ class TurnState:
     spending: list[Spending] = field(default_factory=list)
     guardrails: Sequence[Guardrail] = ()
     hold_output: bool = False
+    #: Applies the reading agent's input guardrails to a steer, unless they saw it on submission.
+    screen: Screen | None = None
     #: The ids of the web searches that have been shown as started, and have not finished.
     searches: set[str] = field(default_factory=set)
 
@@ -74,6 +77,8 @@ class ModelLoop:
         failed: list[Step] = []
         paused: Message | None = None  # The reply so far, if the provider has paused it.
         while True:
+            if not paused:
+                messages += self._steers(scope, turn, number)
             turn.spend("max_model_calls")
             ask = partial(
                 self._ask, scope.prompt, turn, resender, tuple(messages), tuple(failed), paused
@@ -81,7 +86,11 @@ class ModelLoop:
             step = scope.perform(f"{'choice' if self.internal else 'model'}-{number}", ask, codec)
             turn.check_tokens()
             if step.answer:
-                return step
+                if not (steers := self._steers(scope, turn, number + 1, answer=step.message)):
+                    return step
+                messages += steers
+                number, failed, paused = number + 1, [], None
+                continue
             paused = step.message if step.finish_reason == "pause" and not step.fault else None
             if step.fault:
                 failed.append(step)
@@ -96,6 +105,20 @@ class ModelLoop:
                 if handoff:
                     return handoff
             number += 1
+
+    def _steers(
+        self, scope: Scope, turn: TurnState, number: int, answer: Message | None = None
+    ) -> list[Message]:
+        """Add to the turn the steers that come before model call `number`, and return them.
+
+        If they come after what would have been the `answer`, that is added before them.
+        """
+        if self.internal or scope.steering is None:
+            return []
+        added = read_steers(scope, number, turn.screen, last=answer is not None)
+        added = [answer, *added] if answer and added else added
+        turn.exchange += added
+        return added
 
     def _use_tools(
         self, scope: Scope, turn: TurnState, number: int, step: Step
@@ -184,7 +207,9 @@ class ModelLoop:
             untold = tuple([part for part in reply.content if type(part) is not Text])
             reply = replace(reply, content=untold, sources=())
         if step.finish_reason != "pause":  # A paused reply joins the history once it is whole.
-            task.add_message(replace(reply, agent=task.agent_id, cut_off=cut_off))
+            task.add_message(
+                replace(reply, agent=task.agent_id, ending="cut_off" if cut_off else None)
+            )
         return step if reply is step.message else replace(step, message=reply)
 
     def _due_first(self, turn: TurnState, available: Available) -> str | None:

@@ -8,13 +8,14 @@ from typing import Any
 from agents_sync.agent.budget import Budget, Spending, within_duration
 from agents_sync.agent.choosing import Chooser
 from agents_sync.agent.loop import ModelLoop, TurnState
+from agents_sync.agent.steering import screened
 from agents_sync.agent.tools.delegation import Handoff
 from agents_sync.codec import to_text
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import AskAgain, ConfigurationError, OutputError
 from agents_sync.frozen import copy_with
 from agents_sync.hooks.callbacks import Guardrail, Hook
-from agents_sync.hooks.guardrails import apply_all, guard_query
+from agents_sync.hooks.guardrails import apply_all, file_text, guard_query, of_text
 from agents_sync.hooks.middleware import Middleware, chain
 from agents_sync.hooks.screening import screen_files, screen_history
 from agents_sync.kernel.scope import Scope
@@ -63,11 +64,21 @@ class AgentRunner:
                 screen_files(scope, checks, input)
             screen_history(scope, self.agent, checks, input, self.unique_name)
 
+    def _screen_steer(self, task: Scope, steer: Message) -> Message:
+        """A steer as this agent's input guardrails pass it. A steer is text, whatever the input."""
+        task.attachments = steer.files
+        checks = of_text(
+            self.input_guardrails, steer.text if self.agent.input_type is str else None
+        )
+        text = guard_query(checks, task, steer.text, file_text)
+        return replace(steer, content=Message.user(text, task.attachments).content)
+
     def _active(self, scope: Scope) -> "AgentRunner":
         """The agent that has the conversation, after the handoffs of earlier turns."""
         if not scope.writes_history or not self.handoffs:
             return self
-        name = scope.history.last_agent()
+        since = (message.agent for message in reversed(scope.given) if message.agent)
+        name = next(since, None) or scope.history.last_agent()
         reachable = [self]
         for runner in reachable:
             targets = [target() for target in runner.handoffs.values()]
@@ -88,12 +99,13 @@ class AgentRunner:
         active = self if so_far else self._active(scope)
         if not so_far and not scope.writes_history:
             self._screen(scope, input)
-        before = so_far or TurnState()
+        before = so_far or TurnState(list(scope.given[1:]))
         turn = TurnState(
             list(before.exchange),
             [*before.spending, Spending(self.budget, scope)],
             tuple(dict.fromkeys([*self.output_guardrails, *before.guardrails])),
             self.hold_output or before.hold_output,
+            screen=self._screen_steer if scope.path and self.input_guardrails else None,
         )
         if self.budget.max_cost is not None:
             scope.cost_checks += (turn.spending[-1].check_cost,)
@@ -106,7 +118,9 @@ class AgentRunner:
             return _around_turn(middleware, self.agent, attempt, scope, input, turn)
 
     def _pass_to(self, active: "AgentRunner", scope: Scope, input: Any, turn: TurnState) -> Any:
-        """Let the target of an earlier turn's handoff answer. The input has passed its checks."""
+        """Let the target of an earlier turn's handoff answer."""
+        if scope.given:  # Any other query has passed the target's guardrails already.
+            return self._adopt(active, active._take_over(scope, input, turn))
         place = active._scope_after(scope)
         active._screen(place, input, files=False)
         return self._adopt(active, active.answer(place, input, turn))
@@ -117,7 +131,7 @@ class AgentRunner:
         return output if same_type else self.agent._checked_output(output)
 
     def _run_skill(self, scope: Scope, input: Any, turn: TurnState) -> Any:
-        query = Message.user(to_text(input), scope.attachments)
+        query = scope.query(to_text(input))
         chooser = self.chooser
         name = chooser.choose(scope, input, query, turn) if chooser else next(iter(self.skills))
         skill = self.skills[name]
@@ -156,6 +170,7 @@ class AgentRunner:
                 lambda task: apply_all(checks, task, input, self.agent._receive),
                 self.agent._input,
             )
+            turn = replace(turn, exchange=screened(scope, turn.exchange, self._screen_steer))
         self._screen(scope, input)
         return self.answer(scope, input, turn)
 

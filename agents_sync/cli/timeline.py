@@ -26,7 +26,7 @@ _ENDINGS = {
     events.RunTimedOut: "timed out",
 }
 #: These open a block, but no run follows them under their `run_id`.
-_OUTSIDE_RUNS = (events.RunQueued, events.ThreadRewound)
+_OUTSIDE_RUNS = (events.RunQueued, events.ThreadRewound, events.MessageAppended)
 STATE_COLOURS = {
     "completed": "green",
     "queued": "cyan",
@@ -135,6 +135,10 @@ def _describe(event: events.DurableEvent) -> tuple[str, str, list[str]]:
             return f"handoff to {event.target}", "cyan", []
         case events.HistoryCompacted():
             return "history compacted", "cyan", [compaction_text(event)]
+        case events.Steered():
+            return "read a steer", "cyan", []
+        case events.MessageAppended():
+            return "message appended", "cyan", []
         case events.ThreadRewound(turns=turns):
             return f"rewound by {count_text(turns, 'turn')}", "yellow", []
         case events.GuardrailBlocked():

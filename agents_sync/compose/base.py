@@ -15,15 +15,31 @@ class ContinueOptions(TypedDict, total=False):
     context: Any
 
 
-class SubmitOptions(ContinueOptions, total=False):
+class RegenerateOptions(ContinueOptions, total=False):
     request_id: str | None
+    #: The id of the last message that the caller has seen, or "" if none. If the conversation has
+    #: moved on since, the request raises `MovedOnError`.
+    last_seen: str | None
+
+
+class _NewTurnOptions(RegenerateOptions, total=False):
     #: What a new conversation concerns, such as "order:7". A later turn cannot change it.
     about: str | None
     attachments: Sequence[File]
     #: The new turn replaces those after this many.
     keep_turns: int | None
+    #: Who asks for that, or "" if they have no name. It is then refused if it would remove a
+    #: message or a decision whose `by` is anyone else.
+    edited_by: str | None
+    #: The ids of all that a suspended turn waits for. They are declined, and the new turn begins.
+    declines: Sequence[str]
 
 
-class TurnOptions(SubmitOptions, total=False):
+class SubmitOptions(_NewTurnOptions, total=False):
+    #: Marks the message as the application's. The model is told so, and users never see it.
+    hidden: bool
+
+
+class TurnOptions(_NewTurnOptions, total=False):
     thread_id: str | None
     history: Sequence[Message | Mapping[str, Any]] | None

@@ -115,6 +115,10 @@ class Pipeline(Runnable[IN_contra, OUT_co]):
                 value = ctx.run(step, value, history=index == 0, answers=index == last)
         return cast(OUT_co, value)
 
+    @property
+    def _reads_steers(self) -> bool:
+        return self.members[-1]._reads_steers
+
     def _check_file(self, file: File) -> None:
         self.members[0]._check_file(file)
 

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from copy import copy, deepcopy
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast
 
 from typing_extensions import TypeVar
 
-from agents_sync.checks import check_name
+from agents_sync.checks import check_id, check_name
 from agents_sync.codec import Codec, codec_for, explain
-from agents_sync.compose.base import ContinueOptions, SubmitOptions, TurnOptions
+from agents_sync.compose.base import ContinueOptions, RegenerateOptions, SubmitOptions, TurnOptions
 from agents_sync.compose.overrides import (
     Override,
     client_of,
@@ -19,6 +20,8 @@ from agents_sync.compose.overrides import (
     overriding_store,
 )
 from agents_sync.compose.structure import shape, walk
+from agents_sync.conversations.request import StoredRequest
+from agents_sync.conversations.submitting import IfBusy, submit
 from agents_sync.errors import AnswerError, ConfigurationError, InputError, OutputError
 from agents_sync.events import Pending
 from agents_sync.kernel import turn
@@ -39,6 +42,8 @@ IN_contra = TypeVar("IN_contra", contravariant=True, default=str)
 OUT_co = TypeVar("OUT_co", covariant=True, default=str)
 NEXT = TypeVar("NEXT")
 F = TypeVar("F", bound=Callable[..., Any])
+
+_PLAIN_FIELDS = RunRequest.__dataclass_fields__.keys()
 
 
 def output_is_checked(run: F) -> F:
@@ -112,14 +117,15 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
     # Running
 
     def _new_run(self, kind: RequestKind, **fields: Any) -> Run:
-        return self.runtime._new_run(self._request(kind, **fields))
+        allowed = TurnOptions if kind == "new" else ContinueOptions
+        return self.runtime._new_run(self._request(kind, allowed, **fields))
 
-    def _request(self, kind: RequestKind, **fields: Any) -> RunRequest:
-        allowed = (TurnOptions if kind == "new" else ContinueOptions).__optional_keys__
-        options = fields.pop("options")
-        for keyword in options.keys() - allowed:
-            raise TypeError(f"Unknown keyword {keyword!r}. Use: {', '.join(sorted(allowed))}.")
-        return RunRequest(member=self, kind=kind, **fields, **options)
+    def _request(self, kind: RequestKind, allowed: Any, options: Any, **fields: Any) -> RunRequest:
+        for keyword in options.keys() - (known := allowed.__optional_keys__):
+            raise TypeError(f"Unknown keyword {keyword!r}. Use: {', '.join(sorted(known))}.")
+        fields |= options
+        is_plain = fields.get("thread_id") is None and fields.keys() <= _PLAIN_FIELDS
+        return (RunRequest if is_plain else StoredRequest)(member=self, kind=kind, **fields)
 
     def invoke(self, input: IN_contra, **options: Unpack[TurnOptions]) -> OUT_co:
         """Run a turn in this thread, tools included, and return its output."""
@@ -166,29 +172,67 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
         """Like `recover`, but returns a session that has not yet started."""
         return Session(self._new_run("recover", thread_id=thread_id, options=options))
 
-    def submit(self, input: IN_contra, *, thread_id: str, **options: Unpack[SubmitOptions]) -> str:
-        """Store a turn for a worker, tell the runtime's queue, and return the turn's request id.
+    def regenerate(self, thread_id: str, **options: Unpack[RegenerateOptions]) -> OUT_co:
+        """Ask the model for the last turn's answer again. The turn's tool calls are kept.
 
-        Input guardrails run here, and only they get `context`. `timeout` is for each worker's run.
+        The old answer stays unless the new one completes.
         """
-        request_id = options.get("request_id")
-        request_id = new_id() if request_id is None else request_id
-        given = {**options, "thread_id": thread_id, "request_id": request_id}
-        self._submit("new", input=input, options=given)
+        request = self._regeneration(thread_id, options)
+        output: OUT_co = turn.invoke(self.runtime._new_run(request))
+        return output
+
+    def regenerate_session(
+        self, thread_id: str, **options: Unpack[RegenerateOptions]
+    ) -> Session[OUT_co]:
+        """Like `regenerate`, but returns a session that has not yet started."""
+        return Session(self.runtime._new_run(self._regeneration(thread_id, options)))
+
+    def _regeneration(self, thread_id: str, options: RegenerateOptions) -> RunRequest:
+        fields = {"thread_id": thread_id, "regenerates": True}
+        return self._request("new", RegenerateOptions, options, **fields)
+
+    def submit(
+        self,
+        input: IN_contra,
+        *,
+        thread_id: str,
+        if_busy: IfBusy = "refuse",
+        after: timedelta | datetime | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> str:
+        """Store a message for a worker, tell the runtime's queue, and return its request id.
+
+        If a turn is under way, `if_busy` says whether to "refuse" the message, "queue" it as the
+        next turn, or "steer" the running agent with it. With `after`, it waits until then and
+        queues. Input guardrails run here, and only they get `context`. `timeout` is for each
+        worker's run.
+        """
+        request_id = new_id() if (given := options.get("request_id")) is None else given
+        options["request_id"] = request_id
+        request = self._request("new", SubmitOptions, options, input=input, thread_id=thread_id)
+        self._submit(request, if_busy, after)
         return request_id
 
     def submit_answers(
         self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]
     ) -> str | None:
         """Store answers for a worker to resume with. Returns the turn's request id, if any."""
-        return self._submit("resume", thread_id=thread_id, answers=answers, options=options)
+        fields = {"thread_id": thread_id, "answers": answers}
+        return self._submit(self._request("resume", ContinueOptions, options, **fields))
+
+    def submit_regeneration(self, thread_id: str, **options: Unpack[RegenerateOptions]) -> str:
+        """Like `regenerate`, but for a worker. Returns the request id."""
+        request_id = new_id() if (given := options.get("request_id")) is None else given
+        options["request_id"] = request_id
+        self._submit(self._regeneration(thread_id, options))
+        return request_id
 
     def _submit_recovery(self, thread_id: str, **options: Unpack[ContinueOptions]) -> str | None:
-        return self._submit("recover", thread_id=thread_id, options=options)
+        return self._submit(self._request("recover", ContinueOptions, options, thread_id=thread_id))
 
-    def _submit(self, kind: RequestKind, **fields: Any) -> str | None:
-        runtime = self.runtime
-        return runtime._queue.submit(runtime._storage, self._request(kind, **fields))
+    def _submit(self, request: RunRequest, *waiting: Any) -> str | None:
+        check_id("thread_id", request.thread_id, optional=False)
+        return submit(self.runtime._storage, cast(StoredRequest, request), *waiting)
 
     # Copying and composing
 
@@ -248,6 +292,11 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
         return Wrap(self, student)
 
     # Called by the runtime
+
+    @property
+    def _reads_steers(self) -> bool:
+        """Whether it is known in advance that a model will read a steer before the answer."""
+        return False
 
     def _accept(self, value: object) -> Any:
         """Check a turn's input, or the task that a model has written for this runnable."""

@@ -4,12 +4,13 @@ from agents_sync.conversations.conversation import Conversation
 from agents_sync.conversations.files import StoredFile, digest_of, loaded, plain
 from agents_sync.conversations.records import latest
 from agents_sync.conversations.states import Head, Phase, phase
-from agents_sync.conversations.status import ThreadStatus
+from agents_sync.conversations.status import InboxItem, ThreadStatus
 from agents_sync.kernel.journal import new_id
 
 __all__ = [
     "Conversation",
     "Head",
+    "InboxItem",
     "Phase",
     "StoredFile",
     "ThreadStatus",

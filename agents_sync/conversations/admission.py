@@ -13,24 +13,33 @@ from typing import Any, NamedTuple
 
 from agents_sync.codec import to_text
 from agents_sync.conversations import states
+from agents_sync.conversations.answering import checked_answers, expiries
+from agents_sync.conversations.appending import append_waiting
 from agents_sync.conversations.cancelling import end_turn, take_claim
 from agents_sync.conversations.files import digest_of
+from agents_sync.conversations.inbox import Item, inbox_of
 from agents_sync.conversations.outcomes import stored_outcome
 from agents_sync.conversations.records import read_head
+from agents_sync.conversations.request import StoredRequest
 from agents_sync.conversations.states import Action, Head, Phase
 from agents_sync.conversations.storage import Storage
-from agents_sync.errors import InputError, StoreError, ThreadStateError
+from agents_sync.errors import (
+    InputError,
+    StoreError,
+    TakenOverError,
+    ThreadBusyError,
+    ThreadStateError,
+)
 from agents_sync.events import Completed, Outcome, Suspended
-from agents_sync.kernel.answers import Answer, checked_answers
-from agents_sync.kernel.request import RunRequest
+from agents_sync.kernel.answers import Answer
 from agents_sync.limits.meter import Meter
 from agents_sync.model import File
 from agents_sync.store import rules
 from agents_sync.store.base import Claim, Store, ThreadRow
 
 _RELEASE_SECONDS = 1.0
-#: The actions that go on with a turn, which the limits have counted already.
-_CONTINUING = ("resume", "recover", "work", "repeat")
+#: The limits have counted the turns of these actions already.
+_COUNTED = (*states.CONTINUING, "deliver")
 
 
 class Plan(NamedTuple):
@@ -39,19 +48,21 @@ class Plan(NamedTuple):
     action: Action
     head: Head | None = None
     answers: Sequence[Answer] = ()
+    #: The item of the inbox whose turn it begins.
+    item: Item | None = None
 
 
 class Admission(NamedTuple):
     claim: Claim
     #: With its input validated.
-    request: RunRequest
+    request: StoredRequest
     plan: Plan
     shape: str
 
 
 def admit(
     storage: Storage,
-    request: RunRequest,
+    request: StoredRequest,
     open_meter: Callable[[str | None], Meter],
     *,
     submitting: bool,
@@ -61,13 +72,15 @@ def admit(
     `open_meter(user_id)` gives the run's meter, whose limits may refuse the request.
     """
     assert request.thread_id is not None
-    thread_id, is_new = request.thread_id, request.kind == "new"
+    storage.check_open()
+    thread_id, has_input = request.thread_id, request.kind == "new" and not request.regenerates
+    creates = has_input and not (request.hidden or request.declines)
     row = _settled_row(storage, thread_id, request)
-    if row is None and not is_new:
+    if row is None and not creates:
         raise rules.not_found(thread_id)
     request, shape = request.validated(), request.member._shape()
-    if is_new:
-        _check_storable(request)
+    if has_input:
+        check_storable(request)
 
     def plan_for(row: ThreadRow, phase: Phase) -> Plan | Outcome:
         return _plan(storage.store, row, phase, request, shape, submitting)
@@ -76,18 +89,18 @@ def admit(
     if isinstance(plan, Outcome):
         return plan
     meter = open_meter(row.user_id if row else request.user)
-    with meter.admitting(is_new=plan.action not in _CONTINUING, runs=not submitting):
+    with meter.admitting(is_new=plan.action not in _COUNTED, runs=not submitting):
         claim = take_claim(
             storage,
             thread_id,
             request.tenant_id,
             row,
-            create=is_new,
+            create=creates,
             user_id=request.user_id,
             about=request.about,
         )
     try:
-        if not row.same_log(claim.thread) if row else claim.thread.head:
+        if not _is_as_planned(row, claim.thread):
             plan = plan_for(claim.thread, states.phase_unclaimed(claim.thread))
         if not isinstance(plan, Outcome):
             return Admission(claim, request, plan, shape)
@@ -98,8 +111,14 @@ def admit(
     return plan
 
 
-def _settled_row(storage: Storage, thread_id: str, request: RunRequest) -> ThreadRow | None:
-    """The conversation's row, once a turn that is being stopped has ended."""
+def _is_as_planned(seen: ThreadRow | None, claimed: ThreadRow) -> bool:
+    if seen is None:
+        return not (claimed.last_seq or claimed.inbox_version)
+    return seen.same_log(claimed) and seen.inbox_version == claimed.inbox_version
+
+
+def _settled_row(storage: Storage, thread_id: str, request: StoredRequest) -> ThreadRow | None:
+    """The conversation's row, once a stopped turn has ended and waiting replies are in."""
     row = storage.store.thread(thread_id)
     if row is None:
         return None
@@ -108,6 +127,8 @@ def _settled_row(storage: Storage, thread_id: str, request: RunRequest) -> Threa
         local.holder.broadcaster.ended.wait(_RELEASE_SECONDS)  # It is about to free its claim.
     elif states.phase(row) == "stopping":
         end_turn(storage, row)
+    elif row.inbox and not states.is_held(row) and inbox_of(row).of_kind("append"):
+        append_waiting(storage, row)
     else:
         return row
     if row := storage.store.thread(thread_id):
@@ -115,35 +136,54 @@ def _settled_row(storage: Storage, thread_id: str, request: RunRequest) -> Threa
     return row
 
 
-def _check_storable(request: RunRequest) -> None:
+def check_storable(request: StoredRequest) -> None:
     try:
         request.member._input.store(request.input)
     except StoreError as error:
         raise InputError(str(error)) from error
 
 
+def next_work(row: ThreadRow, phase: Phase) -> Plan | None:
+    """What a worker is to do on a conversation now, if anything."""
+    head, inbox = read_head(row.head), inbox_of(row)
+    if inbox.taken_over_by:
+        return None
+    if states.allows(phase, "work"):
+        return Plan("work", head)
+    if head and states.allows(phase, "expire") and (answers := expiries(head.pending, row.now)):
+        return Plan("expire", head, answers)
+    if states.allows(phase, "deliver") and (item := inbox.next_turn(row.now)):
+        return Plan("deliver", head, item=item)
+    return None
+
+
 def _plan(
-    store: Store, row: ThreadRow, phase: Phase, request: RunRequest, shape: str, submitting: bool
+    store: Store, row: ThreadRow, phase: Phase, request: StoredRequest, shape: str, submitting: bool
 ) -> Plan | Outcome:
-    head, action = read_head(row.head), _action(request)
-    if request.request_id and (
-        earlier := read_head(store.request(row.incarnation, request.request_id))
+    if request.kind == "work":
+        plan = _workers_plan(row, phase, request)
+    else:
+        plan = Plan(_action(request), read_head(row.head))
+        repeated = _repeat(store, row, phase, request, plan.head, submitting)
+        if isinstance(repeated, Outcome):
+            return repeated
+        if by := inbox_of(row).taken_over_by:
+            raise TakenOverError(
+                f"Thread {row.thread_id!r} was taken over by {by!r}, so its agent does not run. "
+                "Submit messages, or call runtime.hand_back()."
+            )
+        plan = repeated or plan
+        states.check(row.thread_id, phase, plan.action)
+    action, head = plan.action, plan.head
+    if action == "decline" and head and {item.id for item in head.pending} != {*request.declines}:
+        raise ThreadStateError(
+            f"Thread {row.thread_id!r} waits for other items than those declined."
+        )
+    if head is None or action not in states.CONTINUING:
+        return plan
+    if head.shape != shape and not (
+        phase == "queued" and head.queued_as == "new" and not head.carried
     ):
-        _check_same_input(request, earlier)
-        is_latest = head is not None and head.turn_id == earlier.turn_id
-        if submitting and is_latest and (earlier.phase == "queued" or phase == "running"):
-            return Suspended(pending=())
-        if not earlier.can_continue:
-            return _earlier_outcome(request, earlier)
-        if not is_latest:
-            return _overtaken(row, earlier)
-        action = "repeat"
-    states.check(row.thread_id, phase, action)
-    if head is None or action in ("begin", "edit"):
-        return Plan(action, head)
-    if action == "work" and head.agent_id != request.member.name:
-        states.check(row.thread_id, "starting", action)
-    if head.shape != shape and not (phase == "queued" and head.queued_as == "new"):
         raise ThreadStateError(
             f"The structure has changed: the turn on thread {row.thread_id!r} was begun by "
             f"{head.agent_id!r}, which had other members or skills than "
@@ -151,15 +191,66 @@ def _plan(
             "start a new turn."
         )
     if action == "resume":
-        answers = checked_answers(request.answers, head.pending, request.member._check_edit)
-        return Plan(action, head, answers)
-    return Plan(action, head)
+        check_edit = request.member._check_edit
+        return Plan(
+            action, head, checked_answers(request.answers, head.pending, check_edit, row.now)
+        )
+    return plan
 
 
-def _action(request: RunRequest) -> Action:
+def _action(request: StoredRequest) -> Action:
     if request.kind != "new":
         return request.kind
+    if request.regenerates:
+        return "regenerate"
+    if request.declines:
+        return "decline"
     return "begin" if request.keep_turns is None else "edit"
+
+
+def _workers_plan(row: ThreadRow, phase: Phase, request: StoredRequest) -> Plan:
+    """The next work, if it is still the turn that the worker set out to run."""
+    plan = next_work(row, phase)
+    turn = plan and (plan.item or plan.head)
+    if plan and turn and (turn.agent_id, turn.key) == (request.member.name, request.works_on):
+        return plan
+    raise ThreadBusyError(f"Another worker has taken the turn on thread {row.thread_id!r}.")
+
+
+def _repeat(
+    store: Store,
+    row: ThreadRow,
+    phase: Phase,
+    request: StoredRequest,
+    head: Head | None,
+    submitting: bool,
+) -> Plan | Outcome | None:
+    """What a request does if its id has been used before: continue that turn, or nothing."""
+    key = request.key
+    earlier = key and (inbox_of(row).find(key) or read_head(store.request(row.incarnation, key)))
+    if not earlier:
+        return None
+    if earlier.input_digest:
+        check_repeat(earlier, input_digest(request.input, request.attachments))
+    if isinstance(earlier, Item) or earlier.is_receipt:
+        if submitting:
+            return Suspended(pending=())
+        error = ThreadBusyError if isinstance(earlier, Item) else ThreadStateError
+        raise error(
+            f"Request {request.request_id!r} went into the inbox of thread {row.thread_id!r}. "
+            "Follow it, or use a new request_id."
+        )
+    is_latest = head is not None and head.key == earlier.key
+    if not earlier.can_continue:
+        return _earlier_outcome(request, earlier)
+    is_newer = earlier.seq_before_turn >= row.last_seq  # It has begun since `row` was read.
+    if submitting and (
+        is_newer or (is_latest and (earlier.phase == "queued" or phase == "running"))
+    ):
+        return Suspended(pending=())
+    if is_newer or (phase in ("starting", "running") and not is_latest):
+        states.check(row.thread_id, "running", "repeat")
+    return Plan("repeat", head) if is_latest else _overtaken(row, earlier)
 
 
 def _overtaken(row: ThreadRow, turn: Head) -> Outcome:
@@ -172,7 +263,7 @@ def _overtaken(row: ThreadRow, turn: Head) -> Outcome:
     )
 
 
-def _earlier_outcome(request: RunRequest, turn: Head) -> Outcome:
+def _earlier_outcome(request: StoredRequest, turn: Head) -> Outcome:
     outcome = stored_outcome(turn)
     if not isinstance(outcome, Completed):
         return outcome
@@ -185,16 +276,13 @@ def _earlier_outcome(request: RunRequest, turn: Head) -> Outcome:
         ) from error
 
 
-def _check_same_input(request: RunRequest, turn: Head) -> None:
-    if turn.input_digest and turn.input_digest != input_digest(request.input, request.attachments):
-        raise other_input(request.request_id)
-
-
-def other_input(request_id: str | None) -> InputError:
-    return InputError(
-        f"Request {request_id!r} was first sent with another input or other files. "
-        "Give each new input a new request_id."
-    )
+def check_repeat(earlier: Head | Item, digest: str) -> None:
+    """Raise if a request id is sent with another input than it was at first."""
+    if earlier.input_digest not in ("", digest):
+        raise InputError(
+            f"Request {earlier.request_id!r} was first sent with another input or other files. "
+            "Give each new input a new request_id."
+        )
 
 
 def input_digest(input: object, files: Sequence[File]) -> str:

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from agents_sync.checks import UserScope
-from agents_sync.conversations import editing, states
+from agents_sync.conversations import regenerating, states
+from agents_sync.conversations.closing import Remains, close_turn
 from agents_sync.conversations.contents import Contents
 from agents_sync.conversations.records import read_head, with_head
 from agents_sync.conversations.storage import Storage
@@ -143,12 +144,16 @@ def _end_claimed(storage: Storage, claim: Claim, error: Exception | None = None)
         event = copy_with(event, agent_id=head.agent_id, run_id=run_id, seq=seq, time=time.time())
         head = states.move(head, phase, action, run_id=run_id, last_seq=seq)
         write = Write(events=[(seq, event.to_json())], release=True)
-        if head.replaces:
+        if head.replaces or head.carried:
             contents = Contents(storage.store, row, head, lazy=True)
-            write = copy_with(write, keep_files=contents.task_digests)
-            write, head = editing.end_edit(write, head, contents, contents.cuts)
-        storage.store.commit(claim, with_head(write, head))
+            kept = regenerating.worth_keeping(contents.results) if head.carried else {}
+            messages = (*head.remains(contents.turn), *contents.later)
+            remains = Remains(messages, contents.task_digests, contents.cuts, kept)
+            write, head = close_turn(write, head, contents, remains)
+        row = storage.store.commit(claim, with_head(write, head))
     except BaseException:
         storage.release(claim)
         raise
     storage.subscriptions.refresh(row.thread_id)
+    if row.inbox:
+        storage.advance(row.thread_id)

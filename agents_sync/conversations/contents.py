@@ -15,6 +15,9 @@ from agents_sync.model import Message
 from agents_sync.model.messages import read_message
 from agents_sync.store.base import Content, Store, ThreadRow
 
+#: Begins the key of a task that only holds an appended message.
+LATER = "~"
+
 
 def task_record(order: int, result: object, messages: Sequence[Message]) -> dict[str, Any]:
     return {"order": order, "result": result, "said": messages}
@@ -37,42 +40,56 @@ class Contents:
     """A conversation's earlier messages, and the results and messages of its latest turn.
 
     `head` is that of `row`. If `lazy`, the earlier messages are read only when they are wanted, so
-    the caller must hold the claim.
+    the caller must hold the claim. What an edit replaces is left out. So is the answer that a
+    regeneration replaces, but only for a caller to whom that regeneration is `going_on`.
     """
 
-    def __init__(self, store: Store, row: ThreadRow, head: Head | None, lazy: bool = False) -> None:
+    def __init__(
+        self,
+        store: Store,
+        row: ThreadRow,
+        head: Head | None,
+        *,
+        lazy: bool = False,
+        going_on: bool = False,
+    ) -> None:
         self.store = store
         self.row = row
         self.head = head
         self.files = ThreadFiles(store, row.incarnation)
-        stop = head.first_message if head and head.replaces else None
-        self.start = 0 if not lazy else row.message_count if stop is None else stop
-        # The head comes with a conversation's first commit.
-        stored = store.content(row.incarnation, self.start, stop) if head else Content((), {})
+        hides = head and head.replaces and (going_on or not head.carried)
+        stop = head.first_message if head and hides else None
+        # The last message is always read, since the next turn's number follows from it.
+        self.start = max((row.message_count if stop is None else stop) - 1, 0) if lazy else 0
+        is_empty = not (head or row.message_count)
+        stored = Content((), {}) if is_empty else store.content(row.incarnation, self.start, stop)
         self.task_digests = digests_in(stored.tasks.values())
         self.messages = self._read(stored.messages)
         with reading():
             tasks = {key: json.loads(text) for key, text in stored.tasks.items()}
-            in_order = sorted(tasks.values(), key=lambda task: task["order"])
-            self.results = {key: task["result"] for key, task in tasks.items()}
-            self.turn = tuple(self._message(each) for task in in_order for each in task["said"])
-            self.last_order: int = in_order[-1]["order"] if in_order else 0
+            in_order = sorted(tasks.items(), key=lambda pair: pair[1]["order"])
+            self.results = {key: task["result"] for key, task in in_order}
+            said = [(key, self._message(each)) for key, task in in_order for each in task["said"]]
+            self.turn = tuple([message for key, message in said if not key.startswith(LATER)])
+            #: What was appended while the turn could still go on. It comes after the turn.
+            self.later = tuple([message for key, message in said if key.startswith(LATER)])
+            self.last_order: int = in_order[-1][1]["order"] if in_order else 0
             records = json.loads(row.compaction or "{}")
             cuts = {agent: from_fields(Cut, cut) for agent, cut in records.items()}
         self.cuts = cuts if stop is None else cuts_before(cuts, stop)
 
-    def ended_turn(self) -> tuple[Message, ...]:
-        """The latest turn's messages as they go into the history, unless they are there already."""
-        return self.head.ending.applied_to(self.turn) if self.head else ()
+    @property
+    def last_turn_number(self) -> int:
+        return next((each[-1].turn for each in (self.later, self.turn, self.messages) if each), 0)
+
+    def as_ended(self) -> list[Message]:
+        """All the messages, as they will be if the latest turn goes no further."""
+        return [*self.messages, *(self.head.remains(self.turn) if self.head else ()), *self.later]
 
     def history(self, *more: Message) -> History:
         return History((*self.messages, *more), self.start, self.fetch, self.cuts)
 
-    def history_digests(self, stop: int | None = None) -> set[str]:
-        """The digests of the files in the stored messages before `stop`."""
-        return digests_in(self.store.content(self.row.incarnation, 0, stop).messages)
-
-    def fetch(self, start: int, stop: int) -> tuple[Message, ...]:
+    def fetch(self, start: int, stop: int | None) -> tuple[Message, ...]:
         return self._read(self.store.content(self.row.incarnation, start, stop).messages)
 
     def _read(self, texts: Sequence[str]) -> tuple[Message, ...]:

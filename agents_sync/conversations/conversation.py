@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from types import EllipsisType
 from typing import Any
@@ -12,16 +12,23 @@ from agents_sync._concurrency.event_loop import running_loop
 from agents_sync.checks import UserScope, check_id, check_limit, check_owner, check_seq
 from agents_sync.codec import encode, jsonable
 from agents_sync.conversations import editing, playing, rewinding, states
+from agents_sync.conversations.admission import input_digest, next_work
 from agents_sync.conversations.cancelling import cancel_thread
 from agents_sync.conversations.contents import Contents
 from agents_sync.conversations.files import digests_of, loaded
 from agents_sync.conversations.followers import LogFollower, TurnFollower
+from agents_sync.conversations.inbox import Inbox, Item, change_inbox, inbox_of
+from agents_sync.conversations.queue import worker_run
 from agents_sync.conversations.records import filed_heads, latest, read_events, read_head
 from agents_sync.conversations.states import Head
-from agents_sync.conversations.status import ThreadStatus, status_of
+from agents_sync.conversations.status import InboxItem, ThreadStatus, inbox_item, status_of
 from agents_sync.conversations.storage import Storage
-from agents_sync.errors import InputError, StoreError
+from agents_sync.conversations.submitting import add_item
+from agents_sync.errors import InputError, StoreError, ThreadNotFoundError
 from agents_sync.events import DurableEvent, StreamEvent
+from agents_sync.kernel.context import Member
+from agents_sync.kernel.journal import new_id
+from agents_sync.kernel.run import Run
 from agents_sync.model import Message
 from agents_sync.store import rules
 from agents_sync.store.base import ThreadRow
@@ -62,7 +69,7 @@ class Conversation:
     # Reading
 
     def find(self) -> ThreadRow | None:
-        self.storage.registry.check_open()
+        self.storage.check_open()
         row = self.storage.store.thread(self.thread_id)
         if row:
             row.check_tenant(self.tenant_id, self.user_id)
@@ -91,15 +98,17 @@ class Conversation:
     def history(self) -> list[Message]:
         """The messages. A file's bytes are read only when they are used."""
         row = self.find()
-        while row and (head := read_head(row.head)):
-            contents = Contents(self.storage.store, row, head)
+        while row:
+            head = read_head(row.head)
+            is_live = states.is_held(row) or (head and head.phase in ("queued", "suspended"))
+            goes_on = bool(head and head.is_open and is_live)
+            contents = Contents(self.storage.store, row, head, going_on=goes_on)
             now = self.find()
             # The head says how to read the contents, so the two must be of one moment.
             if now and (now.incarnation, now.head) == (row.incarnation, row.head):
-                waits = states.is_held(row) and not (head.stopped_text or head.refused)
-                if waits or head.phase in ("queued", "suspended"):
-                    return [*contents.messages, *contents.turn]
-                return [*contents.messages, *contents.ended_turn()]
+                if goes_on:
+                    return [*contents.messages, *contents.turn, *contents.later]
+                return contents.as_ended()
             row = now
         return []
 
@@ -115,9 +124,14 @@ class Conversation:
     # Turns
 
     def turn(self, request_id: str) -> Head | None:
-        """The turn that a request began, if the conversation is there and has one."""
+        """The turn that a user's request began or joined, if the conversation has one."""
         row = self.find()
-        return read_head(self.storage.store.request(row.incarnation, request_id)) if row else None
+        key = request_id
+        while row and (head := read_head(self.storage.store.request(row.incarnation, key))):
+            if not head.is_receipt:
+                return head
+            key = head.joined
+        return None
 
     def turns(self) -> list[Head]:
         """The heads of all its turns, in order."""
@@ -125,9 +139,10 @@ class Conversation:
         if row is None:
             return []
         heads, last = filed_heads(self.storage.store, row.incarnation), latest(row)
-        if last and last.replaces:
+        heads = [turn for turn in heads if not turn.is_receipt]
+        if last and last.replaces and not last.carried:
             heads = [turn for turn in heads if turn.first_message < last.first_message]
-        return [*[turn for turn in heads if turn.turn_id != last.turn_id], last] if last else heads
+        return [*[turn for turn in heads if turn.key != last.key], last] if last else heads
 
     def latest_turn(self) -> Head | None:
         """The latest turn. If a run is starting, this waits for it to say which turn it is on."""
@@ -149,7 +164,7 @@ class Conversation:
     def has_taken(self, request_id: str) -> bool:
         """Whether the latest turn is that request's, and needs no new run."""
         head = self.latest_turn()
-        if head is None or head.request_id != request_id:
+        if head is None or head.key != request_id:
             return False
         if self.is_under_way(head):
             return True
@@ -185,7 +200,7 @@ class Conversation:
         check_id("request_id", request_id)
         check_seq(after_seq)
         storage, thread_id = self.storage, self.thread_id
-        storage.registry.check_open()
+        storage.check_open()
         mailbox = Mailbox(MailboxPolicy(CAPACITY, None, "drop", wanted(nested)), None, after_seq)
         follower = TurnFollower(
             storage.store,
@@ -213,17 +228,31 @@ class Conversation:
     # Changing
 
     def cancel(self, *, wait: bool = True) -> bool:
+        stopped, withdrawn = self.stop(wait=wait)
+        return stopped or bool(withdrawn)
+
+    def stop(self, *, wait: bool = True) -> tuple[bool, list[InboxItem]]:
+        """Withdraw the user's waiting messages, and then cancel the turn.
+
+        Returns whether there was a turn, and those messages.
+        """
         row = self.find()
-        return row is not None and cancel_thread(self.storage, row, wait)
+        if row is None:
+            return False, []
+        withdrawn = self._withdraw(row, lambda item: not item.own and item.kind != "append")
+        return cancel_thread(self.storage, row, wait), withdrawn
 
     def rewind(self, turns: int = 1) -> list[Message]:
         check_limit("turns", turns, InputError)
         return rewinding.rewind(self.storage, self.row(), lambda count: turns)
 
-    def keep_turns(self, turns: int) -> None:
+    def keep_turns(
+        self, turns: int, *, last_seen: str | None = None, edited_by: str | None = None
+    ) -> None:
         """Remove all later turns. If there are none, the conversation may be busy or missing."""
         if len(editing.turn_starts(self.history())) > turns:
-            rewinding.rewind(self.storage, self.row(), lambda count: count - turns)
+            row = self.row()
+            rewinding.rewind(self.storage, row, lambda count: count - turns, last_seen, edited_by)
 
     def update(
         self, *, title: str | None = None, metadata: Mapping[str, Any] | None = None
@@ -255,6 +284,88 @@ class Conversation:
         self.storage.store.delete(row.incarnation)
         self.storage.note_deleted([row])
         return True
+
+    # The inbox
+
+    def withdraw(self, request_id: str, *, users_only: bool = False) -> InboxItem | None:
+        """Remove a waiting item, and return it. The application's id comes before a user's."""
+        check_id("request_id", request_id, optional=False)
+        for own in (False,) if users_only else (True, False):
+            if (row := self.find()) is None:
+                break
+            key = states.request_key(request_id, own)
+            if withdrawn := self._withdraw(row, lambda item: item.key == key):  # noqa: B023
+                return withdrawn[0]
+        return None
+
+    def _withdraw(self, row: ThreadRow, matches: Callable[[Item], bool]) -> list[InboxItem]:
+        def change(row: ThreadRow, inbox: Inbox) -> Inbox | None:
+            items = list(filter(matches, inbox.items))
+            return inbox.without(items) if items else None
+
+        try:
+            items = change_inbox(self.storage.store, row, change)
+        except ThreadNotFoundError:
+            return []
+        if items:
+            self.storage.subscriptions.refresh(self.thread_id)
+        return list(map(inbox_item, items))
+
+    def next_run(
+        self, member: Member[Any, Any], request_id: str, context: object = None
+    ) -> Run | None:
+        """A run for the turn of a user's submitted request, if that is what comes next.
+
+        It is for a caller that has no queue. Another worker may still take the turn first, and
+        starting the run then raises `ThreadBusyError`.
+        """
+        row = self.find()
+        plan = next_work(row, states.phase(row)) if row else None
+        turn = plan and (plan.item or plan.head)
+        if row is None or turn is None or (turn.key, turn.agent_id) != (request_id, member.name):
+            return None
+        return worker_run(self.storage, row, member, turn, lambda: context)
+
+    # People
+
+    def append(self, text: str, *, by: str, request_id: str | None = None) -> str:
+        check_id("by", by, optional=False)
+        check_id("request_id", request_id)
+        if not isinstance(text, str) or not text.strip():
+            raise InputError(f"A message needs some text, not {text!r}.")
+        row, store = self.row(), self.storage.store
+        message = replace(Message.assistant(text), by=by, id=new_id(), time=time.time())
+        item = Item(
+            kind="append",
+            request_id=request_id or message.id,
+            message=message.to_dict(),
+            due=row.now,
+            own=True,
+            input_digest=input_digest(text, ()),
+        )
+        add_item(self.storage, row, item, {})
+        if request_id is None:
+            return message.id
+        if waiting := inbox_of(self.row()).find(item.key):  # A repeat gets the first one's id.
+            return str(waiting.message["id"])
+        receipt = read_head(store.request(row.incarnation, item.key))
+        return receipt.turn_id if receipt else message.id
+
+    def take_over(self, by: str) -> None:
+        check_id("by", by, optional=False)
+        change_inbox(self.storage.store, self.row(), lambda row, inbox: inbox.taken_over(by))
+        self.latest_turn()  # A run that was admitted just before has by now said what it is.
+        row = self.row()
+        if states.phase(row) != "suspended":
+            cancel_thread(self.storage, row, wait=True)
+        self.storage.advance(self.thread_id)
+
+    def hand_back(self) -> None:
+        def change(row: ThreadRow, inbox: Inbox) -> Inbox | None:
+            return inbox.taken_over(None) if inbox.taken_over_by else None
+
+        change_inbox(self.storage.store, self.row(), change)
+        self.storage.advance(self.thread_id)
 
 
 def _checked_title(title: object) -> str:

@@ -1,4 +1,4 @@
-"""Turns that replace earlier ones, and the removal of turns that rewinding shares with them.
+"""Removing a conversation's last turns, as an edit and a rewind both do, and who may do it.
 
 An edit removes nothing while it is under way. Its head says how many messages it `replaces`, and
 `Contents` hides those. The commit that ends the turn erases them, unless a guardrail blocked it:
@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from agents_sync.conversations.contents import Contents, cuts_before, cuts_text
 from agents_sync.conversations.records import filed_heads
 from agents_sync.conversations.states import Head
+from agents_sync.errors import MovedOnError, ThreadStateError
 from agents_sync.frozen import copy_with
 from agents_sync.kernel.history import Cut
 from agents_sync.model import Message
@@ -19,27 +20,23 @@ from agents_sync.store.titles import title_of
 
 def turn_starts(messages: Sequence[Message]) -> list[int]:
     """The index of each turn's first message."""
-    return [index for index, message in enumerate(messages) if message.role == "user"]
+    numbers = [0, *[message.turn for message in messages]]
+    return [index for index, message in enumerate(messages) if message.turn > numbers[index]]
 
 
-def end_edit(
-    write: Write, head: Head, contents: Contents, cuts: Mapping[str, Cut]
-) -> tuple[Write, Head]:
-    """Add to the `write` that ends the turn of `head` what becomes of the turns that it replaces.
+def title_for(messages: Sequence[Message]) -> str | None:
+    """The title that a conversation gets from the first thing that its user said."""
+    queries = (each for each in messages if each.role == "user" and not each.hidden)
+    return next((title_of(each.text) for each in queries), None)
 
-    The write must already say which files the turn itself still needs, in `keep_files`.
-    """
-    length = head.first_message
-    if head.phase != "blocked":
-        _, removed = split_turns(contents, length)
-        keys = {turn.key for turn in removed} - {head.key}
-        keep_files = {*(write.keep_files or ()), *contents.history_digests(length)}
-        write = copy_with(removing(write, length, keys, cuts), keep_files=keep_files)
-        return write, copy_with(head, replaces=0)
-    if not length:
-        write = copy_with(write, title=title_of(contents.fetch(0, 1)[0].text))
-    write = copy_with(write, keep_files=contents.history_digests())
-    return write, copy_with(head, replaces=0, first_message=length + head.replaces)
+
+def turns_from(contents: Contents, length: int, number: int) -> list[Head]:
+    """The filed heads and receipts from turn `number` on. That turn begins at `length`."""
+    return [
+        turn
+        for turn in filed_heads(contents.store, contents.row.incarnation)
+        if (turn.turn >= number if turn.is_receipt else turn.first_message >= length)
+    ]
 
 
 def removing(write: Write, length: int, keys: set[str], cuts: Mapping[str, Cut]) -> Write:
@@ -50,8 +47,32 @@ def removing(write: Write, length: int, keys: set[str], cuts: Mapping[str, Cut])
     return copy_with(write, keep_messages=length, drop_requests=keys, compaction=compaction)
 
 
-def split_turns(contents: Contents, length: int) -> tuple[list[Head], list[Head]]:
-    """The filed heads of the turns before the message at `length`, and those of the rest."""
-    filed = filed_heads(contents.store, contents.row.incarnation)
-    kept = [turn for turn in filed if turn.first_message < length]
-    return kept, [turn for turn in filed if turn.first_message >= length]
+def check_last_seen(thread_id: str, messages: Sequence[Message], last_seen: str) -> None:
+    """Raise unless the caller has seen all that was said, but for the rest of an answer."""
+    ids = ["", *[message.id for message in messages]]
+    if last_seen in ids:
+        seen = ids.index(last_seen)
+        number = messages[seen - 1].turn if seen else 0
+        shown = [each for each in messages[seen:] if not each.hidden]
+        if not any(each.turn != number or each.role == "user" or each.by for each in shown):
+            return
+    raise MovedOnError(
+        f"Thread {thread_id!r} has moved on since message {last_seen!r}. Read its history again."
+    )
+
+
+def check_editor(
+    contents: Contents, messages: Sequence[Message], length: int, editor: str | None
+) -> None:
+    """Raise if removing the messages from `length` on would lose what another person did."""
+    if editor is None:
+        return
+    turns = turns_from(contents, length, messages[length].turn)
+    turns += [contents.head] if contents.head else []
+    people = {message.by for message in messages[length:]}
+    people |= {name for turn in turns if turn.first_message >= length for name in turn.answered_by}
+    if people - {None, editor}:
+        raise ThreadStateError(
+            f"These turns of thread {contents.row.thread_id!r} hold another person's message or "
+            "decision, so they cannot be removed. Send a new message instead."
+        )

@@ -6,7 +6,6 @@ A document's Markdown is kept in the same way, beside the original, so no later 
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, partial
 from typing import Any
 
 from agents_sync.conversion import Content
@@ -89,11 +88,16 @@ class ThreadFiles:
 
     def __init__(self, store: Store, incarnation: str) -> None:
         self._store = store
-        self._read = cache(partial(_read, store, incarnation))
+        self._incarnation = incarnation
+        self._known: dict[str, bytes] = {}
+
+    def provide(self, digest: str, data: bytes) -> None:
+        """Use these bytes for a digest, and do not ask the store."""
+        self._known[digest] = data
 
     def forget(self) -> None:
         """Let go of the bytes that have been read."""
-        self._read.cache_clear()
+        self._known.clear()
 
     def file(self, record: Mapping[str, Any]) -> File:
         return StoredFile(record, self._read)
@@ -126,9 +130,11 @@ class ThreadFiles:
                 "A model client's provider_data must be plain data."
             ) from error
 
-
-def _read(store: Store, incarnation: str, digest: str) -> bytes:
-    data = store.file(incarnation, digest)
-    if data is None:
-        raise StoreError("A file of this thread is gone. The thread was deleted or rewound.")
-    return data
+    def _read(self, digest: str) -> bytes:
+        if (data := self._known.get(digest)) is None:
+            if (data := self._store.file(self._incarnation, digest)) is None:
+                raise StoreError(
+                    "A file of this thread is gone. The thread was deleted or rewound."
+                )
+            self._known[digest] = data
+        return data

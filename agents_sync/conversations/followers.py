@@ -7,9 +7,10 @@ from functools import partial
 
 from agents_sync.checks import UserScope
 from agents_sync.conversations.claims import Lease
+from agents_sync.conversations.inbox import inbox_of
 from agents_sync.conversations.outcomes import stored_outcome
 from agents_sync.conversations.records import read_events, read_head, read_page
-from agents_sync.conversations.states import Head, is_held
+from agents_sync.conversations.states import Head, is_held, request_key
 from agents_sync.errors import StoreError, TenantMismatchError, ThreadStateError
 from agents_sync.events import DisconnectReason, DurableEvent, Failed
 from agents_sync.store import rules
@@ -160,7 +161,8 @@ class TurnFollower(Follower):
         latest = local.head if local else read_head(row.head)
         turn = self._find_turn(row, latest)
         if turn is None:
-            if not is_held(row) or (latest and latest.is_running):
+            waits = any(map(inbox_of(row).find, self._keys()))
+            if not waits and (not is_held(row) or (latest and latest.is_running)):
                 which = f"request {self._request_id!r}" if self._request_id else "turn"
                 self._refuse(ThreadStateError(f"Thread {self.thread_id!r} has no {which}."))
             return
@@ -202,11 +204,23 @@ class TurnFollower(Follower):
             return None  # A run has claimed the thread, and has yet to say which turn it is on.
         if latest and latest.phase == "new":  # It was rewound to before any turn that it knows.
             latest = None
-        key = self._turn.key if self._turn else self._request_id
-        if latest and key in (None, latest.key):
+        if latest and not (self._turn or self._request_id):
             return latest
-        filed = read_head(self._store.request(row.incarnation, key)) if key else None
-        return filed or self._turn
+        keys = [self._turn.key] if self._turn else self._keys()
+        while keys and not inbox_of(row).find(key := keys.pop(0)):
+            if latest and key == latest.key:
+                return latest
+            filed = read_head(self._store.request(row.incarnation, key))
+            if filed and filed.is_receipt:  # A steer's turn is the one that it joined.
+                keys = [filed.joined] if filed.joined else []
+            elif filed:
+                return filed
+        return self._turn
+
+    def _keys(self) -> list[str]:
+        """What the request may be filed under. The application's ids come before a user's."""
+        id = self._request_id
+        return [request_key(id, own=True), id] if id else []
 
 
 class PlayingFollower(TurnFollower):
@@ -214,6 +228,9 @@ class PlayingFollower(TurnFollower):
 
     mailbox: Intake
     _handed_over = ""
+
+    def _keys(self) -> list[str]:
+        return [self._request_id] if self._request_id else []  # It is given the exact key.
 
     def _begins_after(self, turn: Head) -> int:
         # A reader who names no turn may have left off in an earlier one, and misses none of it.

@@ -1,25 +1,38 @@
 """The journal of a run on a stored conversation. It owns the claim, from `open` to `close`.
 
 Nothing is written until the first commit, so a refusal changes nothing. Each commit is one `Write`.
-The first also stores the turn's head and closes any unfinished turn before it. The last stores how
-the turn ended and releases the claim. If the turn is over for good, it also moves the turn's
-messages from its tasks into the history.
+The first also stores what `opening.py` has prepared, and the last what `closing.py` adds.
 """
 
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar, cast
 
 from agents_sync.codec import Storable
-from agents_sync.conversations import editing, states
-from agents_sync.conversations.admission import Admission, admit, input_digest
+from agents_sync.conversations import states
+from agents_sync.conversations.admission import admit, input_digest
 from agents_sync.conversations.cancelling import end_if_stopping
-from agents_sync.conversations.contents import Contents, cuts_before, cuts_text, task_record
-from agents_sync.conversations.files import digests_in, loaded, plain
-from agents_sync.conversations.records import head_text, read_events, with_head
+from agents_sync.conversations.closing import Remains, close_turn
+from agents_sync.conversations.contents import cuts_text, task_record
+from agents_sync.conversations.editing import title_for
+from agents_sync.conversations.files import plain
+from agents_sync.conversations.inbox import ClaimedInbox, Item, Withdrawn
+from agents_sync.conversations.opening import UNREAD, Opening, open_turn
+from agents_sync.conversations.records import read_events, with_head
+from agents_sync.conversations.regenerating import before_the_answer, worth_keeping
+from agents_sync.conversations.request import StoredRequest
 from agents_sync.conversations.states import Head
+from agents_sync.conversations.steering import InboxSteering
 from agents_sync.conversations.storage import Storage
-from agents_sync.errors import ClaimLostError, StoreError, ThreadStateError, for_visitor
+from agents_sync.errors import (
+    ClaimLostError,
+    StoreError,
+    ThreadBusyError,
+    ThreadStateError,
+    for_visitor,
+)
 from agents_sync.events import (
     Cancelled,
     Completed,
@@ -30,14 +43,11 @@ from agents_sync.events import (
     ThreadRewound,
 )
 from agents_sync.frozen import copy_with
-from agents_sync.kernel.history import History
 from agents_sync.kernel.journal import (
-    ANSWER,
     INPUT_TASK,
     Commit,
     Journal,
     TaskResult,
-    answer_key,
     new_id,
 )
 from agents_sync.kernel.request import RequestKind
@@ -46,7 +56,6 @@ from agents_sync.limits.ledger import Charge, split
 from agents_sync.limits.meter import Meter
 from agents_sync.model import File, Message
 from agents_sync.store.base import Claim, Write
-from agents_sync.store.titles import title_of
 
 T = TypeVar("T")
 
@@ -55,141 +64,92 @@ class StoredJournal(Journal):
     #: Whether the run only stores its request for a worker.
     submitting = False
     head: Head
-    _contents: Contents
+    inbox: ClaimedInbox
+    _opening: Opening
 
     def __init__(self, storage: Storage) -> None:
         super().__init__()
-        self._storage = storage
-        self._store = storage.store
+        self.storage = storage
         self._claim: Claim | None = None
         self._holds_claim = False
+        self._is_first_commit = True
         self._order = 0
         #: The charges in the commit under way. If that fails, they go into the next.
         self._paying: list[Charge] = []
-        #: The stored results of the turn's earlier runs.
-        self._earlier: Mapping[str, Any] = {}
-        #: What the first commit must write besides the head, until it has been made.
-        self._opening: Write | None = Write()
-        #: What the head gains in the commit of the query, and the turns that it then replaces.
-        self._with_query: dict[str, Any] = {}
-        self._turns_replaced = 0
-        #: The digests of the files that the turn's tasks have stored.
+        #: The stored results of the turn's tasks, in order, and the digests of their files.
+        self._stored: dict[str, Any] = {}
         self._digests: set[str] = set()
+        #: By the key of the task whose commit takes it out of the inbox: an item, and its receipt.
+        self._taking: dict[str, tuple[Item, Head | None]] = {}
 
     # Opening
 
+    def open(self, run: Run) -> Outcome | None:
+        earlier_outcome = super().open(run)
+        if self._taking and self.opening_results:
+            # An item is taken now, while finding it withdrawn can still refuse the run.
+            try:
+                self.commit([], self.opening_results)
+            except Withdrawn:
+                raise ThreadBusyError("The message was withdrawn before its turn began.") from None
+            self.opening_results = None
+        return earlier_outcome
+
     def _open(self, run: Run) -> Outcome | None:
         def open_meter(user_id: str | None) -> Meter:
-            self.meter = meter = Meter(self._storage.ledger, run, user_id)
+            self.meter = meter = Meter(self.storage.ledger, run, user_id)
             return meter
 
-        admitted = admit(self._storage, run.request, open_meter, submitting=self.submitting)
+        storage, request = self.storage, cast(StoredRequest, run.request)
+        admitted = admit(storage, request, open_meter, submitting=self.submitting)
         if isinstance(admitted, Outcome):
             return admitted
-        self._claim, self._holds_claim = admitted.claim, True
         claim, request, plan, _ = admitted
-        row, self._seq = claim.thread, claim.thread.last_seq
-        # With compaction, each agent reads just the messages that it sends.
-        lazy = row.compaction not in (None, "{}") and request.keep_turns is None
-        self._contents = Contents(self._store, row, plan.head, lazy)
-        if plan.action not in ("begin", "edit") and INPUT_TASK in self._contents.results:
-            kind = self._continue_turn(admitted)
-        elif request.kind == "new":
-            kind = self._begin_turn(admitted)
-        else:
-            raise ThreadStateError(
-                f"The turn on thread {row.thread_id!r} ended before its input was stored. "
-                "Send the input again."
-            )
-        self.head, self.turn_id = self._first_head(self.head, kind), self.head.turn_id
-        run.request = copy_with(request, kind=kind, user_id=row.user_id, about=row.about)
-        self._storage.hold(claim, run, self.head)
+        self._claim, self._holds_claim, row = claim, True, claim.thread
+        self._opening = opening = open_turn(storage.store, admitted, run.id)
+        self.head = self._first_head(opening.head, opening.kind)
+        self.inbox, self._seq = ClaimedInbox(storage.store, claim), row.last_seq
+        self.turn_id, self.history, self.given = self.head.turn_id, opening.history, opening.given
+        self.opening_results, self.messages = opening.results, list(opening.messages)
+        if opening.continues:
+            contents, self.opening_results = opening.contents, opening.results or {}
+            self._stored, self._order = dict(contents.results), contents.last_order
+            self._digests = set(contents.task_digests)
+            self._count([*read_events(storage.store, row.incarnation, self.head.seq_before_turn)])
+        elif self.head.carried:  # It may keep some of the previous tasks.
+            self._digests = set(opening.contents.task_digests)
+        if plan.item:
+            self._taking[INPUT_TASK] = plan.item, None
+        if opening.turns_replaced and storage.relay:
+            storage.relay.erase([row.incarnation], claim.fence - 1)
+        run.request = copy_with(request, kind=opening.kind, user_id=row.user_id, about=row.about)
+        listening = request.member._reads_steers
+        run.steering = InboxSteering(self.inbox, self.head, self._taking, listening=listening)
+        storage.hold(claim, run, self.head)
         return None
 
     def _first_head(self, head: Head, kind: RequestKind) -> Head:
         return head
 
-    def _begin_turn(self, admitted: Admission) -> RequestKind:
-        contents, request, row = self._contents, admitted.request, admitted.claim.thread
-        unfinished = contents.ended_turn()
-        self.history = contents.history(*unfinished)
-        self._opening = self._closing_previous(unfinished)
-        head = Head(
-            turn_id=new_id(),
-            run_id=self._run_id,
-            agent_id=request.member.name,
-            shape=admitted.shape,
-            seq_before_turn=row.last_seq,
-            first_message=self.history.length,
-            request_id=request.request_id,
-        )
-        if request.request_id:
-            self._with_query["input_digest"] = input_digest(request.input, request.attachments)
-        if request.keep_turns is not None:
-            self._plan_edit(request.keep_turns, admitted.claim)
-        action = admitted.plan.action
-        if action != "repeat":
-            action = "edit" if self._turns_replaced else "begin"
-        states.check(row.thread_id, phase := states.phase_unclaimed(row), action)
-        self.head = states.move(head, phase, action)
-        return "new"
-
-    def _closing_previous(self, unfinished: Sequence[Message]) -> Write:
-        """The write that ends the previous turn for good, if it did not end by itself."""
-        contents, previous = self._contents, self._contents.head
-        self._digests = contents.task_digests
-        write = self._clearing_tasks(Write(), unfinished, previous)
-        self._digests = set()
-        if previous is None or not previous.is_open:
-            return write
-        if previous.replaces:
-            write, previous = editing.end_edit(write, previous, contents, contents.cuts)
-        if previous.phase == "suspended":
-            previous = states.move(previous, "suspended", "stop")
-        previous = copy_with(previous, last_seq=previous.last_seq or self._seq)
-        return copy_with(write, requests={previous.key: head_text(previous)})
-
-    def _plan_edit(self, keep_turns: int, claim: Claim) -> None:
-        """Replace the later turns in the query's commit, so that a refused query removes none."""
-        messages = self.history.since(0)
-        if starts := editing.turn_starts(messages)[keep_turns:]:
-            length, self._turns_replaced = starts[0], len(starts)
-            self._with_query |= {"first_message": length, "replaces": len(messages) - length}
-            self.history = History(messages[:length], cuts=cuts_before(self.history.cuts, length))
-            if relay := self._storage.relay:
-                relay.erase([claim.thread.incarnation], claim.fence - 1)
-
-    def _continue_turn(self, admitted: Admission) -> RequestKind:
-        contents, row = self._contents, admitted.claim.thread
-        (action, turn, answers), phase = admitted.plan, states.phase_unclaimed(row)
-        assert turn is not None
-        changes: dict[str, Any] = {"run_id": self._run_id, "shape": admitted.shape}
-        if action != "work":
-            changes |= {"queued_as": None, "timeout": None, "crashes": 0}
-        elif phase != "queued":  # A shutdown counts too: a tool may have called `sys.exit`.
-            in_a_row = turn.crashes if contents.last_order == turn.tasks_at_crash else 0
-            changes |= {"crashes": in_a_row + 1, "tasks_at_crash": contents.last_order}
-        self.head = states.move(turn.without_ending(), phase, action, **changes)
-        self.history, self._digests = contents.history(), contents.task_digests
-        self._earlier, self._order = contents.results, contents.last_order
-        self.messages += map(loaded, contents.turn)
-        self._count(list(read_events(self._store, row.incarnation, turn.seq_before_turn)))
-        self.opening_results = {answer_key(each.id): self.result(each, ANSWER) for each in answers}
-        if phase == "queued" and turn.queued_as:
-            return turn.queued_as
-        return "resume" if action == "resume" else "recover"
-
     # Tasks
 
     def result(self, value: T, codec: Storable[T], messages: Sequence[Message] = ()) -> TaskResult:
-        return TaskResult(value, codec.store(value), messages)
+        """This is where a message gets its id, its time and its turn."""
+        now, number = time.time(), self.head.turn
+        stamped = [
+            replace(each, id=each.id or new_id(), time=now, turn=number) for each in messages
+        ]
+        return TaskResult(value, codec.store(value), stamped)
+
+    def has(self, key: str) -> bool:
+        return key in self._stored
 
     def recall(self, key: str, codec: Storable[T]) -> tuple[T] | None:
         found = super().recall(key, codec)
-        if found or key not in self._earlier:
+        if key not in self._stored or (found and found[0] is not UNREAD):
             return found
         try:
-            return (codec.restore(self._earlier[key]),)
+            return (codec.restore(self._stored[key]),)
         except (ValueError, TypeError, KeyError) as error:
             raise ThreadStateError(
                 f"The stored result of task {key!r} no longer fits its type. Continue with the "
@@ -197,13 +157,13 @@ class StoredJournal(Journal):
             ) from error
 
     def read_file(self, record: Mapping[str, Any]) -> File:
-        return plain(self._contents.files.file(record))
+        return plain(self._opening.contents.files.file(record))
 
     # Committing
 
     def commit(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
-        if self._turns_replaced and INPUT_TASK in results:
-            events = [*events, self._stamp(ThreadRewound(turns=self._turns_replaced))]
+        if (turns := self._opening.turns_replaced) and INPUT_TASK in results:
+            events = [*events, self._stamp(ThreadRewound(turns=turns))]
         super().commit(events, results)
 
     def _write(self, commit: Commit) -> None:
@@ -211,52 +171,65 @@ class StoredJournal(Journal):
         for key, result in commit.results.items():
             self._order += 1
             record = task_record(self._order, result.stored, result.messages)
-            tasks[key] = self._contents.files.record(record, files)
+            tasks[key] = self._opening.contents.files.record(record, files)
             if result.cuts:
                 changes["compaction"] = cuts_text({**self.history.cuts, **result.cuts})
-            if key == INPUT_TASK and not self.history.length:
-                changes["title"] = title_of(result.messages[0].text)
-                changes["clear_title"] = bool(self._turns_replaced)
+            if key == INPUT_TASK and result.messages:
+                changes |= self._title(result.messages)
         self._digests |= files.keys()
-        write, head = self._opening or Write(), self._head_after(commit)
-        if self._opening or head is not self.head:
+        write, head = self._first_write(), self._head_after(commit)
+        if self._is_first_commit or head is not self.head:
             write = with_head(write, head)
         data = {digest: file.data for digest, file in files.items()}
-        self._send(write, commit.events, tasks=tasks, files=data, **changes)
+        taking = [self._taking[key] for key in commit.results if key in self._taking]
+        write = self._with_events(write, commit.events, tasks=tasks, files=data, **changes)
+        self.inbox.commit(write, taking)
+
+    def _first_write(self) -> Write:
+        return self._opening.write if self._is_first_commit else Write()
+
+    def _title(self, query: Sequence[Message]) -> dict[str, Any]:
+        """The conversation's first query is its title, unless it has been given one."""
+        if self._opening.turns_replaced and not title_for(self.history.since(0)):
+            return {"title": title_for(query), "clear_title": True}
+        return {} if self.inbox.row.title else {"title": title_for(query)}
 
     def _head_after(self, commit: Commit) -> Head:
-        query = commit.results.get(INPUT_TASK) if self._with_query else None
+        query = commit.results.get(INPUT_TASK) if self._opening.with_query else None
         if query is None:
             return self.head
-        head = copy_with(self.head, **self._with_query)
+        head = copy_with(self.head, **self._opening.with_query)
         if head.input_digest not in ("", input_digest(query.value, query.messages[0].files)):
             return copy_with(head, input_digest="")  # A guardrail has rewritten the input.
         return head
 
     def _apply(self, commit: Commit) -> None:
-        self.head, self._opening = self._head_after(commit), None
+        self.head, self._is_first_commit = self._head_after(commit), False
+        for key, result in commit.results.items():
+            self._stored[key] = result.stored
         paid, self._paying = self._paying, []
-        self._storage.ledger.paid(paid)
+        self.storage.ledger.paid(paid)
         super()._apply(commit)
 
     def _was_written(self, events: Sequence[DurableEvent]) -> bool:
         """Ask the store. If it cannot say, the next write finds out: it refuses a taken number."""
         incarnation = self._own_claim().thread.incarnation
         with suppress(StoreError):
-            found = self._store.events(incarnation, events[0].seq - 1, 1) if events else []
+            found = self.storage.store.events(incarnation, events[0].seq - 1, 1) if events else []
             return bool(found) and found == [events[0].to_json()]
         return False
 
-    def _send(self, write: Write, events: Sequence[DurableEvent], **changes: Any) -> None:
-        numbered = [(event.seq, event.to_json()) for event in events]
-        claim = self._own_claim()
+    def _with_events(self, write: Write, events: Sequence[DurableEvent], **changes: Any) -> Write:
+        """`write`, ready to be committed with its events and the model calls that are unpaid."""
+        self._own_claim()
         self._paying += self.meter.take_unpaid(last=changes.get("release", False))
-        changes["usage"], changes["settles"] = split(self._paying)
-        self._store.commit(claim, copy_with(write, events=numbered, **changes))
+        usage, settles = split(self._paying)
+        numbered = [(event.seq, event.to_json()) for event in events]
+        return copy_with(write, events=numbered, usage=usage, settles=settles, **changes)
 
     def _own_claim(self) -> Claim:
         """The claim. A tool's forked child has a copy of it, and may unwind through the run."""
-        if self._claim is None or self._storage.registry.origin.inherited:
+        if self._claim is None or self.storage.registry.origin.inherited:
             raise ClaimLostError("This run belongs to the process that this one was forked from.")
         return self._claim
 
@@ -266,7 +239,7 @@ class StoredJournal(Journal):
         try:
             self._close(outcome, timed_out)
         finally:
-            if self.meter and not self._storage.registry.origin.inherited:
+            if self.meter and not self.storage.registry.origin.inherited:
                 unpaid, self._paying = self._paying, []  # Calls count even if the claim is lost.
                 self.meter.close(unpaid)
 
@@ -277,24 +250,31 @@ class StoredJournal(Journal):
         try:
             super().close(outcome, timed_out=timed_out)
             if isinstance(outcome, Suspended) and not self.submitting:
-                end_if_stopping(self._storage, claim.thread.thread_id)
+                end_if_stopping(self.storage, claim.thread.thread_id)
         except KeyboardInterrupt:
             if isinstance(outcome, Cancelled):  # A second Ctrl-C must not wait for the store again.
                 self._holds_claim, self.meter = False, None
             raise
         finally:
             try:
-                if self._holds_claim and not self._storage.registry.origin.inherited:
-                    self._storage.release(claim)
+                if self._holds_claim and not self.storage.registry.origin.inherited:
+                    self.storage.release(claim)
             finally:
-                self._storage.drop(claim, self._run_id, erase=self.blocked_by is not None)
+                self.storage.drop(claim, self._run_id, erase=self.blocked_by is not None)
                 self._claim = None
-                if hasattr(self, "_contents"):
-                    self._contents.files.forget()
+                if hasattr(self, "_opening"):
+                    self._opening.contents.files.forget()
+        if outcome and self.inbox.row.inbox:
+            self.storage.advance(claim.thread.thread_id)
 
     def _write_last(self, events: Sequence[DurableEvent], outcome: Outcome) -> None:
         write = self._last_write(outcome, events[-1].seq) if events else Write()
-        self._send(write, events, release=True)
+        write = self._with_events(write, events, release=True)
+        pending = outcome.pending if isinstance(outcome, Suspended) else ()
+        if times := [item.expires_at for item in pending if item.expires_at]:
+            self.inbox.commit(write, expires_at=min(times))
+        else:
+            self.inbox.commit(write)
         self._holds_claim = False
 
     def _last_write(self, outcome: Outcome, last_seq: int) -> Write:
@@ -302,16 +282,10 @@ class StoredJournal(Journal):
         if isinstance(outcome, Failed):
             facts["for_visitor"] = for_visitor(self.blocked_by or outcome.cause) or None
         head = states.move(self.head, "running", action, last_seq=last_seq, **facts)
-        write = self._opening or Write()
-        if action == "block":  # The first query is also the conversation's title.
-            has_title = not self.history.length and INPUT_TASK in {**self._earlier, **self._results}
-            write = copy_with(write, erase=True, clear_title=has_title)
-        if action in ("complete", "block"):
-            write = self._clearing_tasks(write, self.kept_messages(), head)
-        elif head.replaces and not head.is_open:
-            write = copy_with(write, keep_files=self._digests)
-        if head.replaces and not head.is_open:
-            write, head = editing.end_edit(write, head, self._contents, self.history.cuts)
+        messages = (*head.remains(self.messages[head.carried :]), *self._opening.later)
+        kept, has_query = self._kept_tasks(head), INPUT_TASK in self._stored
+        remains = Remains(messages, self._digests, self.history.cuts, kept, has_query)
+        write, head = close_turn(self._first_write(), head, self._opening.contents, remains)
         return with_head(write, head)
 
     def _how_it_ended(self, outcome: Outcome) -> tuple[states.Action, dict[str, Any]]:
@@ -325,16 +299,15 @@ class StoredJournal(Journal):
             return "block", {"blocked_by": (block.guardrail, block.phase), "input_digest": ""}
         if isinstance(outcome, Cancelled):
             return states.CANCELS[outcome.cancel_reason], {"stopped_text": ending.text}
-        return "fail", {"refused": ending.refused, "stopped_text": ending.text}
+        cut_off = ending.kind == "cut_off"
+        return "fail", {"refused": ending.refused, "stopped_text": ending.text, "cut_off": cut_off}
 
-    def _clearing_tasks(self, write: Write, kept: Sequence[Message], turn: Head | None) -> Write:
-        """`write`, which now also moves a turn's `kept` messages into the history, and removes its
-        tasks with the files that only they have.
-        """
-        messages = [*write.messages, *[self._contents.files.record(each, {}) for each in kept]]
-        write = copy_with(write, messages=messages, clear_tasks=True)
-        if turn and turn.replaces:  # `end_edit` adds the history's files.
-            return copy_with(write, keep_files=digests_in(messages))
-        if self._digests and self._digests - (needed := digests_in(messages)):
-            return copy_with(write, keep_files=needed | self._contents.history_digests())
-        return write
+    def _kept_tasks(self, head: Head) -> Mapping[str, Any]:
+        """What a composition's turn keeps of its tasks, so that it can be regenerated."""
+        if head.phase == "completed":
+            if not (self.answer and self.answer.messages):  # An agent wrote the history itself.
+                return {}
+            return worth_keeping(before_the_answer(self._stored))
+        is_composed = not any(message.tool_calls for message in self.messages)
+        keeps = head.carried and is_composed and head.phase != "blocked"
+        return worth_keeping(self._stored) if keeps else {}

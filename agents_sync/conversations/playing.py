@@ -33,7 +33,7 @@ def play(
     if not is_held(row) and (has_all or (was_rewound and not turn)):
         return None
     playback = Playback(seq, cursor, relayed=storage.relay is not None)
-    request_id = turn.request_id if turn else None
+    request_id = turn.key if turn and turn.request_id else None
     follower = PlayingFollower(
         store,
         storage.feed,

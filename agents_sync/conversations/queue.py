@@ -6,27 +6,27 @@ does no harm, and `sweep` makes up for one that never comes.
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 from agents_sync import errors
 from agents_sync._log import logger
-from agents_sync.checks import check_id
 from agents_sync.conversations import states
+from agents_sync.conversations.admission import Plan, next_work
+from agents_sync.conversations.appending import append_waiting
 from agents_sync.conversations.cancelling import end_turn
+from agents_sync.conversations.inbox import Inbox, Item, change_inbox, inbox_of, read_again
 from agents_sync.conversations.journal import StoredJournal
 from agents_sync.conversations.records import read_head
+from agents_sync.conversations.request import StoredRequest
 from agents_sync.conversations.states import Head
 from agents_sync.conversations.status import ThreadStatus, status_of
 from agents_sync.conversations.storage import Storage
-from agents_sync.events import DurableEvent, Outcome, RunOpened, RunQueued, Suspended
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.kernel import turn
-from agents_sync.kernel.answers import Suspension
 from agents_sync.kernel.context import Member
-from agents_sync.kernel.request import RequestKind, RunRequest
 from agents_sync.kernel.run import Run
 from agents_sync.limits.ledger import Allowance
 from agents_sync.store.base import Store, ThreadRow
@@ -51,6 +51,7 @@ class TurnQueue:
                 "queue is a function of (thread_id, tenant_id), such as CeleryQueue(app)."
             )
         self._send = send
+        self._start = getattr(send, "_start", None)
         self.registered: dict[str, _Registered] = {}
 
     def register(
@@ -68,54 +69,63 @@ class TurnQueue:
             )
         self.registered[runnable.name] = _Registered(runnable, context)
 
-    def submit(self, storage: Storage, request: RunRequest) -> str | None:
-        """Store a request for a worker, tell the queue, and return the turn's request id."""
-        check_id("thread_id", request.thread_id, optional=False)
-        request.check_options()
-        journal = _SubmissionJournal(storage, request.timeout)
-        run = Run(storage.registry, copy_with(request, timeout=None), journal)
-        with suppress(errors.RunSuspendedError):
-            turn.invoke(run, _store_request)
-        if self._send and request.thread_id:
-            try:
-                self._send(request.thread_id, request.tenant_id)
-            except Exception:
-                message = "The queue failed. Thread %r waits for the next sweep"
-                logger.exception(message, request.thread_id)
-        return request.request_id or journal.head.request_id
+    def start(self) -> None:
+        if self._start:
+            self._start()
+
+    def close(self) -> None:
+        if close := getattr(self._send, "_close", None):
+            close()
+
+    def tell(self, thread_id: str, tenant_id: str | None) -> None:
+        """Tell the user's queue, if there is one, that a conversation has work."""
+        try:
+            if self._send:
+                self._send(thread_id, tenant_id)
+        except Exception:
+            logger.exception("The queue failed. Thread %r waits for the next sweep", thread_id)
+
+    def advance(self, storage: Storage, row: ThreadRow) -> None:
+        """Append what waits for that, and tell the queue of an item that is due, or will be."""
+        row = _tidied(storage, row)
+        plan = next_work(row, states.phase(row))
+        if plan and plan.action != "work":
+            self.tell(row.thread_id, row.tenant_id)
+        if wake_at := getattr(self._send, "_wake_at", None):
+            inbox = inbox_of(row)
+            times = [inbox.expires_at or 0, *[item.due for item in inbox.items]]
+            wake_at(min([each for each in times if each > row.now], default=math.inf))
 
     def work(self, storage: Storage, row: ThreadRow) -> None:
-        """Run the conversation's unfinished turn in this thread, if it has one."""
-        phase, head = states.phase(row), read_head(row.head)
-        if phase == "stopping":
-            end_turn(storage, row)
-        if head is None or not states.allows(phase, "work"):
-            return
-        registered = self.registered.get(head.agent_id)
+        """Do the conversation's next work in this thread. With no queue, do all that is due."""
+        while self._work_once(storage, row) and not self._send:
+            latest = storage.store.thread(row.thread_id)
+            if not (latest and latest.incarnation == row.incarnation and latest.inbox):
+                break
+            plan = next_work(row := latest, states.phase(latest))
+            if not (plan and plan.action != "work" and self._knows(plan)):
+                break
+
+    def _knows(self, plan: Plan) -> bool:
+        turn = plan.item or plan.head
+        return turn is not None and turn.agent_id in self.registered
+
+    def _work_once(self, storage: Storage, row: ThreadRow) -> bool:
+        """Run one turn, and return whether there was one that this worker could take."""
+        row = _tidied(storage, row)
+        plan = next_work(row, states.phase(row))
+        if plan is None or (taken := plan.item or plan.head) is None:
+            return False
+        registered = self.registered.get(taken.agent_id)
         if registered is None:
             raise errors.ConfigurationError(
-                f"Thread {row.thread_id!r} has a turn of {head.agent_id!r}, which this worker does "
-                "not know. Call runtime.register(...) with it, in a module that workers import."
+                f"Thread {row.thread_id!r} has a turn of {taken.agent_id!r}, which this worker "
+                "does not know. Call runtime.register(...) with it, in a module that workers "
+                "import."
             )
-        journal = StoredJournal(storage)
-
-        def load_context() -> object:
-            if (crashes := journal.head.crashes) >= MAX_CRASHES:
-                raise errors.ClaimLostError(
-                    f"{crashes} workers in a row died at the same point of this turn. Find out "
-                    "why, then recover the thread."
-                )
-            return registered.context(status_of(row)) if registered.context else None
-
-        request = RunRequest(
-            member=registered.runnable,
-            kind="work",
-            thread_id=row.thread_id,
-            tenant_id=row.tenant_id,
-            timeout=head.timeout,
-            load_context=load_context,
-        )
-        run = Run(storage.registry, request, journal)
+        make_context = registered.context or (lambda status: None)
+        status = status_of(row)
+        run = worker_run(storage, row, registered.runnable, taken, lambda: make_context(status))
         try:
             turn.invoke(run)
         except (errors.RunSuspendedError, errors.RunCancelledError):
@@ -123,13 +133,14 @@ class TurnQueue:
         except Exception as error:
             if error is run.refusal:
                 if isinstance(error, errors.ThreadBusyError | errors.ThreadNotFoundError):
-                    return
+                    return False
                 if isinstance(error, errors.LimitExceededError):
-                    return  # It stays queued, and `wake` sends it again when a place is free.
+                    return False  # It stays queued, and `wake` sends it again when a place is free.
                 if not isinstance(error, errors.ThreadStateError):
                     raise
                 end_turn(storage, row, error)  # No worker with this code can go on.
             logger.exception("The turn on thread %r failed", row.thread_id)
+        return not storage.registry.closed
 
     def wake(self, store: Store, allowance: Allowance) -> None:
         """Send the oldest queued turns that a place freed under `Limit(running=)` may let start.
@@ -159,7 +170,7 @@ class TurnQueue:
             logger.exception("Turns that wait for a place now wait for the next sweep")
 
     def sweep(self, storage: Storage) -> int:
-        """Queue again, or else run, each registered turn that no worker has."""
+        """Queue again, or else run, the work of each conversation that has some and no worker."""
         # A queued turn's message may still be on its way.
         waited = (time.time() - storage.lease, "") if self._send else None
         count = 0
@@ -169,42 +180,76 @@ class TurnQueue:
         ):
             head = read_head(row.head)
             if head and head.agent_id in self.registered:
-                count += 1
-                if self._send:
-                    self._send(row.thread_id, row.tenant_id)
-                else:
-                    self.work(storage, row)
+                count += self._dispatch(storage, row)
+        for row in _due(storage.store):
+            row = _tidied(storage, row)
+            plan = next_work(row, states.phase(row))
+            if plan and plan.action != "work" and self._knows(plan):
+                count += self._dispatch(storage, row)
         return count
 
-
-def _store_request(run: Run) -> None:
-    """What `submit` does in place of `run_turn`: the input task, and no more."""
-    if not run.admit():
-        return
-    try:
-        with run.executing():
-            turn.take_input(turn.root_scope(run))
-            raise Suspension  # The turn waits for a worker.
-    except BaseException as error:
-        run.unwound(error)
-    finally:
-        run.close()
+    def _dispatch(self, storage: Storage, row: ThreadRow) -> int:
+        if self._send:
+            self._send(row.thread_id, row.tenant_id)
+        else:
+            self.work(storage, row)
+        return 1
 
 
-class _SubmissionJournal(StoredJournal):
-    """Stores its turn as queued. `timeout` is for each worker's run."""
+def worker_run(
+    storage: Storage,
+    row: ThreadRow,
+    member: Member[Any, Any],
+    taken: Head | Item,
+    make_context: Callable[[], object],
+) -> Run:
+    """A run, not yet started, of the unfinished turn or the inbox's item that is `taken`."""
+    journal = StoredJournal(storage)
 
-    submitting = True
+    def load_context() -> object:
+        if (crashes := journal.head.crashes) >= MAX_CRASHES:
+            raise errors.ClaimLostError(
+                f"{crashes} workers in a row died at the same point of this turn. Find out "
+                "why, then recover the thread."
+            )
+        return make_context()
 
-    def __init__(self, storage: Storage, timeout: float | None) -> None:
-        super().__init__(storage)
-        self._timeout = None if timeout == math.inf else timeout
+    request = StoredRequest(
+        member=member,
+        kind="work",
+        thread_id=row.thread_id,
+        tenant_id=row.tenant_id,
+        works_on=taken.key,
+        timeout=taken.timeout,
+        load_context=load_context,
+    )
+    return Run(storage.registry, request, journal)
 
-    def _first_head(self, head: Head, kind: RequestKind) -> Head:
-        return states.move(head, "running", "enqueue", queued_as=kind, timeout=self._timeout)
 
-    def _first_event(self, kind: RequestKind) -> RunOpened:
-        return RunQueued()
+def _due(store: Store) -> Iterator[ThreadRow]:
+    now, after = time.time(), None
+    while page := store.due_threads(now, limit=_PAGE, after=after):
+        yield from page
+        after = (page[-1].due_at or 0.0, page[-1].thread_id)
 
-    def _last_events(self, outcome: Outcome, timed_out: bool) -> Sequence[DurableEvent]:
-        return () if isinstance(outcome, Suspended) else super()._last_events(outcome, timed_out)
+
+def _tidied(storage: Storage, row: ThreadRow) -> ThreadRow:
+    """Do for a conversation all that is due and needs no agent, and return its row."""
+    store, phase = storage.store, states.phase(row)
+    if states.is_held(row) or not (row.inbox or phase == "stopping"):
+        return row
+    if phase == "stopping" or (inbox_of(row).taken_over_by and states.allows(phase, "work")):
+        end_turn(storage, row)
+
+    def tidy(row: ThreadRow, inbox: Inbox) -> Inbox | None:
+        """Drop the expiry of a turn that waits no more, and an item whose id a turn has taken."""
+        head, item = read_head(row.head), inbox.next_turn(row.now)
+        if item and store.request(row.incarnation, item.key):
+            return inbox.without([item])
+        is_stale = inbox.expires_at and not (states.is_held(row) or (head and head.pending))
+        return copy_with(inbox, expires_at=None) if is_stale else None
+
+    with suppress(errors.ThreadNotFoundError):
+        change_inbox(store, read_again(store, row), tidy)
+        return append_waiting(storage, read_again(store, row))
+    return row

@@ -51,11 +51,10 @@ def read_head(text: str | None) -> Head | None:
     with reading():
         data = json.loads(text)
         data["pending"] = tuple([decode(Pending, item) for item in data.get("pending", ())])
-        data["not_run"] = tuple(data.get("not_run", ()))
+        for name in data.keys() & {"not_run", "declined", "answered_by", "blocked_by"}:
+            data[name] = tuple(data[name])
         if "usage" in data:
             data["usage"] = from_fields(Usage, data["usage"])
-        if "blocked_by" in data:
-            data["blocked_by"] = tuple(data["blocked_by"])
         head = from_fields(Head, data)
         if not states.is_known(head):
             raise ValueError("unknown state")
@@ -69,7 +68,7 @@ def latest(row: ThreadRow) -> Head | None:
 
 
 def filed_heads(store: Store, incarnation: str) -> list[Head]:
-    """The heads of all the turns that have ended, or have a request id, in order."""
+    """The heads of all the turns that have ended, or have a request id, and the receipts."""
     heads = filter(None, map(read_head, store.requests(incarnation).values()))
     return sorted(heads, key=lambda head: head.seq_before_turn)
 

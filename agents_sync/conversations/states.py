@@ -17,6 +17,7 @@ written. A running turn whose lease has run out is "interrupted". A turn whose S
 run is "stopping": whoever claims the conversation next must first carry out that Stop.
 """
 
+from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 from agents_sync.errors import ThreadBusyError, ThreadStateError
@@ -24,6 +25,8 @@ from agents_sync.events import Pending, Usage
 from agents_sync.events.outcomes import CancelReason
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.kernel.request import RequestKind
+from agents_sync.model import Message
+from agents_sync.model.messages import TurnEnding
 from agents_sync.model.turns import Ending
 from agents_sync.store.base import Selection, StoredState, ThreadRow, Write
 
@@ -45,14 +48,20 @@ Phase = Literal[
 ListedState = StoredState | Literal["interrupted"]
 Action = Literal[
     # What a caller asks for. To "edit" is to begin a turn in place of earlier ones, and to
-    # "repeat" is to send a turn's request again.
+    # "repeat" is to send a turn's request again. To "decline" is to begin one, not answer.
     "begin",
     "edit",
     "resume",
     "recover",
     "repeat",
-    "work",
+    "regenerate",
+    "decline",
     "rewind",
+    # What a worker does: go on with a turn, begin that of an item in the inbox, or resume one
+    # whose approval or question has expired.
+    "work",
+    "deliver",
+    "expire",
     # How a turn's run ends. "stop" and "fail" can also be done to a turn that no run holds.
     "enqueue",
     "suspend",
@@ -67,8 +76,8 @@ Action = Literal[
 
 # After a rewind, the phase is "completed" in place of "new" if the last turn left had completed.
 _REPLACE: dict[Action, Phase] = {"edit": "running", "rewind": "new"}
-_MOVE_ON: dict[Action, Phase] = {"begin": "running", **_REPLACE}
-_RECOVER: dict[Action, Phase] = {"recover": "running", **_MOVE_ON}
+_MOVE_ON: dict[Action, Phase] = {"begin": "running", "regenerate": "running", **_REPLACE}
+_FREE: dict[Action, Phase] = {"deliver": "running", **_MOVE_ON}
 _WORK: dict[Action, Phase] = {
     "work": "running",
     "repeat": "running",
@@ -77,7 +86,7 @@ _WORK: dict[Action, Phase] = {
 }
 
 TRANSITIONS: dict[Phase, dict[Action, Phase]] = {
-    "new": _MOVE_ON,
+    "new": _FREE,
     "starting": {},
     "running": {
         "enqueue": "queued",
@@ -91,16 +100,24 @@ TRANSITIONS: dict[Phase, dict[Action, Phase]] = {
         "crash": "interrupted",
     },
     "queued": _WORK,
-    "interrupted": {**_WORK, **_RECOVER},
-    "shut_down": {**_WORK, **_RECOVER},
-    "suspended": {"resume": "running", "stop": "stopped", **_REPLACE},
+    "interrupted": {"recover": "running", **_WORK, **_MOVE_ON},
+    "shut_down": {"recover": "running", **_WORK, **_MOVE_ON},
+    "suspended": {
+        "resume": "running",
+        "expire": "running",
+        "decline": "running",
+        "stop": "stopped",
+        **_REPLACE,
+    },
     "stopping": {"stop": "stopped"},
-    "completed": _MOVE_ON,
-    "blocked": _MOVE_ON,
-    "failed": {"repeat": "running", **_RECOVER},
-    "stopped": _RECOVER,
-    "abandoned": {"repeat": "running", **_RECOVER},
+    "completed": _FREE,
+    "blocked": _FREE,
+    "failed": {"recover": "running", "repeat": "running", **_FREE},
+    "stopped": {"recover": "running", **_FREE},
+    "abandoned": {"recover": "running", "repeat": "running", "stop": "stopped", **_FREE},
 }
+#: The actions that go on with the latest turn.
+CONTINUING: tuple[Action, ...] = ("resume", "recover", "repeat", "work", "expire")
 
 #: How each phase of a turn is stored: its state, and its cancel's reason.
 _STORED: dict[Phase, tuple[StoredState, CancelReason | None]] = {
@@ -135,6 +152,15 @@ UNFINISHED: dict[Phase, Selection] = {
     if "work" in TRANSITIONS[name]
 }
 
+_ENDINGS: dict[Phase, TurnEnding] = {
+    "failed": "failed",
+    "interrupted": "failed",
+    "stopped": "stopped",
+    "shut_down": "stopped",
+    "abandoned": "stopped",
+    "suspended": "stopped",
+}
+
 _CANCELLED = "has a cancelled turn. Recover it, or start a new turn"
 _REMEDIES: dict[Phase, str] = {
     "new": "has no turn to go on with. Start one",
@@ -164,12 +190,24 @@ class Head:
     seq_before_turn: int
     #: The index of its query among the conversation's messages.
     first_message: int = 0
+    #: The number that its messages have.
+    turn: int = 0
     request_id: str | None = None
+    #: Whether its request was the application's, whose ids a user cannot take.
+    own: bool = False
     #: Tells whether a repeated request has the same input. It is empty if a guardrail rewrote or
     #: blocked the input, since what was removed could be guessed from it.
     input_digest: str = ""
     #: How many stored messages, from `first_message` on, it replaces. See `editing.py`.
     replaces: int = 0
+    #: For a regeneration: how many messages before `first_message` are of the same turn.
+    carried: int = 0
+    #: Whether its query came from the inbox.
+    delivered: bool = False
+    #: The names of those who have answered its approvals and questions.
+    answered_by: tuple[str, ...] = ()
+    #: Only in a steer's receipt: the key of the turn that it joined.
+    joined: str = ""
 
     # How its latest run ended.
     pending: tuple[Pending, ...] = ()
@@ -181,12 +219,14 @@ class Head:
     #: What `errors.for_visitor` says of its failure, such as the message of a `Block`.
     for_visitor: dict[str, Any] | None = None
     cancel_reason: CancelReason | None = None
-    #: The part of an answer that had been written when it was cancelled, or cut off.
+    #: The part of an answer that had been written when it ended, perhaps at the token limit.
     stopped_text: str = ""
+    cut_off: bool = False
     #: Whether the provider refused its last model call for what was in it.
     refused: bool = False
-    #: The ids of the calls that had not begun when it suspended.
+    #: The ids of the calls that had not begun when it suspended, and of those then declined.
     not_run: tuple[str, ...] = ()
+    declined: tuple[str, ...] = ()
     last_seq: int = 0
 
     # For a turn that workers run.
@@ -200,7 +240,12 @@ class Head:
     @property
     def key(self) -> str:
         """What it is filed under. The two kinds cannot clash: no request id begins with a space."""
-        return self.request_id or f" {self.turn_id}"
+        return request_key(self.request_id, self.own) if self.request_id else f" {self.turn_id}"
+
+    @property
+    def is_receipt(self) -> bool:
+        """Whether it is no turn, but is filed for a message that was delivered without one."""
+        return self.state == "new" and self.request_id is not None
 
     @property
     def phase(self) -> Phase:
@@ -215,7 +260,7 @@ class Head:
     @property
     def is_open(self) -> bool:
         """Whether the turn has yet to end: a worker or an answer takes it further."""
-        return allows(self.phase, "stop")
+        return self.is_unfinished or self.phase == "suspended"
 
     @property
     def is_unfinished(self) -> bool:
@@ -232,16 +277,34 @@ class Head:
         """Whether repeating its request continues the turn, rather than giving its outcome."""
         return allows(self.phase, "repeat")
 
-    @property
-    def ending(self) -> Ending:
-        cut_off = self.phase == "failed"
-        return Ending(self.stopped_text, cut_off, self.refused, self.not_run)
+    def remains(self, messages: Sequence[Message]) -> tuple[Message, ...]:
+        """What goes into the history of the turn's `messages`, if it goes no further."""
+        kind = "cut_off" if self.cut_off else None if self.declined else _ENDINGS.get(self.phase)
+        ending = Ending(kind, self.stopped_text, self.refused, self.not_run, self.declined)
+        kept = list(ending.applied_to(messages))
+        if (
+            self.carried and self.phase != "completed"
+        ):  # The old answer stays in place of a new one.
+            while kept and kept[-1].role == "assistant":
+                kept.pop()
+        return tuple(kept)
 
     def without_ending(self) -> "Head":
         """The head for another run of the turn."""
         return copy_with(
-            self, stopped_text="", refused=False, for_visitor=None, not_run=(), last_seq=0
+            self,
+            stopped_text="",
+            cut_off=False,
+            refused=False,
+            for_visitor=None,
+            not_run=(),
+            last_seq=0,
         )
+
+
+def request_key(request_id: str, own: bool) -> str:
+    """What a request is filed under, or found by in the inbox."""
+    return f" !{request_id}" if own else request_id
 
 
 def phase(row: ThreadRow) -> Phase:
@@ -285,7 +348,7 @@ def check(thread_id: str, current: Phase, action: Action) -> None:
     """Raise the error that tells a caller why the table does not allow `action`."""
     if allows(current, action):
         return
-    if action == "work":
+    if action in ("work", "deliver", "expire"):
         raise ThreadBusyError(f"Another worker has taken the turn on thread {thread_id!r}.")
     if current == "queued":
         raise ThreadBusyError(
@@ -295,7 +358,7 @@ def check(thread_id: str, current: Phase, action: Action) -> None:
         raise ThreadBusyError(
             f"Another run holds thread {thread_id!r}. Wait for it to end, or cancel it."
         )
-    verb = "start a turn" if action == "begin" else action
+    verb = "start a turn" if action in ("begin", "decline") else action
     raise ThreadStateError(f"Cannot {verb}: thread {thread_id!r} {_REMEDIES[current]}.")
 
 

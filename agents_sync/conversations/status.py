@@ -6,12 +6,45 @@ from typing import Any
 
 from agents_sync.codec.typed import OutputCodec
 from agents_sync.conversations import states
+from agents_sync.conversations.inbox import Item, ItemKind, inbox_of
 from agents_sync.conversations.records import read_head, reading
 from agents_sync.conversations.states import ListedState
 from agents_sync.events import Pending
 from agents_sync.events.outcomes import CancelReason
 from agents_sync.frozen import frozen
 from agents_sync.store.base import ThreadRow
+
+
+@frozen(kw_only=True)
+class InboxItem:
+    """A message that waits in a conversation's inbox. `due` is a Unix time.
+
+    A "queue" item is to begin a turn, a "steer" to join the running one, and an "append" to be
+    added with no model call. A `timed` one was submitted with `after=`.
+    """
+
+    request_id: str
+    kind: ItemKind
+    text: str
+    due: float
+    timed: bool = False
+    hidden: bool = False
+    by: str | None = None
+
+
+def inbox_item(item: Item) -> InboxItem:
+    message = item.message
+    with reading():
+        text = "".join([part["text"] for part in message["content"] if part["kind"] == "text"])
+    return InboxItem(
+        request_id=item.request_id,
+        kind=item.kind,
+        text=text,
+        due=item.due,
+        timed=item.timed,
+        hidden=message.get("hidden", False),
+        by=message.get("by"),
+    )
 
 
 @frozen(kw_only=True)
@@ -40,6 +73,9 @@ class ThreadStatus:
     user_id: str | None = None
     #: What it concerns, as its first turn said.
     about: str | None = None
+    #: The messages that wait, in the order in which they are due.
+    inbox: tuple[InboxItem, ...] = ()
+    taken_over_by: str | None = None
 
 
 def status_of(row: ThreadRow) -> ThreadStatus:
@@ -54,6 +90,7 @@ def status_of(row: ThreadRow) -> ThreadStatus:
             "output": head.output and OutputCodec.plain(head.output),
             "cancel_reason": "requested" if head.phase == "stopped" else head.cancel_reason,
         }
+    inbox = inbox_of(row)
     return ThreadStatus(
         thread_id=row.thread_id,
         tenant_id=row.tenant_id,
@@ -64,5 +101,7 @@ def status_of(row: ThreadRow) -> ThreadStatus:
         created_at=row.created_at,
         title=row.title,
         metadata=metadata,
+        inbox=tuple(map(inbox_item, inbox.items)),
+        taken_over_by=inbox.taken_over_by,
         **known,
     )

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
+from agents_sync._log import logger
 from agents_sync.conversations.claims import Claims
 from agents_sync.conversations.states import Head
 from agents_sync.conversations.subscriptions import Subscriptions
@@ -22,6 +23,16 @@ if TYPE_CHECKING:
 _PAGE_SIZE = 500
 
 
+class Queue(Protocol):
+    """What a `Storage` needs of `queue.TurnQueue`."""
+
+    def start(self) -> None: ...
+
+    def tell(self, thread_id: str, tenant_id: str | None) -> None: ...
+
+    def advance(self, storage: "Storage", row: ThreadRow) -> object: ...
+
+
 class Storage:
     """What one runtime's stored conversations share in one process."""
 
@@ -29,6 +40,7 @@ class Storage:
         self,
         registry: Registry[Run],
         ledger: Ledger,
+        queue: Queue,
         lease: float,
         poll_interval: float,
         watch: bool,
@@ -42,6 +54,23 @@ class Storage:
         self.poll_interval = poll_interval
         self.claims = Claims(store, lease, poll_interval)
         self.subscriptions = Subscriptions(store, self.claims, poll_interval, watch)
+        self._queue = queue
+
+    def check_open(self) -> None:
+        """Call this before using the store. It also starts a queue that has threads of its own."""
+        self.registry.check_open()
+        self._queue.start()
+
+    def tell_queue(self, thread_id: str, tenant_id: str | None) -> None:
+        self._queue.tell(thread_id, tenant_id)
+
+    def advance(self, thread_id: str) -> None:
+        """Act on a conversation's inbox, now that it has changed or a turn has ended."""
+        try:
+            if (row := self.store.thread(thread_id)) and row.inbox:
+                self._queue.advance(self, row)
+        except StoreError as error:
+            logger.warning("The inbox of thread %r waits for the next sweep: %s", thread_id, error)
 
     def hold(self, claim: Claim, holder: Run, head: Head) -> None:
         """Keep a run's lease alive, and connect the run to those who follow its thread."""

@@ -114,6 +114,24 @@ class ThreadRewound(DurableEvent):
 
 
 @frozen(kw_only=True)
+class Steered(DurableEvent):
+    """The agent read a message that came while it was answering."""
+
+    name = "agent.steered"
+    message_id: str
+    hidden: bool = False
+
+
+@frozen(kw_only=True)
+class MessageAppended(DurableEvent):
+    """A message was added to the history with no model call. This event belongs to no run."""
+
+    name = "agent.message_appended"
+    message_id: str
+    hidden: bool = False
+
+
+@frozen(kw_only=True)
 class HandedOff(DurableEvent):
     """The agent `source` passed the conversation to the agent `target`."""
 

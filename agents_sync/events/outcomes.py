@@ -21,7 +21,8 @@ class Pending:
 
     `added` names the `arguments` whose values middleware set, and `edited` those that an earlier
     answer changed. `may_have_run` says that the call was approved before and was interrupted, so
-    check whether it had its effect before you approve it again.
+    check whether it had its effect before you approve it again. After `expires_at`, a Unix time,
+    it can no longer be answered.
     """
 
     id: str
@@ -35,6 +36,7 @@ class Pending:
     added: tuple[str, ...] = ()
     edited: tuple[str, ...] = ()
     may_have_run: bool = False
+    expires_at: float | None = None
 
 
 @final

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 from typing_extensions import TypeVar
@@ -88,10 +89,11 @@ class RunContext(ABC, Generic[CONTEXT_co]):
         return nullcontext()
 
     @abstractmethod
-    def ask(self, question: object) -> Any:
+    def ask(self, question: object, *, expires: timedelta | None = None) -> Any:
         """Suspend the run until someone replies.
 
-        The task then starts again from its top, and this call returns the reply.
+        The task then starts again from its top, and this call returns the reply. If none
+        has come within `expires`, it raises `TimeoutError`.
         """
 
     @abstractmethod
@@ -152,6 +154,9 @@ class Member(Protocol[IN_contra, OUT_co]):
     _input: Codec[Any]
     _output: Codec[Any]
     _guards_input: bool
+
+    @property
+    def _reads_steers(self) -> bool: ...
 
     def run(self, ctx: RunContext, input: IN_contra, /) -> OUT_co: ...
 

@@ -44,6 +44,7 @@ Path = tuple[str, ...]
 INPUT_TASK = "input"
 ANSWER = Record(Answer)
 
+_REFUSALS = ("context_overflow", "content_filter")
 _FIRST_EVENTS = {"new": RunStarted, "resume": RunResumed, "recover": RunRecovered}
 _LAST_EVENTS: dict[type, type[DurableEvent]] = {
     Completed: RunCompleted,
@@ -112,6 +113,9 @@ class Journal:
         self.blocks: list[GuardrailError] = []
         #: The one that nothing caught. It deletes the turn, even if the run was stopped meanwhile.
         self.blocked_by: GuardrailError | None = None
+        #: The turn's first messages, if it was given them ready-made: a query from the inbox, or
+        #: all that a regeneration keeps. Only the outermost agent's guardrails have seen them.
+        self.given: Sequence[Message] = ()
         self.draft = Draft()
         self.answer: TaskResult | None = None
         self.finish_reason = "stop"
@@ -157,6 +161,9 @@ class Journal:
 
     def result(self, value: T, codec: Storable[T], messages: Sequence[Message] = ()) -> TaskResult:
         return TaskResult(value, messages=messages)
+
+    def has(self, key: str) -> bool:
+        return key in self._results
 
     def recall(self, key: str, codec: Storable[T]) -> tuple[T] | None:
         """A finished task's result."""
@@ -218,18 +225,24 @@ class Journal:
         return [_LAST_EVENTS[type(outcome)]()]
 
     def _note_ending(self, outcome: Outcome) -> None:
+        """Note what the ending adds to the turn's messages. Text that has been read is kept."""
         draft, cause = self.draft, outcome.cause if isinstance(outcome, Failed) else None
+        text = outcome.partial_text if isinstance(outcome, Cancelled) else draft.text
+        is_kept = draft.keep and draft.task not in self._results and draft.text.startswith(text)
+        text = text if is_kept and text.strip() else ""
         if self.blocked_by:
             self.messages = []
         elif isinstance(outcome, Completed) and self.answer:
             self.messages += self.answer.messages
-        elif isinstance(outcome, Cancelled) and draft.keep and draft.task not in self._results:
-            text = outcome.partial_text
-            self.ending = Ending(text if text.strip() and draft.text.startswith(text) else "")
-        elif isinstance(cause, ProviderError):
-            self.ending = Ending(refused=cause.kind in ("context_overflow", "content_filter"))
-        elif isinstance(cause, OutputError) and draft.keep and draft.text == cause.partial_text:
-            self.ending = Ending(draft.text if draft.text.strip() else "", cut_off=True)
+        elif isinstance(outcome, Cancelled):
+            self.ending = Ending("stopped", text)
+        elif isinstance(cause, ProviderError) and cause.kind in _REFUSALS:
+            self.ending = Ending("failed", refused=True)
+        elif isinstance(cause, OutputError):  # An answer that was found unusable is not kept.
+            is_cut_off = text and text == cause.partial_text
+            self.ending = Ending("cut_off", text) if is_cut_off else Ending("failed")
+        elif cause:
+            self.ending = Ending("failed", text)
 
     def _count(self, events: Sequence[DurableEvent]) -> None:
         for event in events:

@@ -50,6 +50,10 @@ class Lifecycle:
         self._timers: list[Callable[[], None]] = []
 
     @property
+    def is_admitted(self) -> bool:
+        return self.state in ("ready", "running")
+
+    @property
     def is_ending(self) -> bool:
         return self.state in ("skipping", "closing", "ended")
 

@@ -1,7 +1,7 @@
 """What a caller asks the runtime to run."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from agents_sync.checks import UserScope, check_id, check_owner, check_seconds
 from agents_sync.codec import to_text
@@ -11,7 +11,7 @@ from agents_sync.kernel.answers import Answer
 from agents_sync.kernel.context import Member
 from agents_sync.model import File, Message
 
-#: To "work" is to go on with a thread's unfinished turn, in whichever of the other ways it needs.
+#: To "work" is to do what a conversation needs next, in whichever of the other ways that is.
 RequestKind = Literal["new", "resume", "recover", "work"]
 
 
@@ -33,31 +33,28 @@ class RunRequest:
     load_context: Callable[[], object] | None = None
     history: Sequence[Message] | None = None
     request_id: str | None = None
-    #: A new turn replaces the turns after this many.
-    keep_turns: int | None = None
 
     @property
     def user(self) -> str | None:
         """The user whom the run is for, if there is one."""
         return self.user_id if isinstance(self.user_id, str) else None
 
+    def query(self, text: str, files: Sequence[File]) -> Message:
+        return Message.user(text, files)
+
     def check_options(self) -> None:
         check_id("thread_id", self.thread_id, optional=self.kind == "new")
         check_owner(self.tenant_id, self.user_id)
         check_id("about", self.about)
+        if self.request_id is not None:
+            check_id("request_id", self.request_id)
+            if self.thread_id is None:
+                raise InputError("A request_id is remembered by a thread. Pass thread_id too.")
         if self.timeout is not None:
             check_seconds("timeout", self.timeout, InputError)
 
-    def validated(self) -> "RunRequest":
+    def validated(self) -> Self:
         """This request with its input validated. Raises `InputError` for bad input or keywords."""
-        check_id("request_id", self.request_id)
-        if (keep := self.keep_turns) is not None:
-            if type(keep) is not int or keep < 0:
-                raise InputError(f"keep_turns is a whole number, 0 or more; not {keep!r}.")
-            if self.thread_id is None:
-                raise InputError("keep_turns counts a thread's turns. Pass thread_id too.")
-        if self.request_id is not None and self.thread_id is None:
-            raise InputError("A request_id is remembered by a thread. Pass thread_id too.")
         if self.kind != "new":
             return self
         history, files = self._history(), self._attachments()

@@ -76,6 +76,8 @@ class Run:
         self.in_user_code: set[object] = set()
         #: For each worker that Ctrl-C left running, a latch that it sets as it ends.
         self.stragglers: list[Latch] = []
+        #: The `conversations.steering.Steering` of a run that can be steered.
+        self.steering: Any = None
         self.callers_loop = event_loop.NO_LOOP
         self.error_at_start: BaseException | None = None
         self.origin = forks.Origin()
@@ -184,16 +186,16 @@ class Run:
     def complete(self, answer: TaskResult) -> None:
         journal = self.journal
         journal.answer, usage, reason = answer, journal.usage(), journal.finish_reason
-        self._decide(Completed(output=answer.value, usage=usage, finish_reason=reason))
+        self.decide(Completed(output=answer.value, usage=usage, finish_reason=reason))
 
     def unwound(self, error: BaseException) -> None:
         """Decide the outcome that `error` stands for. Ctrl-C in `invoke` is raised again."""
         if isinstance(error, GuardrailError) and self.journal.is_block(error):
             self.journal.blocked_by = error
         if isinstance(error, Suspension) and self.request.thread_id is None:
-            self._decide(Failed(cause=UsageError(_CANNOT_SUSPEND)))
+            self.decide(Failed(cause=UsageError(_CANNOT_SUSPEND)))
         elif isinstance(error, Suspension):
-            self._decide(Suspended(pending=error.pending))
+            self.decide(Suspended(pending=error.pending))
         elif isinstance(error, Interrupted):
             self.cancel("requested")
         # Signals reach only the main thread. On a worker, `sys.exit()` is a tool's own doing.
@@ -202,7 +204,7 @@ class Run:
             if self._invoker:
                 raise error
         else:
-            self._decide(Failed(cause=error))
+            self.decide(Failed(cause=error))
 
     # Stopping
 
@@ -233,12 +235,13 @@ class Run:
     def _stamp(self, outcome: E) -> E:
         return copy_with(outcome, agent_id=self.request.member.name, run_id=self.id)
 
-    def _decide(self, outcome: Outcome) -> bool:
+    def decide(self, outcome: Outcome) -> bool:
+        """Offer an outcome, and return whether it was the first."""
         return self.lifecycle.decide(self._stamp(outcome))
 
     def _stop(self, outcome: Outcome) -> None:
         """Decide the outcome and shut the sockets down. The run unwinds in its own threads."""
-        if self.inherited or not self._decide(outcome):
+        if self.inherited or not self.decide(outcome):
             return
         self.token.cancel()
         if self.lifecycle.state == "new" and self.lifecycle.take("start"):
@@ -318,7 +321,7 @@ class Run:
         lifecycle = self.lifecycle
         lifecycle.take("refuse" if lifecycle.is_mine("admitting") else "skip")
         if lifecycle.is_mine("skipping"):
-            self._decide(outcome)
+            self.decide(outcome)
             self._end(lifecycle.outcome or outcome)
 
     def _end(self, outcome: Outcome) -> None:

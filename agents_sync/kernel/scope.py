@@ -15,18 +15,20 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar
 
 from agents_sync import events
 from agents_sync._concurrency.workers import calling_scope
+from agents_sync.checks import check_expiry
 from agents_sync.codec import Codec, Record, Storable, codec_for, jsonable
 from agents_sync.errors import GuardrailError, InputError, UsageError
 from agents_sync.events import DurableEvent, LiveEvent, Nested, Pending, UserEvent
 from agents_sync.events.event_type import check_identity
 from agents_sync.frozen import copy_with
-from agents_sync.kernel.answers import Answer, Suspension
+from agents_sync.kernel.answers import Answer, NoReplyError, Suspension
 from agents_sync.kernel.context import Member, RunContext
 from agents_sync.kernel.history import NO_HISTORY, Cut, History
 from agents_sync.kernel.journal import ANSWER, INPUT_TASK, Draft, Path, answer_key, new_id
@@ -251,6 +253,11 @@ class Scope(RunContext):
             span.replayed, span = True, span.outer
         return found
 
+    def has_finished(self, name: str) -> bool:
+        """Whether the next task of this name has been committed already."""
+        name = f"{name}#{position}" if (position := self.begun.get(name)) else name
+        return self._run.journal.has("/".join((*self.prefix, name)))
+
     def remember(self, name: str, value: T, codec: Storable[T]) -> None:
         """Commit a value for `recall`, with no task around it."""
         result = self._run.journal.result(value, codec)
@@ -281,6 +288,22 @@ class Scope(RunContext):
         return self.current
 
     # The conversation
+
+    @property
+    def given(self) -> Sequence[Message]:
+        """See `Journal.given`. Only an agent that writes the history is given anything."""
+        return self._run.journal.given if self.writes_history else ()
+
+    @property
+    def steering(self) -> Any:
+        """The run's `Steering`, if it has one and the agent here gives its answer."""
+        return self._run.steering if self.answering else None
+
+    def query(self, text: str) -> Message:
+        """The message that the agent here answers. It is hidden if the turn's query is."""
+        query, said = Message.user(text, self.attachments), self._run.journal.messages
+        is_hidden = said and said[0].hidden and said[0].text == text
+        return replace(query, hidden=True) if is_hidden else query
 
     def add_message(self, message: Message) -> None:
         if self.writes_history:
@@ -313,20 +336,28 @@ class Scope(RunContext):
         return found[0] if found else None
 
     def suspension(
-        self, slot: str, kind: Literal["approval", "question"], **fields: Any
+        self,
+        slot: str,
+        kind: Literal["approval", "question"],
+        expires: timedelta | None,
+        **fields: Any,
     ) -> Suspension:
         task = self.in_task()
         where = {"id": self._pending_id(slot), "agent_id": self.agent_id, "path": self.path}
+        fields["expires_at"] = time.time() + expires.total_seconds() if expires else None
         task.waits_for = Pending(kind=kind, **{**where, **task.call, **fields})
         return Suspension([task.waits_for])
 
-    def ask(self, question: object) -> Any:
+    def ask(self, question: object, *, expires: timedelta | None = None) -> Any:
+        check_expiry(expires, InputError)
         task = self.in_task("ask")
         task.questions += 1
         slot = str(task.questions)
         if answer := self.answer(slot):
+            if answer.kind == "expire":
+                raise NoReplyError("Nobody answered the question in time.")
             return answer.value
-        raise self.suspension(slot, "question", question=_plain_data("question", question))
+        raise self.suspension(slot, "question", expires, question=_plain_data("question", question))
 
     # Members and workers
 

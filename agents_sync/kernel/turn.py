@@ -48,7 +48,7 @@ def take_input(root: Scope) -> Any:
 
     def work(task: Scope) -> Any:
         value = member._guard_input(task, run.registry.policy.guard_input(task, request.input))
-        task.add_message(Message.user(to_text(value), task.attachments))
+        task.add_message(request.query(to_text(value), task.attachments))
         return value
 
     input = root.perform(INPUT_TASK, work, member._input)

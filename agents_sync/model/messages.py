@@ -93,6 +93,7 @@ class ToolResult:
         return json.loads(self.content) if self.is_json else self.content
 
 
+TurnEnding = Literal["failed", "stopped", "cut_off"]
 Part = Text | Thinking | ToolCall | ToolResult | File
 
 
@@ -101,10 +102,14 @@ class Message:
     """One message. A "tool" message holds one `ToolResult`.
 
     `agent` names the agent that has the conversation once this message is said. `stopped` marks
-    the text of an answer that was cancelled, and `cut_off` that of one that the token limit ended.
-    A model reads both as ordinary assistant text.
+    the text of an answer that was cancelled, which a model reads as ordinary assistant text.
     `refused` marks a query or a tool's result that the provider would not take. It is not resent.
     `sources` are what an assistant's message cites.
+
+    `ending` is set on the last message of a turn that gave no whole answer. `by` names a person,
+    other than the user, who wrote the message. A `hidden` one is from the application.
+
+    A stored message has a lasting `id`, a Unix `time`, and the number of its `turn`, from 1.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -112,8 +117,13 @@ class Message:
     agent: str | None = field(default=None, compare=False)
     stopped: bool = omitted_if(False)
     refused: bool = omitted_if(False)
-    cut_off: bool = omitted_if(False)
     sources: tuple[Source, ...] = omitted_if((), kw_only=True)
+    ending: TurnEnding | None = omitted_if(None, kw_only=True, compare=False)
+    by: str | None = omitted_if(None, kw_only=True)
+    hidden: bool = omitted_if(False, kw_only=True)
+    id: str = omitted_if("", kw_only=True, compare=False, repr=False)
+    time: float = omitted_if(0.0, kw_only=True, compare=False, repr=False)
+    turn: int = omitted_if(0, kw_only=True, compare=False, repr=False)
 
     @classmethod
     def user(cls, text: str, files: Iterable[File] = ()) -> "Message":
@@ -190,9 +200,21 @@ def read_message(data: Mapping[str, Any], read_file: FileReader) -> Message:
     """A turn may read a long history, and `decode` is too slow for that."""
     parts = tuple([read_part(part, read_file) for part in data["content"]])
     get = data.get
-    marks = get("stopped", False), get("refused", False), get("cut_off", False)
-    sources = tuple([from_fields(Source, each) for each in get("sources", ())])
-    return Message(data["role"], parts, get("agent"), *marks, sources=sources)
+    cited = get("sources")
+    return Message(
+        data["role"],
+        parts,
+        get("agent"),
+        get("stopped", False),
+        get("refused", False),
+        sources=tuple([from_fields(Source, each) for each in cited]) if cited else (),
+        ending=get("ending"),
+        by=get("by"),
+        hidden=get("hidden", False),
+        id=get("id", ""),
+        time=get("time", 0.0),
+        turn=get("turn", 0),
+    )
 
 
 def read_part(data: Mapping[str, Any], read_file: FileReader) -> Any:

@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from agents_sync.frozen import frozen
-from agents_sync.model.messages import Message, ToolCall, ToolResult
+from agents_sync.model.messages import Message, Text, ToolCall, ToolResult, TurnEnding
 
 _TOOL = Message("tool", ())
 _NOT_RUN = "The turn ended while this call was waiting. It did not run."
+_DECLINED = "The user sent a message in place of approving this call. It did not run."
+_HIDDEN = "[This message is from the application. The user did not write it, and cannot see it.]"
 _UNFINISHED = "The turn ended before this call had a result. It may or may not have run."
 
 
@@ -32,15 +35,26 @@ def pair_results(calls: Sequence[ToolCall], results: Sequence[ToolResult]) -> li
     ]
 
 
-def with_not_run(turn: Sequence[Message], call_ids: Container[str]) -> list[Message]:
+def with_not_run(
+    turn: Sequence[Message], call_ids: Container[str], declined: Container[str]
+) -> list[Message]:
     """The turn with a result for each of these calls of its last reply, which never began."""
     calls = next((each.tool_calls for each in reversed(turn) if each.role != "tool"), ())
-    results = [ToolResult(c.id, c.name, _NOT_RUN, outcome="not_run") for c in calls]
-    return [*turn, *[Message("tool", (each,)) for each in results if each.call_id in call_ids]]
+    results = [
+        ToolResult(call.id, call.name, _DECLINED, outcome="rejected")
+        if call.id in declined
+        else ToolResult(call.id, call.name, _NOT_RUN, outcome="not_run")
+        for call in calls
+        if call.id in call_ids
+    ]
+    return [*turn, *[Message("tool", (each,)) for each in results]]
 
 
 def with_notes(message: Message) -> Message:
-    """The message as a model reads it, with each tool result's note before its content."""
+    """The message as a model reads it, with a note before a tool's result or a hidden text."""
+    if message.hidden:
+        text = Text(f"{_HIDDEN}\n{message.text}")
+        return replace(message, content=(text, *message.files), hidden=False)
     if message.role != "tool" or not any(each.note for each in message.tool_results):
         return message
     results = [
@@ -80,20 +94,30 @@ def mark_refused(turn: Sequence[Message]) -> tuple[Message, ...]:
 class Ending:
     """What the end of a turn changes in its messages, if it did not end with a whole answer."""
 
+    kind: TurnEnding | None = None
     #: The part of an answer that had been written.
     text: str = ""
-    #: Whether the token limit ended that text. If not, the turn was stopped.
-    cut_off: bool = False
     #: Whether the provider refused the last model call for what was in it.
     refused: bool = False
-    #: The ids of the calls that are known not to have begun.
+    #: The ids of the calls that are known not to have begun, and of those that the user declined.
     not_run: Sequence[str] = ()
+    declined: Sequence[str] = ()
 
     def applied_to(self, turn: Sequence[Message]) -> tuple[Message, ...]:
         """The turn's messages as a history has them."""
-        messages = well_formed(with_not_run(turn, self.not_run))
+        messages = well_formed(with_not_run(turn, self.not_run, self.declined))
         if messages and self.text:
-            answer = Message.assistant(self.text)
-            return (*messages, replace(answer, stopped=not self.cut_off, cut_off=self.cut_off))
+            messages += (replace(Message.assistant(self.text), stopped=self.kind == "stopped"),)
         # If a call has no result, it was a tool's own request that the provider refused.
-        return mark_refused(messages) if self.refused and len(messages) == len(turn) else messages
+        elif self.refused and len(messages) == len(turn):
+            messages = mark_refused(messages)
+        if messages and self.kind:
+            messages = (*messages[:-1], replace(messages[-1], ending=self.kind))
+        return tuple(accumulate(messages, _placed_after))
+
+
+def _placed_after(previous: Message, message: Message) -> Message:
+    """Give a message that the ending has added an id, which is the same each time it is read."""
+    if message.id or not previous.id:
+        return message
+    return replace(message, id=f"{previous.id}+", time=previous.time, turn=previous.turn)

@@ -7,6 +7,8 @@ from typing import Any, Generic, Literal, Self, TypeVar, overload
 from agents_sync._concurrency.interrupts import FINALIZER_SECONDS, SHUTDOWN, without_deadlock
 from agents_sync._concurrency.waits import Latch
 from agents_sync.checks import check_seq
+from agents_sync.conversations.steering import Steering
+from agents_sync.conversations.submitting import steer
 from agents_sync.errors import ConfigurationError, UsageError
 from agents_sync.events import (
     Cancelled,
@@ -85,6 +87,8 @@ class Session(Generic[OUT_co]):
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        if run.request.thread_id is None:
+            run.steering = Steering(listening=run.request.member._reads_steers)
 
     @property
     def _consumers(self) -> Consumers:
@@ -300,7 +304,15 @@ class Session(Generic[OUT_co]):
             raise UsageError("A run's own tool or hook cannot wait for that run's result.")
         self._consumers.want_result()
 
-    # Stopping
+    # Steering and stopping
+
+    def steer(self, text: str) -> bool:
+        """Have the running agent read `text` before its next model call. Return whether it will.
+
+        `False` means that the run has not started, has its answer, or has no agent that can read
+        it. Nothing is then kept. This blocks while the input guardrails check the text.
+        """
+        return steer(self._run, text)
 
     def cancel(self, *, wait: bool = True) -> None:
         """Close the provider's socket and end the run, unless it has ended.

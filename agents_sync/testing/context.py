@@ -1,6 +1,7 @@
 """A `RunContext` for calling a tool directly."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any, TypeVar, overload
 
 from agents_sync.compose.runnable import Runnable
@@ -18,7 +19,7 @@ class _NeverRun(Runnable):
 
 
 class _FakeScope(Scope):
-    def ask(self, question: object) -> Any:
+    def ask(self, question: object, *, expires: timedelta | None = None) -> Any:
         raise UsageError(
             "A fake context has nobody to ask. Run the tool in an agent with a ScriptedModel, "
             "and resume its thread with Answer.reply."

@@ -138,9 +138,9 @@ def test_a_cut_off_answer_fails_the_turn_and_is_kept_marked(runtime, streaming):
         agent.invoke("Go.", thread_id="t")
     assert caught.value.partial_text == "It is"
     kept = runtime.history("t")[1]
-    assert (kept.text, kept.cut_off, kept.stopped) == ("It is", True, False)
+    assert (kept.text, kept.ending, kept.stopped) == ("It is", "cut_off", False)
     agent.invoke("Go on.", thread_id="t")
-    assert model.requests[1].messages[1].text == "It is" and runtime.history("t")[1].cut_off
+    assert model.requests[1].messages[1].text == "It is" and runtime.history("t")[1].ending
 
     with pytest.raises(OutputError):
         agent.invoke("Go.", thread_id="again")
@@ -162,7 +162,7 @@ def test_allow_cut_off_accepts_text_but_not_a_typed_answer_or_a_call():
     *_, last = session.iter_events()
     assert isinstance(last, Completed)
     assert (last.output, last.finish_reason) == ("It is", "length")
-    assert session.messages[-1].cut_off
+    assert session.messages[-1].ending == "cut_off"
 
     def pay() -> None:
         ran.append(1)

@@ -185,6 +185,7 @@ def drawing(runtime, last):
 
 def members_own(runtime):
     drawing(runtime, "Done.").invoke("Draw.", thread_id="t")
+    echo(runtime).invoke("Until now, it was kept for a regeneration.", thread_id="t")
 
 
 def members_own_then_stopped(runtime):

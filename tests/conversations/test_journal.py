@@ -157,7 +157,7 @@ def test_a_turns_writes_do_not_grow_and_the_file_grows_linearly(tmp_path):
         def commit(self, claim, write):
             bodies = [*write.messages, *write.tasks.values(), *write.requests.values()]
             written[-1] += sum(map(len, [*bodies, write.head or "", *dict(write.events).values()]))
-            super().commit(claim, write)
+            return super().commit(claim, write)
 
     for first, last in [(0, 100), (100, 300)]:
         with Counting(path) as store:
@@ -179,7 +179,7 @@ def test_a_finished_turn_keeps_each_message_once_and_no_task():
     assert (content.tasks, len(content.messages)) == ({}, 2)
     assert json.loads(row.head).keys() == {
         *("state", "turn_id", "run_id", "agent_id", "shape", "seq_before_turn"),
-        *("output", "usage", "first_message", "last_seq"),
+        *("output", "usage", "first_message", "turn", "last_seq"),
     }
 
 

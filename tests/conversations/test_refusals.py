@@ -216,7 +216,7 @@ def test_readers_ignore_fields_that_they_do_not_know():
                 "messages": list(map(more, write.messages)),
                 "tasks": {key: more(text) for key, text in write.tasks.items()},
             }
-            super().commit(claim, Write(**fields))
+            return super().commit(claim, Write(**fields))
 
     model = ScriptedModel(call("look"), ProviderError("Down."), "Seen.")
     with Runtime(Newer()) as runtime:

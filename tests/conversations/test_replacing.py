@@ -136,7 +136,7 @@ def test_a_query_that_the_store_refuses_removes_nothing():
         def commit(self, claim, write):
             if "New" in write.tasks.get("input", ""):
                 raise StoreError("The disk is full.")
-            super().commit(claim, write)
+            return super().commit(claim, write)
 
     with Runtime(Full()) as runtime:
         talk(agent := echo(runtime=runtime))

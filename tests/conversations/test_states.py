@@ -4,6 +4,7 @@ import ast
 import random
 from collections import Counter
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import get_args
 
@@ -26,7 +27,17 @@ from agents_sync.testing import ScriptedModel, call
 pytest_plugins = ["support.stored"]
 
 ENDINGS = ["suspend", "complete", "block", "fail", "stop", "abandon", "shut_down", "crash"]
-REQUESTS = ["begin", "edit", "resume", "recover", "repeat", "work"]
+REQUESTS = [
+    "begin",
+    "edit",
+    "resume",
+    "recover",
+    "repeat",
+    "work",
+    "regenerate",
+    "decline",
+    "deliver",
+]
 
 
 class Machine:
@@ -36,10 +47,11 @@ class Machine:
         self.runtime, self.store, self.random = runtime, runtime._store, random.Random(seed)
         self.id, self.taken, self.request_id = f"t{seed}", Counter(), None
         refund = tool(lambda: "Refunded.", name="refund", needs_approval=True)
+        brief = tool(refund, name="brief", expires=timedelta(microseconds=1))
         self.agent = Agent(
             f"a{seed}",
             model=ScriptedModel(self.reply),
-            tools=[refund],
+            tools=[refund, brief],
             output_guardrails=[self.guard],
             runtime=runtime,
         )
@@ -58,7 +70,7 @@ class Machine:
         self.while_running = self.phase
         match self.ending:
             case "suspend":
-                return call("refund")
+                return call(self.random.choice(["refund", "refund", "brief"]))
             case "fail":
                 raise OSError("Down.")
             case "stop" | "abandon" | "shut_down":
@@ -102,6 +114,15 @@ class Machine:
             return
         if action == "edit" and not self.runtime.history(self.id):
             return
+        history, pending = self.runtime.history(self.id), head.pending if head else ()
+        if action == "regenerate" and not history:
+            return
+        if any(item.expires_at for item in pending) and action in ("resume", "work", "deliver"):
+            action = "expire"
+        if action == "deliver" and "work" in TRANSITIONS[before]:
+            action = "work"
+        if action == "recover" and head and head.carried and not head.is_open:
+            return  # A regeneration that has ended leaves nothing to recover.
         if action == "work" and head and head.crashes:
             return  # A turn that keeps crashing fails with no model call.
         self.ending, self.while_running = self.random.choice(ENDINGS), None
@@ -112,14 +133,25 @@ class Machine:
                     self.agent.invoke("Hi", **new)
                 case "edit":
                     self.agent.invoke("Hi", keep_turns=0, **new)
+                case "repeat" if head.carried:
+                    self.agent.regenerate(self.id, request_id=head.request_id)
+                case "regenerate":
+                    self.agent.regenerate(self.id, request_id=new["request_id"])
+                case "decline":
+                    self.agent.invoke("Hi", declines=[item.id for item in pending] or ["x"], **new)
+                case "deliver":
+                    self.agent.submit("Hi", after=timedelta(), **new)
+                    self.runtime.work(self.id)
+                    self.runtime.withdraw(self.id, new["request_id"])
+                case "repeat" if head.own:
+                    return
                 case "repeat":
                     self.agent.invoke("Hi", thread_id=self.id, request_id=head.request_id)
                 case "resume":
-                    pending = head.pending if head else ()
                     self.agent.resume(self.id, [Answer.approve(item.id) for item in pending])
                 case "recover":
                     self.agent.recover(self.id)
-                case "work":
+                case "work" | "expire":
                     self.runtime.work(self.id)
         if action not in TRANSITIONS[before]:
             assert (self.while_running, self.phase) == (None, before), action
@@ -162,14 +194,15 @@ def test_random_actions_follow_the_table_and_take_every_transition(runtime, any_
     wanted = {(before, action) for before, row in TRANSITIONS.items() for action in row}
     # A worker fails a turn whose code has changed (test_queue.py). An edit needs a turn to replace.
     wanted -= {(before, "fail") for before in ("queued", "interrupted", "shut_down")}
-    wanted -= {("new", "edit"), ("new", "rewind")}
+    wanted -= {("new", "edit"), ("new", "rewind"), ("new", "regenerate")}
     taken = Counter()
-    for seed in range(12 if any_url == "memory://" else 2):
+    for seed in range(20 if any_url == "memory://" else 2):
         machine = Machine(runtime, seed)
         for _ in range(250):
             machine.step()
         taken += machine.taken
-    assert set(taken) == wanted if any_url == "memory://" else len(taken) > len(wanted) * 0.6
+    missed = wanted - set(taken)
+    assert len(missed) <= (0 if any_url == "memory://" else len(wanted) // 2), missed
 
 
 def test_the_table_has_every_phase_and_action():

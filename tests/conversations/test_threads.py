@@ -197,7 +197,7 @@ def test_a_cancel_in_the_same_runtime_outlasts_a_suspension_that_is_being_stored
     def commit(claim, write):
         if write.state == "suspended":
             assert runtime.cancel("t", wait=False)
-        original(claim, write)
+        return original(claim, write)
 
     original, store.commit = store.commit, commit
     runtime = Runtime(store, poll_interval=3600)

@@ -31,6 +31,8 @@ SAMPLES = {
     "nested": a.Nested(child="c", event=a.Nested(child="d", event=a.Token(text="t", **WHERE))),
     "run_started": a.RunStarted(seq=1, time=1.5, **WHERE),
     "run_queued": a.RunQueued(),
+    "steered": a.Steered(message_id="m"),
+    "message_appended": a.MessageAppended(message_id="m", hidden=True),
     "thread_rewound": a.ThreadRewound(turns=2),
     "history_compacted": a.HistoryCompacted(
         reason="policy", left_out=4, tokens_before=90, tokens_after=30

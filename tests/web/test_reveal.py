@@ -282,7 +282,14 @@ def test_no_draft_shows_what_a_guardrail_blocks(serve, make_agent):
 def test_each_kind_of_event_is_listed_or_known_to_be_left_out():
     named = {k for k in vars(events).values() if isinstance(k, type) and issubclass(k, Event)}
     left_out = {kind.__name__ for kind in named - reveal._FIELDS.keys() if kind.name}
-    assert left_out == {"ToolCallArgumentsDelta", "Nested", "HistoryCompacted", "ThreadRewound"}
+    assert left_out == {
+        "ToolCallArgumentsDelta",
+        "Nested",
+        "HistoryCompacted",
+        "ThreadRewound",
+        "Steered",
+        "MessageAppended",
+    }
 
 
 @pytest.mark.parametrize("options", [{"arguments": "look"}, {"results": [look]}, {"events": True}])

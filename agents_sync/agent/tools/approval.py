@@ -53,6 +53,8 @@ class Approval:
 
     def rejection(self) -> str | None:
         """What the model is told, if the call has been rejected."""
+        if self.answer and self.answer.kind == "expire":
+            return "Nobody approved this call in time, so it was rejected."
         if self.answer is None or self.answer.kind != "reject":
             return None
         return f"The {_who(self.answer)} rejected this call. {self.answer.value or ''}".strip()
@@ -102,7 +104,9 @@ class Approval:
         item = {"arguments": shown, **self._not_the_models(shown)}
         if self.answer is None or self._has_unseen(shown) or self._began == self._rounds:
             slot, may_have_run = _slot(self._rounds), bool(self._began)
-            raise scope.suspension(slot, "approval", may_have_run=may_have_run, **item)
+            raise scope.suspension(
+                slot, "approval", tool.expires, may_have_run=may_have_run, **item
+            )
         scope.approved_by = self.answer.by
         # If the tool now asks a question, that pending item carries what was approved.
         scope.in_task().call = {**scope.in_task().call, **item}

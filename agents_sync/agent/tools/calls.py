@@ -21,7 +21,7 @@ from agents_sync.errors import AskAgain, Deny, OutputError, ToolError
 from agents_sync.events.durable import ToolOutcome
 from agents_sync.frozen import frozen
 from agents_sync.hooks.middleware import Middleware, ToolInvocation, chain
-from agents_sync.kernel.answers import Suspension
+from agents_sync.kernel.answers import NoReplyError, Suspension
 from agents_sync.kernel.parallel import Quota
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import File, Message, ToolCall, ToolResult
@@ -192,7 +192,7 @@ class _Execution:
                 data = result_data(Gathering(scope.token, files).of(value))
         except Deny as denial:
             return "denied", f"This call was denied. {denial}".strip()
-        except (ToolError, AskAgain) as error:
+        except (ToolError, AskAgain, NoReplyError) as error:
             return "errored", str(error)
         except NoJsonForm as fault:
             return "errored", self._unreadable(scope, tool, invocation, fault)

@@ -4,6 +4,7 @@ import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from functools import wraps
 from typing import Any, TypeVar, overload
 
@@ -11,7 +12,7 @@ from agents_sync.agent.checks import check_handler, check_text
 from agents_sync.agent.tools.arguments import Arguments, SchemaArguments
 from agents_sync.agent.tools.results import Gathering
 from agents_sync.agent.tools.signature import Signature, docstring_of, layers, read_docstring
-from agents_sync.checks import check_function, check_seconds
+from agents_sync.checks import check_expiry, check_function, check_seconds
 from agents_sync.errors import ConfigurationError, OutputError, ToolError
 from agents_sync.hooks.callbacks import hook, name_of
 from agents_sync.hooks.middleware import ToolInvocation
@@ -44,6 +45,7 @@ def tool(
     parameters: Mapping[str, Any] | None = ...,
     enabled: Callable[[RunContext], bool] | None = ...,
     idempotent: bool = ...,
+    expires: timedelta | None = ...,
 ) -> F: ...
 
 
@@ -58,6 +60,7 @@ def tool(
     parameters: Mapping[str, Any] | None = ...,
     enabled: Callable[[RunContext], bool] | None = ...,
     idempotent: bool = ...,
+    expires: timedelta | None = ...,
 ) -> Callable[[F], F]: ...
 
 
@@ -73,6 +76,7 @@ def tool(
     parameters: Mapping[str, Any] | None = None,
     enabled: Callable[[RunContext], bool] | None = None,
     idempotent: bool | None = None,
+    expires: timedelta | None = None,
 ) -> Any:
     """Set a tool's options. This returns a new function, and leaves the original unchanged.
 
@@ -81,11 +85,12 @@ def tool(
     of the call. `parameters` is a JSON Schema to use in place of the function's types; the function
     gets the arguments as keywords. The tool is offered only while `enabled(ctx)` is true.
     `idempotent` says that running it twice does no harm, so an approved call that was interrupted
-    runs again with no new approval.
+    runs again with no new approval. An approval that is not given within `expires` is rejected.
     Options that the function already has stay, unless they are given again.
     """
     if timeout is not None:
         check_seconds("A tool's timeout", timeout)
+    check_expiry(expires)
     check_handler(on_error)
     check_text("A tool's description", description or "")
     given = {
@@ -97,6 +102,7 @@ def tool(
         "parameters": parameters,
         "enabled": enabled,
         "idempotent": idempotent,
+        "expires": expires,
     }
     options = {key: value for key, value in given.items() if value is not None}
 
@@ -140,6 +146,8 @@ class Tool(ABC):
     gated = False
     #: Whether one approval covers any number of runs.
     idempotent = False
+    #: How long an approval may take.
+    expires: timedelta | None = None
     #: Whether a call gets the run's context, with which it can start members of its own.
     gets_context = True
     #: Whether neighbouring calls of such tools run at once.
@@ -198,6 +206,9 @@ class FunctionTool(Tool):
         approval = options.get("needs_approval", False)
         self._predicate = None if isinstance(approval, bool) else hook("needs_approval", approval)
         self.gated = approval is not False
+        self.expires = options.get("expires")
+        if self.expires and not self.gated:
+            raise ConfigurationError(f"expires= of tool {name!r} needs needs_approval= too.")
         self.on_error = options.get("on_error")
         self.enabled = options.get("enabled")
         if self.enabled is not None:

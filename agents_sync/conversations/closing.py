@@ -1,0 +1,67 @@
+"""What the commit that ends a turn does with its messages, its tasks and what it replaces.
+
+While a turn may go on, its messages stay in its tasks. Once it has completed or been blocked, or
+another turn begins, they move into the history and the tasks are cleared. The same commit settles
+an edit or a regeneration: the messages that it was hiding are erased, or else shown again.
+"""
+
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+from agents_sync.conversations import editing
+from agents_sync.conversations.contents import Contents, task_record
+from agents_sync.conversations.files import digests_in, digests_of
+from agents_sync.conversations.states import Head
+from agents_sync.frozen import copy_with
+from agents_sync.kernel.history import Cut
+from agents_sync.model import Message
+from agents_sync.store.base import Write
+
+
+class Remains(NamedTuple):
+    """What a turn has when it ends."""
+
+    #: What goes into the history, with any appended messages, and the digests of its tasks' files.
+    messages: Sequence[Message]
+    digests: Set[str]
+    cuts: Mapping[str, Cut]
+    #: The stored results that outlive it, for a regeneration.
+    kept_tasks: Mapping[str, Any] = {}
+    #: False if it ended before its query was stored.
+    has_query: bool = True
+
+
+def close_turn(
+    write: Write, head: Head, contents: Contents, remains: Remains, *, for_good: bool = False
+) -> tuple[Write, Head]:
+    """Add to `write` all that goes with storing `head`, and return it with the head to store.
+
+    `for_good` says that another turn is beginning, so that this one can never go on.
+    """
+    if head.is_open and not for_good:
+        return write, head
+    completed, blocked = head.phase == "completed", head.phase == "blocked"
+    said, needed = remains.messages, remains.digests
+    if for_good or completed or blocked or head.carried:
+        record, kept = contents.files.record, enumerate(remains.kept_tasks.items(), 1)
+        tasks = {key: record(task_record(order, result, ()), {}) for order, (key, result) in kept}
+        messages = [*write.messages, *[record(each, {}) for each in said]]
+        write = copy_with(write, messages=messages, tasks=tasks, clear_tasks=True, erase=blocked)
+        needed = digests_in([*messages, *tasks.values()]) if needed or head.replaces else needed
+    replaces = bool(head.replaces) and (completed if head.carried else not blocked)
+    erases = replaces or (blocked and remains.has_query)
+    if erases or remains.digests - needed:
+        staying = contents.fetch(0, head.first_message if replaces else None)
+        write = copy_with(write, keep_files={*needed, *digests_of([*staying, *said])})
+        if erases:
+            write = copy_with(write, keep_ratings={each.id for each in (*staying, *said)})
+        if blocked and erases:  # The query may have become the title.
+            write = copy_with(write, clear_title=True, title=editing.title_for([*staying, *said]))
+    if replaces:
+        # A regeneration is of the same turn, whose earlier requests and decisions stay on record.
+        gone = [] if head.carried else editing.turns_from(contents, head.first_message, head.turn)
+        keys = {turn.key for turn in gone} - {head.key}
+        write = editing.removing(write, head.first_message, keys, remains.cuts)
+    elif head.replaces and not head.carried:
+        head = copy_with(head, first_message=head.first_message + head.replaces)
+    return write, copy_with(head, replaces=0) if head.replaces else head

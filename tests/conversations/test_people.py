@@ -1,0 +1,148 @@
+"""Staff who write in a conversation, and who take it over."""
+
+import threading
+from datetime import timedelta
+
+import pytest
+
+from agents_sync import (
+    Answer,
+    InputError,
+    MessageAppended,
+    RunCancelledError,
+    TakenOverError,
+    TenantMismatchError,
+    ThreadNotFoundError,
+    ThreadStateError,
+)
+from agents_sync.testing import call
+from support.stored import Heard, tap, texts
+from support.waiting import PATIENCE, wait_until
+from tests.conversations.test_inbox import NOTE, said, scripted, send, suspended, waiting
+
+pytest_plugins = ["support.stored"]
+
+
+def test_a_reply_is_stored_announced_and_read_by_the_agent_later(runtime):
+    agent, heard = scripted(runtime), Heard()
+    agent.invoke("One", thread_id="t")
+    last_seq = runtime.status("t").last_seq
+    with runtime.subscribe("t", heard, last_seq):
+        ids = [runtime.append("t", "Eva here.", by="eva", request_id="r") for _ in range(2)]
+        [event] = heard.until_seq(last_seq + 1)
+    message = runtime.history("t")[-1]
+    assert (message.role, message.by, message.turn) == ("assistant", "eva", 1)
+    assert ids == [message.id] * 2 and (type(event), event.message_id) == (MessageAppended, ids[0])
+    assert (runtime.status("t").output, len(agent.model.requests)) == ("re: One", 1)
+    agent.invoke("Two", thread_id="t")
+    assert texts(agent.model.requests[-1].messages) == ["One", "re: One", "Eva here.", "Two"]
+
+
+def test_bad_calls_are_refused(runtime):
+    with pytest.raises(ThreadNotFoundError):
+        runtime.append("t", "Hi", by="eva")
+    scripted(runtime).invoke("One", thread_id="t")
+    for text, by in [(" ", "eva"), (None, "eva"), ("Hi", ""), ("Hi", None)]:
+        with pytest.raises(InputError):
+            runtime.append("t", text, by=by)
+    with pytest.raises(TenantMismatchError):
+        runtime.take_over("t", by="eva", tenant_id="other")
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("commit", range(1, 6))
+def test_a_reply_during_a_turn_goes_in_after_it(runtime, commit, side):
+    agent = scripted(runtime, call("look"), "Done.")
+    reply = lambda: runtime.append("t", "Eva here.", by="eva")  # noqa: E731
+    tap(runtime._store, "commit", call=commit, **{side: reply})
+    agent.invoke("One", thread_id="t")
+    assert (said(runtime), waiting(runtime)) == (["One", "Seen.", "Done.", "Eva here."], [])
+
+
+@pytest.mark.parametrize("then", ["resume", "cancel", "rewind"])
+def test_a_reply_shows_at_once_beside_a_suspended_turn_which_is_kept(runtime, then):
+    agent = scripted(runtime, call("refund"), "Done.")
+    pending = suspended(agent)
+    runtime.append("t", "Checking.", by="eva")
+    assert (said(runtime), runtime.status("t").state) == (["Refund", "Checking."], "suspended")
+    if then == "rewind":
+        assert (runtime.rewind("t")[-1].by, runtime.history("t")) == ("eva", [])
+        return
+    agent.resume("t", [Answer.approve(pending)]) if then == "resume" else runtime.cancel("t")
+    agent.invoke("Two", thread_id="t")
+    assert said(runtime).count("Checking.") == 1 and said(runtime)[-3:-1] == ["Checking.", "Two"]
+
+
+def test_between_taking_over_and_handing_back_the_agent_is_silent(runtime):
+    agent = scripted(runtime)
+    agent.invoke("One", thread_id="t")
+    runtime.take_over("t", by="eva")
+    assert runtime.status("t").taken_over_by == "eva"
+    send(agent, "Nudge", after=timedelta())
+    for _ in range(2):
+        agent.submit("Anyone?", thread_id="t", request_id="r", attachments=[NOTE])
+    runtime.append("t", "Eva here.", by="eva")
+    for run in (lambda: agent.invoke("Two", thread_id="t"), lambda: agent.regenerate("t")):
+        with pytest.raises(TakenOverError):
+            run()
+    assert (runtime.sweep(), waiting(runtime), len(agent.model.requests)) == (0, ["Nudge"], 1)
+    assert [each.turn for each in runtime.history("t")] == [1, 1, 2, 2]
+
+    runtime.hand_back("t")
+    assert (runtime.status("t").taken_over_by, runtime.sweep()) == (None, 1)
+    read = agent.model.requests[-1].messages
+    assert (texts(read)[2:], read[2].files) == (["Anyone?", "Eva here.", "Nudge"], (NOTE,))
+    assert len(agent.model.requests) == 2
+
+
+def test_taking_over_cancels_the_running_turn_and_stores_what_waited(runtime):
+    agent = scripted(runtime, ["Half", threading.Event()])
+    turn = agent.session("One", thread_id="t").start()
+    wait_until(lambda: agent.model.requests)
+    send(agent, "Two")
+    runtime.take_over("t", by="eva")
+    with pytest.raises(RunCancelledError):
+        turn.result(PATIENCE)
+    runtime.hand_back("t")
+    assert (runtime.sweep(), said(runtime)[-1], len(agent.model.requests)) == (0, "Two", 1)
+
+
+def test_taking_over_keeps_a_suspended_turn(runtime):
+    agent = scripted(runtime, call("refund"), "Done.")
+    answers = [Answer.approve(suspended(agent))]
+    runtime.take_over("t", by="eva")
+    agent.submit("Hello?", thread_id="t")
+    with pytest.raises(ThreadStateError, match="taken over"):
+        agent.resume("t", answers)
+    runtime.hand_back("t")
+    assert agent.resume("t", answers) == "Done."
+    assert said(runtime) == ["Refund", "Refunded.", "Done.", "Hello?"]
+
+
+@pytest.mark.parametrize("method", ["claim", "write_inbox"])
+def test_a_message_that_races_with_taking_over_is_stored_and_not_run(runtime, method):
+    agent = scripted(runtime)
+    agent.invoke("One", thread_id="t")
+    if method == "claim":
+        tap(runtime._store, "claim", before=lambda: runtime.take_over("t", by="eva"))
+        agent.submit("Two", thread_id="t")
+    else:
+        tap(runtime._store, "write_inbox", before=lambda: agent.submit("Two", thread_id="t"))
+        runtime.take_over("t", by="eva")
+    runtime.hand_back("t")
+    assert (runtime.sweep(), said(runtime)) == (0, ["One", "re: One", "Two"])
+
+
+def test_a_users_edit_cannot_remove_anothers_message_or_decision(runtime):
+    agent = scripted(runtime, call("refund"), "Declined.")
+    agent.resume("t", [Answer.reject(suspended(agent), by="eva")])
+    with pytest.raises(ThreadStateError, match="another person"):
+        agent.invoke("Again", thread_id="t", keep_turns=0, edited_by="ann")
+    agent.invoke("Two", thread_id="t")
+    agent.invoke("Two, edited", thread_id="t", keep_turns=1, edited_by="ann")
+    runtime.append("t", "Eva here.", by="eva")
+    with pytest.raises(ThreadStateError, match="another person"):
+        agent.invoke("Again", thread_id="t", keep_turns=1, edited_by="")
+    with pytest.raises(ThreadStateError, match="a person has replied"):
+        agent.regenerate("t")
+    assert agent.invoke("Hers", thread_id="t", keep_turns=0, edited_by="eva") == "re: Hers"
