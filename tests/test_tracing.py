@@ -35,6 +35,7 @@ from agents_sync.tracing import trace_session, trace_thread
 from support.clocks import let_a_lease_pass
 from support.files import CSV, PNG
 from support.processes import run_python
+from support.provider_server import HttpError
 from support.waiting import PATIENCE, wait_until
 
 # An older SDK exports the same spans, but comes with a list that lacks the newer names.
@@ -153,6 +154,21 @@ def test_the_provider_and_its_reply_are_named(spans, provider_server, protocol):
     assert ("gen_ai.response.id" in chat) == (protocol != "ollama")
 
 
+@pytest.mark.parametrize("streaming", [True, False])
+@pytest.mark.parametrize("reply", ["Hi", HttpError(401)], ids=["returned", "failed"])
+def test_a_call_says_where_it_went_even_if_it_failed(spans, provider_server, reply, streaming):
+    provider_server.reply(reply)
+    spans.run(Agent("a", model=provider_server.client("anthropic"), streaming=streaming))
+    chat = spans.named("chat test-model")[0].attributes
+    assert (chat["gen_ai.provider.name"], chat["gen_ai.request.model"]) == (
+        "anthropic",
+        "test-model",
+    )
+    assert f"//{chat['server.address']}:{chat['server.port']}" in provider_server.url
+    assert chat.get("gen_ai.request.stream", False) is streaming
+    assert ("error.type" in chat) == (reply != "Hi")
+
+
 def test_cache_counts_are_on_the_model_call_alone(spans):
     spans.run(Agent("a", model=ScriptedModel("Hi", usage=Usage(10, 2, 4, cache_write_tokens=5))))
     run, chat = spans.all
@@ -222,14 +238,14 @@ def test_failures_give_their_type_and_never_their_message(spans):
     spans.run(agent([60.0], name="c"), timeout=0.2)
     assert {span.name: span.attributes.get("error.type") for span in spans.all} == {
         "invoke_agent a": "KeyError",
-        "chat m": None,
+        "chat m": "ProviderError",
         "execute_tool polite": "tool_error",
         "execute_tool rude": "KeyError",
         "invoke_agent b": "ProviderError",
-        "chat": "ProviderError",
         "invoke_agent c": "DeadlineExceededError",
     }
-    [failed] = spans.named("chat")
+    *returned, failed = spans.named("chat m")
+    assert [span.attributes.get("error.type") for span in returned] == [None] * 2
     assert failed.end_time - failed.start_time >= 19e6
     assert not any("secret" in span.to_json() for span in spans.all)
 

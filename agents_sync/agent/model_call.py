@@ -156,7 +156,9 @@ class Attempts:
             is_answer=scope.answering,
         )
         request = replace(call.request, cancel=token)
-        with CountedCall(scope, call.client, request, self._number) as counted:
+        counted = CountedCall(scope, call.client, request, self._number, streamed=self._streaming)
+        scope.in_task().destination = counted.destination
+        with counted:
             pieces, others = counted.texts, counted.chunks
             if self._streaming:
                 stream = call.client.chat_stream(request)

@@ -67,8 +67,10 @@ class ModelCallCompleted(DurableEvent):
     estimated_cost: float | None = None
     inner_run_id: str | None = omitted_if(None)
     finish_reason: str = omitted_if("")
-    #: The server's host, and what it says of its reply: the id, and the model that wrote it.
     server: str = omitted_if("")
+    port: int | None = omitted_if(None)
+    streamed: bool = omitted_if(False)
+    #: What the server says of its reply: the id, and the model that wrote it.
     response_id: str = omitted_if("")
     response_model: str = omitted_if("")
 
@@ -174,6 +176,12 @@ class TaskFailed(DurableEvent):
     error_type: str
     tool_name: str | None = None
     duration: float = 0.0
+    #: For a model call, where its last attempt went, as on `ModelCallCompleted`.
+    provider: str = omitted_if("")
+    model: str = omitted_if("")
+    server: str = omitted_if("")
+    port: int | None = omitted_if(None)
+    streamed: bool = omitted_if(False)
 
 
 class RunEnded(DurableEvent):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.events import ModelCallCompleted, Usage
@@ -40,12 +40,26 @@ class CountedCall:
     """
 
     def __init__(
-        self, scope: Scope, client: ModelClient, request: LlmRequest, attempt: int = 0
+        self,
+        scope: Scope,
+        client: ModelClient,
+        request: LlmRequest,
+        attempt: int = 0,
+        *,
+        streamed: bool = False,
     ) -> None:
         self.texts: list[str] = []
         self.chunks: list[LlmChunk] = []
         self._scope, self._client, self._request, self._attempt = scope, client, request, attempt
         self._model = client.model or type(client).__name__
+        #: The fields in which an event says where the call went.
+        self.destination: dict[str, Any] = {
+            "provider": client.provider,
+            "model": self._model,
+            "server": client.server,
+            "port": client.port,
+            "streamed": streamed,
+        }
         self._price = client.price
         self._meter: Meter | None = scope.meter
         self._reservation: str | None = None
@@ -78,20 +92,18 @@ class CountedCall:
 
     def finish(self, response: LlmResponse) -> None:
         """Pay for the reply, and count it in this run and in those whose code started it."""
-        scope, client, usage = self._scope, self._client, response.usage
+        scope, usage = self._scope, response.usage
         if self._meter:
             self._pay(usage or self._estimate(sizes.tokens([response.message])), not usage)
         event = partial(
             ModelCallCompleted,
-            model=self._model,
-            provider=client.provider,
+            **self.destination,
             attempts=self._attempt,
             tool_calls=len(response.message.tool_calls),
             duration=time.monotonic() - self._began,
             usage=usage,
             estimated_cost=self._price.of(usage) if self._price and usage else None,
             finish_reason=response.finish_reason,
-            server=client.server,
             response_id=response.id,
             response_model=response.model,
         )
@@ -195,7 +207,7 @@ class AccountedClient(ModelClient):
             yield from to_chunks(self.chat(request))
             return
         self._scope.token.check()
-        with CountedCall(self._scope, self._client, request) as counted:
+        with CountedCall(self._scope, self._client, request, streamed=True) as counted:
             for chunk in self._client.chat_stream(replace(request, cancel=self._scope.token)):
                 counted.chunks.append(chunk)
                 if isinstance(chunk, EndChunk):

@@ -58,6 +58,8 @@ class Task:
     waits_for: Pending | None = None
     #: What a `Pending` says of the tool call that this task is, if it is one.
     call: dict[str, Any] = field(default_factory=dict)
+    #: Where the latest attempt went, if this task is a model call.
+    destination: Mapping[str, Any] | None = None
 
     def own_events(self) -> list[DurableEvent]:
         """The events to keep even if the task does not finish, such as those for tokens spent."""
@@ -225,6 +227,7 @@ class Scope(RunContext):
                     error_type=type(error).__name__,
                     tool_name=task.call.get("tool_name"),
                     duration=time.monotonic() - began,
+                    **task.destination or {},
                 )
             journal.defer(task.own_events())
             raise

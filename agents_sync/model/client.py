@@ -81,10 +81,11 @@ class Price:
 class ModelClient(ABC):
     """A model. Only `chat` is needed. Any number of threads may call one client at once."""
 
-    #: The service's name, the model's name and the server's host, as events and traces give them.
+    #: The service's name, the model's name and its server's address, for events and traces.
     provider: str = ""
     model: str = ""
     server: str = ""
+    port: int | None = None
     price: Price | None = None
     #: The most tokens that a reply may have, if that is known.
     _max_tokens: int | None = None

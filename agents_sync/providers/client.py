@@ -168,6 +168,7 @@ class HttpClient(ModelClient):
         )
         self._credentials = Credentials(endpoint, extra_headers or {})
         self.server = endpoint.url.hostname or ""
+        self.port = endpoint.url.port or (443 if endpoint.url.scheme == "https" else 80)
         self._transport = Transport(
             without_login(endpoint.url).geturl(),
             self._credentials.fixed_headers,

@@ -41,6 +41,17 @@ def _tool(name: str, event: DurableEvent) -> Node:
     return _node("execute_tool", name, event, **attributes)
 
 
+def _chat(event: events.ModelCallCompleted | events.TaskFailed) -> Node:
+    attributes = {
+        "gen_ai.provider.name": event.provider or "unknown",
+        "gen_ai.request.model": event.model or None,
+        "gen_ai.request.stream": event.streamed or None,
+        "server.address": event.server or None,
+        "server.port": event.port,
+    }
+    return _node("chat", event.model, event, **attributes)
+
+
 class _Builder:
     """A member's path begins with the path of the agent, or the key of the task, that runs it."""
 
@@ -87,16 +98,13 @@ class _Builder:
     def _add_rest(self, agent: Node, event: DurableEvent) -> None:
         match event:
             case events.ModelCallCompleted(task_id=task_id):
-                node = self._chats[task_id] = _node("chat", event.model, event)
+                node = self._chats[task_id] = _chat(event)
                 node.usage = event.usage
                 reasons = [event.finish_reason] if event.finish_reason else None
-                node.attributes = {
-                    "gen_ai.provider.name": event.provider or "unknown",
-                    "gen_ai.request.model": event.model,
+                node.attributes |= {
                     "gen_ai.response.model": event.response_model or None,
                     "gen_ai.response.id": event.response_id or None,
                     "gen_ai.response.finish_reasons": reasons,
-                    "server.address": event.server or None,
                     "agents_sync.attempt": event.attempts,
                     "agents_sync.estimated_cost": event.estimated_cost,
                 }
@@ -107,8 +115,7 @@ class _Builder:
                     agent.moments.append((event.name, event.time, facts))
                     return
                 if task_id not in self._chats:
-                    self._chats[task_id] = node = _node("chat", "", event)
-                    node.attributes["gen_ai.provider.name"] = "unknown"
+                    self._chats[task_id] = node = _chat(event)
                     agent.children.append(node)
                 self._chats[task_id].error_type = event.error_type
             case events.HandedOff(target=target):
