@@ -97,6 +97,8 @@ from agents_sync.events import (
     Usage,
     UserEvent,
     UserProgress,
+    WebSearchFinished,
+    WebSearchStarted,
 )
 from agents_sync.hooks.middleware import Middleware, ModelCall, ToolInvocation
 from agents_sync.kernel.answers import Answer
@@ -225,5 +227,7 @@ __all__ = [
     "UserEvent",
     "UserProgress",
     "WebSearch",
+    "WebSearchFinished",
+    "WebSearchStarted",
     "tool",
 ]

@@ -39,8 +39,6 @@ class TurnState:
     hold_output: bool = False
     #: Applies the reading agent's input guardrails to a steer, unless they saw it on submission.
     screen: Screen | None = None
-    #: The ids of the web searches that have been shown as started, and have not finished.
-    searches: set[str] = field(default_factory=set)
 
     def spend(self, limit: Limit, amount: int = 1) -> None:
         self.spending = [each.plus(limit, amount) for each in self.spending]
@@ -169,7 +167,6 @@ class ModelLoop:
             streaming=self.streaming,
             hold=hold or bool(first),  # A reply that does not make the call is not shown.
             resumes=paused.text if paused else "",
-            searches=turn.searches,
             answer_format=self.output.format if task.may_answer_with(self.output.codec) else None,
         )
         client, middleware = self.model.client(task), (*task.middleware, *self.middleware)

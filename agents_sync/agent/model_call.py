@@ -1,6 +1,5 @@
 """One model call: its attempts, through middleware, as live events."""
 
-import json
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,7 +32,6 @@ from agents_sync.model.chunks import (
     to_chunks,
     with_call_ids,
 )
-from agents_sync.model.sources import SEARCH_NAME
 
 #: Some models write this before a tool's name.
 _NAMESPACE = "functions."
@@ -46,8 +44,7 @@ class ReplyFilteredError(ProviderError):
 class Attempts:
     """The attempts of one model task. With `hold`, it keeps the text back until `release`.
 
-    `resumes` is the text of a paused reply that this task goes on with. `searches` has the id of
-    each web search that has been shown as started. One may finish in a later task.
+    `resumes` is the text of a paused reply that this task goes on with.
     """
 
     def __init__(
@@ -59,7 +56,6 @@ class Attempts:
         hold: bool,
         answer_format: AnswerFormat | None = None,
         resumes: str = "",
-        searches: set[str] | None = None,
     ) -> None:
         self._resumes = resumes
         self._answer_format = answer_format
@@ -75,7 +71,6 @@ class Attempts:
         self._token_fields: dict[str, object] = {}
         self._ids = CallIds()
         self._open_calls: dict[str, str] = {}
-        self._searches = set() if searches is None else searches
         #: The tools that the latest request let the model call, as middleware passed it on.
         self.offered: list[str] = []
 
@@ -91,10 +86,7 @@ class Attempts:
             unsent.finish_unsent(response)
         self._check_not_filtered(response)
         # Middleware may have answered by itself, or changed the calls: show what will happen.
-        keep = {call.id for call in response.message.tool_calls}
-        if keep or response.finish_reason == "pause":  # The next reply finishes these searches.
-            keep |= self._searches
-        self._abandon_calls(keep)
+        self._abandon_calls(keep={call.id for call in response.message.tool_calls})
         if self._received is None:
             self._show(ThinkingChunk(response.message.thinking))
             if self._shows_text:
@@ -200,9 +192,15 @@ class Attempts:
         elif type(chunk) is ArgumentsChunk:
             self._arguments(self._ids.latest(chunk.call_id), chunk.delta_json)
         elif type(chunk) is SearchStartedChunk:
-            self._start_search(chunk.search_id, chunk.query)
+            self._send(events.WebSearchStarted, search_id=chunk.search_id, query=chunk.query)
         elif type(chunk) is SearchFinishedChunk:
-            self._finish_search(chunk)
+            self._send(
+                events.WebSearchFinished,
+                search_id=chunk.search_id,
+                query=chunk.query,
+                urls=tuple([each.url for each in chunk.results if each.url]),
+                error_code=chunk.error,
+            )
         elif type(chunk) not in (CallFinishedChunk, EndChunk):
             raise OutputError(
                 "A model client's chat_stream must yield chunks, such as TextChunk(text), "
@@ -217,29 +215,6 @@ class Attempts:
     def _arguments(self, call_id: str, delta_json: str) -> None:
         if call_id in self._open_calls:
             self._send(events.ToolCallArgumentsDelta, call_id=call_id, delta_json=delta_json)
-
-    def _start_search(self, search_id: str, query: str) -> None:
-        """Show a provider's search as a tool call, so that every view of the stream has it."""
-        if search_id not in self._searches:
-            self._searches.add(search_id)
-            self._start_call(search_id, SEARCH_NAME)
-            if query:
-                self._arguments(search_id, json.dumps({"query": query}, ensure_ascii=False))
-
-    def _finish_search(self, search: SearchFinishedChunk) -> None:
-        self._start_search(search.search_id, search.query)
-        self._searches.discard(search.search_id)
-        self._open_calls.pop(search.search_id, None)
-        pages = [{"title": each.title, "url": each.url} for each in search.results]
-        self._send(
-            events.ToolCallFinished,
-            call_id=search.search_id,
-            tool_name=SEARCH_NAME,
-            arguments={"query": search.query},
-            result=f"The search failed: {search.error}" if search.error else pages,
-            is_error=bool(search.error),
-            outcome="errored" if search.error else "succeeded",
-        )
 
     def _token(self, text: str) -> None:
         scope = self._scope
@@ -279,7 +254,6 @@ class Attempts:
     def _abandon_calls(self, keep: set[str]) -> None:
         """Finish the calls that were shown as started, but will never run."""
         for call_id in [each for each in self._open_calls if each not in keep]:
-            self._searches.discard(call_id)
             self._send(
                 events.ToolCallFinished,
                 call_id=call_id,

@@ -136,6 +136,9 @@ class Display:
                 self._end_call(task_id, event.outcome, event.duration, event.answered_by)
             case events.TaskFailed(task_id=task_id) if task_id in self._calls:
                 self._end_call(task_id, one_line(event.error_type), event.duration)
+            case events.WebSearchFinished(query=query, error_code=error):
+                said = f"· searched the web: {query}{f' ({error})' if error else ''}"
+                self._note(speaker, Text(one_line(said), "dim"))
             case events.HandedOff(target=target):
                 self._note(speaker, Text(f"→ hands over to {one_line(target)}", "cyan"))
             case events.HistoryCompacted():

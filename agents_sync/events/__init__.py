@@ -40,6 +40,8 @@ from agents_sync.events.live import (
     ToolCallReady,
     ToolCallStarted,
     UserProgress,
+    WebSearchFinished,
+    WebSearchStarted,
 )
 from agents_sync.events.outcomes import (
     Cancelled,
@@ -108,4 +110,6 @@ __all__ = [
     "Usage",
     "UserEvent",
     "UserProgress",
+    "WebSearchFinished",
+    "WebSearchStarted",
 ]

@@ -136,6 +136,32 @@ class ToolCallFinished(LiveEvent):
 
 
 @frozen(kw_only=True)
+class WebSearchStarted(LiveEvent):
+    """The provider began a web search. `query` is empty if the provider gives it only later."""
+
+    name = "agent.web_search_started"
+    task_id: str = ""
+    search_id: str
+    query: str = ""
+
+
+@frozen(kw_only=True)
+class WebSearchFinished(LiveEvent):
+    """A web search has ended, perhaps in the model call after the one that began it.
+
+    `urls` are the pages that it found, if the provider lists them. `error_code` is the provider's
+    code for a failure.
+    """
+
+    name = "agent.web_search_finished"
+    task_id: str = ""
+    search_id: str
+    query: str = ""
+    urls: tuple[str, ...] = ()
+    error_code: str = ""
+
+
+@frozen(kw_only=True)
 class SubagentStarted(LiveEvent):
     """The subagent `child` began to work."""
 

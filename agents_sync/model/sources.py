@@ -7,7 +7,7 @@ from agents_sync.checks import check_limit, check_list
 from agents_sync.errors import ConfigurationError
 from agents_sync.frozen import frozen
 
-#: The name of a provider's search, in requests and in tool events.
+#: The name of a provider's search, in requests and in `Reveal(arguments=)`.
 SEARCH_NAME = "web_search"
 
 

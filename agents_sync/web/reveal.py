@@ -7,6 +7,7 @@ from typing import Any
 from agents_sync import events
 from agents_sync.errors import ConfigurationError, ProviderError, for_visitor
 from agents_sync.events import DurableEvent, Event, EventType, Pending, RunEvent
+from agents_sync.model.sources import SEARCH_NAME
 from agents_sync.web.sse.frames import Json
 
 _TEXT = ("task_id", "attempt", "text")
@@ -21,6 +22,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     events.ToolCallStarted: _CALL,
     events.ToolCallReady: _CALL,
     events.ToolCallFinished: (*_CALL, "is_error"),
+    events.WebSearchStarted: ("task_id", "search_id"),
+    events.WebSearchFinished: ("task_id", "search_id"),
     events.SubagentStarted: ("task_id", "child"),
     events.UserProgress: ("payload",),
     events.RunQueued: (),
@@ -119,6 +122,9 @@ def event_json(event: Event, reveal: Reveal) -> Json | None:
         # The result of a call that failed is, as a rule, an exception's message.
         case events.ToolCallFinished(is_error=False) if covers(reveal.results, event.tool_name):
             data["result"] = event.result
+        case events.WebSearchStarted() | events.WebSearchFinished():
+            if covers(reveal.arguments, SEARCH_NAME):
+                data["query"] = event.query
         case events.LiveGap(dropped=0):  # Nobody could count them.
             data["dropped"] = None
         case events.Completed():

@@ -30,7 +30,7 @@ from agents_sync import (
 )
 from agents_sync.cli import live_show
 from agents_sync.cli.screen import Screen
-from agents_sync.model import EndChunk, ThinkingChunk
+from agents_sync.model import EndChunk, SearchFinishedChunk, ThinkingChunk
 from agents_sync.testing import ScriptedModel, call
 from support.waiting import PATIENCE
 
@@ -64,6 +64,13 @@ def payer(*replies, **options):
         return "paid"
 
     return agent(*replies, tools=[pay], **options), paid
+
+
+def test_a_web_search_is_shown(chat):
+    shown = chat(
+        agent([SearchFinishedChunk("s", f"Oslo{NASTY}", error="unavailable"), "No."]), "Hi"
+    )
+    assert re.search(r"searched the web: Oslo[^\x1b]*\(unavailable\)", shown)
 
 
 def test_a_turn_shows_thinking_tools_the_answer_and_usage(chat):

@@ -27,6 +27,8 @@ SAMPLES = {
     "tool_call_arguments_delta": a.ToolCallArgumentsDelta(call_id="c", delta_json='{"a'),
     "tool_call_ready": a.ToolCallReady(arguments={"a": ["1", 1.0]}, **CALL),
     "tool_call_finished": a.ToolCallFinished(arguments={}, result=None, is_error=True, **CALL),
+    "web_search_started": a.WebSearchStarted(search_id="s", query="q"),
+    "web_search_finished": a.WebSearchFinished(search_id="s", urls=("https://example.com",)),
     "subagent_started": a.SubagentStarted(child="c"),
     "nested": a.Nested(child="c", event=a.Nested(child="d", event=a.Token(text="t", **WHERE))),
     "run_started": a.RunStarted(seq=1, time=1.5, **WHERE),
@@ -155,7 +157,13 @@ def test_the_json_is_what_dataclasses_json_writes_and_reads(name, data):
 
 def test_a_typed_output_becomes_plain_data():
     assert a.Completed(output=[a.Price(1, float("inf"))]).to_dict()["output"] == [
-        {"input": 1, "output": "Infinity", "cached_input": None, "cache_write": None}
+        {
+            "input": 1,
+            "output": "Infinity",
+            "cached_input": None,
+            "cache_write": None,
+            "web_search": 10,
+        }
     ]
     with pytest.raises(OutputError, match="has no JSON form"):
         a.Completed(output=object()).to_json()

@@ -150,6 +150,15 @@ def test_a_recovered_turn_calls_it_once(tmp_path, script, expected):
     assert choices(model) == expected
 
 
+def test_a_regenerated_answer_keeps_the_call():
+    model = ScriptedModel(obedient)
+    with Runtime("memory://") as runtime:
+        agent = Agent("a", model=model, tools=[look], first_tool=look, runtime=runtime)
+        agent.invoke("Go.", thread_id="t")
+        agent.regenerate("t")
+    assert choices(model) == ["look", None, None]
+
+
 def test_it_is_skipped_where_the_tool_is_not_offered():
     model = ScriptedModel(obedient)
     hidden = tool(look, enabled=lambda ctx: False)

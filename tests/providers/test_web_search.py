@@ -20,14 +20,15 @@ from agents_sync import (
     Runtime,
     Source,
     Token,
-    ToolCallFinished,
-    ToolCallStarted,
     WebSearch,
+    WebSearchFinished,
+    WebSearchStarted,
     tool,
 )
 from agents_sync.model import LlmRequest
 from agents_sync.providers import OpenAIClient, client_for
 from agents_sync.testing import ScriptedModel
+from agents_sync.web.reveal import Reveal, event_json
 from support.provider_server import Call, Cite, Finish, Hold, HttpError, Search, Think
 from tests.providers.frames import checked, decode, hello, sse
 
@@ -79,9 +80,15 @@ def test_a_search_has_events_a_cost_and_sources(server, runtime, agent_on, proto
     *events, outcome = agent.session("Weather?", thread_id="t").iter_events()
     assert outcome.output == "I will look.\n\nIt is dry and cold."
     assert "".join(each.text for each in of(Token, events)) == outcome.output * streaming
-    [started], [finished] = of(ToolCallStarted, events), of(ToolCallFinished, events)
-    assert (started.call_id, started.tool_name) == (finished.call_id, "web_search")
-    assert (finished.arguments, finished.is_error) == ({"query": "Oslo"}, False)
+    [started], [finished] = of(WebSearchStarted, events), of(WebSearchFinished, events)
+    assert (finished.search_id, finished.query, finished.error_code) == (
+        started.search_id,
+        "Oslo",
+        "",
+    )
+    assert finished.urls == ((A, B) if protocol == "anthropic" else ())
+    assert "Oslo" not in str(event_json(finished, Reveal()))
+    assert event_json(finished, Reveal(arguments=["web_search"]))["query"] == "Oslo"
     assert of(ModelCallCompleted, events)[0].estimated_cost == pytest.approx(0.02)
     assert outcome.usage.web_searches == 1
     reply, quoted = runtime.history("t")[-1], "Quoted." if protocol == "anthropic" else ""
@@ -114,8 +121,7 @@ def test_claude_may_finish_a_search_after_the_agents_tool(server, agent_on):
     agent = agent_on("anthropic")
     events = list(agent.session("Go.", thread_id="t").iter_events())
     assert "server_tool_use" in last_sent(server)
-    assert [each.tool_name for each in of(ToolCallStarted, events)] == ["web_search", "look"]
-    assert [each.is_error for each in of(ToolCallFinished, events)] == [False, False]
+    assert [each.query for each in of(WebSearchStarted | WebSearchFinished, events)] == ["a", "a"]
     agent.invoke("Thanks.", thread_id="t")
     assert "encrypted_index" in last_sent(server)
 
@@ -126,7 +132,7 @@ def test_a_failed_search_is_free_and_the_model_goes_on(server, agent_on, protoco
     agent = agent_on(protocol)
     *events, outcome = agent.session("Go.", thread_id="t").iter_events()
     assert (outcome.output, outcome.usage.web_searches) == ("I could not look.", 0)
-    assert [each.outcome for each in of(ToolCallFinished, events)] == ["errored"]
+    assert [bool(each.error_code) for each in of(WebSearchFinished, events)] == [True]
     assert agent.invoke("Again.", thread_id="t") == "Ok."
 
 
@@ -142,13 +148,27 @@ def test_a_paused_reply_is_resumed_and_joined(server, runtime, agent_on):
     *events, outcome = session.iter_events()
     assert server.requests[1].body["messages"][-1]["content"][-1]["type"] == "server_tool_use"
     assert (outcome.output, outcome.usage.web_searches) == ("Dry.\n\nCold. Yes.", 2)
-    assert len(of(ToolCallStarted, events)) == 2
-    assert [each.arguments["query"] for each in of(ToolCallFinished, events)] == ["a", "b"]
+    assert len(of(WebSearchStarted, events)) == 2
+    assert [each.query for each in of(WebSearchFinished, events)] == ["a", "b"]
     _, reply = runtime.history("t")
     assert [each.url for each in reply.sources] == [A, B]
     agent.invoke("Thanks.", thread_id="t")
     assert "Hm." in last_sent(server)
     assert "So." in last_sent(server)
+
+
+def test_a_steer_during_a_paused_reply_follows_the_whole_reply(server, runtime, agent_on):
+    hold = Hold()
+    server.reply(hold, *FIRST_PART)
+    server.reply(*SECOND_PART)
+    session = agent_on("anthropic").session("Go.", thread_id="t")
+    session.start()
+    assert server.wait_for_request().held.wait(10)
+    assert session.steer("In Bergen.")
+    hold.event.set()
+    assert session.result() == "Ok."
+    said = [each.text for each in runtime.history("t")]
+    assert said == ["Go.", "Dry.\n\nCold. Yes.", "In Bergen.", "Ok."]
 
 
 def test_the_first_part_is_not_paid_for_again_after_a_failure(server, agent_on):
@@ -191,7 +211,7 @@ def test_a_stop_in_the_middle_of_a_search(server, runtime, agent_on, protocol, r
     agent = agent_on(protocol)
     session = agent.session("Go.", thread_id="t")
     for event in session.iter_events():
-        if isinstance(event, ToolCallStarted) and not server.requests[-1].closed.is_set():
+        if isinstance(event, WebSearchStarted):
             assert server.wait_for_request(len(replies) - 1).held.wait(10)
             session.cancel()
     assert isinstance(event, Cancelled)
