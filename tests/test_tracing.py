@@ -377,6 +377,31 @@ def test_each_replayed_run_gets_its_own_turns_content(spans, runtime):
     ] == [["one"], None, ["two"], ["three"], None]
 
 
+def test_a_steer_or_a_failed_regeneration_does_not_shift_the_content(spans):
+    runtime = Runtime("memory://", queue=lambda *ids: None)
+
+    def steer():
+        helper.submit("more", thread_id="t", if_busy="steer")
+
+    helper = agent("A", [steer, "B"], "C", ProviderError("down"), runtime=runtime)
+    runtime.register(helper)
+    for query in ("one", "two"):
+        helper.invoke(query, thread_id="t")
+
+    def queries():
+        spans.thread(runtime, after_seq=0, content=True).close()
+        traced = [span for span in spans.under(None) if "gen_ai.input.messages" in span.attributes]
+        found = [contents(span, "input")[0]["parts"][0]["content"] for span in traced]
+        spans.exporter.clear()
+        spans.started = 0
+        return found
+
+    assert queries() == ["one", "two"]
+    with pytest.raises(ProviderError):
+        helper.regenerate("t")
+    assert queries() == ["two"]  # The last run's. Those of the others cannot be told.
+
+
 @pytest.mark.parametrize("blocked_in", ["another run", "a subagent", "a subagent, forgiven"])
 def test_a_block_further_in_does_not_give_a_run_another_turns_content(spans, runtime, blocked_in):
     def inner(task: str) -> str:

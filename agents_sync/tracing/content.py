@@ -1,9 +1,11 @@
 """A turn's messages, as the conventions' attributes."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import attrgetter
 from typing import Any
 
 from agents_sync import events
@@ -78,18 +80,20 @@ def stored_turn(
             turns.append([])
         turns[-1].append(event)
     kept = list(map(_has_query, turns))
-    queries = [index for index, message in enumerate(history) if message.role == "user"]
-    if not kept[0] or None in kept or kept.count(True) > len(queries):
+    stored = [list(messages) for _, messages in groupby(history, attrgetter("turn"))]
+    if not kept[0] or None in kept or kept.count(True) > len(stored):
         return []
-    start, end, *_ = [*queries[-kept.count(True) :], len(history)]
-    return history[start:end]
+    turn, *later = stored[-kept.count(True) :]
+    # A regeneration that failed began a run but left no turn, so the count can reach too far back.
+    is_earlier = bool(later) and (later[0][0].time or math.inf) < run[-1].time
+    return [] if is_earlier else turn
 
 
 def _shows_every_turn(log: Sequence[DurableEvent]) -> bool:
-    """Whether its runs match the history's turns. A rewind, or a turn still queued, spoils that."""
+    """Whether its runs match the history's turns, as they may not after a change with no run."""
     taken_up = events.RunStarted | events.RunResumed | events.RunRecovered
     return not any(
-        isinstance(event, events.ThreadRewound)
+        isinstance(event, events.ThreadRewound | events.MessageAppended)
         or (isinstance(event, events.RunQueued) and not isinstance(following, taken_up))
         for event, following in pairwise([*log, None])
     )
