@@ -15,7 +15,12 @@ ROOT = Path(__file__).parent
 # Last on the path: `support` can be imported, and an installed agents_sync still comes first.
 sys.path.append(str(ROOT))
 
-pytest_plugins = ["support.postgres", "support.provider_server", "support.redis_server"]
+pytest_plugins = [
+    "support.mariadb",
+    "support.postgres",
+    "support.provider_server",
+    "support.redis_server",
+]
 
 hypothesis.settings.register_profile(
     "seeded",

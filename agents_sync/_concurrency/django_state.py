@@ -5,9 +5,15 @@ that has not set Django up never imports it through this module.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from agents_sync._log import logger
+
+Block = Callable[[], AbstractContextManager[object]]
+
+#: Returns a block that lends a thread the current `TestCase`'s connections. The app sets it.
+borrow_test_connections: Callable[[], Block] = lambda: nullcontext  # noqa: E731
 
 
 def _in_use() -> bool:
@@ -30,6 +36,22 @@ def capture_locale() -> Callable[[], None]:
             translation.activate(language)
 
     return activate
+
+
+def capture() -> Block:
+    """Return the block for a worker that the caller starts, with all of the caller's state."""
+    activate_locale, borrow = capture_locale(), borrow_test_connections()
+
+    @contextmanager
+    def block() -> Iterator[None]:
+        activate_locale()
+        try:
+            with borrow():
+                yield
+        finally:
+            close_connections()
+
+    return block
 
 
 def close_connections() -> None:

@@ -54,14 +54,11 @@ def within(factories: Iterable[WorkerContext]) -> Iterator[None]:
 
 def prepare(role: str, target: Callable[[], object]) -> threading.Thread:
     """Make a thread that has the caller's context variables, time zone and language."""
-    activate_locale = django_state.capture_locale()
+    callers_state = django_state.capture()
 
     def run() -> None:
-        activate_locale()
-        try:
+        with callers_state():
             target()
-        finally:
-            django_state.close_connections()
 
     return threading.Thread(
         target=copy_context().run, args=(run,), name=f"agents_sync-{role}", daemon=True

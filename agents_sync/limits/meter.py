@@ -132,6 +132,7 @@ class MeteredJournal(Journal):
         request, outer = run.request, run.caller and run.caller.meter
         has_owner = request.tenant_id is not None or request.user is not None
         if has_owner or (self._ledger.limits and not (outer and outer.ledger.limits)):
+            self._ledger.store.check_caller()
             self.meter = Meter(self._ledger, run, request.user)
             with self.meter.admitting(is_new=True, runs=True):
                 pass

@@ -374,6 +374,9 @@ class Store(ABC):
         Only the selection's tenant, its user and the time in `before` apply.
         """
 
+    def check_caller(self) -> None:  # noqa: B027
+        """Raise if this thread must not write now. A run that writes only at its end asks first."""
+
     # Its lifetime.
 
     def watch(self, changed: Callable[[str | None], None]) -> Callable[[], None]:

@@ -1,5 +1,7 @@
 """Choosing a store by URL. No message repeats the URL, which may hold a password."""
 
+from importlib import import_module
+
 from agents_sync.errors import ConfigurationError
 from agents_sync.store.base import Store
 
@@ -35,7 +37,12 @@ def open_store(url: str, *, read_only: bool = False) -> Store:
             from agents_sync.store.postgres.store import PostgresStore
 
             return PostgresStore(url, read_only=read_only)
+        case "django://":
+            # By name, since the app is built on this package.
+            app = import_module("agents_sync.django.store")
+            store: Store = app.open_alias(rest.rstrip("/"), read_only=read_only)
+            return store
     raise ConfigurationError(
-        "That is not a store's URL. Use a string such as memory://, sqlite:///runs.db or "
-        "postgresql://user:password@host/database."
+        "That is not a store's URL. Use a string such as memory://, sqlite:///runs.db, "
+        "postgresql://user:password@host/database or django://default."
     )

@@ -1,0 +1,51 @@
+"""What happens when the ORM deletes a conversation, or a user who has some."""
+
+from functools import partial
+from typing import Any
+
+from django.apps import apps
+from django.db import models, router, transaction
+from django.db.models import F
+
+
+def delete_unread(collector: Any, field: Any, rows: Any, using: str) -> None:
+    """An `on_delete` that deletes a conversation's content in one statement for each table.
+
+    `CASCADE` would load every row for the admin's confirmation page, or for a signal's receiver.
+    """
+    collector.fast_deletes.append(rows)
+
+
+def cascade_within_database(collector: Any, field: Any, rows: Any, using: str) -> None:
+    """`CASCADE`, unless a router keeps conversations elsewhere. Then `erase_user` deletes them."""
+    if router.allow_migrate_model(using, field.model) and rows:
+        models.CASCADE(collector, field, rows, using)
+
+
+# Without this mark, Django reads the rows before it calls the function.
+delete_unread.lazy_sub_objs = True  # type: ignore[attr-defined]
+cascade_within_database.lazy_sub_objs = True  # type: ignore[attr-defined]
+
+
+def stop_run(sender: Any, instance: Any, using: str, **kwargs: Any) -> None:
+    """End the claim of a conversation's run, before its content is deleted.
+
+    The update waits for a commit that is under way, and its lock holds back the next one. A row
+    that the run added meanwhile would make the deletion fail.
+    """
+    sender._base_manager.using(using).filter(pk=instance.pk).update(fence=F("fence") + 1)
+
+
+def erase_user(sender: Any, instance: Any, using: str, **kwargs: Any) -> None:
+    """Delete what the cascade cannot reach: results of `map`, and rows in another database."""
+
+    def erase(alias: str, key: str) -> None:
+        for name in ("Conversation", "SavedResult") if alias != using else ("SavedResult",):
+            model = apps.get_model("agents_sync", name)
+            model._base_manager.using(alias).filter(user_key=key).delete()
+
+    alias = router.db_for_write(apps.get_model("agents_sync", "Conversation"))
+    if alias == using:
+        erase(alias, str(instance.pk))
+    else:  # The user's deletion may yet be rolled back.
+        transaction.on_commit(partial(erase, alias, str(instance.pk)), using)

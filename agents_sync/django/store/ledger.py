@@ -1,0 +1,183 @@
+"""The tables of usage, totals and reservations. They hold no content, and outlive conversations.
+
+A tenant that has ever been checked against a cap has a `Total` with no period. Whoever reads or
+changes that tenant's totals locks this row first, and after any conversation's row.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import fields
+from itertools import groupby
+from typing import Any
+
+from django.db.models import Count, F, QuerySet, Sum
+
+from agents_sync.django import models
+from agents_sync.django.store.database import MAX_INTEGER, Database, batches
+from agents_sync.django.store.threads import owned
+from agents_sync.events import Usage
+from agents_sync.store import ledger
+from agents_sync.store.ledger import Cap, Excess, Period, Reservation, UsageQuery, UsageRow
+
+COUNTS = tuple(each.name for each in fields(Usage))
+_GROUPS = {"user": "user_key", "thread": "thread_id", "day": "day"}
+#: Stands for all of a tenant's users. No id is blank, and "" stands for `None`.
+_EVERYONE = " "
+
+
+def record(
+    db: Database, calls: Sequence[tuple[float, UsageRow]], settles: Collection[str] = ()
+) -> None:
+    """Add calls, each with its time, and end the reservations with these ids."""
+    rows = [
+        {
+            "tenant_id": call.tenant_id,
+            "user_key": call.user_id,
+            "thread_id": call.thread_id,
+            "used_at": at,
+            "day": db.connection.ops.adapt_datefield_value(ledger.day_of(at)),
+            "model": ledger.model_name(call.model),
+            "cost": call.cost,
+            "estimated": call.estimated_calls,
+            **{name: getattr(call.usage, name) for name in COUNTS},
+        }
+        for at, call in calls
+    ]
+    db.insert(models.ModelCall, rows)
+    for tenant, own in groupby(sorted(calls, key=_tenant_of_call), _tenant_of_call):
+        if _lock(db, tenant):
+            for at, call in own:
+                cost, tokens = call.cost or 0.0, call.usage.total_tokens
+                _spend(db, tenant, call.user_id or "", at, cost=cost, tokens=tokens)
+    for id in sorted(settles):
+        db.delete(models.Reservation, "id", id)
+
+
+def reserve(db: Database, asked: Reservation, caps: Sequence[Cap]) -> list[Excess]:
+    tenant, user = asked.tenant_id or "", asked.user_id or ""
+    while not _lock(db, tenant):
+        first = models.Total(tenant=tenant, holder=_EVERYONE, per="")
+        db.rows(models.Total).bulk_create([first], ignore_conflicts=True)
+    now = db.now()
+    spent, reserved = _spent(db, asked, caps, now), _reserved(db, tenant, user, caps, now)
+    excesses = []
+    for cap in caps:
+        total = spent[cap.by, cap.per][cap.measure] if cap.per else 0
+        excesses += ledger.excess(cap, total, reserved.get((cap.by, cap.measure), 0), now)
+    if excesses:
+        return excesses
+    if asked.turns:
+        _spend(db, tenant, user, now, turns=asked.turns)
+    if asked.holds_anything:
+        amounts = {"cost": asked.cost, "tokens": asked.tokens, "running": asked.running}
+        row = {"id": asked.id, "tenant": tenant, "holder": user, "leased_until": now + asked.lease}
+        db.insert(models.Reservation, [row | amounts], replacing="id")
+    return []
+
+
+def renew(db: Database, reservations: Sequence[Reservation]) -> None:
+    now = db.now()
+    for lease in {each.lease for each in reservations}:
+        for ids in batches(sorted(each.id for each in reservations if each.lease == lease)):
+            standing = db.rows(models.Reservation, id__in=ids, leased_until__gt=now)
+            standing.update(leased_until=now + lease)
+
+
+def usage(db: Database, query: UsageQuery) -> list[UsageRow]:
+    calls = owned(db.rows(models.ModelCall), query)
+    if query.thread_id:
+        calls = calls.filter(thread_id=query.thread_id)
+    for lookup, moment in (("used_at__gte", query.since), ("used_at__lt", query.until)):
+        if moment is not None:  # MariaDB has no infinity.
+            calls = calls.filter(**{lookup: max(-MAX_INTEGER, min(moment, MAX_INTEGER))})
+    return added_up(calls, "tenant_id", *[_GROUPS[name] for name in _GROUPS if name in query.by])
+
+
+def added_up(calls: QuerySet[Any], *columns: str) -> list[UsageRow]:
+    """The sums of `calls`, by model and by these columns."""
+    sums = {f"sum_{name}": Sum(name) for name in ("cost", "estimated", *COUNTS)}
+    rows = calls.values("model", *columns).annotate(unpriced=Count("*") - Count("cost"), **sums)
+    return ledger.added_up(
+        UsageRow(
+            tenant_id=row.get("tenant_id"),
+            model=row["model"],
+            user_id=row.get("user_key"),
+            thread_id=row.get("thread_id"),
+            day=row.get("day"),
+            cost=row["sum_cost"],
+            unpriced_calls=row["unpriced"],
+            estimated_calls=row["sum_estimated"],
+            usage=Usage(*[row[f"sum_{name}"] for name in COUNTS]),
+        )
+        for row in rows.order_by()
+    )
+
+
+def _tenant_of_call(call: tuple[float, UsageRow]) -> str:
+    return call[1].tenant_id or ""
+
+
+def _lock(db: Database, tenant: str) -> bool:
+    """Lock the tenant's totals, and return whether it has any."""
+    return bool(
+        db.select(models.Total, ("id",), lock=True, tenant=tenant, holder=_EVERYONE, per="")
+    )
+
+
+def _totals(db: Database, tenant: str, user: str, now: float) -> QuerySet[models.Total]:
+    """Those totals of the tenant and of the user whose periods include `now`."""
+    holders = [user, _EVERYONE]
+    period = {"starts_at__lte": now, "ends_at__gt": now}
+    return db.rows(models.Total, tenant=tenant, holder__in=holders, **period)
+
+
+def _spend(db: Database, tenant: str, user: str, now: float, **amounts: float) -> None:
+    totals = _totals(db, tenant, user, now).filter(turns__gte=-amounts.get("turns", 0))
+    totals.update(**{name: F(name) + amount for name, amount in amounts.items()})
+
+
+def _spent(
+    db: Database, asked: Reservation, caps: Sequence[Cap], now: float
+) -> dict[tuple[str, Period], dict[str, Any]]:
+    """The totals that `caps` need, by their `by` and `per`. Any that is missing is made."""
+    wanted = {(cap.by, cap.per) for cap in caps if cap.per}
+    if not wanted:
+        return {}
+    tenant, user = asked.tenant_id or "", asked.user_id or ""
+    spent: dict[tuple[str, Any], Any] = {
+        ("user" if row["holder"] == user else "tenant", row["per"]): row
+        for row in _totals(db, tenant, user, now).values()
+    }
+    for by, per in wanted - spent.keys():
+        start, end = ledger.period(per, now)
+        scope = asked.user_id if by == "user" else ...
+        calls = usage(db, UsageQuery(asked.tenant_id, user_id=scope, since=start))
+        total = spent[by, per] = {
+            "cost": sum(call.cost or 0.0 for call in calls),
+            "tokens": sum(call.usage.total_tokens for call in calls),
+            "turns": 0,
+        }
+        key = {"tenant": tenant, "holder": user if by == "user" else _EVERYONE, "per": per}
+        row = {**key, "starts_at": start, "ends_at": end, **total}
+        db.insert(models.Total, [row], replacing="tenant, holder, per")
+    return spent
+
+
+def _reserved(
+    db: Database, tenant: str, user: str, caps: Sequence[Cap], now: float
+) -> dict[tuple[str, str], float]:
+    """What is reserved, by a cap's `by` and `measure`. Reservations that have run out go."""
+    reserved: dict[tuple[str, str], float] = {}
+    if all(cap.measure == "turns" for cap in caps):
+        return reserved
+    measures = ("cost", "tokens", "running")
+    columns = ("id", "holder", "leased_until", *measures)
+    for id, holder, until, *amounts, _ in db.select(
+        models.Reservation, columns, lock=False, tenant=tenant
+    ):
+        if until <= now:
+            db.rows(models.Reservation, id=id, leased_until__lte=now).delete()
+            continue
+        for by in ("tenant", "user") if holder == user else ("tenant",):
+            for measure, amount in zip(measures, amounts, strict=True):
+                reserved[by, measure] = reserved.get((by, measure), 0) + amount
+    return reserved

@@ -1,0 +1,36 @@
+"""The suites that every store passes, run on the app's store in each kind of database."""
+
+import re
+
+import pytest
+
+from support.django_app import MARIADB, POSTGRES, PSYCOPG2
+from support.processes import ROOT
+
+CONTRACT = ["tests/store/test_contract.py"]
+PROCESSES = [
+    "compat_tests/test_durable_processes.py",
+    "compat_tests/test_durable_inbox.py",
+    "tests/limits/test_processes.py",
+]
+SQLITE = pytest.param("sqlite", marks=pytest.mark.slow)
+PGBOUNCER = pytest.param("pgbouncer", marks=pytest.mark.postgres)
+
+
+def run_suites(project, paths):
+    """Return how many tests passed. Every process that they start sets Django up."""
+    (project.folder / "sitecustomize.py").write_text("import django; django.setup()")
+    plugins = ["-p", "support.django_app.as_store"]
+    done = project.pytest(*plugins, "--tb=short", *paths, cwd=ROOT)
+    print(done.stdout)
+    return int(re.search(r"(\d+) passed", done.stdout)[1])
+
+
+@pytest.mark.parametrize("kind", [SQLITE, POSTGRES, PSYCOPG2, MARIADB, PGBOUNCER])
+def test_the_contract(make_project):
+    assert run_suites(make_project(), CONTRACT) > 60
+
+
+@pytest.mark.parametrize("kind", [SQLITE, POSTGRES, PSYCOPG2, MARIADB])
+def test_crashes_races_and_limits_across_processes(make_project):
+    assert run_suites(make_project(), PROCESSES) > 20
