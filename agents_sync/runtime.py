@@ -4,7 +4,7 @@ import atexit
 import time
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime, timedelta
 from functools import partial
 from itertools import islice
@@ -30,7 +30,7 @@ from agents_sync.conversations.queue import TurnQueue
 from agents_sync.conversations.states import ListedState
 from agents_sync.conversations.status import ThreadStatus, status_of
 from agents_sync.conversations.storage import Storage
-from agents_sync.errors import ConfigurationError, InputError
+from agents_sync.errors import ConfigurationError, InputError, ThreadNotFoundError
 from agents_sync.events import DurableEvent, Outcome, StreamEvent
 from agents_sync.hooks.callbacks import guardrails
 from agents_sync.hooks.middleware import Middleware
@@ -296,6 +296,23 @@ class Runtime:
             title=title, metadata=metadata
         )
 
+    def rate(
+        self,
+        thread_id: str,
+        message_id: str,
+        rating: Literal[1, -1] | None,
+        comment: str | None = None,
+        *,
+        tenant_id: str | None = None,
+        user_id: UserScope = ...,
+    ) -> None:
+        """Say whether an assistant's message was good, or with `None` take that back.
+
+        It replaces any earlier rating and comment, and is erased with the message. This works while
+        a run holds the thread.
+        """
+        conversation_of(self, thread_id, tenant_id, user_id).rate(message_id, rating, comment)
+
     def reassign(
         self,
         thread_id: str,
@@ -400,7 +417,7 @@ class Runtime:
         after = (before.updated_at, before.thread_id) if before else None
         selection = Selection(tenant_id, all_tenants, user_id, about, search or "", rating)
         rows = self._storage.rows(states.listed_as(selection._replace(before=after), state), limit)
-        return list(map(status_of, islice(rows, limit)))
+        return [status_of(self._storage.store, row) for row in islice(rows, limit)]
 
     def delete_threads(
         self,
@@ -493,8 +510,9 @@ class Runtime:
             self._queue.work(self._storage, row)
             if relay := self._storage.relay:  # Some queues end the process, with no exit hooks.
                 relay.flush()
-            row = conversation.find()
-        return status_of(row) if row else None
+        with suppress(ThreadNotFoundError):
+            return conversation.status()
+        return None
 
     def sweep(self) -> int:
         """Queue again every tenant's registered turns that no worker has, and return how many.

@@ -118,7 +118,14 @@ def records(url):
 
     with connect(url) as connection:
         tables = [connection.execute(f"SELECT {each} ORDER BY 1, 2").fetchall() for each in queries]
-    return [[(*row[:-1], parsed(row[-1])) for row in table] for table in tables]
+    threads, *content, requests = [[(*r[:-1], parsed(r[-1])) for r in table] for table in tables]
+    # Format 3 has the latest output only among the requests.
+    filed = {(thread, key): head for thread, key, [head] in requests}
+    for thread, *_, [head] in threads:
+        if head.get("output"):
+            filed[thread, head.get("request_id") or f" {head['turn_id']}"] = dict(head)
+            del head["output"]
+    return [threads, *content, filed]
 
 
 def rows(store):
@@ -396,6 +403,22 @@ def test_the_history_says_how_each_turn_ended_and_heads_who_answered(upgraded):
         assert set(endings("finished") + endings("blocked")) == {None}
         heads = map(json.loads, store.requests(store.thread("decided").incarnation).values())
         assert {head["turn"]: head.get("answered_by") for head in heads} == {1: ["eva"], 2: None}
+
+
+def test_old_turns_give_their_output_and_can_be_rated_and_regenerated(any_old):
+    name = {1: "finished", 2: "rewound"}[version(any_old)]
+    with Runtime(any_old) as runtime:
+        ran = []
+        clerk = make.agents(runtime, ran).clerk
+        *_, outcome = runtime.follow(name)
+        assert runtime.status(name).output == outcome.output == FOUND
+        before = runtime.history(name)
+        runtime.rate(name, before[-1].id, -1)
+        assert [each.thread_id for each in runtime.threads(rating=-1)] == [name]
+        assert (clerk.regenerate(name), ran) == (FOUND, ["model"])
+        *kept, answer = runtime.history(name)
+        assert [each.id for each in kept] == [each.id for each in before[:-1]]
+        assert (answer.turn, runtime.threads(rating=-1)) == (before[-1].turn, [])
 
 
 def test_old_conversations_can_be_searched(upgraded):

@@ -9,13 +9,20 @@ from types import EllipsisType
 from typing import Any
 
 from agents_sync._concurrency.event_loop import running_loop
-from agents_sync.checks import UserScope, check_id, check_limit, check_owner, check_seq
+from agents_sync.checks import (
+    UserScope,
+    check_id,
+    check_limit,
+    check_owner,
+    check_rating,
+    check_seq,
+)
 from agents_sync.codec import encode, jsonable
 from agents_sync.conversations import editing, playing, rewinding, states
 from agents_sync.conversations.admission import input_digest, next_work
 from agents_sync.conversations.cancelling import cancel_thread
 from agents_sync.conversations.contents import Contents
-from agents_sync.conversations.files import digests_of, loaded
+from agents_sync.conversations.files import loaded
 from agents_sync.conversations.followers import LogFollower, TurnFollower
 from agents_sync.conversations.inbox import Inbox, Item, change_inbox, inbox_of
 from agents_sync.conversations.queue import worker_run
@@ -31,7 +38,7 @@ from agents_sync.kernel.journal import new_id
 from agents_sync.kernel.run import Run
 from agents_sync.model import Message
 from agents_sync.store import rules
-from agents_sync.store.base import ThreadRow
+from agents_sync.store.base import Rating, ThreadRow
 from agents_sync.streaming.listeners import CAPACITY, AnyListener, Subscription, wanted
 from agents_sync.streaming.mailbox import Mailbox, MailboxPolicy
 from agents_sync.streaming.playback import Playback
@@ -39,6 +46,7 @@ from agents_sync.streaming.stream import Stream
 from agents_sync.streaming.tape import Cursor
 
 MAX_TITLE_LENGTH = 200
+MAX_COMMENT_LENGTH = 2000
 MAX_METADATA_BYTES = 16 * 1024
 
 _FIRST_COMMIT_SECONDS = 5.0
@@ -83,7 +91,16 @@ class Conversation:
         return row
 
     def status(self) -> ThreadStatus:
-        return status_of(self.row())
+        while True:
+            row = self.row()
+            status = status_of(self.storage.store, row)
+            # The output is read after the row, so a rewind may have come between the two.
+            if status.output is not None or status.state != "completed" or self._is_current(row):
+                return status
+
+    def _is_current(self, row: ThreadRow) -> bool:
+        now = self.find()
+        return now is not None and now.same_log(row)
 
     def events(
         self, after_seq: int = 0, up_to: float = math.inf, row: ThreadRow | None = None
@@ -96,29 +113,34 @@ class Conversation:
         return list(read_events(store, row.incarnation, after_seq, up_to)) if row else []
 
     def history(self) -> list[Message]:
-        """The messages. A file's bytes are read only when they are used."""
+        """The messages, with their ratings. A file's bytes are read only when they are used."""
+        return self._history()[1]
+
+    def _history(self) -> tuple[ThreadRow | None, list[Message]]:
+        """The history, and a row that was read before it."""
         row = self.find()
         while row:
             head = read_head(row.head)
             is_live = states.is_held(row) or (head and head.phase in ("queued", "suspended"))
             goes_on = bool(head and head.is_open and is_live)
             contents = Contents(self.storage.store, row, head, going_on=goes_on)
+            ratings = self.storage.store.ratings(row.incarnation)
             now = self.find()
             # The head says how to read the contents, so the two must be of one moment.
             if now and (now.incarnation, now.head) == (row.incarnation, row.head):
-                if goes_on:
-                    return [*contents.messages, *contents.turn, *contents.later]
-                return contents.as_ended()
+                so_far = [*contents.messages, *contents.turn, *contents.later]
+                messages = so_far if goes_on else contents.as_ended()
+                return row, [_rated(each, ratings.get(each.id)) for each in messages]
             row = now
-        return []
+        return None, []
 
     def history_with_files(self) -> list[Message]:
         while True:
-            messages = self.history()
+            row, messages = self._history()
             try:
                 return list(map(loaded, messages))
             except StoreError:  # A rewind, a block or a deletion may have taken a file meanwhile.
-                if digests_of(self.history()) >= digests_of(messages):
+                if row and self._is_current(row):
                     raise
 
     # Turns
@@ -262,6 +284,21 @@ class Conversation:
         self.storage.store.update_thread(self.row().incarnation, title=line, metadata=text)
         return self.status()
 
+    def rate(self, message_id: str, rating: int | None, comment: str | None = None) -> None:
+        check_id("message_id", message_id, optional=False)
+        new = _checked_rating(rating, comment)
+        while True:  # The store refuses if the log has moved on, since the message may be gone.
+            row, messages = self._history()
+            if row is None:
+                raise rules.not_found(self.thread_id)
+            if not any(each.id == message_id and each.role == "assistant" for each in messages):
+                raise InputError(
+                    f"Thread {self.thread_id!r} has no answer with the id {message_id!r}. "
+                    "Pass the id of an assistant's message in its history."
+                )
+            if self.storage.store.rate(row, message_id, new):
+                return
+
     def reassign(self, tenant_id: UserScope, user_id: UserScope) -> ThreadStatus:
         """Whichever is `...` stays as it is."""
         if tenant_id is ... and user_id is ...:
@@ -366,6 +403,24 @@ class Conversation:
 
         change_inbox(self.storage.store, self.row(), change)
         self.storage.advance(self.thread_id)
+
+
+def _rated(message: Message, rating: Rating | None) -> Message:
+    if rating is None:
+        return message
+    return replace(message, rating=rating.value, rating_comment=rating.comment)
+
+
+def _checked_rating(rating: int | None, comment: object) -> Rating | None:
+    if not (comment is None or (isinstance(comment, str) and len(comment) <= MAX_COMMENT_LENGTH)):
+        raise InputError(f"A comment is text of up to {MAX_COMMENT_LENGTH} characters.")
+    text = (comment or "").strip() or None
+    if rating is not None:
+        check_rating(rating)
+        return Rating(rating, text)
+    if text:
+        raise InputError("A comment needs a rating of 1 or -1.")
+    return None
 
 
 def _checked_title(title: object) -> str:

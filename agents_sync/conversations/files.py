@@ -13,7 +13,8 @@ from agents_sync.errors import StoreError
 from agents_sync.model import File, Message
 from agents_sync.model.files import restored
 from agents_sync.model.messages import encode_with, files_in, map_files
-from agents_sync.store.base import Store
+from agents_sync.store import rules
+from agents_sync.store.base import Claim, Store
 
 _DIGEST = re.compile(r'"digest":"([0-9a-f]{64})"')
 
@@ -90,6 +91,8 @@ class ThreadFiles:
         self._store = store
         self._incarnation = incarnation
         self._known: dict[str, bytes] = {}
+        #: That of the run which reads them, if one does.
+        self.claim: Claim | None = None
 
     def provide(self, digest: str, data: bytes) -> None:
         """Use these bytes for a digest, and do not ask the store."""
@@ -133,6 +136,9 @@ class ThreadFiles:
     def _read(self, digest: str) -> bytes:
         if (data := self._known.get(digest)) is None:
             if (data := self._store.file(self._incarnation, digest)) is None:
+                # Another process may have deleted the thread, and the run not have heard of it yet.
+                if self.claim and self._store.standing([self.claim], renew=False) == ["lost"]:
+                    raise rules.claim_lost(self.claim)
                 raise StoreError(
                     "A file of this thread is gone. The thread was deleted or rewound."
                 )

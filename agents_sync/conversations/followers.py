@@ -9,7 +9,7 @@ from agents_sync.checks import UserScope
 from agents_sync.conversations.claims import Lease
 from agents_sync.conversations.inbox import inbox_of
 from agents_sync.conversations.outcomes import stored_outcome
-from agents_sync.conversations.records import read_events, read_head, read_page
+from agents_sync.conversations.records import read_events, read_head, read_page, with_output
 from agents_sync.conversations.states import Head, is_held, request_key
 from agents_sync.errors import StoreError, TenantMismatchError, ThreadStateError
 from agents_sync.events import DisconnectReason, DurableEvent, Failed
@@ -180,7 +180,12 @@ class TurnFollower(Follower):
         self._put_log(turn, last_seq)
         if not (running or waiting):
             last = list(read_events(self._store, row.incarnation, max(last_seq - 1, 0), last_seq))
-            self._feed.end(stored_outcome(turn, *last))
+            if ended := with_output(self._store, row.incarnation, turn):
+                self._feed.end(stored_outcome(ended, *last))
+            else:
+                self._refuse(
+                    ThreadStateError(f"The turn on thread {self.thread_id!r} was removed.")
+                )
         elif not is_held(row):
             self._feed.no_run(last_seq)
 

@@ -55,6 +55,7 @@ def open_turn(store: Store, admitted: Admission, run_id: str) -> Opening:
     # With compaction, each agent reads just the messages that it sends.
     lazy = row.compaction not in (None, "{}") and not request.changes_history
     contents = Contents(store, row, plan.head, lazy=lazy, going_on=goes_on)
+    contents.files.claim = claim
     if goes_on and INPUT_TASK in contents.results:
         return _continue(contents, admitted, run_id)
     if request.kind != "new" and not plan.item:
@@ -85,6 +86,9 @@ def _continue(contents: Contents, admitted: Admission, run_id: str) -> Opening:
         opening.kind = turn.queued_as
     opening.results = {answer_key(a.id): TaskResult(a, ANSWER.store(a)) for a in answers}
     opening.messages = tuple(map(loaded, contents.turn))
+    if turn.stopped_text:  # That part of an answer is replaced, and its rating goes with it.
+        staying = (*contents.fetch(0, None), *contents.turn, *contents.later)
+        opening.write = Write(keep_ratings={each.id for each in staying})
     if head.carried:
         _carry(opening, opening.history.since(0), head.first_message - head.carried)
     elif head.delivered:

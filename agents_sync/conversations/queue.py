@@ -124,7 +124,7 @@ class TurnQueue:
                 "import."
             )
         make_context = registered.context or (lambda status: None)
-        status = status_of(row)
+        status = status_of(storage.store, row)
         run = worker_run(storage, row, registered.runnable, taken, lambda: make_context(status))
         try:
             turn.invoke(run)

@@ -30,7 +30,7 @@ def head_text(head: Head) -> str:
 
 def with_head(write: Write, head: Head) -> Write:
     """`write`, which now also stores `head` as the conversation's."""
-    return states.with_head(write, head, head_text(head))
+    return states.with_head(write, head, head_text)
 
 
 @contextmanager
@@ -65,6 +65,14 @@ def latest(row: ThreadRow) -> Head | None:
     """The head of the conversation's latest turn, if it has one."""
     head = read_head(row.head)
     return head if head and head.phase != "new" else None
+
+
+def with_output(store: Store, incarnation: str, turn: Head) -> Head | None:
+    """The turn's head with its output, if it completed. `None` if it has since been removed."""
+    if turn.phase != "completed" or turn.output is not None:
+        return turn
+    filed = read_head(store.request(incarnation, turn.key))
+    return filed if filed and filed.run_id == turn.run_id else None
 
 
 def filed_heads(store: Store, incarnation: str) -> list[Head]:

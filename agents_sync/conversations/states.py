@@ -17,7 +17,7 @@ written. A running turn whose lease has run out is "interrupted". A turn whose S
 run is "stopping": whoever claims the conversation next must first carry out that Stop.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
 from agents_sync.errors import ThreadBusyError, ThreadStateError
@@ -211,6 +211,7 @@ class Head:
 
     # How its latest run ended.
     pending: tuple[Pending, ...] = ()
+    #: The conversation's own head lacks this. See `records.with_output`.
     output: Any = None
     usage: Usage | None = None
     finish_reason: str = "stop"
@@ -368,13 +369,16 @@ def move(head: Head, current: Phase, action: Action, **changes: Any) -> Head:
     return copy_with(head, state=state, cancel_reason=reason, **{"pending": (), **changes})
 
 
-def with_head(write: Write, head: Head, text: str) -> Write:
-    """`write`, which now also stores `head`, whose stored form is `text`.
+def with_head(write: Write, head: Head, text_of: Callable[[Head], str]) -> Write:
+    """`write`, which now also stores `head`. `text_of` gives a head's stored form.
 
-    The head is filed too, unless it is of a running turn that no request id can ask for.
+    The head is filed too, unless it is of a running turn that no request id can ask for. Only the
+    filed copy has the output, so that a list of conversations reads no answers.
     """
-    filed = head.request_id or head.state not in ("running", "new")
+    text, filed = text_of(head), head.request_id or head.state not in ("running", "new")
     requests = {**write.requests, head.key: text} if filed else write.requests
+    if head.output is not None:
+        text = text_of(copy_with(head, output=None))
     reason = head.cancel_reason
     return copy_with(write, head=text, requests=requests, state=head.state, cancel_reason=reason)
 

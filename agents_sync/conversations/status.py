@@ -2,17 +2,18 @@
 
 import json
 from dataclasses import field
+from functools import partial
 from typing import Any
 
 from agents_sync.codec.typed import OutputCodec
 from agents_sync.conversations import states
 from agents_sync.conversations.inbox import Item, ItemKind, inbox_of
-from agents_sync.conversations.records import read_head, reading
-from agents_sync.conversations.states import ListedState
+from agents_sync.conversations.records import read_head, reading, with_output
+from agents_sync.conversations.states import Head, ListedState
 from agents_sync.events import Pending
 from agents_sync.events.outcomes import CancelReason
 from agents_sync.frozen import frozen
-from agents_sync.store.base import ThreadRow
+from agents_sync.store.base import Store, ThreadRow
 
 
 @frozen(kw_only=True)
@@ -47,6 +48,20 @@ def inbox_item(item: Item) -> InboxItem:
     )
 
 
+class _ReadOnUse:
+    """The field `ThreadStatus.output`. Given a `partial`, it calls that when it is first read."""
+
+    def __set__(self, status: object, value: object) -> None:
+        vars(status)["output"] = None if value is self else value
+
+    def __get__(self, status: object, owner: type) -> Any:
+        if status is None:
+            return self
+        if isinstance(value := vars(status)["output"], partial):
+            value = vars(status)["output"] = value()
+        return value
+
+
 @frozen(kw_only=True)
 class ThreadStatus:
     """A thread as of one moment.
@@ -54,12 +69,14 @@ class ThreadStatus:
     `state` is "interrupted" if its run crashed, or its lease ran out, and "new" if it has no
     latest turn. `output` is the latest turn's, as JSON data, once that is "completed". `run_id`
     and `agent_id` are those of the latest run that stored anything. Times are Unix time.
+
+    A status from `Runtime.threads` reads its `output` from the store when that is first used.
     """
 
     thread_id: str
     state: ListedState
     pending: tuple[Pending, ...] = ()
-    output: Any = None
+    output: Any = field(default=_ReadOnUse(), compare=False, repr=False)
     run_id: str | None = None
     agent_id: str | None = None
     last_seq: int = 0
@@ -77,8 +94,11 @@ class ThreadStatus:
     inbox: tuple[InboxItem, ...] = ()
     taken_over_by: str | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "output": self.output}
 
-def status_of(row: ThreadRow) -> ThreadStatus:
+
+def status_of(store: Store, row: ThreadRow) -> ThreadStatus:
     with reading():
         metadata = json.loads(row.metadata or "{}")
     known: dict[str, Any] = {"state": states.listed_state(row)}
@@ -87,7 +107,7 @@ def status_of(row: ThreadRow) -> ThreadStatus:
     if head and not states.is_held(row):
         known |= {
             "pending": head.pending,
-            "output": head.output and OutputCodec.plain(head.output),
+            "output": partial(_output, store, row.incarnation, head),
             "cancel_reason": "requested" if head.phase == "stopped" else head.cancel_reason,
         }
     inbox = inbox_of(row)
@@ -105,3 +125,8 @@ def status_of(row: ThreadRow) -> ThreadStatus:
         taken_over_by=inbox.taken_over_by,
         **known,
     )
+
+
+def _output(store: Store, incarnation: str, head: Head) -> Any:
+    turn = with_output(store, incarnation, head)
+    return turn and turn.output and OutputCodec.plain(turn.output)

@@ -110,6 +110,7 @@ class Message:
     other than the user, who wrote the message. A `hidden` one is from the application.
 
     A stored message has a lasting `id`, a Unix `time`, and the number of its `turn`, from 1.
+    `rating` and `rating_comment` are what `Runtime.rate` was last given for it.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -124,6 +125,8 @@ class Message:
     id: str = omitted_if("", kw_only=True, compare=False, repr=False)
     time: float = omitted_if(0.0, kw_only=True, compare=False, repr=False)
     turn: int = omitted_if(0, kw_only=True, compare=False, repr=False)
+    rating: int | None = omitted_if(None, kw_only=True, compare=False, repr=False)
+    rating_comment: str | None = omitted_if(None, kw_only=True, compare=False, repr=False)
 
     @classmethod
     def user(cls, text: str, files: Iterable[File] = ()) -> "Message":
@@ -214,6 +217,8 @@ def read_message(data: Mapping[str, Any], read_file: FileReader) -> Message:
         id=get("id", ""),
         time=get("time", 0.0),
         turn=get("turn", 0),
+        rating=get("rating"),
+        rating_comment=get("rating_comment"),
     )
 
 

@@ -179,7 +179,7 @@ def test_a_finished_turn_keeps_each_message_once_and_no_task():
     assert (content.tasks, len(content.messages)) == ({}, 2)
     assert json.loads(row.head).keys() == {
         *("state", "turn_id", "run_id", "agent_id", "shape", "seq_before_turn"),
-        *("output", "usage", "first_message", "turn", "last_seq"),
+        *("usage", "first_message", "turn", "last_seq"),
     }
 
 

@@ -42,6 +42,9 @@ CALLS = {
     "follow": lambda a, **who: list(a.runtime.follow("t", **who)),
     "subscribe": lambda a, **who: a.runtime.subscribe("t", print, **who).cancel(),
     "update": lambda a, **who: a.runtime.update_thread("t", title="Mine", **who),
+    "rate": lambda a, **who: a.runtime.rate(
+        "t", a.runtime.history("t", tenant_id="acme")[-1].id, 1, **who
+    ),
     "reassign": lambda a, **who: a.runtime.reassign("t", to_user="eve", **who),
     **{
         name: lambda a, name=name, **who: getattr(a.runtime, name)("t", **who)

@@ -90,7 +90,7 @@ class _Thread:
             heads = {key: _rewritten(body, self._upgrade_head) for key, body in batch}
             content.set_requests(self._sql, self._id, {k: v for k, v in heads.items() if v})
         head = self._found.record.head
-        head = _rewritten(head, self._upgrade_head) or head
+        head = _rewritten(head, self._upgrade_own_head) or head
         threads.update(self._sql, self._found, {"head": head})
 
     def _bodies(self, table: str, key: str, **options: str) -> Iterator[list[tuple[Any, str]]]:
@@ -270,6 +270,14 @@ class _Thread:
         names = (f"{self._head.get('turn_id')}:{key}?{slot}" for slot in slots)
         ids = (hashlib.sha256(name.encode()).hexdigest()[:16] for name in names)
         return len(list(takewhile(answers.__contains__, ids)))
+
+    def _upgrade_own_head(self, head: Json) -> None:
+        """The output moves to the filed copy, which format 1 made only for a request's id."""
+        self._upgrade_head(head)
+        if head.get("output") is not None:
+            key = head.get("request_id") or f" {head['turn_id']}"
+            content.set_requests(self._sql, self._id, {key: _text(head)})
+            del head["output"]
 
     def _upgrade_head(self, head: Json) -> None:
         if "first_message" not in head:
