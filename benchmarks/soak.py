@@ -2,7 +2,8 @@
 
 Exits with 1 unless every run has exactly one outcome, of a kind that its fault allows; nothing
 hangs; stored logs have no gap; and threads, descriptors and memory return to where they began.
-The seed fixes the plans. It cannot fix how threads are scheduled.
+`soak_inbox.py` adds a storm on the inbox. The seed fixes the plans. It cannot fix how threads are
+scheduled.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from random import Random
 
 from replay import serving, status
 from soak_faults import PlannedError
+from soak_inbox import storm
 from soak_runs import STORES, WAYS, Rig, Violation, draw
 
 DRIVERS = 16
@@ -90,6 +92,11 @@ class Soak(logging.Handler):
         tally = ", ".join(f"{n} {name}" for name, n in Counter(outcomes).most_common())
         print(f"{title}: {len(outcomes)} runs in {time.monotonic() - began:.1f} s ({tally})")
 
+    def storm(self, messages, random):
+        for name in filter(None, STORES):
+            accepted, withdrawn = storm(self.rig.stores[name], messages, random, self.patience)
+            print(f"inbox, {name}: {accepted} messages, of which {withdrawn} were withdrawn")
+
     def in_use(self):
         """What is held with the runtimes still open, once the pooled connections are closed."""
         replies = status(self.url)["replying"]  # First: closing could hide a forgotten stream.
@@ -126,11 +133,14 @@ class Soak(logging.Handler):
         at_rest = {"open replies": 0, "threads": threading.active_count()}
         # Lazy imports, caches and the database's files come first.
         self.play("warm-up", conversations(random, WARM_UP_RUNS), DRIVERS)
+        self.storm(1, random)
         limits = self.settle(at_rest) | at_rest
         limits["memory blocks"] += SPARE_BLOCKS
         self.play("at once", crowd(random, sessions, apart_ms), sessions)
         self.settle(limits)
         self.play("faults", conversations(random, runs), DRIVERS)
+        self.settle(limits)
+        self.storm(runs // 10, random)
         self.settle(limits)
 
 

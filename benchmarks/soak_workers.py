@@ -2,7 +2,8 @@
 
 One worker's pool is prefork, and the other's is threads. Redis is the broker and the relay,
 PostgreSQL is the store, and Celery beat sweeps. Each turn has a follower in this process. The seed
-decides at which point of which turns a whole worker, or one child, gets `kill -9`.
+decides at which point of which turns a whole worker, or one child, gets `kill -9`. Every fourth
+conversation then gets a steer, a follow-up and a timer, which must arrive once each, in order.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 import servers
@@ -24,21 +26,39 @@ from agents_sync import (
     Completed,
     DurableEvent,
     ModelCallCompleted,
+    RunCompleted,
     RunEnded,
     RunRecovered,
     ToolExecuted,
 )
 from support.waiting import wait_until
 from support.workers import Cluster
-from support.workers_app import ANSWER, POINTS
+from support.workers_app import ANSWER, NOTE, POINTS
 
 #: How many turns may be unfinished at once.
 WINDOW = 40
+#: What is sent through an inbox, behind a turn that has just been submitted.
+NOTES = {
+    "steer": {"if_busy": "steer"},
+    "next": {"if_busy": "queue"},
+    "timer": {"after": timedelta()},
+}
+SENT = [f"{NOTE} {name}" for name in ("first", *NOTES)]
+
+
+def has_notes(thread_id):
+    return int(thread_id[1:]) % 4 == 0
 
 
 def faults_of(cluster, thread_id, heard):
     """The names of the checks that a turn fails. `heard` is what its follower got."""
-    log = cluster.runtime.events(thread_id)
+    log, history = cluster.runtime.events(thread_id), cluster.runtime.history(thread_id)
+    if has_notes(thread_id):
+        ends = [event.seq for event in log if type(event) is RunCompleted]
+        later = [each.text for each in history if each.turn > 1]
+        log, history = log[: ends[0]] if ends else log, history[: len(history) - len(later)]
+        if [text for text in later if NOTE in text] != SENT or later[-1] != "Noted.":
+            yield "inbox"
     if not heard or type(heard[-1]) is not Completed or heard[-1].output != "".join(ANSWER):
         yield "not completed"
     if [event for event in heard if isinstance(event, DurableEvent)] != log:
@@ -55,7 +75,7 @@ def faults_of(cluster, thread_id, heard):
         yield "a finished task ran again"
     if len({(each["point"], each["key"]) for each in passed}) != len(POINTS):
         yield "idempotency keys"
-    if len(cluster.runtime.history(thread_id)) != len(POINTS) + 1:
+    if len(history) != len(POINTS) + 1:
         yield "history"
 
 
@@ -94,6 +114,11 @@ def soak(cluster, turns, kills, seed, patience):
         with suppress(Exception):  # Closing the runtime ends those that are still waiting.
             for event in stream:
                 heard[thread_id].append(event)
+            if has_notes(thread_id):
+                cluster.agent.submit(f"{NOTE} first", thread_id=thread_id)
+                for name, how in NOTES.items():
+                    last = cluster.agent.submit(f"{NOTE} {name}", thread_id=thread_id, **how)
+                list(cluster.runtime.follow(thread_id, last))
         room.release()
 
     def submit(thread_id):

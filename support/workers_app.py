@@ -19,6 +19,8 @@ from agents_sync.testing import ScriptedModel, call
 
 POINTS = ["plan", "first", "replan", "second", "answer"]
 ANSWER = ["It ", "is ", "done ", "now."]
+#: Marks a message that is sent through the inbox after the first, and is only acknowledged.
+NOTE = "[note]"
 
 
 class Prompt(Task):
@@ -50,6 +52,8 @@ def make(store, redis_url, folder, lease, pause=0.0):
         return f"{name} for {ctx.context}"
 
     def reply(request):
+        if NOTE in request.messages[-1].text:
+            return [5 * pause, "Noted."]
         thread_id, done = request.messages[0].text, len(request.messages) // 2
 
         def passing(name):

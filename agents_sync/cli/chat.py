@@ -27,6 +27,7 @@ _PROMPT = "› "
 _HELP = """\
 /attach FILE  Send an image, a PDF or text with the next message. /detach takes them off.
 /history      Show the conversation so far.
+/regenerate   Ask for the last answer again. No tool is run again.
 /rewind       Take the last turn out of the conversation.
 /retry        Go on with a failed or cancelled turn. No finished step is repeated.
 /clear        Start a new conversation. A stored one is kept.
@@ -108,6 +109,8 @@ class Chat:
             case ["/history"]:
                 name = self._conversation.runnable.name
                 transcript.print_messages(self._screen, self._conversation.history(), name)
+            case ["/regenerate"]:
+                self._take_turn(self._conversation.regenerate)
             case ["/rewind"]:
                 self._rewind()
             case ["/retry"]:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from agents_sync import Answer
 from agents_sync.agent.agent import Agent
 from agents_sync.checks import UserScope, check_id, check_seconds
 from agents_sync.cli.text import error_text
@@ -18,7 +19,6 @@ from agents_sync.compose.runnable import Runnable
 from agents_sync.conversations import ThreadStatus
 from agents_sync.errors import ConfigurationError, InputError, ThreadNotFoundError
 from agents_sync.events import Event
-from agents_sync.kernel.answers import Answer
 from agents_sync.model import File, Message
 from agents_sync.providers import client_for
 from agents_sync.runtime import Runtime, conversation_of, with_store
@@ -113,6 +113,9 @@ class Conversation:
 
     def resume(self, answers: Sequence[Answer]) -> Session[Any]:
         return self.runnable.resume_session(self.thread_id, answers, **self.options)
+
+    def regenerate(self) -> Session[Any]:
+        return self.runnable.regenerate_session(self.thread_id, **self.options)
 
     def recover(self) -> Session[Any]:
         return self.runnable.recover_session(self.thread_id, **self.options)

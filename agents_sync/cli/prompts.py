@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
+from agents_sync import Answer
 from agents_sync.cli.keyboard import discard_typeahead
 from agents_sync.cli.pipes import read_line, write
 from agents_sync.cli.screen import Screen
 from agents_sync.cli.text import pending_text, terminal_safe
 from agents_sync.events import Pending
-from agents_sync.kernel.answers import Answer
 
 if TYPE_CHECKING:
     from prompt_toolkit import PromptSession

@@ -29,7 +29,6 @@ from agents_sync.events import (
     Suspended,
     Token,
 )
-from agents_sync.kernel.journal import Path
 from agents_sync.model import File
 
 
@@ -47,7 +46,7 @@ def whole_prompt(words: Sequence[str]) -> str:
     return "\n\n".join(parts)
 
 
-def answering_path(runnable: Runnable[Any, Any]) -> Path | None:
+def answering_path(runnable: Runnable[Any, Any]) -> tuple[str, ...] | None:
     """The path of the agent whose tokens are sure to be the answer, if there is one."""
     if type(runnable).run is Pipeline.run:
         within = answering_path(runnable.members[-1])
@@ -58,7 +57,7 @@ def answering_path(runnable: Runnable[Any, Any]) -> Path | None:
 class _AnswerWriter:
     """Streams the tokens at `path`, and at the end writes whatever the answer still lacks."""
 
-    def __init__(self, out: TextIO, path: Path | None) -> None:
+    def __init__(self, out: TextIO, path: tuple[str, ...] | None) -> None:
         self._out = out
         self._path = path
         self._written: list[str] = []

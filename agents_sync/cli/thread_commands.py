@@ -21,10 +21,10 @@ from agents_sync.cli.options import (
 )
 from agents_sync.cli.pipes import write
 from agents_sync.cli.text import clock_text, count_text, whose_text
-from agents_sync.conversations import ThreadStatus
+from agents_sync.conversations import LISTED_STATES, ThreadStatus
+from agents_sync.errors import InputError
 from agents_sync.runtime import conversation_of
 from agents_sync.store import rules
-from agents_sync.store.base import StoredState
 from agents_sync.store.ledger import Grouping
 
 #: What `threads --json` prints, for the scripts that rely on exactly these.
@@ -33,6 +33,7 @@ _BRIEF_FIELDS = ("thread_id", "state", "agent_id", "run_id", "last_seq", "update
 _RATINGS: dict[str, Any] = {"up": 1, "down": -1}
 
 _one_thread = options(click.argument("thread"), store_option, owner_options)
+_by = click.option("--by", metavar="NAME", required=True, help="Who you are.")
 _many_threads = options(
     store_option,
     click.option("--tenant", "tenant_id", metavar="ID", help="Only this tenant. Default: none."),
@@ -74,7 +75,7 @@ def threads(ctx: click.Context, store: str | None, tenant_id: str | None, as_jso
 @_many_threads
 @click.option(
     "--state",
-    type=click.Choice([*get_args(StoredState), "interrupted"], case_sensitive=False),
+    type=click.Choice(LISTED_STATES, case_sensitive=False),
     help="Only the threads in this state.",
 )
 @click.option("--search", metavar="WORDS", help="Only those whose title and messages have these.")
@@ -180,6 +181,47 @@ def rewind(thread: str, store: str, turns: int, **owner: Any) -> None:
 
     with existing_store(store, writable=True) as runtime:
         transcript.print_removed(Screen(), runtime.rewind(thread, turns, **owner))
+
+
+@threads.command()
+@_one_thread
+@click.argument("text")
+@_by
+def append(thread: str, store: str, text: str, by: str, **owner: Any) -> None:
+    """Reply in a thread as a person, with no model call."""
+    with existing_store(store, writable=True) as runtime:
+        runtime.append(thread, text, by=by, **owner)
+    write(sys.stdout, f"Appended to thread {thread!r}.\n")
+
+
+@threads.command("take-over")
+@_one_thread
+@_by
+def take_over(thread: str, store: str, by: str, **owner: Any) -> None:
+    """Keep a thread's agent from running, until it is handed back."""
+    with existing_store(store, writable=True) as runtime:
+        runtime.take_over(thread, by=by, **owner)
+    write(sys.stdout, f"Took thread {thread!r} over.\n")
+
+
+@threads.command("hand-back")
+@_one_thread
+def hand_back(thread: str, store: str, **owner: Any) -> None:
+    """Let a thread's agent run again."""
+    with existing_store(store, writable=True) as runtime:
+        runtime.hand_back(thread, **owner)
+    write(sys.stdout, f"Handed thread {thread!r} back.\n")
+
+
+@threads.command()
+@_one_thread
+@click.argument("request_id")
+def withdraw(thread: str, store: str, request_id: str, **owner: Any) -> None:
+    """Remove a message that waits in a thread's inbox."""
+    with existing_store(store, writable=True) as runtime:
+        if not runtime.withdraw(thread, request_id, **owner):
+            raise InputError(f"No message {request_id!r} waits in thread {thread!r}.")
+    write(sys.stdout, f"Withdrew {request_id!r}.\n")
 
 
 @threads.command()

@@ -20,6 +20,12 @@ from agents_sync.cli.text import (
 from agents_sync.conversations import ThreadStatus
 from agents_sync.model import File, Message
 
+_ENDINGS = {
+    "stopped": "This answer was stopped.",
+    "failed": "This turn failed.",
+    "cut_off": "This answer was cut off by the token limit.",
+}
+
 
 def print_thread(status: ThreadStatus, messages: Sequence[Message]) -> None:
     screen = Screen()
@@ -27,10 +33,13 @@ def print_thread(status: ThreadStatus, messages: Sequence[Message]) -> None:
     print_messages(screen, messages, status.agent_id)
     for item in status.pending:
         screen.print([Text(), Text(f"? {pending_text(item)}", "bold yellow")])
+    for waiting in status.inbox:
+        when = f", due {clock_text(waiting.due)}" if waiting.timed else ""
+        screen.say(one_line(f"… waiting ({waiting.request_id}{when}): {waiting.text}", 300), "dim")
 
 
 def print_removed(screen: Screen, messages: Sequence[Message], agent: str | None = None) -> None:
-    turns = sum(message.role == "user" for message in messages)
+    turns = len({message.turn for message in messages})
     screen.say(f"Removed {count_text(turns, 'turn')}:", "yellow")
     print_messages(screen, messages, agent)
 
@@ -42,22 +51,23 @@ def print_messages(screen: Screen, messages: Sequence[Message], agent: str | Non
         agent = message.agent or agent
         if message.role == "user":
             speaker = None
-            screen.print([Text(), Text.assemble(("› ", "bold"), terminal_safe(message.text))])
+            mark = ("› (hidden) ", "dim") if message.hidden else ("› ", "bold")
+            screen.print([Text(), Text.assemble(mark, terminal_safe(message.text))])
             screen.print(map(file_line, message.files))
         elif message.role == "assistant":
-            if speaker != (name := agent or "assistant"):
+            if speaker != (name := message.by or agent or "assistant"):
                 speaker = name
                 screen.print([Text(), Text(f"● {one_line(name)}", "bold cyan")])
             screen.print(markdown_lines(screen.console, message.text))
             for call in message.tool_calls:
                 screen.say(f"→ {one_line(f'{call.name} {call.arguments}')}")
-            if message.stopped:
-                screen.say("■ This answer was stopped.", "yellow")
         for result in message.tool_results:
             mark = ("✗ ", "red") if result.is_error else ("✓ ", "green")
             content = (f"  {one_line(result.content)}", "dim")
             screen.print([Text.assemble(mark, one_line(result.name), content)])
             screen.print(map(file_line, result.files))
+        if message.ending:
+            screen.say(f"■ {_ENDINGS[message.ending]}", "yellow")
         if message.refused:
             screen.say("■ The provider refused this, so it is not sent again.", "yellow")
 
@@ -73,6 +83,10 @@ def message_data(message: Message) -> dict[str, Any]:
         "text": message.text,
         "stopped": message.stopped,
         "refused": message.refused,
+        **{
+            name: getattr(message, name)
+            for name in ("id", "time", "turn", "by", "hidden", "ending")
+        },
         "files": _files_data(message.files),
         "tool_calls": [
             {"id": call.id, "name": call.name, "arguments": call.arguments}
@@ -99,7 +113,7 @@ def _heading(status: ThreadStatus) -> Iterator[Text]:
     yield Text(one_line(status.title or status.thread_id, 500), "bold")
     times = f"created {clock_text(status.created_at)} · updated {clock_text(status.updated_at)}"
     yield Text.assemble(state_text(status), (f" · {times}", "dim"))
-    facts = {"user": status.user_id, "about": status.about}
+    facts = {"user": status.user_id, "about": status.about, "taken over by": status.taken_over_by}
     if known := [f"{name} {one_line(value, 300)}" for name, value in facts.items() if value]:
         yield Text(" · ".join(known), "dim")
     if status.metadata:

@@ -3,11 +3,12 @@
 from agents_sync.conversations.conversation import Conversation
 from agents_sync.conversations.files import StoredFile, digest_of, loaded, plain
 from agents_sync.conversations.records import latest
-from agents_sync.conversations.states import Head, Phase, phase
+from agents_sync.conversations.states import LISTED_STATES, Head, Phase, phase
 from agents_sync.conversations.status import InboxItem, ThreadStatus
 from agents_sync.kernel.journal import new_id
 
 __all__ = [
+    "LISTED_STATES",
     "Conversation",
     "Head",
     "InboxItem",

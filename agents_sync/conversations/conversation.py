@@ -393,7 +393,7 @@ class Conversation:
         change_inbox(self.storage.store, self.row(), lambda row, inbox: inbox.taken_over(by))
         self.latest_turn()  # A run that was admitted just before has by now said what it is.
         row = self.row()
-        if states.phase(row) != "suspended":
+        if (head := latest(row)) and head.is_unfinished:
             cancel_thread(self.storage, row, wait=True)
         self.storage.advance(self.thread_id)
 

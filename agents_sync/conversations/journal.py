@@ -85,14 +85,14 @@ class StoredJournal(Journal):
     # Opening
 
     def open(self, run: Run) -> Outcome | None:
-        earlier_outcome = super().open(run)
-        if self._taking and self.opening_results:
+        try:
+            earlier_outcome = super().open(run)
             # An item is taken now, while finding it withdrawn can still refuse the run.
-            try:
+            if self._taking and self.opening_results:
                 self.commit([], self.opening_results)
-            except Withdrawn:
-                raise ThreadBusyError("The message was withdrawn before its turn began.") from None
-            self.opening_results = None
+                self.opening_results = None
+        except Withdrawn:
+            raise ThreadBusyError("The message was withdrawn before its turn began.") from None
         return earlier_outcome
 
     def _open(self, run: Run) -> Outcome | None:

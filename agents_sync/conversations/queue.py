@@ -34,6 +34,8 @@ from agents_sync.store.base import Store, ThreadRow
 #: A turn fails once this many of its workers have died or exited in a row, with no task finished.
 MAX_CRASHES = 4
 _PAGE = 200
+_STARTING_SECONDS = 0.5
+_POLL_SECONDS = 0.005
 
 
 @frozen()
@@ -88,11 +90,12 @@ class TurnQueue:
     def advance(self, storage: Storage, row: ThreadRow) -> None:
         """Append what waits for that, and tell the queue of an item that is due, or will be."""
         row = _tidied(storage, row)
-        plan = next_work(row, states.phase(row))
-        if plan and plan.action != "work":
+        # Whoever is starting may be refused, and would then tell nobody. A worker waits to see.
+        phase, inbox = states.phase(row), inbox_of(row)
+        plan = next_work(row, phase)
+        if (plan and plan.action != "work") or (phase == "starting" and _has_due(inbox, row.now)):
             self.tell(row.thread_id, row.tenant_id)
         if wake_at := getattr(self._send, "_wake_at", None):
-            inbox = inbox_of(row)
             times = [inbox.expires_at or 0, *[item.due for item in inbox.items]]
             wake_at(min([each for each in times if each > row.now], default=math.inf))
 
@@ -110,9 +113,9 @@ class TurnQueue:
         turn = plan.item or plan.head
         return turn is not None and turn.agent_id in self.registered
 
-    def _work_once(self, storage: Storage, row: ThreadRow) -> bool:
+    def _work_once(self, storage: Storage, row: ThreadRow, tries: int = 5) -> bool:
         """Run one turn, and return whether there was one that this worker could take."""
-        row = _tidied(storage, row)
+        row = _tidied(storage, _once_started(storage.store, row))
         plan = next_work(row, states.phase(row))
         if plan is None or (taken := plan.item or plan.head) is None:
             return False
@@ -131,8 +134,12 @@ class TurnQueue:
         except (errors.RunSuspendedError, errors.RunCancelledError):
             pass
         except Exception as error:
-            if error is run.refusal:
+            if error is run.error_at_start:
                 if isinstance(error, errors.ThreadBusyError | errors.ThreadNotFoundError):
+                    now = storage.store.thread(row.thread_id)
+                    # Whoever came first may only have withdrawn an item, or added a message.
+                    if now and now.incarnation == row.incarnation and _has_changed(row, now):
+                        return tries > 1 and self._work_once(storage, now, tries - 1)
                     return False
                 if isinstance(error, errors.LimitExceededError):
                     return False  # It stays queued, and `wake` sends it again when a place is free.
@@ -224,6 +231,24 @@ def worker_run(
         load_context=load_context,
     )
     return Run(storage.registry, request, journal)
+
+
+def _has_due(inbox: Inbox, now: float) -> bool:
+    return inbox.due_at is not None and inbox.due_at <= now
+
+
+def _has_changed(row: ThreadRow, now: ThreadRow) -> bool:
+    return not (row.same_claim(now) and row.inbox_version == now.inbox_version)
+
+
+def _once_started(store: Store, row: ThreadRow) -> ThreadRow:
+    """The row once a claim has become a running turn or been given back, if that happens soon."""
+    limit = time.monotonic() + _STARTING_SECONDS
+    with suppress(errors.ThreadNotFoundError):
+        while states.phase(row) == "starting" and time.monotonic() < limit:
+            time.sleep(_POLL_SECONDS)
+            row = read_again(store, row)
+    return row
 
 
 def _due(store: Store) -> Iterator[ThreadRow]:

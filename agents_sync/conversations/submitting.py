@@ -22,7 +22,13 @@ from agents_sync.conversations.records import read_head
 from agents_sync.conversations.request import StoredRequest
 from agents_sync.conversations.states import Head
 from agents_sync.conversations.storage import Storage
-from agents_sync.errors import InputError, RunSuspendedError, TakenOverError, ThreadStateError
+from agents_sync.errors import (
+    InputError,
+    RunCancelledError,
+    RunSuspendedError,
+    TakenOverError,
+    ThreadStateError,
+)
 from agents_sync.events import DurableEvent, Outcome, RunOpened, RunQueued, Suspended
 from agents_sync.frozen import copy_with
 from agents_sync.kernel import turn
@@ -55,9 +61,13 @@ def submit(
         try:
             with suppress(RunSuspendedError):
                 turn.invoke(run, _take_input_only)
+        except RunCancelledError:
+            if run.registry.closed or not journal.has(INPUT_TASK):
+                raise
+            return request.request_id or journal.head.request_id  # It was stored, then stopped.
         except ThreadStateError as error:
             waits = if_busy != "refuse" or isinstance(error, TakenOverError)
-            if not (may_wait and waits and error is run.refusal):
+            if not (may_wait and waits and error is run.error_at_start):
                 raise
         else:
             storage.tell_queue(str(request.thread_id), request.tenant_id)

@@ -35,6 +35,17 @@ def test_the_short_soak_passes():
     assert done.returncode == 0, done.stdout + done.stderr
     assert "at once: 200 runs" in done.stdout
     assert "faults: 1000 runs" in done.stdout
+    assert done.stdout.count("inbox, sqlite") == 2
+
+
+def test_it_notices_a_message_that_the_inbox_loses():
+    sabotage = """
+        from agents_sync.conversations.inbox import Inbox
+
+        plus = Inbox.plus
+        Inbox.plus = lambda inbox, item, id: inbox if item.timed else plus(inbox, item, id)
+    """
+    assert "delivered once" in failed_checks(sabotage)
 
 
 def test_it_notices_what_is_left_behind():

@@ -322,6 +322,12 @@ def test_a_turn_waits_for_the_tool_of_a_cancelled_run(chat, monkeypatch):
     assert re.search(r"(?s)The run was cancelled\.\n.*Waiting for the last run.*Next\.", shown)
 
 
+def test_regenerate_replaces_the_last_answer(chat):
+    helper = agent("Old.", "New.", "Next.")
+    assert "New." in chat(helper, "one", "/regenerate", "two")
+    assert [each.text for each in helper.model.requests[-1].messages] == ["one", "New.", "two"]
+
+
 def test_rewind_takes_the_last_turn_out(chat):
     helper = agent("A", "B", "C")
     shown = chat(helper, "/rewind", "one", "two", "/rewind", "three")

@@ -5,7 +5,7 @@ import re
 import sqlite3
 import time
 from contextlib import closing, suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -268,3 +268,16 @@ def test_an_age_is_read_as_people_write_it(text, seconds):
 def test_a_date_is_local_unless_it_has_an_offset():
     assert moment("2026-03-01").timestamp() == datetime(2026, 3, 1).timestamp()
     assert moment("1970-01-02t00:00z").timestamp() == 86400
+
+
+def test_staff_take_over_reply_withdraw_and_hand_back(threads, helper, runtime):
+    helper.submit("Nudge", thread_id="mine", hidden=True, after=timedelta(days=1), request_id="n")
+    assert threads("take-over", "mine", "--by", "eva").exit_code == 0
+    assert threads("append", "mine", "Eva here.", "--by", "eva").exit_code == 0
+    shown = threads("show", "mine").stdout
+    assert re.search(r"(?s)taken over by eva.*● eva\nEva here\..*waiting \(n, due .*Nudge", shown)
+    [data] = lines(threads("show", "mine", "--json"))
+    assert (data["inbox"][0]["text"], data["messages"][-1]["by"]) == ("Nudge", "eva")
+    assert [threads("withdraw", "mine", "n").exit_code != 0 for _ in range(2)] == [False, True]
+    threads("hand-back", "mine")
+    assert (runtime.status("mine").taken_over_by, runtime.status("mine").inbox) == (None, ())

@@ -146,3 +146,11 @@ def test_a_users_edit_cannot_remove_anothers_message_or_decision(runtime):
     with pytest.raises(ThreadStateError, match="a person has replied"):
         agent.regenerate("t")
     assert agent.invoke("Hers", thread_id="t", keep_turns=0, edited_by="eva") == "re: Hers"
+
+
+def test_a_message_whose_turn_is_stopped_as_it_is_stored_counts_as_submitted(runtime):
+    agent = scripted(
+        runtime, input_guardrails=[lambda text: runtime.cancel("t", wait=False) and text]
+    )
+    assert agent.submit("One", thread_id="t", request_id="r") == "r"
+    assert (runtime.status("t").state, said(runtime), runtime.sweep()) == ("cancelled", ["One"], 0)

@@ -1,15 +1,13 @@
 """The agent, the rules that hold for every run, and where its turns run."""
 
 import re
-import threading
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
 
 from django.conf import settings
-from django.db import connections
 
-from agents_sync import Agent, Middleware, RunContext, Runtime, Summarize, ThreadStatus
+from agents_sync import Agent, Middleware, RunContext, Runtime, Summarize, ThreadQueue, ThreadStatus
 from agents_sync.celery import CeleryQueue
 from agents_sync.model import ModelClient, Price
 from agents_sync.providers import client_for
@@ -59,24 +57,12 @@ def customer_of(thread: ThreadStatus) -> Customer:
     return Customer.objects.get(pk=thread.tenant_id)
 
 
-def work_here(thread_id: str, tenant_id: str | None) -> None:
-    """With no broker, the web server runs each turn in a thread."""
-
-    def work():
-        try:
-            runtime.work(thread_id, tenant_id)
-        finally:
-            connections.close_all()
-
-    threading.Thread(target=work, daemon=True).start()
-
-
 broker = settings.CELERY_BROKER_URL
 runtime = Runtime(
     settings.STORE,
     input_guardrails=[mask_cards],
     middleware=[DeskRules()],
-    queue=CeleryQueue(app) if broker else work_here,
+    queue=CeleryQueue(app) if broker else ThreadQueue(),
     relay=broker,
 )
 
