@@ -325,7 +325,7 @@ class _Thread(ThreadRecord):
         if not words:
             return True
         texts = map(search.searchable, chain(self.messages, self.tasks.values()))
-        text = " ".join([self.searchable_title, *texts])
+        text = " ".join([self.own_search, *texts])
         return all(word in text for word in words)
 
     def write_content(self, write: Write) -> None:

@@ -196,5 +196,7 @@ class ThreadRecord:
         return changes
 
     @property
-    def searchable_title(self) -> str:
-        return search.folded(json.loads(self.title)) if self.title else ""
+    def own_search(self) -> str:
+        """What a search finds in the row itself. It changes with `title` and with `head`."""
+        title = search.folded(json.loads(self.title)) if self.title else ""
+        return f"{title} {search.partial_answer(self.head)}".strip()

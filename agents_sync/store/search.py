@@ -1,12 +1,13 @@
 """The text in which a search looks.
 
-A store keeps it in the same row as the message, task or title that it came from, so whatever erases
-the one erases the other. This is the only reason for which a store looks inside a record.
+A store keeps it in the same row as the message, task, title or head that it came from, so whatever
+erases the one erases the other. This is the only reason that a store looks inside a record.
 """
 
 import json
 import re
 import unicodedata
+from contextlib import suppress
 
 # Control characters and surrogates, some of which a database would refuse.
 _UNPRINTABLE = re.compile("[\0-\x1f\ud800-\udfff]")
@@ -37,3 +38,11 @@ def searchable(record: str) -> str:
         if not message.get("hidden")
     ]
     return folded(" ".join(texts))
+
+
+def partial_answer(head: str | None) -> str:
+    """The folded text of an answer that was stopped. Until the next turn, only the head has it."""
+    if head and '"stopped_text"' in head:
+        with suppress(ValueError):  # A damaged head must not stop a migration, or a renaming.
+            return folded(json.loads(head).get("stopped_text", ""))
+    return ""

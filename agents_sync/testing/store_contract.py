@@ -479,6 +479,7 @@ class StoreContract:
             "title": Write(title=text),
             "message": Write(messages=[_said("a"), _said(text), _said("b")]),
             "task": Write(tasks={"k": f'{{"said":[{_said(text)}]}}'}),
+            "head": Write(head=json.dumps({"stopped_text": text})),
             "hidden": Write(messages=[_said(text, hidden=True)]),
             "thought": Write(
                 messages=[_said(text).replace('"kind": "text"', '"kind": "thinking"')]
@@ -487,7 +488,7 @@ class StoreContract:
         }.items():
             store.commit(_claim(store, name), write)
         store.commit(_claim(store, "foreign", "b"), Write(title=text))
-        assert _ids(_page(store, search=search)) == ["message", "task", "title"]
+        assert _ids(_page(store, search=search)) == ["head", "message", "task", "title"]
         assert _page(store, search=f"{search} role") == []
 
     def test_search_needs_every_word_and_loses_what_is_removed(self, store: Store) -> None:
@@ -505,6 +506,9 @@ class StoreContract:
         store.commit(claim, Write(keep_messages=1, clear_tasks=True))
         store.update_thread(claim.thread.incarnation, title="five")
         assert found() == ["two", "five"]
+        for text, expected in [("one", ["one", "two", "five"]), ("", ["two", "five"])]:
+            store.commit(claim, Write(head=json.dumps({"stopped_text": text})))
+            assert found() == expected
 
     def test_ratings_are_set_found_and_dropped(self, store: Store) -> None:
         claim, other = _claim(store), _claim(store, "other")

@@ -173,7 +173,8 @@ def _columns(record: ThreadRecord, changes: Changes) -> dict[str, Any]:
     if "title" in changes:
         title = json.loads(record.title) if record.title else ""
         values["title"] = _REFUSED_BY_DATABASES.sub("\ufffd", title)
-        values["search"] = record.searchable_title
+    if "title" in changes or "head" in changes:
+        values["search"] = record.own_search
     if "user_id" in changes:
         values["user_id"] = _user(record.user_id)
     if "about" in changes and (subject := subject_of(record.about)):

@@ -66,9 +66,9 @@ def update(sql: Sql, found: Found, changes: Changes) -> None:
     record = found.record
     record.apply(changes)
     if not changes.keys().isdisjoint(_CONTENT):
-        title = record.searchable_title.encode()
+        text = record.own_search.encode()
         content = [getattr(record, name) for name in _CONTENT]
-        changes = {**changes, **sql.erasable(*content, title), "search": title}
+        changes = {**changes, **sql.erasable(*content, text), "search": text}
     sql.run(
         f"UPDATE {_TABLE} SET {' = ?, '.join(changes)} = ? WHERE id = ?",
         [*changes.values(), found.id],
