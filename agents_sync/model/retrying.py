@@ -1,10 +1,15 @@
 """How long to wait before a model call is repeated. The clients and `Retry` share this policy."""
 
 import random
+from contextvars import ContextVar
 
 from agents_sync.errors import ProviderError
 
 LONGEST_WAIT = 120.0
+
+#: Whether a call that is refused for its rate keeps trying for `LONGEST_WAIT`, whatever its number
+#: of retries. `map` sets it: nobody waits for one of its rows, and a lost row costs more.
+outlasts_rate_limits: ContextVar[bool] = ContextVar("outlasts_rate_limits", default=False)
 
 
 def retry_wait(error: ProviderError, retries_done: int, delay: float = 0.5) -> float | None:

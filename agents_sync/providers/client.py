@@ -1,6 +1,7 @@
 """What all the clients share: their options, and a call with its retries and errors."""
 
 import os
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,11 +22,12 @@ from agents_sync.model import (
     Price,
 )
 from agents_sync.model.chunks import from_chunks
-from agents_sync.model.retrying import retry_wait
+from agents_sync.model.retrying import LONGEST_WAIT, outlasts_rate_limits, retry_wait
 from agents_sync.providers.faults import Fault, refused
 from agents_sync.providers.files import FILE_WORKAROUNDS, blame_files, with_sendable_files
 from agents_sync.providers.http.bodies import json_copy, merged, present, serialised
 from agents_sync.providers.http.credentials import ApiKey, Credentials, Endpoint, without_login
+from agents_sync.providers.pacing import Pacer
 from agents_sync.providers.prices import list_price
 from agents_sync.providers.settings import check_number, check_type, checked_model
 from agents_sync.providers.tools import Aliases, FittedTool, ToolRules, demotions, fitted
@@ -59,6 +61,7 @@ class Options(TypedDict, total=False):
     connect_timeout: float
     idle_timeout: float
     max_retries: int
+    rate_limit: str | None
     price: Price | Literal["auto"] | None
     vision: bool
     proxy: str | None
@@ -128,6 +131,7 @@ class HttpClient(ModelClient):
         connect_timeout: float = 10.0,
         idle_timeout: float = 300.0,
         max_retries: int = 2,
+        rate_limit: str | None = None,
         price: Price | Literal["auto"] | None = None,
         vision: bool = True,
         proxy: str | None = None,
@@ -161,6 +165,7 @@ class HttpClient(ModelClient):
         self._stop = list(filter(None, stops)) or None
         self._extra_body = json_copy("extra_body", dict(extra_body or {}))
         self._max_retries = max_retries
+        self._pacer = Pacer(rate_limit)
         self._vision = vision is not False
         self._endpoint = endpoint
         self._workarounds = Workarounds(
@@ -234,11 +239,13 @@ class HttpClient(ModelClient):
         learned = self._workarounds.learned(request)
         form = self._encode(request, stream, learned)
         cancel = request.cancel
-        retries = 0
+        retries, began = 0, time.monotonic()
         headers: Mapping[str, str] = {}
         refusals: list[tuple[InUse, ProviderError]] = []  # Each with the workarounds that it added.
         while True:
             cancel.check()
+            # A client that makes no retries is meant to fail fast, so it sits out no pause.
+            sent = self._pacer.wait(cancel, heed_refusals=self._max_retries > 0)
             wire, begun, response = form.wire, False, None
             try:
                 url, headers = self._credentials.signed(wire.url, form.payload, cancel)
@@ -248,8 +255,10 @@ class HttpClient(ModelClient):
                     is_ok = 200 <= response.status < 300
                     for chunk in wire.decode(response.reads() if is_ok else _refusal(response)):
                         # A refusal can come inside a stream, so only a chunk shows acceptance.
-                        if not begun and refusals:
-                            self._learn(request, form.in_use, refusals)
+                        if not begun:
+                            self._pacer.accepted(sent)
+                            if refusals:
+                                self._learn(request, form.in_use, refusals)
                         if type(chunk) is EndChunk:
                             response.finish()
                             chunk = wire.on_end(chunk) if wire.on_end else chunk
@@ -272,6 +281,11 @@ class HttpClient(ModelClient):
                 form = other
                 continue
             blame_files(fault, request)
+            if fault.kind == "rate_limit" and fault.retryable and self._max_retries:
+                is_paused = self._pacer.refused(sent, fault)
+                has_time = outlasts_rate_limits.get() and time.monotonic() < began + LONGEST_WAIT
+                if is_paused and has_time and request.retries and not begun:
+                    continue
             may_retry = request.retries and retries < self._max_retries and not begun
             wait = retry_wait(fault, retries) if may_retry and fault.retryable else None
             if wait is None:

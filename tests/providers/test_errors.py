@@ -10,7 +10,8 @@ import responses
 from agents_sync import Agent, ProviderError, ToolCallFinished
 from agents_sync.model import CancelToken, LlmRequest, Message
 from agents_sync.model.chunks import refusal_error
-from agents_sync.providers import OllamaClient
+from agents_sync.providers import OllamaClient, pacing
+from support.clocks import Clock
 from support.provider_server import Finish, HttpError, client_for
 from tests.providers.frames import DONE, checked, decode, delta, hello, sse
 
@@ -21,8 +22,13 @@ KEY = "sk-" + "secret" * 5
 
 @pytest.fixture(autouse=True)
 def waits(monkeypatch):
-    waits = []
-    monkeypatch.setattr(CancelToken, "sleep", lambda self, seconds: waits.append(seconds))
+    waits, clock = [], Clock(monkeypatch, pacing)
+
+    def sleep(self, seconds):
+        waits.append(seconds)
+        clock.advance(seconds + 1)
+
+    monkeypatch.setattr(CancelToken, "sleep", sleep)
     return waits
 
 

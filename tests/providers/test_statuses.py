@@ -10,7 +10,8 @@ import responses
 
 from agents_sync.errors import ProviderError
 from agents_sync.model import CancelToken
-from agents_sync.providers import OllamaClient, OpenAIClient
+from agents_sync.providers import OllamaClient, OpenAIClient, pacing
+from support.clocks import Clock
 from support.provider_server import client_for
 from tests.providers.frames import delta, hello, sse
 
@@ -28,8 +29,13 @@ def mock():
 
 @pytest.fixture(autouse=True)
 def waits(monkeypatch):
-    waits = []
-    monkeypatch.setattr(CancelToken, "sleep", lambda self, seconds: waits.append(seconds))
+    waits, clock = [], Clock(monkeypatch, pacing)
+
+    def sleep(self, seconds):
+        waits.append(seconds)
+        clock.advance(seconds + 1)
+
+    monkeypatch.setattr(CancelToken, "sleep", sleep)
     return waits
 
 
