@@ -15,9 +15,10 @@ from agents_sync import Event
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 MODULES = ["", "cli", "model", "providers", "store", "testing", "mcp", "tracing", "web"]
-MODULES += ["web.django", "web.flask", "celery"]
+MODULES += ["web.django", "web.flask", "celery", "evals"]
 # Only the library makes these, so their constructors are its own business.
 HANDED_OUT = {"McpServer", "RunContext", "Session", "Stream", "Subscription", "ThreadTrace"}
+HANDED_OUT |= {"PassRate", "Report"}
 PUBLIC = re.compile(r"[a-z].*|__(init|call|or|add|await|a?(enter|exit|iter|next))__")
 
 

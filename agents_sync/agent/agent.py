@@ -80,6 +80,12 @@ class Agent(Runnable[IN_contra, OUT_co]):
         allow_cut_off: bool = False,
         first_tool: str | Callable[..., Any] | None = None,
     ) -> None:
+        #: The arguments, for `replace`. A list is copied, since its owner may change it.
+        self._arguments: dict[str, Any] = {
+            keyword: tuple(value) if isinstance(value, list) else value
+            for keyword, value in locals().items()
+            if keyword not in ("self", "__class__")
+        }
         super().__init__(
             name,
             input_type=input_type,
@@ -140,11 +146,26 @@ class Agent(Runnable[IN_contra, OUT_co]):
 
     def absorb(self, *siblings: Runnable[Any, Any]) -> Self:
         """A new agent that has each sibling as a tool. Siblings called together run at once."""
-        agent = copy(self)
+        agent = self._unassembled_copy()
         agent._siblings += runnables(self.name, siblings)
-        for derived in ("_delegates", "_runner"):
-            vars(agent).pop(derived, None)
         agent._check()
+        return agent
+
+    def replace(self, **changes: Any) -> "Agent[Any, Any]":
+        """A new agent with these of `Agent`'s arguments changed, as in `replace(prompt=...)`.
+
+        It shares this one's client, unless `model` is changed. It is an agent of its own, so an
+        `override` of this one does not reach it.
+        """
+        agent, arguments = self._unassembled_copy(), self._arguments
+        kept: dict[str, Any] = {"model": self.model or arguments["model"], "runtime": self._runtime}
+        Agent.__init__(agent, **arguments | kept | changes)
+        return agent.absorb(*self._siblings) if self._siblings else agent
+
+    def _unassembled_copy(self) -> Self:
+        agent = copy(self)
+        for derived in ("_delegates", "_runner", "_reads_steers"):
+            vars(agent).pop(derived, None)
         return agent
 
     def run(self, ctx: RunContext, input: IN_contra) -> OUT_co:
@@ -315,6 +336,14 @@ class Agent(Runnable[IN_contra, OUT_co]):
     def _layout(self) -> object:
         skills = self._skills.values()
         return "Agent", sorted((each.name, each.implemented_by is not None) for each in skills)
+
+    def _fixed_prompts(self) -> Sequence[str | None]:
+        prompts = [self._prompt, *[skill.prompt for skill in self._skills.values()]]
+        return [each if isinstance(each, str) else None for each in prompts]
+
+    def _fixed_model(self) -> str | None:
+        client = self._model and self._model._known()
+        return f"{client.provider}:{client.model}" if client else None
 
     def _tools_for(self, item: Pending) -> list[Tool]:
         """Its tools that `item` may be a call of. A toolset's tools are unknown outside a run."""

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
+from agents_sync._text import cancelled_text, error_text, one_line
 from agents_sync.cli import transcript
 from agents_sync.cli.attachments import read_files, typed_paths
 from agents_sync.cli.conversation import Conversation, new_thread_id
 from agents_sync.cli.display import Display
 from agents_sync.cli.prompts import Prompts
 from agents_sync.cli.screen import Screen
-from agents_sync.cli.text import cancelled_text, error_text, one_line
 from agents_sync.codec import to_text
 from agents_sync.errors import AgentsError, AnswerError
 from agents_sync.events import Cancelled, Completed, Event, Failed, Suspended

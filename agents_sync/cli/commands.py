@@ -9,17 +9,18 @@ from typing import Any
 
 import click
 
+from agents_sync._text import error_text
 from agents_sync.cli.attachments import read_files
 from agents_sync.cli.conversation import (
     Conversation,
     choose_runnable,
     existing_store,
+    imported,
     open_conversation,
 )
 from agents_sync.cli.options import STORE_HELP, json_option, options, owner_options, store_option
 from agents_sync.cli.pipes import prepare_streams, reserved_stdout
 from agents_sync.cli.run import run_once, whole_prompt
-from agents_sync.cli.text import error_text
 from agents_sync.cli.thread_commands import threads
 from agents_sync.errors import ConfigurationError, InputError
 from agents_sync.store import open_store
@@ -119,6 +120,50 @@ def run(
         run_once(
             conversation, whole_prompt(prompt), files, out, as_json=as_json, stream=not no_stream
         )
+
+
+@main.command("eval")
+@click.argument("target", metavar="MODULE:ATTRIBUTE")
+@click.option(
+    "--save",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, writable=True),
+    help="Also write the report as an HTML page.",
+)
+@click.option(
+    "--fail-under",
+    metavar="RATE",
+    type=click.FloatRange(0, 1),
+    help="The pass rate that the last variant needs. For a lone variant it is 1 by default.",
+)
+def eval_command(target: str, save: str | None, fail_under: float | None) -> None:
+    """Print an evaluation's report.
+
+    ATTRIBUTE is a function that returns what evaluate() does, or the report itself. The exit
+    status is 1 if a case got worse, a run could not be checked or the pass rate is too low.
+    """
+    from agents_sync.cli.screen import Screen
+    from agents_sync.evals import Report
+
+    if save and not os.path.isdir(os.path.dirname(os.path.expanduser(save)) or "."):
+        raise click.UsageError(f"There is no folder for {save!r}.")  # Before anything is paid for.
+    found = imported("eval", target)
+    report = found() if callable(found) else found
+    if not isinstance(report, Report):
+        raise ConfigurationError(
+            f"{target} gives a {type(report).__name__}. Name a function that returns evaluate(...)."
+        )
+    Screen().console.print(report)
+    if save:
+        report.save(save)
+    *others, last = report._variants
+    least = fail_under if fail_under is not None else 0 if others or not report.pass_rates else 1
+    if report.regressions or report.errors:
+        sys.exit(1)
+    if report.pass_rates.get(last, 0) < least:
+        raise click.ClickException(f"The pass rate is below {least:g}.")
+    if all(each.error for each in report.results if each.variant == last):
+        raise click.ClickException("No run gave an answer.")
 
 
 main.add_command(threads)

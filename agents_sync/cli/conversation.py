@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from agents_sync import Answer
+from agents_sync._text import error_text
 from agents_sync.agent.agent import Agent
 from agents_sync.checks import UserScope, check_id, check_seconds
-from agents_sync.cli.text import error_text
 from agents_sync.codec import codec_for, explain
 from agents_sync.compose.base import ContinueOptions
 from agents_sync.compose.runnable import Runnable
@@ -36,15 +36,21 @@ def choose_runnable(
         raise ConfigurationError("Give one of --model PROVIDER:NAME and --agent MODULE:ATTRIBUTE.")
     if base_url is not None or system is not None:
         raise ConfigurationError("--base-url and --system go with --model. An --agent has its own.")
-    return _imported(agent)
+    found = imported("--agent", agent)
+    if not isinstance(found, Runnable):
+        raise ConfigurationError(
+            f"{agent} is a {type(found).__name__}. Name an agent, an operator or a graph."
+        )
+    return found
 
 
-def _imported(spec: str) -> Runnable[Any, Any]:
+def imported(taker: str, spec: str) -> object:
+    """What MODULE:ATTRIBUTE names. `taker` is the flag or command that was given it."""
     module, _, attribute = spec.strip().rpartition(":")
     module = re.sub(r"[/\\]", ".", os.path.normpath(module).removesuffix(".py"))
     if not all(word.isidentifier() for word in f"{module}.{attribute}".split(".")):
         raise ConfigurationError(
-            f"--agent takes MODULE:ATTRIBUTE, such as myapp.agents:helper, for a module that "
+            f"{taker} takes MODULE:ATTRIBUTE, such as myapp.agents:helper, for a module that "
             f"Python can import from this folder; not {spec!r}."
         )
     sys.path.insert(0, os.getcwd())
@@ -56,10 +62,6 @@ def _imported(spec: str) -> Runnable[Any, Any]:
         if not hasattr(found, name):
             raise ConfigurationError(f"{module!r} has no attribute {attribute!r}.")
         found = getattr(found, name)
-    if not isinstance(found, Runnable):
-        raise ConfigurationError(
-            f"{spec} is a {type(found).__name__}. Name an agent, an operator or a graph."
-        )
     return found
 
 

@@ -10,10 +10,7 @@ from rich.pretty import pretty_repr
 from rich.text import Text
 
 from agents_sync import events
-from agents_sync.cli.markdown import MarkdownStream, markdown_lines
-from agents_sync.cli.screen import Screen
-from agents_sync.cli.spending import Spending
-from agents_sync.cli.text import (
+from agents_sync._text import (
     call_text,
     compaction_text,
     cut_short_text,
@@ -22,6 +19,9 @@ from agents_sync.cli.text import (
     one_line,
     terminal_safe,
 )
+from agents_sync.cli.markdown import MarkdownStream, markdown_lines
+from agents_sync.cli.screen import Screen
+from agents_sync.cli.spending import Spending
 from agents_sync.errors import GuardrailError
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"

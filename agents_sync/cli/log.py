@@ -8,9 +8,9 @@ from typing import Any
 from rich.text import Text
 
 from agents_sync._concurrency import waits
+from agents_sync._text import error_text
 from agents_sync.cli.pipes import on_hangup, write
 from agents_sync.cli.screen import Screen
-from agents_sync.cli.text import error_text
 from agents_sync.cli.timeline import Timeline
 from agents_sync.errors import AgentsError, ThreadNotFoundError
 from agents_sync.events import Disconnected, DurableEvent, Event

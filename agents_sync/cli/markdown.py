@@ -10,7 +10,7 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
-from agents_sync.cli.text import terminal_safe
+from agents_sync._text import terminal_safe
 
 # rich leaves out HTML, such as the end of `List<int>`, images' addresses and references'
 # definitions. With those rules off, they stay text.

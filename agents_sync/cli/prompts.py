@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from agents_sync import Answer
+from agents_sync._text import pending_text, terminal_safe
 from agents_sync.cli.keyboard import discard_typeahead
 from agents_sync.cli.pipes import read_line, write
 from agents_sync.cli.screen import Screen
-from agents_sync.cli.text import pending_text, terminal_safe
 from agents_sync.events import Pending
 
 if TYPE_CHECKING:

@@ -4,17 +4,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from agents_sync.agent.agent import Agent
-from agents_sync.cli.conversation import Conversation
-from agents_sync.cli.keyboard import in_foreground
-from agents_sync.cli.pipes import on_hangup, read_all, write
-from agents_sync.cli.text import (
+from agents_sync._text import (
     cancelled_text,
     cut_short_text,
     error_text,
     pending_text,
     terminal_safe,
 )
+from agents_sync.agent.agent import Agent
+from agents_sync.cli.conversation import Conversation
+from agents_sync.cli.keyboard import in_foreground
+from agents_sync.cli.pipes import on_hangup, read_all, write
 from agents_sync.codec import to_text
 from agents_sync.compose.pipeline import Pipeline
 from agents_sync.compose.runnable import Runnable

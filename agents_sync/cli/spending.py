@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from agents_sync.cli.text import cost_text
+from agents_sync._text import cost_text
 from agents_sync.events import ModelCallCompleted, Usage
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from rich.text import Text
 
+from agents_sync._text import clock_text, cost_text, one_line
 from agents_sync.checks import MAX_ID_LENGTH
 from agents_sync.cli.pipes import write
 from agents_sync.cli.screen import Screen
-from agents_sync.cli.text import clock_text, cost_text, one_line
 from agents_sync.cli.timeline import STATE_COLOURS
 from agents_sync.codec import encode, jsonable
 from agents_sync.conversations import ThreadStatus

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import click
 
+from agents_sync._text import clock_text, count_text, whose_text
 from agents_sync.cli import cursors
 from agents_sync.cli.conversation import existing_store
 from agents_sync.cli.options import (
@@ -20,7 +21,6 @@ from agents_sync.cli.options import (
     user_option,
 )
 from agents_sync.cli.pipes import write
-from agents_sync.cli.text import clock_text, count_text, whose_text
 from agents_sync.conversations import LISTED_STATES, ThreadStatus
 from agents_sync.errors import InputError
 from agents_sync.runtime import conversation_of

@@ -8,8 +8,8 @@ from itertools import groupby
 from rich.text import Text
 
 from agents_sync import events
+from agents_sync._text import clock_text, compaction_text, count_text, duration_text, one_line
 from agents_sync.cli.spending import Spending
-from agents_sync.cli.text import clock_text, compaction_text, count_text, duration_text, one_line
 
 _LABEL_CELLS, _BAR_CELLS = 28, 16
 _OPENINGS: dict[type, str] = {

@@ -6,10 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
-from agents_sync.cli.markdown import markdown_lines
-from agents_sync.cli.screen import Screen
-from agents_sync.cli.tables import state_text
-from agents_sync.cli.text import (
+from agents_sync._text import (
     clock_text,
     count_text,
     file_text,
@@ -17,6 +14,9 @@ from agents_sync.cli.text import (
     pending_text,
     terminal_safe,
 )
+from agents_sync.cli.markdown import markdown_lines
+from agents_sync.cli.screen import Screen
+from agents_sync.cli.tables import state_text
 from agents_sync.conversations import ThreadStatus
 from agents_sync.model import File, Message
 

@@ -43,3 +43,9 @@ class SubmitOptions(_NewTurnOptions, total=False):
 class TurnOptions(_NewTurnOptions, total=False):
     thread_id: str | None
     history: Sequence[Message | Mapping[str, Any]] | None
+
+
+class MapOptions(ContinueOptions, total=False):
+    about: str | None
+    attachments: Sequence[File]
+    history: Sequence[Message | Mapping[str, Any]] | None

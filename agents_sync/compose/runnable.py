@@ -1,7 +1,7 @@
 """`Runnable`: what agents, operators and graphs share, and every way of running one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
 from copy import copy, deepcopy
 from datetime import datetime, timedelta
@@ -11,7 +11,13 @@ from typing_extensions import TypeVar
 
 from agents_sync.checks import check_id, check_name
 from agents_sync.codec import Codec, codec_for, explain
-from agents_sync.compose.base import ContinueOptions, RegenerateOptions, SubmitOptions, TurnOptions
+from agents_sync.compose.base import (
+    ContinueOptions,
+    MapOptions,
+    RegenerateOptions,
+    SubmitOptions,
+    TurnOptions,
+)
 from agents_sync.compose.overrides import (
     Override,
     client_of,
@@ -23,7 +29,7 @@ from agents_sync.compose.structure import shape, walk
 from agents_sync.conversations.request import StoredRequest
 from agents_sync.conversations.submitting import IfBusy, submit
 from agents_sync.errors import AnswerError, ConfigurationError, InputError, OutputError
-from agents_sync.events import Pending
+from agents_sync.events import Cancelled, Completed, Failed, Pending
 from agents_sync.kernel import turn
 from agents_sync.kernel.answers import Answer
 from agents_sync.kernel.context import RunContext
@@ -41,6 +47,7 @@ if TYPE_CHECKING:
 IN_contra = TypeVar("IN_contra", contravariant=True, default=str)
 OUT_co = TypeVar("OUT_co", covariant=True, default=str)
 NEXT = TypeVar("NEXT")
+ROW = TypeVar("ROW")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PLAIN_FIELDS = RunRequest.__dataclass_fields__.keys()
@@ -145,6 +152,29 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
     ) -> Session[OUT_co]:
         """Start a turn, and give its events to each listener, on a thread of its own."""
         return self.session(input, **options).start(*listeners)
+
+    def map(
+        self: "Runnable[ROW, OUT_co]",
+        inputs: Iterable[ROW],
+        *,
+        concurrency: int = 8,
+        resume: str | None = None,
+        **options: Unpack[MapOptions],
+    ) -> Generator[tuple[ROW, Completed[OUT_co] | Failed | Cancelled], None, None]:
+        """Run a turn for each input, `concurrency` at a time. Yield `(input, outcome)` in order.
+
+        `inputs` is read lazily, in this thread. Behind a slow row, up to 10,000 others go on.
+        A row that fails does not stop the rest, unless they would all fail: a wrong key, a spent
+        quota or a spent `Limit` is raised, after the rows that have completed. Leaving the loop
+        cancels what is under way. The options apply to every row, and `timeout` to each one.
+
+        `resume` is a name under which the runtime's store keeps the completed rows, so that the
+        same call does not run them again. They are known by their tenant, user, input, files and
+        history. `context`, tools, and a prompt or model that a function gives are not compared.
+        """
+        from agents_sync.compose.mapping.pool import Pool
+
+        return Pool(self, inputs, concurrency, resume, options).outcomes()
 
     def resume(
         self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]
@@ -365,6 +395,14 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
     def _shape(self) -> str:
         """Changes when a stored turn could no longer be replayed. Prompts and tools may change."""
         return shape(self)
+
+    def _fixed_prompts(self) -> Sequence[str | None]:
+        """Its own prompts, with `None` for each that is not text."""
+        return ()
+
+    def _fixed_model(self) -> str | None:
+        """The name of its own model, if that is known outside a run."""
+        return None
 
     def _edit_faults(self, item: Pending, arguments: Any) -> list[str]:
         """Why `arguments` do not fit each of its tools that `item` may mean; "" where they do."""

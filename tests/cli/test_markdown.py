@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
+from agents_sync._text import call_text, duration_text, one_line, terminal_safe
 from agents_sync.cli import markdown
 from agents_sync.cli.markdown import MarkdownStream, markdown_lines
-from agents_sync.cli.text import call_text, duration_text, one_line, terminal_safe
 
 REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 

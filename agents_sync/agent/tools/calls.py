@@ -1,10 +1,11 @@
 """Answering a reply's tool calls, each as a task."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, Literal
@@ -31,6 +32,12 @@ _TRANSFER_NOT_ALONE = "Nothing was run: a transfer must be the only call in its 
 _MAY_HAVE_RUN = "An earlier try at this call was interrupted, so it may have run."
 
 _Ending = Literal["succeeded", "errored", "denied", "rejected"]
+
+#: Answers a call in its tool's place, or returns `None` to let it run. A replayed case sets it.
+#: It comes before middleware and approval, and covers every run that starts within the case.
+stand_in: ContextVar[Callable[[Tool, ToolInvocation], ToolResult | None] | None] = ContextVar(
+    "stand_in", default=None
+)
 
 
 @frozen()
@@ -122,6 +129,7 @@ class _Execution:
     _begun: bool = False
     _files: Sequence[File] = ()
     _listed: Available | None = None
+    _recorded: ToolResult | None = None
 
     def run(self, scope: Scope) -> ToolResult:
         task, call, began = scope.in_task(), self.call, time.monotonic()
@@ -174,6 +182,9 @@ class _Execution:
         invocation = ToolInvocation(call.id, call.name, values)
         edited = bool(approval and approval.edit_note())
         scope.send(events.ToolCallReady, task_id=task.id, edited=edited, **deepcopy(task.call))
+        if (answer := stand_in.get()) and (recorded := answer(tool, invocation)):
+            self._recorded = recorded
+            return "errored" if recorded.is_error else "succeeded", recorded.data
 
         layers = [each.wrap_tool for each in (*scope.middleware, *self.runner.middleware)]
         if self.is_alone and (layers or tool.gets_context):
@@ -215,6 +226,8 @@ class _Execution:
                 return tool.call(scope, call.arguments)
 
     def _result(self, ending: _Ending, data: Any) -> ToolResult:
+        if self._recorded:
+            return replace(self._recorded, call_id=self.call.id)
         approval = self._approval
         in_doubt = ending != "succeeded" and approval and approval.was_interrupted
         notes = [approval.edit_note() if approval else "", _MAY_HAVE_RUN if in_doubt else ""]

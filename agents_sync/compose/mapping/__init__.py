@@ -1,0 +1,1 @@
+"""`Runnable.map`: one runnable over many rows. It is imported on first use."""
