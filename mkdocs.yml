@@ -25,6 +25,7 @@ nav:
   - Keeping conversations:
       - threads.md
       - conversations.md
+      - inbox.md
       - limits.md
       - approval.md
       - recovery.md

@@ -137,10 +137,13 @@ class Journal:
         self.messages: list[Message] = []
         self.ending = Ending()
 
-    def open(self, run: Any) -> Outcome | None:
-        """Admit the `Run`'s request, or raise. Returns the outcome of a request that has one."""
+    def attach(self, run: Any) -> None:
         self._agent_id, self._run_id = run.request.member.name, run.id
         self._broadcaster = run.broadcaster
+
+    def open(self, run: Any) -> Outcome | None:
+        """Admit the `Run`'s request, or raise. Returns the outcome of a request that has one."""
+        self.attach(run)
         earlier_outcome = self._open(run)
         if earlier_outcome is None:
             request = run.request

@@ -65,6 +65,7 @@ def fake_context(
     options = {"context": context, "thread_id": thread_id, "tenant_id": tenant_id}
     options |= {"user_id": user_id, "about": about}
     run = _NeverRun("test")._new_run("new", options=options)
+    run.journal.attach(run)
     return _FakeScope(
         run,
         run.token,

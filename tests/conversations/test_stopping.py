@@ -59,7 +59,7 @@ def test_recovering_replaces_the_text(runtime):
 
 def test_text_that_guardrails_had_yet_to_see_is_not_stored(tmp_path):
     with Runtime(f"sqlite:///{tmp_path}/runs.db") as runtime:
-        stopped(halting(runtime, output_guardrails=[lambda answer: None]))
+        stopped(halting(runtime, output_guardrails=[lambda answer: None], hold_output=False))
         assert texts(runtime.history("t")) == ["Towns?"]
         assert not any(b"Bergen" in file.read_bytes() for file in tmp_path.iterdir())
 

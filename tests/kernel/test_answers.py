@@ -111,9 +111,8 @@ def test_an_answer_outlives_a_failure(runtime):
     [item] = pending_of(agent.invoke, "go", thread_id="t")
     with pytest.raises(ZeroDivisionError):
         agent.resume("t", [Answer.edit(item.id, {"amount": 0})])
-    with pytest.raises(ZeroDivisionError):
-        agent.recover("t")
-    assert paid == [0, 0]
+    [again] = pending_of(agent.recover, "t")
+    assert (again.arguments, again.may_have_run, paid) == ({"amount": 0}, True, [0])
 
 
 def test_a_cancelled_suspension_takes_no_answer_until_it_is_recovered(runtime):

@@ -22,7 +22,7 @@ def with_one_call(function, **options):
     return Agent("a", model=ScriptedModel(reply), tools=[function], **options)
 
 
-def test_a_plain_turn_enters_at_most_45_files_and_its_tool_is_at_most_20_frames_deep():
+def test_a_plain_turn_enters_at_most_40_files_and_its_tool_is_at_most_20_frames_deep():
     frames, files = [], set()
 
     def look() -> str:
@@ -38,7 +38,7 @@ def test_a_plain_turn_enters_at_most_45_files_and_its_tool_is_at_most_20_frames_
         sys.setprofile(None)
     ours = sorted(each.removeprefix(PACKAGE) for each in files if each.startswith(PACKAGE))
     assert 5 < len(frames) <= 20, frames
-    assert 10 < len([each for each in ours if not each.startswith("/testing")]) <= 45, " ".join(
+    assert 10 < len([each for each in ours if not each.startswith("/testing")]) <= 40, " ".join(
         ours
     )
 
