@@ -13,7 +13,7 @@ from agents_sync.cli.pipes import write
 from agents_sync.cli.screen import Screen
 from agents_sync.cli.timeline import STATE_COLOURS
 from agents_sync.codec import encode, jsonable
-from agents_sync.conversations import ThreadStatus
+from agents_sync.conversations import InboxItem, ThreadStatus
 from agents_sync.store import UsageRow
 from agents_sync.store.ledger import added_up
 
@@ -30,6 +30,7 @@ def status_data(status: ThreadStatus) -> dict[str, Any]:
 
 def state_text(status: ThreadStatus) -> Text:
     reason = f" ({status.cancel_reason})" if status.cancel_reason else ""
+    reason += " (taken over)" if status.taken_over_by else ""
     return Text(f"{status.state}{reason}", STATE_COLOURS.get(status.state, "red"))
 
 
@@ -49,6 +50,21 @@ def print_threads(threads: Sequence[ThreadStatus], *, with_tenants: bool) -> Non
     if not any(each.user_id for each in threads):
         del columns["USER"]
     _print_table(columns)
+
+
+def print_inbox(items: Sequence[InboxItem]) -> None:
+    def sender(item: InboxItem) -> str:
+        return item.by or ("application" if item.hidden or item.timed else "user")
+
+    _print_table(
+        {
+            "REQUEST": [_id_text(item.request_id) for item in items],
+            "KIND": [item.kind for item in items],
+            "FROM": [_id_text(sender(item)) for item in items],
+            "DUE": [clock_text(item.due) for item in items],
+            "TEXT": [one_line(item.text, 80) for item in items],
+        }
+    )
 
 
 def print_usage(rows: Sequence[UsageRow], by: Sequence[str]) -> None:

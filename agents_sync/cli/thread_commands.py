@@ -81,7 +81,9 @@ def threads(ctx: click.Context, store: str | None, tenant_id: str | None, as_jso
 @click.option("--search", metavar="WORDS", help="Only those whose title and messages have these.")
 @click.option("--about", metavar="TEXT", help="Only those that concern this, such as order:7.")
 @click.option(
-    "--rating", type=click.Choice(list(_RATINGS)), help="Only those with an answer rated so."
+    "--rating",
+    type=click.Choice(list(_RATINGS), case_sensitive=False),
+    help="Only those with an answer rated so.",
 )
 @click.option("--limit", metavar="N", type=click.IntRange(1), default=50, help="Default: 50.")
 @click.option("--before", metavar="CURSOR", type=cursors.parse, help="The page after this cursor.")
@@ -211,6 +213,37 @@ def hand_back(thread: str, store: str, **owner: Any) -> None:
     with existing_store(store, writable=True) as runtime:
         runtime.hand_back(thread, **owner)
     write(sys.stdout, f"Handed thread {thread!r} back.\n")
+
+
+@threads.command()
+@_one_thread
+@click.argument("message_id")
+@click.argument("rating", type=click.Choice([*_RATINGS, "none"], case_sensitive=False))
+@click.option("--comment", metavar="TEXT", help="Why.")
+def rate(
+    thread: str, store: str, message_id: str, rating: str, comment: str | None, **owner: Any
+) -> None:
+    """Rate an answer, by the id that `threads show --json` gives it."""
+    with existing_store(store, writable=True) as runtime:
+        runtime.rate(thread, message_id, _RATINGS.get(rating), comment, **owner)
+    write(sys.stdout, f"Rated message {message_id!r}.\n")
+
+
+@threads.command()
+@_one_thread
+@json_option
+def inbox(thread: str, store: str, as_json: bool, **owner: Any) -> None:
+    """List the messages that wait in a thread's inbox."""
+    from agents_sync.cli import tables
+
+    with existing_store(store) as runtime:
+        items = runtime.status(thread, **owner).inbox
+    if as_json:
+        tables.print_json(items)
+    elif items:
+        tables.print_inbox(items)
+    else:
+        write(sys.stderr, f"Nothing waits in thread {thread!r}.\n")
 
 
 @threads.command()

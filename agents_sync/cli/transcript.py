@@ -66,6 +66,9 @@ def print_messages(screen: Screen, messages: Sequence[Message], agent: str | Non
             content = (f"  {one_line(result.content)}", "dim")
             screen.print([Text.assemble(mark, one_line(result.name), content)])
             screen.print(map(file_line, result.files))
+        if message.rating:
+            why = f": {one_line(message.rating_comment, 2000)}" if message.rating_comment else ""
+            screen.say(f"Rated {'up' if message.rating > 0 else 'down'}{why}", "magenta")
         if message.ending:
             screen.say(f"■ {_ENDINGS[message.ending]}", "yellow")
         if message.refused:
@@ -85,7 +88,7 @@ def message_data(message: Message) -> dict[str, Any]:
         "refused": message.refused,
         **{
             name: getattr(message, name)
-            for name in ("id", "time", "turn", "by", "hidden", "ending")
+            for name in ("id", "time", "turn", "by", "hidden", "ending", "rating", "rating_comment")
         },
         "files": _files_data(message.files),
         "tool_calls": [

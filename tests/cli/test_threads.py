@@ -77,6 +77,30 @@ def test_users_are_listed_searched_moved_counted_and_purged(threads, helper, run
     assert left(runtime) == {"mine", "a2", "b1", "bob"}
 
 
+def test_the_inbox_is_listed(threads, helper):
+    assert "Nothing waits" in threads("inbox", "mine").stderr
+    helper.submit(NASTY, thread_id="mine", after=timedelta(days=1), hidden=True, request_id="n")
+    _, item = threads("inbox", "mine").stdout.splitlines()
+    assert item.split()[:3] == ["n", "queue", "application"] and "\x1b" not in item
+    assert [each["text"] for each in lines(threads("inbox", "mine", "--json"))] == [NASTY]
+    assert "another tenant" in threads("inbox", "a1").stderr
+    threads("take-over", "mine", "--by", "eva")
+    assert "completed (taken over)" in threads("list").stdout
+
+
+def test_an_answer_is_rated_and_found_by_its_rating(threads, helper):
+    def answer():
+        return lines(threads("show", "mine", "--json"))[0]["messages"][-1]
+
+    assert threads("rate", "mine", answer()["id"], "DOWN", "--comment", NASTY).exit_code == 0
+    assert (answer()["rating"], answer()["rating_comment"]) == (-1, NASTY)
+    assert "Rated down: \\u001b" in threads("show", "mine").stdout
+    [found] = lines(threads("list", "--all-tenants", "--rating", "down", "--json"))
+    assert found["thread_id"] == "mine"
+    threads("rate", "mine", answer()["id"], "none")
+    assert answer()["rating"] is None
+
+
 def test_a_list_has_titles_and_crosses_tenants_only_when_asked(threads, helper):
     for flags, ids in [((), "mine"), (("--tenant", "acme"), "a2 a1")]:
         assert [
