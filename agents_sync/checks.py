@@ -5,9 +5,14 @@ import math
 from collections.abc import Mapping, Sequence
 from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
 from types import EllipsisType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from agents_sync.errors import ConfigurationError, InputError
+
+if TYPE_CHECKING:
+    from uuid import UUID
+else:
+    UUID = Any  # Importing it would add to every program's start.
 
 T = TypeVar("T")
 
@@ -15,8 +20,48 @@ T = TypeVar("T")
 #: `user_id=` is left out, anyone's (`...`).
 UserScope = str | EllipsisType | None
 
+
+class _Row(Protocol):
+    """An instance of a Django model."""
+
+    @property
+    def pk(self) -> object: ...
+
+
+#: What a caller may pass as `user_id=` or `about=`. `as_id` makes text of it.
+IdLike = str | int | UUID | _Row
+AnyUser = IdLike | EllipsisType | None
+
 MAX_ID_LENGTH = 256
 MAX_NAME_LENGTH = 200
+
+
+def as_id(keyword: str, value: object) -> Any:
+    """A primary key or a model instance as the text that is stored. Anything else is unchanged.
+
+    An instance is its key, or as `about` is "app.model:key". The anonymous user is `None`.
+    """
+    if isinstance(value, str | bool | EllipsisType | None):
+        return value
+    from uuid import UUID
+
+    if isinstance(value, int | UUID):
+        return str(value)
+    is_user = keyword in ("user_id", "to_user")
+    if is_user and getattr(value, "is_anonymous", None) is True:
+        return None
+    row: Any = value
+    if not hasattr(getattr(row, "_meta", None), "concrete_model") or isinstance(row, type):
+        return value
+    label = row._meta.concrete_model._meta.label_lower
+    if row.pk is None:
+        raise InputError(f"{keyword} is a {label} that has no primary key yet. Save it first.")
+    if is_user and not hasattr(row, "is_anonymous"):
+        # Its key may also be some user's, whose conversations it would then share.
+        raise InputError(
+            f"{keyword} takes a user, not a {label}. Pass the user that it belongs to."
+        )
+    return f"{label}:{row.pk}" if keyword == "about" else str(row.pk)
 
 
 def check_id(keyword: str, value: object, *, optional: bool = True) -> None:

@@ -15,7 +15,10 @@ from agents_sync._concurrency.interrupts import without_deadlock
 from agents_sync._concurrency.waits import wait_all
 from agents_sync._concurrency.workers import WorkerContext, within
 from agents_sync.checks import (
+    AnyUser,
+    IdLike,
     UserScope,
+    as_id,
     check_id,
     check_limit,
     check_list,
@@ -77,10 +80,10 @@ _registries: weakref.WeakSet[Registry[Run]] = weakref.WeakSet()
 class Runtime:
     """Serves any number of agents and threads. An idle one has no operating-system threads.
 
-    `store` is a `Store`, or a URL: `memory://`, `sqlite:///runs.db` or `postgresql://...`.
-    Without one, only runs with no `thread_id` are possible. `lease` is how long a crashed run
-    keeps its thread. `poll_interval` is how soon another process's cancellations are seen and,
-    unless `watch` is false, its commits. Every worker runs inside `worker_context()`.
+    `store` is a `Store`, or a URL: `memory://`, `sqlite:///runs.db`, `postgresql://...` or
+    `django://default`. Without one, only runs with no `thread_id` are possible. `lease` is how long
+    a crashed run keeps its thread. `poll_interval` is how soon another process's cancellations are
+    seen and, unless `watch` is false, its commits. Every worker runs inside `worker_context()`.
 
     `middleware` goes around every agent's own. `input_guardrails` see each turn's input before
     anything stores it. `listeners` get the events of every run. `limits` cap what each tenant
@@ -188,13 +191,13 @@ class Runtime:
     # One conversation
 
     def status(
-        self, thread_id: str, *, tenant_id: str | None = None, user_id: UserScope = ...
+        self, thread_id: str, *, tenant_id: str | None = None, user_id: AnyUser = ...
     ) -> ThreadStatus:
         """Raises `ThreadNotFoundError` if there is no such thread."""
         return conversation_of(self, thread_id, tenant_id, user_id).status()
 
     def history(
-        self, thread_id: str, *, tenant_id: str | None = None, user_id: UserScope = ...
+        self, thread_id: str, *, tenant_id: str | None = None, user_id: AnyUser = ...
     ) -> list[Message]:
         """The whole conversation, with what an unfinished turn has said so far."""
         return conversation_of(self, thread_id, tenant_id, user_id).history_with_files()
@@ -205,7 +208,7 @@ class Runtime:
         *,
         after_seq: int = 0,
         tenant_id: str | None = None,
-        user_id: UserScope = ...,
+        user_id: AnyUser = ...,
     ) -> list[DurableEvent]:
         """The thread's log. A thread that does not exist has none."""
         return conversation_of(self, thread_id, tenant_id, user_id).events(after_seq)
@@ -216,7 +219,7 @@ class Runtime:
         request_id: str | None = None,
         *,
         tenant_id: str | None = None,
-        user_id: UserScope = ...,
+        user_id: AnyUser = ...,
         after_seq: int = 0,
         nested: bool = False,
     ) -> Stream[StreamEvent[Any]]:
@@ -238,7 +241,7 @@ class Runtime:
         after_seq: int = 0,
         tenant_id: str | None = None,
         *,
-        user_id: UserScope = ...,
+        user_id: AnyUser = ...,
         capacity: int = CAPACITY,
         overflow: Overflow = "drop",
         nested: bool = False,
@@ -256,7 +259,7 @@ class Runtime:
         thread_id: str,
         *,
         tenant_id: str | None = None,
-        user_id: UserScope = ...,
+        user_id: AnyUser = ...,
         wait: bool = True,
     ) -> bool:
         """Cancel the thread's run, in any process, or the turn that waits to go on.
@@ -273,7 +276,7 @@ class Runtime:
         turns: int = 1,
         *,
         tenant_id: str | None = None,
-        user_id: UserScope = ...,
+        user_id: AnyUser = ...,
     ) -> list[Message]:
         """Take the last turns out of the history, finished or not, and return their messages.
 
@@ -289,7 +292,7 @@ class Runtime:
         title: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         tenant_id: str | None = None,
-        user_id: UserScope = ...,
+        user_id: AnyUser = ...,
     ) -> ThreadStatus:
         """Replace the title, the metadata or both. This works while a run holds the thread."""
         return conversation_of(self, thread_id, tenant_id, user_id).update(
@@ -304,7 +307,7 @@ class Runtime:
         comment: str | None = None,
         *,
         tenant_id: str | None = None,
-        user_id: UserScope = ...,
+        user_id: AnyUser = ...,
     ) -> None:
         """Say whether an assistant's message was good, or with `None` take that back.
 
@@ -318,19 +321,20 @@ class Runtime:
         thread_id: str,
         *,
         to_tenant: UserScope = ...,
-        to_user: UserScope = ...,
+        to_user: AnyUser = ...,
         tenant_id: str | None = None,
-        user_id: UserScope = ...,
+        user_id: AnyUser = ...,
     ) -> ThreadStatus:
         """Give a thread to another tenant, another user or both, as when a guest signs in.
 
         What it has used so far stays on its earlier owner's account. A run that is under way goes
         on, with the ids that it began with.
         """
-        return conversation_of(self, thread_id, tenant_id, user_id).reassign(to_tenant, to_user)
+        conversation = conversation_of(self, thread_id, tenant_id, user_id)
+        return conversation.reassign(to_tenant, as_id("to_user", to_user))
 
     def delete_thread(
-        self, thread_id: str, *, tenant_id: str | None = None, user_id: UserScope = ...
+        self, thread_id: str, *, tenant_id: str | None = None, user_id: AnyUser = ...
     ) -> bool:
         """Delete a thread, and return whether there was one. A run on it loses its claim."""
         return conversation_of(self, thread_id, tenant_id, user_id).delete()
@@ -343,7 +347,7 @@ class Runtime:
         request_id: str,
         *,
         tenant_id: str | None = None,
-        user_id: UserScope = ...,
+        user_id: AnyUser = ...,
     ) -> bool:
         """Remove a message that waits in the inbox, and return whether there was one."""
         return conversation_of(self, thread_id, tenant_id, user_id).withdraw(request_id) is not None
@@ -356,7 +360,7 @@ class Runtime:
         by: str,
         request_id: str | None = None,
         tenant_id: str | None = None,
-        user_id: UserScope = ...,
+        user_id: AnyUser = ...,
     ) -> str:
         """Add an assistant's message that a person wrote, with no model call, and return its id.
 
@@ -366,7 +370,7 @@ class Runtime:
         return conversation.append(text, by=by, request_id=request_id)
 
     def take_over(
-        self, thread_id: str, *, by: str, tenant_id: str | None = None, user_id: UserScope = ...
+        self, thread_id: str, *, by: str, tenant_id: str | None = None, user_id: AnyUser = ...
     ) -> None:
         """Keep the agent from running until `hand_back`. Submitted messages are only stored.
 
@@ -375,7 +379,7 @@ class Runtime:
         conversation_of(self, thread_id, tenant_id, user_id).take_over(by)
 
     def hand_back(
-        self, thread_id: str, *, tenant_id: str | None = None, user_id: UserScope = ...
+        self, thread_id: str, *, tenant_id: str | None = None, user_id: AnyUser = ...
     ) -> None:
         """Let the agent run again. It reads what was said meanwhile in its next turn."""
         conversation_of(self, thread_id, tenant_id, user_id).hand_back()
@@ -386,9 +390,9 @@ class Runtime:
         self,
         *,
         tenant_id: str | None = None,
-        user_id: UserScope = ...,
+        user_id: AnyUser = ...,
         all_tenants: bool = False,
-        about: str | None = None,
+        about: IdLike | None = None,
         search: str | None = None,
         rating: Literal[1, -1] | None = None,
         state: ListedState | None = None,
@@ -402,8 +406,8 @@ class Runtime:
         all its words, in any letter case. `rating` finds those that have a message rated so. These
         two look at each of the user's threads, or else the tenant's, until the page is full.
         """
-        _check_scope(tenant_id, all_tenants, user_id)
-        check_id("about", about)
+        user = _checked_scope(tenant_id, all_tenants, user_id)
+        check_id("about", subject := as_id("about", about))
         _check_search(search)
         if rating is not None:
             check_rating(rating)
@@ -415,7 +419,7 @@ class Runtime:
             raise InputError("before is the last ThreadStatus of the previous page.")
         self._registry.check_open()
         after = (before.updated_at, before.thread_id) if before else None
-        selection = Selection(tenant_id, all_tenants, user_id, about, search or "", rating)
+        selection = Selection(tenant_id, all_tenants, user, subject, search or "", rating)
         rows = self._storage.rows(states.listed_as(selection._replace(before=after), state), limit)
         return [status_of(self._storage.store, row) for row in islice(rows, limit)]
 
@@ -423,7 +427,7 @@ class Runtime:
         self,
         *,
         tenant_id: str | None = None,
-        user_id: UserScope = ...,
+        user_id: AnyUser = ...,
         all_tenants: bool = False,
         older_than: timedelta | datetime | None = None,
     ) -> int:
@@ -432,8 +436,8 @@ class Runtime:
         It goes in batches, so other turns go on. By age, it spares a thread that is running. The
         items that `map(resume=)` has kept go too, and are not counted.
         """
-        _check_scope(tenant_id, all_tenants, user_id)
-        if tenant_id is None and older_than is None and not isinstance(user_id, str):
+        user = _checked_scope(tenant_id, all_tenants, user_id)
+        if tenant_id is None and older_than is None and not isinstance(user, str):
             raise InputError(
                 "Say which threads to delete, with tenant_id=, user_id= or older_than=."
             )
@@ -447,7 +451,7 @@ class Runtime:
             )
         self._registry.check_open()
         storage, count = self._storage, 0
-        selection = Selection(tenant_id, all_tenants, user_id)
+        selection = Selection(tenant_id, all_tenants, user)
         if limit is not None:
             selection = selection._replace(before=(limit, ""), held=False)
         while storage.store.delete_results(selection, _DELETE_BATCH):
@@ -462,7 +466,7 @@ class Runtime:
         self,
         *,
         tenant_id: str | None = None,
-        user_id: UserScope = ...,
+        user_id: AnyUser = ...,
         all_tenants: bool = False,
         thread_id: str | None = None,
         since: datetime | float | None = None,
@@ -474,14 +478,14 @@ class Runtime:
         `by` also splits the rows by any of "user", "thread" and "day", which is a UTC date. The
         figures outlive the threads.
         """
-        _check_scope(tenant_id, all_tenants, user_id)
+        user = _checked_scope(tenant_id, all_tenants, user_id)
         check_id("thread_id", thread_id)
         start, stop = unix_time("since", since), unix_time("until", until)
         groups = [by] if isinstance(by, str) else by
         if not (isinstance(groups, Collection) and all(g in get_args(Grouping) for g in groups)):
             raise InputError(f'by is "user", "thread", "day" or a list of those; not {by!r}.')
         self._registry.check_open()
-        query = UsageQuery(tenant_id, all_tenants, user_id, thread_id, start, stop, groups)
+        query = UsageQuery(tenant_id, all_tenants, user, thread_id, start, stop, groups)
         return self._storage.store.usage(query)
 
     # Workers
@@ -566,10 +570,15 @@ class Runtime:
 
 
 def conversation_of(
-    runtime: Runtime, thread_id: str, tenant_id: str | None, user_id: UserScope = ...
+    runtime: Runtime, thread_id: str, tenant_id: str | None, user_id: AnyUser = ...
 ) -> Conversation:
     """The internal handle on a conversation. Raises `ConfigurationError` if there is no store."""
-    return Conversation(runtime._storage, thread_id, tenant_id, user_id)
+    return Conversation(runtime._storage, thread_id, tenant_id, as_id("user_id", user_id))
+
+
+def open_runtimes() -> list[Runtime]:
+    """Every runtime in this process that has not been closed."""
+    return [each for each in list(_runtimes) if not each._registry.closed]
 
 
 def with_store(runtime: Runtime, url: str) -> Runtime:
@@ -588,12 +597,15 @@ class _NoStore(Journal):
         raise ConfigurationError(_NO_STORE)
 
 
-def _check_scope(tenant_id: str | None, all_tenants: bool, user_id: UserScope) -> None:
-    check_owner(tenant_id, user_id)
+def _checked_scope(tenant_id: str | None, all_tenants: bool, user_id: AnyUser) -> UserScope:
+    """Return the user's id as it is stored."""
+    user: UserScope = as_id("user_id", user_id)
+    check_owner(tenant_id, user)
     if type(all_tenants) is not bool:
         raise InputError(f"all_tenants is True or False, not {all_tenants!r}.")
     if all_tenants and tenant_id is not None:
         raise InputError("Pass tenant_id= or all_tenants=True, not both.")
+    return user
 
 
 def _check_search(search: object) -> None:

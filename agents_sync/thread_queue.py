@@ -95,13 +95,13 @@ class ThreadQueue:
     def _work(self, ids: _Ids) -> None:
         runtime: Any = self._runtime
         try:
-            with runtime._on_worker(), suppress(TenantMismatchError):  # Its id was used again.
-                runtime.work(*ids)
+            with django_state.capture()(), runtime._on_worker():
+                with suppress(TenantMismatchError):  # Its id was used again.
+                    runtime.work(*ids)
         except BaseException:
             if not runtime._registry.closed:
                 logger.exception("Thread %r waits for the next sweep", ids[0])
         finally:
-            django_state.close_connections()
             with self._lock:
                 self._running -= 1
             self._hand_out()

@@ -5,6 +5,7 @@ long one, waits for the interesting point, and then moves the clock.
 """
 
 import time
+from datetime import timedelta
 
 from agents_sync.store import open_store
 
@@ -33,5 +34,14 @@ def let_a_lease_pass(url):
     """Make every thread in this database `LONG_LEASE` older, with its lease and watcher's mark."""
     columns = ("created_at", "updated_at", "leased_until", "watched_until")
     earlier = ", ".join(f"{column} = {column} - {LONG_LEASE}" for column in columns)
+    if url.startswith("django:"):
+        from django.db import connection
+        from django.db.models import F
+
+        from agents_sync.django.models import Conversation
+
+        ages = [timedelta(seconds=LONG_LEASE)] * 2 + [LONG_LEASE] * 2
+        Conversation.objects.update(**{c: F(c) - age for c, age in zip(columns, ages, strict=True)})
+        return connection.close()
     with open_store(url) as store:
         store._write(lambda sql: sql.run(f"UPDATE agents_sync_threads SET {earlier}"))

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from agents_sync.checks import UserScope
+from agents_sync.checks import AnyUser, IdLike
 from agents_sync.model import File, Message
 
 
 class ContinueOptions(TypedDict, total=False):
     tenant_id: str | None
     #: Reaches only this user's conversations or, if it is `None`, those that have no user.
-    user_id: UserScope
+    user_id: AnyUser
     timeout: float | None
     context: Any
 
@@ -24,7 +24,7 @@ class RegenerateOptions(ContinueOptions, total=False):
 
 class _NewTurnOptions(RegenerateOptions, total=False):
     #: What a new conversation concerns, such as "order:7". A later turn cannot change it.
-    about: str | None
+    about: IdLike | None
     attachments: Sequence[File]
     #: The new turn replaces those after this many.
     keep_turns: int | None
@@ -46,6 +46,6 @@ class TurnOptions(_NewTurnOptions, total=False):
 
 
 class MapOptions(ContinueOptions, total=False):
-    about: str | None
+    about: IdLike | None
     attachments: Sequence[File]
     history: Sequence[Message | Mapping[str, Any]] | None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast
 
 from typing_extensions import TypeVar
 
-from agents_sync.checks import check_id, check_name
+from agents_sync.checks import as_id, check_id, check_name
 from agents_sync.codec import Codec, codec_for, explain
 from agents_sync.compose.base import (
     ContinueOptions,
@@ -131,6 +131,8 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
         for keyword in options.keys() - (known := allowed.__optional_keys__):
             raise TypeError(f"Unknown keyword {keyword!r}. Use: {', '.join(sorted(known))}.")
         fields |= options
+        for keyword in options.keys() & ("user_id", "about"):
+            fields[keyword] = as_id(keyword, fields[keyword])
         is_plain = fields.get("thread_id") is None and fields.keys() <= _PLAIN_FIELDS
         return (RunRequest if is_plain else StoredRequest)(member=self, kind=kind, **fields)
 

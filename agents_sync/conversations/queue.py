@@ -56,6 +56,10 @@ class TurnQueue:
         self._start = getattr(send, "_start", None)
         self.registered: dict[str, _Registered] = {}
 
+    @property
+    def has_workers(self) -> bool:
+        return self._send is not None
+
     def register(
         self, runnable: Member[Any, Any], context: Callable[[ThreadStatus], object] | None
     ) -> None:

@@ -14,7 +14,7 @@ class AgentsSyncConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from agents_sync.django import deletion, lending
+        from agents_sync.django import checks, deletion, lending  # noqa: F401  Registers the checks.
         from agents_sync.django.models import Conversation
 
         connection_created.connect(lending.note_connection)

@@ -119,6 +119,16 @@ class Conversation(models.Model):
         )
 
 
+class Approval(Conversation):
+    """Gives the admin's queue of approvals its place in the index."""
+
+    class Meta:
+        proxy = True
+        verbose_name = _("approval")
+        verbose_name_plural = _("approvals")
+        default_permissions = ()
+
+
 class Part(models.Model):
     """A row of a conversation's content."""
 

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from uuid import UUID
 
-from agents_sync.checks import UserScope
+from agents_sync.checks import UserScope, as_id
 from agents_sync.conversations import ThreadStatus
-from agents_sync.errors import ConfigurationError
+from agents_sync.errors import ConfigurationError, InputError
 from agents_sync.web.replies import forbidden
 
 # What `str` gives for a missing id, and for Django's anonymous user.
@@ -18,7 +17,8 @@ class Owner:
     """What `authorize` returns to keep a request within one user's conversations.
 
     With `about`, the request reaches only those that concern it, and a new conversation gets it.
-    An id is text, a number or a UUID. A missing, blank or anonymous one refuses the request.
+    An id is text, a number, a UUID or a Django model's instance. A missing, blank or anonymous
+    one refuses the request.
     """
 
     tenant_id: Any
@@ -58,10 +58,15 @@ def _id(field: str, given: object) -> str:
     """An id as text. Accepting "None" would make one owner of all who are not signed in."""
     if given is None or given is False or getattr(given, "is_anonymous", False):
         raise forbidden()
-    if not isinstance(given, str | int | UUID) or given is True:
+    try:
+        text = as_id(field, given)
+    except InputError as error:  # The fault is the application's, not the request's.
+        raise ConfigurationError(f"Owner's {error}") from error
+    if not isinstance(text, str):
         raise ConfigurationError(
-            f"Owner's {field} is text, a number or a UUID, not a {type(given).__name__}."
+            f"Owner's {field} is text, a number or a UUID, or a model's instance; not a "
+            f"{type(given).__name__}."
         )
-    if str(given).strip() in _NOBODY:
+    if text.strip() in _NOBODY:
         raise forbidden()
-    return str(given)
+    return text

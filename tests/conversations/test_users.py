@@ -200,7 +200,7 @@ def test_search_finds_what_is_shown_and_not_what_is_erased(runtime):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda a: a.invoke("Hi", thread_id="t", user_id=7), "user_id must be a string"),
+        (lambda a: a.invoke("Hi", thread_id="t", user_id=7.0), "user_id must be a string"),
         (lambda a: a.invoke("Hi", user_id=""), "user_id must have 1 to"),
         (lambda a: a.invoke("Hi", thread_id="t", about=" x"), "about"),
         (lambda a: a.runtime.threads(user_id=""), "user_id must have 1 to"),
@@ -210,7 +210,7 @@ def test_search_finds_what_is_shown_and_not_what_is_erased(runtime):
         (lambda a: a.runtime.delete_threads(user_id=None), "Say which"),
         (lambda a: a.runtime.usage(by="week"), '"user", "thread", "day"'),
         (lambda a: a.runtime.reassign("old"), "to_tenant=, to_user= or both"),
-        (lambda a: a.runtime.reassign("old", to_user=7), "to_user must be a string"),
+        (lambda a: a.runtime.reassign("old", to_user=True), "to_user must be a string"),
     ],
 )
 def test_a_wrong_value_is_refused_and_changes_nothing(mistake, message):

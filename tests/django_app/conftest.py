@@ -15,7 +15,7 @@ def make_project(kind, request, tmp_path):
     def make(settings="", migrate=True, **others):
         databases = {"default": new_database(kind, request, tmp_path), **others}
         project = Project(tmp_path / "project", databases, settings, driver=kind)
-        project.manage("makemigrations", "shop", "bookmarks")
+        project.manage("makemigrations", "shop", *["bookmarks"] * (not others))
         if migrate:
             project.manage("migrate")
         return project

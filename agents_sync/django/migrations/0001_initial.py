@@ -122,6 +122,19 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Approval",
+            fields=[],
+            options={
+                "verbose_name": "approval",
+                "verbose_name_plural": "approvals",
+                "proxy": True,
+                "default_permissions": (),
+                "indexes": [],
+                "constraints": [],
+            },
+            bases=("agents_sync.conversation",),
+        ),
+        migrations.CreateModel(
             name="Event",
             fields=[
                 (

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, fields
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -89,8 +89,8 @@ def update(db: Database, found: Found, changes: Changes) -> None:
     db.update(Conversation, found.id, values)
 
 
-def page(db: Database, selection: Selection, limit: int) -> list[Found]:
-    rows = owned(db.rows(Conversation), selection)
+def selected(rows: QuerySet[Any], selection: Selection, now: Callable[[], float]) -> QuerySet[Any]:
+    rows = owned(rows, selection)
     equal = {
         "about_key": selection.about,
         "state": selection.state,
@@ -98,13 +98,17 @@ def page(db: Database, selection: Selection, limit: int) -> list[Found]:
     }
     rows = rows.filter(**{name: value for name, value in equal.items() if value is not None})
     if selection.held is not None:  # A number can bound an index scan, and a clock cannot.
-        rows = rows.filter(**{f"leased_until__{'gt' if selection.held else 'lte'}": db.now()})
+        rows = rows.filter(**{f"leased_until__{'gt' if selection.held else 'lte'}": now()})
     for lookup, bound in (("lt", selection.before), ("gt", selection.after)):
         if bound:
             rows = rows.filter(_beyond("updated_at", lookup, moment(bound[0]), bound[1]))
     if selection.rating is not None:
         rows = rows.filter(_has_row(Rating, value=selection.rating))
-    rows = rows.filter(matching(selection.search))
+    return rows.filter(matching(selection.search))
+
+
+def page(db: Database, selection: Selection, limit: int) -> list[Found]:
+    rows = selected(db.rows(Conversation), selection, db.now)
     # Unless the order names the index's first column, PostgreSQL sorts all rows of no tenant.
     order = ["updated_at", "thread_id"]
     if db.connection.vendor == "postgresql" and not selection.all_tenants:
@@ -143,11 +147,11 @@ def subject_of(about: str | None) -> tuple[type[Model], Any] | None:
         model = apps.get_model(label)
     except (LookupError, ValueError):
         return None
-    pk = _primary_key(model, key)
+    pk = primary_key(model, key)
     return None if pk is None else (model, pk)
 
 
-def _primary_key(model: type[Model], key: str) -> Any:
+def primary_key(model: type[Model], key: str) -> Any:
     """The key whose text is exactly `key`, so that a guest called "007" is not user 7."""
     try:
         pk = model._meta.pk.to_python(key)
@@ -158,7 +162,7 @@ def _primary_key(model: type[Model], key: str) -> Any:
 
 def _user(key: str | None) -> Any:
     model = get_user_model()
-    if (pk := _primary_key(model, key or "")) is None:
+    if (pk := primary_key(model, key or "")) is None:
         return None
     # A replica may not yet have a user who has just signed up.
     users = model._base_manager.using(router.db_for_write(model)).filter(pk=pk)
@@ -196,8 +200,8 @@ def _has_row(model: type[Part], **conditions: object) -> Q:
 
 
 def _fetch(rows: QuerySet[Conversation], limit: int) -> list[Found]:
-    selected = rows.annotate(now=Clock()).values_list(*_COLUMNS, "now")
-    return [_found(values, now) for *values, now in selected[: min(limit, MAX_INTEGER)]]
+    timed = rows.annotate(now=Clock()).values_list(*_COLUMNS, "now")
+    return [_found(values, now) for *values, now in timed[: min(limit, MAX_INTEGER)]]
 
 
 def _found(values: Iterable[Any], now: float) -> Found:
