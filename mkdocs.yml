@@ -16,6 +16,7 @@ nav:
       - guardrails.md
       - middleware.md
       - composition.md
+      - scripts.md
       - testing.md
   - Watching a run:
       - streaming.md

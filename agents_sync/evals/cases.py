@@ -82,8 +82,9 @@ class Case:
         queries = [each for each in said if each.role == "user"]  # A steer is one too.
         if expected is ... and turn not in disliked:
             for head in conversation.turns():
-                if head.turn == turn and head.phase == "completed" and head.output:
-                    expected = OutputCodec.plain(head.output)
+                # Only the copy that is filed under its key has the output.
+                if head.turn == turn and (filed := conversation.turn(head.key)) and filed.output:
+                    expected = OutputCodec.plain(filed.output)
         return cls(
             "\n\n".join([each.text for each in queries]),
             expected=expected,
@@ -118,7 +119,7 @@ class Case:
         if self.attachments:
             messages["attachments"] = [Message("user", tuple(self.attachments))]
         if callable(mask):
-            data = masked(data, mask)
+            data = {name: masked(value, mask) for name, value in data.items()}
         elif mask not in (None, ...):
             raise InputError(f"mask is a function of a text, not a {type(mask).__name__}.")
         for name, each in messages.items():

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from agents_sync.errors import InputError
@@ -13,14 +12,15 @@ Mask = Callable[[str], str]
 
 
 def masked(data: Any, mask: Mask) -> Any:
-    """JSON data with its texts and numbers masked. A key is masked unless it is a field's name."""
+    """JSON data with its keys, texts and numbers masked."""
     if isinstance(data, list):
         return [masked(each, mask) for each in data]
     if isinstance(data, dict):
-        return {
-            key if key.isidentifier() else _text(key, mask): masked(value, mask)
-            for key, value in data.items()
-        }
+        items: dict[str, Any] = {}
+        for key, value in data.items():
+            name = _text(key, mask)  # Two keys may be masked alike.
+            items[f"{name} {len(items) + 1}" if name in items else name] = masked(value, mask)
+        return items
     if isinstance(data, str):
         return _text(data, mask)
     if type(data) in (int, float):  # A phone number or a card's may have been read as one.
@@ -53,12 +53,22 @@ def masked_message(message: Message, mask: Mask) -> Message:
         elif isinstance(part, ToolCall):
             parts.append(ToolCall(part.id, part.name, _text(part.arguments, mask)))
         elif isinstance(part, ToolResult):
-            data = masked(part.data, mask)
-            content = json.dumps(data, ensure_ascii=False) if part.is_json else data
-            files = tuple([_file(each, mask) for each in part.files])
-            parts.append(replace(part, content=content, files=files, note=_text(part.note, mask)))
-    marks = {"refused": message.refused, "hidden": message.hidden}
-    return Message(message.role, tuple(parts), message.agent, by=masked(message.by, mask), **marks)  # type: ignore[arg-type]
+            parts.append(_result(part, mask))
+    by, refused, hidden = masked(message.by, mask), message.refused, message.hidden
+    return Message(message.role, tuple(parts), message.agent, refused=refused, by=by, hidden=hidden)
+
+
+def _result(result: ToolResult, mask: Mask) -> ToolResult:
+    data = masked(result.data, mask)
+    return ToolResult(
+        result.call_id,
+        result.name,
+        json.dumps(data, ensure_ascii=False) if result.is_json else data,
+        files=tuple([_file(each, mask) for each in result.files]),
+        outcome=result.outcome,
+        note=_text(result.note, mask),
+        is_json=result.is_json,
+    )
 
 
 def _file(file: File, mask: Mask) -> File:

@@ -10,7 +10,7 @@ from agents_sync.evals.results import Result
 from agents_sync.evals.statistics import PassRate, Score, beyond_noise
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
+    from rich.console import Console, ConsoleOptions, RenderResult
 
 #: One case's runs, by variant.
 Row = Mapping[str, Sequence[Result]]
@@ -80,10 +80,10 @@ class Report:
 
         Path(path).expanduser().write_text(page(self), encoding="utf-8", errors="replace")
 
-    def __rich__(self) -> "RenderableType":
+    def __rich_console__(self, console: "Console", options: "ConsoleOptions") -> "RenderResult":
         from agents_sync.evals.terminal import drawn
 
-        return drawn(self)
+        yield drawn(self, options.max_width)
 
     def __str__(self) -> str:
         from agents_sync.evals.terminal import plain

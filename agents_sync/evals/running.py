@@ -207,7 +207,7 @@ def _score(result: Result, checks: Sequence[Check]) -> None:
 
 
 def _verdict(check: Check, result: Result) -> bool | None:
-    name = name_of(check)
+    name = name_of(check).replace("<lambda>", "A check")
     try:
         verdict = check(result.case, result)
         if verdict not in (True, False, None) and not isinstance(verdict, Verdict):

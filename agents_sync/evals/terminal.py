@@ -15,16 +15,17 @@ from agents_sync.evals.report import Report, Row, case_of
 _STYLES = {"good": "green", "bad": "red", "warning": "yellow", "plain": ""}
 #: The most cases that are shown of each section. The page has them all.
 _MAX_CASES = 5
+_SUMMARY_WIDTH = 76
 
 
 def plain(report: Report) -> str:
     out = io.StringIO()
     width = shutil.get_terminal_size((100, 24)).columns
-    Console(file=out, width=width, color_system=None, force_jupyter=False).print(drawn(report))
+    Console(file=out, width=width, color_system=None, force_jupyter=False).print(report)
     return "\n".join([line.rstrip() for line in out.getvalue().splitlines()])
 
 
-def drawn(report: Report) -> RenderableType:
+def drawn(report: Report, width: int) -> RenderableType:
     parts: list[RenderableType] = [
         Text(one_line(text, 300), f"{_STYLES[tone]} {'' if index else 'bold'}")
         for index, (text, tone) in enumerate(wording.headlines(report))
@@ -35,12 +36,15 @@ def drawn(report: Report) -> RenderableType:
             parts += [_case(row) for row in rows[:_MAX_CASES]]
             if more := len(rows[_MAX_CASES:]):
                 parts.append(Text(f"  and {more:,} more, which the saved report shows", "dim"))
-    headings, *variants = wording.summary(report)
+    cells = wording.summary(report)
+    if width < _SUMMARY_WIDTH:  # The variants go side by side.
+        cells = [list(column) for column in zip(*cells, strict=True)]
+    headings, *lines = cells
     table = Table(box=None, pad_edge=False)
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="right" if index else "left", overflow="fold")
-    for cells in variants:
-        table.add_row(*[Text(one_line(cell)) for cell in cells])
+    for line in lines:
+        table.add_row(*[Text(one_line(cell)) for cell in line])
     return Group(*parts, Text(), table)
 
 

@@ -42,7 +42,7 @@ def headlines(report: Report) -> list[tuple[str, Tone]]:
     else:
         lines.append(("No regressions.", "good"))
     for name, each in report._comparisons.items():
-        counts = f"{count_text(each.better, 'case')} better, {each.worse:,} worse"
+        counts = f"{count_text(each.better, 'case')} scored higher, {each.worse:,} lower"
         if not (each.better or each.worse):
             lines.append((f"{name} scored the same as {first} on every case.", "plain"))
         elif not each.beyond_noise:

@@ -28,6 +28,7 @@ PAGES = {
     "celery": "Celery",
     "mcp": "MCP",
     "testing": "Testing",
+    "evals": "Evaluation",
     "tracing": "Tracing",
     "cli": "Terminal",
 }

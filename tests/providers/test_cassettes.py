@@ -1,5 +1,6 @@
 """vcrpy records, replays and blocks a client's requests."""
 
+import re
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ from vcr.errors import CannotOverwriteExistingCassetteException
 from agents_sync import Agent, ProviderError
 from agents_sync.model import CancelToken
 from agents_sync.model.cancel import Interrupted
+from support.processes import ROOT, run_python
 from support.provider_server import Call, Hold, HttpError
 from support.waiting import PATIENCE
 from tests.providers.frames import hello
@@ -80,3 +82,20 @@ print(Agent("a", model="ollama:m").invoke("Go."))
     command = [sys.executable, "-c", program]
     printed = subprocess.check_output(command, env=provider_server.environ, text=True)
     assert (printed.split(), len(provider_server.requests)) == (["Hi."] * 3, 2)
+
+
+def test_the_guides_recipe_records_replays_and_notices_a_new_prompt(provider_server, tmp_path):
+    guide = (ROOT / "docs" / "testing.md").read_text(encoding="utf-8")
+    [recipe] = [each for each in re.findall(r"(?s)```python\n(.*?)```", guide) if "vcr" in each]
+
+    def run(source, *flags):
+        (tmp_path / "test_recipe.py").write_text(source)
+        code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+        return run_python(code, *flags, cwd=tmp_path, env=provider_server.environ, check=False)
+
+    provider_server.reply("It is sunny in Oslo.")
+    assert [run(recipe, *flags).returncode for flags in (["--record-mode=once"], [])] == [0, 0]
+    assert "CannotOverwrite" in run(recipe.replace("Be brief.", "Be verbose.")).stdout
+    [cassette] = tmp_path.glob("cassettes/*/*.yaml")
+    assert len(provider_server.requests) == 1
+    assert "test-key" not in cassette.read_text()

@@ -93,10 +93,11 @@ class Pool:
         self._row_ended, self._place_freed = Wakeup(), Wakeup()
         # Held while a row waits for a `Limit(running=)` place, so that later rows do not take it.
         self._admission = threading.Lock() if self._runtime._limits else nullcontext()
-        # Guards the tally and the two below. Checking `_stop` and adding a run in one hold means
+        # Guards the tally and all below. Checking `_stop` and adding a run in one hold means
         # that no run begins after the others have been cancelled.
         self._lock = threading.Lock()
         self._running: set[Run] = set()
+        self._ended = 0
         #: Why no more rows begin.
         self._stop: BaseException | None = None
 
@@ -122,7 +123,7 @@ class Pool:
             # A loop that is slower than the workers does not pay for rows that it may never reach.
             is_ready = bool(rows and rows[0].outcome)
             room = busy if is_ready else MAX_AHEAD
-            if end is None and len(rows) < max(room, busy) and read - self._tally.done < busy:
+            if end is None and len(rows) < max(room, busy) and read - self._ended < busy:
                 try:
                     input = next(inputs)
                 except Exception as error:
@@ -135,7 +136,7 @@ class Pool:
             else:
                 self._row_ended.wait()
         if self._stop is not None:
-            while self._tally.done < read:  # What is under way has been paid for.
+            while self._ended < read:  # What is under way has been paid for.
                 self._row_ended.wait()
             while rows and not isinstance(rows[-1].outcome, Completed):
                 rows.pop()
@@ -235,7 +236,10 @@ class Pool:
     def _end(self, row: _Row, outcome: Any, run: Run | None = None) -> _Row:
         with self._lock:
             row.outcome = outcome
-            self._tally.add(isinstance(outcome, Completed), run.journal.cost() if run else None)
+            self._ended += 1
+            completed = isinstance(outcome, Completed)
+            if completed or self._stop is None:  # A row that was stopped has not failed.
+                self._tally.add(completed, run.journal.cost() if run else None)
             if run:
                 self._running.discard(run)
         self._row_ended.set()

@@ -46,10 +46,16 @@ def showing(name: str, total: int | None, tally: Tally) -> Iterator[None]:
         from rich.console import Console
         from rich.live import Live
 
-        began, ended = monotonic(), False
+        console, began, ended = Console(stderr=True, highlight=False), monotonic(), False
+
+        def frame() -> "Table":
+            line = _bar(name, total, tally, monotonic() - began, ended)
+            line.width = console.width - 3  # Room for an echoed ^C, which must not wrap the line.
+            return line
+
         with Live(
-            console=Console(stderr=True, highlight=False),
-            get_renderable=lambda: _bar(name, total, tally, monotonic() - began, ended),
+            console=console,
+            get_renderable=frame,
             # What the loop prints goes above the bar, unless it is bound for a file.
             redirect_stdout=_is_terminal(sys.stdout),
         ):
