@@ -23,8 +23,10 @@ from agents_sync.frozen import frozen
 from agents_sync.hooks.callbacks import Guardrail
 from agents_sync.hooks.guardrails import apply_all
 from agents_sync.hooks.middleware import Middleware, ModelCall
+from agents_sync.kernel.citations import Citations
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import LlmRequest, LlmResponse, Message, Text
+from agents_sync.model.citations import may_cite
 from agents_sync.model.turns import with_notes
 
 
@@ -197,7 +199,7 @@ class ModelLoop:
             step = replace(step, offer=Offer(attempts.offered, available))
         if self.internal:
             return step
-        reply = step.message
+        reply = _with_citations(task, step, messages, system)
         if hold and step.answer:
             attempts.release(reply.text)
         elif hold:  # No guardrail sees the text beside a tool call, so it is dropped.
@@ -278,6 +280,20 @@ class ModelLoop:
             raise OutputError(
                 f"An output guardrail must return a {self.output.codec.name}: {explain(error)}"
             ) from error
+
+
+def _with_citations(task: Scope, step: Step, turn: Sequence[Message], prompt: str) -> Message:
+    """The reply with the sources that it names by number, before any that its provider cited."""
+    reply = step.message
+    if step.finish_reason == "pause" or not (reply.sources or may_cite(reply.text)):
+        return reply
+    text = to_text(step.answer[0]) if step.answer else reply.text
+    citations = Citations(task)
+    if cited := citations.cited(text, turn, prompt):
+        reply = replace(reply, sources=(*cited, *reply.sources))
+    if step.answer:
+        citations.note(reply.sources, text)
+    return reply
 
 
 def _joined(paused: Message, rest: Message) -> Message:

@@ -144,6 +144,9 @@ class StoredJournal(Journal):
     def has(self, key: str) -> bool:
         return key in self._stored
 
+    def finished(self) -> list[str]:
+        return list(self._stored)
+
     def recall(self, key: str, codec: Storable[T]) -> tuple[T] | None:
         found = super().recall(key, codec)
         if key not in self._stored or (found and found[0] is not UNREAD):
@@ -292,7 +295,8 @@ class StoredJournal(Journal):
         ending = self.ending
         if isinstance(outcome, Completed) and self.answer:
             output, usage, reason = self.answer.stored, outcome.usage, outcome.finish_reason
-            return "complete", {"output": output, "usage": usage, "finish_reason": reason}
+            facts = {"output": output, "usage": usage, "finish_reason": reason}
+            return "complete", {**facts, "sources": outcome.sources}
         if isinstance(outcome, Suspended):
             return "suspend", {"pending": outcome.pending, "not_run": tuple(self.not_run)}
         if block := self.blocked_by:

@@ -22,7 +22,9 @@ def stored_outcome(turn: Head, last_event: DurableEvent | None = None) -> Outcom
     match turn.phase:
         case "completed":
             output, finish = OutputCodec.plain(turn.output), turn.finish_reason
-            return events.Completed(output=output, usage=turn.usage, finish_reason=finish, **where)
+            return events.Completed(
+                output=output, usage=turn.usage, finish_reason=finish, sources=turn.sources, **where
+            )
         case "suspended":
             return events.Suspended(pending=turn.pending, **where)
         case "stopped" | "shut_down" | "abandoned":

@@ -13,6 +13,7 @@ from agents_sync.conversations import states
 from agents_sync.conversations.states import Head
 from agents_sync.errors import StoreError
 from agents_sync.events import DurableEvent, Event, Pending, Usage
+from agents_sync.model.messages import read_sources
 from agents_sync.store.base import Store, ThreadRow, Write
 
 _PAGE = 256
@@ -53,6 +54,8 @@ def read_head(text: str | None) -> Head | None:
         data["pending"] = tuple([decode(Pending, item) for item in data.get("pending", ())])
         for name in data.keys() & {"not_run", "declined", "answered_by", "blocked_by"}:
             data[name] = tuple(data[name])
+        if "sources" in data:
+            data["sources"] = read_sources(data)
         if "usage" in data:
             data["usage"] = from_fields(Usage, data["usage"])
         head = from_fields(Head, data)

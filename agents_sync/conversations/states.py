@@ -25,7 +25,7 @@ from agents_sync.events import Pending, Usage
 from agents_sync.events.outcomes import CancelReason
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.kernel.request import RequestKind
-from agents_sync.model import Message
+from agents_sync.model import Message, Source
 from agents_sync.model.messages import TurnEnding
 from agents_sync.model.turns import Ending
 from agents_sync.store.base import Selection, StoredState, ThreadRow, Write
@@ -211,8 +211,9 @@ class Head:
 
     # How its latest run ended.
     pending: tuple[Pending, ...] = ()
-    #: The conversation's own head lacks this. See `records.with_output`.
+    #: The conversation's own head lacks these two. See `records.with_output`.
     output: Any = None
+    sources: tuple[Source, ...] = ()
     usage: Usage | None = None
     finish_reason: str = "stop"
     #: The guardrail's name and its phase.
@@ -378,7 +379,7 @@ def with_head(write: Write, head: Head, text_of: Callable[[Head], str]) -> Write
     text, filed = text_of(head), head.request_id or head.state not in ("running", "new")
     requests = {**write.requests, head.key: text} if filed else write.requests
     if head.output is not None:
-        text = text_of(copy_with(head, output=None))
+        text = text_of(copy_with(head, output=None, sources=()))
     reason = head.cancel_reason
     return copy_with(write, head=text, requests=requests, state=head.state, cancel_reason=reason)
 

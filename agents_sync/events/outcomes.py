@@ -5,7 +5,8 @@ from enum import StrEnum
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, final
 
 from agents_sync.errors import DisconnectedError, RunCancelledError, RunSuspendedError
-from agents_sync.events.base import DurableEvent, Event, LiveEvent, Notice, Outcome
+from agents_sync.events.base import DurableEvent, Event, LiveEvent, Notice, Outcome, omitted_if
+from agents_sync.events.source import Source
 from agents_sync.events.usage import Usage
 from agents_sync.frozen import frozen
 
@@ -44,13 +45,14 @@ class Pending:
 class Completed(Outcome, Generic[OUT_co]):
     """The turn ended with an `output`.
 
-    `usage` covers the whole turn, earlier runs of it included.
+    `usage` covers the whole turn, earlier runs of it included. `sources` are what the output cites.
     """
 
     name = "agent.completed"
     output: OUT_co
     usage: Usage | None = None
     finish_reason: str = "stop"
+    sources: tuple[Source, ...] = omitted_if(())
 
 
 @final

@@ -30,6 +30,7 @@ from agents_sync.events import (
 )
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.kernel.answers import Answer
+from agents_sync.kernel.citations import SourceLedger
 from agents_sync.kernel.history import NO_HISTORY, Cut, History
 from agents_sync.kernel.request import RequestKind
 from agents_sync.model import File, Message
@@ -119,6 +120,7 @@ class Journal:
         self.draft = Draft()
         self.answer: TaskResult | None = None
         self.finish_reason = "stop"
+        self.sources = SourceLedger()
         #: The ids of the tool calls that this run has suspended before they began.
         self.not_run: list[str] = []
         #: If this run continues a turn: what its first commit stores, which is any answers.
@@ -167,6 +169,10 @@ class Journal:
 
     def has(self, key: str) -> bool:
         return key in self._results
+
+    def finished(self) -> list[str]:
+        """The keys of the finished tasks."""
+        return list(self._results)
 
     def recall(self, key: str, codec: Storable[T]) -> tuple[T] | None:
         """A finished task's result."""

@@ -186,7 +186,10 @@ class Run:
     def complete(self, answer: TaskResult) -> None:
         journal = self.journal
         journal.answer, usage, reason = answer, journal.usage(), journal.finish_reason
-        self.decide(Completed(output=answer.value, usage=usage, finish_reason=reason))
+        cited = (answer.messages or journal.messages)[-1].sources
+        self.decide(
+            Completed(output=answer.value, usage=usage, finish_reason=reason, sources=cited)
+        )
 
     def unwound(self, error: BaseException) -> None:
         """Decide the outcome that `error` stands for. Ctrl-C in `invoke` is raised again."""

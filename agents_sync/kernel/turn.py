@@ -8,6 +8,7 @@ from agents_sync._concurrency import event_loop
 from agents_sync._concurrency.workers import calling_scope, spawn
 from agents_sync.codec import to_text
 from agents_sync.codec.typed import OutputCodec
+from agents_sync.kernel.citations import Citations, carried
 from agents_sync.kernel.journal import INPUT_TASK, TaskResult
 from agents_sync.kernel.run import Run
 from agents_sync.kernel.scope import Scope
@@ -24,7 +25,7 @@ def run_turn(run: Run) -> None:
             root, member = root_scope(run), run.request.member
             input = take_input(root)
             output = member._deliver(member.run(root, input))
-            answer = _answer(run, output)
+            answer = _answer(root, output)
         run.complete(answer)
     except BaseException as error:
         run.unwound(error)
@@ -57,13 +58,14 @@ def take_input(root: Scope) -> Any:
     return input
 
 
-def _answer(run: Run, output: Any) -> TaskResult:
+def _answer(root: Scope, output: Any) -> TaskResult:
     """The output, with a message for the history if no model's reply stands for it there."""
-    journal, codec = run.journal, OutputCodec(run.request.member._output)
+    journal, codec = root._run.journal, OutputCodec(root.outermost._output)
     last = journal.messages[-1]
     if last.role == "assistant" and not last.tool_calls:
         return journal.result(output, codec)
-    message = replace(Message.assistant(to_text(output)), agent=last.agent)
+    cited = carried(output, Citations(root).answers())
+    message = replace(Message.assistant(to_text(output)), agent=last.agent, sources=cited)
     return journal.result(output, codec, [message])
 
 

@@ -1,5 +1,6 @@
 """Messages, replies and the `ModelClient` interface. Nothing here does I/O."""
 
+from agents_sync.events.source import Source
 from agents_sync.model.cancel import CancelToken
 from agents_sync.model.chunks import (
     ArgumentsChunk,
@@ -17,7 +18,7 @@ from agents_sync.model.chunks import (
 from agents_sync.model.client import LlmRequest, ModelClient, Price, ToolSpec
 from agents_sync.model.files import File
 from agents_sync.model.messages import Message, Part, Text, Thinking, ToolCall, ToolResult
-from agents_sync.model.sources import Source, WebSearch
+from agents_sync.model.sources import WebSearch
 
 __all__ = [
     "ArgumentsChunk",

@@ -7,9 +7,9 @@ from typing import Literal
 
 from agents_sync.errors import OutputError, ProviderError
 from agents_sync.events import Usage
+from agents_sync.events.source import Source
 from agents_sync.frozen import frozen
 from agents_sync.model.messages import Message, Part, Text, Thinking, ToolCall
-from agents_sync.model.sources import Source
 
 # "pause" asks for the reply to be sent back, so that the model can go on with it.
 FinishReason = Literal["stop", "tool_calls", "length", "content_filter", "refusal", "pause"]

@@ -14,9 +14,9 @@ from agents_sync.conversion import Content
 from agents_sync.conversion.formats import MAX_FILE_BYTES, SENT_AS_BYTES
 from agents_sync.errors import InputError
 from agents_sync.events.live import ResultOutcome
+from agents_sync.events.source import Source
 from agents_sync.frozen import frozen
 from agents_sync.model.files import File, restored
-from agents_sync.model.sources import Source
 
 #: A key of `Thinking.provider_data`. It marks the result of a tool that the provider ran, such as
 #: the pages of a web search, and gives its size. Compaction treats such a part as a file.
@@ -65,7 +65,7 @@ class ToolResult:
 
     `content` is the returned value as text or, if `is_error`, what went wrong. `note` is what only
     the model is told besides, such as that an approver changed the arguments. In a request, the
-    agent has put the note at the start of `content`.
+    agent has put the note at the start of `content`. `sources` are those that the model may cite.
     """
 
     call_id: str
@@ -75,6 +75,7 @@ class ToolResult:
     files: tuple[File, ...] = omitted_if(())
     outcome: ResultOutcome = omitted_if("succeeded", kw_only=True)
     note: str = omitted_if("", kw_only=True)
+    sources: tuple[Source, ...] = omitted_if((), kw_only=True)
     #: Whether the tool returned other data than text, which `content` then holds as JSON.
     is_json: bool = omitted_if(False, kw_only=True, compare=False, repr=False)
     kind: Literal["tool_result"] = field(default="tool_result", repr=False, kw_only=True)
@@ -203,14 +204,13 @@ def read_message(data: Mapping[str, Any], read_file: FileReader) -> Message:
     """A turn may read a long history, and `decode` is too slow for that."""
     parts = tuple([read_part(part, read_file) for part in data["content"]])
     get = data.get
-    cited = get("sources")
     return Message(
         data["role"],
         parts,
         get("agent"),
         get("stopped", False),
         get("refused", False),
-        sources=tuple([from_fields(Source, each) for each in cited]) if cited else (),
+        sources=read_sources(data) if "sources" in data else (),
         ending=get("ending"),
         by=get("by"),
         hidden=get("hidden", False),
@@ -227,7 +227,13 @@ def read_part(data: Mapping[str, Any], read_file: FileReader) -> Any:
         return read_file(data)
     if "files" in data:
         data = {**data, "files": tuple(map(read_file, data["files"]))}
+    if "sources" in data:
+        data = {**data, "sources": read_sources(data)}
     return from_fields(_PARTS[data["kind"]], data)
+
+
+def read_sources(data: Mapping[str, Any]) -> tuple[Source, ...]:
+    return tuple([from_fields(Source, each) for each in data["sources"]])
 
 
 def map_files(message: Message, change: Callable[[File], File]) -> Message:

@@ -1,4 +1,4 @@
-"""Where an answer came from, and the provider's own search of the web."""
+"""The provider's own search of the web."""
 
 import re
 from collections.abc import Sequence
@@ -9,15 +9,6 @@ from agents_sync.frozen import frozen
 
 #: The name of a provider's search, in requests and in `Reveal(arguments=)`.
 SEARCH_NAME = "web_search"
-
-
-@frozen(slots=True)
-class Source:
-    """A page or a document that an answer may cite. All of its fields are untrusted text."""
-
-    title: str
-    url: str | None = None
-    text: str = ""
 
 
 @frozen(slots=True, kw_only=True)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from agents_sync.frozen import frozen
+from agents_sync.model.citations import by_number, named, numbers_in, sources_in
 from agents_sync.model.messages import Message, Text, ToolCall, ToolResult, TurnEnding
 
 _TOOL = Message("tool", ())
@@ -107,7 +108,9 @@ class Ending:
         """The turn's messages as a history has them."""
         messages = well_formed(with_not_run(turn, self.not_run, self.declined))
         if messages and self.text:
-            messages += (replace(Message.assistant(self.text), stopped=self.kind == "stopped"),)
+            cited = named(numbers_in(self.text), by_number(sources_in(messages)))
+            partial = Message.assistant(self.text)
+            messages += (replace(partial, stopped=self.kind == "stopped", sources=cited),)
         # If a call has no result, it was a tool's own request that the provider refused.
         elif self.refused and len(messages) == len(turn):
             messages = mark_refused(messages)

@@ -25,7 +25,7 @@ from agents_sync.events.outcomes import CancelReason
 from agents_sync.kernel import run as runs
 from agents_sync.kernel import turn
 from agents_sync.kernel.run import Run
-from agents_sync.model import Message
+from agents_sync.model import Message, Source
 from agents_sync.streaming.listeners import (
     CAPACITY,
     LISTENER_SECONDS,
@@ -129,6 +129,12 @@ class Session(Generic[OUT_co]):
     def messages(self) -> list[Message]:
         """The turn's messages so far, fit to add to a `history=` however the run ended."""
         return list(self._run.journal.kept_messages())
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """What the answer cites. It is empty until the run has completed."""
+        outcome = self._run.broadcaster.outcome
+        return outcome.sources if isinstance(outcome, Completed) else ()
 
     # Listeners
 

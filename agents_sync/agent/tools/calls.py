@@ -23,9 +23,11 @@ from agents_sync.events.durable import ToolOutcome
 from agents_sync.frozen import frozen
 from agents_sync.hooks.middleware import Middleware, ToolInvocation, chain
 from agents_sync.kernel.answers import NoReplyError, Suspension
+from agents_sync.kernel.citations import Citations, carried
 from agents_sync.kernel.parallel import Quota
 from agents_sync.kernel.scope import Scope
-from agents_sync.model import File, Message, ToolCall, ToolResult
+from agents_sync.model import File, Message, Source, ToolCall, ToolResult
+from agents_sync.model.citations import for_model, request_to_cite
 from agents_sync.model.messages import FileReader, read_part
 
 _TRANSFER_NOT_ALONE = "Nothing was run: a transfer must be the only call in its reply."
@@ -127,7 +129,7 @@ class _Execution:
     failure: Exception | None = None
     _approval: Approval | None = None
     _begun: bool = False
-    _files: Sequence[File] = ()
+    _returned: "_Returned | None" = None
     _listed: Available | None = None
     _recorded: ToolResult | None = None
 
@@ -196,11 +198,11 @@ class _Execution:
             else:
                 self._begun = True
                 value = tool.call(scope, values)
-            if type(value) is str:
-                return "succeeded", value
-            files: list[File] = []
-            with scope.user_code():  # A lazy result does its work now.
-                data = result_data(Gathering(scope.token, files).of(value))
+            returned = _Returned(Citations(scope))
+            data = value
+            if type(value) is not str:
+                with scope.user_code():  # A lazy result does its work now.
+                    data = result_data(Gathering(scope.token, returned.take).of(value))
         except Deny as denial:
             return "denied", f"This call was denied. {denial}".strip()
         except (ToolError, AskAgain, NoReplyError) as error:
@@ -209,7 +211,8 @@ class _Execution:
             return "errored", self._unreadable(scope, tool, invocation, fault)
         except Exception as error:
             return "errored", self._handled(scope, tool, invocation, error)
-        self._files = files
+        returned.finish(data)
+        self._returned = returned
         return "succeeded", data
 
     def _attempt(self, scope: Scope, tool: Tool, retries: "_Retries", call: ToolInvocation) -> Any:
@@ -231,11 +234,14 @@ class _Execution:
         approval = self._approval
         in_doubt = ending != "succeeded" and approval and approval.was_interrupted
         notes = [approval.edit_note() if approval else "", _MAY_HAVE_RUN if in_doubt else ""]
+        returned = self._returned
+        notes.append(returned.note if returned else "")
         return ToolResult(
             self.call.id,
             self.call.name,
             to_text(data),
-            files=tuple(self._files),
+            files=tuple(returned.files) if returned else (),
+            sources=returned.sources if returned else (),
             outcome="unfinished" if in_doubt else ending,
             note=" ".join(filter(None, notes)),
             is_json=type(data) is not str,
@@ -282,6 +288,35 @@ class _Execution:
 
     def _handled(self, scope: Scope, tool: Tool, call: ToolInvocation, error: Exception) -> str:
         return handled(tool.on_error or self.runner.toolbox.on_error, scope, error, call)
+
+
+class _Returned:
+    """The files and the sources in what a tool returned."""
+
+    def __init__(self, citations: Citations) -> None:
+        self._citations = citations
+        self._found: list[Source] = []
+        self.files: list[File] = []
+        self.sources: tuple[Source, ...] = ()
+        #: Asks the model to cite the sources.
+        self.note = ""
+
+    def take(self, part: File | Source) -> object:
+        """Keep the part, and return what the model reads in its place."""
+        if isinstance(part, File):
+            self.files.append(part)
+            return {"file": part.name, "media_type": part.media_type, "size": part.size}
+        self._found.append(self._citations.numbered(part))
+        return for_model(self._found[-1])
+
+    def finish(self, data: object) -> None:
+        """Add the sources that `data` cites, if an agent that the tool ran wrote it."""
+        citations = self._citations
+        reported = list(map(citations.numbered, carried(data, citations.answers())))
+        if self._found or reported:
+            self.sources = tuple(dict.fromkeys([*self._found, *reported]))
+            self.note = request_to_cite(self._found, reported)
+            citations.note(self.sources)
 
 
 class _Retries:

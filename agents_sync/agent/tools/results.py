@@ -2,7 +2,7 @@
 
 Tools return what their libraries give them: arrays, tables, querysets, rows and lazy text. Each is
 known by its methods, so none of those libraries is imported. `Gathering` reads the lazy parts and
-takes the files out, and `result_data` then converts what is left.
+takes the files and sources out, and `result_data` then converts what is left.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from agents_sync.codec import clip, jsonable, to_text
 from agents_sync.errors import ToolError
-from agents_sync.model import CancelToken, File
+from agents_sync.model import CancelToken, File, Source
 
 #: How much is read from the iterators and querysets of one result, together.
 MAX_LAZY_ITEMS = 10_000
@@ -67,13 +67,15 @@ class _Seen(NamedTuple):
 class Gathering:
     """One pass over a result, which reads each iterator and queryset into a list.
 
-    With `files`, each file is also added to that list, and a description takes its place. A part
-    that holds nothing to change is left as it is.
+    With `take`, each file and source is passed to that, and what it returns takes their place. A
+    part that holds nothing to change is left as it is.
     """
 
-    def __init__(self, token: CancelToken, files: list[File] | None = None) -> None:
+    def __init__(
+        self, token: CancelToken, take: Callable[[File | Source], object] = lambda part: part
+    ) -> None:
         self._token = token
-        self._files = files
+        self._take = take
         self._items_read = 0
         self._characters = 0
         # By id, since a part may come twice or contain itself. Holding it keeps its id unique.
@@ -86,11 +88,9 @@ class Gathering:
         if type(part) in (str, bytes):
             self._characters += len(part)
             return part
-        if isinstance(part, File):
-            if self._files is None:
-                return part
-            self._files.append(part)
-            return {"file": part.name, "media_type": part.media_type, "size": part.size}
+        if isinstance(part, File | Source):
+            self._characters += len(part.title) + len(part.text) if isinstance(part, Source) else 0
+            return self._take(part)
         if seen := self._seen.get(id(part)):
             self._characters += seen.characters
             return seen.gathered
