@@ -130,8 +130,7 @@ def test_fields_may_be_null_blank_or_lazy():
 def test_a_result_that_the_model_never_read_cannot_be_cited():
     def look():
         """Look."""
-        yield article("x")
-        raise OSError
+        return [article("x"), object()]
 
     broken = tool(look, on_error=lambda error, call: "It failed.")
     assert cited_by(agent(call("look"), "So [1].", tools=[broken]).session("Go.")) == []
@@ -288,8 +287,9 @@ def test_a_rewritten_answer_cites_what_is_left_of_it():
 def test_a_stopped_answer_keeps_what_it_had_cited(runtime):
     helper = agent(find("x y"), ["So [2].", threading.Event()], runtime=runtime)
     with helper.session("Go.", **T) as session:
-        for _ in session.iter_text():
-            session.cancel()
+        texts = session.iter_text()
+        assert next(texts) == "So [2]."
+        session.cancel()
     assert session.sources == ()
     assert listed(runtime.history("t")[-1].sources) == [(2, "y")]
 
