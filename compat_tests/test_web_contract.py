@@ -53,6 +53,7 @@ def test_a_conversation(site):
         live("suspended", pending=[PENDING]),
     ]
     status = {"thread_id": "t", "run_id": first[0]["run_id"], "output": None, "version": ANY}
+    status |= {"turn": 1, "inbox": [], "taken_over_by": None}
     assert site.get("status").json() == {**status, "state": "suspended", "pending": [PENDING]}
 
     answer = {"id": first[-1]["pending"][0]["id"], "kind": "approve"}
@@ -69,20 +70,24 @@ def test_a_conversation(site):
         live("completed", output="Done.", finish_reason="stop"),
     ]
     assert list(site.get("events")) == second
+    messages = [
+        {"role": "user", "text": "Refund me."},
+        {"role": "assistant", "text": "", "tool_calls": [{**CALL, "arguments": {"euros": 5}}]},
+        {"role": "tool", **CALL, "is_error": False, "result": "Refunded."},
+        {"role": "assistant", "text": "Done."},
+    ]
     assert site.get("history").json() == {
-        "messages": [
-            {"role": "user", "text": "Refund me."},
-            {"role": "assistant", "text": "", "tool_calls": [{**CALL, "arguments": {"euros": 5}}]},
-            {"role": "tool", **CALL, "is_error": False, "result": "Refunded."},
-            {"role": "assistant", "text": "Done."},
-        ]
+        "messages": [{**each, "id": ANY, "time": ANY, "turn": 1} for each in messages],
+        "next": None,
+        "locked_turns": [],
+        "confirmed_turns": [1],
     }
 
     assert list(site.post("turns", {"input": "Again."}))[-2:] == [
         durable("run_failed", 11, error_type="ProviderError"),
         live("failed", error_type="ProviderError"),
     ]
-    assert site.post("cancel").json() == site.get("status").json()
+    assert site.post("cancel").json() == {**site.get("status").json(), "withdrawn": []}
     assert next(iter(site.post("recover"))) == durable("run_recovered", 12)
 
 
@@ -112,7 +117,7 @@ def test_refusals(site):
         (site.post("cancel", headers={"Origin": "https://other.example"}), 403, "cross_site"),
         (site.get("status", thread="other"), 404, "not_found"),
         (site.get("cancel"), 405, "wrong_method"),
-        (site.ask(), 409, "wrong_state"),
+        (site.post("recover"), 409, "wrong_state"),
         (site.ask("x" * 256 * 1024), 413, "too_large"),
     ]:
         assert (response.status, response.json()) == (status, {"error": error, "message": ANY})

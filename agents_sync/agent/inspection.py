@@ -38,3 +38,8 @@ def holding_output(outermost: Runnable[Any, Any]) -> frozenset[str]:
 def submit_recovery(outermost: Runnable[Any, Any], thread_id: str, **options: Any) -> None:
     """Queue the recovery of a failed, cancelled or interrupted turn for a worker."""
     outermost._submit_recovery(thread_id, **options)
+
+
+def reads_steers(outermost: Runnable[Any, Any]) -> bool:
+    """Whether a steer can join its turns. If not, the steer waits for a turn of its own."""
+    return outermost._reads_steers

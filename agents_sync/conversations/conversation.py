@@ -74,6 +74,10 @@ class Conversation:
     def has_relay(self) -> bool:
         return self.storage.relay is not None
 
+    @property
+    def has_queue(self) -> bool:
+        return self.storage.has_queue
+
     # Reading
 
     def find(self) -> ThreadRow | None:
@@ -142,6 +146,10 @@ class Conversation:
             except StoreError:  # A rewind, a block or a deletion may have taken a file meanwhile.
                 if row and self._is_current(row):
                     raise
+
+    def check_last_seen(self, message_id: str) -> None:
+        """Raise `MovedOnError` if more has been said since that message."""
+        editing.check_last_seen(self.thread_id, self.history(), message_id)
 
     # Turns
 

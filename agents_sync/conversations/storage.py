@@ -26,6 +26,9 @@ _PAGE_SIZE = 500
 class Queue(Protocol):
     """What a `Storage` needs of `queue.TurnQueue`."""
 
+    @property
+    def has_workers(self) -> bool: ...
+
     def start(self) -> None: ...
 
     def tell(self, thread_id: str, tenant_id: str | None) -> None: ...
@@ -55,6 +58,7 @@ class Storage:
         self.claims = Claims(store, lease, poll_interval)
         self.subscriptions = Subscriptions(store, self.claims, poll_interval, watch)
         self._queue = queue
+        self.has_queue = queue.has_workers
 
     def check_open(self) -> None:
         """Call this before using the store. It also starts a queue that has threads of its own."""

@@ -89,6 +89,14 @@ def _refusal_for(error: errors.AgentsError) -> Refusal | None:
             return forbidden()
         case errors.ThreadNotFoundError():
             return Refusal(404, "not_found", "There is no such thread. Start a turn on it first.")
+        case errors.InboxFullError():
+            return Refusal(429, "inbox_full", "Too many messages are waiting. Wait for an answer.")
+        case errors.MovedOnError():
+            return Refusal(409, "moved_on", "The thread has newer messages. Read them first.")
+        case errors.TakenOverError():
+            return Refusal(409, "taken_over", "A person is answering, so the agent does not run.")
+        case errors.GuardrailError():  # A message that is to wait has no stream to say so.
+            return Refusal(400, "blocked", error.message or "This message was blocked.")
         case errors.ThreadBusyError():
             return Refusal(409, "busy", "The thread has a run under way. Follow it, or cancel it.")
         case errors.ThreadStateError():

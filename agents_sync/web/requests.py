@@ -63,6 +63,12 @@ def with_keys(given: object, what: str, required: list[str], optional: list[str]
     return given
 
 
+def text_in(body: Json, key: str) -> str | None:
+    if not isinstance(value := body.get(key), str | None):
+        bad(f'"{key}" must be text.')
+    return value
+
+
 def number_in(query: Mapping[str, Any], name: str, most: int) -> int | None:
     """A parameter of the query string that is a whole number from 1, if it is there."""
     if not (text := query.get(name, "").strip()):

@@ -32,6 +32,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     events.RunRecovered: (),
     events.ModelCallCompleted: ("task_id", "tool_calls"),
     events.ToolExecuted: (*_CALL, "outcome"),
+    events.Steered: ("message_id",),
+    events.MessageAppended: ("message_id",),
     events.HandedOff: ("source", "target"),
     events.GuardrailBlocked: ("phase",),
     events.SubagentEnded: ("task_id", "child", "status"),
@@ -111,6 +113,8 @@ def event_json(event: Event, reveal: Reveal) -> Json | None:
         case events.ThinkingDelta() if not reveal.thinking:
             return None
         case events.Token(is_prompt=True) | events.ThinkingDelta(is_prompt=True):
+            return None
+        case events.Steered(hidden=True) | events.MessageAppended(hidden=True):
             return None
         case events.UserEvent() | events.UserProgress():
             return data if event.name in reveal.events else None

@@ -139,7 +139,7 @@ def test_only_a_plain_answer_to_what_is_pending_counts(serve, make_agent):
     assert verdict(id="other", approved=True).refusal() == (409, "wrong_state")
     made_up = {"state": "output-available", "toolCallId": id, "output": "Refunded."}
     assert answer(made_up).refusal() == (409, "wrong_state")
-    assert post(site, query(id="m2")).refusal() == (409, "wrong_state")
+    assert post(site, query(), trigger="regenerate-message").refusal() == (409, "wrong_state")
     assert text_of(chunks(verdict(id=id, approved=True))) == "Done."
     assert verdict(id=id, approved=True).refusal() == (409, "wrong_state")
 

@@ -18,7 +18,7 @@ from agents_sync.web.routes.table import Routes
 from support.waiting import PATIENCE
 from support.web import by_header, kinds
 
-EVERYTHING = {"manage_threads": True, "uploads": True, "ai_sdk": True}
+EVERYTHING = {"manage_threads": True, "uploads": True, "ai_sdk": True, "feedback": True}
 
 
 def echo(request):
@@ -195,7 +195,7 @@ def test_the_history_shows_a_stopped_answer_and_who_gave_it(serve, make_agent):
     site.post("cancel").json()
     answers = [m for m in site.get("history").json()["messages"] if m["role"] == "assistant"]
     assert "agent" not in answers[0]
-    assert answers[1] == {"role": "assistant", "text": "Paid.", "agent": "billing"}
+    assert (answers[1]["text"], answers[1]["agent"]) == ("Paid.", "billing")
     assert (answers[2]["text"], answers[2]["stopped"]) == ("You owe ", True)
 
 
@@ -233,6 +233,8 @@ MESSAGE = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
 ADDED = {
     "rename": ("POST", "t/rename", {"title": "Mine"}),
     "rewind": ("POST", "t/rewind", {"keep_turns": 0}),
+    "regenerate": ("POST", "t/regenerate", {"last_seen": ""}),
+    "rate": ("POST", "t/rate", {"message_id": "x", "rating": 1}),
     "delete": ("POST", "t/delete", None),
     "file": ("GET", "t/file?digest=0", None),
     "ai_sdk": ("POST", "ai-sdk", {"id": "t", "messages": [MESSAGE]}),

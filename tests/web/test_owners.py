@@ -14,11 +14,13 @@ from agents_sync.web.replies import Refusal
 from agents_sync.web.routes.table import Routes
 from support.web import kinds
 
-EVERYTHING = {"manage_threads": True, "uploads": True, "ai_sdk": True}
+EVERYTHING = {"manage_threads": True, "uploads": True, "ai_sdk": True, "feedback": True}
 MESSAGE = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
 BODIES = {
     "turns": {"input": "Hi"},
     "answers": {"answers": [{"id": "x", "kind": "approve"}]},
+    "withdraw": {"request_id": "x"},
+    "rate": {"message_id": "x", "rating": 1},
     "rename": {"title": "Mine"},
     "rewind": {"keep_turns": 0},
     "ai_sdk": {"id": "t", "messages": [MESSAGE]},

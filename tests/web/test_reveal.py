@@ -287,8 +287,6 @@ def test_each_kind_of_event_is_listed_or_known_to_be_left_out():
         "Nested",
         "HistoryCompacted",
         "ThreadRewound",
-        "Steered",
-        "MessageAppended",
     }
 
 

@@ -85,7 +85,7 @@ def test_a_bad_answer_changes_nothing(serve, make_agent):
         ({"id": id}, (400, "bad_request")),
     ]:
         assert site.post("answers", {"answers": answers}).refusal() == refusal, answers
-    assert site.ask().refusal() == (409, "wrong_state")
+    assert site.post("recover").refusal() == (409, "wrong_state")
     assert site.get("status").json()["pending"][0]["id"] == id
     assert site.post("cancel").json()["state"] == "cancelled"
 
@@ -207,7 +207,7 @@ def test_a_missing_thread(serve, make_agent):
         assert site.get(route).refusal() == (404, "not_found")
     for route in ("cancel", "recover"):
         assert site.post(route).refusal() == (404, "not_found")
-    assert site.get("history").json() == {"messages": []}
+    assert site.get("history").json()["messages"] == []
 
 
 def test_bad_bodies_and_ids(serve, make_agent):

@@ -361,3 +361,86 @@ def test_on_a_worker(page, open_site, make_agent, tools, refunds):
     work(f"chat.addToolApprovalResponse({{id: '{approval(page)}', approved: true}})")
     refunded = ("refund", "output-available", {"euros": 5}, None)
     assert (conversation(page)[1], refunds) == (["Sure.", refunded, "Done."], [5])
+
+
+def test_regenerating_keeps_a_refund_on_record(page, open_site, make_agent, tools, refunds):
+    replies = [["Sure.", call("refund", euros=5)], "Done.", ProviderError("Down."), "All done."]
+    site = open_site(make_agent(*replies, tools=tools), reveal=ALL)
+    page.send("Refund me.")
+    page.call("addToolApprovalResponse", {"id": approval(page), "approved": True})
+    refunded = ("refund", "output-available", {"euros": 5}, "Refunded")
+    page.call("regenerate")
+    assert json.loads(page.error)["error"] == "ProviderError"
+    page.open(site)
+    assert conversation(page)[1] == ["Sure.", refunded, "Done."]
+    page.call("regenerate")
+    assert (conversation(page)[1], refunds) == (["Sure.", refunded, "All done."], [5])
+    assert survives_a_reload(page, site)
+
+
+def test_a_page_that_has_not_seen_the_newest_turn_removes_nothing(page, open_site, make_agent):
+    site = open_site(make_agent("One.", "Two."))
+    page.send("First")
+    first, answer = [message["id"] for message in page.messages]
+    list(site.ask("From another device"))
+    page.call("regenerate")
+    assert json.loads(page.error)["error"] == "moved_on"
+    edit = json.dumps([{"text": "Edited", "messageId": first}, {"body": {"last_seen": answer}}])
+    page.run(f"await page.settle(() => chat.sendMessage(...{edit}))")
+    assert json.loads(page.error)["error"] == "moved_on"
+    page.open(site)
+    assert len(page.messages) == 4
+
+
+@pytest.mark.parametrize("may_answer", [True, False])
+def test_a_message_in_place_of_an_approval(page, open_site, make_agent, tools, refunds, may_answer):
+    agent = make_agent(call("refund", euros=5), "Understood.", tools=tools)
+    site = open_site(agent, may_answer=lambda request, pending: may_answer)
+    page.send("Refund me.")
+    page.send("Wait.")
+    assert conversation(page)[2:] == [["Wait."], *[["Understood."]] * may_answer]
+    assert (len(site.get("status").json()["inbox"]), refunds) == (not may_answer, [])
+    page.open(site)
+    assert conversation(page)[1][0][1] == ("output-denied" if may_answer else "approval-requested")
+
+
+def test_steers_staff_and_timers_after_a_reload(page, open_site, make_agent):
+    gate, ann = threading.Event(), {"tenant_id": "ann"}
+    agent = make_agent(["Oslo.", gate], "Bergen.", "It has come.")
+    agent.runtime.register(agent)
+    site = open_site(agent, if_busy="steer", feedback=True)
+    page.run("page.sent = chat.sendMessage({text: 'Where?'})")
+    page.until_text("Oslo.")
+    steer = {"id": "s", "role": "user", "parts": [{"type": "text", "text": "No."}]}
+    reply = site.request("POST", "/chat/ai-sdk", {"id": "t", "messages": [steer]})
+    assert b'"data":"steered"' in reply.read()
+    gate.set()
+    page.run("await page.sent")
+    assert conversation(page)[1] == ["Oslo.", "Bergen."]
+    rating = {"message_id": page.messages[1]["metadata"]["message_id"], "rating": 1}
+    assert site.post("rate", rating).status == 200
+    agent.runtime.append("t", "Eva here.", by="eva", **ann)
+    agent.submit("SECRET", thread_id="t", hidden=True, **ann)
+    agent.runtime.sweep()
+    page.open(site)
+    texts = ["Where?", "Oslo.", "No.", "Bergen.", "Eva here.", "It has come."]
+    assert conversation(page) == [[text] for text in texts]
+    assert (page.messages[3]["metadata"], page.messages[4]["metadata"]["by"]) == (rating, "eva")
+    assert len({message["id"] for message in page.messages}) == 6
+
+
+def test_text_before_a_failure_and_a_result_are_the_same_after_a_reload(
+    page, open_site, make_agent
+):
+    def stock() -> dict:
+        """Count."""
+        return {"left": 3}
+
+    replies = [call("stock"), ["We have ", ProviderError("Cut.")]]
+    site = open_site(make_agent(*replies, tools=[stock]), reveal=ALL)
+    page.send("Any left?")
+    live = page.messages[1]
+    page.open(site)
+    for message in (live, page.messages[1]):
+        assert shown(message) == [("stock", "output-available", {}, {"left": 3}), "We have "]
+        assert message["metadata"] == {"ending": "failed"}

@@ -1,8 +1,10 @@
-"""A thread's history as the SDK's `UIMessage`s, for the `messages` option of `useChat`."""
+"""A conversation's history as the SDK's `UIMessage`s, for the `messages` option of `useChat`."""
 
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
+from typing import NamedTuple
 
 from agents_sync.web.ai_sdk.tools import FAILED, CallIds, StoredCall, pending_call, stored_calls
 from agents_sync.web.ai_sdk.turns import answer_id
@@ -11,35 +13,82 @@ from agents_sync.web.sse.frames import Json
 _STEP = {"type": "step-start"}
 
 
-def query_message(id: str, query: Json, file_url: str | None) -> Json:
-    """`file_url` is that of the route that serves the thread's files, if there is one."""
-    files = [
-        {
-            "type": "file",
-            "mediaType": file["media_type"],
-            "url": f"{file_url}?digest={file['digest']}",
-            **({"filename": file["name"]} if file["name"] else {}),
-        }
-        for file in (query.get("files", ()) if file_url else ())
-    ]
-    return {"id": id, "role": "user", "parts": [*files, {"type": "text", "text": query["text"]}]}
+class TurnMessages(NamedTuple):
+    """Turns one turn's messages, as the route `history` has them, into the SDK's."""
+
+    turn_id: str
+    own_name: str
+    #: That of the route that serves the conversation's files, if there is one.
+    file_url: str | None
+    is_typed: bool
+    feedback: bool
+
+    def of(self, messages: Sequence[Json]) -> list[Json]:
+        """What the agent said between two people's messages is one message."""
+        calls = list(stored_calls(self.turn_id, messages, self.own_name))
+        shown: list[Json] = []
+        ids = {"user": self.turn_id, "agent": answer_id(self.turn_id)}
+        for author, group in groupby(messages, _author):
+            said = list(group)
+            for some in [said] if author == "agent" else [[each] for each in said]:
+                first, last = some[0], some[-1]
+                is_steer = author == "user" and bool(shown)
+                id = first["id"] if is_steer else ids.pop(author, first["id"])
+                parts = self._query(first) if author == "user" else self._answer(some, calls)
+                role = "user" if author == "user" else "assistant"
+                metadata = metadata_of(last, feedback=self.feedback)
+                message = {"id": id, "role": role, "parts": parts}
+                shown.append({**message, "metadata": metadata} if metadata else message)
+        return shown
+
+    def _query(self, query: Json) -> list[Json]:
+        files = [
+            {
+                "type": "file",
+                "mediaType": file["media_type"],
+                "url": f"{self.file_url}?digest={file['digest']}",
+                **({"filename": file["name"]} if file["name"] else {}),
+            }
+            for file in (query.get("files", ()) if self.file_url else ())
+        ]
+        return [*files, {"type": "text", "text": query["text"]}]
+
+    def _answer(self, messages: Sequence[Json], calls: Sequence[StoredCall]) -> list[Json]:
+        parts: list[Json] = []
+        for message in messages:
+            if message["role"] == "assistant":
+                parts += [_STEP, *_texts(message), *source_parts(message)]
+                parts += [_tool(call) for call in calls if call.message is message and call.result]
+        last = messages[-1]
+        if self.is_typed and last.get("text") and not last.keys() & {"tool_calls", "ending", "by"}:
+            with suppress(ValueError, RecursionError):
+                data = json.loads(last["text"], parse_constant=str)
+                parts.append({"type": "data-output", "id": "output", "data": data})
+        return parts
 
 
-def answer_message(id: str, messages: Sequence[Json], own_name: str, *, is_typed: bool) -> Json:
-    """All that followed the query `id`."""
-    calls = list(stored_calls(id, messages, own_name))
-    parts: list[Json] = []
-    for message in messages:
-        if message["role"] == "assistant":
-            parts += [_STEP, *_texts(message)]
-            parts += [_tool(call) for call in calls if call.message is message and call.result]
-    last = messages[-1] if messages else {}
-    if is_typed and last.get("text") and not last.keys() & {"tool_calls", "stopped"}:
-        with suppress(ValueError, RecursionError):
-            data = json.loads(last["text"], parse_constant=str)
-            parts.append({"type": "data-output", "id": "output", "data": data})
-    metadata = {"metadata": {"stopped": True}} if last.get("stopped") else {}
-    return {"id": answer_id(id), "role": "assistant", "parts": parts, **metadata}
+def _author(message: Json) -> str:
+    return "user" if message["role"] == "user" else "staff" if "by" in message else "agent"
+
+
+def metadata_of(last: Json, *, feedback: bool) -> Json:
+    """What a message's `metadata` says, given the last stored message in it."""
+    metadata = {"by": last["by"]} if "by" in last else {}
+    if ending := last.get("ending"):
+        metadata |= {"stopped": True} if ending == "stopped" else {"ending": ending}
+    if feedback and last.get("role") == "assistant":
+        metadata |= {"message_id": last["id"], "rating": last.get("rating")}
+    return metadata
+
+
+def source_parts(message: Json) -> Iterator[Json]:
+    """Parts, and chunks alike, for what a message cites."""
+    for number, source in enumerate(message.get("sources", ()), 1):
+        part = {"sourceId": str(number), "title": source["title"]}
+        if source["url"]:
+            yield {"type": "source-url", **part, "url": source["url"]}
+        else:
+            yield {"type": "source-document", **part, "mediaType": "text/plain"}
 
 
 def with_pending(answer: Json, pending: list[Json], ids: CallIds) -> Json:

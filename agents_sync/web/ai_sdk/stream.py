@@ -7,6 +7,7 @@ shown, as on another process, is taken from the history when its durable frame c
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from agents_sync.codec import encode
+from agents_sync.web.ai_sdk.messages import metadata_of, source_parts
 from agents_sync.web.ai_sdk.texts import Texts
 from agents_sync.web.ai_sdk.tools import (
     FAILED,
@@ -20,7 +21,10 @@ from agents_sync.web.ai_sdk.turns import answer_id
 from agents_sync.web.sse.frames import Encoder, Frame, Json, server_sent
 
 _DONE = "data: [DONE]\n\n"
-_READING = {"agent.tool_call_ready", "agent.tool_executed", "agent.completed", "agent.cancelled"}
+_READING = {
+    f"agent.{kind}"
+    for kind in ("tool_call_ready", "tool_executed", "completed", "cancelled", "failed")
+}
 _FAILURES = {
     "GuardrailError": "This message or its answer was blocked.",
     "LimitExceededError": "A usage limit has been reached. Try again later.",
@@ -43,6 +47,7 @@ class MessageEncoder(Encoder):
         earlier: Sequence[Frame] = (),
         ids: CallIds | None = None,
         shown: Collection[str] = (),
+        feedback: bool = False,
     ) -> None:
         self._message_id = message_id
         self._history = history
@@ -50,6 +55,7 @@ class MessageEncoder(Encoder):
         self._earlier = earlier
         self._ids = ids or CallIds(message_id)
         self._shown = set(shown)
+        self._feedback = feedback
         self._texts = Texts()
         self._started = self._over = False
         #: Calls that this stream has shown, and that have no output yet.
@@ -163,17 +169,27 @@ class MessageEncoder(Encoder):
 
     # Outcomes
 
+    def _last_said(self) -> Json:
+        """The turn's last message so far, unless that is a person's."""
+        said = [each for each in self._history() if "by" not in each]
+        return said[-1] if said and said[-1]["role"] != "user" else {}
+
+    def _metadata(self, last: Json) -> Iterator[Json]:
+        if metadata := metadata_of(last, feedback=self._feedback):
+            yield {"type": "message-metadata", "messageMetadata": metadata}
+
     def _completed(self, data: Json) -> Iterator[Json]:
         output, streamed = data["output"], self._texts.open_texts
-        is_text = isinstance(output, str)
+        is_text, last = isinstance(output, str), self._last_said()
         if output.strip() not in streamed if is_text else not streamed:
-            last = (self._history() or [{}])[-1]
             yield from self._texts.finish(discard=True)
             yield from self._texts.new_step()
             yield from self._whole({**last, "text": output if is_text else encode(output)})
         if not is_text:
             yield _output(output)
+        yield from source_parts(last)
         yield from self._texts.finish()
+        yield from self._metadata(last)
         reason = data["finish_reason"]
         yield {
             "type": "finish",
@@ -198,14 +214,20 @@ class MessageEncoder(Encoder):
         streamed = self._texts.open_texts
         yield from self._give_up()
         yield from self._texts.new_step()  # Or else the SDK may send the last step's answers.
-        if not streamed and (last := (self._history() or [{}])[-1]).get("stopped"):
+        if (last := self._last_said()).get("stopped") and not streamed:
             yield from self._whole(last)
-        yield {"type": "message-metadata", "messageMetadata": {"stopped": True}}
+        yield from self._metadata({**last, "ending": "stopped"})
         yield {"type": "abort", "reason": data["cancel_reason"]}
 
     def _failed(self, data: Json) -> Iterator[Json]:
-        error = data["error_type"]
-        yield from self._give_up(discard=True)
+        error, last, streamed = data["error_type"], self._last_said(), self._texts.open_texts
+        # The history keeps text that was read before the answer broke off, and so does the page.
+        kept = last.get("text", "").strip() if "ending" in last and "tool_calls" not in last else ""
+        yield from self._give_up(discard=kept not in streamed)
+        if kept and kept not in streamed:
+            yield from self._whole(last)
+        if "ending" in last:
+            yield from self._metadata(last)
         kind = {"error_kind": data["error_kind"]} if "error_kind" in data else {}
         text = data.get("message") or _FAILURES.get(error, "The answer failed. Try again.")
         yield _error(error, text, **kind)
@@ -217,6 +239,12 @@ class MessageEncoder(Encoder):
     def _give_up(self, *, discard: bool = False) -> Iterator[Json]:
         yield from [_failure(id, "The tool call did not finish.") for id in sorted(self._open)]
         yield from self._texts.finish(discard=discard)
+
+
+def delivery_stream(delivery: str) -> bytes:
+    """The whole reply to a message that began no turn. It adds no message to the page."""
+    chunk = {"type": "data-delivery", "data": delivery, "transient": True}
+    return f"{server_sent(chunk)}{_DONE}".encode()
 
 
 def _call(id: str, name: str, input: Json, *, is_ours: bool) -> Json:

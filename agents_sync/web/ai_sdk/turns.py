@@ -1,9 +1,11 @@
-"""A thread's turns, by the ids that `useChat` has for their messages."""
+"""A conversation's turns, by the ids that `useChat` has for their messages."""
 
 import hashlib
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from agents_sync.codec import encode
@@ -19,7 +21,7 @@ class Query(NamedTuple):
 
     @property
     def content(self) -> list[str]:
-        """It is the same for a query as sent and as stored, unless a guardrail has changed it."""
+        """What is equal in a query as sent and as stored, unless a guardrail has changed it."""
         return [self.text.strip(), *map(digest_of, self.files)]
 
 
@@ -28,52 +30,68 @@ def retry_id(message_id: str, last_try: Head | None, query: Query) -> str:
 
     Two requests that follow the same try with the same query get the same id, and so run once.
     """
-    key = encode([last_try.turn_id if last_try else new_id(), *query.content])
+    key = encode([[last_try.turn_id, last_try.key] if last_try else new_id(), *query.content])
     return f"{message_id}~{hashlib.sha256(key.encode()).hexdigest()[:24]}"
-
-
-def message_id(head: Head) -> str:
-    """The id of the turn's query."""
-    if head.request_id and head.first_message is not None:
-        return _RETRY.sub("", head.request_id)
-    return _by_place(head.first_message)
 
 
 def answer_id(message_id: str) -> str:
     return f"{message_id}-answer"
 
 
-def _by_place(index: int | None) -> str:
-    """For a turn that no browser has named."""
-    return f"stored-message-{index}"
-
-
 @dataclass(frozen=True)
 class StoredTurn:
-    #: How many turns of the history come before it.
+    #: The browser's id for its query, or else the stored one.
+    id: str
     number: int
-    #: The first is its query. There are none if a guardrail blocked the turn.
+    #: There are none if a guardrail blocked the turn.
     messages: list[Message]
-    head: Head | None
+    #: That of its query, and then those of its regenerations. It has none if no agent ran.
+    heads: list[Head]
     #: That of the latest request for this message. It is not `head` if that request was blocked.
     last_try: Head | None
 
+    @property
+    def head(self) -> Head | None:
+        return self.heads[-1] if self.heads else None
+
+    @property
+    def query(self) -> Query | None:
+        """What the visitor said to begin it."""
+        first = self.messages[0] if self.messages else None
+        is_theirs = first and first.role == "user" and not first.hidden
+        return Query(first.text, first.files) if first and is_theirs else None
+
 
 def stored_turns(conversation: Conversation) -> dict[str, StoredTurn]:
-    """By the ids of their queries. Those that have messages come first, in order."""
+    """The turns by their ids. Those that have messages come first, in order."""
     heads, history = conversation.turns(), conversation.history()
-    starts = [index for index, message in enumerate(history) if message.role == "user"]
-    # A turn that left no message shares its index with the next one, which replaces it here.
-    by_start = {head.first_message: head for head in heads if head.phase != "blocked"}
-    last_tries = {message_id(head): head for head in heads}
-    turns = {}
-    for number, (start, stop) in enumerate(zip(starts, [*starts[1:], None], strict=False)):
-        head = by_start.get(start)
-        id = message_id(head) if head else _by_place(start)
-        id = _by_place(start) if id in turns else id
-        turns[id] = StoredTurn(number, history[start:stop], head, last_tries.get(id, head))
-    for head in reversed(heads):
-        if message_id(head) not in turns:
-            number = len([start for start in starts if start < head.first_message])
-            turns[message_id(head)] = StoredTurn(number, [], head, head)
+    last_tries = {id: head for head in heads if (id := _named(head))}
+    by_number = defaultdict[int, list[Head]](list)
+    for head in heads:
+        if head.phase != "blocked":
+            # A turn that left no message shares its number with the next, which replaces it here.
+            by_number[head.turn] = [*by_number[head.turn], head] if head.carried else [head]
+    turns: dict[str, StoredTurn] = {}
+    for number, group in groupby(history, lambda message: message.turn):
+        messages, own = list(group), by_number[number]
+        id = _named(own[0]) if own and own[0].first_message < len(history) else None
+        id = messages[0].id if id is None or id in turns else id
+        turns[id] = StoredTurn(
+            id, number, messages, own, last_tries.get(id, own[-1] if own else None)
+        )
+    for id, head in last_tries.items():
+        turns.setdefault(id, StoredTurn(id, head.turn, [], [head], head))
     return turns
+
+
+def turn_of(conversation: Conversation, head: Head) -> StoredTurn:
+    """The turn that has this head."""
+    for turn in stored_turns(conversation).values():
+        if any(each.key == head.key for each in turn.heads):
+            return turn
+    return StoredTurn(_named(head) or head.turn_id, head.turn, [], [head], head)
+
+
+def _named(head: Head) -> str | None:
+    """The id of the message that a browser's request was for."""
+    return _RETRY.sub("", head.request_id) if head.request_id and not head.own else None

@@ -1,5 +1,6 @@
 """The SDK's requests. Only a new query or an answer is read from them, never the history."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -7,17 +8,25 @@ from urllib.parse import quote
 
 from agents_sync import Answer
 from agents_sync.checks import check_id
-from agents_sync.conversations import Head, loaded
+from agents_sync.conversations import Head
 from agents_sync.errors import AgentsError, ThreadStateError
-from agents_sync.web.ai_sdk.messages import answer_message, query_message, with_pending
-from agents_sync.web.ai_sdk.stream import MessageEncoder
+from agents_sync.web.ai_sdk.messages import TurnMessages, with_pending
+from agents_sync.web.ai_sdk.stream import MessageEncoder, delivery_stream
 from agents_sync.web.ai_sdk.tools import CallIds
-from agents_sync.web.ai_sdk.turns import Query, StoredTurn, message_id, retry_id, stored_turns
+from agents_sync.web.ai_sdk.turns import (
+    Query,
+    StoredTurn,
+    answer_id,
+    retry_id,
+    stored_turns,
+    turn_of,
+)
 from agents_sync.web.replies import Reply, json_reply
-from agents_sync.web.requests import Request, bad, check_size
+from agents_sync.web.requests import Request, bad, check_size, text_in
 from agents_sync.web.routes import uploads
-from agents_sync.web.routes.chat import Chat
+from agents_sync.web.routes.chat import Chat, Post
 from agents_sync.web.routes.options import Options
+from agents_sync.web.routes.views import if_busy_in
 from agents_sync.web.sse.frames import Frame, Json
 from agents_sync.web.sse.source import Source, log_frames
 from agents_sync.web.sse.streams import HEADERS
@@ -69,25 +78,49 @@ def _query(chat: Chat, message: Json, body: Json) -> Reply:
     check_id("A message's id", id)
     if len(id) > _MAX_MESSAGE_ID:
         bad(f"A message's id may have {_MAX_MESSAGE_ID} characters.")
-    turn = stored_turns(chat.conversation).get(id)
-    is_regenerate = body.get("trigger") == "regenerate-message"
-    # After an edit that was blocked, the browser shows another query than the stored one.
-    if is_regenerate and turn and turn.messages and turn.last_try is turn.head:
-        query = Query(turn.messages[0].text, loaded(turn.messages[0]).files)
-    else:
+    turns = stored_turns(chat.conversation)
+    turn, last_seen = turns.get(id), _last_seen(turns, text_in(body, "last_seen"))
+    if turn is None and not any(id == m.id for each in turns.values() for m in each.messages):
         query = _sent_query(chat, parts)
+        sent = chat.send(
+            Post(query.text, id, query.files, last_seen), if_busy_in(body, chat.options)
+        )
+        return (
+            Reply(200, delivery_stream(sent), _HEADERS)
+            if isinstance(sent, str)
+            else _reply(chat, sent, id)
+        )
+    if turn is None or (turn.messages and turn.query is None):
+        raise ThreadStateError(f"Message {id!r} began no turn, so it cannot be sent again.")
+
+    # After an edit that was blocked, the browser shows another query than the stored one.
+    is_regenerate = body.get("trigger") == "regenerate-message"
+    stored = turn.query if turn.last_try is turn.head else None
+    query = stored if stored and is_regenerate else _sent_query(chat, parts)
     is_edit = body.get("messageId") == id and not (is_regenerate or _repeats(chat, turn, query))
-    if turn and turn.head and not is_edit:
+    if turn.head and not is_edit:
         if chat.conversation.is_under_way(turn.head):
-            return _replay(chat, turn.head)
+            return _replay(chat, turn)
         if _can_continue(chat, turn):  # Starting again would repeat what its tools have done.
-            earlier = _log(chat, turn.head)
+            earlier = _log(chat, turn)
             return _reply(chat, chat.recover(), id, earlier=earlier)
         if not is_regenerate:
-            return _replay(chat, turn.head)
-    request_id = retry_id(id, turn.last_try, query) if turn else id
-    keep_turns = turn.number if turn else None
-    return _reply(chat, chat.start(query.text, request_id, query.files, keep_turns), id)
+            return _replay(chat, turn)
+    request_id = retry_id(id, turn.last_try, query)
+    if query is stored:
+        # Naming the turn's last message refuses a page that has not seen a later turn.
+        earlier = _log(chat, turn)
+        return _reply(chat, chat.regenerate(request_id, turn.messages[-1].id), id, earlier=earlier)
+    post = Post(query.text, request_id, query.files, last_seen)
+    return _reply(chat, chat.edit(post, turn.number - 1), id)
+
+
+def _last_seen(turns: dict[str, StoredTurn], given: str | None) -> str | None:
+    """The stored id for the page's id of a message."""
+    for turn in turns.values():
+        if turn.messages and given in (turn.id, answer_id(turn.id)):
+            return [each for each in turn.messages if not each.by or each.id == given][-1].id
+    return given
 
 
 def _sent_query(chat: Chat, parts: list[Json]) -> Query:
@@ -110,27 +143,25 @@ def _attachment(part: Json) -> Json:
     bad("A file part needs a data: URL, or the URL of one of this chat's files.")
 
 
-def _repeats(chat: Chat, turn: StoredTurn | None, query: Query) -> bool:
+def _repeats(chat: Chat, turn: StoredTurn, query: Query) -> bool:
     """Whether an edit is only the last message again, which `sendMessage()` sends in that form.
 
     After Stop it counts as an edit, since the user wants a new answer and not the old outcome.
     """
-    if turn is None or (latest := _as_latest(chat, turn)) is None:
-        return False
-    stored = Query(turn.messages[0].text, turn.messages[0].files)
-    return stored.content == query.content and latest.phase != "stopped"
+    latest, stored = _as_latest(chat, turn), turn.query
+    return bool(latest and stored and stored.content == query.content and latest.phase != "stopped")
 
 
 def _can_continue(chat: Chat, turn: StoredTurn) -> bool:
     """Whether it is the latest turn, and ended for a reason other than its query or Stop."""
     latest = _as_latest(chat, turn)
-    return latest is not None and latest.can_continue
+    return latest is not None and latest.can_continue and not latest.carried
 
 
 def _as_latest(chat: Chat, turn: StoredTurn) -> Head | None:
     """How the turn stands now, if it is the latest and its query has not been refused."""
     head, latest = turn.head, chat.conversation.latest_turn()
-    if not (head and latest and turn.messages) or head.turn_id != latest.turn_id or head.refused:
+    if not (head and latest and turn.messages) or head.key != latest.key or head.refused:
         return None
     return latest
 
@@ -156,10 +187,11 @@ def _answer(chat: Chat, parts: list[Json]) -> Reply:
             f"Thread {chat.conversation.thread_id!r} waits for none of these answers."
         )
     check_size("The answers are", [each.value for each in answers.values()], chat.options.max_body)
-    ids = CallIds(message_id(head), _log(chat, head))
+    turn = turn_of(chat.conversation, head)
+    ids = CallIds(turn.id, _log(chat, turn))
     shown = [id for part in parts if isinstance(id := part.get("toolCallId", 0), str)]
     source = chat.answer(list(answers.values()))
-    return _reply(chat, source, message_id(head), ids=ids, shown=shown)
+    return _reply(chat, source, turn.id, ids=ids, shown=shown)
 
 
 def _verdict(id: str, approval: Json) -> Answer:
@@ -177,40 +209,46 @@ def resume(chat: Chat) -> Reply:
     head = chat.conversation.latest_turn()
     replay = chat.request.query.get("replay", "").strip().lower() in ("true", "1")
     if head and (replay or chat.conversation.is_under_way(head)):
-        return _replay(chat, head)
+        return _replay(chat, turn_of(chat.conversation, head))
     return _reply(chat, None, "")
 
 
 def messages(chat: Chat) -> Reply:
     """The answer that is under way is left out, since its stream has all of it."""
-    conversation, own_name = chat.conversation, chat.agent.name
+    conversation, options = chat.conversation, chat.options
     latest = conversation.latest_turn()
-    running = bool(latest and chat.conversation.is_under_way(latest))
+    running = bool(latest and conversation.is_under_way(latest))
     prefix = chat.request.path.rstrip("/").rsplit("/", 3)[0]
-    file_url = quote(f"{prefix}/{conversation.thread_id}/file") if chat.options.uploads else None
-    shown = []
+    file_url = quote(f"{prefix}/{conversation.thread_id}/file") if options.uploads else None
+    settings = chat.agent.name, file_url, chat.agent.output_type is not str, options.feedback
+    shown: list[Json] = []
     for id, turn in stored_turns(conversation).items():
-        if not turn.messages:
-            break
-        query, *rest = chat.history_json(turn.messages)
-        shown.append(query_message(id, query, file_url))
-        answer = answer_message(id, rest, own_name, is_typed=chat.agent.output_type is not str)
-        is_latest = latest and turn.head and turn.head.turn_id == latest.turn_id
-        if latest and is_latest and latest.pending:
-            ids = CallIds(id, _log(chat, latest))
-            answer = with_pending(answer, chat.pending_json(latest.pending), ids)
-        if answer["parts"] and not (is_latest and running):
-            shown.append(answer)
+        said = chat.history_json(turn.messages)
+        is_latest = latest and turn.head and turn.head.key == latest.key
+        if is_latest and running:
+            said = [each for each in said if each["role"] == "user" or "by" in each]
+        own = TurnMessages(id, *settings).of(said)
+        if latest and is_latest and latest.pending and turn.messages:
+            # The SDK sends answers only from the last message.
+            last = next((each for each in own if each["id"] == answer_id(id)), None)
+            answer = last or {"id": answer_id(id), "role": "assistant", "parts": []}
+            ids, pending = CallIds(id, _log(chat, turn)), chat.pending_json(latest.pending)
+            own = [*[each for each in own if each is not last], with_pending(answer, pending, ids)]
+        shown += [each for each in own if each["parts"]]
     return json_reply({"messages": shown, "running": running})
 
 
-def _log(chat: Chat, head: Head) -> list[Frame]:
-    conversation = chat.conversation
-    return log_frames(conversation.events(head.seq_before_turn), chat.options.reveal)
+def _log(chat: Chat, turn: StoredTurn, up_to: float = math.inf) -> list[Frame]:
+    """The durable frames of all the turn's runs."""
+    events = chat.conversation.events(turn.heads[0].seq_before_turn, up_to) if turn.heads else []
+    return log_frames(events, chat.options.reveal)
 
 
-def _replay(chat: Chat, head: Head) -> Reply:
-    return _reply(chat, chat.streams.follow(chat.conversation, turn=head), message_id(head))
+def _replay(chat: Chat, turn: StoredTurn) -> Reply:
+    """Send a turn from its start. A regeneration begins with the calls that it has kept."""
+    earlier = _log(chat, turn, turn.heads[-1].seq_before_turn)
+    source = chat.streams.follow(chat.conversation, turn=turn.head)
+    return _reply(chat, source, turn.id, earlier=earlier)
 
 
 def _reply(chat: Chat, source: Source | None, id: str, **so_far: Any) -> Reply:
@@ -219,7 +257,7 @@ def _reply(chat: Chat, source: Source | None, id: str, **so_far: Any) -> Reply:
             turn = stored_turns(chat.conversation).get(id)
         except AgentsError:  # The stream goes on without it, and its end says what is wrong.
             return []
-        return chat.history_json(turn.messages[1:]) if turn else []
+        return chat.history_json(turn.messages) if turn else []
 
-    encoder = MessageEncoder(id, history, chat.agent.name, **so_far)
+    encoder = MessageEncoder(id, history, chat.agent.name, feedback=chat.options.feedback, **so_far)
     return chat.streams.reply(source, chat.encoder(encoder), _HEADERS)

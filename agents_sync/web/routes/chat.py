@@ -1,91 +1,57 @@
-"""What one authorised request may do with a conversation, in whichever protocol it came."""
+"""What an authorised request may do with a conversation, in whichever protocol it came."""
 
-import hashlib
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from agents_sync import Answer, errors
 from agents_sync._log import logger
-from agents_sync.agent.inspection import edited, holding_output, submit_recovery
-from agents_sync.codec import encode
+from agents_sync.agent.inspection import edited, reads_steers, submit_recovery
 from agents_sync.compose.base import ContinueOptions
-from agents_sync.compose.runnable import Runnable
-from agents_sync.conversations import Conversation, StoredFile, new_id, phase
-from agents_sync.events import Pending
-from agents_sync.model import File, Message
+from agents_sync.conversations import IfBusy, ThreadStatus, new_id
+from agents_sync.model import File
 from agents_sync.sessions import Session
 from agents_sync.web.replies import Refusal, is_refusal
-from agents_sync.web.requests import Request
-from agents_sync.web.reveal import Reveal, pending_json
 from agents_sync.web.routes import uploads
-from agents_sync.web.routes.options import Options
-from agents_sync.web.routes.records import history_json, shown_files, status_json
-from agents_sync.web.sse.frames import Encoder, Frame, Json
+from agents_sync.web.routes.follow_ups import FollowUps
+from agents_sync.web.routes.history import check_removable
+from agents_sync.web.routes.records import Delivery, delivery_of, visitors_items
+from agents_sync.web.routes.visitor import Visitor
+from agents_sync.web.sse.frames import Json
 from agents_sync.web.sse.slots import Slots
 from agents_sync.web.sse.source import Source
 from agents_sync.web.sse.streams import Streams
 
 
 @dataclass(frozen=True)
-class Chat:
-    """Its methods block on the store. Those that run something give the frames to send."""
+class Post:
+    """A visitor's message."""
 
-    agent: Runnable[Any, Any]
-    options: Options
-    streams: Streams
-    slots: Slots
-    request: Request
-    conversation: Conversation
+    input: object
+    request_id: str | None = None
+    files: Sequence[File] = ()
+    #: The id of the last message that the visitor has seen.
+    last_seen: str | None = None
+
+
+@dataclass(frozen=True)
+class Chat(Visitor):
+    """A visitor's actions. Those that run something give the frames to send, if there are any."""
+
     #: What a new conversation concerns.
     about: str | None
-
-    # Reading
-
-    def version(self) -> str:
-        """A text that changes whenever the status or the history does. It costs one row's read."""
-        row = self.conversation.row()
-        facts = [row.incarnation, row.last_seq, row.inbox_version, row.title, phase(row)]
-        return hashlib.sha256(encode(facts).encode()).hexdigest()[:16]
+    streams: Streams
+    slots: Slots
+    follow_ups: FollowUps
 
     def status_json(self) -> Json:
-        # The version is read first, so that a change between the two reads is not missed.
-        version, status, options = self.version(), self.conversation.status(), self.options
-        detailed = bool(options.manage_threads or options.page)
-        data = status_json(status, self.pending_json(status.pending), detailed=detailed)
-        return {**data, "version": version}
-
-    def history_json(self, messages: Sequence[Message]) -> list[Json]:
-        held = holding_output(self.agent)
-        return history_json(messages, self.options.reveal, held, self.agent.name)
-
-    def files(self) -> Iterator[StoredFile]:
-        return shown_files(self.conversation.history(), self.options.reveal)
-
-    def pending_json(self, pending: Sequence[Pending]) -> list[Json]:
-        asks, reveal = self.options.may_answer is not None, self.options.reveal
-        return [
-            pending_json(item, reveal, self._may_answer(item) if asks else None) for item in pending
-        ]
-
-    def _may_answer(self, item: Pending) -> bool:
-        ask = self.options.may_answer
-        verdict: object = ask is None or ask(self.request.native, item)
-        if inspect.iscoroutine(verdict):  # It would count as true.
-            verdict.close()
-            raise errors.ConfigurationError("may_answer returns a bool, and cannot be `async def`.")
-        return bool(verdict)
-
-    def encoder(self, protocol: Encoder) -> Encoder:
-        """`protocol`, with pending items that say whether this request's user may answer them."""
-        if self.options.may_answer is None:
-            return protocol
-        return _MayAnswerEncoder(
-            protocol, self.options.reveal, self.request.for_later(self.pending_json)
-        )
-
-    # Running
+        status, data = self.status()
+        self.follow_ups.notice(self.conversation)
+        if self._runs_follow_ups and self.options.context is None:
+            # With no context to lose, any process may run a message whose own process has gone.
+            for item in visitors_items(status):
+                self.follow_ups.add(self.conversation, item.request_id, None, self.request)
+        return data
 
     def attachments(self, given: object) -> list[File]:
         """The files that a request's body describes."""
@@ -94,24 +60,59 @@ class Chat:
         listed = [] if given is None else given
         return uploads.attachments(listed, self.files, self.options.max_upload)
 
-    def start(
-        self, input: object, request_id: Any, files: Sequence[File], keep_turns: int | None
-    ) -> Source | None:
-        """Run a turn. With `keep_turns`, it takes the place of the turns after that many."""
-        turn: Json = {
-            "thread_id": self.conversation.thread_id,
-            "request_id": request_id,
-            "attachments": files,
-        }
-        turn |= {"keep_turns": keep_turns, "about": self.about, **self._run_options()}
-        if self.options.submit:
-            return self._submit_turn(input, turn)
-        return self._run(self.agent.session(input, **turn))
+    # Messages
 
-    def _submit_turn(self, input: object, turn: Json) -> Source | None:
-        request_id = turn["request_id"] or new_id()
+    def send(self, post: Post, if_busy: IfBusy) -> Source | Delivery | None:
+        """Begin a turn with a message or, if that cannot be done now, see that it waits."""
+        status = self._status_if_any()
+        waits_as = self._waits_as(status, if_busy)
+        if waits_as is None:
+            pending = status.pending if status else ()
+            try:
+                return self._start(post, declines=[item.id for item in pending])
+            except errors.ThreadStateError as error:
+                # Another request came first, or the inbox has had this one already.
+                if delivery := post.request_id and self._delivery(post.request_id):
+                    return delivery
+                waits_as = self._waits_as(self._status_if_any(), if_busy)
+                if waits_as is None or isinstance(error, errors.MovedOnError):
+                    raise
+        return self._put_in_inbox(post, waits_as)
+
+    def edit(self, post: Post, keep_turns: int) -> Source | None:
+        """Run a turn that takes the place of those after the first `keep_turns`."""
+        if not (post.request_id and self.conversation.turn(post.request_id)):
+            check_removable(self, keep_turns)  # A repeat removes nothing.
+        return self._start(post, keep_turns=keep_turns, edited_by=self.name or "")
+
+    def rewind(self, keep_turns: int, last_seen: str | None) -> None:
+        check_removable(self, keep_turns)
+        self.conversation.keep_turns(keep_turns, last_seen=last_seen, edited_by=self.name or "")
+
+    def _status_if_any(self) -> ThreadStatus | None:
         try:
-            self.agent.submit(input, **{**turn, "request_id": request_id})
+            return self.conversation.status()
+        except errors.ThreadNotFoundError:
+            return None
+
+    def _waits_as(self, status: ThreadStatus | None, if_busy: IfBusy) -> IfBusy | None:
+        """How a message goes into the inbox, or `None` if it should try to begin a turn."""
+        if status is None:
+            return None
+        if status.taken_over_by or not all(map(self.may_answer, status.pending)):
+            return "queue"
+        is_busy = status.state in ("running", "queued")
+        if if_busy == "refuse" or status.pending or not (is_busy or visitors_items(status)):
+            return None
+        return if_busy if reads_steers(self.agent) else "queue"
+
+    def _start(self, post: Post, **more: Any) -> Source | None:
+        turn: Json = {**self._turn_options(post), "last_seen": post.last_seen, **more}
+        if not self.options.submit:
+            return self._run(self.agent.session(post.input, **turn))
+        turn["request_id"] = request_id = post.request_id or new_id()
+        try:
+            self.agent.submit(post.input, **turn)
         except errors.ThreadBusyError:
             if not self.conversation.has_taken(request_id):
                 raise
@@ -121,58 +122,92 @@ class Chat:
                 raise
             if not isinstance(error, errors.GuardrailError | errors.RunCancelledError):
                 logger.exception("The turn on thread %r failed", self.conversation.thread_id)
-        return self.streams.follow(self.conversation, turn=self.conversation.turn(request_id))
+        if (head := self.conversation.turn(request_id)) is None:
+            raise errors.ThreadBusyError(f"Request {request_id!r} went into the inbox.")
+        return self.streams.follow(self.conversation, turn=head)
+
+    def _put_in_inbox(self, post: Post, if_busy: IfBusy) -> Source | Delivery | None:
+        conversation, request_id = self.conversation, post.request_id or new_id()
+        turn = self._turn_options(replace(post, request_id=request_id))
+        if post.request_id:
+            conversation.latest_turn()  # A run that is starting may be this request's own.
+        is_repeat = post.request_id and (
+            self._delivery(request_id) or conversation.turn(request_id)
+        )
+        if post.last_seen is not None and not is_repeat:
+            conversation.check_last_seen(post.last_seen)
+        self.agent.submit(post.input, if_busy=if_busy, **turn)
+        if self._runs_follow_ups:
+            self.follow_ups.add(conversation, request_id, turn["context"], self.request)
+        if delivery := self._delivery(request_id):
+            return delivery
+        head = conversation.turn(request_id)
+        return self.streams.follow(conversation, turn=head) if head else "stored"
+
+    def _delivery(self, request_id: str) -> Delivery | None:
+        """Whether the request's message waits in the inbox, or has joined another's turn."""
+        if status := self._status_if_any():
+            for item in visitors_items(status):
+                if item.request_id == request_id:
+                    return delivery_of(item, status)
+        head = self.conversation.turn(request_id)
+        return "steered" if head and head.key != request_id else None
+
+    @property
+    def _runs_follow_ups(self) -> bool:
+        return not (self.options.submit or self.conversation.has_queue)
+
+    # Going on with a turn
+
+    def regenerate(self, request_id: str | None, last_seen: str | None) -> Source | None:
+        conversation = self.conversation
+        options: Json = {"request_id": request_id, "last_seen": last_seen, **self._run_options()}
+        if not self.options.submit:
+            return self._run(self.agent.regenerate_session(conversation.thread_id, **options))
+        request_id = self.agent.submit_regeneration(conversation.thread_id, **options)
+        return self.streams.follow(conversation, turn=conversation.turn(request_id))
 
     def answer(self, answers: Sequence[Answer]) -> Source | None:
-        conversation, options = self.conversation, self.options
-        if options.may_answer:
+        thread_id = self.conversation.thread_id
+        if self.options.may_answer:
             self._check_may_answer(answers)
-        if options.answered_by:
-            name: object = options.answered_by(self.request.native)
-            if not isinstance(name, str | None):
-                raise errors.ConfigurationError(
-                    f"answered_by returned a {type(name).__name__}. It must return a string."
-                )
-            answers = [replace(answer, by=name) for answer in answers]
-        if not options.submit:
-            return self._run(
-                self.agent.resume_session(conversation.thread_id, answers, **self._run_options())
-            )
-        self.agent.submit_answers(conversation.thread_id, answers, **self._queue_options())
-        return self.streams.follow(conversation)
+        answers = [replace(answer, by=self.name) for answer in answers]
+        if not self.options.submit:
+            return self._run(self.agent.resume_session(thread_id, answers, **self._run_options()))
+        self.agent.submit_answers(thread_id, answers, **self._queue_options())
+        return self.streams.follow(self.conversation)
 
     def _check_may_answer(self, answers: Sequence[Answer]) -> None:
         """Refuse an item that is not pending now: it could become pending after this check."""
         status = self.conversation.status()
         if status.state in ("running", "queued"):
-            raise errors.ThreadBusyError(
-                f"Thread {self.conversation.thread_id!r} is {status.state}."
-            )
+            raise errors.ThreadBusyError(f"Thread {status.thread_id!r} is {status.state}.")
         if status.state != "suspended":
-            raise errors.ThreadStateError(
-                f"Thread {self.conversation.thread_id!r} waits for no answer."
-            )
+            raise errors.ThreadStateError(f"Thread {status.thread_id!r} waits for no answer.")
         for answer in answers:
             item = next((each for each in status.pending if each.id == answer.id), None)
             if item is None:
                 raise errors.AnswerError("Nothing waits for that answer.")
             # An edit approves another call than the one that is pending, so both must be allowed.
             is_edit = answer.kind == "edit" and item.kind == "approval"
-            if not self._may_answer(item) or (
-                is_edit and not all(map(self._may_answer, edited(self.agent, item, answer.value)))
+            if not self.may_answer(item) or (
+                is_edit and not all(map(self.may_answer, edited(self.agent, item, answer.value)))
             ):
                 raise Refusal(403, "forbidden", "Somebody else must answer this.")
 
     def recover(self) -> Source | None:
+        thread_id = self.conversation.thread_id
         if not self.options.submit:
-            return self._run(
-                self.agent.recover_session(self.conversation.thread_id, **self._run_options())
-            )
-        submit_recovery(self.agent, self.conversation.thread_id, **self._queue_options())
+            return self._run(self.agent.recover_session(thread_id, **self._run_options()))
+        submit_recovery(self.agent, thread_id, **self._queue_options())
         return self.streams.follow(self.conversation)
 
     def _run(self, session: Session[Any]) -> Source | None:
-        return self.streams.start(session, self.request, self.slots)
+        source = self.streams.start(session, self.request, self.slots)
+        self.follow_ups.notice(self.conversation)
+        return source
+
+    # The keywords of a run
 
     def _queue_options(self) -> ContinueOptions:
         tenant_id, user_id = self.conversation.tenant_id, self.conversation.user_id
@@ -182,22 +217,11 @@ class Chat:
         context = self.options.context(self.request.native) if self.options.context else None
         return {**self._queue_options(), "context": context}
 
-
-@dataclass(frozen=True)
-class _MayAnswerEncoder(Encoder):
-    protocol: Encoder
-    reveal: Reveal
-    pending_json: Callable[[Sequence[Pending]], list[Json]]
-
-    def blocks(self, frames: Sequence[Frame]) -> bool:
-        return bool(frames and frames[-1].pending) or self.protocol.blocks(frames)
-
-    def encode(self, frames: Sequence[Frame]) -> bytes:
-        if frames and (last := frames[-1]).pending:
-            try:
-                pending = self.pending_json(last.pending)
-            except Exception:  # The stream must still end.
-                logger.exception("may_answer failed")
-                pending = [pending_json(item, self.reveal, False) for item in last.pending]
-            frames = [*frames[:-1], last._replace(data={**last.data, "pending": pending})]
-        return self.protocol.encode(frames)
+    def _turn_options(self, post: Post) -> Json:
+        return {
+            "thread_id": self.conversation.thread_id,
+            "request_id": post.request_id,
+            "attachments": post.files,
+            "about": self.about,
+            **self._run_options(),
+        }

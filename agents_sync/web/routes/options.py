@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Required, TypedDict
+from typing import Any, Required, TypedDict, get_args
 
 from agents_sync.checks import check_limit, check_seconds
+from agents_sync.conversations import IfBusy
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import Pending
 from agents_sync.web.owner import Owner
@@ -23,6 +24,8 @@ class RouteOptions(TypedDict, total=False):
     allow_edits: bool
     manage_threads: bool
     uploads: bool
+    feedback: bool
+    if_busy: IfBusy
     page: Page | bool
     ai_sdk: bool
     submit: bool
@@ -53,6 +56,8 @@ class Options:
     allow_edits: bool = False
     manage_threads: bool = False
     uploads: bool = False
+    feedback: bool = False
+    if_busy: IfBusy = "refuse"
     page: Page | bool = False
     ai_sdk: bool = False
     submit: bool = False
@@ -72,9 +77,13 @@ class Options:
         for keyword, arguments in _FUNCTIONS.items():
             if (given := getattr(self, keyword)) is not None and not callable(given):
                 raise ConfigurationError(f"{keyword} is a function of {arguments}, or None.")
-        for keyword in ("manage_threads", "uploads", "ai_sdk", "submit"):
+        for keyword in ("manage_threads", "uploads", "feedback", "ai_sdk", "submit"):
             if type(given := getattr(self, keyword)) is not bool:
                 raise ConfigurationError(f"{keyword} is True or False, not {given!r}.")
+        if self.if_busy not in get_args(IfBusy):
+            raise ConfigurationError(
+                f"if_busy is 'refuse', 'queue' or 'steer'; not {self.if_busy!r}."
+            )
         for keyword in ("max_runs", "max_body", "max_upload"):
             check_limit(keyword, getattr(self, keyword))
         if self.timeout is not None:

@@ -1,31 +1,66 @@
-"""A stored thread's status and history, as a browser may see them."""
+"""A stored conversation's status and history, as a browser may see them."""
 
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Literal
 
-from agents_sync.conversations import StoredFile, ThreadStatus
-from agents_sync.model import File, Message, ToolCall, ToolResult
+from agents_sync.conversations import InboxItem, StoredFile, ThreadStatus
+from agents_sync.model import File, Message, Source, ToolCall, ToolResult
 from agents_sync.web.reveal import Reveal, covers
 from agents_sync.web.sse.frames import Json
 
-_STATUS = ("thread_id", "state", "run_id", "output")
+#: What became of a message that began no turn.
+Delivery = Literal["steered", "queued", "stored"]
+
+_STATUS = ("thread_id", "state", "run_id", "output", "taken_over_by")
 _DETAILS = ("title", "request_id", "created_at", "updated_at")
+_STORED = ("id", "time", "turn")
 _FILE = ("digest", "name", "media_type", "size")
 
 
 def status_json(status: ThreadStatus, pending: list[Json], *, detailed: bool) -> Json:
     data = {field: getattr(status, field) for field in _STATUS + (_DETAILS if detailed else ())}
-    return {**data, "pending": pending, **_if_set(cancel_reason=status.cancel_reason)}
+    inbox = [
+        {**item_json(item), "delivery": delivery_of(item, status)}
+        for item in visitors_items(status)
+    ]
+    return {
+        **data,
+        "pending": pending,
+        "inbox": inbox,
+        **_if_set(cancel_reason=status.cancel_reason),
+    }
+
+
+def visitors_items(status: ThreadStatus) -> list[InboxItem]:
+    """The waiting messages that a browser may know of. The others are the application's."""
+    return [item for item in status.inbox if not (item.hidden or item.timed or item.by)]
+
+
+def item_json(item: InboxItem) -> Json:
+    return {"request_id": item.request_id, "text": item.text}
+
+
+def delivery_of(item: InboxItem, status: ThreadStatus) -> Delivery:
+    if item.kind == "append":
+        return "stored"
+    joins = item.kind == "steer" and status.state in ("running", "queued")
+    return "steered" if joins else "queued"
 
 
 def history_json(
     messages: Sequence[Message], reveal: Reveal, held: Collection[str], own_name: str
 ) -> list[Json]:
-    """Of the agents in `held` it gives only what their streams do: an answer's text."""
+    """The messages that are not hidden. An agent in `held` shows only its checked answer."""
     shown: list[Json] = []
     for message in messages:
+        if message.hidden:
+            continue
+        stored = {field: getattr(message, field) for field in _STORED}
+        stored |= _if_set(ending=message.ending)
         if message.role == "tool":
-            shown += [_result(result, reveal) for result in message.tool_results]
+            shown += [_result(result, reveal) | stored for result in message.tool_results]
             continue
         is_held, calls = message.agent in held, message.tool_calls
         others = _if_set(
@@ -33,17 +68,20 @@ def history_json(
             thinking=reveal.thinking and not is_held and message.thinking,
             agent=message.role == "assistant" and message.agent != own_name and message.agent,
             files=_files(message.files),
+            sources=[_source(source) for source in message.sources],
             stopped=message.stopped,
             refused=message.refused,
+            by=message.by,
+            rating=message.rating,
         )
         text = "" if is_held and calls else message.text
-        shown.append({"role": message.role, "text": text, **others})
+        shown.append({"role": message.role, "text": text, **stored, **others})
     return shown
 
 
 def shown_files(messages: Iterable[Message], reveal: Reveal) -> Iterator[StoredFile]:
     """The files that `history_json` lists."""
-    for message in messages:
+    for message in [each for each in messages if not each.hidden]:
         results = [result for result in message.tool_results if _is_shown(result, reveal)]
         for file in (*message.files, *[file for result in results for file in result.files]):
             if isinstance(file, StoredFile):
@@ -62,14 +100,25 @@ def _is_shown(result: ToolResult, reveal: Reveal) -> bool:
     return covers(reveal.results, result.name) and not result.is_error
 
 
+def _source(source: Source) -> Json:
+    """A URL is passed on only if following it can run nothing."""
+    is_safe = source.url and re.fullmatch(r"(https?://|/(?![/\\]))[^\x00-\x20]*", source.url, re.I)
+    return {"title": source.title, "url": source.url if is_safe else None}
+
+
 def _call(call: ToolCall, reveal: Reveal) -> Json:
     data: Json = {"call_id": call.id, "tool_name": call.name}
-    if covers(reveal.arguments, call.name):
-        try:
-            data["arguments"] = json.loads(call.arguments, parse_constant=str)
-        except (ValueError, RecursionError):
-            pass  # The model wrote them badly, and its result says so.
+    if covers(reveal.arguments, call.name) and (arguments := arguments_of(call)) is not None:
+        data["arguments"] = arguments
     return data
+
+
+def arguments_of(call: ToolCall) -> object:
+    """The arguments as data, or `None` if the model wrote them badly."""
+    try:
+        return json.loads(call.arguments, parse_constant=str)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _result(result: ToolResult, reveal: Reveal) -> Json:

@@ -19,6 +19,7 @@ from agents_sync.web.replies import Refusal, Reply, forbidden, json_reply, or_re
 from agents_sync.web.requests import Request
 from agents_sync.web.routes import listing, views
 from agents_sync.web.routes.chat import Chat
+from agents_sync.web.routes.follow_ups import FollowUps
 from agents_sync.web.routes.options import Options, RouteOptions
 from agents_sync.web.sse.slots import Slots
 from agents_sync.web.sse.streams import Streams
@@ -63,6 +64,7 @@ class Routes:
         marks = not options.submit
         self._streams = Streams(options.heartbeat, options.grace, options.reveal, marks)
         self._slots = Slots(options.max_runs)
+        self._follow_ups = FollowUps(agent, self._streams, self._slots)
         self._page = options.page is not False and PageFiles(
             options.page,
             manage_threads=options.manage_threads,
@@ -76,6 +78,7 @@ class Routes:
         yield self._on_thread("turns", POST, views.turns, views.turn_limit(options))
         yield self._on_thread("events", GET, views.events)
         yield self._on_thread("cancel", POST, views.cancel)
+        yield self._on_thread("withdraw", POST, views.withdraw)
         yield self._on_thread("answers", POST, views.answers)
         yield self._on_thread("recover", POST, views.recover)
         yield self._on_thread("history", GET, views.history)
@@ -83,8 +86,11 @@ class Routes:
         if options.manage_threads:
             yield Route("threads", "", GET, self._threads, options.max_body)
             yield self._on_thread("rename", POST, views.rename)
+            yield self._on_thread("regenerate", POST, views.regenerate)
             yield self._on_thread("rewind", POST, views.rewind)
             yield self._on_thread("delete", POST, views.delete)
+        if options.feedback:
+            yield self._on_thread("rate", POST, views.rate)
         if options.uploads:
             yield self._on_thread("file", GET, views.file)
         if options.ai_sdk:
@@ -131,8 +137,8 @@ class Routes:
         conversation = conversation_of(self._agent.runtime, thread_id, tenant_id, user_id)
         if about is not None and (row := conversation.find()) and row.about != about:
             raise forbidden()
-        shared = self._agent, self._options, self._streams, self._slots
-        return Chat(*shared, request, conversation, about)
+        shared = self._streams, self._slots, self._follow_ups
+        return Chat(self._agent, self._options, request, conversation, about, *shared)
 
     def _reach(self, request: Request, thread_id: str | None) -> Reach:
         return reach_of(self._options.authorize(request.native, thread_id))

@@ -1,15 +1,19 @@
 """The views of one conversation. Each reads its request, and has `Chat` do the work."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, get_args
 
 from agents_sync import Answer
 from agents_sync.checks import check_id
+from agents_sync.conversations import IfBusy
 from agents_sync.web.replies import NO_CONTENT, Refusal, Reply, json_reply
-from agents_sync.web.requests import bad, check_size, with_keys
+from agents_sync.web.requests import bad, check_size, text_in, with_keys
 from agents_sync.web.routes import uploads
-from agents_sync.web.routes.chat import Chat
+from agents_sync.web.routes.chat import Chat, Post
+from agents_sync.web.routes.history import history_page
 from agents_sync.web.routes.options import Options
+from agents_sync.web.routes.records import Delivery, item_json
 from agents_sync.web.sse.frames import Encoder, Json, parse_id
 from agents_sync.web.sse.source import Source
 
@@ -25,24 +29,39 @@ def turn_limit(options: Options) -> int:
 
 def turns(chat: Chat) -> Reply:
     given = chat.request.json(turn_limit(chat.options), chat.options.max_body)
-    body = with_keys(given, "The body", ["input"], ["request_id", "attachments", "keep_turns"])
+    keys = ["request_id", "attachments", "if_busy", "keep_turns", "last_seen"]
+    body = with_keys(given, "The body", ["input"], keys)
     if chat.options.uploads:
         check_size("The input is", body["input"], chat.options.max_body)
-    request_id, keep = body.get("request_id"), body.get("keep_turns")
-    check_id("request_id", request_id)
-    if keep is not None and not chat.options.manage_threads:
+    check_id("request_id", body.get("request_id"))
+    is_edit = body.get("keep_turns") is not None
+    if is_edit and not chat.options.manage_threads:
         raise Refusal(403, "forbidden", "This server rewinds no thread. Leave keep_turns out.")
 
-    def start() -> Source | None:
-        keep_turns = None if keep is None else _keep_turns(body)
+    def start() -> Source | Delivery | None:
         files = chat.attachments(body.get("attachments"))
-        return chat.start(body["input"], request_id, files, keep_turns)
+        post = Post(body["input"], body.get("request_id"), files, text_in(body, "last_seen"))
+        if is_edit:
+            return chat.edit(post, _keep_turns(body))
+        return chat.send(post, if_busy_in(body, chat.options))
 
     return _run(chat, start)
 
 
+def if_busy_in(body: Json, options: Options) -> IfBusy:
+    given: Any = body.get("if_busy")
+    if given is not None and given not in get_args(IfBusy):
+        bad('"if_busy" is "refuse", "queue" or "steer".')
+    return given or options.if_busy
+
+
+def regenerate(chat: Chat) -> Reply:
+    body = _body(chat, [], ["request_id", "last_seen"])
+    return _run(chat, partial(chat.regenerate, body.get("request_id"), text_in(body, "last_seen")))
+
+
 def answers(chat: Chat) -> Reply:
-    given = _body(chat, "answers")["answers"]
+    given = _body(chat, ["answers"])["answers"]
     if not isinstance(given, list):
         bad('"answers" must be a list, such as [{"id": "...", "kind": "approve"}].')
     answers = [_answer(each, chat.options) for each in given]
@@ -70,10 +89,12 @@ def recover(chat: Chat) -> Reply:
     return _run(chat, chat.recover)
 
 
-def _run(chat: Chat, start: Callable[[], Source | None]) -> Reply:
+def _run(chat: Chat, start: Callable[[], Source | Delivery | None]) -> Reply:
     """A request with Last-Event-ID reconnects to its run, and starts no other."""
     cursor = parse_id(chat.request.last_event_id)
     source = chat.streams.reconnect(chat.conversation, cursor) if cursor else start()
+    if isinstance(source, str):
+        return json_reply({**chat.status_json(), "delivery": source}, 202)
     return chat.streams.reply(source, chat.encoder(Encoder()))
 
 
@@ -92,16 +113,30 @@ def status(chat: Chat) -> Reply:
 
 
 def history(chat: Chat) -> Reply:
-    return json_reply({"messages": chat.history_json(chat.conversation.history())})
+    return json_reply(history_page(chat, chat.request.query))
 
 
 def cancel(chat: Chat) -> Reply:
-    chat.conversation.cancel()
-    return json_reply(chat.status_json())
+    _, withdrawn = chat.conversation.stop()
+    return json_reply({**chat.status_json(), "withdrawn": list(map(item_json, withdrawn))})
+
+
+def withdraw(chat: Chat) -> Reply:
+    item = chat.conversation.withdraw(_body(chat, ["request_id"])["request_id"], users_only=True)
+    return json_reply({**chat.status_json(), "withdrawn": [item_json(item)] if item else []})
+
+
+def rate(chat: Chat) -> Reply:
+    body = _body(chat, ["message_id", "rating"], ["comment"])
+    id, rating, history = body["message_id"], body["rating"], chat.conversation.history()
+    if not any(each.id == id and each.role == "assistant" for each in history):
+        raise Refusal(404, "not_found", "This thread has no answer with that id.")
+    chat.conversation.rate(id, rating, text_in(body, "comment"))
+    return json_reply({"message_id": id, "rating": rating})
 
 
 def rename(chat: Chat) -> Reply:
-    title = _body(chat, "title")["title"]
+    title = _body(chat, ["title"])["title"]
     if not isinstance(title, str):
         bad('"title" must be text.')
     chat.conversation.update(title=title)
@@ -109,7 +144,8 @@ def rename(chat: Chat) -> Reply:
 
 
 def rewind(chat: Chat) -> Reply:
-    chat.conversation.keep_turns(_keep_turns(_body(chat, "keep_turns")))
+    body = _body(chat, ["keep_turns"], ["last_seen"])
+    chat.rewind(_keep_turns(body), text_in(body, "last_seen"))
     return json_reply(chat.status_json())
 
 
@@ -121,8 +157,11 @@ def file(chat: Chat) -> Reply:
     return uploads.file_reply(chat.request.query, chat.files)
 
 
-def _body(chat: Chat, key: str) -> Json:
-    return with_keys(chat.request.json(chat.options.max_body), "The body", [key], [])
+def _body(chat: Chat, required: list[str], optional: Sequence[str] = ()) -> Json:
+    """A request that needs no key may have no body."""
+    if not (required or chat.request.content_length or chat.request.media_type):
+        return {}
+    return with_keys(chat.request.json(chat.options.max_body), "The body", required, [*optional])
 
 
 def _keep_turns(body: Json) -> int:

@@ -4,7 +4,7 @@ import math
 import secrets
 from collections.abc import Hashable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from agents_sync._concurrency.workers import WorkerContext, worker_context
@@ -108,6 +108,12 @@ class Streams:
             if conversation and request_id and conversation.has_taken(request_id):
                 return self.follow(conversation)
             raise
+
+    def start_unwatched(self, session: Session[Any], visit: Visit, slots: Slots) -> None:
+        """Start a run that has no response of its own. Browsers may follow it, but need not."""
+        run = Recording(session)
+        with slots.starting(run):
+            replace(self, grace=None)._start(run, _conversation_of(run), visit).close()
 
     def follow(
         self, conversation: Conversation, cursor: Cursor | None = None, *, turn: Head | None = None
