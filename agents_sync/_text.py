@@ -9,6 +9,7 @@ from typing import Any
 
 from agents_sync.errors import AgentsError
 from agents_sync.events import HistoryCompacted, Pending
+from agents_sync.events.source import Source
 
 # C0 controls but tab and newline, DEL, C1 controls, line and paragraph separators, the controls
 # that reorder text, and surrogates. Each is escaped alone, so it does not matter where a
@@ -67,6 +68,13 @@ def error_text(error: BaseException) -> str:
 
 def file_text(name: str | None, media_type: str, size: int) -> str:
     return f"{one_line(name or 'a file')} ({one_line(media_type)}, {size_text(size)})"
+
+
+def source_text(source: Source) -> str:
+    """A cited source on one line. Its URL is written out, so that no title can disguise it."""
+    title = "" if source.title == source.url else one_line(source.title)
+    named = "  ".join(filter(None, [title, one_line(source.url or "", 2000)]))
+    return f"[{source.number or 'web'}] {named}"
 
 
 def compaction_text(event: HistoryCompacted) -> str:

@@ -17,6 +17,7 @@ from agents_sync._text import (
     duration_text,
     file_text,
     one_line,
+    source_text,
     terminal_safe,
 )
 from agents_sync.cli.markdown import MarkdownStream, markdown_lines
@@ -49,18 +50,20 @@ class _Call:
 
 
 def _result_text(result: object) -> str:
-    """A tool's result on one line. Its event describes a file by its name, type and size."""
+    """A tool's result on one line. A file or a source is only named."""
     items = result if isinstance(result, list) else [result]
-    files = [_described_file(item) for item in items]
-    if not any(files):
+    names = list(map(_named, items))
+    if not any(names):
         return one_line(result)
-    return "  ".join([file or one_line(item) for file, item in zip(files, items, strict=True)])
+    return "  ".join([name or one_line(item) for name, item in zip(names, items, strict=True)])
 
 
-def _described_file(item: object) -> str | None:
+def _named(item: object) -> str | None:
     match item:
         case {"file": str() | None as name, "media_type": str(kind), "size": int(size), **rest}:
             return None if rest else f"+ {file_text(name, kind, size)}"
+        case {"cite": str(mark), "title": str(title)}:
+            return one_line(f"{mark} {title}", 60)
     return None
 
 
@@ -195,6 +198,8 @@ class Display:
             else:
                 source = terminal_safe(pretty_repr(output, max_width=console.width))
                 self._print(root, [ReprHighlighter()(source)])
+        for each in outcome.sources:
+            self._screen.say(source_text(each), "cyan")
         if outcome.finish_reason != "stop":
             self._screen.say(cut_short_text(outcome.finish_reason), "yellow")
         self._screen.say(self._summary(), "dim")

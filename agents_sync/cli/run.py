@@ -9,6 +9,7 @@ from agents_sync._text import (
     cut_short_text,
     error_text,
     pending_text,
+    source_text,
     terminal_safe,
 )
 from agents_sync.agent.agent import Agent
@@ -133,6 +134,8 @@ def run_once(
                     answer(event)
         finally:
             session.cancel(wait=False)
+    if isinstance(event, Completed) and not as_json:
+        write(sys.stderr, "".join([f"{source_text(each)}\n" for each in event.sources]))
     match event:
         case Completed(finish_reason=reason) if reason != "stop":
             write(sys.stderr, f"Warning: {cut_short_text(reason)}\n")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from rich.text import Text
@@ -12,6 +13,7 @@ from agents_sync._text import (
     file_text,
     one_line,
     pending_text,
+    source_text,
     terminal_safe,
 )
 from agents_sync.cli.markdown import markdown_lines
@@ -59,6 +61,8 @@ def print_messages(screen: Screen, messages: Sequence[Message], agent: str | Non
                 speaker = name
                 screen.print([Text(), Text(f"● {one_line(name)}", "bold cyan")])
             screen.print(markdown_lines(screen.console, message.text))
+            for source in message.sources:
+                screen.say(source_text(source), "cyan")
             for call in message.tool_calls:
                 screen.say(f"→ {one_line(f'{call.name} {call.arguments}')}")
         for result in message.tool_results:
@@ -91,6 +95,7 @@ def message_data(message: Message) -> dict[str, Any]:
             for name in ("id", "time", "turn", "by", "hidden", "ending", "rating", "rating_comment")
         },
         "files": _files_data(message.files),
+        "sources": list(map(asdict, message.sources)),
         "tool_calls": [
             {"id": call.id, "name": call.name, "arguments": call.arguments}
             for call in message.tool_calls

@@ -23,9 +23,8 @@ class Source:
 
     def __post_init__(self) -> None:
         # These often come from a database or from Django: null, blank, or lazily translated.
-        url = _text(self.url).strip() or None
-        object.__setattr__(self, "title", _text(self.title).strip() or url or "")
-        object.__setattr__(self, "url", url)
+        object.__setattr__(self, "title", _text(self.title).strip())
+        object.__setattr__(self, "url", _text(self.url).strip() or None)
         object.__setattr__(self, "text", _text(self.text))
 
 

@@ -18,7 +18,7 @@ from agents_sync.model.chunks import (
 from agents_sync.model.client import LlmRequest, ModelClient, Price, ToolSpec
 from agents_sync.model.files import File
 from agents_sync.model.messages import Message, Part, Text, Thinking, ToolCall, ToolResult
-from agents_sync.model.sources import WebSearch
+from agents_sync.model.web_search import WebSearch
 
 __all__ = [
     "ArgumentsChunk",

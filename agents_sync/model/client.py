@@ -13,7 +13,7 @@ from agents_sync.model.cancel import CancelToken
 from agents_sync.model.chunks import LlmChunk, LlmResponse, to_chunks
 from agents_sync.model.files import File
 from agents_sync.model.messages import Message
-from agents_sync.model.sources import WebSearch
+from agents_sync.model.web_search import WebSearch
 
 
 @frozen(slots=True)

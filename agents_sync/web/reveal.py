@@ -1,5 +1,6 @@
 """What a browser may see. An event or a field that is not named here stays on the server."""
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,12 @@ from typing import Any
 from agents_sync import events
 from agents_sync.errors import ConfigurationError, ProviderError, for_visitor
 from agents_sync.events import DurableEvent, Event, EventType, Pending, RunEvent
-from agents_sync.model.sources import SEARCH_NAME
+from agents_sync.model import Source
+from agents_sync.model.web_search import SEARCH_NAME
 from agents_sync.web.sse.frames import Json
+
+# A web address with no user or password, or a path on this site. Browsers read "\" as "/".
+_SAFE_URL = re.compile(r"https?://[^/\\?#@]+([/?#].*)?|/(?![/\\]).*", re.IGNORECASE)
 
 _TEXT = ("task_id", "attempt", "text")
 _WRITING = (events.ModelCallStarted, events.Token, events.ThinkingDelta)
@@ -133,6 +138,8 @@ def event_json(event: Event, reveal: Reveal) -> Json | None:
             data["dropped"] = None
         case events.Completed():
             data["output"] = event.to_dict()["output"]
+            if event.sources:
+                data["sources"] = list(map(source_json, event.sources))
         case events.Failed():
             data["error_type"] = type(event.cause).__name__
             data.update(for_visitor(event.cause))
@@ -141,6 +148,13 @@ def event_json(event: Event, reveal: Reveal) -> Json | None:
         case events.Suspended():
             data["pending"] = [pending_json(item, reveal) for item in event.pending]
     return data
+
+
+def source_json(source: Source) -> Json:
+    """A cited source as the browser gets it: without its text, and with only a safe URL."""
+    url = (source.url or "").replace(" ", "%20")
+    safe_url = url if url.isprintable() and _SAFE_URL.fullmatch(url) else None
+    return {"title": source.title, "url": safe_url, "number": source.number}
 
 
 def pending_json(item: Pending, reveal: Reveal, may_answer: bool | None = None) -> Json:

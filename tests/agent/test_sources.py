@@ -124,7 +124,6 @@ def test_fields_may_be_null_blank_or_lazy():
     source = Source(lazystr("Returns "), lazystr("/help/1"), None)
     assert json.dumps([source.title, source.url, source.text]) == '["Returns", "/help/1", ""]'
     assert Source("a", "").url is None
-    assert Source("", "https://example.com").title == "https://example.com"
 
 
 def test_a_result_that_the_model_never_read_cannot_be_cited():

@@ -1,16 +1,12 @@
 """Reading a conversation in pages, learning that it has changed, and rating its answers."""
 
 import threading
-from dataclasses import replace
 
 import pytest
 
-from agents_sync import Message, ProviderError, RunContext
-from agents_sync.model.sources import Source
+from agents_sync import ProviderError, RunContext
 from agents_sync.testing import call
 from agents_sync.web import Reveal
-from agents_sync.web.ai_sdk.messages import source_parts
-from agents_sync.web.routes.records import history_json
 
 ANN = {"tenant_id": "ann"}
 
@@ -113,15 +109,6 @@ def test_revealed_events_come_back_with_their_turns(serve, make_agent):
     found = [(each["turn"], each["payload"]) for each in page(site)["events"]]
     assert found == [(1, "first"), (2, "second")]
     assert len(page(site, "limit=1")["events"]) == 1
-
-
-def test_only_a_sources_title_and_safe_url_are_shown():
-    urls = ["https://a.example/x", "/help", "javascript:alert(1)", "//b.example", "/\\b.example"]
-    answer = replace(Message.assistant("Hi"), sources=tuple(Source("T", u, "SECRET") for u in urls))
-    [shown] = history_json([answer], Reveal(), (), "helper")
-    assert shown["sources"] == [{"title": "T", "url": url} for url in [*urls[:2], None, None, None]]
-    parts = [part["type"] for part in source_parts(shown)]
-    assert parts == ["source-url"] * 2 + ["source-document"] * 3
 
 
 def test_an_answer_is_rated(site, serve):

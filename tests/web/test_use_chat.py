@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from agents_sync import Agent, Block, Parallel, ProviderError, RunContext, ToolError, tool
-from agents_sync.model import ThinkingChunk, ToolCall
+from agents_sync import Agent, Block, Parallel, ProviderError, RunContext, Source, ToolError, tool
+from agents_sync.model import EndChunk, ThinkingChunk, ToolCall
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web import Reveal
 from support.files import png
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.servers
 
 ALL = Reveal(arguments=True, results=True, thinking=True)
 PNG = png()
+WEB = "https://example.org/"
 
 
 @pytest.fixture(params=[("flask", 6), ("django-asgi", 7)], ids="{0[0]}-{0[1]}".format)
@@ -122,6 +123,27 @@ def test_text_reasoning_and_tools(page, open_site, make_agent, tools):
     assert conversation(page) == [["Where is it?"], answer, ["Thanks"], ["Bye."]]
     assert "SECRET" not in json.dumps(page.messages)
     assert survives_a_reload(page, site)
+
+
+def test_what_an_answer_cites_becomes_source_parts(page, open_site, make_agent, tools):
+    def search():
+        """Search."""
+        return [Source("SECRET"), Source("A", "/a", "SECRET"), Source("B", "javascript:alert(1)")]
+
+    web = EndChunk(sources=(Source("W", WEB),))
+    replies = call("search"), ["So [2].", call("refund", euros=5)], ["And [3] [2].", web]
+    site = open_site(make_agent(*replies, tools=[search, *tools]))
+    page.send("Hi")
+    page.open(site)
+    page.call("addToolApprovalResponse", {"id": approval(page), "approved": True})
+    for _ in ("live", "reloaded"):
+        assert [part for part in page.messages[-1]["parts"] if "sourceId" in part] == [
+            {"type": "source-url", "sourceId": "2", "title": "A", "url": "/a"},
+            {"type": "source-document", "sourceId": "3", "title": "B", "mediaType": "text/plain"},
+            {"type": "source-url", "sourceId": WEB, "title": "W", "url": WEB},
+        ]
+        assert "SECRET" not in json.dumps(page.messages)
+        page.open(site)
 
 
 def test_nothing_is_shown_that_reveal_hides(page, open_site, make_agent, tools):

@@ -13,7 +13,7 @@ from agents_sync.hooks.middleware import ToolInvocation
 from agents_sync.kernel.context import RunContext
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import WebSearch
-from agents_sync.model.sources import SEARCH_NAME
+from agents_sync.model.web_search import SEARCH_NAME
 
 #: How many inspected functions one toolset's cache holds at most.
 _MAX_KNOWN = 20_000

@@ -6,7 +6,7 @@ from typing import Any, Literal, Unpack
 
 from agents_sync.errors import ConfigurationError, InputError
 from agents_sync.model import EndChunk, File, LlmRequest, Price, WebSearch
-from agents_sync.model.sources import SEARCH_NAME
+from agents_sync.model.web_search import SEARCH_NAME
 from agents_sync.providers import schema
 from agents_sync.providers.anthropic.decoder import AnthropicDecoder
 from agents_sync.providers.anthropic.messages import Conversation

@@ -18,7 +18,7 @@ from agents_sync.model import (
     ThinkingChunk,
 )
 from agents_sync.model.messages import RESULT_TOKENS
-from agents_sync.model.sources import SEARCH_NAME
+from agents_sync.model.web_search import SEARCH_NAME
 from agents_sync.providers.decoder import (
     Decoder,
     PartialCall,

@@ -57,14 +57,15 @@ class TurnMessages(NamedTuple):
         parts: list[Json] = []
         for message in messages:
             if message["role"] == "assistant":
-                parts += [_STEP, *_texts(message), *source_parts(message)]
+                parts += [_STEP, *_texts(message)]
                 parts += [_tool(call) for call in calls if call.message is message and call.result]
         last = messages[-1]
         if self.is_typed and last.get("text") and not last.keys() & {"tool_calls", "ending", "by"}:
             with suppress(ValueError, RecursionError):
                 data = json.loads(last["text"], parse_constant=str)
                 parts.append({"type": "data-output", "id": "output", "data": data})
-        return parts
+        has_ended = "ending" in last or not (last["role"] == "tool" or "tool_calls" in last)
+        return [*parts, *source_parts(messages)] if has_ended else parts
 
 
 def _author(message: Json) -> str:
@@ -81,10 +82,11 @@ def metadata_of(last: Json, *, feedback: bool) -> Json:
     return metadata
 
 
-def source_parts(message: Json) -> Iterator[Json]:
-    """Parts, and chunks alike, for what a message cites."""
-    for number, source in enumerate(message.get("sources", ()), 1):
-        part = {"sourceId": str(number), "title": source["title"]}
+def source_parts(messages: Sequence[Json]) -> Iterator[Json]:
+    """Parts, and chunks alike, for what an answer's messages cite. They come at its end."""
+    cited = [source for message in messages for source in message.get("sources", ())]
+    for id, source in {str(each["number"] or each["url"]): each for each in cited}.items():
+        part = {"sourceId": id, "title": source["title"]}
         if source["url"]:
             yield {"type": "source-url", **part, "url": source["url"]}
         else:

@@ -169,10 +169,10 @@ class MessageEncoder(Encoder):
 
     # Outcomes
 
-    def _last_said(self) -> Json:
-        """The turn's last message so far, unless that is a person's."""
+    def _said(self) -> tuple[Json, Iterator[Json]]:
+        """The turn's last message so far, unless that is a person's, and the turn's sources."""
         said = [each for each in self._history() if "by" not in each]
-        return said[-1] if said and said[-1]["role"] != "user" else {}
+        return said[-1] if said and said[-1]["role"] != "user" else {}, source_parts(said)
 
     def _metadata(self, last: Json) -> Iterator[Json]:
         if metadata := metadata_of(last, feedback=self._feedback):
@@ -180,14 +180,14 @@ class MessageEncoder(Encoder):
 
     def _completed(self, data: Json) -> Iterator[Json]:
         output, streamed = data["output"], self._texts.open_texts
-        is_text, last = isinstance(output, str), self._last_said()
+        is_text, (last, sources) = isinstance(output, str), self._said()
         if output.strip() not in streamed if is_text else not streamed:
             yield from self._texts.finish(discard=True)
             yield from self._texts.new_step()
             yield from self._whole({**last, "text": output if is_text else encode(output)})
         if not is_text:
             yield _output(output)
-        yield from source_parts(last)
+        yield from sources
         yield from self._texts.finish()
         yield from self._metadata(last)
         reason = data["finish_reason"]
@@ -214,19 +214,22 @@ class MessageEncoder(Encoder):
         streamed = self._texts.open_texts
         yield from self._give_up()
         yield from self._texts.new_step()  # Or else the SDK may send the last step's answers.
-        if (last := self._last_said()).get("stopped") and not streamed:
+        last, sources = self._said()
+        if last.get("stopped") and not streamed:
             yield from self._whole(last)
+        yield from sources
         yield from self._metadata({**last, "ending": "stopped"})
         yield {"type": "abort", "reason": data["cancel_reason"]}
 
     def _failed(self, data: Json) -> Iterator[Json]:
-        error, last, streamed = data["error_type"], self._last_said(), self._texts.open_texts
+        error, (last, sources), streamed = data["error_type"], self._said(), self._texts.open_texts
         # The history keeps text that was read before the answer broke off, and so does the page.
         kept = last.get("text", "").strip() if "ending" in last and "tool_calls" not in last else ""
         yield from self._give_up(discard=kept not in streamed)
         if kept and kept not in streamed:
             yield from self._whole(last)
         if "ending" in last:
+            yield from sources
             yield from self._metadata(last)
         kind = {"error_kind": data["error_kind"]} if "error_kind" in data else {}
         text = data.get("message") or _FAILURES.get(error, "The answer failed. Try again.")

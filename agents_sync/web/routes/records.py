@@ -1,13 +1,12 @@
 """A stored conversation's status and history, as a browser may see them."""
 
 import json
-import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal
 
 from agents_sync.conversations import InboxItem, StoredFile, ThreadStatus
-from agents_sync.model import File, Message, Source, ToolCall, ToolResult
-from agents_sync.web.reveal import Reveal, covers
+from agents_sync.model import File, Message, ToolCall, ToolResult
+from agents_sync.web.reveal import Reveal, covers, source_json
 from agents_sync.web.sse.frames import Json
 
 #: What became of a message that began no turn.
@@ -68,7 +67,7 @@ def history_json(
             thinking=reveal.thinking and not is_held and message.thinking,
             agent=message.role == "assistant" and message.agent != own_name and message.agent,
             files=_files(message.files),
-            sources=[_source(source) for source in message.sources],
+            sources=[] if is_held and calls else list(map(source_json, message.sources)),
             stopped=message.stopped,
             refused=message.refused,
             by=message.by,
@@ -98,12 +97,6 @@ def _files(files: Iterable[File]) -> list[Json]:
 
 def _is_shown(result: ToolResult, reveal: Reveal) -> bool:
     return covers(reveal.results, result.name) and not result.is_error
-
-
-def _source(source: Source) -> Json:
-    """A URL is passed on only if following it can run nothing."""
-    is_safe = source.url and re.fullmatch(r"(https?://|/(?![/\\]))[^\x00-\x20]*", source.url, re.I)
-    return {"title": source.title, "url": source.url if is_safe else None}
 
 
 def _call(call: ToolCall, reveal: Reveal) -> Json:
