@@ -17,7 +17,7 @@ from agents_sync.store import MemoryStore
 from agents_sync.streaming import kept_tapes, shelf
 from agents_sync.web import Reveal
 from agents_sync.web.sse import grace
-from agents_sync.web.sse.source import Source
+from agents_sync.web.sse.source import FrameSource
 from agents_sync.web.sse.streams import Streams, Visit
 from support.provider_server import Hold
 from support.waiting import PATIENCE, wait_until
@@ -91,8 +91,8 @@ def test_the_grace_begins_when_the_last_tab_leaves(serve, make_agent, timers):
 def far_browser(serve, make_agent, monkeypatch, elsewhere):
     """Follows a run on a new site from another worker. Gives the site, and the response."""
     closed = threading.Event()
-    close = Source.close
-    monkeypatch.setattr(Source, "close", lambda self: (close(self), closed.set()))
+    close = FrameSource.close
+    monkeypatch.setattr(FrameSource, "close", lambda self: (close(self), closed.set()))
     elsewhere()
 
     def follow(gate, grace=60):

@@ -28,7 +28,7 @@ from agents_sync.web.routes.chat import Chat, Post
 from agents_sync.web.routes.options import Options
 from agents_sync.web.routes.views import if_busy_in
 from agents_sync.web.sse.frames import Frame, Json
-from agents_sync.web.sse.source import Source, log_frames
+from agents_sync.web.sse.source import FrameSource, log_frames
 from agents_sync.web.sse.streams import HEADERS
 
 _HEADERS = {**HEADERS, "x-vercel-ai-ui-message-stream": "v1"}
@@ -251,7 +251,7 @@ def _replay(chat: Chat, turn: StoredTurn) -> Reply:
     return _reply(chat, source, turn.id, earlier=earlier)
 
 
-def _reply(chat: Chat, source: Source | None, id: str, **so_far: Any) -> Reply:
+def _reply(chat: Chat, source: FrameSource | None, id: str, **so_far: Any) -> Reply:
     def history() -> list[Json]:
         try:
             turn = stored_turns(chat.conversation).get(id)

@@ -19,7 +19,7 @@ from agents_sync.web.routes.records import Delivery, delivery_of, visitors_items
 from agents_sync.web.routes.visitor import Visitor
 from agents_sync.web.sse.frames import Json
 from agents_sync.web.sse.slots import Slots
-from agents_sync.web.sse.source import Source
+from agents_sync.web.sse.source import FrameSource
 from agents_sync.web.sse.streams import Streams
 
 
@@ -62,7 +62,7 @@ class Chat(Visitor):
 
     # Messages
 
-    def send(self, post: Post, if_busy: IfBusy) -> Source | Delivery | None:
+    def send(self, post: Post, if_busy: IfBusy) -> FrameSource | Delivery | None:
         """Begin a turn with a message or, if that cannot be done now, see that it waits."""
         status = self._status_if_any()
         waits_as = self._waits_as(status, if_busy)
@@ -79,7 +79,7 @@ class Chat(Visitor):
                     raise
         return self._put_in_inbox(post, waits_as)
 
-    def edit(self, post: Post, keep_turns: int) -> Source | None:
+    def edit(self, post: Post, keep_turns: int) -> FrameSource | None:
         """Run a turn that takes the place of those after the first `keep_turns`."""
         if not (post.request_id and self.conversation.turn(post.request_id)):
             check_removable(self, keep_turns)  # A repeat removes nothing.
@@ -106,7 +106,7 @@ class Chat(Visitor):
             return None
         return if_busy if reads_steers(self.agent) else "queue"
 
-    def _start(self, post: Post, **more: Any) -> Source | None:
+    def _start(self, post: Post, **more: Any) -> FrameSource | None:
         turn: Json = {**self._turn_options(post), "last_seen": post.last_seen, **more}
         if not self.options.submit:
             return self._run(self.agent.session(post.input, **turn))
@@ -126,7 +126,7 @@ class Chat(Visitor):
             raise errors.ThreadBusyError(f"Request {request_id!r} went into the inbox.")
         return self.streams.follow(self.conversation, turn=head)
 
-    def _put_in_inbox(self, post: Post, if_busy: IfBusy) -> Source | Delivery | None:
+    def _put_in_inbox(self, post: Post, if_busy: IfBusy) -> FrameSource | Delivery | None:
         conversation, request_id = self.conversation, post.request_id or new_id()
         turn = self._turn_options(replace(post, request_id=request_id))
         if post.request_id:
@@ -159,7 +159,7 @@ class Chat(Visitor):
 
     # Going on with a turn
 
-    def regenerate(self, request_id: str | None, last_seen: str | None) -> Source | None:
+    def regenerate(self, request_id: str | None, last_seen: str | None) -> FrameSource | None:
         conversation = self.conversation
         options: Json = {"request_id": request_id, "last_seen": last_seen, **self._run_options()}
         if not self.options.submit:
@@ -167,7 +167,7 @@ class Chat(Visitor):
         request_id = self.agent.submit_regeneration(conversation.thread_id, **options)
         return self.streams.follow(conversation, turn=conversation.turn(request_id))
 
-    def answer(self, answers: Sequence[Answer]) -> Source | None:
+    def answer(self, answers: Sequence[Answer]) -> FrameSource | None:
         thread_id = self.conversation.thread_id
         if self.options.may_answer:
             self._check_may_answer(answers)
@@ -195,14 +195,14 @@ class Chat(Visitor):
             ):
                 raise Refusal(403, "forbidden", "Somebody else must answer this.")
 
-    def recover(self) -> Source | None:
+    def recover(self) -> FrameSource | None:
         thread_id = self.conversation.thread_id
         if not self.options.submit:
             return self._run(self.agent.recover_session(thread_id, **self._run_options()))
         submit_recovery(self.agent, thread_id, **self._queue_options())
         return self.streams.follow(self.conversation)
 
-    def _run(self, session: Session[Any]) -> Source | None:
+    def _run(self, session: Session[Any]) -> FrameSource | None:
         source = self.streams.start(session, self.request, self.slots)
         self.follow_ups.notice(self.conversation)
         return source

@@ -15,7 +15,7 @@ from agents_sync.web.routes.history import history_page
 from agents_sync.web.routes.options import Options
 from agents_sync.web.routes.records import Delivery, item_json
 from agents_sync.web.sse.frames import Encoder, Json, parse_id
-from agents_sync.web.sse.source import Source
+from agents_sync.web.sse.source import FrameSource
 
 _ANSWER_FIELDS = {"approve": None, "reject": "reason", "edit": "arguments", "reply": "value"}
 
@@ -38,7 +38,7 @@ def turns(chat: Chat) -> Reply:
     if is_edit and not chat.options.manage_threads:
         raise Refusal(403, "forbidden", "This server rewinds no thread. Leave keep_turns out.")
 
-    def start() -> Source | Delivery | None:
+    def start() -> FrameSource | Delivery | None:
         files = chat.attachments(body.get("attachments"))
         post = Post(body["input"], body.get("request_id"), files, text_in(body, "last_seen"))
         if is_edit:
@@ -89,7 +89,7 @@ def recover(chat: Chat) -> Reply:
     return _run(chat, chat.recover)
 
 
-def _run(chat: Chat, start: Callable[[], Source | Delivery | None]) -> Reply:
+def _run(chat: Chat, start: Callable[[], FrameSource | Delivery | None]) -> Reply:
     """A request with Last-Event-ID reconnects to its run, and starts no other."""
     cursor = parse_id(chat.request.last_event_id)
     source = chat.streams.reconnect(chat.conversation, cursor) if cursor else start()

@@ -8,7 +8,7 @@ from typing import Self
 
 from agents_sync._concurrency.waits import Wakeup
 from agents_sync.web.sse.frames import Encoder
-from agents_sync.web.sse.source import Source
+from agents_sync.web.sse.source import FrameSource
 
 HEARTBEAT = b":\n\n"
 
@@ -20,7 +20,7 @@ class Body:
     A server learns that a browser has left only by writing to it: hence the heartbeats.
     """
 
-    def __init__(self, source: Source, encoder: Encoder, heartbeat: float) -> None:
+    def __init__(self, source: FrameSource, encoder: Encoder, heartbeat: float) -> None:
         self.opening = HEARTBEAT
         self._source = source
         self._encoder = encoder

@@ -18,7 +18,7 @@ from agents_sync.web.sse.frames import Frame, Json
 from agents_sync.web.sse.grace import Watcher
 
 
-class Source:
+class FrameSource:
     """Gives a response its frames. Nothing here blocks, and any thread may call `close`.
 
     If there is a `secret`, it takes the place of the run's id in the frames' ids. The browser

@@ -26,7 +26,7 @@ from agents_sync.web.sse.body import Body
 from agents_sync.web.sse.frames import Encoder, parse_id
 from agents_sync.web.sse.grace import Grace, Watcher
 from agents_sync.web.sse.slots import Slots
-from agents_sync.web.sse.source import Source
+from agents_sync.web.sse.source import FrameSource
 
 HEARTBEAT_SECONDS = 5.0
 GRACE_SECONDS = 15.0
@@ -97,7 +97,7 @@ class Streams:
 
     def start(
         self, session: Session[Any], visit: Visit, slots: Slots | None = None
-    ) -> Source | None:
+    ) -> FrameSource | None:
         """The frames of a new run, or of the run that has the same request."""
         run = Recording(session)
         conversation, request_id = _conversation_of(run), run.request.request_id
@@ -117,7 +117,7 @@ class Streams:
 
     def follow(
         self, conversation: Conversation, cursor: Cursor | None = None, *, turn: Head | None = None
-    ) -> Source | None:
+    ) -> FrameSource | None:
         """All that follows `cursor`, or else the whole of `turn`, or else the latest run."""
         playback = conversation.play(self._rewound(cursor), turn)
         if playback is None:
@@ -125,15 +125,15 @@ class Streams:
         # The run's own routes may have a grace, even if these have none.
         seconds = GRACE_SECONDS if self.grace is None else self.grace
         watcher = Watcher(conversation, seconds if self.marks else None)
-        return Source(playback, self.reveal, watcher, had=cursor)
+        return FrameSource(playback, self.reveal, watcher, had=cursor)
 
-    def reconnect(self, conversation: Conversation, cursor: Cursor) -> Source | None:
+    def reconnect(self, conversation: Conversation, cursor: Cursor) -> FrameSource | None:
         """Resume a request that began a run. After that run's outcome, there is nothing to send."""
         return None if cursor.live is None else self.follow(conversation, cursor)
 
     def reply(
         self,
-        source: Source | None,
+        source: FrameSource | None,
         encoder: Encoder,
         headers: Mapping[str, str] = HEADERS,
     ) -> Reply:
@@ -141,7 +141,9 @@ class Streams:
             return NO_CONTENT  # At this status, EventSource stops reconnecting.
         return Reply(200, Body(source, encoder, self.heartbeat), headers)
 
-    def _start(self, run: Recording, conversation: Conversation | None, visit: Visit) -> Source:
+    def _start(
+        self, run: Recording, conversation: Conversation | None, visit: Visit
+    ) -> FrameSource:
         grace = Grace(run.run_id, conversation, self.grace, run.abandon)
         try:
             with worker_context(visit.worker_context):
@@ -155,9 +157,9 @@ class Streams:
         run.tape.on_end(lambda outcome: grace.end())
         grace.begin()
         watcher = Watcher(None, None, grace)
-        return Source(Playback.of(run.run_id, run.tape), self.reveal, watcher, secret)
+        return FrameSource(Playback.of(run.run_id, run.tape), self.reveal, watcher, secret)
 
-    def _rejoin(self, run: Recording, cursor: Cursor) -> Source | None:
+    def _rejoin(self, run: Recording, cursor: Cursor) -> FrameSource | None:
         """Resume a run that is not stored. The ids of its frames begin with a secret."""
         if cursor.live is None:
             return None
@@ -167,7 +169,7 @@ class Streams:
             raise Refusal(404, "not_found", advice)
         run_id, tape = found
         playback = Playback.of(run_id, tape, self._rewound(cursor._replace(run_id=run_id)))
-        return Source(playback, self.reveal, Watcher(None, None), secret, had=cursor)
+        return FrameSource(playback, self.reveal, Watcher(None, None), secret, had=cursor)
 
     def _key(self, run: Recording, secret: str) -> Hashable:
         """A view for another owner, or one that reveals more, must not find the run."""
