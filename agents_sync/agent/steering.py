@@ -43,7 +43,7 @@ def _take(steering: Steering, screen: Screen | None, task: Scope) -> Message:
     passed = screen(task, message) if screen else message
     task.in_task().messages.append(passed)  # Even a member's steer goes into the history.
     task.record(Steered, message_id=message.id, hidden=message.hidden)
-    steering.take(task.in_task().key)
+    steering.take(task.in_task().key, rewritten=passed != message)
     return passed
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from agents_sync.conversations import editing
 from agents_sync.conversations.contents import Contents, task_record
 from agents_sync.conversations.files import digests_in, digests_of
+from agents_sync.conversations.records import filed_heads, head_text
 from agents_sync.conversations.states import Head
 from agents_sync.frozen import copy_with
 from agents_sync.kernel.history import Cut
@@ -55,8 +56,8 @@ def close_turn(
         write = copy_with(write, keep_files={*needed, *digests_of([*staying, *said])})
         if erases:
             write = copy_with(write, keep_ratings={each.id for each in (*staying, *said)})
-        if blocked and erases:  # The query may have become the title.
-            write = copy_with(write, clear_title=True, title=editing.title_for([*staying, *said]))
+        if blocked and erases:
+            write = _without_traces(write, head, contents, [*staying, *said])
     if replaces:
         # A regeneration is of the same turn, whose earlier requests and decisions stay on record.
         gone = [] if head.carried else editing.turns_from(contents, head.first_message, head.turn)
@@ -65,3 +66,14 @@ def close_turn(
     elif head.replaces and not head.carried:
         head = copy_with(head, first_message=head.first_message + head.replaces)
     return write, copy_with(head, replaces=0) if head.replaces else head
+
+
+def _without_traces(write: Write, head: Head, contents: Contents, left: Sequence[Message]) -> Write:
+    """A blocked turn's query may have become the title, and its steers' receipts have digests."""
+    receipts = {
+        receipt.key: head_text(copy_with(receipt, input_digest=""))
+        for receipt in filed_heads(contents.store, contents.row.incarnation)
+        if receipt.joined == head.key
+    }
+    requests = {**write.requests, **receipts}
+    return copy_with(write, clear_title=True, title=editing.title_for(left), requests=requests)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from agents_sync.conversations.inbox import ClaimedInbox, Item, inbox_of
 from agents_sync.conversations.states import Head
+from agents_sync.frozen import copy_with
 from agents_sync.model import Message
 
 
@@ -41,7 +42,7 @@ class Steering:
     def next(self) -> Message:
         return self._waiting[0]
 
-    def take(self, task_key: str) -> None:
+    def take(self, task_key: str, *, rewritten: bool) -> None:
         """Have the message that `next` gave leave with the commit of this task."""
         del self._waiting[0]
 
@@ -82,6 +83,9 @@ class InboxSteering(Steering):
         self._offered = True  # If the item turns out to be gone, the next look must know.
         return self._item.read(self._inbox.store, self._inbox.row.incarnation)
 
-    def take(self, task_key: str) -> None:
+    def take(self, task_key: str, *, rewritten: bool) -> None:
         assert self._item is not None
-        self._taking[task_key] = self._item, self._item.receipt(self._head.turn, self._head.key)
+        receipt = self._item.receipt(self._head.turn, self._head.key)
+        if rewritten:  # What a guardrail removed could be guessed from the digest.
+            receipt = copy_with(receipt, input_digest="")
+        self._taking[task_key] = self._item, receipt

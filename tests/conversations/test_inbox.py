@@ -62,6 +62,10 @@ def waiting(runtime):
     return [item.text for item in runtime.status("t").inbox]
 
 
+def filed(runtime):
+    return str(runtime._store.requests(runtime._store.thread("t").incarnation))
+
+
 def suspended(agent):
     with pytest.raises(RunSuspendedError) as suspension:
         agent.invoke("Refund", thread_id="t")
@@ -317,6 +321,20 @@ def test_only_the_member_that_answers_reads_a_steer_and_through_its_own_guardrai
         ["Notes", "PIN ****"],
     )
     assert said(runtime) == ["One", "PIN ****", "re: PIN ****"]
+    assert "digest" not in filed(runtime)
+
+
+def test_a_blocked_turn_leaves_no_digest_of_its_steer(runtime):
+    def guard(answer):
+        if "Darn" in answer:
+            raise Block("No.")
+
+    steer = lambda: send(agent, "Darn", "steer")  # noqa: E731
+    agent = scripted(runtime, [steer, "Fine."], output_guardrails=[guard])
+    with pytest.raises(GuardrailError):
+        agent.invoke("One", thread_id="t")
+    assert (said(runtime), waiting(runtime)) == ([], [])
+    assert "joined" in filed(runtime) and "digest" not in filed(runtime)
 
 
 @pytest.mark.parametrize("if_busy", ["steer", "queue"])

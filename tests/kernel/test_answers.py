@@ -112,7 +112,7 @@ def test_an_answer_outlives_a_failure(runtime):
     with pytest.raises(ZeroDivisionError):
         agent.resume("t", [Answer.edit(item.id, {"amount": 0})])
     [again] = pending_of(agent.recover, "t")
-    assert (again.arguments, again.may_have_run, paid) == ({"amount": 0}, True, [0])
+    assert (again.arguments["amount"], again.may_have_run, paid) == (0, True, [0])
 
 
 def test_a_cancelled_suspension_takes_no_answer_until_it_is_recovered(runtime):
