@@ -19,11 +19,11 @@ from agents_sync.agent.tools.delegation import Handoff
 from agents_sync.agent.tools.toolset import Available
 from agents_sync.codec import explain, to_text
 from agents_sync.errors import AskAgain, ConfigurationError, OutputError
-from agents_sync.frozen import frozen
+from agents_sync.frozen import copy_with, frozen
 from agents_sync.hooks.callbacks import Guardrail
+from agents_sync.hooks.citations import Citations
 from agents_sync.hooks.guardrails import apply_all
 from agents_sync.hooks.middleware import Middleware, ModelCall
-from agents_sync.kernel.citations import Citations
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import LlmRequest, LlmResponse, Message, Text
 from agents_sync.model.citations import may_cite
@@ -207,7 +207,7 @@ class ModelLoop:
             reply = replace(reply, content=untold, sources=())
         if step.finish_reason != "pause":  # A paused reply joins the history once it is whole.
             task.add_message(
-                replace(reply, agent=task.agent_id, ending="cut_off" if cut_off else None)
+                copy_with(reply, agent=task.agent_id, ending="cut_off" if cut_off else None)
             )
         return step if reply is step.message else replace(step, message=reply)
 

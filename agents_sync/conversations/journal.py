@@ -7,7 +7,6 @@ The first also stores what `opening.py` has prepared, and the last what `closing
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from agents_sync.codec import Storable
@@ -137,7 +136,7 @@ class StoredJournal(Journal):
         """This is where a message gets its id, its time and its turn."""
         now, number = time.time(), self.head.turn
         stamped = [
-            replace(each, id=each.id or new_id(), time=now, turn=number) for each in messages
+            copy_with(each, id=each.id or new_id(), time=now, turn=number) for each in messages
         ]
         return TaskResult(value, codec.store(value), stamped)
 

@@ -15,7 +15,7 @@ from agents_sync.conversations.contents import LATER, Contents
 from agents_sync.conversations.records import filed_heads, read_events
 from agents_sync.errors import ThreadStateError
 from agents_sync.events import ToolExecuted
-from agents_sync.kernel.citations import NOTE
+from agents_sync.hooks.citations import NOTE
 from agents_sync.kernel.context import Member
 from agents_sync.kernel.journal import INPUT_TASK
 from agents_sync.model import Message

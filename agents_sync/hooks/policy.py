@@ -6,10 +6,11 @@ from agents_sync._concurrency.workers import WorkerContext
 from agents_sync.frozen import frozen
 from agents_sync.hooks.accounting import AccountedClient
 from agents_sync.hooks.callbacks import Guardrail
+from agents_sync.hooks.citations import Citations, carried
 from agents_sync.hooks.guardrails import guard_query
 from agents_sync.hooks.middleware import Middleware
 from agents_sync.kernel.scope import Scope
-from agents_sync.model import ModelClient
+from agents_sync.model import ModelClient, Source
 from agents_sync.streaming.listeners import AnyListener
 from agents_sync.streaming.mailbox import MailboxPolicy
 
@@ -25,6 +26,10 @@ class RuntimePolicy:
         if not self.input_guardrails:
             return input
         return guard_query(self.input_guardrails, task, input, task.outermost._receive)
+
+    def cited(self, root: Scope, output: Any) -> tuple[Source, ...]:
+        """The sources of the members' answers that the run's output still cites."""
+        return carried(output, Citations(root).answers())
 
     def accounted(self, scope: Scope, client: ModelClient) -> ModelClient:
         return AccountedClient(client, scope, self.middleware)

@@ -30,7 +30,6 @@ from agents_sync.events import (
 )
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.kernel.answers import Answer
-from agents_sync.kernel.citations import SourceLedger
 from agents_sync.kernel.history import NO_HISTORY, Cut, History
 from agents_sync.kernel.request import RequestKind
 from agents_sync.model import File, Message
@@ -120,7 +119,8 @@ class Journal:
         self.draft = Draft()
         self.answer: TaskResult | None = None
         self.finish_reason = "stop"
-        self.sources = SourceLedger()
+        #: What code outside the kernel keeps for the whole run, such as the sources' numbers.
+        self.shared: dict[str, Any] = {}
         #: The ids of the tool calls that this run has suspended before they began.
         self.not_run: list[str] = []
         #: If this run continues a turn: what its first commit stores, which is any answers.

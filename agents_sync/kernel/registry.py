@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from agents_sync._concurrency import forks
 from agents_sync._concurrency.workers import WorkerContext
 from agents_sync.errors import UsageError
-from agents_sync.model import ModelClient
+from agents_sync.model import ModelClient, Source
 from agents_sync.streaming.listeners import AnyListener
 from agents_sync.streaming.mailbox import MailboxPolicy
 
@@ -27,6 +27,8 @@ class Policy(Protocol):
     def middleware(self) -> tuple[Any, ...]: ...
 
     def guard_input(self, task: Any, input: Any) -> Any: ...
+
+    def cited(self, root: Any, output: Any) -> tuple[Source, ...]: ...
 
     def accounted(self, scope: Any, client: ModelClient) -> ModelClient: ...
 

@@ -8,7 +8,6 @@ from agents_sync._concurrency import event_loop
 from agents_sync._concurrency.workers import calling_scope, spawn
 from agents_sync.codec import to_text
 from agents_sync.codec.typed import OutputCodec
-from agents_sync.kernel.citations import Citations, carried
 from agents_sync.kernel.journal import INPUT_TASK, TaskResult
 from agents_sync.kernel.run import Run
 from agents_sync.kernel.scope import Scope
@@ -64,7 +63,7 @@ def _answer(root: Scope, output: Any) -> TaskResult:
     last = journal.messages[-1]
     if last.role == "assistant" and not last.tool_calls:
         return journal.result(output, codec)
-    cited = carried(output, Citations(root).answers())
+    cited = root._run.registry.policy.cited(root, output)
     message = replace(Message.assistant(to_text(output)), agent=last.agent, sources=cited)
     return journal.result(output, codec, [message])
 

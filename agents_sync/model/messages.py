@@ -98,7 +98,7 @@ TurnEnding = Literal["failed", "stopped", "cut_off"]
 Part = Text | Thinking | ToolCall | ToolResult | File
 
 
-@frozen(slots=True)
+@frozen()
 class Message:
     """One message. A "tool" message holds one `ToolResult`.
 
@@ -183,6 +183,7 @@ class Message:
 #: Makes a `File` from its JSON form, which is not the same in a store as in `to_dict`.
 FileReader = Callable[[Mapping[str, Any]], File]
 
+_FIELDS = {each.name for each in fields(Message)}
 _PARTS: dict[str, Any] = {
     "text": Text,
     "thinking": Thinking,
@@ -202,24 +203,13 @@ def encode_with(value: object, write_file: Callable[[File], object]) -> str:
 
 def read_message(data: Mapping[str, Any], read_file: FileReader) -> Message:
     """A turn may read a long history, and `decode` is too slow for that."""
+    message = object.__new__(Message)  # A field that the record lacks has the class's default.
     parts = tuple([read_part(part, read_file) for part in data["content"]])
-    get = data.get
-    return Message(
-        data["role"],
-        parts,
-        get("agent"),
-        get("stopped", False),
-        get("refused", False),
-        sources=read_sources(data) if "sources" in data else (),
-        ending=get("ending"),
-        by=get("by"),
-        hidden=get("hidden", False),
-        id=get("id", ""),
-        time=get("time", 0.0),
-        turn=get("turn", 0),
-        rating=get("rating"),
-        rating_comment=get("rating_comment"),
-    )
+    known = data if data.keys() <= _FIELDS else {name: data[name] for name in data.keys() & _FIELDS}
+    vars(message).update(known, role=data["role"], content=parts)
+    if "sources" in data:
+        vars(message)["sources"] = read_sources(data)
+    return message
 
 
 def read_part(data: Mapping[str, Any], read_file: FileReader) -> Any:

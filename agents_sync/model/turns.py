@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from agents_sync.frozen import frozen
+from agents_sync.frozen import copy_with, frozen
 from agents_sync.model.citations import by_number, named, numbers_in, sources_in
 from agents_sync.model.messages import Message, Text, ToolCall, ToolResult, TurnEnding
 
@@ -80,7 +80,7 @@ def well_formed(messages: Iterable[Message]) -> tuple[Message, ...]:
             source = {id(result): each for each in answers for result in each.tool_results}
             results = [result for each in answers for result in each.tool_results]
             for result in pair_results(calls, results):
-                formed.append(replace(source.get(id(result), _TOOL), content=(result,)))
+                formed.append(copy_with(source.get(id(result), _TOOL), content=(result,)))
     return tuple(formed)
 
 

@@ -21,9 +21,9 @@ from agents_sync.codec import clip, explain, to_text
 from agents_sync.errors import AskAgain, Deny, OutputError, ToolError
 from agents_sync.events.durable import ToolOutcome
 from agents_sync.frozen import frozen
+from agents_sync.hooks.citations import Citations, carried
 from agents_sync.hooks.middleware import Middleware, ToolInvocation, chain
 from agents_sync.kernel.answers import NoReplyError, Suspension
-from agents_sync.kernel.citations import Citations, carried
 from agents_sync.kernel.parallel import Quota
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import File, Message, Source, ToolCall, ToolResult

@@ -11,15 +11,12 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from agents_sync.codec import Record, to_text
 from agents_sync.frozen import frozen
+from agents_sync.kernel.scope import Scope
 from agents_sync.model import Message, Source
 from agents_sync.model.citations import by_number, named, numbers_in, sources_in, texts_in
-
-if TYPE_CHECKING:
-    from agents_sync.kernel.scope import Scope
 
 #: Begins the last part of the key under which a note is committed.
 NOTE = "sources!"
@@ -51,7 +48,7 @@ class SourceLedger:
 class Citations:
     """The conversation's sources, as seen from one scope. Its methods may block on the store."""
 
-    def __init__(self, scope: "Scope") -> None:
+    def __init__(self, scope: Scope) -> None:
         self._scope = scope
         # A run with no conversation of its own shares its caller's numbers, since the caller may
         # pass its answer on.
@@ -60,7 +57,8 @@ class Citations:
             if run.caller._run.inherited or run.caller._run.finished.is_set():
                 break
             run, path = run.caller._run, (*run.caller.prefix, run.id, *path)
-        self._journal, self._ledger = run.journal, run.journal.sources
+        self._journal, shared = run.journal, run.journal.shared
+        self._ledger: SourceLedger = shared.get(NOTE) or shared.setdefault(NOTE, SourceLedger())
         self._path = "".join([f"{step}/" for step in path])
 
     def numbered(self, source: Source) -> Source:
