@@ -81,7 +81,10 @@ class CeleryQueue:
         return self._runtime
 
     def _work(self, thread_id: str, tenant_id: str | None) -> bool:
-        """Returns whether to look again later: a worker that may be dead still holds the turn."""
+        """Returns whether to look again later: the turn's worker is dead, or may be.
+
+        A turn that is still queued waits for a place, and is sent again when there is one.
+        """
         try:
             status = self._served.work(thread_id, tenant_id)
         except TenantMismatchError:  # The thread was deleted, and its id used again.
@@ -90,6 +93,5 @@ class CeleryQueue:
             logger.warning("Thread %r waits for the store: %s", thread_id, error)
             return True
         return status is not None and (
-            status.state in ("queued", "running", "interrupted")
-            or status.cancel_reason == "shutdown"
+            status.state in ("running", "interrupted") or status.cancel_reason == "shutdown"
         )

@@ -160,8 +160,7 @@ class Runtime:
         self._registry = Registry[Run](self._policy)
         self._optional_storage = None
         if self._store is not None:
-            wake = partial(self._queue.wake, self._store)
-            ledger = Ledger(self._store, self._limits, self._timing[0], wake)
+            ledger = Ledger(self._store, self._limits, self._timing[0], self._queue.wake)
             self._optional_storage = Storage(
                 self._registry, ledger, self._queue, *self._timing, relay
             )
@@ -523,7 +522,7 @@ class Runtime:
 
         Those are turns that were interrupted, were cancelled by a shutdown, or have been queued
         for longer than a lease, and the inboxes' items that are due. With no `queue`, this runs
-        them, one after another.
+        them, one after another. Later sweeps repeat a backlog's messages only if they seem lost.
         """
         self._registry.check_open()
         return self._queue.sweep(self._storage)

@@ -89,16 +89,16 @@ def admit(
     if isinstance(plan, Outcome):
         return plan
     meter = open_meter(row.user_id if row else request.user)
-    with meter.admitting(is_new=plan.action not in _COUNTED, runs=not submitting):
-        claim = take_claim(
-            storage,
-            thread_id,
-            request.tenant_id,
-            row,
-            create=creates,
-            user_id=request.user_id,
-            about=request.about,
-        )
+    meter.admit(is_new=plan.action not in _COUNTED, runs=not submitting)
+    claim = take_claim(
+        storage,
+        thread_id,
+        request.tenant_id,
+        row,
+        create=creates,
+        user_id=request.user_id,
+        about=request.about,
+    )
     try:
         if not _is_as_planned(row, claim.thread):
             plan = plan_for(claim.thread, states.phase_unclaimed(claim.thread))

@@ -92,6 +92,14 @@ class StoredJournal(Journal):
                 self.opening_results = None
         except Withdrawn:
             raise ThreadBusyError("The message was withdrawn before its turn began.") from None
+        except Exception as error:
+            # A worker that cannot open its turn would only send for that turn again.
+            is_stuck = run.request.kind == "work" and not isinstance(error, ThreadBusyError)
+            if self.meter:
+                self.meter.withdraw(wake_others=not is_stuck)
+            raise
+        if earlier_outcome and self.meter:
+            self.meter.withdraw()
         return earlier_outcome
 
     def _open(self, run: Run) -> Outcome | None:

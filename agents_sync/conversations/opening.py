@@ -77,8 +77,8 @@ def _continue(contents: Contents, admitted: Admission, run_id: str) -> Opening:
     elif action != "work":
         changes |= {"queued_as": None, "timeout": None, "crashes": 0}
     elif phase != "queued":  # A shutdown counts too: a tool may have called `sys.exit`.
-        in_a_row = turn.crashes if contents.last_order == turn.tasks_at_crash else 0
-        changes |= {"crashes": in_a_row + 1, "tasks_at_crash": contents.last_order}
+        crashes = crashes_in_a_row(turn, contents)
+        changes |= {"crashes": crashes, "tasks_at_crash": contents.last_order}
     head = states.move(turn.without_ending(), phase, action, **changes)
     opening = Opening(contents, head, contents.history(), continues=True, later=contents.later)
     opening.kind = "resume" if phase == "suspended" else "recover"
@@ -94,6 +94,11 @@ def _continue(contents: Contents, admitted: Admission, run_id: str) -> Opening:
     elif head.delivered:
         opening.given = opening.messages[:1]
     return opening
+
+
+def crashes_in_a_row(turn: Head, contents: Contents) -> int:
+    """For a turn that has lost its worker: how many it has lost since it last finished a task."""
+    return (turn.crashes if contents.last_order == turn.tasks_at_crash else 0) + 1
 
 
 def _begin(contents: Contents, admitted: Admission, run_id: str) -> Opening:

@@ -6,33 +6,36 @@ does no harm, and `sweep` makes up for one that never comes.
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from agents_sync import errors
 from agents_sync._log import logger
-from agents_sync.conversations import states
+from agents_sync.conversations import backlog, quarantine, states
 from agents_sync.conversations.admission import Plan, next_work
 from agents_sync.conversations.appending import append_waiting
 from agents_sync.conversations.cancelling import end_turn
+from agents_sync.conversations.contents import Contents
 from agents_sync.conversations.inbox import Inbox, Item, change_inbox, inbox_of, read_again
 from agents_sync.conversations.journal import StoredJournal
+from agents_sync.conversations.opening import crashes_in_a_row
+from agents_sync.conversations.quarantine import MAX_CRASHES
 from agents_sync.conversations.records import read_head
 from agents_sync.conversations.request import StoredRequest
 from agents_sync.conversations.states import Head
 from agents_sync.conversations.status import ThreadStatus, status_of
 from agents_sync.conversations.storage import Storage
+from agents_sync.events import DurableEvent
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.kernel import turn
 from agents_sync.kernel.context import Member
+from agents_sync.kernel.journal import TaskResult
 from agents_sync.kernel.run import Run
-from agents_sync.limits.ledger import Allowance
+from agents_sync.limits.ledger import Allowance, Ledger
 from agents_sync.store.base import Store, ThreadRow
 
-#: A turn fails once this many of its workers have died or exited in a row, with no task finished.
-MAX_CRASHES = 4
 _PAGE = 200
 _STARTING_SECONDS = 0.5
 _POLL_SECONDS = 0.005
@@ -55,6 +58,8 @@ class TurnQueue:
         self._send = send
         self._start = getattr(send, "_start", None)
         self.registered: dict[str, _Registered] = {}
+        self._repeats = {"queued": backlog.Repeats(), "due": backlog.Repeats()}
+        self._refused = backlog.Refused()
 
     @property
     def has_workers(self) -> bool:
@@ -109,8 +114,7 @@ class TurnQueue:
             latest = storage.store.thread(row.thread_id)
             if not (latest and latest.incarnation == row.incarnation and latest.inbox):
                 break
-            plan = next_work(row := latest, states.phase(latest))
-            if not (plan and plan.action != "work" and self._knows(plan)):
+            if not self._can_deliver(row := latest):
                 break
 
     def _knows(self, plan: Plan) -> bool:
@@ -133,8 +137,14 @@ class TurnQueue:
         make_context = registered.context or (lambda status: None)
         status = status_of(storage.store, row)
         run = worker_run(storage, row, registered.runnable, taken, lambda: make_context(status))
+        call_back = partial(self.tell, row.thread_id, row.tenant_id)
         try:
-            turn.invoke(run)
+            crashes = _crashes(storage.store, row, plan)
+            with quarantine.admitted(row.thread_id, crashes, storage.lease, call_back) as progress:
+                if progress is None:
+                    return False
+                cast(_WorkerJournal, run.journal).on_task = progress
+                turn.invoke(run)
         except (errors.RunSuspendedError, errors.RunCancelledError):
             pass
         except Exception as error:
@@ -146,36 +156,22 @@ class TurnQueue:
                         return tries > 1 and self._work_once(storage, now, tries - 1)
                     return False
                 if isinstance(error, errors.LimitExceededError):
-                    return False  # It stays queued, and `wake` sends it again when a place is free.
+                    if states.phase(row) != "queued":
+                        self._refused.add(row)
+                    return False  # It waits, and `wake` sends it again when a place is free.
                 if not isinstance(error, errors.ThreadStateError):
                     raise
                 end_turn(storage, row, error)  # No worker with this code can go on.
             logger.exception("The turn on thread %r failed", row.thread_id)
         return not storage.registry.closed
 
-    def wake(self, store: Store, allowance: Allowance) -> None:
-        """Send the oldest queued turns that a place freed under `Limit(running=)` may let start.
-
-        It sends one for each place of the cap, since turns that end together all find the same.
-        """
+    def wake(self, ledger: Ledger, allowance: Allowance) -> None:
+        """Send the turns that may start, now that a place under `Limit(running=)` is free."""
         if self._send is None:
             return
-        places = {cap.by: math.ceil(min(cap.amount, _PAGE)) for cap in allowance.of("running")}
-        queued = states.UNFINISHED["queued"]._replace(
-            all_tenants=False, tenant_id=allowance.tenant_id
-        )
         try:
-            rows = []
-            if "user" in places:
-                rows += store.thread_page(
-                    queued._replace(user_id=allowance.user_id), places["user"]
-                )
-            if "user" in places and "tenant" in places:  # The oldest may all be one user's.
-                firsts = {row.user_id: row for row in reversed(store.thread_page(queued, _PAGE))}
-                rows += sorted(firsts.values(), key=lambda row: row.updated_at)[: places["tenant"]]
-            elif "tenant" in places:
-                rows += store.thread_page(queued, places["tenant"])
-            for thread_id in dict.fromkeys(row.thread_id for row in rows):
+            waiting = [*self._refused.take(allowance), *backlog.next_in_line(ledger, allowance)]
+            for thread_id in waiting:
                 self._send(thread_id, allowance.tenant_id)
         except Exception:
             logger.exception("Turns that wait for a place now wait for the next sweep")
@@ -185,26 +181,54 @@ class TurnQueue:
         # A queued turn's message may still be on its way.
         waited = (time.time() - storage.lease, "") if self._send else None
         count = 0
-        for row in chain.from_iterable(
-            storage.rows(selection._replace(before=waited if phase == "queued" else None))
-            for phase, selection in states.UNFINISHED.items()
-        ):
-            head = read_head(row.head)
-            if head and head.agent_id in self.registered:
-                count += self._dispatch(storage, row)
-        for row in _due(storage.store):
-            row = _tidied(storage, row)
-            plan = next_work(row, states.phase(row))
-            if plan and plan.action != "work" and self._knows(plan):
-                count += self._dispatch(storage, row)
+        for phase, selection in states.UNFINISHED.items():
+            rows = storage.rows(selection._replace(before=waited if phase == "queued" else None))
+            turns = ((row.updated_at, row) for row in rows if self._knows_turn(row))
+            count += self._dispatch(storage, turns, self._repeats.get(phase))
+        rows = (_tidied(storage, row) for row in _due(storage.store))
+        items = ((row.due_at or 0.0, row) for row in rows if self._can_deliver(row))
+        return count + self._dispatch(storage, items, self._repeats["due"])
+
+    def _knows_turn(self, row: ThreadRow) -> bool:
+        head = read_head(row.head)
+        return head is not None and head.agent_id in self.registered
+
+    def _can_deliver(self, row: ThreadRow) -> bool:
+        plan = next_work(row, states.phase(row))
+        return plan is not None and plan.action != "work" and self._knows(plan)
+
+    def _dispatch(
+        self,
+        storage: Storage,
+        waiting: Iterator[tuple[float, ThreadRow]],
+        repeats: backlog.Repeats | None,
+    ) -> int:
+        """Send or run what has waited since these times. With `repeats`, it may be a long line."""
+        count = 0
+        if self._send is None:
+            for _, row in waiting:
+                self.work(storage, row)
+                count += 1
+            return count
+        repeats = repeats or backlog.Repeats()
+        try:
+            for ids in backlog.worth_repeating(storage.ledger, repeats, waiting):
+                self._send(*ids)
+                count += 1
+        except BaseException:
+            repeats.forget()
+            raise
         return count
 
-    def _dispatch(self, storage: Storage, row: ThreadRow) -> int:
-        if self._send:
-            self._send(row.thread_id, row.tenant_id)
-        else:
-            self.work(storage, row)
-        return 1
+
+class _WorkerJournal(StoredJournal):
+    #: Called after each commit that finishes a task.
+    on_task: Callable[[], object] | None = None
+
+    def commit(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
+        super().commit(events, results)
+        if results and self.on_task:
+            self.on_task()
 
 
 def worker_run(
@@ -215,7 +239,7 @@ def worker_run(
     make_context: Callable[[], object],
 ) -> Run:
     """A run, not yet started, of the unfinished turn or the inbox's item that is `taken`."""
-    journal = StoredJournal(storage)
+    journal = _WorkerJournal(storage)
 
     def load_context() -> object:
         if (crashes := journal.head.crashes) >= MAX_CRASHES:
@@ -235,6 +259,14 @@ def worker_run(
         load_context=load_context,
     )
     return Run(storage.registry, request, journal)
+
+
+def _crashes(store: Store, row: ThreadRow, plan: Plan) -> int:
+    """How many workers in a row have died with the turn that `plan` goes on with."""
+    head = plan.head
+    if plan.action != "work" or head is None or head.phase == "queued":
+        return 0
+    return crashes_in_a_row(head, Contents(store, row, head, lazy=True, going_on=True))
 
 
 def _has_due(inbox: Inbox, now: float) -> bool:

@@ -13,7 +13,7 @@ from json import loads
 from typing import Any, Literal, NamedTuple, get_args
 
 from agents_sync.checks import unix_time
-from agents_sync.conversations import states
+from agents_sync.conversations import backlog, states
 from agents_sync.conversations.admission import check_repeat, check_storable, input_digest
 from agents_sync.conversations.files import ThreadFiles
 from agents_sync.conversations.inbox import Inbox, Item, ItemKind, change_inbox, inbox_of
@@ -26,6 +26,7 @@ from agents_sync.errors import (
     InputError,
     RunCancelledError,
     RunSuspendedError,
+    StoreError,
     TakenOverError,
     ThreadStateError,
 )
@@ -70,11 +71,19 @@ def submit(
             if not (may_wait and waits and error is run.error_at_start):
                 raise
         else:
-            storage.tell_queue(str(request.thread_id), request.tenant_id)
+            _tell_queue(storage, request, journal.meter)
             return request.request_id or journal.head.request_id
     kind: ItemKind = "steer" if if_busy == "steer" and due is None else "queue"
     _put_in_inbox(storage, request.validated(), kind, due)
     return request.request_id
+
+
+def _tell_queue(storage: Storage, request: StoredRequest, meter: Meter | None) -> None:
+    thread_id = str(request.thread_id)
+    with suppress(StoreError):
+        if meter and backlog.is_far_back(storage.store, meter.allowance, thread_id):
+            return
+    storage.tell_queue(thread_id, request.tenant_id)
 
 
 def _check_waiting(request: StoredRequest, if_busy: object, after: object) -> float | None:
@@ -130,6 +139,8 @@ class Passed(NamedTuple):
     message: Message
     #: Empty if they rewrote it.
     digest: str
+    #: What has counted it as a turn.
+    meter: Meter | None
 
 
 def check_input(
@@ -142,7 +153,7 @@ def check_input(
     [message], input = journal.messages, journal.input
     unchanged = input_digest(input, message.files) == journal.digest
     message = replace(message, id=new_id(), time=time.time())
-    return Passed(input, message, journal.digest if unchanged else "")
+    return Passed(input, message, journal.digest if unchanged else "", journal.meter)
 
 
 def add_message(
@@ -169,19 +180,27 @@ def add_message(
         input_digest=passed.digest,
         timeout=_for_workers(request.timeout),
     )
-    add_item(storage, row, item, {item.file_key(key): file.data for key, file in files.items()})
+    data, is_added = {item.file_key(key): file.data for key, file in files.items()}, False
+    try:
+        is_added = add_item(storage, row, item, data)
+    finally:
+        if passed.meter and not is_added:
+            passed.meter.withdraw()
 
 
-def add_item(storage: Storage, row: ThreadRow, item: Item, files: dict[str, bytes]) -> None:
-    """Add an item, unless its request id has been used, and see that it is delivered."""
+def add_item(storage: Storage, row: ThreadRow, item: Item, files: dict[str, bytes]) -> bool:
+    """Add an item and see that it is delivered. False if its request id has been used."""
+    is_new = False
 
     def add(row: ThreadRow, inbox: Inbox) -> Inbox | None:
-        if _is_repeat(storage.store, row, item.key, item.input_digest):
+        nonlocal is_new
+        if not (is_new := not _is_repeat(storage.store, row, item.key, item.input_digest)):
             return None
         return inbox.plus(item if item.timed else copy_with(item, due=row.now), row.thread_id)
 
     change_inbox(storage.store, row, add, files)
     storage.advance(row.thread_id)
+    return is_new
 
 
 def _is_repeat(store: Store, row: ThreadRow, key: str, digest: str) -> bool:
@@ -247,8 +266,7 @@ class _CheckingJournal(_Queueing):
         self.digest = input_digest(run.request.input, run.request.attachments)
         if self._ledger:
             self.meter = Meter(self._ledger, run, run.request.user)
-            with self.meter.admitting(is_new=self._is_turn, runs=False):
-                pass
+            self.meter.admit(is_new=self._is_turn, runs=False)
         return None
 
     @property
@@ -280,4 +298,7 @@ def steer(run: Run, text: str) -> bool:
         else:
             steering.add(passed.message)
 
-    return not run.stopping and bool(steering.offer(add))
+    has_joined = not run.stopping and bool(steering.offer(add))
+    if passed.meter and not has_joined:
+        passed.meter.withdraw()
+    return has_joined

@@ -8,6 +8,8 @@ One thread lives while anything is reserved or owed. It renews the reservations,
 end with their lease only if this process dies, and it retries what could not be recorded.
 """
 
+import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -49,6 +51,12 @@ class Allowance(NamedTuple):
     def of(self, *measures: str) -> list[Cap]:
         return [cap for cap in self.caps if cap.measure in measures]
 
+    @property
+    def places(self) -> dict[str, int]:
+        """How many turns may run at once, by "tenant" or "user". Empty if any number may."""
+        caps = sorted(self.of("running"), key=lambda cap: -cap.amount)
+        return {cap.by: math.ceil(min(cap.amount, sys.maxsize)) for cap in caps}
+
     def refusal(self, excesses: Sequence[Excess]) -> LimitExceededError:
         """The error for the cap that lasts longest, since trying before its end is no use."""
         last = max(excesses, key=lambda each: each.resets_at or 0)
@@ -63,7 +71,7 @@ def is_final(excess: Excess) -> bool:
 class Ledger:
     """A runtime's limits in one process.
 
-    `on_place_freed(allowance)` is called when a turn has ended under a `Limit(running=)`.
+    `on_place_freed(ledger, allowance)` is called when a turn has ended under a `Limit(running=)`.
     """
 
     def __init__(
@@ -71,7 +79,7 @@ class Ledger:
         store: Store,
         limits: Sequence[Limit],
         lease: float,
-        on_place_freed: Callable[[Allowance], object],
+        on_place_freed: Callable[["Ledger", Allowance], object],
     ) -> None:
         self.store = store
         self.limits = limits
@@ -93,9 +101,12 @@ class Ledger:
         caps = [(limit._cap(tenant_id, user_id), limit) for limit in self.limits]
         return Allowance(tenant_id, user_id, {cap: limit for cap, limit in caps if cap})
 
-    def count_turn(self, tenant_id: str | None, user_id: str | None) -> None:
-        """Count a message that has no run of its own yet, or raise `LimitExceededError`."""
-        self.admit(self.allowance(tenant_id, user_id), is_new=True, runs=False)
+    def free_places(self, allowance: Allowance) -> dict[str, int]:
+        """How many of `allowance.places` no turn holds."""
+        places = allowance.places
+        full = {cap._replace(amount=0) for cap in allowance.of("running")}  # So each is reported.
+        _, taken = self.reserve(allowance, list(full))
+        return {each.cap.by: max(places[each.cap.by] - int(each.reserved), 0) for each in taken}
 
     def admit(self, allowance: Allowance, *, is_new: bool, runs: bool) -> str | None:
         """Count a turn that `is_new`, and take a place for one that `runs`, or refuse it.

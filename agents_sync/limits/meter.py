@@ -2,8 +2,6 @@
 
 import random
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from agents_sync._concurrency.workers import on_shared_thread, spawn
@@ -37,23 +35,26 @@ class Meter:
             user_id = outer.allowance.user_id if user_id is None else user_id
         self.allowance: Allowance = ledger.allowance(tenant_id, user_id)
         self._place: str | None = None
+        self._is_counted = False
+        self._wakes_others = True
         self._lock = threading.RLock()  # Guards the two below.
         self._unpaid: list[Charge] = []
         self._closed = False
 
-    @contextmanager
-    def admitting(self, *, is_new: bool, runs: bool) -> Iterator[None]:
-        """Count the turn and take its place, or refuse it. An error in the block uncounts it."""
-        if (self._is_nested and runs) or not self.allowance.caps:
-            yield
-            return
-        self._place = self.ledger.admit(self.allowance, is_new=is_new, runs=runs)
-        try:
-            yield
-        except Exception:
-            if is_new:
-                self.ledger.give_turn_back(self.allowance)
-            raise
+    def admit(self, *, is_new: bool, runs: bool) -> None:
+        """Count a turn that `is_new` and take a place for one that `runs`, or refuse it."""
+        if self.allowance.caps and not (self._is_nested and runs):
+            self._place = self.ledger.admit(self.allowance, is_new=is_new, runs=runs)
+            self._is_counted = is_new
+
+    def withdraw(self, *, wake_others: bool = True) -> None:
+        """Stop counting a turn that was admitted, and then did not take place.
+
+        Without `wake_others`, freeing its place sends for no waiting turn.
+        """
+        was_counted, self._is_counted, self._wakes_others = self._is_counted, False, wake_others
+        if was_counted:
+            self.ledger.give_turn_back(self.allowance)
 
     def reserve(
         self, estimate: Usage, price: Price | None, token: CancelToken, *, may_wait: bool
@@ -111,8 +112,8 @@ class Meter:
 
         def settle() -> None:
             self.ledger.pay(charges)
-            if place:
-                self.ledger.on_place_freed(self.allowance)
+            if place and self._wakes_others:
+                self.ledger.on_place_freed(self.ledger, self.allowance)
 
         if (charges or place) and on_shared_thread():  # The watchdog ends a run that is stuck.
             spawn("worker", settle)
@@ -134,8 +135,7 @@ class MeteredJournal(Journal):
         if has_owner or (self._ledger.limits and not (outer and outer.ledger.limits)):
             self._ledger.store.check_caller()
             self.meter = Meter(self._ledger, run, request.user)
-            with self.meter.admitting(is_new=True, runs=True):
-                pass
+            self.meter.admit(is_new=True, runs=True)
         return None
 
     def close(self, outcome: Outcome | None, *, timed_out: bool = False) -> None:

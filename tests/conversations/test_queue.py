@@ -22,7 +22,7 @@ from agents_sync import (
     Token,
     tool,
 )
-from agents_sync.conversations.queue import MAX_CRASHES
+from agents_sync.conversations.quarantine import MAX_CRASHES
 from agents_sync.testing import ScriptedModel, call
 from support.clocks import LONG_LEASE, let_a_lease_pass
 from support.consumers import in_thread

@@ -1,10 +1,12 @@
 """Limits refuse what is past them, and nothing else."""
 
+import itertools
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
@@ -23,6 +25,7 @@ from agents_sync import (
     StoreError,
     Summarize,
     ThreadBusyError,
+    ThreadStateError,
     Usage,
     tool,
 )
@@ -30,6 +33,7 @@ from agents_sync.model import LlmRequest
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from support.provider_server import Finish
+from support.stored import tap
 from support.waiting import PATIENCE, wait_until
 
 #: Each call costs 1.
@@ -344,3 +348,91 @@ def test_a_budget_of_cost_stops_a_subagents_calls_too():
 def test_mistakes_are_refused_at_construction(build, message):
     with pytest.raises(ConfigurationError, match=message):
         build()
+
+
+# What counts as a turn
+
+
+def turns_left(agent):
+    """Use up the tenant's turns, and return how many there were."""
+    for count in itertools.count():
+        try:
+            agent.invoke("Hi")
+        except LimitExceededError:
+            return count
+
+
+@pytest.mark.parametrize(
+    "send",
+    [
+        lambda agent, session: session.steer("More."),
+        lambda agent, session: agent.submit("More.", thread_id="t", if_busy="steer"),
+        lambda agent, session: agent.submit("More.", thread_id="t", if_busy="queue"),
+        lambda agent, session: agent.submit("More.", thread_id="t", after=timedelta()),
+    ],
+    ids=["session", "steer", "queue", "timer"],
+)
+def test_a_message_for_a_busy_conversation_counts_once_and_can_be_refused(limited, send):
+    plan = [2]
+    runtime = limited(Limit(turns=lambda tenant_id: plan[0], per="month"))
+    agent, go = held_agent(runtime)
+    runtime.register(agent)
+    session = agent.stream("wait", thread_id="t")
+    wait_until(lambda: agent.model.requests)
+    assert send(agent, session)
+    with pytest.raises(LimitExceededError):
+        send(agent, session)
+    go.set()
+    session.result()
+    runtime.sweep()
+    assert [each.text for each in runtime.history("t")].count("More.") == 1
+    plan[0] = 3
+    assert turns_left(agent) == 1
+
+
+def test_a_regeneration_and_an_edit_count_and_a_refused_one_leaves_the_answer(limited):
+    runtime = limited(Limit(turns=3, per="month"))
+    agent = Agent("a", model=priced("One.", "Two.", "Three."), runtime=runtime)
+    agent.invoke("Hi", thread_id="t")
+    agent.regenerate("t")
+    agent.invoke("Hello", thread_id="t", keep_turns=0)
+    with pytest.raises(LimitExceededError):
+        agent.regenerate("t")
+    with pytest.raises(LimitExceededError):
+        agent.invoke("Hey", thread_id="t", keep_turns=0)
+    assert [each.text for each in runtime.history("t")] == ["Hello", "Three."]
+
+
+def test_a_request_that_is_refused_for_another_reason_is_not_counted(limited, monkeypatch):
+    monkeypatch.setattr("agents_sync.conversations.inbox.MAX_OWN_ITEMS", 0)
+    agent = Agent("a", model=priced(), runtime=limited(Limit(turns=3, per="month")))
+    agent.invoke("Hi", thread_id="t")
+    with pytest.raises(ThreadStateError, match="moved on"):
+        agent.invoke("Hi", thread_id="t", last_seen="an-earlier-message")
+    with pytest.raises(ThreadBusyError, match="no room"):
+        agent.submit("Hi", thread_id="t", after=timedelta(days=1))
+    assert turns_left(agent) == 2
+
+
+@pytest.mark.parametrize(("method", "after"), [("claim", None), ("write_inbox", timedelta(1))])
+def test_a_request_that_races_with_its_own_repeat_counts_once(limited, method, after):
+    runtime = limited(Limit(turns=4, per="month"))
+    agent = Agent("a", model=priced(), runtime=runtime)
+    agent.invoke("Hi", thread_id="t")
+    send = partial(agent.submit, "Again", thread_id="t", request_id="r", after=after)
+    tap(runtime._store, method, before=send)
+    assert send() == "r"
+    assert turns_left(agent) == 2
+
+
+def test_a_steer_that_comes_too_late_to_join_is_not_counted(limited):
+    def slow(text):
+        if text == "Late.":
+            go.set()
+            session.result()
+
+    agent, go = held_agent(limited(Limit(turns=3, per="month")))
+    session = agent.replace(input_guardrails=[slow]).stream("wait", thread_id="t")
+    wait_until(lambda: agent.model.requests)
+    assert not session.steer("Late.")
+    assert turns_left(agent) == 2

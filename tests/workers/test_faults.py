@@ -25,7 +25,7 @@ from agents_sync import (
     RunRecovered,
     Suspended,
 )
-from agents_sync.conversations.queue import MAX_CRASHES
+from agents_sync.conversations.quarantine import MAX_CRASHES
 from support.clocks import let_a_lease_pass
 from support.consumers import in_thread, names, texts
 from support.redis_server import RedisServer

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from agents_sync import Agent, ClaimLostError, Runtime, Skill
-from agents_sync.conversations.queue import MAX_CRASHES
+from agents_sync.conversations.quarantine import MAX_CRASHES
 from agents_sync.store import MemoryStore, Write
 from support.consumers import Gate, in_thread
 from support.stored import echo, kinds, tap

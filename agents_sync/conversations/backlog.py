@@ -1,0 +1,137 @@
+"""Which of many waiting turns get a message. One for each, each time, would flood the queue.
+
+Under `Limit(running=)` only the oldest few of an owner's turns can start, so only they get one, and
+each turn that ends sends for the next. With no such limit, every turn has a message on its way, and
+a sweep repeats only those that seem to be lost.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from agents_sync._log import logger
+from agents_sync.conversations import states
+from agents_sync.limits.ledger import Allowance, Ledger
+from agents_sync.store.base import Selection, Store, ThreadRow
+
+#: What a message holds: a conversation's id and its tenant's.
+Ids = tuple[str, str | None]
+#: Since when a turn has waited, and then its message.
+Waiting = tuple[float, str, str | None]
+
+_PAGE = 200
+_MAX_REFUSED = 10_000
+
+
+class Repeats:
+    """What this process's sweeps have sent for a backlog, which workers take oldest first.
+
+    A turn gets one message when a sweep first finds it. It gets another if a later turn overtakes
+    it, which shows that its own was lost. In case all were lost, each sweep also repeats one
+    message from the end of the line.
+    """
+
+    def __init__(self) -> None:
+        self._sent: dict[Waiting, int] = {}
+
+    def choose(self, backlog: list[Waiting]) -> list[Waiting]:
+        """Those to send now. `backlog` is all that waits, oldest first."""
+        before = self._sent
+        sent = {each: before.get(each, 0) for each in backlog}
+        overtaker = max((each[:2] for each in before.keys() - sent.keys()), default=(0.0, ""))
+        chosen = [each for each in backlog if not sent[each] or each[:2] < overtaker]
+        if backlog and not chosen:
+            chosen = [min(reversed(backlog), key=sent.__getitem__)]
+        self._sent = sent | {each: sent[each] + 1 for each in chosen}
+        return chosen
+
+    def forget(self) -> None:
+        """Have the next sweep send everything, since this one could not."""
+        self._sent = {}
+
+
+def worth_repeating(
+    ledger: Ledger, repeats: Repeats, backlog: Iterable[tuple[float, ThreadRow]]
+) -> Iterator[Ids]:
+    """The messages that a sweep sends for turns that have waited since these times."""
+    places: dict[tuple[str | None, str | None], dict[str, int]] = {}
+    taken, unlimited = Counter[object](), []
+    for since, row in backlog:
+        if (owner := (row.tenant_id, row.user_id)) not in places:
+            try:
+                places[owner] = ledger.allowance(*owner).places
+            except Exception:  # One tenant's faulty limit must not end everyone's sweep.
+                logger.exception("The limits of tenant %r could not be read", row.tenant_id)
+                places[owner] = {}
+        if not places[owner]:
+            unlimited.append((since, row.thread_id, row.tenant_id))
+            continue
+        taken[line := owner if "user" in places[owner] else row.tenant_id] += 1
+        if taken[line] <= min(places[owner].values()):
+            yield row.thread_id, row.tenant_id
+    for _, thread_id, tenant_id in repeats.choose(unlimited):
+        yield thread_id, tenant_id
+
+
+def is_far_back(store: Store, allowance: Allowance, thread_id: str) -> bool:
+    """Whether the owner's older turns will fill all its places. This one is then sent for later."""
+    by = "user" if "user" in allowance.places else "tenant"
+    if not 0 < (places := allowance.places.get(by, 0)) <= _PAGE:
+        return False
+    oldest = [row.thread_id for row in store.thread_page(_queued(allowance, by), places)]
+    return len(oldest) == places and thread_id not in oldest
+
+
+def next_in_line(ledger: Ledger, allowance: Allowance) -> list[str]:
+    """The queued conversations that may start, now that one of this owner's turns has ended."""
+    store, places = ledger.store, allowance.places
+    if not store.thread_page(_queued(allowance, "tenant" if "tenant" in places else "user"), 1):
+        return []
+    free, rows = ledger.free_places(allowance), []
+    by = "user" if "user" in places else "tenant"
+    if count := min(*free.values(), _PAGE):
+        rows += store.thread_page(_queued(allowance, by), count)
+    if by == "user" and free.get("tenant"):  # The oldest turns may all be those of full users.
+        page = store.thread_page(_queued(allowance, "tenant"), _PAGE)
+        firsts = {row.user_id: row for row in reversed(page)}
+        rows += sorted(firsts.values(), key=lambda row: row.updated_at)[: places["tenant"]]
+    return list(dict.fromkeys(row.thread_id for row in rows))
+
+
+def _queued(allowance: Allowance, by: str) -> Selection:
+    return states.UNFINISHED["queued"]._replace(
+        all_tenants=False,
+        tenant_id=allowance.tenant_id,
+        user_id=allowance.user_id if by == "user" else ...,
+    )
+
+
+class Refused:
+    """The follow-ups, timers and interrupted turns for which this process's workers found no place.
+
+    They are not among the queued turns, so `next_in_line` would let a backlog pass them for ever.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # Guards the one below.
+        self._rows: dict[Ids, str | None] = {}
+
+    def add(self, row: ThreadRow) -> None:
+        with self._lock:
+            if len(self._rows) >= _MAX_REFUSED:  # A sweep still finds it.
+                del self._rows[next(iter(self._rows))]
+            self._rows[row.thread_id, row.tenant_id] = row.user_id
+
+    def take(self, allowance: Allowance) -> list[str]:
+        """The first few that may fit in a place which this owner has freed."""
+        places = allowance.places
+        with self._lock:
+            found = [
+                ids
+                for ids, user_id in self._rows.items()
+                if ids[1] == allowance.tenant_id
+                and ("tenant" in places or user_id == allowance.user_id)
+            ][: max(places.values())]
+            for ids in found:
+                del self._rows[ids]
+        return [thread_id for thread_id, _ in found]
