@@ -110,7 +110,8 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
     @property
     def runtime(self) -> Runtime:
         """Its own runtime or else the first that a member has. Only the outermost's is used."""
-        runtimes = (override_of(each._identity).runtime or each._runtime for each in walk(self))
+        within = walk(self) if self.members else [self]
+        runtimes = (override_of(each._identity).runtime or each._runtime for each in within)
         return next(filter(None, runtimes), default_runtime)
 
     @abstractmethod

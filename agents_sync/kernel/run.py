@@ -137,7 +137,7 @@ class Run:
                 self.request.check_options()
                 if (timeout := self.request.timeout) is not None:
                     self.lifecycle.after(timeout, self._time_out)
-                with give_up_when(self._gives_up_on_store):
+                with self._patience():
                     if earlier_outcome := self.journal.open(self):
                         return self._skip(earlier_outcome)
                 for listener, policy in self.registry.policy.listeners:
@@ -166,7 +166,7 @@ class Run:
         reset = calling_scope.set(calling_scope.get())
         try:
             context = nullcontext() if self._invoker else self.on_worker()
-            with context, give_up_when(self._gives_up_on_store):
+            with context, self._patience():
                 if (results := self.journal.opening_results) is not None:
                     self.commit([], results)
                 if self.request.load_context:
@@ -231,6 +231,14 @@ class Run:
         )
         self.fail(self._deadline)
 
+    def _patience(self) -> AbstractContextManager[None]:
+        """Lets a stopped run give up on its store. The plain `Journal` has none."""
+        return (
+            nullcontext()
+            if type(self.journal) is Journal
+            else give_up_when(self._gives_up_on_store)
+        )
+
     def _gives_up_on_store(self) -> bool:
         """Whether to stop waiting for a database that does not answer."""
         return self.token.cancelled or self._deadline is not None
@@ -293,7 +301,7 @@ class Run:
                 self.broadcaster.end(outcome)
             return
         try:
-            with give_up_when(self._gives_up_on_store):
+            with self._patience():
                 timed_out = isinstance(outcome, Failed) and outcome.cause is self._deadline
                 self.journal.close(outcome, timed_out=timed_out)
         except BaseException as error:
