@@ -19,7 +19,7 @@ from agents_sync.agent.runner import AgentRunner
 from agents_sync.agent.skills import Prompt, Skill
 from agents_sync.agent.tools.calls import ToolRunner
 from agents_sync.agent.tools.define import ErrorHandler, FunctionTool, Tool
-from agents_sync.agent.tools.delegation import Handoff, Sibling, Subagent
+from agents_sync.agent.tools.delegation import Handoff, Sibling, Subagent, tool_name
 from agents_sync.agent.tools.toolset import Toolbox, ToolItem, ToolLike, as_tool
 from agents_sync.checks import check_list
 from agents_sync.codec import explain
@@ -50,7 +50,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
     `description` tells another agent's model what this one is for. In `handoffs` and
     `subagents`, a function stands for an agent that is defined later, which allows cycles.
     `compaction` limits how much of the earlier turns is sent.
-    `first_tool` is one of its tools, or that tool's name. The model must call it before all else.
+    `first_tool` is one of its tools or subagents, or its name. The model must call it first.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         runtime: Runtime | None = None,
         compaction: KeepRecent | Summarize | None = None,
         allow_cut_off: bool = False,
-        first_tool: str | Callable[..., Any] | None = None,
+        first_tool: str | Callable[..., Any] | Runnable[Any, Any] | None = None,
     ) -> None:
         #: The arguments, for `replace`. A list is copied, since its owner may change it.
         self._arguments: dict[str, Any] = {
@@ -362,11 +362,15 @@ class Agent(Runnable[IN_contra, OUT_co]):
         return faults
 
 
-def _name_of(tool: str | Callable[..., Any] | None) -> str | None:
+def _name_of(tool: str | Callable[..., Any] | Runnable[Any, Any] | None) -> str | None:
     if tool is None or (isinstance(tool, str) and tool):
         return tool
+    if isinstance(tool, Runnable):
+        return tool_name(tool.name)
     if not callable(tool):
-        raise ConfigurationError(f"first_tool is a function among tools=, or a name; not {tool!r}.")
+        raise ConfigurationError(
+            f"first_tool is a function among tools=, a subagent, or a name; not {tool!r}."
+        )
     return FunctionTool(tool).name
 
 

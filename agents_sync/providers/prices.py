@@ -1,5 +1,6 @@
 """`price="auto"`: list prices from the data that genai-prices ships. Nothing is fetched."""
 
+import re
 from collections.abc import Callable
 from dataclasses import field
 from functools import partial
@@ -36,6 +37,8 @@ def list_price(model: str, url: str, maker: str, *, hour_cache: bool = False) ->
             'price="auto" needs genai-prices, which the prices extra installs.'
         ) from error
 
+    model = _listed_name(model, maker)
+
     def cost(service: dict[str, Any], usage: Usage) -> float:
         counts = genai_prices.Usage(
             input_tokens=max(usage.input_tokens, usage.cached_tokens + usage.cache_write_tokens),
@@ -59,3 +62,14 @@ def list_price(model: str, url: str, maker: str, *, hour_cache: bool = False) ->
             continue
         return _ListPrice(*rates, cost=partial(cost, service))
     return None
+
+
+def _listed_name(model: str, maker: str) -> str:
+    """A cloud's model as the price list names it. On Bedrock, that name has a date or a version."""
+    if maker != "aws.bedrock":
+        return model.removeprefix("google/") if maker in _CLOUDS else model
+    from genai_prices.data_snapshot import get_snapshot
+
+    versioned = re.compile(rf"(?:regional\.)?({re.escape(model)}(?:-\d{{8}})?-v?\d+:\d+)")
+    listed = [each.id for aws in get_snapshot().providers if aws.id == "aws" for each in aws.models]
+    return max([found[1] for found in map(versioned.fullmatch, listed) if found], default=model)

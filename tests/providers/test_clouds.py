@@ -53,7 +53,7 @@ class Login(google.auth.credentials.Credentials):
 
 
 @pytest.fixture(autouse=True)
-def found(monkeypatch):
+def found(monkeypatch, tmp_path):
     """Stands in for both default chains. `found.asked` counts the searches."""
 
     class Found:
@@ -73,6 +73,9 @@ def found(monkeypatch):
 
     monkeypatch.setattr(botocore.session.Session, "get_credentials", aws)
     monkeypatch.setattr(google.auth, "default", default)
+    monkeypatch.delenv("AWS_PROFILE", raising=False)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
     monkeypatch.setattr(CancelToken, "sleep", lambda self, seconds: None)
     return Found
 
@@ -194,6 +197,16 @@ def test_the_environment_gives_bedrocks_region_and_key(monkeypatch, found):
     request = sent(client_for(CLAUDE))
     assert request.url == f"https://bedrock-mantle.{REGION}.api.aws/anthropic/v1/messages"
     assert (request.headers["Authorization"], found.asked) == ("Bearer paid", 0)
+
+
+def test_the_profile_gives_bedrocks_region(monkeypatch, tmp_path, found):
+    (tmp_path / "config").write_text("[profile work]\nregion = eu-north-1\n")
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    assert "bedrock-mantle.eu-north-1.api.aws" in repr(client_for(CLAUDE))
+    assert found.asked == 0
+    monkeypatch.setenv("AWS_PROFILE", "home")
+    with pytest.raises(ConfigurationError, match="home.*Check AWS_PROFILE"):
+        client_for(CLAUDE)
 
 
 def test_a_role_is_found_once_on_first_use(monkeypatch, bedrock, found):
@@ -380,10 +393,19 @@ def test_a_service_account_gets_its_scope_and_project():
         assert model.calls[0].request.headers["Authorization"] == "Bearer fresh"
 
 
-def test_list_prices_are_the_clouds_own():
-    bedrock = client_for(CLAUDE, region=REGION, api_key="k", price="auto")
-    vertex = client_for("vertex:gemini-2.5-flash", api_key="k", price="auto", **ON_VERTEX)
-    assert bedrock.price.output > 0 < vertex.price.output
+@pytest.mark.parametrize(
+    ("spec", "listed"),
+    [
+        (CLAUDE, CLAUDE),
+        ("bedrock:anthropic.claude-haiku-4-5", "bedrock:anthropic.claude-haiku-4-5-20251001"),
+        ("bedrock:openai.gpt-oss-120b", "bedrock:openai.gpt-oss-120b-1:0"),
+        ("vertex:google/gemini-2.5-flash", "vertex:gemini-2.5-flash"),
+    ],
+)
+def test_list_prices_are_the_clouds_own(spec, listed):
+    place = ON_VERTEX if spec.startswith("vertex") else {"region": REGION}
+    prices = [client_for(each, api_key="k", price="auto", **place).price for each in (spec, listed)]
+    assert prices[0].output == prices[1].output > 0
 
 
 def test_nothing_is_imported_until_it_is_used():

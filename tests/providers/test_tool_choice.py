@@ -182,6 +182,13 @@ def test_a_toolset_may_list_it():
         Agent("a", model=model, tools=[Listed()], first_tool="lock").invoke("Go.")
 
 
+def test_it_may_be_a_subagent():
+    checker = Agent("fact checker", model=ScriptedModel("True."))
+    model = ScriptedModel(call("fact_checker", task="Is it?"), "Yes.")
+    Agent("a", model=model, subagents=[checker], first_tool=checker).invoke("Go.")
+    assert choices(model) == ["fact_checker", None]
+
+
 @pytest.mark.parametrize("first", ["lock", pay, "", True])
 def test_it_must_be_one_of_the_tools(first):
     with pytest.raises(ConfigurationError, match="first_tool"):

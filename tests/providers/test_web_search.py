@@ -115,6 +115,19 @@ def test_it_runs_beside_the_agents_own_tools(server, agent_on, protocol):
     assert "Seen." in last_sent(server)
 
 
+@both
+def test_an_answer_cites_a_tool_and_the_web_in_one_list(server, protocol):
+    def look():
+        return Source("Our guide", "/guide", "Bring a coat.")
+
+    server.reply(Call("look"))
+    server.reply(Search("Oslo", (A,)), "It is ", Cite("cold", A), ". Bring a coat [1].")
+    session = Agent("a", model=server.client(protocol), tools=[look, WebSearch()]).session("Go.")
+    session.result()
+    assert [(each.number, each.url) for each in session.sources] == [(1, "/guide"), (None, A)]
+    assert "as in [1]" in last_sent(server)
+
+
 def test_claude_may_finish_a_search_after_the_agents_tool(server, agent_on):
     server.reply(Search("a", part="use"), Call("look", {}))
     server.reply(Search("a", part="result"), Cite("Dry."))

@@ -17,7 +17,7 @@ from agents_sync.kernel.scope import Scope
 from agents_sync.model.cancel import Interrupted
 
 
-def _tool_name(text: str) -> str:
+def tool_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", text)[:64]
 
 
@@ -25,7 +25,7 @@ class Handoff(Tool):
     """A handoff, as a tool. A call only records the choice, and the loop then acts on it."""
 
     def __init__(self, target: Runnable[Any, Any]) -> None:
-        name = _tool_name(f"transfer_to_{target.name}")
+        name = tool_name(f"transfer_to_{target.name}")
         description = f"Pass this conversation to {target.name}. {target.description}".strip()
         super().__init__(name, description, Arguments(name, {}, {}))
         self.target = target
@@ -40,7 +40,7 @@ class Sibling(Tool):
     concurrent = True
 
     def __init__(self, member: Runnable[Any, Any], budget: Budget) -> None:
-        name = _tool_name(member.name)
+        name = tool_name(member.name)
         description = member.description or f"Give a task to {member.name}, and get its report."
         descriptions = {"task": "All that it needs to know: it cannot see this conversation."}
         super().__init__(

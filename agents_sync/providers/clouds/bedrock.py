@@ -49,6 +49,8 @@ def bedrock(
     in_host = base and re.fullmatch(rf"{_SERVICE}\.({_REGION})\.api\.aws", base.hostname or "")
     region = in_host[1] if in_host else region or getattr(credentials, "region_name", None)
     region = region or variable("AWS_REGION", "AWS_DEFAULT_REGION")
+    if not region and (base is None or api_key is None):
+        region = _region_of_profile()
     base = base or checked_url("region", f"https://{_SERVICE}.{_checked_region(region)}.api.aws")
 
     trusted = is_trusted(base, [f"{_SERVICE}.{region}.api.aws"], named)
@@ -70,6 +72,18 @@ def bedrock(
         if_not_found=_NOT_SERVED,
     )
     return Cloud("aws.bedrock", endpoint, model, "openai" if is_gpt else None, is_gpt)
+
+
+def _region_of_profile() -> Any:
+    """The region that `aws configure` has saved, if botocore is there. This only reads files."""
+    try:
+        sessions, errors = import_module("botocore.session"), import_module("botocore.exceptions")
+    except ImportError:
+        return None
+    try:
+        return sessions.Session().get_config_variable("region")
+    except errors.BotoCoreError as error:
+        raise ConfigurationError(f"{error}. Check AWS_PROFILE, or pass region=.") from error
 
 
 def _checked_region(region: object) -> str:
