@@ -13,6 +13,10 @@ from agents_sync.mcp.channel import start_thread
 from agents_sync.mcp.session import Session
 
 _CLOSE_SECONDS = 5.0
+#: A session that was used this recently may be in the middle of a turn, whose state the server
+#: holds. For such sessions a pool grows to `_GROWTH` times its capacity.
+_RECENT_SECONDS = 300.0
+_GROWTH = 4
 
 
 class SessionPool(ForkAware):
@@ -23,11 +27,12 @@ class SessionPool(ForkAware):
         _pools.add(self)
 
     def _reset(self) -> None:
-        # Guards both. Taking a session and counting its user in one hold stops an eviction from
+        # Guards all three. Taking a session and counting its user in one hold stops eviction from
         # closing a session that is about to be used.
         self._lock = threading.RLock()
         self._sessions: dict[Hashable, Session] = {}  # The least recently used comes first.
         self._users: Counter[Session] = Counter()
+        self._used_at: weakref.WeakKeyDictionary[Session, float] = weakref.WeakKeyDictionary()
 
     def _after_fork_in_child(self) -> None:
         inherited.append(self._sessions)
@@ -44,6 +49,7 @@ class SessionPool(ForkAware):
             yield session
         finally:
             with self._lock:
+                self._used_at[session] = time.monotonic()
                 users[session] -= 1
                 if not users[session]:
                     del users[session]
@@ -55,7 +61,10 @@ class SessionPool(ForkAware):
         if (excess := len(self._sessions) - self._capacity) <= 0:
             return []
         idle = [key for key, session in self._sessions.items() if session not in self._users]
-        return [self._sessions.pop(key) for key in idle[:excess]]
+        cutoff = time.monotonic() - _RECENT_SECONDS
+        old = [key for key in idle[:excess] if self._used_at[self._sessions[key]] <= cutoff]
+        too_many = idle[: max(0, len(self._sessions) - _GROWTH * self._capacity)]
+        return [self._sessions.pop(key) for key in {*old, *too_many}]
 
     def take_all(self) -> list[Session]:
         with self._lock:

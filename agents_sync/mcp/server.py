@@ -76,7 +76,6 @@ class McpServer(Toolset):
         *,
         env: Credentials | None = None,
         cwd: Path | None = None,
-        shared: bool = False,
         prefix: str = "",
         only: Collection[str] | None = None,
         needs_approval: NeedsApproval = False,
@@ -87,9 +86,9 @@ class McpServer(Toolset):
 
         It gets `env`, which may be a function of the `RunContext`, and a few variables such as
         PATH. Each tenant has its own process, since a server may remember what it was given, as a
-        browser does. With `shared` and a fixed `env`, one process serves all tenants.
+        browser does.
         """
-        target = StdioTarget(command, env, cwd, shared)
+        target = StdioTarget(command, env, cwd)
         return cls(target, prefix, only, needs_approval, _seconds(timeout), on_question)
 
     @classmethod

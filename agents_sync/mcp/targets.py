@@ -72,11 +72,8 @@ class Target(ABC):
 class StdioTarget(Target):
     capacity = 16
 
-    def __init__(
-        self, command: Sequence[Path], env: Credentials | None, cwd: Path | None, shared: bool
-    ) -> None:
+    def __init__(self, command: Sequence[Path], env: Credentials | None, cwd: Path | None) -> None:
         super().__init__("env", env)
-        self._shared = shared
         is_list = isinstance(command, Sequence) and not isinstance(command, str)
         if not (is_list and command and all(map(_is_text, command))):
             raise ConfigurationError(
@@ -89,11 +86,6 @@ class StdioTarget(Target):
         self._cwd = None if cwd is None else os.fspath(cwd)
         self.label = repr(_short_name(self._command))
         self.secrets = _SECRET_ARGUMENT.findall("\0".join(self._command))
-
-    def session_key(self, ctx: RunContext, credentials: dict[str, str]) -> Hashable:
-        if self._shared and not self.varies:
-            return None
-        return super().session_key(ctx, credentials)
 
     def _checked_item(self, name: object, value: object) -> tuple[str, str]:
         if not isinstance(name, str) or not re.fullmatch(r"[^=\0]+", name):

@@ -43,6 +43,7 @@ def test_tenants_that_are_offered_the_same_tools_share_their_functions(http):
 
 def test_the_least_recently_used_idle_session_is_ended(http, log, monkeypatch):
     monkeypatch.setattr(HttpTarget, "capacity", 3)
+    monkeypatch.setattr("agents_sync.mcp.pool._GROWTH", 1)
     server = http()
     with ThreadPoolExecutor(1) as threads:
         busy = threads.submit(use, server, "wait", tenant_id="busy")

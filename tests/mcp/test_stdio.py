@@ -257,11 +257,22 @@ def test_env_as_a_function_gives_each_tenant_a_process(stdio, log):
     assert len(log("started")) == 2
 
 
-@pytest.mark.parametrize("options", [{}, {"shared": True}])
-def test_tenants_share_a_process_only_if_told_to(stdio, options):
-    server = stdio(**options)
+def test_a_tenant_keeps_its_process_while_more_tenants_than_the_pool_holds_take_turns(
+    stdio, monkeypatch
+):
+    monkeypatch.setattr("agents_sync.mcp.targets.StdioTarget.capacity", 1)
+    server = stdio()
+    a, _, _, a_again = [use(server, "pid", tenant_id=tenant) for tenant in "abca"]
+    assert a == a_again
+    monkeypatch.setattr("agents_sync.mcp.pool._RECENT_SECONDS", 0)
+    use(server, "pid", tenant_id="b")
+    wait_until(lambda: not is_running(int(a)))
+
+
+def test_tenants_do_not_share_a_process(stdio):
+    server = stdio()
     a, b, a_again = [use(server, "pid", tenant_id=tenant) for tenant in "aba"]
-    assert (a == a_again, a == b) == (True, bool(options))
+    assert a == a_again != b
 
 
 def test_close_lets_the_server_exit_by_itself(stdio, log, monkeypatch):
