@@ -48,7 +48,7 @@ def terminal(provider_server, tmp_path):
 
 def test_markdown_streams_and_neither_ctrl_c_nor_a_failure_ends_the_repl(terminal, provider_server):
     provider_server.reply(Think("Pondering."), "Some **bold** words", Hold())
-    provider_server.reply(HttpError(400, "Bad request."))
+    provider_server.reply(HttpError(403, "Not allowed."))
     provider_server.reply("Still here.")
     with terminal() as user:
         user.enter("one")
@@ -59,7 +59,7 @@ def test_markdown_streams_and_neither_ctrl_c_nor_a_failure_ends_the_repl(termina
         assert provider_server.requests[0].closed.wait(PATIENCE)
         user.expect("Cancelled.")
         user.enter("two")
-        user.expect("Bad request.")
+        user.expect("Not allowed.")
         user.prompt()
         user.send("\x03")
         user.expect("/quit leaves")
