@@ -55,7 +55,7 @@ class CallersLoop:
 #: The loop of a run whose caller is not async.
 NO_LOOP = CallersLoop(None)
 
-#: Where async tools run: on their caller's loop, or else on the shared one. Within an async tool
+#: Where async tools run: on their caller's loop, or else on one of ours. Within an async tool
 #: it is "own": that tool may be blocking its loop, so each gets a loop of its own.
 tool_loop: ContextVar[CallersLoop | Literal["own"]] = ContextVar("tool_loop", default=NO_LOOP)
 

@@ -91,6 +91,46 @@ def test_a_pooled_client_keeps_its_connection_from_run_to_run():
             server.shutdown()
 
 
+def test_a_tool_that_blocks_its_loop_delays_no_other_tenant():
+    began, go = threading.Event(), threading.Event()
+
+    async def block() -> bool:
+        began.set()
+        return go.wait(PATIENCE)
+
+    blocked = using(block).stream("go", tenant_id="a")
+    assert began.wait(PATIENCE)
+    for tenant in ("a", "b", None):
+        assert using(noting([])).invoke("go", tenant_id=tenant) == "done"
+    go.set()
+    assert blocked.result() == "true"
+
+
+def test_a_tenants_tool_that_uses_another_loop_is_told_the_remedy():
+    loops = []
+    using(noting(loops)).invoke("go", tenant_id="a")
+
+    async def reuse() -> None:
+        loops[0].call_soon(print)
+
+    with pytest.raises(RuntimeError, match="Open the client inside the tool"):
+        using(reuse).invoke("go", tenant_id="a")
+
+
+def test_a_tenants_tool_is_cancelled_without_waiting_for_its_threads(runtime):
+    began, go = threading.Event(), threading.Event()
+
+    async def work() -> None:
+        await asyncio.to_thread(lambda: (began.set(), go.wait(PATIENCE), began.clear()))
+
+    session = using(work, runtime=runtime).stream("go", thread_id="t", tenant_id="a")
+    assert began.wait(PATIENCE)
+    session.cancel()
+    wait_until(lambda: runtime.status("t", tenant_id="a").state == "cancelled")
+    assert began.is_set()
+    go.set()
+
+
 def test_the_tools_of_many_runs_are_on_the_shared_loop_at_once():
     together = asyncio.Barrier(12)
 
@@ -343,8 +383,8 @@ import gevent
 async def awaiting() -> str:
     return await using(nap).ainvoke("go")
 
-for work in (nap, awaiting, nap):
-    jobs = [gevent.spawn(using(work).invoke, "go") for _ in range(8)]
+for work, tenant in (nap, None), (awaiting, None), (nap, "a"):
+    jobs = [gevent.spawn(using(work).invoke, "go", tenant_id=tenant) for _ in range(8)]
     print({job.get() for job in jobs})
 """
     done = run_python("from gevent import monkey; monkey.patch_all()\n" + PROGRAM + code)

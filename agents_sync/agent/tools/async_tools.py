@@ -1,10 +1,13 @@
 """Runs an async tool's coroutine for a worker that waits for it. Imported on first use.
 
-One loop serves the whole process, so that a pooled client works from one call to the next. Its
-thread lives only while a tool is running.
+The loop is that of the run's async caller, if it has one. Otherwise a tenant's call gets a new loop
+on its own worker, so that a tool which blocks delays no other run. Runs with no tenant share one
+loop, so that a script's pooled client works from one call to the next. That loop's thread lives
+only while a tool is running.
 """
 
 import asyncio
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -21,25 +24,47 @@ from agents_sync.model.cancel import Interrupted, on_cancel_inline
 # Nothing reports a loop that stops with a task still waiting, so the worker checks this often.
 _LOOK_SECONDS = 0.2
 _EXECUTOR_THREADS = 1024
+_WRONG_LOOP = (
+    "This call of an async tool had an event loop of its own, and used something that belongs to "
+    "another. Open the client inside the tool, use a sync client in a plain `def`, or start the "
+    "run with `ainvoke` on the client's loop."
+)
 
 
-def run_async(coroutine: Coroutine[Any, Any, Any], token: CancelToken) -> Any:
+def run_async(coroutine: Coroutine[Any, Any, Any], token: CancelToken, *, for_tenant: bool) -> Any:
     """Block until the coroutine ends. Cancelling `token` cancels its task."""
     result: Future[Any] = Future()
     main = _await(coroutine, token, result, django_state.capture_locale())
     where = tool_loop.get()
     if isinstance(where, str):
-        asyncio.run(main)
+        _run_alone(main, result)
     else:
         with where.for_tool() as loop:
             if loop:
                 _run_on(loop, main, lambda: token.cancelled and not loop.is_running())
+            elif for_tenant and not _threads_are_greenlets():
+                _run_alone(main, result)
             else:
                 with _shared.running() as shared:
                     _run_on(shared, main, lambda: False)
     if result.done():
         return result.result()
     raise Interrupted if token.cancelled else ToolError("The tool's own task was cancelled.")
+
+
+def _threads_are_greenlets() -> bool:
+    """Whether gevent has put all workers on one thread, where only one loop can run."""
+    monkey = sys.modules.get("gevent.monkey")
+    return bool(monkey and monkey.is_module_patched("threading"))
+
+
+def _run_alone(main: Coroutine[Any, Any, None], result: Future[Any]) -> None:
+    with asyncio.Runner() as runner:
+        runner.get_loop().set_default_executor(_Executor())
+        runner.run(main)
+    error = result.exception() if result.done() else None
+    if isinstance(error, RuntimeError) and "loop" in str(error):
+        error.add_note(_WRONG_LOOP)
 
 
 def _run_on(
@@ -79,7 +104,14 @@ async def _await(
 
 
 class _Executor(ThreadPoolExecutor):
-    """Runs `asyncio.to_thread` for the shared loop, and closes the connections that it opens."""
+    """Runs `asyncio.to_thread` for our loops, and closes the connections that it opens."""
+
+    def __init__(self) -> None:
+        super().__init__(_EXECUTOR_THREADS, "agents_sync-executor")
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Never waits, since a cancelled tool may have left a thread behind."""
+        super().shutdown(wait=False, cancel_futures=cancel_futures)
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         def call() -> Any:
@@ -127,12 +159,12 @@ class _SharedLoop:
         if not (self._loop and self._users):
             return None
         # The loop's own executor would keep its threads for ever, and has too few for all runs.
-        executor = _Executor(_EXECUTOR_THREADS, "agents_sync-executor")
+        executor = _Executor()
         self._loop.set_default_executor(executor)
         try:
             self._loop.run_forever()
         finally:
-            executor.shutdown(wait=False)
+            executor.shutdown()
         return 0.0
 
 

@@ -246,5 +246,6 @@ class FunctionTool(Tool):
         if inspect.iscoroutine(result):
             from agents_sync.agent.tools.async_tools import run_async
 
-            return scope.on_worker(lambda own: run_async(result, own.token))
+            for_tenant = scope.tenant_id is not None
+            return scope.on_worker(lambda own: run_async(result, own.token, for_tenant=for_tenant))
         return result
