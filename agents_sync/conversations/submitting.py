@@ -63,7 +63,7 @@ def submit(
             with suppress(RunSuspendedError):
                 turn.invoke(run, _take_input_only)
         except RunCancelledError:
-            if run.registry.closed or not journal.has(INPUT_TASK):
+            if run.registry.closed or not (journal.has(INPUT_TASK) or _was_taken(storage, request)):
                 raise
             return request.request_id or journal.head.request_id  # It was stored, then stopped.
         except ThreadStateError as error:
@@ -105,6 +105,15 @@ def _row(storage: Storage, request: RunRequest) -> ThreadRow | None:
     if row:
         row.check_tenant(request.tenant_id, request.user_id)
     return row
+
+
+def _was_taken(storage: Storage, request: StoredRequest) -> bool:
+    """Whether an earlier request had the same id."""
+    row = _row(storage, request)
+    if not (row and request.request_id):
+        return False
+    key = states.request_key(request.request_id, request.hidden)
+    return _is_repeat(storage.store, row, key, "")
 
 
 def _is_free(row: ThreadRow | None) -> bool:
