@@ -22,7 +22,8 @@ class Budget:
 
     `max_tokens` also counts subagents, and agents that its tools invoke. It is checked after each
     model call, and after each reply's tool calls. `max_cost` counts the same calls, and no further
-    call goes out once they have cost that much.
+    call goes out once they have cost that much. If a provider reports no usage, both count an
+    estimate, which the run's `usage` then includes.
     `max_duration` is in seconds, and starts afresh in each run. `max_depth` is how deep
     subagents may nest below this agent, and `max_parallel` how many tools and subagents run at
     once under one of its replies, at all depths together. `max_output_retries` is how often the

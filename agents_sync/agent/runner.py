@@ -109,6 +109,7 @@ class AgentRunner:
         )
         if self.budget.max_cost is not None:
             scope.cost_checks += (turn.spending[-1].check_cost,)
+        scope.budgeted |= self.budget.max_tokens is not None or self.budget.max_cost is not None
         scope.guarded |= bool(turn.guardrails)
         attempt = self._run_skill if active is self else partial(self._pass_to, active)
         middleware = (*scope.middleware, *self.middleware)

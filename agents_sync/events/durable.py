@@ -65,6 +65,8 @@ class ModelCallCompleted(DurableEvent):
     duration: float = 0.0
     usage: Usage | None = None
     estimated_cost: float | None = None
+    #: What a budget counts in place of `usage`, if the provider reported none.
+    estimated_usage: Usage | None = omitted_if(None)
     inner_run_id: str | None = omitted_if(None)
     finish_reason: str = omitted_if("")
     server: str = omitted_if("")

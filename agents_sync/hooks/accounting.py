@@ -93,8 +93,12 @@ class CountedCall:
     def finish(self, response: LlmResponse) -> None:
         """Pay for the reply, and count it in this run and in those whose code started it."""
         scope, usage = self._scope, response.usage
-        if self._meter:
-            self._pay(usage or self._estimate(sizes.tokens([response.message])), not usage)
+        is_budgeted = any(each.budgeted for each in callers(scope))
+        estimate = None
+        if not (usage or self._is_paid) and (self._meter or is_budgeted):
+            estimate = self._estimate(sizes.tokens([response.message]))
+        self._pay(usage or estimate, not usage)
+        counted = usage or (estimate if is_budgeted else None)
         event = partial(
             ModelCallCompleted,
             **self.destination,
@@ -102,7 +106,8 @@ class CountedCall:
             tool_calls=len(response.message.tool_calls),
             duration=time.monotonic() - self._began,
             usage=usage,
-            estimated_cost=self._price.of(usage) if self._price and usage else None,
+            estimated_cost=self._price.of(counted) if self._price and counted else None,
+            estimated_usage=None if usage else counted,
             finish_reason=response.finish_reason,
             response_id=response.id,
             response_model=response.model,

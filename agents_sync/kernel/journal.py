@@ -255,10 +255,12 @@ class Journal:
 
     def _count(self, events: Sequence[DurableEvent]) -> None:
         for event in events:
-            if isinstance(event, ModelCallCompleted) and event.usage:
+            if isinstance(event, ModelCallCompleted) and (
+                usage := event.usage or event.estimated_usage
+            ):
                 for depth in range(len(event.path) + 1):
                     path = event.path[:depth]
-                    self._usage[path] = event.usage + self._usage.get(path)
+                    self._usage[path] = usage + self._usage.get(path)
                     if event.estimated_cost is not None:
                         self._costs[path] = event.estimated_cost + self._costs.get(path, 0)
 

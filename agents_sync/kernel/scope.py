@@ -108,6 +108,8 @@ class Scope(RunContext):
     approved_by: str | None = None
     #: Each raises if a budget, here or further out, allows no further model call.
     cost_checks: tuple[Callable[[], None], ...] = ()
+    #: Whether a budget, here or further out, limits tokens or cost.
+    budgeted: bool = False
 
     # What the agent here reads.
     history: History = NO_HISTORY

@@ -17,6 +17,7 @@ from agents_sync import (
     Usage,
     tool,
 )
+from agents_sync.model import Price
 from agents_sync.testing import ScriptedModel, call
 
 OWN, INNER = Usage(1, 1), Usage(100, 10)
@@ -124,3 +125,33 @@ def test_what_a_failed_tool_spent_is_kept(runtime):
     with pytest.raises(KeyError):
         agent.invoke("go", thread_id="t")
     assert usage_of(agent.recover_session("t")) == Usage(202, 22)
+
+
+@pytest.mark.parametrize("limit", ["max_tokens", "max_cost"])
+@pytest.mark.parametrize("spender", ["itself", "subagent", "invoked"])
+def test_a_budget_counts_an_estimate_if_the_provider_reports_no_usage(runtime, limit, spender):
+    def priced(*replies):
+        model = ScriptedModel(*replies)
+        model.price = Price(input=1e6, output=1e6)
+        return model
+
+    essay = "word " * 4000
+    writer = Agent("writer", model=priced(essay))
+
+    def ask() -> None:
+        if spender == "invoked":
+            writer.invoke("Write.")
+
+    def reply(request):
+        if spender == "subagent":
+            return call(request.tools[0].name, task="Write.")
+        return [essay if spender == "itself" else "Asking.", call("ask")]
+
+    helpers = {"subagents": [writer]} if spender == "subagent" else {"tools": [ask]}
+    model = priced(reply)
+    agent = Agent("a", model=model, budget=Budget(**{limit: 1000}), runtime=runtime, **helpers)
+    with pytest.raises(BudgetExceededError, match=limit):
+        agent.invoke("Go.", thread_id="t")
+    with pytest.raises(BudgetExceededError, match=limit):
+        agent.recover("t")
+    assert len(model.requests) == 1
