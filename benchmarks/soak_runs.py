@@ -282,20 +282,28 @@ def check_outcome(plan, outcome, streams):
         require(text.split() == [WORD.strip()] * plan.script.tokens, "whole answer", repr(text))
 
 
+def own_events(log, after_seq):
+    """A run's part of the log. A late Stop may first have ended the abandoned turn before it."""
+    events = log[after_seq:]
+    return events[1:] if events and type(events[0]).__name__ == "RunCancelled" else events
+
+
 def check_followed(runtime, session, after_seq):
     *events, outcome = runtime.follow(session.thread_id)
     own = outcome_of(session.result)
     require(kind(outcome) == kind(own), "follower's outcome", f"{outcome} for {own}")
     durable = [event for event in events if isinstance(event, DurableEvent)]
-    log = runtime.events(session.thread_id)[after_seq:]
+    log = own_events(runtime.events(session.thread_id), after_seq)
     require(durable == log, "follower's events", f"{durable} for {log}")
 
 
 def check_log(plan, outcome, log, after_seq):
     numbers = [event.seq for event in log]
     require(numbers == list(range(1, len(log) + 1)), "gapless log", numbers)
-    names = [type(event).__name__ for event in log[after_seq:]]
-    ends = [type(event).__name__ for event in log[after_seq:] if isinstance(event, RunEnded)]
+    names = [type(event).__name__ for event in own_events(log, after_seq)]
+    ends = [
+        type(event).__name__ for event in own_events(log, after_seq) if isinstance(event, RunEnded)
+    ]
     if outcome == "RuntimeError":
         require(not names, "a refusal writes nothing", names)
     elif ends or plan.fault not in _UNWRITTEN:
