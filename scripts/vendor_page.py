@@ -13,10 +13,16 @@ from pathlib import Path
 
 VENDOR = Path(__file__).parent.parent / "agents_sync/web/page/static/vendor"
 
+LIT_MODULES = ["lit-html", "directive", "directive-helpers"]
+LIT_MODULES += [f"directives/{name}" for name in ("guard", "live", "repeat", "unsafe-html")]
+
 # For each package: our name for a file, and its path in the package.
 FILES = {
     "marked": {"marked.js": "lib/marked.esm.js", "marked.LICENSE.txt": "LICENSE"},
-    "dompurify": {"dompurify.js": "dist/purify.es.mjs", "dompurify.LICENSE.txt": "LICENSE"},
+    "lit-html": {
+        "lit-html.LICENSE.txt": "LICENSE",
+        **{f"lit-html/{module}.js": f"{module}.js" for module in LIT_MODULES},
+    },
     "@highlightjs/cdn-assets": {
         "highlight.js": "es/highlight.min.js",
         "highlight.LICENSE.txt": "LICENSE",
@@ -43,6 +49,7 @@ def main():
         content = download(package, version, ["package.json", *files.values()])
         versions[package] = json.loads(content["package.json"])["version"]
         for name, path in files.items():
+            (VENDOR / name).parent.mkdir(parents=True, exist_ok=True)
             (VENDOR / name).write_bytes(content[path])
         print(package, versions[package])
     (VENDOR / "versions.json").write_text(json.dumps(versions, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""The chat page in headless Chromium, used as a visitor uses it.
+"""The chat in headless Chromium, used as a visitor uses it.
 
     with chromium() as browser, Visitor(browser) as visitor:
         chat = visitor.open("http://127.0.0.1:8000/chat/ui")
@@ -70,7 +70,7 @@ class Chat:
 
     def __init__(self, page):
         self.page = page
-        self.box = page.get_by_label("Message", exact=True)
+        self.box = page.locator("#message")
 
     @property
     def thread_id(self):
@@ -92,12 +92,11 @@ class Chat:
         self.button(name).click()
 
     def new_chat(self):
-        """Not by its name, which a listed conversation has too until it gets a title."""
         self.page.locator(".new-chat:visible").click()
 
     def wait_for(self, phase):
-        """`phase` is "loading", "working", "waiting" or "idle"."""
-        self.expect("body").to_have_attribute("data-phase", phase)
+        """`phase` is "loading", "working", "waiting", "idle" or "denied"."""
+        self.expect("agent-chat").to_have_attribute("data-phase", phase)
 
     def say(self, text):
         self.wait_for("idle")
@@ -107,7 +106,12 @@ class Chat:
     def shows(self, *texts, phase="idle"):
         """Wait until these are the messages, the visitor's and the assistant's, in order."""
         self.wait_for(phase)
-        self.expect(f"[data-phase={phase}] :is(.bubble, .text)").to_have_text(list(texts))
+        self.expect(f"[data-phase={phase}] .turn :is(.bubble, .text)").to_have_text(list(texts))
+
+    def attach(self, *files):
+        """Pick files, and wait until the server has checked them."""
+        self.page.locator("#picker").set_input_files(files)
+        self.expect("#attachments [aria-busy=false]").to_have_count(len(files))
 
     def go_offline(self):
         self.page.context.set_offline(True)

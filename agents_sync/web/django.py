@@ -102,8 +102,11 @@ def urls(
 
     def view_of(route: Route) -> Any:
         made: Any = partial(view, route)
-        if route.name == "page":
+        if route.name in ("page", "visitor"):
             made = ensure_csrf_cookie(made)
+        # These hold nobody's data, and a public page needs them to offer a sign-in.
+        if route.name.startswith("page_"):
+            made.login_required = False
         # The middleware's refusal is a page, so the view makes the same check itself.
         made = csrf_exempt(made)
         # A run's tools could not see what the request's transaction wrote, and might wait for it.

@@ -5,12 +5,24 @@ from functools import partial
 from typing import Any, Unpack
 from urllib.parse import urlsplit
 
-from flask import Blueprint, Flask, Response, copy_current_request_context, current_app, g, request
+from flask import (
+    Blueprint,
+    Flask,
+    Response,
+    copy_current_request_context,
+    current_app,
+    g,
+    request,
+    url_for,
+)
+from markupsafe import Markup
 from werkzeug.exceptions import Forbidden, HTTPException
+from werkzeug.routing import BuildError
 
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError
 from agents_sync.sessions import Session
+from agents_sync.web.page import chat_markup
 from agents_sync.web.replies import Refusal, Reply, forbidden, or_refusal
 from agents_sync.web.requests import Request
 from agents_sync.web.reveal import Reveal
@@ -89,7 +101,32 @@ def blueprint(
     for route in routes:
         rule, handler = f"/{route.path}", partial(view, route)
         made.add_url_rule(rule, route.name, handler, methods=_ALL_METHODS, strict_slashes=False)
+    made.add_app_template_global(agent_chat)
     return made
+
+
+def agent_chat(
+    name: str = "agent",
+    /,
+    *,
+    mode: str = "panel",
+    thread: object = None,
+    nonce: object = None,
+    **values: Any,
+) -> Markup:
+    """The chat for the blueprint of that `name`. Every template can call it.
+
+    `mode` is "panel", "bubble" or "page". With `thread`, the chat shows only that conversation.
+    `nonce` is for a Content-Security-Policy. `values` fill in the blueprint's `url_prefix`.
+    """
+    try:
+        page_url = url_for(f"{name}.page", **values)
+    except BuildError as error:
+        raise ConfigurationError(
+            f"agent_chat found no chat named {name!r} that takes those arguments. Register "
+            f"blueprint(agent, name={name!r}, page=True, ...), and pass what its prefix needs."
+        ) from error
+    return Markup(chat_markup(page_url, mode, thread, nonce))
 
 
 def _for_later(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -201,13 +201,10 @@ def test_the_history_shows_a_stopped_answer_and_who_gave_it(serve, make_agent):
 
 def test_the_page_is_served_beside_a_thread_of_its_name(serve, make_agent, framework):
     site = serve(make_agent("One."), page=Page(title="Help desk"))
-    for path, base in (("/chat/ui", "/chat/"), ("/chat/ui/", "/chat/ui/")):
+    for path in "/chat/ui", "/chat/ui/":
         page = site.request("GET", path, tenant=None, headers={"Cookie": None})
         assert ("csrftoken" in page.headers.get("Set-Cookie", "")) == (framework != "flask")
-        html = page.read().decode()
-        assert "Help desk" in html
-        style = html.partition('rel="stylesheet" href="')[2].partition('"')[0]
-        assert site.request("GET", base + style).headers["Content-Type"].startswith("text/css")
+        assert "Help desk" in page.read().decode()
     assert site.request("GET", "/chat/ui/1/no/such.js").refusal() == (404, "not_found")
     assert list(site.ask(thread="ui"))[-1]["output"] == "One."
 

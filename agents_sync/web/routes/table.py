@@ -1,7 +1,7 @@
 """The table of the ready routes, and what is checked before any view. It knows no framework."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -14,10 +14,9 @@ from agents_sync.errors import ConfigurationError
 from agents_sync.runtime import conversation_of
 from agents_sync.web.ai_sdk import views as ai_sdk
 from agents_sync.web.owner import Reach, reach_of
-from agents_sync.web.page import PageFiles
 from agents_sync.web.replies import Refusal, Reply, forbidden, json_reply, or_refusal
 from agents_sync.web.requests import Request
-from agents_sync.web.routes import listing, views
+from agents_sync.web.routes import listing, page, views
 from agents_sync.web.routes.chat import Chat
 from agents_sync.web.routes.follow_ups import FollowUps
 from agents_sync.web.routes.options import Options, RouteOptions
@@ -65,13 +64,8 @@ class Routes:
         self._streams = Streams(options.heartbeat, options.grace, options.reveal, marks)
         self._slots = Slots(options.max_runs)
         self._follow_ups = FollowUps(agent, self._streams, self._slots)
-        self._page = options.page is not False and PageFiles(
-            options.page,
-            manage_threads=options.manage_threads,
-            max_upload=options.max_upload if options.uploads else None,
-            allow_edits=options.allow_edits,
-            max_body=options.max_body,
-        )
+        has_page = options.page is not False
+        self._open_views = list(page.open_views(agent, options)) if has_page else []
 
     def __iter__(self) -> Iterator[Route]:
         options = self._options
@@ -99,10 +93,12 @@ class Routes:
             for name, view in (("stream", ai_sdk.resume), ("messages", ai_sdk.messages)):
                 path = f"ai-sdk/<thread_id>/{name}"
                 yield self._on_thread(f"ai_sdk_{name}", GET, view, path=path)
-        if self._page:
-            yield Route("page", "ui", GET, partial(_page, self._page), options.max_body)
-            path = "ui/<page_version>/<path:page_file>"
-            yield Route("page_file", path, GET, partial(_page_file, self._page), options.max_body)
+        for name, path, open_view in self._open_views:
+            yield Route(name, path, GET, open_view, options.max_body)
+        if options.page:
+            yield self._on_thread("visitor", GET, partial(page.visitor, self._latest))
+        if options.page and options.uploads:
+            yield self._on_thread("check", POST, page.check, views.turn_limit(options))
 
     def _on_thread(
         self,
@@ -144,6 +140,18 @@ class Routes:
         return reach_of(self._options.authorize(request.native, thread_id))
 
     def _threads(self, request: Request) -> Reply:
+        return json_reply(self._listed(request, self._reach(request, None), request.query))
+
+    def _latest(self, chat: Chat) -> str | None:
+        """The visitor's newest conversation, if they could list it or it is a user's own."""
+        conversation = chat.conversation
+        if not (self._options.manage_threads or isinstance(conversation.user_id, str)):
+            return None
+        reach = self._reach(chat.request, conversation.thread_id)
+        listed = self._listed(chat.request, reach, {"limit": "1"})["threads"]
+        return listed[0]["thread_id"] if listed else None
+
+    def _listed(self, request: Request, reach: Reach, query: Mapping[str, Any]) -> dict[str, Any]:
         refusals: tuple[type[Exception], ...] = (Refusal, *request.refusals)
 
         def is_allowed(status: ThreadStatus) -> bool:
@@ -152,13 +160,5 @@ class Routes:
             except refusals:
                 return False
 
-        threads = partial(self._agent.runtime.threads, **self._reach(request, None)._asdict())
-        return json_reply(listing.thread_page(threads, request.query, is_allowed))
-
-
-def _page(files: PageFiles, request: Request) -> Reply:
-    return files.reply("/" if request.path.endswith("/") else "", request.csrf_token())
-
-
-def _page_file(files: PageFiles, request: Request) -> Reply:
-    return files.reply("/{page_version}/{page_file}".format_map(request.variables))
+        threads = partial(self._agent.runtime.threads, **reach._asdict())
+        return listing.thread_page(threads, query, is_allowed)

@@ -1,12 +1,23 @@
-import pytest
+from urllib.parse import urljoin
 
+import pytest
+from flask import Flask
+
+from scripts.vendor_page import download
 from support.browser import Visitor, chromium
+
+from .shop import add_pages, host_page
 
 
 @pytest.fixture(scope="package")
 def browser():
     with chromium() as browser:
         yield browser
+
+
+@pytest.fixture(scope="package")
+def axe():
+    return download("axe-core", "4.14.1", ["axe.min.js"])["axe.min.js"].decode()
 
 
 @pytest.fixture(params=["flask", "django"])
@@ -22,7 +33,14 @@ def site_of(serve):
         return (request.COOKIES if hasattr(request, "COOKIES") else request.cookies).get("visitor")
 
     defaults = {"authorize": by_cookie, "page": True, "manage_threads": True, "uploads": True}
-    return lambda agent, **options: serve(agent, **{**defaults, "heartbeat": 0.1, **options})
+
+    def site_of(agent, **options):
+        site = serve(agent, **{**defaults, "heartbeat": 0.1, **options})
+        if isinstance(site.app, Flask):
+            add_pages(site)
+        return site
+
+    return site_of
 
 
 @pytest.fixture
@@ -34,7 +52,10 @@ def visit(browser, stack):
         url = f"http://127.0.0.1:{site.port}"
         if name:
             visitor.context.add_cookies([{"name": "visitor", "value": name, "url": url}])
-        chat = visitor.open(f"{url}/chat/{path}")
+        chat = visitor.open(urljoin(f"{url}/chat/", path))
+        chat.sign_in = lambda name: visitor.context.add_cookies(
+            [{"name": "visitor", "value": name, "url": url}]
+        )
         chat.site = site
         chat.another_tab = lambda: visitor.open(chat.page.url)
         return chat
@@ -45,3 +66,15 @@ def visit(browser, stack):
 @pytest.fixture
 def chat_with(site_of, visit):
     return lambda agent, **options: visit(site_of(agent, **options))
+
+
+@pytest.fixture
+def embedded(site_of, visit):
+    """Opens a page of the site's own, which has `body` under a strict Content-Security-Policy."""
+
+    def open_page(agent, body="{{ agent_chat() }}", script="", lang="en", screen=None, **options):
+        site = site_of(agent, **options)
+        site.pages.update({"order": host_page(body, lang), "site.js": script})
+        return visit(site, "/order", **(screen or {}))
+
+    return open_page

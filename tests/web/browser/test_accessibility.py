@@ -13,15 +13,9 @@ from agents_sync.web import Page, Reveal
 from scripts.vendor_page import FILES, download
 from support.browser import DESKTOP, PHONE
 
-from .shop import book_pickup, find_order, one_framework, png, refund_tool
+from .shop import PICTURE, RUN_AXE, book_pickup, find_order, one_framework, refund_tool
 
 pytestmark = pytest.mark.browser
-
-AXE_VERSION = "4.14.1"
-RUN_AXE = """async () => {
-    const { violations } = await axe.run({ resultTypes: ["violations"] });
-    return violations.flatMap(({ id, nodes }) => nodes.map((node) => `${id}: ${node.html}`));
-}"""
 
 PAGE = Page(
     title="Kettle & Co",
@@ -46,11 +40,6 @@ def refund(order: int) -> str:  # in euros
     return f"Paid {order * 39}"
 ```
 """
-
-
-@pytest.fixture(scope="module")
-def axe():
-    return download("axe-core", AXE_VERSION, ["axe.min.js"])["axe.min.js"].decode()
 
 
 @one_framework
@@ -79,6 +68,7 @@ def test_axe_finds_nothing_in_any_state(make_agent, site_of, visit, axe, device,
         page=PAGE,
         reveal=Reveal(arguments=True, results=True, thinking=True),
         allow_edits=True,
+        feedback=True,
         may_answer=lambda request, pending: pending.arguments.get("euros", 0) < 100,
     )
     is_phone = device == "phone"
@@ -90,18 +80,15 @@ def test_axe_finds_nothing_in_any_state(make_agent, site_of, visit, axe, device,
         chat.picture(f"{device}-{scheme}-{state}")
         assert chat.page.evaluate(RUN_AXE) == [], state
 
-    chat.page.locator("#picker").set_input_files(
-        [
-            {"name": "crack.png", "mimeType": "image/png", "buffer": png()},
-            {"name": "receipt.txt", "mimeType": "text/plain", "buffer": b"39 euros"},
-        ]
-    )
+    chat.attach(PICTURE, {"name": "receipt.txt", "mimeType": "text/plain", "buffer": b"39 euros"})
     chat.expect(chat.button("Send")).to_be_enabled()
     check("new")
 
     chat.say("Where is order 1042?")
     chat.expect(".code").to_be_visible()
+    chat.box.fill("And the lid?")
     check("writing")
+    chat.box.fill("")
     go_on.set()
     chat.wait_for("idle")
     for summary in chat.page.locator("summary").all():
@@ -109,6 +96,10 @@ def test_axe_finds_nothing_in_any_state(make_agent, site_of, visit, axe, device,
     chat.click("Edit message")
     check("details")
     chat.click("Cancel")
+    chat.click("Bad answer")
+    chat.expect(".comment").to_be_visible()
+    check("comment")
+    chat.click("Skip")
 
     chat.say("It leaks. Please take it back.")
     chat.expect(chat.button("Approve")).to_be_enabled()
@@ -121,12 +112,18 @@ def test_axe_finds_nothing_in_any_state(make_agent, site_of, visit, axe, device,
     chat.click("Approve with changes")
 
     chat.say("And 500 for my trouble.")
-    chat.expect(chat.button("Cancel this request")).to_be_enabled()
+    chat.expect(chat.button("Stop waiting for a decision")).to_be_enabled()
     check("staff")
-    chat.click("Cancel this request")
+    chat.click("Stop waiting for a decision")
+    chat.expect(chat.button("Try again")).to_be_visible()
     chat.say("Hello?")
     chat.expect(".notice.error").to_be_visible()
     check("failed")
+
+    agent.runtime.take_over(chat.thread_id, by="Eva", tenant_id="ann")
+    agent.runtime.append(chat.thread_id, "I will look into it.", by="Eva", tenant_id="ann")
+    chat.expect(".by-person").to_be_visible()
+    check("person")
 
     if is_phone:
         chat.click("Conversations")

@@ -32,7 +32,7 @@ def test_markdown_is_formatted_as_it_streams_and_can_be_copied(make_agent, site_
     site = site_of(make_agent([start, go_on, rest]))
     chat = visit(site, permissions=["clipboard-read", "clipboard-write"])
     chat.say("A list and some code, please.")
-    chat.expect(".text ol li").to_have_text(["Boil", "Pour"])
+    chat.expect(".text ol li").to_have_text(["1. Boil", "2. Pour"])
     chat.expect(".text strong").to_have_text("steps")
     chat.expect(".text pre .hljs-keyword").to_have_text(["if", "and"])
 
@@ -41,7 +41,7 @@ def test_markdown_is_formatted_as_it_streams_and_can_be_copied(make_agent, site_
     chat.wait_for("idle")
     assert chat.page.evaluate("getSelection().toString()") == "steps"
     chat.expect(".text td").to_have_text(["Kettleblue", "39"])
-    chat.expect(".text ul").to_have_text("☑ Done")
+    chat.expect(".text ul").to_have_text("- ☑ Done")
     assert copy(chat, "code") == CODE
     assert copy(chat, "table") == "Item\tEuros\nKettle blue\t39"
     assert copy(chat, "answer") == start + rest
@@ -66,9 +66,9 @@ def test_markup_stays_text_and_nothing_is_loaded(make_agent, chat_with):
     for shown in (".bubble", ".tool .value"):
         chat.expect(shown).to_have_text(markup)
     chat.expect("#threads a").to_contain_text("<img src=")
-    chat.expect("body :is(img, script, style, b)").to_have_count(0)
+    chat.expect(".window :is(img, script, style, b)").to_have_count(0)
     chat.expect(".text a[href]").to_have_text(["Image: a chart", "help"])
-    chat.expect(".text a[href='/help']").to_have_attribute("rel", "noopener noreferrer")
+    chat.expect(".text a[href$='/help']").to_have_attribute("rel", "noopener noreferrer")
     assert [url for url in urls if "seen" in url] == []
 
 
@@ -91,7 +91,7 @@ def test_a_reload_mid_answer_shows_each_part_once(make_agent, chat_with):
     chat.page.locator(".tool summary").last.click()
     go_on.set()
     check("It came on Monday.", "idle")
-    chat.expect(".tool [open] dd").to_have_text(["1042", "Blue kettle", "39", "Yes"])
+    chat.expect(".tool[open] dd").to_have_text(["1042", "Blue kettle", "39", "Yes"])
 
 
 @one_framework
@@ -150,3 +150,54 @@ def test_an_answer_that_is_nested_too_deeply_does_not_break_the_page(make_agent,
         chat.say(question)
         chat.expect(".turn:last-child .text").to_contain_text(answer)
     chat.expect(".text strong").to_have_text("Fine.")
+
+
+PROSE = [
+    "1042.",
+    "1042. It is on its way.",
+    "1. Boil\n5. Pour\n2) Wait",
+    "3~5 days or 6~8 days",
+    "[Answer]: yes",
+    "See [1] and [the guide][2].",
+    "2*3*4 or 2**3**4",
+    "Call __init__ or snake_case_name.",
+    r"C:\temp\*.txt on \\server\share, and \(x\)",
+    "Ends with \\\nthis",
+    "- 5",
+    "-",
+    "+ fast\n+ cheap",
+    "> 5 days",
+    ">= 3",
+    "#",
+    "Total\n=",
+    "| a |\n|---|\n| 1 | 2 |",
+    "items[0](2) and [run](javascript:go) and [](/empty)",
+    "AT&amp;T &#65; <b> <!-- note -->",
+    '{"order_id": 9007199254740993, "isPaid": null}',
+    "[1, 2.50]",
+]
+
+
+@one_framework
+def test_ordinary_emphasis_is_still_formatted(make_agent, chat_with):
+    chat = chat_with(make_agent("**a**, *b* (_c_) ***d*** ~~e~~ **f *g* h** 中**文**字"))
+    chat.say("Go on.")
+    chat.shows("Go on.", "a, b (c) d e f g h 中文字")
+    chat.expect(".text strong").to_have_text(["a", "d", "f g h", "文"])
+
+
+@one_framework
+def test_no_character_of_an_answer_is_lost(make_agent, site_of, visit):
+    agent = make_agent(*PROSE)
+    for _ in PROSE:
+        agent.invoke("Go on.", thread_id="t", tenant_id="ann")
+    chat = visit(site_of(agent), "ui#t")
+    chat.page.locator(".earlier").dispatch_event("click")
+    chat.expect(".text").to_have_count(len(PROSE))
+    shown = chat.page.locator(".text").evaluate_all(
+        "(all) => all.map((text) => (text.querySelector('pre') ?? text).innerText)"
+    )
+    assert [text.split() for text in shown] == [text.split() for text in PROSE]
+    # A long number is not cut off at the edge of the chat.
+    edge = chat.page.locator(".text").first.bounding_box()["x"]
+    assert chat.page.locator(".marker").first.bounding_box()["x"] >= edge

@@ -18,9 +18,10 @@ def test_a_double_click_approves_only_what_was_shown(make_agent, chat_with):
     chat.expect(chat.button("Approve")).to_be_enabled()
     # The second click comes at the worst moment: just as the next card appears.
     chat.page.evaluate("""() => {
-        const pending = document.querySelector("#pending");
-        new MutationObserver(() => pending.querySelector(".primary")?.click())
-            .observe(pending, { childList: true });
+        const pending = document.querySelector("agent-chat").shadowRoot.querySelector("#pending");
+        const isNext = () => pending.textContent.includes("500");
+        new MutationObserver(() => isNext() && pending.querySelector(".primary").click())
+            .observe(pending, { childList: true, subtree: true });
     }""")
     chat.click("Approve")
     chat.expect(".card dd").to_have_text(["1", "500"])
@@ -54,10 +55,12 @@ def test_a_question_keeps_its_reply_while_another_item_is_answered(make_agent, c
     agent = make_agent(calls, "All set.", tools=[book_pickup, refund_tool(paid)])
     chat = chat_with(agent)
     chat.say("Take it back.")
-    chat.expect(".card h2").to_have_text(["Which day suits you?", "Refund needs your approval"])
+    chat.expect(".card .heading").to_have_text(
+        ["Which day suits you?", "Refund needs your approval"]
+    )
     chat.page.get_by_label("Your reply").fill("Friday")
     chat.click("Approve")
-    chat.expect(".card h2").to_have_text(["Which day suits you?"])
+    chat.expect(".card .heading").to_have_text(["Which day suits you?"])
     chat.click("Reply")
     chat.shows("Take it back.", "All set.")
     history = agent.runtime.history(chat.thread_id, tenant_id="ann")
@@ -85,19 +88,21 @@ def test_arguments_are_shown_and_edited_with_every_digit(make_agent, chat_with):
 
 
 @one_framework
-def test_a_request_can_be_cancelled_to_say_something_else(make_agent, chat_with):
+@pytest.mark.parametrize("skips", [True, False])
+def test_a_visitor_can_say_something_else_instead(make_agent, chat_with, skips):
     paid = []
     agent = make_agent(call("refund", order=1, euros=39), "Kept.", tools=[refund_tool(paid)])
     chat = chat_with(agent)
     chat.say("Refund it.")
     chat.wait_for("waiting")
     chat.box.fill("No, I will keep it.")
-    chat.box.press("Enter")
-    chat.expect("#composer-problem").to_contain_text("answered or cancelled first")
-    chat.click("Cancel this request")
+    chat.expect("#composer-hint").to_have_text("Sending a message declines the request above.")
+    if skips:
+        chat.click("Skip this step")
+        chat.expect(".notice").to_contain_text("Stopped.")
     chat.click("Send")
     chat.shows("Refund it.", "No, I will keep it.", "Kept.")
-    chat.expect(".tool .state").to_have_text("Not finished")
+    chat.expect(".tool .state").to_have_text("Not finished" if skips else "Declined")
     assert paid == []
 
 
@@ -122,12 +127,18 @@ def test_an_edit_leaves_the_other_arguments_exactly_as_they_were(make_agent, cha
 
 
 @one_framework
-def test_a_visitor_who_is_signed_out_while_waiting_is_told_so(make_agent, chat_with):
-    chat = chat_with(make_agent(call("refund", order=1, euros=39), tools=[refund_tool([])]))
+def test_an_edit_says_that_an_approved_action_is_not_undone(make_agent, chat_with):
+    paid = []
+    agent = make_agent(
+        call("refund", order=1, euros=39), "Paid.", "Sent.", tools=[refund_tool(paid)]
+    )
+    chat = chat_with(agent)
     chat.say("Refund it.")
-    chat.wait_for("waiting")
-    cookies = chat.page.context.cookies()
-    chat.page.context.clear_cookies()
-    chat.expect(".notice").to_contain_text("You are not signed in")
-    chat.page.context.add_cookies(cookies)
-    chat.expect(".notice").to_have_count(0)
+    chat.click("Approve")
+    chat.shows("Refund it.", "Paid.")
+    chat.click("Regenerate")
+    chat.shows("Refund it.", "Sent.")
+    chat.expect(".tool .state").to_have_text("Done")
+    assert paid == [39]
+    chat.click("Edit message")
+    chat.expect(".editor").to_contain_text("What you approved is not undone.")

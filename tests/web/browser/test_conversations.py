@@ -4,25 +4,21 @@ import threading
 
 import pytest
 
+from agents_sync import Answer, RunSuspendedError
+from agents_sync.testing import call
 from agents_sync.web import Page
 
-from .shop import one_framework, png
+from .shop import PICTURE, echo, one_framework, refund_tool
 
 pytestmark = pytest.mark.browser
 
-PICTURE = {"name": "crack.png", "mimeType": "image/png", "buffer": png()}
 SEND_FILE = """([type, name, text]) => {
     const data = new DataTransfer();
     data.items.add(new File([text], name));
     const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
     const event = new (type === "paste" ? ClipboardEvent : DragEvent)(type, options);
-    document.querySelector("#message").dispatchEvent(event);
+    document.querySelector("agent-chat").shadowRoot.querySelector("#message").dispatchEvent(event);
 }"""
-
-
-def echo(request):
-    message = request.messages[-1]
-    return " ".join([f"Re: {message.text}", *(file.name for file in message.files)])
 
 
 def click_in_list(chat, action, title):
@@ -42,17 +38,19 @@ def test_an_old_chat_is_in_the_list_and_can_be_renamed_and_deleted(make_agent, c
     chat.shows("Kettle", "Re: Kettle")
 
     click_in_list(chat, "Rename", "Kettle")
-    chat.page.get_by_label("Title").fill(" ")
-    chat.click("Save")
-    chat.expect("dialog .problem").to_contain_text("title")
     chat.page.get_by_label("Title").fill("Leak")
+    chat.page.route("**/rename", lambda route: route.abort(), times=1)
+    chat.click("Save")
+    chat.expect("dialog .problem").to_have_text("The server cannot be reached.")
     chat.click("Save")
     chat.expect("#threads [aria-current]").to_have_text("Leak")
     chat.expect(chat.page).to_have_title("Leak – Assistant")
 
     bob = visit(chat.site, f"ui#{chat.thread_id}", name="bob")
-    bob.expect(".notice").to_contain_text("may not")
+    bob.expect(".barrier p").to_have_text("This conversation is not available to you.")
+    bob.expect(bob.box).to_have_count(0)
     bob.expect("#threads").to_have_text("Your conversations will appear here.")
+    bob.page.locator(".barrier button").click()
     bob.shows()
 
     click_in_list(chat, "Delete", "Leak")
@@ -107,7 +105,7 @@ def test_each_conversation_keeps_its_own_draft(make_agent, chat_with):
 
 def test_regenerate_and_edit_replace_what_followed(make_agent, chat_with):
     chat = chat_with(make_agent("One.", "Two.", "Two again.", echo))
-    chat.page.locator("#picker").set_input_files(PICTURE)
+    chat.attach(PICTURE)
     chat.say("First")
     chat.say("Second")
     chat.shows("First", "One.", "Second", "Two.")
@@ -143,20 +141,17 @@ def test_files_come_by_button_paste_and_drop(make_agent, chat_with):
 
 
 @one_framework
-def test_a_file_that_cannot_be_sent_is_explained_and_nothing_is_lost(make_agent, chat_with):
+def test_a_file_that_cannot_be_sent_is_named_when_it_is_picked(make_agent, chat_with):
     chat = chat_with(make_agent(echo), max_upload=2048)
     chat.wait_for("idle")
-    for text, words in [("x" * 3000, "2 KB of files"), ("", "it is empty")]:
+    for text, words in [("x" * 3000, "2 kB of files"), ("", "It is empty")]:
         chat.page.evaluate(SEND_FILE, ["drop", "notes.txt", text])
         chat.expect("#composer-problem").to_contain_text(words)
 
     chat.page.evaluate(SEND_FILE, ["drop", "notes.txt", "Notes"])
     chat.page.evaluate(SEND_FILE, ["drop", "backup.zip", "PK\0\0"])
-    chat.say("Both")
-    chat.expect(".notice").to_contain_text("backup.zip")
-    chat.expect(chat.box).to_have_value("Both")
-    chat.click("Remove backup.zip")
-    chat.box.fill("")
+    chat.expect("#composer-problem").to_contain_text("backup.zip was not attached. It is not")
+    chat.expect("#attachments b").to_have_text(["notes.txt"])
     chat.click("Send")
     chat.shows("notes.txt", "Re: notes.txt notes.txt")
 
@@ -166,8 +161,8 @@ def test_the_page_alone_offers_only_what_its_routes_have(make_agent, site_of, vi
         title="Shop", greeting="Ask us.", suggestions=["Hours?"], accent="#fc0", links={"Home": "/"}
     )
     chat = visit(site_of(make_agent(echo), page=page, manage_threads=False, uploads=False), "ui/")
-    chat.expect("h1, #welcome h2").to_have_text(["Shop", "Ask us."])
-    chat.expect("#send").to_have_css("background-color", "rgb(255, 204, 0)")
+    chat.expect(".title, .greeting").to_have_text(["Shop", "Ask us."])
+    chat.expect(".header .avatar").to_have_css("background-color", "rgb(255, 204, 0)")
     chat.click("Hours?")
     chat.shows("Hours?", "Re: Hours?")
     controls = chat.page.locator(":is(a, button):visible")
@@ -219,3 +214,50 @@ def test_a_click_in_the_list_survives_a_change_to_another_row(make_agent, chat_w
     chat.expect("#threads a").to_have_text(["Kettle", "Grill"])
     chat.page.mouse.up()
     chat.shows("Kettle", "Re: Kettle")
+
+
+@one_framework
+def test_files_with_the_same_bytes_keep_their_names_through_an_edit(make_agent, chat_with):
+    chat = chat_with(make_agent(echo))
+    chat.attach(
+        *[{"name": name, "mimeType": "text/plain", "buffer": b"39"} for name in ("a.txt", "b.txt")]
+    )
+    chat.say("Two")
+    chat.shows("Two", "Re: Two a.txt b.txt")
+    chat.click("Edit message")
+    chat.page.get_by_label("Edited message").fill("Both")
+    chat.click("Send again")
+    chat.shows("Both", "Re: Both a.txt b.txt")
+    with chat.page.expect_download() as download:
+        chat.page.get_by_role("link", name="b.txt").click()
+    assert download.value.suggested_filename == "b.txt"
+
+
+@one_framework
+def test_search_finds_words_in_messages(make_agent, chat_with):
+    agent = make_agent("Descale it with vinegar.", "Unplug it first.")
+    for title in "Kettle", "Toaster":
+        agent.invoke(title, thread_id=title, tenant_id="ann")
+    chat = chat_with(agent)
+    search = chat.page.get_by_label("Search")
+    search.fill("VINEGAR")
+    chat.expect("#threads a").to_have_text(["Kettle"])
+    search.fill("blender")
+    chat.expect("#threads").to_have_text("No conversation has those words.")
+    search.press("Escape")
+    chat.expect("#threads a").to_have_text(["Toaster", "Kettle"])
+
+
+@one_framework
+def test_the_list_follows_a_wait_in_another_conversation(make_agent, chat_with):
+    agent = make_agent(call("refund", order=1, euros=39), "Paid.", tools=[refund_tool([])])
+    with pytest.raises(RunSuspendedError):
+        agent.invoke("Refund", thread_id="t", tenant_id="ann")
+    [item] = agent.runtime.status("t", tenant_id="ann").pending
+    chat = chat_with(agent)
+    chat.expect("#threads small").to_have_text("Waiting")
+    click_in_list(chat, "Delete", "Refund")
+    chat.expect("dialog").to_contain_text("It will be withdrawn")
+    chat.click("Cancel")
+    agent.resume("t", [Answer.approve(item.id, by="eva")], tenant_id="ann")
+    chat.expect("#threads a").to_have_text("Refund")

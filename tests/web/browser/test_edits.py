@@ -6,17 +6,11 @@ import pytest
 
 from agents_sync import Block, ProviderError
 
-from .shop import one_framework, png
+from .shop import PICTURE, echo, one_framework
 
 pytestmark = [pytest.mark.browser, one_framework]
 
-PICTURE = {"name": "crack.png", "mimeType": "image/png", "buffer": png()}
 OLD = ("Kettle", "Re: Kettle crack.png", "Lid", "Re: Lid")
-
-
-def echo(request):
-    message = request.messages[-1]
-    return " ".join([f"Re: {message.text}", *(file.name for file in message.files)])
 
 
 def polite(text):
@@ -26,8 +20,7 @@ def polite(text):
 
 def talk(chat):
     chat.wait_for("idle")
-    chat.page.locator("#picker").set_input_files(PICTURE)
-    chat.expect("#attachments img").to_have_count(1)
+    chat.attach(PICTURE)
     chat.say("Kettle")
     chat.shows(*OLD[:2])
     chat.say("Lid")
@@ -72,32 +65,37 @@ def test_a_blocked_regeneration_leaves_the_old_answer(make_agent, chat_with):
     chat.expect(chat.box).to_have_value("")
 
 
-@pytest.mark.parametrize("notice", ["Something went wrong on the server.", "Stopped."])
-def test_a_regeneration_that_never_began_offers_no_recovery(make_agent, chat_with, notice):
-    def moderated(text, ctx):
-        if is_down.is_set():
-            ctx.sleep(3600 if notice == "Stopped." else 0)
-            raise OSError("The moderation service is down.")
-
-    is_down = threading.Event()
-    chat = chat_with(make_agent("One.", "Two.", input_guardrails=[moderated]))
+@pytest.mark.parametrize("notice", ["The model could not answer.", "Stopped."])
+def test_a_regeneration_that_does_not_complete_leaves_the_old_answer(make_agent, chat_with, notice):
+    second = ["Tw", threading.Event() if notice == "Stopped." else ProviderError("Down.")]
+    chat = chat_with(make_agent("One.", second, "Three."))
     chat.say("Kettle")
     chat.shows("Kettle", "One.")
-    is_down.set()
     chat.click("Regenerate")
     if notice == "Stopped.":
+        chat.shows("Kettle", "Tw", phase="working")
         chat.click("Stop")
-    chat.expect(".notice").to_have_text(notice)
+    chat.expect(".notice p").to_have_text(notice)
     chat.shows("Kettle", "One.")
-    is_down.clear()
-    chat.click("Regenerate")
-    chat.shows("Kettle", "Two.")
-
-
-def test_a_regeneration_that_fails_later_can_be_tried_again(make_agent, chat_with):
-    chat = chat_with(make_agent("One.", ProviderError("Down."), "Two."))
-    chat.say("Kettle")
-    chat.shows("Kettle", "One.")
-    chat.click("Regenerate")
     chat.click("Try again")
-    chat.shows("Kettle", "Two.")
+    chat.shows("Kettle", "Three.")
+
+
+def test_a_device_that_has_not_seen_the_newest_turn_cannot_remove_it(make_agent, chat_with):
+    chat = talk(chat_with(make_agent(echo)))
+    chat.page.route("**/status?version=*", lambda route: route.fulfill(status=204))
+    chat.site.agent.invoke("Plug", thread_id=chat.thread_id, tenant_id="ann")
+    chat.click("Regenerate")
+    chat.expect(".notice").to_contain_text("The conversation had moved on")
+    chat.shows(*OLD, "Plug", "Re: Plug")
+
+
+def test_an_earlier_turn_keeps_how_it_ended(make_agent, chat_with):
+    chat = chat_with(make_agent(["Half", ProviderError("Down.", kind="timeout")], "Whole."))
+    chat.say("Kettle")
+    chat.expect(".notice p").to_have_text("The model took too long to answer.")
+    chat.say("Lid")
+    for _ in range(2):
+        chat.shows("Kettle", "Half", "Lid", "Whole.")
+        chat.expect(".ending").to_have_text("The model took too long to answer.")
+        chat.page.reload()

@@ -1,5 +1,6 @@
 """Stop, failures, waiting, a lost network and several tabs."""
 
+import json
 import threading
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -7,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import agents_sync
-from agents_sync import Block, ProviderError, Runtime
+from agents_sync import Block, Limit, ProviderError, Runtime
 from agents_sync.model import ThinkingChunk
 from agents_sync.testing import call
-from agents_sync.web import Page, Reveal
+from agents_sync.web import Reveal
 from support.clocks import let_a_lease_pass
 from support.provider_server import Hold
 from support.waiting import wait_until
@@ -93,21 +94,35 @@ def test_a_server_that_is_killed_mid_answer(stack, tmp_path, provider_server, vi
     chat.expect("#progress").to_contain_text("The server cannot be reached.")
     let_a_lease_pass(f"sqlite:///{tmp_path}/chat.db")
     start(server.port)
-    chat.expect(".notice").to_contain_text("The server stopped in the middle")
+    chat.expect(".notice").to_contain_text("This answer was interrupted.")
     chat.click("Try again")
     chat.shows("Hello", "A whole answer.")
 
 
 @one_framework
-def test_stop_while_offline_is_not_undone_on_return(make_agent, chat_with):
+@pytest.mark.parametrize("reloads_first", [False, True])
+def test_stop_while_offline_is_not_undone_on_return(make_agent, chat_with, reloads_first):
     chat = chat_with(make_agent(["One ", threading.Event()], "Unwanted."), grace=0.1)
     chat.say("Count.")
     chat.shows("Count.", "One", phase="working")
+    url = chat.page.url
     chat.go_offline()
     chat.click("Stop")
     wait_until(lambda: status(chat).cancel_reason == "abandoned")
-    chat.go_online()
-    chat.shows("Count.", "One")
+    if not reloads_first:
+        with chat.page.expect_response("**/cancel"):
+            chat.go_online()
+    else:
+        chat.page.route("**/cancel", lambda route: route.abort())
+        chat.go_online()
+        chat.page.goto("about:blank")
+        chat.page.unroute("**/cancel")
+    chat.page.goto(url)
+    for _ in range(2):
+        chat.expect(chat.button("Try again")).to_be_visible()
+        chat.expect(".notice p").to_have_text("Stopped.")
+        chat.shows("Count.", "One")
+        chat.page.reload()
 
 
 @one_framework
@@ -149,7 +164,7 @@ def test_a_hanging_model_is_explained_and_its_failure_keeps_the_message(make_age
     chat.say("Are you there?")
     chat.expect(".thinking").to_be_attached()  # No more comes, so the wait counts from `began`.
     chat.expect("#progress").to_have_text("Thinking…")
-    for seconds, words in [(10, "Still waiting for the model…"), (45, "taking longer than usual")]:
+    for seconds, words in [(10, "Still waiting for the answer…"), (45, "taking longer than usual")]:
         chat.page.clock.set_fixed_time(began + timedelta(seconds=seconds))
         chat.expect("#progress").to_contain_text(words)
     chat.expect("#announcer").to_contain_text("taking longer than usual")
@@ -176,7 +191,7 @@ def test_a_message_that_is_blocked_or_too_long_goes_back_in_the_box(make_agent, 
     for text, where, words in [
         ("My password", ".notice", "blocked by this assistant's rules"),
         ("x" * 1020, ".notice", "too large to send"),
-        ("é" * 1000, "#composer-problem", "The limit is 1 KB."),
+        ("é" * 1000, "#composer-problem", "The limit is 1 kB."),
     ]:
         chat.say(text)
         chat.expect(where).to_contain_text(words)
@@ -185,13 +200,29 @@ def test_a_message_that_is_blocked_or_too_long_goes_back_in_the_box(make_agent, 
         chat.expect(".notice button").to_have_count(0)
 
 
-def test_a_visitor_who_is_signed_out_is_told_so_and_keeps_the_message(make_agent, site_of, visit):
-    chat = visit(site_of(make_agent(), page=Page(sign_in_url="/login")), name=None)
+@one_framework
+def test_a_rate_limit_of_the_sites_own_is_not_retried(make_agent, chat_with):
+    chat = chat_with(make_agent("Hi."))
+    posts = []
+    chat.page.route("**/turns", lambda route: posts.append(route.fulfill(status=429, body="Slow")))
     chat.say("Hello")
-    chat.expect(".notice").to_contain_text("You are not signed in")
-    chat.expect(".notice a").to_have_attribute("href", "/login")
-    chat.page.reload()
+    chat.expect(".notice").to_contain_text("too many requests")
     chat.expect(chat.box).to_have_value("Hello")
+    chat.shows()
+    assert len(posts) == 1
+
+
+@one_framework
+def test_a_limit_is_told_in_the_applications_words(make_agent, stack, store, chat_with):
+    limit = Limit(turns=1, per="month", message="Your free question is used up.")
+    runtime = stack.enter_context(Runtime(store, limits=[limit]))
+    chat = chat_with(make_agent("Hi.").with_runtime(runtime))
+    chat.say("Hello")
+    chat.shows("Hello", "Hi.")
+    chat.say("More")
+    chat.expect(".notice").to_have_text("Your free question is used up.")
+    chat.expect(chat.box).to_have_value("More")
+    chat.shows("Hello", "Hi.")
 
 
 @one_framework
@@ -227,18 +258,6 @@ def test_two_tabs_show_the_same_turn_and_one_answer_serves_both(make_agent, chat
 
 
 @one_framework
-def test_a_message_that_loses_to_another_device_is_kept(make_agent, chat_with):
-    chat = chat_with(make_agent("Hi.", ["From afar", threading.Event()]))
-    chat.say("Hello")
-    chat.shows("Hello", "Hi.")
-    chat.site.ask("Me first", thread=chat.thread_id).until("token")
-    chat.say("Me too")
-    chat.shows("Hello", "Hi.", "Me first", "From afar", phase="working")
-    chat.expect(".notice").to_contain_text("Your message was not sent")
-    chat.expect(chat.box).to_have_value("Me too")
-
-
-@one_framework
 def test_a_run_outside_the_routes_is_followed_to_its_answer(make_agent, site_of, visit):
     go_on = threading.Event()
     elsewhere = make_agent(["One ", go_on, "two."])
@@ -265,27 +284,41 @@ def test_a_queued_turn_says_so_across_a_reload(make_agent, stack, store, chat_wi
     chat.shows("Audit my orders.", "Done.")
 
 
+def frames(*events):
+    """A stream that breaks off after these events, as its worker's death leaves it."""
+    fields = {"run_id": "r", "task_id": "t", "attempt": 1}
+    lines = [json.dumps({**fields, **event, "type": f"agent.{event['type']}"}) for event in events]
+    return {"content_type": "text/event-stream", "body": "".join(f"data: {x}\n\n" for x in lines)}
+
+
 @one_framework
-def test_a_tab_that_is_reading_does_not_miss_another_tabs_turn(make_agent, chat_with):
-    first = chat_with(make_agent("Hi.", "Again."))
-    first.say("Hello")
-    first.shows("Hello", "Hi.")
-    second = first.another_tab()
-    second.shows("Hello", "Hi.")
-    # Its next read of the history is slow, and no timer of its own comes to its help.
-    held = []
-    second.page.add_init_script("window.setTimeout = () => 0")
-    second.page.route("**/history", lambda route: held.append((route, route.fetch())), times=1)
-    second.page.reload()
-    wait_until(lambda: second.page.title() and held)
-    second.page.evaluate("""async () => {
-        const app = document.querySelector("script").src;
-        const { otherTabs } = await import(new URL("chat/tabs.js", app));
-        otherTabs.addEventListener("change", () => (document.body.dataset.told = "yes"));
-    }""")
-    first.say("More")
-    first.shows("Hello", "Hi.", "More", "Again.")
-    second.expect("body").to_have_attribute("data-told", "yes")
-    [(route, response)] = held
-    route.fulfill(response=response)
-    second.shows("Hello", "Hi.", "More", "Again.")
+def test_a_recovered_runs_text_replaces_the_dead_half(make_agent, chat_with):
+    chat = chat_with(make_agent())
+    dead = [{"type": "model_call_started"}, {"type": "token", "text": "Dead half"}]
+    fresh = [{**event, "task_id": "new"} for event in (dead[0], {**dead[1], "text": "Fresh"})]
+    stream = frames(*dead, {"type": "run_recovered"}, *fresh)
+    chat.page.route("**/turns", lambda route: route.fulfill(**stream))
+    chat.page.route("**/events", lambda route: None)
+    chat.say("Hello")
+    chat.shows("Hello", "Fresh", phase="working")
+
+    # Stop does not wait for a server that gives no reply.
+    chat.page.route("**/cancel", lambda route: None)
+    chat.click("Stop")
+    chat.shows("Hello", "Fresh")
+    chat.expect(".notice").to_have_text("Stopped.")
+
+
+@one_framework
+def test_a_stream_with_no_heartbeat_is_blamed_on_the_network(make_agent, site_of, visit):
+    site = site_of(make_agent(["One ", threading.Event()]), heartbeat=600)
+    chat = visit(site)
+    # The page expects a heartbeat that does not come, and cannot connect again.
+    chat.page.route(
+        "**/settings.json*",
+        lambda route: route.fulfill(json={**route.fetch().json(), "heartbeat": 0.1}),
+    )
+    chat.page.route("**/events", lambda route: None)
+    chat.page.reload()
+    chat.say("Count.")
+    chat.expect("#progress").to_have_text("The server cannot be reached. Trying again…")

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
+from agents_sync.web import Page
 from support.browser import PHONE
-from support.waiting import wait_until
 
 from .shop import one_framework
 
@@ -41,13 +41,12 @@ def test_the_view_follows_the_answer_until_the_reader_scrolls_up(make_agent, cha
     chat.expect(chat.text("Line 120.")).to_be_in_viewport()
 
 
-def test_a_thousand_messages_are_drawn_as_needed_and_never_again(make_agent, site_of, visit):
-    go_on = threading.Event()
+def test_history_comes_in_pages_and_a_turn_brings_only_itself(make_agent, site_of, visit):
     earlier = make_agent(lambda request: f"**Answer** to {request.messages[-1].text}")
-    for number in range(500):
+    for number in range(50):
         earlier.invoke(f"question {number}", thread_id="long", tenant_id="ann")
-    chat = visit(site_of(make_agent(["The ", go_on, "end."])), "ui#long")
-    chat.expect(chat.text("Answer to question 499")).to_be_in_viewport()
+    chat = visit(site_of(make_agent("The end.")), "ui#long")
+    chat.expect(chat.text("Answer to question 49")).to_be_in_viewport()
     chat.expect(".turn").to_have_count(20)
 
     # Nearing the top brings more, and leaves in its place what was being read.
@@ -56,25 +55,24 @@ def test_a_thousand_messages_are_drawn_as_needed_and_never_again(make_agent, sit
         return box.querySelector(".bubble").getBoundingClientRect().y;
     }""")
     chat.expect(".turn").to_have_count(40)
-    assert top_of(chat, "question 480") == pytest.approx(before, abs=1)
+    assert top_of(chat, "question 30") == pytest.approx(before, abs=1)
+    chat.page.locator("#scroller").evaluate("(box) => box.scrollTo(0, 0)")
+    chat.expect(".turn").to_have_count(50)
+    chat.expect(".earlier").to_have_count(0)
 
-    chat.page.locator("#earlier").evaluate("(more) => { while (!more.hidden) more.click(); }")
-    # A failing try of `expect` describes the whole page, which is slow at this size.
-    wait_until(lambda: chat.page.locator(".measured :is(.bubble, .text)").count() == 1000)
-    chat.expect(".turn:first-child").to_have_css("content-visibility", "auto")
-    chat.page.evaluate("""() => {
+    chat.page.locator(".turn:not(:last-child)").evaluate_all("""(turns) => {
         window.changes = 0;
         const observer = new MutationObserver((records) => (window.changes += records.length));
         const everything = { subtree: true, childList: true, attributes: true };
-        for (const turn of document.querySelectorAll(".turn")) observer.observe(turn, everything);
-        window.firstTurn = document.querySelector(".turn");
+        for (const turn of turns) observer.observe(turn, everything);
+        window.firstTurn = turns[0];
     }""")
-    chat.box.fill("One more.")
-    chat.box.press("Enter")
-    chat.page.locator(".turn:nth-child(501) .text").wait_for()
-    go_on.set()
-    chat.page.locator("body[data-phase=idle]").wait_for()
-    chat.expect(".turn:last-child .text").to_be_in_viewport()
+    with chat.page.expect_request("**/history?*") as fetched:
+        chat.say("One more.")
+    messages = chat.page.request.get(fetched.value.url).json()["messages"]
+    assert {message["turn"] for message in messages} == {50, 51}
+    chat.wait_for("idle")
+    chat.expect(chat.text("The end.")).to_be_in_viewport()
     assert chat.page.evaluate("[window.changes, window.firstTurn.isConnected]") == [0, True]
 
 
@@ -85,8 +83,10 @@ def test_the_keyboard_alone_sends_stops_and_edits(make_agent, chat_with):
     for key in ["a", "Shift+Enter", "b", "Enter"]:
         keys.press(key)
     chat.shows("a\nb", "Well", phase="working")
+    chat.text("Well").click()
     keys.press("Escape")
     chat.shows("a\nb", "Well")
+    chat.expect(chat.button("Try again")).to_be_visible()
 
     for _ in range(5):  # past Attach, Try again, Regenerate and Copy
         keys.press("Shift+Tab")
@@ -101,7 +101,7 @@ def test_the_keyboard_alone_sends_stops_and_edits(make_agent, chat_with):
 def test_on_a_phone_the_list_is_a_drawer_and_nothing_overflows(make_agent, site_of, visit):
     word = "wide" * 60
     reply = f"{word}\n\n```\n{word}\n```\n\n| a | b |\n|---|---|\n| {word} | {word} |"
-    site = site_of(make_agent(reply))
+    site = site_of(make_agent(reply), page=Page(suggestions=["Refund my order, and do it soon"]))
     chat = visit(site, viewport=PHONE, is_mobile=True, has_touch=True)
     chat.box.fill(word)
     chat.box.press("Enter")
@@ -117,3 +117,28 @@ def test_on_a_phone_the_list_is_a_drawer_and_nothing_overflows(make_agent, site_
     chat.page.locator("#sidebar .new-chat").tap()
     chat.expect("#sidebar").to_be_hidden()
     chat.shows()
+
+    # A tap on the dimmed area closes the drawer, and presses nothing beneath it.
+    box = chat.page.locator("#suggestions button").bounding_box()
+    chat.button("Conversations").tap()
+    chat.page.touchscreen.tap(box["x"] + box["width"] - 20, box["y"] + box["height"] / 2)
+    chat.expect("#sidebar").to_be_hidden()
+    chat.page.evaluate(TWO_FRAMES)
+    chat.expect("#welcome").to_be_visible()
+    assert len(site.agent.runtime.threads(tenant_id="ann")) == 1
+
+
+def test_the_newest_chat_is_a_few_keys_from_the_box(make_agent, site_of, visit):
+    agent = make_agent(lambda request: "Yes.")
+    for title in ["Oldest", "Older", *["Newest"] * 10]:
+        agent.invoke(title, thread_id=title, tenant_id="ann")
+    chat = visit(site_of(agent), "ui#Newest")
+    chat.expect("#threads a").to_have_count(3)
+    chat.expect(chat.box).to_be_focused()
+    for key in ["Tab"] * 3:  # past New chat and Search
+        chat.page.keyboard.press(key)
+    chat.expect(chat.page.get_by_role("link", name="Newest")).to_be_focused()
+    for key in ["ArrowDown", "ArrowDown", "Enter"]:
+        chat.page.keyboard.press(key)
+    chat.shows("Oldest", "Yes.")
+    chat.expect(chat.box).to_be_focused()

@@ -5,19 +5,11 @@ import threading
 import pytest
 
 from agents_sync import Block
-from agents_sync.web import Page
 from support.waiting import wait_until
 
-from .shop import one_framework, png
+from .shop import PICTURE, echo, one_framework
 
 pytestmark = [pytest.mark.browser, one_framework]
-
-PICTURE = {"name": "crack.png", "mimeType": "image/png", "buffer": png()}
-
-
-def echo(request):
-    message = request.messages[-1]
-    return " ".join([f"Re: {message.text}", *(file.name for file in message.files)])
 
 
 def go_to(chat, title):
@@ -28,15 +20,10 @@ def go_to(chat, title):
     chat.expect("#threads [aria-current]").to_have_text([] if title == "New chat" else [title])
 
 
-def attach(chat):
-    chat.page.locator("#picker").set_input_files(PICTURE)
-    chat.expect("#attachments img").to_have_count(1)
-
-
 def test_a_file_that_was_sent_is_not_attached_to_the_next_new_chat(make_agent, chat_with):
     chat = chat_with(make_agent(echo))
     chat.wait_for("idle")
-    attach(chat)
+    chat.attach(PICTURE)
     chat.say("Kettle")
     chat.shows("Kettle", "Re: Kettle crack.png")
     go_to(chat, "New chat")
@@ -49,8 +36,8 @@ def test_a_message_on_its_way_is_still_sent_when_another_chat_is_opened(make_age
     chat.say("Kettle")
     chat.shows("Kettle", "Re: Kettle")
     chat.expect("#threads a").to_have_text(["Kettle"])
+    chat.attach(PICTURE)
     chat.go_offline()
-    attach(chat)
     chat.say("Look")
     go_to(chat, "New chat")
     chat.go_online()
@@ -103,19 +90,6 @@ def test_a_turn_from_another_device_does_not_decide_what_comes_back(make_agent, 
     chat.expect(chat.box).to_have_value("")
 
 
-def test_a_first_message_is_in_the_box_after_signing_in(make_agent, site_of, visit):
-    chat = visit(site_of(make_agent(echo), page=Page(sign_in_url="/login")), name=None)
-    url = chat.page.url
-    chat.say("Hello")
-    chat.page.get_by_role("link", name="Sign in").click()
-    chat.page.wait_for_url("**/login")
-    chat.page.context.add_cookies([{"name": "visitor", "value": "ann", "url": url}])
-    chat.page.goto(url)
-    chat.expect(chat.box).to_have_value("Hello")
-    chat.click("Send")
-    chat.shows("Hello", "Re: Hello")
-
-
 def test_a_double_click_on_stop_does_not_send_the_draft(make_agent, chat_with):
     chat = chat_with(make_agent(["One ", threading.Event()], echo))
     chat.say("Count.")
@@ -124,7 +98,7 @@ def test_a_double_click_on_stop_does_not_send_the_draft(make_agent, chat_with):
     chat.click("Stop")
     chat.wait_for("idle")
     # The second click comes just after Send has taken the place of Stop.
-    chat.page.evaluate("""() => document.querySelector("#send").dispatchEvent(
+    chat.page.locator("#send").evaluate("""(send) => send.dispatchEvent(
         new MouseEvent("click", { detail: 2, bubbles: true, cancelable: true }))""")
     assert chat.box.input_value() == "Half a thought"
 
@@ -156,3 +130,27 @@ def test_escape_in_an_input_method_keeps_the_edit(make_agent, chat_with):
     editor.fill("やかん")
     editor.dispatch_event("keydown", {"key": "Escape", "isComposing": True})
     chat.expect(editor).to_have_value("やかん")
+
+
+@pytest.mark.parametrize("has_arrived", [True, False])
+def test_a_reload_just_after_send_leaves_the_message_once(make_agent, chat_with, has_arrived):
+    chat = chat_with(make_agent("Once.", "Twice."))
+    held = []
+    chat.page.route("**/turns", lambda route: held.append(has_arrived and route.fetch()), times=1)
+    chat.say("Hello")
+    wait_until(lambda: chat.page.title() and held)
+    chat.page.reload()
+    chat.shows("Hello", "Once.")
+    chat.expect(chat.box).to_have_value("")
+    assert len(chat.site.agent.runtime.history(chat.thread_id, tenant_id="ann")) == 2
+
+
+def test_a_reload_does_not_send_a_message_without_its_files(make_agent, chat_with):
+    chat = chat_with(make_agent(echo))
+    chat.attach(PICTURE)
+    chat.page.route("**/turns", lambda route: None, times=1)
+    with chat.page.expect_request("**/turns"):
+        chat.say("Look")
+    chat.page.reload()
+    chat.expect(chat.box).to_have_value("Look")
+    chat.shows()

@@ -1,118 +1,137 @@
 // The files of the message that is being written. They come by button, paste or drop.
+//
+// The server checks each one as it is added, since only the server knows what a model can be given.
 
-import { settings } from "../settings.js";
-import { announce, byId, drawEach, iconButton, setChildren } from "./dom.js";
-import { drawFile } from "./files.js";
-import { size } from "./words.js";
+import { Refusal } from "../client/index.js";
+import { icon, iconButton } from "./controls.js";
+import { fileView } from "./files.js";
+import { html, nothing, repeat } from "./lit.js";
 
-const MAX_FILES = 10; // the routes' own limit
+/** @import { Attachment } from "../client/types" */
+/** @import { Visit } from "./visit.js" */
 
 export class Attachments {
-  /** As files.js describes them. A file has no `data` until it has been read. */
-  files = [];
-  #threadId;
-  #onChange;
-  #itemsOf = drawEach((file) => this.#drawItem(file));
+  #visit;
+  /** Files that are being read or checked. @type {Set<Attachment>} */
+  #unready = new Set();
+  #isDropping = false;
 
-  /** `onChange(problem)` is called at each change, with words about a file that was not added. */
-  constructor(onChange) {
-    this.#onChange = onChange;
-    if (!settings.maxUpload) return;
-    const picker = byId("picker");
-    Object.assign(byId("attach"), { hidden: false, onclick: () => picker.click() });
-    picker.onchange = () => {
-      this.#add(picker.files);
-      picker.value = "";
+  /** @param {Visit} visit */
+  constructor(visit) {
+    this.#visit = visit;
+  }
+
+  /** @param {Attachment[]} files */
+  areReady(files) {
+    return !files.some((file) => this.#unready.has(file));
+  }
+
+  view() {
+    const visit = this.#visit;
+    const { app, composer, words } = visit;
+    if (!visit.settings.maxUpload) return nothing;
+    const { files } = composer.draft;
+    const item = (/** @type {Attachment} */ file) => {
+      const remove = () => {
+        composer.detach(file);
+        composer.complain("");
+      };
+      const isBusy = this.#unready.has(file);
+      return html`<li aria-busy=${isBusy}>${fileView(visit, file)}${isBusy ? icon("spinner") : nothing}${iconButton("close", words.get("remove", { name: file.name }), remove)}</li>`;
     };
-    byId("message").addEventListener("paste", (event) => {
-      // A spreadsheet or a word processor offers a picture of the text that was copied from it.
-      const { files, types } = event.clipboardData;
-      if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
-      event.preventDefault();
-      this.#add(files);
-    });
-    this.#acceptDrops();
+    const picked = (/** @type {{ target: HTMLInputElement }} */ { target }) => {
+      this.#add([...(target.files ?? [])]);
+      target.value = "";
+    };
+    return html`
+      <ul id="attachments" class="files" aria-label=${words.get("attachments")} ?hidden=${!files.length}>${repeat(files, (file) => file, item)}</ul>
+      ${iconButton("clip", words.get("attach"), () => app.find("#picker")?.click())}
+      <input id="picker" type="file" multiple hidden @change=${picked} />
+      ${this.#isDropping ? html`<div class="dropping">${words.get("drop")}</div>` : nothing}`;
   }
 
-  get areRead() {
-    return this.files.every((file) => file.data || file.digest);
+  /**
+   * Take the files of a paste or a drop.
+   * @param {ClipboardEvent | DragEvent} event
+   */
+  handleEvent(event) {
+    const data = "clipboardData" in event ? event.clipboardData : event.dataTransfer;
+    if (!this.#visit.settings.maxUpload || !data?.types.includes("Files")) return;
+    // A spreadsheet or a word processor offers a picture of the text that was copied from it.
+    const isText = data.types.includes("text/plain") && data.types.includes("text/html");
+    if (event.type === "paste" && isText) return;
+    event.preventDefault();
+    event.stopPropagation();
+    this.#isDropping = event.type === "dragover";
+    if (["paste", "drop"].includes(event.type)) this.#add([...data.files]);
+    this.#visit.app.update();
   }
 
-  set(files, threadId) {
-    this.files = files;
-    this.#threadId = threadId;
-    this.#draw();
-  }
-
-  #acceptDrops() {
-    const hasFiles = (event) => event.dataTransfer.types.includes("Files");
-    const highlight = (isOn) => document.body.classList.toggle("dropping", isOn);
-    addEventListener("dragover", (event) => {
-      if (!hasFiles(event)) return;
-      event.preventDefault();
-      highlight(true);
-    });
-    addEventListener("dragleave", (event) => event.relatedTarget || highlight(false));
-    addEventListener("drop", (event) => {
-      if (!hasFiles(event)) return;
-      event.preventDefault();
-      highlight(false);
-      this.#add(event.dataTransfer.files);
-    });
-  }
-
+  /** @param {File[]} blobs */
   #add(blobs) {
-    const problems = [];
+    const { composer } = this.#visit;
+    composer.complain("");
     for (const blob of blobs) {
-      const problem = this.#problemWith(blob);
-      if (problem) problems.push(`${blob.name} was not attached: ${problem}`);
-      else this.#read(blob);
+      const reason = this.#reasonAgainst(blob);
+      if (reason) this.#turnAway(blob.name, reason);
+      else this.#attach(blob);
     }
-    this.#draw(problems.join(" "));
   }
 
-  #problemWith(blob) {
-    const total = this.files.reduce((sum, file) => sum + file.size, blob.size);
-    if (!blob.size) return "it is empty.";
-    if (this.files.length >= MAX_FILES) return `a message can have ${MAX_FILES} files.`;
-    if (total > settings.maxUpload)
-      return `a message can have ${size(settings.maxUpload)} of files.`;
-    return null;
+  /** @param {File} blob */
+  #reasonAgainst(blob) {
+    const { composer, settings, words } = this.#visit;
+    const { files } = composer.draft;
+    const room = settings.maxUpload ?? 0;
+    if (!blob.size) return words.get("file_empty");
+    if (files.length >= settings.maxFiles)
+      return words.get("files_too_many", { number: settings.maxFiles });
+    const total = files.reduce((sum, file) => sum + file.size, blob.size);
+    return total > room ? words.get("files_too_large", { size: words.size(room) }) : null;
   }
 
-  #read(blob) {
+  /** @param {File} blob */
+  async #attach(blob) {
+    const { app, client, composer, conversation, words } = this.#visit;
+    /** @type {Attachment} */
     const file = { name: blob.name, media_type: blob.type || undefined, size: blob.size };
-    this.files = [...this.files, file];
-    const reader = new FileReader();
-    reader.onload = () => {
-      file.data = reader.result;
-      const item = this.#itemsOf(this.files)[this.files.indexOf(file)];
-      item?.firstChild.replaceWith(drawFile(file).firstChild); // a picture can now be shown
-      announce(`${file.name} is attached.`);
-      this.#draw();
-    };
-    reader.onerror = () => this.#remove(file, `${file.name} could not be read.`);
-    reader.readAsDataURL(blob);
+    composer.draft.files = [...composer.draft.files, file];
+    this.#unready.add(file);
+    let reason;
+    try {
+      file.data = await dataUrlOf(blob);
+      app.update();
+      await client.check(conversation.id, file);
+    } catch (error) {
+      if (!file.data) reason = words.get("file_unreadable");
+      // After any other failure the file may be good, and Send will tell.
+      else if (error instanceof Refusal && [400, 413].includes(error.status)) {
+        const isExplained = words.isEnglish || error.status === 413;
+        reason = isExplained
+          ? words.problem(error).replace(/^The file ('.*?'|".*?") /, "It ")
+          : words.get("file_unusable");
+      }
+    }
+    this.#unready.delete(file);
+    if (!reason) return app.announce(words.get("attached", { name: file.name }));
+    composer.detach(file);
+    this.#turnAway(blob.name, reason);
   }
 
-  #remove(file, problem) {
-    this.files = this.files.filter((each) => each !== file);
-    this.#draw(problem);
-  }
-
-  #drawItem(file) {
-    const item = drawFile(file, this.#threadId);
-    const remove = () => {
-      this.#remove(file, "");
-      byId("message").focus();
-    };
-    item.append(iconButton("close", `Remove ${file.name}`, remove));
-    return item;
-  }
-
-  #draw(problem) {
-    setChildren(byId("attachments"), this.#itemsOf(this.files));
-    byId("attachments").hidden = !this.files.length;
-    this.#onChange(problem);
+  /** @param {string} name @param {string} reason */
+  #turnAway(name, reason) {
+    const { composer, words } = this.#visit;
+    composer.complain(
+      `${composer.problem}\n${words.get("not_attached", { name })} ${reason}`.trim(),
+    );
   }
 }
+
+/** @type {(blob: Blob) => Promise<string>} */
+const dataUrlOf = (blob) =>
+  new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(String(reader.result));
+    reader.onerror = reject;
+    reader.readAsDataURL(blob);
+  });

@@ -1,98 +1,147 @@
-// The message box, with Send and Stop. Its text is kept until the server has it.
+// The message box, with Send and Stop. Each conversation has its own draft, and the new chat's id
+// is null. A draft's text outlasts a reload, and its files do not.
 
-import { draftOf } from "../chat/drafts.js";
-import { settings } from "../settings.js";
 import { Attachments } from "./attachments.js";
-import { byId, fit, hasTouchScreen, submitOnEnter } from "./dom.js";
-import { size } from "./words.js";
+import { fit, icon, once, submitOnEnter, submitted } from "./controls.js";
+import { html, live, nothing } from "./lit.js";
+
+/** @import { Message } from "../client/types" */
+/** @import { Visit } from "./visit.js" */
 
 export class Composer {
-  #field = byId("message");
-  #attachments = new Attachments((problem) => this.#changed(problem));
-  #threadId = null; // null in a new chat
-  #phase = "loading";
+  /** The words above the box. */
+  problem = "";
 
-  /** `send(message)` says whether it took the message. */
-  constructor({ send, stop }) {
-    byId("composer").onsubmit = (event) => {
-      event.preventDefault();
-      this.#submit(send);
+  #visit;
+  /** @type {Map<string | null, Message>} */
+  #drafts = new Map();
+  /** The text for which the box was last given its height. */
+  #fitted = "";
+
+  /** @param {Visit} visit */
+  constructor(visit) {
+    this.#visit = visit;
+    this.attachments = new Attachments(visit);
+  }
+
+  /** The draft that is in the box. */
+  get draft() {
+    return this.#draftOf(this.#visit.address);
+  }
+
+  /**
+   * Put a message ahead of what has been typed.
+   * @param {string | null} id
+   * @param {Message} message
+   */
+  restore(id, { text, files }) {
+    const draft = this.#draftOf(id);
+    draft.files = [...files, ...draft.files];
+    this.#setText(id, [text, draft.text].filter(Boolean).join("\n\n"));
+  }
+
+  /** @param {string | null} from @param {string | null} to */
+  move(from, to) {
+    this.restore(to, this.#draftOf(from));
+    this.clear(from);
+  }
+
+  /** @param {string | null} id */
+  clear(id) {
+    this.#draftOf(id).files = [];
+    this.#setText(id, "");
+  }
+
+  /** @param {string} problem */
+  complain(problem) {
+    this.problem = problem;
+    this.#visit.app.update();
+  }
+
+  /**
+   * Take a file out of whichever draft has it.
+   * @param {Message["files"][0]} file
+   */
+  detach(file) {
+    for (const draft of this.#drafts.values())
+      draft.files = draft.files.filter((each) => each !== file);
+  }
+
+  /** @param {string | null} id */
+  #draftOf(id) {
+    const draft = this.#drafts.get(id) ?? {
+      text: this.#visit.memory.get(`draft:${id ?? ""}`) ?? "",
+      files: [],
     };
-    // Send and Stop take each other's place, where the second click of a double click would land.
-    byId("stop").onclick = (event) => event.detail > 1 || stop();
-    byId("send").onclick = (event) => event.detail < 2;
-    byId("composer").onkeydown = (event) => {
-      if (event.key === "Escape" && !event.isComposing && this.#phase === "working") stop();
+    this.#drafts.set(id, draft);
+    return draft;
+  }
+
+  /** @param {string | null} id @param {string} text */
+  #setText(id, text) {
+    this.#draftOf(id).text = text;
+    this.#visit.memory.set(`draft:${id ?? ""}`, text || null);
+    this.#visit.app.update();
+  }
+
+  get #canSend() {
+    const { text, files } = this.draft;
+    const isReady =
+      this.#visit.conversation.phase !== "loading" && this.attachments.areReady(files);
+    return isReady && Boolean(text.trim() || files.length);
+  }
+
+  #submit() {
+    const visit = this.#visit;
+    if (!this.#canSend) return;
+    const message = { text: this.draft.text.trim(), files: this.draft.files };
+    if (new Blob([message.text]).size > visit.settings.maxBody) {
+      return this.complain(
+        visit.words.get("too_long", { size: visit.words.size(visit.settings.maxBody) }),
+      );
+    }
+    this.problem = "";
+    this.clear(visit.address);
+    visit.send(message);
+  }
+
+  view() {
+    const visit = this.#visit;
+    const { conversation, words } = visit;
+    const { phase, status } = conversation;
+    const hasText = Boolean(this.draft.text.trim());
+    const typed = (/** @type {{ target: HTMLTextAreaElement }} */ { target }) => {
+      this.problem = "";
+      this.#setText(visit.address, target.value);
+      visit.app.draw();
     };
-    this.#field.oninput = () => this.#changed("");
-    submitOnEnter(this.#field);
+    const declines =
+      phase === "waiting" && hasText && status.pending.every((item) => item.may_answer ?? true);
+    const person = status.taken_over_by;
+    // Send takes the place of Stop, where the second click of a double click would land.
+    const singleClick = (/** @type {MouseEvent} */ event) =>
+      event.detail > 1 && event.preventDefault();
+    const stop = html`<button id="stop" type="button" class=${hasText ? "" : "primary"} aria-label=${words.get("stop")}
+      title="${words.get("stop")} (Esc)" @click=${once(() => visit.stop())}>${icon("stop")}</button>`;
+    const send = html`<button id="send" class="primary" aria-label=${words.get("send")} title=${words.get("send")}
+      ?disabled=${!this.#canSend} @click=${singleClick}>${icon("up")}</button>`;
+    return html`<form id="composer" @submit=${submitted(() => this.#submit())}>
+      ${visit.scroller.latestButton()}
+      <p id="composer-problem" role="alert" dir="auto">${this.problem || nothing}</p>
+      <p id="composer-hint" role="status">${declines ? words.get("sending_declines") : nothing}</p>
+      <div class="box">
+        ${this.attachments.view()}
+        <textarea id="message" rows="1" dir=${hasText ? "auto" : nothing} autocomplete="off" aria-label=${words.get("message")}
+          placeholder=${person ? words.get("write_to", { name: person }) : words.get("write")}
+          .value=${live(this.draft.text)} @input=${typed} @keydown=${submitOnEnter} @paste=${this.attachments}></textarea>
+        ${phase === "working" ? stop : nothing}${phase !== "working" || this.#canSend ? send : nothing}
+      </div>
+    </form>`;
   }
 
-  /** Show another conversation's draft. */
-  open(threadId) {
-    this.#show(threadId);
-    this.#changed("");
-    this.focus();
-  }
-
-  /** Move a draft to another conversation. If it is in the box, it stays there. */
-  move(fromId, toId) {
-    draftOf(toId).prepend(draftOf(fromId));
-    draftOf(fromId).clear();
-    if ([fromId, toId].includes(this.#threadId)) this.#show(toId);
-  }
-
-  /** Take back a message that the server did not keep, ahead of whatever was typed since. */
-  restore(threadId, { text, files }) {
-    draftOf(threadId).prepend({ text, files });
-    if (threadId === this.#threadId) this.#show(threadId);
-  }
-
-  /** On a phone, focus would bring up a keyboard that covers the answer. */
-  focus() {
-    if (!hasTouchScreen()) this.#field.focus();
-  }
-
-  update({ phase }) {
-    if (phase === this.#phase) return;
-    this.#phase = phase;
-    const hadFocus = [byId("send"), byId("stop")].includes(document.activeElement);
-    byId("stop").hidden = phase !== "working";
-    byId("send").hidden = phase === "working";
-    this.#field.placeholder = phase === "waiting" ? "Waiting for an answer" : "Write a message";
-    this.#changed("");
-    if (hadFocus) this.focus();
-  }
-
-  #show(threadId) {
-    const { text, files } = draftOf(threadId);
-    this.#threadId = threadId;
-    this.#field.value = text;
-    this.#attachments.set(files, threadId);
-  }
-
-  #submit(send) {
-    if (this.#phase === "waiting") {
-      return this.#changed("The request above has to be answered or cancelled first.");
-    }
-    if (byId("send").disabled) return;
-    const { files } = this.#attachments;
-    // The routes take no blank message, so files that come alone go with their names.
-    const text = this.#field.value.trim() || files.map((file) => file.name).join(", ");
-    if (new Blob([text]).size > settings.maxBody) {
-      return this.#changed(`This message is too long. The limit is ${size(settings.maxBody)}.`);
-    }
-    draftOf(this.#threadId).set({ text: "", files: [], sending: text });
-    this.#show(this.#threadId);
-    if (!send({ text, files })) this.restore(this.#threadId, { text, files });
-  }
-
-  /** `problem` replaces the words above the box. If it is undefined, they stay. */
-  #changed(problem) {
-    const isEmpty = !this.#field.value.trim() && !this.#attachments.files.length;
-    byId("send").disabled = isEmpty || this.#phase !== "idle" || !this.#attachments.areRead;
-    if (problem !== undefined) byId("composer-problem").textContent = problem;
-    draftOf(this.#threadId).set({ text: this.#field.value, files: this.#attachments.files });
-    fit(this.#field);
+  drawn() {
+    if (this.#fitted === this.draft.text || !this.#visit.app.host.isOpen) return;
+    this.#fitted = this.draft.text;
+    fit(this.#visit.app.find("#message"));
   }
 }

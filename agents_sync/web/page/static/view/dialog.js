@@ -1,30 +1,69 @@
 // A modal question, which stays open and says why if the server does not carry it out.
 
-import { button, element } from "./dom.js";
-import { problem } from "./words.js";
+import { button, submitted } from "./controls.js";
+import { html, nothing } from "./lit.js";
 
-/** `confirm` is the text of the main button, and `action` is the async function that it calls. */
-export function openDialog({ title, content, confirm, isDangerous, action }) {
-  const trouble = element("p.problem", { role: "alert" });
-  const submit = element(isDangerous ? "button.danger" : "button.primary", {}, confirm);
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    submit.disabled = true;
-    try {
-      await action();
-      dialog.close();
-    } catch (error) {
-      trouble.textContent = problem(error);
-      submit.disabled = false;
-    }
-  };
-  const buttons = element(
-    "div.buttons",
-    {},
-    button("", "Cancel", () => dialog.close()),
-    submit,
-  );
-  const form = element("form", { onsubmit }, element("h2", {}, title), content, trouble, buttons);
-  const dialog = element("dialog", { ariaLabel: title, onclose: () => dialog.remove() }, form);
-  document.body.appendChild(dialog).showModal();
+/** @import { Visit } from "./visit.js" */
+/**
+ * @typedef {object} Question
+ * @property {string} title
+ * @property {unknown} content
+ * @property {string} confirm The text of the main button.
+ * @property {boolean} [isDangerous]
+ * @property {(fields: Record<string, string>) => Promise<void>} action
+ */
+
+export class Dialog {
+  #visit;
+  /** @type {(Question & { problem?: string, isBusy?: boolean }) | null} */
+  #question = null;
+
+  /** @param {Visit} visit */
+  constructor(visit) {
+    this.#visit = visit;
+  }
+
+  get #element() {
+    return /** @type {HTMLDialogElement | null} */ (this.#visit.app.find("dialog"));
+  }
+
+  /** @param {Question} question */
+  ask(question) {
+    this.#question = question;
+    this.#visit.app.draw();
+    this.#element?.showModal();
+    this.#element?.querySelector("input")?.select();
+  }
+
+  view() {
+    const { app, words } = this.#visit;
+    const question = this.#question;
+    if (!question) return nothing;
+    const submit = submitted(async (fields) => {
+      question.isBusy = true;
+      app.draw();
+      try {
+        await question.action(fields);
+        this.#element?.close();
+      } catch (error) {
+        Object.assign(question, { problem: words.problem(error), isBusy: false });
+        app.draw();
+      }
+    });
+    const closed = () => {
+      this.#question = null;
+      app.draw();
+    };
+    return html`<dialog aria-label=${question.title} @close=${closed}>
+      <form @submit=${submit}>
+        <h2>${question.title}</h2>
+        ${question.content}
+        <p class="problem" role="alert">${question.problem ?? nothing}</p>
+        <div class="buttons">
+          ${button("", words.get("cancel"), () => this.#element?.close())}
+          <button class=${question.isDangerous ? "danger" : "primary"} ?disabled=${question.isBusy}>${question.confirm}</button>
+        </div>
+      </form>
+    </dialog>`;
+  }
 }

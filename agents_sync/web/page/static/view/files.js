@@ -1,34 +1,32 @@
 // Files in a message or in the message box.
-//
-// A file is { name, media_type, size }, with its `data` URL if it is yet to be sent, or its
-// `digest` if the conversation has it.
 
-import { urlOf } from "../chat/http.js";
-import { settings } from "../settings.js";
-import { element, icon } from "./dom.js";
-import { size } from "./words.js";
+import { icon } from "./controls.js";
+import { html, nothing } from "./lit.js";
+
+/** @import { Attachment } from "../client/types" */
+/** @import { Visit } from "./visit.js" */
 
 const PICTURES = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 
-/** A list item with the file's picture, or else its name. It links to a file that is stored. */
-export function drawFile(file, threadId) {
-  const name = file.name || "File";
-  const isServed = file.digest && settings.maxUpload;
-  const url = isServed ? urlOf(threadId, `file?digest=${file.digest}`) : file.data;
-  const caption = element(
-    "span",
-    {},
-    element("b", {}, name),
-    element("small", {}, size(file.size)),
-  );
+/**
+ * The file's picture, or else its name. It links to a file that is stored.
+ * @param {Visit} visit
+ * @param {Attachment} file
+ */
+export function fileView({ client, conversation, settings, words }, file) {
+  const { digest, name, media_type: type = "", size } = file;
+  const stored =
+    digest && settings.maxUpload && client.url(conversation.id, "file", { digest, name });
+  const [url, label] = [stored || file.data, name || words.get("file")];
   const face =
-    url && PICTURES.includes(file.media_type)
-      ? element("img", { loading: "lazy", src: url, alt: name, title: name })
-      : element("span.document", {}, icon("file"), caption);
-  return element("li", {}, isServed ? element("a", { href: url, target: "_blank" }, face) : face);
+    url && PICTURES.includes(type)
+      ? html`<img loading="lazy" src=${url} alt=${label} title=${label} />`
+      : html`<span class="document">${icon("file")}<span><b dir="auto">${label}</b><small>${words.size(size)}</small></span></span>`;
+  return stored ? html`<a href=${stored} target="_blank">${face}</a>` : face;
 }
 
-export function drawFiles(files, threadId) {
-  if (!files?.length) return null;
-  return element("ul.files", {}, ...files.map((file) => drawFile(file, threadId)));
+/** @param {Visit} visit @param {Attachment[]} [files] */
+export function filesView(visit, files) {
+  if (!files?.length) return nothing;
+  return html`<ul class="files">${files.map((file) => html`<li>${fileView(visit, file)}</li>`)}</ul>`;
 }

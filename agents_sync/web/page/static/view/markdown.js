@@ -1,108 +1,195 @@
-// A model's Markdown, as elements. Its text can run no script and load nothing: raw HTML stays
-// text, an image becomes a link, and the sanitiser lets only the tags below through.
+// A model's Markdown, as a template. marked only reads the text, and no HTML is made from it, so
+// the text can run no script and load nothing. Raw HTML stays text, and an image becomes a link.
+//
+// Most answers are prose that was not meant as Markdown. So wherever the syntax would swallow a
+// character that prose uses, such as in "3~5 days", "2*3*4" or "C:\*.txt", the text stays as it is.
 
-import DOMPurify from "../vendor/dompurify.js";
-import highlighter from "../vendor/highlight.js";
 import { Marked } from "../vendor/marked.js";
-import { copyButton, element, setChildren } from "./dom.js";
+import { copyButton } from "./controls.js";
+import { guard, html, nothing, unsafeHTML } from "./lit.js";
 
-const MAX_HIGHLIGHTED_LENGTH = 20_000; // a block is coloured again at each of its tokens
+/** @import { MarkedToken, Token, Tokens } from "../vendor/marked.js" */
+/** @import { App } from "./app.js" */
 
-const ALLOWED = {
-  ALLOWED_TAGS: `a blockquote br code del em h1 h2 h3 h4 h5 h6 hr li ol p pre span strong
-    table tbody td th thead tr ul`.split(/\s+/),
-  ALLOWED_ATTR: ["align", "class", "href", "start", "title"],
-  ALLOW_ARIA_ATTR: false,
-  ALLOW_DATA_ATTR: false,
-  RETURN_DOM_FRAGMENT: true,
-};
+const MAX_HIGHLIGHTED_LENGTH = 20_000; // A block is coloured again at each of its tokens.
+const MAX_DEPTH = 40;
 
+// A rule that returns false leaves the text to marked's own rule. With undefined, there is no match.
 const marked = new Marked({
   breaks: true,
   tokenizer: {
-    html() {},
-    tag(source) {
-      const [raw] = source.match(/^<br\s*\/?>/i) ?? []; // a table's cell has no other line break
-      return raw && { type: "br", raw };
+    html: () => undefined,
+    def: () => undefined,
+    lheading: () => undefined,
+    heading: (source) => (/^ *#+ +[^\s#]/.test(source) ? false : undefined),
+    blockquote: (source) => (/^ *> *([\d=<$€£.-]\S|\d|= |\s*$)/.test(source) ? undefined : false),
+    del: (source) => (source.startsWith("~~") ? false : undefined),
+    emStrong(source, whole) {
+      const isInWord = /[a-z\d)*_]/i.test(whole.at(-source.length - 1) ?? "");
+      return isInWord || source.startsWith("__") ? undefined : false;
     },
-  },
-  renderer: {
-    checkbox: ({ checked }) => (checked ? "☑ " : "☐ "),
-    image(token) {
-      const text = token.text ? `Image: ${token.text}` : "Image";
-      return this.link({ ...token, text, tokens: [{ type: "text", raw: text, text }] });
+    tag(source) {
+      const [raw] = source.match(/^<br\s*\/?>/i) ?? []; // A table's cell has no other line break.
+      return raw ? /** @type {any} */ ({ type: "br", raw }) : undefined;
     },
   },
 });
 
-/** Text that grows. Only the blocks that have changed are drawn again. */
-export class Markdown {
-  element = element("div.markdown");
-  #text;
-  #blocks = [];
+/**
+ * It is large, so it is loaded at the first block of code.
+ * @type {typeof import("../vendor/highlight.js").default | undefined}
+ */
+let highlighter;
 
-  update(text) {
-    if (text === this.#text) return;
-    this.#text = text;
+/**
+ * The address if a link may lead there, or else null.
+ * @param {string | null} address
+ */
+export function safeUrl(address) {
+  const url = address && URL.canParse(address, location.href) && new URL(address, location.href);
+  return url && ["http:", "https:", "mailto:", "tel:"].includes(url.protocol) ? url.href : null;
+}
+
+/** @type {(url: string, content: unknown, title?: string) => unknown} */
+export const outsideLink = (url, content, title = url) =>
+  html`<a href=${url} title=${title} target="_blank" rel="noopener noreferrer">${content}</a>`;
+
+export class Markdown {
+  #app;
+  #level;
+
+  /**
+   * @param {App} app
+   * @param {number} level That of its headings, for screen readers.
+   */
+  constructor(app, level) {
+    this.#app = app;
+    this.#level = level;
+  }
+
+  /**
+   * Only the blocks that have changed are drawn again.
+   * @param {string} text
+   */
+  view(text) {
+    let tokens;
     try {
-      this.#format(text);
+      tokens = marked.lexer(text);
     } catch {
       // The parser's stack overflows on thousands of nested quotes or lists.
-      this.element.replaceChildren(element("p.value", {}, text));
+      return html`<div class="markdown">${plain(text)}</div>`;
+    }
+    const blocks = tokens.map((token) =>
+      guard([token.raw, highlighter], () => this.#token(token, 0)),
+    );
+    return html`<div class="markdown">${blocks}</div>`;
+  }
+
+  /**
+   * @param {string} text
+   * @param {string} info The language, and whatever follows it.
+   */
+  code(text, info) {
+    const [language] = info.split(/\s/);
+    if (language && !highlighter) this.#loadHighlighter();
+    const canColour = text.length <= MAX_HIGHLIGHTED_LENGTH && highlighter?.getLanguage(language);
+    // highlight.js escapes the code, and adds only spans.
+    const content = canColour ? unsafeHTML(highlighter?.highlight(text, { language }).value) : text;
+    const copy = copyButton(this.#app, this.#app.words.get("copy_code"), () => text);
+    // prettier-ignore
+    return html`<div class="code" dir="ltr"><div class="bar"><span>${info}</span>${copy}</div><pre class="wide" tabindex="0"><code>${content}</code></pre></div>`;
+  }
+
+  async #loadHighlighter() {
+    try {
+      highlighter = (await import("../vendor/highlight.js")).default;
+      this.#app.redraw();
+    } catch {} // The code stays plain.
+  }
+
+  /** @param {Token} given @param {number} depth @returns {unknown} */
+  #token(given, depth) {
+    const token = /** @type {MarkedToken} */ (given);
+    if (depth > MAX_DEPTH) return token.raw;
+    const all = (/** @type {Token[]} */ tokens) =>
+      tokens.map((each) => this.#token(each, depth + 1));
+    const inner = "tokens" in token && token.tokens ? all(token.tokens) : token.raw;
+    // prettier-ignore
+    switch (token.type) {
+      case "space": return nothing;
+      case "text": return inner;
+      case "paragraph": return html`<p dir="auto">${inner}</p>`;
+      case "heading": return html`<div class="heading h${token.depth}" role="heading" aria-level=${this.#level} dir="auto">${inner}</div>`;
+      case "blockquote": return html`<blockquote dir="auto">${inner}</blockquote>`;
+      case "strong": return html`<strong>${inner}</strong>`;
+      case "em": return html`<em>${inner}</em>`;
+      case "del": return html`<del>${inner}</del>`;
+      case "codespan": return html`<code dir="ltr">${token.text}</code>`;
+      case "br": return html`${token.raw.startsWith("\\") ? "\\" : ""}<br />`;
+      case "hr": return html`<hr />`;
+      case "checkbox": return token.checked ? "☑ " : "☐ ";
+      case "code": return this.code(token.text, token.lang ?? "");
+      case "list": return list(token, all, depth);
+      case "table": return this.#table(token, all);
+      case "link": return link(token, inner);
+      case "image": return link(token, `${this.#app.words.get("image")}${token.text && `: ${token.text}`}`);
+      default: return token.raw;
     }
   }
 
-  #format(text) {
-    const tokens = marked.lexer(text);
-    const definitions = JSON.stringify(tokens.links); // a later one changes an earlier block
-    this.#blocks = tokens.map((token, index) => {
-      const source = definitions + token.raw;
-      const drawn = this.#blocks[index];
-      return drawn?.source === source ? drawn : { source, nodes: draw(token) };
-    });
-    setChildren(
-      this.element,
-      this.#blocks.flatMap((block) => block.nodes),
-    );
+  /** @param {Tokens.Table} table @param {(tokens: Token[]) => unknown} all */
+  #table({ raw, header, rows }, all) {
+    // Markdown drops the cells of a row that is longer than the header.
+    const cellsIn = (/** @type {string} */ line) =>
+      line
+        .trim()
+        .replace(/^\||\|$/g, "")
+        .split(/(?<!\\)\|/).length;
+    if (raw.split("\n").some((line) => cellsIn(line) > header.length)) return plain(raw.trimEnd());
+    const asText = (/** @type {HTMLElement} */ pressed) =>
+      [...(pressed.parentElement?.querySelector("table")?.rows ?? [])]
+        .map((row) =>
+          [...row.cells].map((cell) => cell.innerText.replaceAll(/\s+/g, " ")).join("\t"),
+        )
+        .join("\n");
+    const heading = (/** @type {Tokens.TableCell} */ { align, tokens }) =>
+      html`<th class=${align ?? ""}>${all(tokens)}</th>`;
+    const cell = (/** @type {Tokens.TableCell} */ { align, tokens }) =>
+      html`<td class=${align ?? ""}>${all(tokens)}</td>`;
+    return html`<div class="table">
+      <div class="wide" tabindex="0"><table dir="auto">
+        <thead><tr>${header.map(heading)}</tr></thead>
+        <tbody>${rows.map((row) => html`<tr>${row.map(cell)}</tr>`)}</tbody>
+      </table></div>
+      ${copyButton(this.#app, this.#app.words.get("copy_table"), asText)}
+    </div>`;
   }
 }
 
-function draw(token) {
-  if (token.type === "space") return [];
-  const block = DOMPurify.sanitize(marked.parser([token]), ALLOWED);
-  for (const link of block.querySelectorAll("a[href]")) {
-    Object.assign(link, { target: "_blank", rel: "noopener noreferrer", title: link.href });
-  }
-  // Each message has a heading of level 2, for screen readers.
-  for (const heading of block.querySelectorAll("h1, h2, h3, h4, h5, h6")) heading.ariaLevel = 3;
-  for (const child of block.children) child.dir = "auto";
-  for (const table of block.querySelectorAll("table")) frameTable(table);
-  for (const code of block.querySelectorAll("pre > code")) frameCode(code);
-  return [...block.children];
+const plain = (/** @type {string} */ text) => html`<p class="value" dir="auto">${text}</p>`;
+
+/** @param {Tokens.Link | Tokens.Image} token @param {unknown} content */
+function link({ href, title, raw, text, type }, content) {
+  const url = safeUrl(href);
+  // "items[0](2)" is not a link, and one with no text could not be seen.
+  const isAddress = /^([a-z]+:|[/#])|\.[a-z]{2}/i.test(href) && (text || type === "image");
+  return url && isAddress ? outsideLink(url, content, title ? `${title} (${url})` : url) : raw;
 }
 
-function frameTable(table) {
-  const textOf = (cell) => cell.innerText.replaceAll(/\s+/g, " ");
-  const asText = () =>
-    [...table.rows].map((row) => [...row.cells].map(textOf).join("\t")).join("\n");
-  const frame = element("div.table");
-  table.replaceWith(frame);
-  frame.append(element("div.wide", { tabIndex: 0 }, table), copyButton("Copy table", asText));
-}
-
-function frameCode(code) {
-  const text = code.textContent.replace(/\n$/, "");
-  const language = code.className.match(/^language-(\S+)/)?.[1] ?? "";
-  const canColour = highlighter.getLanguage(language) && text.length <= MAX_HIGHLIGHTED_LENGTH;
-  const content = canColour
-    ? DOMPurify.sanitize(highlighter.highlight(text, { language }).value, ALLOWED)
-    : text;
-  const bar = element(
-    "div.bar",
-    {},
-    element("span", {}, language),
-    copyButton("Copy code", () => text),
-  );
-  const pre = element("pre.wide", { tabIndex: 0 }, element("code", {}, content));
-  code.parentElement.replaceWith(element("div.code", {}, bar, pre));
+/**
+ * Each item shows the marker that was written. A browser would count for itself, and would cut off
+ * a long number.
+ * @param {Tokens.List} token
+ * @param {(tokens: Token[]) => unknown} all
+ * @param {number} depth
+ */
+function list({ items, ordered }, all, depth) {
+  const rows = items.map((item) => {
+    const [marker] = item.raw.trim().split(/\s/, 1);
+    // A plus sign means something, and so may a lone minus.
+    const isBullet = /[*-]/.test(marker) && item.text && (items.length > 1 || depth > 0);
+    // prettier-ignore
+    return html`<li><span class="marker">${isBullet ? "•" : marker} </span><div>${all(item.tokens)}</div></li>`;
+  });
+  return ordered ? html`<ol dir="auto">${rows}</ol>` : html`<ul dir="auto">${rows}</ul>`;
 }

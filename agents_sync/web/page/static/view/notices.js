@@ -1,87 +1,90 @@
 // The lines under the last turn: what is going on, or how the turn ended and what to do next.
 
-import { settings } from "../settings.js";
-import { announce, button, byId, element, icon, whenChanged } from "./dom.js";
-import * as words from "./words.js";
+import { Refusal } from "../client/index.js";
+import { button, icon } from "./controls.js";
+import { html, nothing } from "./lit.js";
 
-// Trying again would only be refused again.
-const FINAL_FAILURES = ["GuardrailError", "content_filter", "context_overflow"];
+/** @import { Visit } from "./visit.js" */
+/** @import { Name } from "./words.js" */
+
+const SLOW_SECONDS = 10;
+const VERY_SLOW_SECONDS = 45;
 
 export class Notices {
-  #recover;
+  #visit;
+  #timer;
+  /** What a screen reader has been told, and is still true. @type {string[]} */
+  #announced = [];
 
-  constructor({ recover }) {
-    this.#recover = recover;
+  /** @param {Visit} visit */
+  constructor(visit) {
+    this.#visit = visit;
+    // A wait grows longer with no event.
+    this.#timer = setInterval(
+      () => visit.conversation.phase === "working" && visit.app.update(),
+      1000,
+    );
   }
 
-  update(conversation) {
+  close() {
+    clearInterval(this.#timer);
+  }
+
+  view() {
+    const visit = this.#visit;
+    const { conversation, words } = visit;
+    const { ending, refusal, trouble, phase } = conversation;
     const seconds = Math.floor((Date.now() - conversation.heardAt) / 1000);
-    const { text, isSlow } = words.progress(conversation, seconds);
-    this.#drawProgress(text, Boolean(isSlow || conversation.trouble));
-    this.#drawTime(isSlow ? words.duration(seconds) : "");
-    this.#drawNotices([refusalOf(conversation), endOf(conversation)].filter(Boolean));
-  }
+    const isSlow = phase === "working" && !trouble && seconds >= SLOW_SECONDS;
+    const doing = this.#doing(seconds);
+    const progress = doing && words.get(doing, { number: conversation.attempt });
+    const [problem, end] = [refusal && words.problem(refusal), ending && words.ending(ending)];
+    this.#announce([(isSlow || trouble) && progress, problem, end]);
 
-  #drawProgress = whenChanged((text, isNews) => {
-    byId("progress").hidden = !text;
-    byId("progress-text").textContent = text;
-    if (isNews) announce(text);
-  });
-
-  #drawTime = whenChanged((text) => (byId("progress-time").textContent = text));
-
-  #drawNotices = whenChanged((notices) => {
-    byId("notices").replaceChildren(...notices.map((notice) => this.#drawNotice(notice)));
-    for (const { text } of notices) announce(text);
-  });
-
-  #drawNotice({ text, isError, recovery, needsSignIn }) {
-    return element(
-      isError ? "div.notice.error" : "div.notice",
-      {},
-      isError && icon("alert"),
-      element("p", {}, text),
-      recovery && button("", recovery, this.#recover),
-      needsSignIn &&
-        settings.signInUrl &&
-        element("a.button", { href: settings.signInUrl }, "Sign in"),
-    );
-  }
-}
-
-function refusalOf({ refusal }) {
-  if (!refusal) return null;
-  return { text: words.problem(refusal), isError: true, needsSignIn: refusal.needsSignIn };
-}
-
-function endOf({ phase, status, lastEvent: outcome, turns, wasReturned }) {
-  if (phase !== "idle") return null;
-  // With no stored message, there is no turn to go on with.
-  const offer = (recovery) => (turns.length && !wasReturned ? recovery : null);
-  if (status.state === "interrupted") {
-    return {
-      text: words.failure({ error_type: "Interrupted" }),
-      isError: true,
-      recovery: offer("Try again"),
+    const retry = () => {
+      conversation.retry();
+      visit.commanded();
     };
+    const notice = (
+      /** @type {string} */ text,
+      /** @type {boolean} */ isError,
+      /** @type {unknown} */ action,
+    ) =>
+      html`<div class="notice ${isError ? "error" : ""}">${isError ? icon("alert") : nothing}<p dir="auto">${text}</p>${action || nothing}</div>`;
+    const isError = ending?.kind === "failed" || ending?.kind === "interrupted";
+    // prettier-ignore
+    return html`
+      ${progress ? html`<p id="progress"><span class="pulse"></span><span>${progress}</span><time>${isSlow ? words.duration(seconds) : ""}</time></p>` : nothing}
+      ${end ? notice(end, isError, ending?.canRetry && button("", words.get("try_again"), retry)) : nothing}
+      ${problem ? notice(problem, true, null) : nothing}`;
   }
-  if (status.state === "cancelled") {
-    const text = status.cancel_reason === "requested" ? "Stopped." : "This answer was cut short.";
-    return { text, recovery: offer("Try again") };
+
+  /**
+   * What is going on after `seconds` with no news. A long silence may be the model's, a tool's or a
+   * dead worker's, and the chat cannot tell which.
+   * @param {number} seconds
+   * @returns {Name | null}
+   */
+  #doing(seconds) {
+    const { phase, trouble, isQueued, isSearching, attempt, turns } = this.#visit.conversation;
+    if (trouble instanceof Refusal && trouble.code === "too_many_runs") return "server_busy";
+    if (trouble) return navigator.onLine ? "reconnecting" : "offline";
+    if (phase === "loading") return "loading";
+    if (phase !== "working") return null;
+    const parts = turns.at(-1)?.parts ?? [];
+    if (isQueued) return "in_queue";
+    if (seconds >= VERY_SLOW_SECONDS) return "very_slow";
+    if (isSearching) return "searching";
+    if (seconds >= SLOW_SECONDS) return "slow";
+    if (parts.some((part) => part.kind === "tool" && part.state === "running")) return "working";
+    if (parts.some((part) => part.kind === "text" && part.writing)) return "writing";
+    return attempt > 1 ? "retrying" : "thinking";
   }
-  const hasFailed = ["failed", "blocked"].includes(status.state) || wasReturned;
-  if (outcome?.type === "agent.failed" && hasFailed) {
-    const isFinal = [outcome.error_type, outcome.error_kind].some((each) =>
-      FINAL_FAILURES.includes(each),
-    );
-    return {
-      text: words.failure(outcome),
-      isError: true,
-      recovery: isFinal ? null : offer("Try again"),
-    };
+
+  /** @param {unknown[]} shown */
+  #announce(shown) {
+    const texts = shown.filter((text) => typeof text === "string");
+    for (const text of texts) if (!this.#announced.includes(text)) this.#visit.app.announce(text);
+    this.#announced = texts;
   }
-  if (outcome?.finish_reason === "length" && outcome.run_id === status.run_id) {
-    return { text: "The answer reached the model's limit of length. Ask it to go on." };
-  }
-  return null;
 }

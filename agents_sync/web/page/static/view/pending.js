@@ -1,140 +1,170 @@
 // The approvals and questions that a conversation waits for.
 
-import { parse } from "../chat/json.js";
-import { settings } from "../settings.js";
-import { announce, button, byId, drawEach, element, icon, setChildren } from "./dom.js";
-import { drawValue } from "./values.js";
-import { label } from "./words.js";
+import { parse } from "../client/json.js";
+import { button, icon, submitted } from "./controls.js";
+import { html, nothing, repeat } from "./lit.js";
+import { valueView } from "./values.js";
+
+/** @import { Json, PendingItem } from "../client/types" */
+/** @import { Visit } from "./visit.js" */
 
 // A card takes no answer for this long after it appears. A click or a key that comes sooner was
 // meant for the card that was there before, and would approve something unseen.
 const READING_MS = 800;
 
 export class Pending {
-  #box = byId("pending");
-  // Cards are kept while one item is answered, so that the others keep what was typed.
-  #cardsOf = drawEach((item) => drawCard(item, this.#answer), JSON.stringify);
-  #shown = "";
-  #timer;
-  #answer;
-  #withdraw;
+  #visit;
+  #shown = "[]";
+  #isEnabled = false;
+  #timer = 0;
+  /** The item whose arguments are being edited. @type {string | null} */
+  #editing = null;
 
-  constructor({ answer, withdraw }) {
-    this.#answer = answer;
-    this.#withdraw = element("fieldset", {}, button(".link", "Cancel this request", withdraw));
+  /** @param {Visit} visit */
+  constructor(visit) {
+    this.#visit = visit;
   }
 
-  update({ phase, status }) {
-    const items = phase === "waiting" ? status.pending : [];
+  view() {
+    const { conversation, words } = this.#visit;
+    const { pending } = conversation.status;
+    const isWaiting = conversation.phase === "waiting";
+    this.#notice(isWaiting ? pending : []);
+    const isMine = pending.every((item) => item.may_answer ?? true);
+    const withdraw = button("link", words.get(isMine ? "skip_request" : "stop_waiting"), () =>
+      this.#visit.stop(),
+    );
+    // Cards are only hidden while one item is answered, so that the others keep what was typed.
+    return html`<fieldset id="pending" ?hidden=${!isWaiting} ?disabled=${!this.#isEnabled}>
+      ${repeat(
+        pending,
+        (item) => JSON.stringify(item),
+        (item) => this.#card(item),
+      )}${isWaiting ? withdraw : nothing}
+    </fieldset>`;
+  }
+
+  /** @param {PendingItem[]} items */
+  #notice(items) {
+    const { app } = this.#visit;
     const key = JSON.stringify(items);
     if (key === this.#shown) return;
     this.#shown = key;
-    if (!items.length) return this.#box.replaceChildren();
-
-    const cards = this.#cardsOf(items);
-    setChildren(this.#box, [...cards, this.#withdraw]);
-    for (const card of cards) announce(card.querySelector("h2").textContent);
-    this.#enable(false);
+    this.#isEnabled = false;
+    for (const item of items) app.announce(this.#title(item));
     clearTimeout(this.#timer);
-    this.#timer = setTimeout(() => this.#enable(true), READING_MS);
+    this.#timer = setTimeout(() => {
+      this.#isEnabled = true;
+      app.update();
+    }, READING_MS);
   }
 
-  #enable(isEnabled) {
-    for (const fields of this.#box.querySelectorAll("fieldset")) fields.disabled = !isEnabled;
+  /** @param {PendingItem} item */
+  #title({ kind, question, tool_name: tool, may_answer: isMine = true }) {
+    const { words } = this.#visit;
+    if (kind === "question") return typeof question === "string" ? question : words.get("question");
+    return words.get(isMine ? "needs_approval" : "awaits_approval", {
+      name: words.label("tool", tool),
+    });
   }
-}
 
-function drawCard(item, onAnswer) {
-  const answer = (fields) => onAnswer({ id: item.id, ...fields });
-  const isMine = item.may_answer ?? true;
-  const [title, detail] = wordsOf(item, isMine);
-  const card = element(
-    "div.card",
-    {},
-    element("h2", { dir: "auto" }, title),
-    detail && drawValue(detail),
-  );
-  if (item.may_have_run) {
-    const note = "This was approved before and then interrupted, so it may already have been done.";
-    card.append(element("p.elsewhere", {}, icon("alert"), note));
+  /** @param {PendingItem} item */
+  #card(item) {
+    const { words, level } = this.#visit;
+    const isMine = item.may_answer ?? true;
+    const isQuestion = item.kind === "question";
+    const detail = isQuestion ? item.question : item.arguments;
+    const hasDetail = isQuestion
+      ? typeof detail !== "string"
+      : Object.keys(item.arguments).length > 0;
+    const isEdited = this.#editing === item.id;
+    const note = (/** @type {"alert" | "clock"} */ name, /** @type {string} */ text) =>
+      html`<p class="elsewhere">${icon(name)}${text}</p>`;
+    let controls;
+    if (!isMine) controls = note("clock", words.get("someone_else"));
+    else if (isQuestion) controls = this.#replyForm(item);
+    else controls = isEdited ? this.#editForm(item) : this.#approvalButtons(item);
+    return html`<div class="card ${isMine ? "mine" : ""}">
+      <div class="heading" role="heading" aria-level=${level} dir="auto">${this.#title(item)}</div>
+      ${hasDetail && !isEdited ? valueView(words, detail) : nothing}
+      ${item.may_have_run ? note("alert", words.get("may_have_run")) : nothing}${controls}
+    </div>`;
   }
-  if (!isMine) {
-    const note = "Someone else has to answer this. The chat will go on by itself once they have.";
-    card.append(element("p.elsewhere", {}, icon("clock"), note));
-  } else {
-    card.append(item.kind === "question" ? replyForm(answer) : approvalForm(item, answer));
+
+  /** @param {PendingItem} item @param {Json} fields */
+  #answer({ id }, fields) {
+    this.#editing = null;
+    this.#visit.conversation.answer({ id, ...fields });
+    this.#visit.commanded();
   }
-  return card;
-}
 
-/** The card's title, and the data to show under it, if there is any. */
-function wordsOf({ kind, question, tool_name: tool, arguments: given }, isMine) {
-  if (kind === "question")
-    return typeof question === "string" ? [question] : ["A question", question];
-  const title = `${label(tool)} ${isMine ? "needs your approval" : "is waiting for approval"}`;
-  return [title, Object.keys(given).length ? given : undefined];
-}
+  /** @param {PendingItem} item */
+  #replyForm(item) {
+    const { words } = this.#visit;
+    const label = words.get("your_reply");
+    const reply = submitted(
+      ({ value }) => value.trim() && this.#answer(item, { kind: "reply", value: value.trim() }),
+    );
+    return html`<form class="buttons" @submit=${reply}>
+      <input name="value" dir="auto" autocomplete="off" aria-label=${label} placeholder=${label} />
+      <button class="primary">${words.get("reply")}</button>
+    </form>`;
+  }
 
-function form(submit, ...fields) {
-  const onsubmit = (event) => {
-    event.preventDefault();
-    submit();
-  };
-  return element("form", { onsubmit }, element("fieldset", {}, ...fields));
-}
+  /** @param {PendingItem} item */
+  #approvalButtons(item) {
+    const { settings, words } = this.#visit;
+    const canEdit = settings.allowEdits && Object.keys(item.arguments).length > 0;
+    return html`<div class="buttons">
+      ${button("primary", words.get("approve"), () => this.#answer(item, { kind: "approve" }))}
+      ${button("", words.get("reject"), () => this.#answer(item, { kind: "reject" }))}
+      ${canEdit ? button("", words.get("edit"), () => this.#edit(item.id)) : nothing}
+    </div>`;
+  }
 
-function replyForm(answer) {
-  const field = element("input", {
-    ariaLabel: "Your reply",
-    placeholder: "Your reply",
-    dir: "auto",
-  });
-  const reply = () => field.value.trim() && answer({ kind: "reply", value: field.value.trim() });
-  return form(reply, element("div.buttons", {}, field, element("button.primary", {}, "Reply")));
-}
+  /** @param {string | null} id */
+  #edit(id) {
+    const { app } = this.#visit;
+    this.#editing = id;
+    app.draw();
+    app.find(".arguments")?.scrollIntoView({ block: "nearest" });
+    app.find(".arguments textarea")?.focus();
+  }
 
-function approvalForm(item, answer) {
-  const edit = () => {
-    const editor = editForm(item.arguments, answer, () => editor.replaceWith(buttons));
-    buttons.replaceWith(editor);
-    editor.scrollIntoView({ block: "nearest" });
-    editor.querySelector("textarea").focus();
-  };
-  const canEdit = settings.allowEdits && Object.keys(item.arguments).length;
-  const buttons = element(
-    "fieldset.buttons",
-    {},
-    button(".primary", "Approve", () => answer({ kind: "approve" })),
-    button("", "Reject", () => answer({ kind: "reject" })),
-    canEdit && button("", "Edit", edit),
-  );
-  return buttons;
-}
-
-/** A field for each argument. A string is edited as it is, and any other value as JSON. */
-function editForm(given, answer, cancel) {
-  const fields = Object.entries(given).map(([name, value]) => {
-    const isText = typeof value === "string";
-    const text = isText ? value : JSON.stringify(value);
-    const field = element("textarea", { value: text, rows: Math.min(text.split("\n").length, 8) });
-    const shown = field.value; // a textarea turns each CRLF into LF
-    const typed = () => (isText ? field.value : parse(field.value));
-    const read = () => (field.value === shown ? value : typed());
-    field.oninput = () => {
-      try {
-        read();
-        field.setCustomValidity("");
-      } catch {
-        field.setCustomValidity(`Write this in the same form as ${text}.`);
-      }
+  /**
+   * A field for each argument. A string is edited as it is, and any other value as JSON.
+   * @param {PendingItem} item
+   */
+  #editForm(item) {
+    const { app, words } = this.#visit;
+    const given = Object.entries(item.arguments);
+    const textOf = (/** @type {unknown} */ value) =>
+      typeof value === "string" ? value : JSON.stringify(value);
+    const read = (/** @type {HTMLTextAreaElement} */ field, /** @type {unknown} */ value) => {
+      // A textarea turns each CRLF into LF, so a value that looks the same is left as it was.
+      if (field.value === textOf(value).replace(/\r\n?/g, "\n")) return value;
+      return typeof value === "string" ? field.value : parse(field.value);
     };
-    return { name, read, row: element("label", {}, label(name), field) };
-  });
-  const edited = () => Object.fromEntries(fields.map(({ name, read }) => [name, read()]));
-  const approve = element("button.primary", {}, "Approve with changes");
-  return form(
-    () => answer({ kind: "edit", arguments: edited() }),
-    ...fields.map(({ row }) => row),
-    element("div.buttons", {}, approve, button("", "Back", cancel)),
-  );
+    const rows = given.map(([name, value]) => {
+      const text = textOf(value);
+      const validate = (/** @type {{ target: HTMLTextAreaElement }} */ { target }) => {
+        try {
+          read(target, value);
+          target.setCustomValidity("");
+        } catch {
+          target.setCustomValidity(words.get("same_form", { example: text }));
+        }
+      };
+      const lines = Math.min(text.split("\n").length, 8);
+      return html`<label>${words.label("field", name)}<textarea dir="auto" rows=${lines} .value=${text} @input=${validate}></textarea></label>`;
+    });
+    const approve = submitted(() => {
+      const fields = app.find(".arguments")?.querySelectorAll("textarea") ?? [];
+      const edited = given.map(([name, value], index) => [name, read(fields[index], value)]);
+      this.#answer(item, { kind: "edit", arguments: Object.fromEntries(edited) });
+    });
+    return html`<form class="arguments" @submit=${approve}>
+      ${rows}<div class="buttons"><button class="primary">${words.get("approve_changed")}</button>${button("", words.get("back"), () => this.#edit(null))}</div>
+    </form>`;
+  }
 }

@@ -1,158 +1,217 @@
-// The list of conversations, with rename and delete. On a phone it is a drawer.
+// The list of conversations, with search, rename and delete. Where there is no room, it is a drawer.
 
-import { requestJson, urlOf } from "../chat/http.js";
-import { otherTabs } from "../chat/tabs.js";
-import { settings } from "../settings.js";
-import { openDialog } from "./dialog.js";
-import { button, byId, drawEach, element, iconButton, setChildren } from "./dom.js";
-import { problem } from "./words.js";
+import { Refusal } from "../client/index.js";
+import { button, icon, iconButton, onEscape, once } from "./controls.js";
+import { html, live, nothing, repeat } from "./lit.js";
 
-const MAX_TITLE_LENGTH = 200; // the routes' own limit
-const DAY_MS = 86_400_000;
+/** @import { ListedThread } from "../client/types" */
+/** @import { Visit } from "./visit.js" */
+
+const MAX_TITLE_LENGTH = 200; // The routes' own limit.
+const TYPING_MS = 200;
+const WATCH_MS = 4000;
+const CHANGING_STATES = ["suspended", "running", "queued"];
 
 export class Sidebar {
-  #threads = [];
-  #next = null; // the cursor of the next page, if there is one
-  #pages = 1;
-  #note = "";
-  #currentId = null;
-  #latestRefresh;
-  #onRenamed;
-  #onDeleted;
-  #rowsOf = drawEach((row) => this.#drawRow(row), JSON.stringify);
-  #groupsOf = drawEach((period) => [element("h2", {}, period), element("ul")]);
-  #more = button(".quiet", "Show more", () => this.#showMore());
+  /** Whether the drawer is open. */
+  isShown = false;
 
-  constructor({ onRenamed, onDeleted }) {
-    this.#onRenamed = onRenamed;
-    this.#onDeleted = onDeleted;
-    const drawer = byId("sidebar");
-    drawer.hidden = byId("menu").hidden = false;
-    drawer.addEventListener(
-      "click",
-      ({ target }) => target.closest("a") && drawer.togglePopover(false),
-    );
-    otherTabs.addEventListener("change", () => this.refresh());
-    addEventListener("online", () => this.refresh());
-    document.addEventListener("visibilitychange", () => document.hidden || this.refresh());
+  #visit;
+  /** @type {ListedThread[] | null} */
+  #threads = null;
+  /** The cursor of the next page, if there is one. @type {string | null} */
+  #next = null;
+  #pages = 1;
+  #search = "";
+  #problem = "";
+  /** The row that Tab stops at. The arrow keys reach the others. @type {string | undefined} */
+  #activeId;
+  #refreshes = 0;
+  #timer = 0;
+  #watcher;
+
+  /** @param {Visit} visit */
+  constructor(visit) {
+    this.#visit = visit;
+    // Someone else can end a wait, and only the open conversation would notice.
+    this.#watcher = setInterval(() => {
+      const mayChange = this.#threads?.some(({ state }) => CHANGING_STATES.includes(state));
+      if (mayChange && !document.hidden) this.refresh();
+    }, WATCH_MS);
     this.refresh();
   }
 
-  select(threadId) {
-    this.#currentId = threadId;
-    this.#draw();
+  close() {
+    clearInterval(this.#watcher);
+    clearTimeout(this.#timer);
   }
 
-  /** Read again as many pages as are shown. */
-  async refresh() {
-    const refresh = (this.#latestRefresh = Symbol());
+  toggle() {
+    const { app } = this.#visit;
+    this.isShown = !this.isShown;
+    this.refresh();
+    app.draw();
+    app.find(this.isShown ? "#sidebar .new-chat" : ".menu")?.focus();
+  }
+
+  hide() {
+    this.isShown = false;
+  }
+
+  /** Read again as many pages as are shown. Calls that come together make one read. */
+  refresh(delay = 0) {
+    clearTimeout(this.#timer);
+    if (this.isShown || this.#visit.app.host.mode === "page") {
+      this.#timer = setTimeout(() => this.#read(), delay);
+    }
+  }
+
+  async #read() {
+    const { app, client, words } = this.#visit;
+    const refresh = ++this.#refreshes;
     const threads = [];
     let next = null;
     try {
-      for (let page = 0; page === 0 || (next && page < this.#pages); page++) {
-        const reply = await requestJson(settings.routes + (next ? `?before=${next}` : ""));
+      // The server leaves out what `authorize` refuses, so a page may be empty and not the last.
+      for (let page = 0; !page || (next && (page < this.#pages || !threads.length)); page++) {
+        const reply = await client.threads({ search: this.#search.trim(), before: next });
         threads.push(...reply.threads);
         next = reply.next;
       }
-      if (refresh !== this.#latestRefresh) return;
-      [this.#threads, this.#next] = [threads, next];
-      this.#note = threads.length ? "" : "Your conversations will appear here.";
+      if (refresh !== this.#refreshes) return;
+      [this.#threads, this.#next, this.#problem] = [threads, next, ""];
     } catch (error) {
-      if (refresh === this.#latestRefresh) this.#note = problem(error);
+      if (refresh === this.#refreshes) this.#problem = words.problem(error);
+      if (error instanceof Refusal && error.isDenial) app.identify();
     }
-    this.#draw();
+    app.update();
   }
 
-  #draw() {
-    const rows = this.#threads.map(({ thread_id: id, title, state, updated_at: time }) => ({
-      id,
-      title: title || "New chat",
-      waits: state === "suspended",
-      period: periodOf(time),
-    }));
-    const list = byId("threads");
-    const controls = () => [...list.querySelectorAll("a, button")];
-    const focused = document.activeElement;
-    const place = controls().indexOf(focused);
-    setChildren(list, [...this.#drawGroups(rows), ...this.#footer()]);
-    if (place >= 0) (focused.isConnected ? focused : controls()[place])?.focus();
+  view() {
+    const visit = this.#visit;
+    const { words } = visit;
+    const threads = this.#threads ?? [];
+    const has = (/** @type {unknown} */ id) => threads.some((each) => each.thread_id === id);
+    const activeId = [this.#activeId, visit.address].find(has) ?? threads[0]?.thread_id;
+    const groups = [...Map.groupBy(threads, (each) => words.period(each.updated_at))];
+    const group = (/** @type {[string, ListedThread[]]} */ [period, rows]) => html`
+      <div class="period" role="heading" aria-level=${visit.level}>${period}</div>
+      <ul>${repeat(
+        rows,
+        (row) => row.thread_id,
+        (row) => this.#row(row, row.thread_id === activeId),
+      )}</ul>`;
+    const empty =
+      this.#threads?.length === 0 &&
+      words.get(this.#search.trim() ? "no_matches" : "no_conversations");
+    const note = this.#problem || empty;
+    const more = () => {
+      this.#pages++;
+      this.refresh();
+    };
+    const searched = (/** @type {string} */ text) => {
+      [this.#search, this.#pages] = [text, 1];
+      this.refresh(TYPING_MS);
+    };
+    const clear = () => {
+      searched("");
+      visit.app.draw();
+    };
+    // The scrim takes the whole of a tap, so that nothing beneath it is pressed.
+    return html`
+      ${this.isShown ? html`<div class="scrim" @click=${() => this.toggle()}></div>` : nothing}
+      <div id="sidebar" class=${this.isShown ? "shown" : ""} role=${this.isShown ? "dialog" : "navigation"}
+        aria-label=${words.get("conversations")}>
+        <div class="top">
+          ${button("new-chat", html`${icon("compose")}${words.get("new_chat")}`, () => visit.go(null))}
+          ${this.isShown ? iconButton("close", words.get("close_list"), () => this.toggle()) : nothing}
+        </div>
+        <label class="search">${icon("search")}<input type="search" autocomplete="off" maxlength="200"
+          aria-label=${words.get("search")} placeholder=${words.get("search")} .value=${live(this.#search)}
+          @input=${(/** @type {{ target: HTMLInputElement }} */ { target }) => searched(target.value)}
+          @keydown=${(/** @type {KeyboardEvent} */ event) => this.#search && onEscape(clear)(event)} /></label>
+        <div id="threads" @keydown=${(/** @type {KeyboardEvent} */ event) => this.#move(event)}>
+          ${repeat(groups, ([period]) => period, group)}
+          ${this.#next ? button("quiet", words.get("show_more"), more) : nothing}
+          <p role="status">${note || nothing}</p>
+        </div>
+      </div>`;
   }
 
-  /** A heading and a list for each period. */
-  #drawGroups(rows) {
-    const items = this.#rowsOf(rows);
-    for (const [index, item] of items.entries()) {
-      item.firstChild.ariaCurrent = rows[index].id === this.#currentId ? "page" : null;
-    }
-    const byPeriod = Map.groupBy(items, (_, index) => rows[index].period);
-    const groups = this.#groupsOf([...byPeriod.keys()]);
-    for (const [heading, list] of groups) setChildren(list, byPeriod.get(heading.textContent));
-    return groups.flat();
+  /** @param {ListedThread} thread @param {boolean} isActive */
+  #row(thread, isActive) {
+    const visit = this.#visit;
+    const { words } = visit;
+    const { thread_id: id, state } = thread;
+    const title = thread.title || words.get("untitled");
+    const tabIndex = isActive ? 0 : -1;
+    const open = (/** @type {MouseEvent} */ event) => {
+      // Only a page of its own has an address for each conversation, to open in another tab.
+      if (visit.app.host.mode === "page" && (event.ctrlKey || event.metaKey || event.shiftKey))
+        return;
+      event.preventDefault();
+      visit.go(id);
+    };
+    const action = (
+      /** @type {"edit" | "trash"} */ name,
+      /** @type {string} */ label,
+      /** @type {() => void} */ act,
+    ) =>
+      html`<button type="button" class="quiet" tabindex=${tabIndex} title=${label} aria-label=${label} @click=${once(act)}>${icon(name)}</button>`;
+    const focused = () => {
+      this.#activeId = id;
+      visit.app.update();
+    };
+    return html`<li @focusin=${focused}>
+      <a href="#${encodeURIComponent(id)}" title=${title} tabindex=${tabIndex} aria-current=${id === visit.address ? "page" : nothing}
+        @click=${open}><span dir="auto">${title}</span>${state === "suspended" ? html`<small>${words.get("tool_waiting")}</small>` : nothing}</a>
+      ${action("edit", words.get("rename_named", { title }), () => this.#rename(id, title))}
+      ${action("trash", words.get("delete_named", { title }), () => this.#delete(thread, title))}
+    </li>`;
   }
 
-  #footer() {
-    return [this.#next && this.#more, this.#note && element("p", {}, this.#note)].filter(Boolean);
+  /** @param {KeyboardEvent} event */
+  #move(event) {
+    const links = [.../** @type {Element} */ (event.currentTarget).querySelectorAll("a")];
+    const index = links.findIndex((link) => link.parentElement?.matches(":focus-within"));
+    const next = { ArrowDown: index + 1, ArrowUp: index - 1, Home: 0, End: links.length - 1 }[
+      event.key
+    ];
+    if (next === undefined) return;
+    event.preventDefault();
+    links[next]?.focus();
   }
 
-  #drawRow({ id, title, waits }) {
-    const link = element(
-      "a",
-      { href: `#${encodeURIComponent(id)}`, title },
-      element("span", { dir: "auto" }, title),
-      waits && element("small", {}, "Waiting"),
-    );
-    const rename = iconButton("edit", `Rename ${title}`, () => this.#rename(id, title));
-    return element(
-      "li",
-      {},
-      link,
-      rename,
-      iconButton("trash", `Delete ${title}`, () => this.#delete(id, title)),
-    );
-  }
-
-  #showMore() {
-    this.#pages++;
-    this.refresh();
-  }
-
+  /** @param {string} id @param {string} title */
   #rename(id, title) {
-    const field = element("input", {
-      value: title,
-      ariaLabel: "Title",
-      maxLength: MAX_TITLE_LENGTH,
-      required: true,
+    const { client, dialog, words } = this.#visit;
+    dialog.ask({
+      title: words.get("rename_question"),
+      content: html`<input name="title" dir="auto" required pattern=".*\\S.*" maxlength=${MAX_TITLE_LENGTH}
+        autocomplete="off" aria-label=${words.get("conversation_title")} .value=${title} />`,
+      confirm: words.get("save"),
+      action: async (fields) => {
+        await client.rename(id, fields.title);
+        this.#visit.wake();
+      },
     });
-    openDialog({
-      title: "Rename this conversation",
-      content: field,
-      confirm: "Save",
-      action: () => this.#change(id, "rename", { title: field.value }, this.#onRenamed),
-    });
-    field.select();
   }
 
-  #delete(id, title) {
-    openDialog({
-      title: "Delete this conversation?",
-      content: element("p", {}, `“${title}” and its files will be deleted for good.`),
-      confirm: "Delete",
+  /** @param {ListedThread} thread @param {string} title */
+  #delete({ thread_id: id, state }, title) {
+    const { client, dialog, words } = this.#visit;
+    const warning =
+      state === "suspended" ? html`<p><b>${words.get("delete_withdraws")}</b></p>` : nothing;
+    dialog.ask({
+      title: words.get("delete_question"),
+      content: html`<p>${words.get("delete_warning", { title })}</p>${warning}`,
+      confirm: words.get("delete"),
       isDangerous: true,
-      action: () => this.#change(id, "delete", {}, this.#onDeleted),
+      action: async () => {
+        await client.delete(id);
+        this.#visit.deleted(id);
+        this.refresh();
+      },
     });
   }
-
-  async #change(id, route, body, onDone) {
-    await requestJson(urlOf(id, route), { body });
-    otherTabs.tell();
-    onDone(id);
-    this.refresh();
-  }
-}
-
-function periodOf(unixTime) {
-  const midnight = (date) => date.setHours(0, 0, 0, 0);
-  const days = Math.round((midnight(new Date()) - midnight(new Date(unixTime * 1000))) / DAY_MS);
-  if (days <= 1) return days === 1 ? "Yesterday" : "Today";
-  return days <= 7 ? "Previous 7 days" : "Earlier";
 }

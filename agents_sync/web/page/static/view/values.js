@@ -1,32 +1,32 @@
 // JSON data as labelled fields and lists: a tool's arguments and result, or a typed answer.
 
-import { isNested } from "../chat/json.js";
-import { element } from "./dom.js";
-import { label } from "./words.js";
+import { isNested } from "../client/json.js";
+import { html } from "./lit.js";
 
-const MAX_DEPTH = 20; // anything deeper is shown as JSON
-const CONSTANTS = new Map([
-  [null, "None"],
-  [true, "Yes"],
-  [false, "No"],
-]);
+/** @import { Words } from "./words.js" */
 
-export function drawValue(value, depth = 0) {
+const MAX_DEPTH = 20; // Anything deeper is shown as JSON.
+
+/** @param {Words} words @param {unknown} value @returns {unknown} */
+export function valueView(words, value, depth = 0) {
   if (!isNested(value) || depth > MAX_DEPTH) {
-    return element("span.value", { dir: "auto" }, textOf(value));
+    return html`<span class="value" dir="auto">${textOf(words, value)}</span>`;
   }
-  const inner = (item) => drawValue(item, depth + 1);
+  const inner = (/** @type {unknown} */ item) => valueView(words, item, depth + 1);
   const entries = Object.entries(value);
-  if (!entries.length) return drawValue(null);
+  if (!entries.length) return inner(null);
   if (Array.isArray(value)) {
-    return element("ul.values", {}, ...value.map((item) => element("li", {}, inner(item))));
+    return html`<ul class="values">${value.map((item) => html`<li>${inner(item)}</li>`)}</ul>`;
   }
-  const fields = entries.flatMap(([key, item]) => [
-    element("dt", {}, label(key)),
-    element("dd", {}, inner(item)),
-  ]);
-  return element("dl.values", {}, ...fields);
+  const fields = entries.map(
+    ([key, item]) => html`<dt>${words.label("field", key)}</dt><dd>${inner(item)}</dd>`,
+  );
+  return html`<dl class="values">${fields}</dl>`;
 }
 
-const textOf = (value) =>
-  typeof value === "string" ? value : (CONSTANTS.get(value) ?? JSON.stringify(value));
+/** @param {Words} words @param {unknown} value */
+function textOf(words, value) {
+  if (typeof value === "string") return value;
+  if (typeof value === "boolean") return words.get(value ? "yes" : "no");
+  return value === null ? words.get("none") : JSON.stringify(value);
+}

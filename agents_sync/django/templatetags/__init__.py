@@ -1,0 +1,1 @@
+"""The template tags: `{% load agents_sync %}`."""
