@@ -14,6 +14,7 @@ from agents_sync._concurrency import django_state, forks
 from agents_sync._concurrency.workers import Background
 from agents_sync._log import logger
 from agents_sync.checks import check_limit
+from agents_sync.compose import overrides
 from agents_sync.errors import ConfigurationError, TenantMismatchError
 from agents_sync.runtime import Runtime
 
@@ -44,7 +45,8 @@ class ThreadQueue:
         self._started = False
         # Guards all below. Turns wait here and not in the pool, which would run them all at exit.
         self._lock = threading.RLock()
-        self._waiting: dict[_Ids, None] = {}
+        # Each has its submitter's overrides, so that a test's scripted model reaches the worker.
+        self._waiting: dict[_Ids, Any] = {}
         self._running = 0
         self._next_sweep = 0.0
 
@@ -64,7 +66,8 @@ class ThreadQueue:
         """Have a worker call `runtime.work`. This does not block."""
         self.start()
         with self._lock:
-            self._waiting[thread_id, tenant_id] = None
+            ids = thread_id, tenant_id
+            self._waiting[ids] = overrides.current() or self._waiting.get(ids, {})
         self._hand_out()
 
     def _serve(self, runtime: Runtime) -> None:
@@ -88,19 +91,22 @@ class ThreadQueue:
         with self._lock, suppress(RuntimeError):  # The runtime has closed, or Python is exiting.
             while self._waiting and self._running < self._workers:
                 ids = next(iter(self._waiting))
-                self._pool.submit(self._work, ids)
+                self._pool.submit(self._work, ids, self._waiting[ids])
                 del self._waiting[ids]
                 self._running += 1
 
-    def _work(self, ids: _Ids) -> None:
+    def _work(self, ids: _Ids, overridden: Any) -> None:
         runtime: Any = self._runtime
         try:
-            with django_state.capture()(), runtime._on_worker():
-                with suppress(TenantMismatchError):  # Its id was used again.
-                    runtime.work(*ids)
-        except BaseException:
-            if not runtime._registry.closed:
-                logger.exception("Thread %r waits for the next sweep", ids[0])
+            with django_state.capture()(), overrides.applying(overridden):
+                try:
+                    with runtime._on_worker():
+                        runtime.work(*ids)
+                except TenantMismatchError:
+                    pass  # Its id was used again.
+                except BaseException:
+                    if not runtime._registry.closed:
+                        logger.exception("Thread %r waits for the next sweep", ids[0])
         finally:
             with self._lock:
                 self._running -= 1

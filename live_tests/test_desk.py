@@ -19,7 +19,7 @@ def log_in(browser, url, username):
 
 
 def test_each_suggestion_calls_its_tool_and_staff_approve_the_refund(large_model, tmp_path):
-    settings = {"DATA": str(tmp_path), "BROKER": "", "STORE": "", "PREMIUM_MODEL": ""}
+    settings = {"DATA": str(tmp_path), "BROKER": "", "PREMIUM_MODEL": ""}
     with (
         Server([MANAGE, "demo", "{port}"], tmp_path, large_model.environ | settings) as server,
         requests.Session() as customer,
@@ -37,9 +37,8 @@ def test_each_suggestion_calls_its_tool_and_staff_approve_the_refund(large_model
             assert f'"type":"agent.{outcome}"' in stream
 
         log_in(staff, url, "staff")
-        review = re.search(
-            r"admin/desk/refund/review/[^\"]+", staff.get(f"{url}admin/desk/refund/").text
-        )
-        staff.post(url + review[0], {"approve": "Approve"})
+        queue = staff.get(f"{url}admin/agents_sync/approval/").text
+        action, id = re.search(r'(?s)action="/([^"]+/act/)".*?"id" value="([^"]+)"', queue).groups()
+        staff.post(url + action, {"action": "approve", "id": id})
         assert '"type":"agent.completed"' in customer.get(f"{url}chat/refund/events").text
-        assert "(refunded)" in customer.get(url).text
+        assert "Refunded" in customer.get(url).text

@@ -25,7 +25,7 @@ def _program(name):
 
 
 class MariaDbServer:
-    """Has MariaDB's own defaults, whose character set is Latin-1. Only syncing is turned off."""
+    """Has Debian's defaults, whose collation ignores case. Only syncing is turned off."""
 
     def __init__(self, folder):
         self.port, self.password = free_port(), secrets.token_hex(12)
@@ -48,6 +48,7 @@ class MariaDbServer:
             f"--port={self.port}",
             f"--socket={self._folder}/socket",
             f"--init-file={self._folder}/grant.sql",
+            "--character-set-server=utf8mb4",
             "--skip-name-resolve",
             "--innodb-flush-log-at-trx-commit=0",
             "--debug-no-sync",

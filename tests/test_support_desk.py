@@ -20,7 +20,7 @@ MANAGE = ROOT / "examples" / "support_desk" / "manage.py"
 
 def settings(folder, broker=""):
     """The developer's own variables do not count."""
-    return {"DATA": str(folder), "BROKER": broker, "STORE": "", "PREMIUM_MODEL": ""}
+    return {"DATA": str(folder), "BROKER": broker, "PREMIUM_MODEL": ""}
 
 
 @pytest.mark.parametrize("command", ["test desk", "makemigrations --check"])
@@ -85,19 +85,19 @@ def test_the_page_goes_on_once_staff_approve(queue, request, provider_server, tm
         chat.expect(chat.button("Approve")).to_have_count(0)
         chat.picture("desk-waiting")
 
-        admin = log_in(staff, f"{server.url}admin/desk/refund/", "staff")
-        admin.page.get_by_role("link", name="Review order 1001").click()
+        admin = log_in(staff, f"{server.url}admin/agents_sync/approval/", "staff")
+        admin.page.get_by_role("link", name="My kettle leaks.").click()
         admin.expect("img[alt='leak.png']").not_to_have_js_property("naturalWidth", 0)
         admin.picture("desk-review")
         admin.click("Approve")
+        admin.expect(".messagelist").to_contain_text("it ran: Refunded 39.00 euros")
 
         chat.shows("My kettle leaks.", "Your money", phase="working")
         hold.event.set()
         chat.shows("My kettle leaks.", "Your money is on its way.")
         chat.picture("desk-done")
-        admin.page.reload()
-        admin.expect(".field-approved_by").to_have_text("staff")
-        admin.picture("desk-refunds")
+        admin.expect(".agents-message.agent").to_contain_text("Your money is on its way.")
+        admin.picture("desk-decided")
         assert ("Task agents_sync.work" in server.log) == (queue == "celery")
         assert "Traceback" not in server.log
 

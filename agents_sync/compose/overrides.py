@@ -49,7 +49,18 @@ def overriding(identities: Iterable[object], new: Override) -> Iterator[None]:
     """What `new` leaves as `None` stays as an outer block has set it."""
     given = {name: value for name, value in new._asdict().items() if value is not None}
     added = {each: override_of(each)._replace(**given) for each in identities}
-    reset = _overrides.set({**_overrides.get(), **added})
+    with applying({**_overrides.get(), **added}):
+        yield
+
+
+def current() -> Mapping[object, Override]:
+    """The overrides in force, for `applying` in a thread that does the caller's work."""
+    return _overrides.get()
+
+
+@contextmanager
+def applying(overrides: Mapping[object, Override]) -> Iterator[None]:
+    reset = _overrides.set(overrides)
     try:
         yield
     finally:

@@ -5,6 +5,7 @@ from django.db.models.signals import pre_delete
 from django.utils.translation import gettext_lazy as _
 
 from agents_sync._concurrency import django_state
+from agents_sync._log import logger
 
 
 class AgentsSyncConfig(AppConfig):
@@ -19,6 +20,7 @@ class AgentsSyncConfig(AppConfig):
 
         connection_created.connect(lending.note_connection)
         django_state.borrow_test_connections = lending.borrow_all
+        logger.addFilter(lending.is_worth_logging)
         # A receiver with no sender would make every deletion in the project load its rows.
         for model in apps.get_models():
             if issubclass(model, Conversation):

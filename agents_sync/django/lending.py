@@ -18,7 +18,7 @@ from functools import cache
 from typing import Any
 
 from django.core import mail
-from django.db import OperationalError, connections
+from django.db import OperationalError, connections, transaction
 
 _PATIENCE_SECONDS = 30.0
 _LOCKED_TABLE_SECONDS = 5.0
@@ -39,6 +39,17 @@ def in_transaction(wrapper: Any) -> bool:
     if wrapper.in_atomic_block:
         return not all(block._from_testcase for block in wrapper.atomic_blocks)
     return wrapper.connection is not None and not wrapper.autocommit
+
+
+def has_outlived_test(wrapper: Any) -> bool:
+    """While a copy has a savepoint it has the lock, so the test cannot yet have rolled back."""
+    is_free = isinstance(wrapper, _Copy) and not wrapper.held
+    return is_free and wrapper.block not in wrapper.lender.atomic_blocks
+
+
+def is_worth_logging(record: object) -> bool:
+    """A log's filter. A worker that is still tidying up when its test ends is no fault."""
+    return not (under_test() and any(map(has_outlived_test, connections.all(True))))
 
 
 def note_connection(connection: Any, **kwargs: Any) -> None:
@@ -81,9 +92,24 @@ def borrow(test: Any) -> Iterator[None]:
         with installed(copy):
             yield
     finally:
-        if copy.block in test.atomic_blocks:  # For `captureOnCommitCallbacks`.
+        if not has_outlived_test(copy):  # For `captureOnCommitCallbacks`.
             savepoints = set(test.savepoint_ids)
             test.run_on_commit += [(savepoints, *rest) for _, *rest in copy.run_on_commit]
+
+
+@contextmanager
+def in_test(alias: str) -> Iterator[bool]:
+    """Whether there is a test to work for. If so, the block is a savepoint in its transaction."""
+    with ExitStack() as stack:
+        if lender(alias):
+            _acquire()  # The test cannot end between here and the savepoint.
+            stack.callback(_lock.release)
+            if test := lender(alias):
+                stack.enter_context(borrow(test))
+                stack.enter_context(transaction.atomic(alias))
+                yield True
+                return
+    yield False
 
 
 def borrow_all() -> Callable[[], ExitStack]:
@@ -115,6 +141,10 @@ class _Copy:
 
     def close(self) -> None:
         """The connection is the test's."""
+
+    def ensure_connection(self) -> None:
+        if has_outlived_test(self):
+            raise OperationalError("The test that started this thread has ended.")
 
     def savepoint(self) -> str:
         _acquire()
@@ -154,10 +184,10 @@ def _class_of_copies(kind: type) -> type:
 def _copy(test: Any) -> Any:
     if _in_turn not in test.execute_wrappers:
         test.execute_wrappers.insert(0, _in_turn)
-        test.rollback = _locked(test.rollback)
+        test.rollback, test._close = _locked(test.rollback), _locked(test._close)
     copy: Any = object.__new__(_class_of_copies(type(test)))  # type: ignore[arg-type]
     vars(copy).update(vars(test))
-    for bound_to_test in ("wrap_database_errors", "rollback"):
+    for bound_to_test in ("wrap_database_errors", "rollback", "_close"):
         vars(copy).pop(bound_to_test, None)
     blocks = [block for block in test.atomic_blocks if block._from_testcase]
     copy.lender, copy.block, copy.held = test, blocks[-1] if blocks else None, set()
@@ -190,13 +220,12 @@ def _in_turn(execute: Any, sql: str, params: Any, many: bool, context: Any) -> A
     wrapper, cursor = context["connection"], context["cursor"]
     _acquire()
     try:
-        if isinstance(wrapper, _Copy) and wrapper.block not in wrapper.lender.atomic_blocks:
-            raise OperationalError("The test that started this thread has ended.")
+        if isinstance(wrapper, _Copy):
+            wrapper.ensure_connection()
         result = execute(sql, params, many, context)
-        vendor = context["connection"].vendor
-        if vendor == "sqlite":  # Unread rows would make another thread's savepoint fail.
+        if wrapper.vendor == "sqlite":  # Unread rows would make another thread's savepoint fail.
             cursor.cursor = _Fetched(cursor.cursor)
-        elif vendor == "mysql":  # mysqlclient uses the connection when a cursor closes.
+        elif wrapper.vendor == "mysql":  # mysqlclient uses the connection when a cursor closes.
             cursor.close = _locked(cursor.cursor.close)
         return result
     finally:

@@ -94,7 +94,7 @@ class Project:
     def _options(self, options):
         return {
             "cwd": self.folder,
-            "timeout": 280,
+            "timeout": 120,
             **options,
             "env": self.env | options.get("env", {}),
         }

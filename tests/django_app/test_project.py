@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.django_app import new_database
+from support.django_app import POSTGRES, new_database
 
 ROUTED = """
 DATABASE_ROUTERS = ["shop.routing.ChatsApart"]
@@ -39,3 +39,72 @@ def test_a_router_can_keep_conversations_in_a_second_database(make_project, requ
 @pytest.mark.parametrize("kind", [SLOW_SQLITE])
 def test_it_works_without_time_zones(make_project):
     assert_passed(make_project("USE_TZ = False", False).manage("test"))
+
+
+@pytest.mark.parametrize("kind", [SLOW_SQLITE, POSTGRES])
+def test_pytest_django_works(make_project):
+    project = make_project(migrate=False)
+    assert "3 passed" in project.pytest("shop/tests/for_pytest.py").stdout
+    project.python(UNTOUCHED)
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_setting_up_needs_no_query_or_thread_and_the_migrations_are_whole(make_project):
+    make_project("STATIC_ROOT = BASE_DIR / 'collected'", migrate=False).python("""
+        import pathlib, threading
+        from django.core.management import call_command
+        from django.db.backends.signals import connection_created
+
+        connected = []
+        connection_created.connect(lambda **_: connected.append(1), weak=False)
+        call_command("check", fail_level="WARNING")
+        call_command("collectstatic", interactive=False)
+        assert (connected, threading.active_count()) == ([], 1)
+        assert pathlib.Path("collected/agents_sync/admin.css").exists()
+        call_command("makemigrations", check=True)
+
+        from agents_sync import StoreError
+        from shop.agents import runtime
+        try:
+            runtime.threads()
+        except StoreError as error:
+            assert "manage.py migrate" in str(error)
+        else:
+            assert False
+    """)
+
+
+@pytest.mark.parametrize("kind", [SLOW_SQLITE])
+def test_the_checks_name_the_usual_mistakes(make_project, request, tmp_path):
+    project = make_project(other=new_database("sqlite", request, tmp_path))
+    project.python("""
+        import pytest
+        from django.conf import settings
+        from django.core import checks
+        from django.test import override_settings
+        from agents_sync import ConfigurationError, Runtime, ThreadQueue
+        from shop.agents import runtime, support
+        from shop.models import User
+
+        def found(**options):
+            return {each.id.removeprefix("agents_sync.") for each in checks.run_checks(**options)}
+
+        assert found(databases=["default"]) == set()
+        support.invoke("Hi", thread_id="t", about=User.objects.create_user("ann"))
+        assert found(databases=["default"]) == {"W004"}
+        with Runtime("django://other"), Runtime("django://default", queue=ThreadQueue()):
+            assert found(tags=["agents_sync"]) == {"E002", "W003"}
+        with pytest.raises(ConfigurationError, match="django://default or django://other"):
+            Runtime("django://")
+        runtime.close()
+        settings.DATABASES["default"]["OPTIONS"].clear()
+        with Runtime("sqlite:///old.db"):
+            assert found() == {"W001", "W002"}
+
+        class Apart:
+            def db_for_write(self, model, **hints):
+                return "other" if model._meta.app_label == "agents_sync" else None
+
+        with override_settings(DATABASE_ROUTERS=[Apart()]):
+            assert found(tags=["agents_sync"]) == {"E003"}
+    """)

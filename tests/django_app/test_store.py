@@ -12,6 +12,8 @@ PROCESSES = [
     "compat_tests/test_durable_processes.py",
     "compat_tests/test_durable_inbox.py",
     "tests/limits/test_processes.py",
+    "-k",
+    "not valid",  # Those are about providers.
 ]
 SQLITE = pytest.param("sqlite", marks=pytest.mark.slow)
 PGBOUNCER = pytest.param("pgbouncer", marks=pytest.mark.postgres)
@@ -33,4 +35,4 @@ def test_the_contract(make_project):
 
 @pytest.mark.parametrize("kind", [SQLITE, POSTGRES, PSYCOPG2, MARIADB])
 def test_crashes_races_and_limits_across_processes(make_project):
-    assert run_suites(make_project(), PROCESSES) > 20
+    assert run_suites(make_project(), PROCESSES) > 12

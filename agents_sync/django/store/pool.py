@@ -80,10 +80,10 @@ class Pool(forks.ForkAware):
         self._close_idle()
 
     def _call(self, work: Callable[[Any], T], atomic: bool) -> T:
-        if test := lending.lender(self.alias):
-            # A read has a savepoint too, so that its failure cannot spoil the test's transaction.
-            with lending.borrow(test), transaction.atomic(self.alias):
-                return work(connections[self.alias])
+        if lending.under_test():
+            with lending.in_test(self.alias) as is_lent:
+                if is_lent:
+                    return work(connections[self.alias])
         is_writer = atomic and connections[self.alias].vendor == "sqlite"
         slots = self._writers if is_writer else self._slots
         result, hooks = slots.hold(lambda: self._retry(work, atomic))

@@ -248,7 +248,9 @@ class DjangoStore(Store):
             now = db.now()
             ledger.record(db, [(now, row) for row in rows], settles)
 
-        self._write(work, by_a_run=True)
+        # A failure would be tried again, and the rows would turn up in a later test.
+        if not lending.has_outlived_test(connections[self.alias]):
+            self._write(work, by_a_run=True)
 
     def usage(self, query: UsageQuery) -> list[UsageRow]:
         return self._read(lambda db: ledger.usage(db, query))

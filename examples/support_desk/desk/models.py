@@ -3,7 +3,7 @@ from django.db import models
 
 
 class Customer(models.Model):
-    """A user who shops. Their id is also the tenant of their conversations."""
+    """A user who shops."""
 
     user = models.OneToOneField(settings.AUTH_USER_MODEL, models.CASCADE, primary_key=True)
     premium = models.BooleanField(default=False)

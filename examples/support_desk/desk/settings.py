@@ -8,9 +8,8 @@ DATA = Path(os.environ.get("DATA") or BASE_DIR).absolute()
 
 MODEL = os.environ.get("MODEL") or "ollama:llama3.2"
 PREMIUM_MODEL = os.environ.get("PREMIUM_MODEL") or MODEL
-STORE = os.environ.get("STORE") or f"sqlite:///{DATA / 'conversations.db'}"
 CELERY_BROKER_URL = os.environ.get("BROKER") or None
-CELERY_IMPORTS = ["desk.agent"]
+CELERY_IMPORTS = ["desk.agents"]
 CELERY_WORKER_PREFETCH_MULTIPLIER = 1
 CELERY_BEAT_SCHEDULE = {"sweep": {"task": "agents_sync.sweep", "schedule": 30}}
 CELERY_BEAT_SCHEDULE_FILENAME = str(DATA / "schedule.db")
@@ -21,7 +20,8 @@ DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": DATA / "shop.db",
-        "OPTIONS": {"transaction_mode": "IMMEDIATE"},  # Tools and views write at the same time.
+        # Runs, tools and views write at the same time.
+        "OPTIONS": {"transaction_mode": "IMMEDIATE", "init_command": "PRAGMA journal_mode=WAL"},
     }
 }
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
@@ -33,6 +33,7 @@ LOGIN_REDIRECT_URL = "orders"
 
 INSTALLED_APPS = [
     "desk",
+    "agents_sync.django",
     "django.contrib.admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",

@@ -22,19 +22,32 @@ def track_parcels(ctx: RunContext[Customer]) -> list[str]:
     return news
 
 
+def own_order(ctx: RunContext[Customer], number: int) -> Order:
+    order = ctx.context.orders.filter(number=number).first()
+    if order is None:
+        raise ToolError(f"The customer has no order {number}.")
+    return order
+
+
+def cancellable(ctx: RunContext[Customer], number: int) -> Order:
+    order = own_order(ctx, number)
+    if order.status != Order.Status.PLACED:
+        raise ToolError(f"Order {number} is {order.status}. Only a new one can be cancelled.")
+    return order
+
+
 @tool(needs_approval=True)
+@transaction.atomic
 def cancel_order(ctx: RunContext[Customer], number: int) -> str:
     """Cancel an order that has not been shipped."""
-    unshipped = ctx.context.orders.filter(status__in=[Order.Status.PLACED, Order.Status.CANCELLED])
-    if not unshipped.filter(number=number).update(status=Order.Status.CANCELLED):
-        raise ToolError(f"The customer has no unshipped order {number}.")
+    order = cancellable(ctx, number)
+    order.status = Order.Status.CANCELLED
+    order.save()
     return f"Order {number} is cancelled."
 
 
 def refundable(ctx: RunContext[Customer], number: int) -> Order:
-    order = ctx.context.orders.filter(number=number).first()
-    if order is None:
-        raise ToolError(f"The customer has no order {number}.")
+    order = own_order(ctx, number)
     # After a crash, this very call may have paid already. It must then succeed again.
     if order.status != Order.Status.DELIVERED and not paid(ctx):
         raise ToolError(f"Order {number} is {order.status}. Only a delivered one can be refunded.")
@@ -45,7 +58,7 @@ def paid(ctx: RunContext[Customer]) -> bool:
     return Refund.objects.filter(key=ctx.idempotency_key).exists()
 
 
-@tool(needs_approval=True)
+@tool(needs_approval=True, idempotent=True)
 @transaction.atomic
 def refund(ctx: RunContext[Customer], number: int, reason: str) -> str:
     """Refund a delivered order."""

@@ -4,14 +4,14 @@ from django.contrib.auth.views import LoginView, logout_then_login
 from django.urls import include, path, reverse_lazy
 from django.views.generic import TemplateView
 
-from agents_sync.web import Page, Reveal
+from agents_sync.web import Owner, Page, Reveal
 from agents_sync.web.django import urls
-from desk.agent import support
+from desk.agents import support
 
 
 def authorize(request, thread_id):
-    """Each customer is a tenant. Anyone else is refused."""
-    return str(request.user.pk) if hasattr(request.user, "customer") else None
+    """A customer reaches their own conversations. Anyone else is refused."""
+    return Owner("shop", request.user) if hasattr(request.user, "customer") else None
 
 
 def log_out(request):

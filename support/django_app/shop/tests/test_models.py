@@ -1,11 +1,12 @@
 import threading
 from datetime import timedelta
+from queue import SimpleQueue
 from unittest import skipIf
 
 from django.apps import apps
 from django.conf import settings
 from django.contrib.auth.models import AnonymousUser
-from django.db import connections, router, transaction
+from django.db import OperationalError, connections, router, transaction
 from django.test import SimpleTestCase, TestCase, TransactionTestCase
 from django.utils import timezone
 from shop.agents import runtime, support, url
@@ -18,6 +19,7 @@ from agents_sync import (
     File,
     InputError,
     Price,
+    RunCancelledError,
     Runtime,
     StoreError,
     TenantMismatchError,
@@ -63,12 +65,15 @@ class InATestCase(Shop, TestCase):
             self.assertEqual(list(queued.follow("t1"))[-1].output, "Result: 2")
 
     def test_a_run_that_outlives_its_test_writes_nothing(self):
-        began, go_on = threading.Event(), threading.Event()
+        began, go_on, errors = threading.Event(), threading.Event(), SimpleQueue()
 
         def late() -> None:
             began.set()
             go_on.wait(30)
-            Ticket.objects.create(user=self.ann, subject="Too late")
+            try:
+                errors.put(Ticket.objects.create(user=self.ann, subject="Too late"))
+            except OperationalError as error:
+                errors.put(error)
 
         model = ScriptedModel(call("late"), "Done.", price=Price(0, 0))
         blocks = self._enter_atomics()  # As for a test of its own.
@@ -76,8 +81,9 @@ class InATestCase(Shop, TestCase):
         self.assertTrue(began.wait(30))
         self._rollback_atomics(blocks)
         go_on.set()
-        with self.assertRaises(StoreError):
-            session.result()
+        self.assertIn("test that started this thread has ended", str(errors.get(timeout=30)))
+        with self.assertRaises((StoreError, RunCancelledError)):
+            session.result(30)
         self.assertEqual((Ticket.objects.count(), Conversation.objects.count()), (1, 0))
 
     def test_instances_and_keys_are_ids(self):

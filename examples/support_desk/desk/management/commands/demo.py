@@ -7,7 +7,7 @@ from django.contrib.auth.models import User
 from django.core.management import BaseCommand, call_command
 from django.db import transaction
 
-from desk.agent import runtime
+from desk.agents import runtime
 from desk.models import Customer
 
 WORKER = [sys.executable, "-m", "celery", "-A", "desk", "worker", "--beat", "--loglevel", "info"]

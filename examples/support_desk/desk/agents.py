@@ -1,17 +1,26 @@
 """The agent, the rules that hold for every run, and where its turns run."""
 
-import re
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
 
 from django.conf import settings
 
-from agents_sync import Agent, Middleware, RunContext, Runtime, Summarize, ThreadQueue, ThreadStatus
+from agents_sync import (
+    Agent,
+    Limit,
+    Middleware,
+    RunContext,
+    Runtime,
+    Summarize,
+    ThreadQueue,
+    ThreadStatus,
+)
 from agents_sync.celery import CeleryQueue
 from agents_sync.model import ModelClient, Price
 from agents_sync.providers import client_for
 from desk import tools
+from desk.cards import mask_cards
 from desk.celery import app
 from desk.models import Customer
 
@@ -30,16 +39,11 @@ def client(name: str) -> ModelClient:
     return client_for(name, price="auto")
 
 
-def mask_cards(query: str) -> str:
-    """Keep card numbers from the store and the model. They have 13 to 19 digits."""
-    return re.sub(r"(?<!\d)\d([\s-]*\d){12,18}(?!\d)", "[card]", query)
-
-
 class DeskRules(Middleware):
     def wrap_tool(self, ctx, call, call_next):
-        """This runs before a call waits, so staff never get a refund that cannot be paid."""
-        if call.name == "refund":
-            tools.refundable(ctx, call.arguments["number"])
+        """This runs before a call waits, so nobody is asked to approve what cannot be done."""
+        if check := {"refund": tools.refundable, "cancel_order": tools.cancellable}.get(call.name):
+            check(ctx, call.arguments["number"])
         return call_next(call)
 
     def wrap_model(self, ctx, call, call_next):
@@ -54,12 +58,13 @@ class DeskRules(Middleware):
 
 
 def customer_of(thread: ThreadStatus) -> Customer:
-    return Customer.objects.get(pk=thread.tenant_id)
+    return Customer.objects.get(pk=thread.user_id)
 
 
 broker = settings.CELERY_BROKER_URL
 runtime = Runtime(
-    settings.STORE,
+    "django://default",
+    limits=[Limit(turns=60, per="hour", by="user", message="Please try again later.")],
     input_guardrails=[mask_cards],
     middleware=[DeskRules()],
     queue=CeleryQueue(app) if broker else ThreadQueue(),
