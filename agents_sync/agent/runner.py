@@ -8,7 +8,7 @@ from typing import Any
 from agents_sync.agent.budget import Budget, Spending, within_duration
 from agents_sync.agent.choosing import Chooser
 from agents_sync.agent.loop import ModelLoop, TurnState
-from agents_sync.agent.steering import screened
+from agents_sync.agent.steering import Screen, screened
 from agents_sync.agent.tools.delegation import Handoff
 from agents_sync.codec import to_text
 from agents_sync.compose.runnable import Runnable
@@ -49,8 +49,8 @@ class AgentRunner:
         return plain and not self.middleware and not self.output_guardrails
 
     def guard_input(self, scope: Scope, input: Any) -> Any:
-        active = self._active(scope)
-        checks = self.input_guardrails + (() if active is self else active.input_guardrails)
+        route = [self, *self._route_to(self._active(scope))]
+        checks = [check for each in route for check in each.input_guardrails]
         if not checks:
             return input
         # The outermost agent's files are stored as they pass. A member's are screened later.
@@ -79,17 +79,38 @@ class AgentRunner:
             return self
         since = (message.agent for message in reversed(scope.given) if message.agent)
         name = next(since, None) or scope.history.last_agent()
-        reachable = [self]
-        for runner in reachable:
-            targets = [target() for target in runner.handoffs.values()]
-            reachable += [target for target in targets if target not in reachable]
-        first, *others = [each for each in reachable if each.agent.name == name] or [self]
+        first, *others = [each for each in self._reachable() if each.agent.name == name] or [self]
         if others and first is not self:
             raise ConfigurationError(
                 f"Handoffs lead from {self.agent.name!r} to two agents named {name!r}, so it is "
                 "unknown which has the conversation. Rename one."
             )
         return first
+
+    def _reachable(self, avoiding: "AgentRunner | None" = None) -> list["AgentRunner"]:
+        """This agent and those that handoffs lead to, nearest first."""
+        found = [self]
+        for runner in found:
+            targets = [target() for target in runner.handoffs.values()]
+            found += [each for each in targets if each not in found and each is not avoiding]
+        return found
+
+    def _route_to(self, active: "AgentRunner") -> list["AgentRunner"]:
+        """The agents after this one that every chain of handoffs to `active` passes, itself last.
+
+        A later turn skips their models, but not their guardrails.
+        """
+        if active is self:
+            return []
+        return [each for each in self._reachable()[1:] if active not in self._reachable(each)]
+
+    def _screen_steers(self, earlier: Screen | None) -> Screen | None:
+        """What checks a steer with this agent's input guardrails, after those of `earlier`."""
+        if not self.input_guardrails:
+            return earlier
+        if earlier is None:
+            return self._screen_steer
+        return lambda task, steer: self._screen_steer(task, earlier(task, steer))
 
     def answer(self, scope: Scope, input: Any, so_far: TurnState | None = None) -> Any:
         """Answer inside this agent's middleware, budget and guardrails.
@@ -105,7 +126,8 @@ class AgentRunner:
             [*before.spending, Spending(self.budget, scope)],
             tuple(dict.fromkeys([*self.output_guardrails, *before.guardrails])),
             self.hold_output or before.hold_output,
-            screen=self._screen_steer if scope.path and self.input_guardrails else None,
+            # The outermost agent's guardrails see a steer when it is submitted.
+            screen=self._screen_steers(before.screen) if scope.path else None,
         )
         if self.budget.max_cost is not None:
             scope.cost_checks += (turn.spending[-1].check_cost,)
@@ -120,10 +142,18 @@ class AgentRunner:
 
     def _pass_to(self, active: "AgentRunner", scope: Scope, input: Any, turn: TurnState) -> Any:
         """Let the target of an earlier turn's handoff answer."""
-        if scope.given:  # Any other query has passed the target's guardrails already.
-            return self._adopt(active, active._take_over(scope, input, turn))
         place = active._scope_after(scope)
-        active._screen(place, input, files=False)
+        for runner in self._route_to(active):
+            if scope.given:  # Any other query has passed their guardrails already.
+                input, turn = runner._guard_turn(place, input, turn)
+            runner._screen(place, input, files=bool(scope.given))
+            if runner is not active:
+                turn = replace(
+                    turn,
+                    guardrails=(*runner.output_guardrails, *turn.guardrails),
+                    hold_output=turn.hold_output or runner.hold_output,
+                    screen=runner._screen_steers(turn.screen),
+                )
         return self._adopt(active, active.answer(place, input, turn))
 
     def _adopt(self, other: "AgentRunner", output: Any) -> Any:
@@ -164,16 +194,21 @@ class AgentRunner:
 
     def _take_over(self, source: Scope, input: Any, turn: TurnState) -> Any:
         """Answer the rest of the turn, as the target of a handoff."""
-        scope, checks = self._scope_after(source), self.input_guardrails
-        if checks:
+        scope = self._scope_after(source)
+        input, turn = self._guard_turn(scope, input, turn)
+        self._screen(scope, input)
+        return self.answer(scope, input, turn)
+
+    def _guard_turn(self, scope: Scope, input: Any, turn: TurnState) -> tuple[Any, TurnState]:
+        """The input and the steers so far, as this agent's input guardrails pass them."""
+        if checks := self.input_guardrails:
             input = scope.perform(
                 "input",
                 lambda task: apply_all(checks, task, input, self.agent._receive),
                 self.agent._input,
             )
             turn = replace(turn, exchange=screened(scope, turn.exchange, self._screen_steer))
-        self._screen(scope, input)
-        return self.answer(scope, input, turn)
+        return input, turn
 
     def _scope_after(self, source: Scope) -> Scope:
         """This agent's scope, when the agent in `source` has handed off to it."""
