@@ -103,7 +103,7 @@ def test_a_later_import_copies_what_is_new_and_overwrites_nothing(make_project):
         assert ann.agent_conversations.count() == 3
         assert runtime.usage(tenant_id="1", user_id=ann)[0].cost == pytest.approx(4 * 0.007)
         from agents_sync.django.models import FileChunk, SavedResult
-        assert (FileChunk.objects.count(), SavedResult.objects.count()) == (1, 1)
+        assert (FileChunk.objects.count(), SavedResult.objects.count()) == (1, 2)  # With its job.
 
         pk = Conversation.objects.get(thread_id="grows").pk
         runtime.delete_thread("deleted", tenant_id="1")

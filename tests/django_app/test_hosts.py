@@ -7,8 +7,9 @@ import pytest
 import requests
 
 from support.django_app import MARIADB, POSTGRES
+from support import ROOT
 from support.waiting import PATIENCE
-from support.web import EXAMPLES, Server
+from support.web import Server
 
 POOL = pytest.param("pool", marks=pytest.mark.postgres)
 
@@ -97,7 +98,7 @@ def test_djangos_tasks_run_a_submitted_turn(make_project):
         import sys
         from django.core.management import call_command
         from agents_sync.testing import ScriptedModel
-        sys.path.append({str(EXAMPLES / "workers")!r})
+        sys.path.append({str(ROOT / "examples/workers")!r})
         from with_django_tasks import runtime, support
 
         support.submit("Hi", thread_id="t")
