@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from support.django_app import MARIADB, POSTGRES
 from support import ROOT
+from support.django_app import MARIADB, POSTGRES
 from support.waiting import PATIENCE
 from support.web import Server
 
