@@ -3,7 +3,7 @@
 from django.contrib import admin
 
 from agents_sync.django.admin import ConversationAdmin, register
-from desk.models import Customer, Order, Refund
+from desk.models import Article, Customer, Order, Preference, Refund
 
 
 class DeskConversations(ConversationAdmin):
@@ -15,6 +15,8 @@ class DeskConversations(ConversationAdmin):
 register(admin.site, DeskConversations)
 admin.site.register(Customer, list_display=["user", "premium"])
 admin.site.register(Order, list_display=["number", "customer", "item", "euros", "status"])
+admin.site.register(Article, list_display=["title", "customer"])
+admin.site.register(Preference, list_display=["customer", "name", "value"])
 admin.site.site_header = admin.site.site_title = "Kitchen shop"
 
 

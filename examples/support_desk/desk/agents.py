@@ -28,6 +28,11 @@ PROMPT = """You are the support desk of a kitchenware shop. Use the functions to
 cancel and refund the customer's orders. Never invent an order. Be brief."""
 
 
+def prompt_for(ctx: RunContext[Customer]) -> str:
+    preferences = dict(ctx.context.preferences.order_by("name").values_list("name", "value"))
+    return f"{PROMPT} The customer's preferences: {preferences}" if preferences else PROMPT
+
+
 def model_for(ctx: RunContext[Customer]) -> ModelClient:
     return client(settings.PREMIUM_MODEL if ctx.context.premium else settings.MODEL)
 
@@ -74,8 +79,15 @@ runtime = Runtime(
 support = Agent(
     "support",
     model=model_for,
-    prompt=PROMPT,
-    tools=[tools.my_orders, tools.track_parcels, tools.cancel_order, tools.refund],
+    prompt=prompt_for,
+    tools=[
+        tools.my_orders,
+        tools.track_parcels,
+        tools.cancel_order,
+        tools.refund,
+        tools.search_help,
+        tools.remember,
+    ],
     compaction=Summarize(max_tokens=2000),
     runtime=runtime,
 )

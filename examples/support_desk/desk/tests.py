@@ -13,7 +13,7 @@ from desk import tools
 from desk.agents import model_for, runtime, support
 from desk.cards import mask_cards
 from desk.management.commands.demo import fill_the_shop
-from desk.models import Customer, Order, Refund
+from desk.models import Article, Customer, Order, Refund
 
 REFUND = call("refund", number=1001, reason="It leaks.")
 QUEUE = "/admin/agents_sync/approval/"
@@ -75,6 +75,34 @@ class DeskTest(TestCase):
         self.assertEqual(self.post("turns", input="My orders?")["output"], "You have three.")
         orders = json.loads(self.last_result(model))
         self.assertEqual([order["number"] for order in orders], [1001, 1002, 1003])
+
+    def test_an_answer_links_to_the_article_that_it_cites(self):
+        self.script(call("search_help", words="returning"), "Within 30 days [1] [2].")
+        [source] = self.post("turns", input="Can I send it back?")["sources"]
+        self.assertEqual((source["number"], source["title"]), (1, "Returns"))
+        self.assertContains(self.client.get(source["url"]), "within 30 days")
+
+    def test_a_customer_finds_only_public_articles_and_their_own(self):
+        def titles(words, customer=self.customer):
+            return [each.title for each in tools.search_help(fake_context(customer), words)]
+
+        terms = Article.objects.get(title="Your premium terms")
+        self.assertEqual(titles("premium returns", terms.customer), [terms.title, "Returns"])
+        self.assertEqual(titles('premium" OR (returns*'), ["Returns"])
+        self.assertEqual(titles("?"), [])
+        self.assertEqual(self.client.get(terms.get_absolute_url()).status_code, 404)
+        Article.objects.filter(title="Returns").update(title="Gifts", text="We wrap them.")
+        self.assertEqual((titles("returns"), titles("wrapping")), ([], ["Gifts"]))
+
+    def test_a_preference_reaches_that_customers_other_conversations(self):
+        wishes = [call("remember", name="language", value=each) for each in ("Dutch", "German")]
+        model = self.script(wishes, "Gut.", "Hallo.", "Hello.")
+        self.post("turns", input="Dutch, please. No, German.")
+        self.post("turns", "t2", input="Hi.")
+        self.assertIn("{'language': 'German'}", model.requests[-1].system)
+        self.client = logged_in("premium")
+        self.post("turns", "t3", input="Hi.")
+        self.assertNotIn("German", model.requests[-1].system)
 
     @patch.object(tools, "CARRIER_SECONDS", 0)
     def test_only_shipped_orders_are_tracked(self):

@@ -1,9 +1,11 @@
-"""What the model can do. Each tool starts from the customer, and so sees only their orders."""
+"""What the model can do. Each tool starts from the customer, and so sees only what is theirs."""
+
+from typing import Literal
 
 from django.db import transaction
 
-from agents_sync import RunContext, ToolError, tool
-from desk.models import Customer, Order, Refund
+from agents_sync import RunContext, Source, ToolError, tool
+from desk.models import Article, Customer, Order, Refund
 
 CARRIER_SECONDS = 5
 
@@ -11,6 +13,20 @@ CARRIER_SECONDS = 5
 def my_orders(ctx: RunContext[Customer]):
     """List the customer's orders."""
     return ctx.context.orders.values("number", "item", "euros", "status")
+
+
+def search_help(ctx: RunContext[Customer], words: str) -> list[Source]:
+    """Search the help articles on returns, delivery and care."""
+    found = Article.objects.visible_to(ctx.context).search(words)[:3]
+    return [Source(each.title, each.get_absolute_url(), each.text) for each in found]
+
+
+def remember(ctx: RunContext[Customer], name: Literal["language", "delivery"], value: str) -> str:
+    """Remember a preference that the customer has stated."""
+    if len(value) > 200:
+        raise ToolError("That is too long. Use at most 200 characters.")
+    ctx.context.preferences.update_or_create(name=name, defaults={"value": value})
+    return "Remembered."
 
 
 def track_parcels(ctx: RunContext[Customer]) -> list[str]:

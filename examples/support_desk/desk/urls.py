@@ -1,17 +1,25 @@
 from django.contrib import admin
 from django.contrib.auth.decorators import login_required
 from django.contrib.auth.views import LoginView, logout_then_login
+from django.shortcuts import get_object_or_404, render
 from django.urls import include, path, reverse_lazy
 from django.views.generic import TemplateView
 
 from agents_sync.web import Owner, Page, Reveal
 from agents_sync.web.django import urls
 from desk.agents import support
+from desk.models import Article
 
 
 def authorize(request, thread_id):
     """A customer reaches their own conversations. Anyone else is refused."""
     return Owner("shop", request.user) if hasattr(request.user, "customer") else None
+
+
+@login_required
+def article(request, pk):
+    articles = Article.objects.visible_to(getattr(request.user, "customer", None))
+    return render(request, "article.html", {"article": get_object_or_404(articles, pk=pk)})
 
 
 def log_out(request):
@@ -44,6 +52,7 @@ chat = urls(
 
 urlpatterns = [
     path("", login_required(TemplateView.as_view(template_name="orders.html")), name="orders"),
+    path("help/<int:pk>/", article, name="article"),
     path("login/", LoginView.as_view(), name="login"),
     path("logout/", log_out, name="logout"),
     path("chat/", include(chat)),

@@ -8,9 +8,17 @@ from django.core.management import BaseCommand, call_command
 from django.db import transaction
 
 from desk.agents import runtime
-from desk.models import Customer
+from desk.models import Article, Customer
 
 WORKER = [sys.executable, "-m", "celery", "-A", "desk", "worker", "--beat", "--loglevel", "info"]
+
+ARTICLES = {
+    "Returns": "You can return an item within 30 days of its delivery. The label costs 4 euros.",
+    "Delivery": "Parcels take two to four working days. Shipping is free from 50 euros.",
+    "Caring for an iron pan": "Wash it by hand, dry it at once, and rub in a little oil.",
+    "Descaling a kettle": "Boil one part of vinegar with two of water, wait an hour, and rinse.",
+}
+PREMIUM_TERMS = "As a premium customer you have 90 days to return an item, and the label is free."
 
 
 @transaction.atomic
@@ -22,10 +30,14 @@ def fill_the_shop():
         orders.create(number=first, item="Blue kettle", euros=39, status="delivered")
         orders.create(number=first + 1, item="Iron pan", euros=54, status="shipped")
         orders.create(number=first + 2, item="Bread knife", euros=18, status="placed")
+    for title, text in ARTICLES.items():
+        Article.objects.create(title=title, text=text)
+    premium = Customer.objects.get(premium=True)
+    Article.objects.create(title="Your premium terms", text=PREMIUM_TERMS, customer=premium)
 
 
 class Command(BaseCommand):
-    help = "Make the database, add sample customers and orders, and serve the shop."
+    help = "Make the database, add sample data, and serve the shop."
 
     def add_arguments(self, parser):
         parser.add_argument("port", nargs="?", type=int, default=8000)
