@@ -26,7 +26,7 @@ class Page:
         stylesheet: The path of a CSS file on your site, which `<prefix>/ui` loads.
         script: The path of a JavaScript module on your site. The chat loads it before it draws,
             and calls its default export with the element.
-        links: Labels and URLs for the header.
+        links: Labels and URLs for the header of a chat that fills the page.
         sign_in_url: Offered to a visitor who is refused. Its `next` parameter leads back.
         words: Replaces the chat's texts, by name. A dict under a language, such as "ar", applies
             only to that one. "tool.NAME" and "field.NAME" label your tools and their fields.

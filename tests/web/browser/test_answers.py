@@ -1,5 +1,7 @@
 """How a reply is shown: Markdown, tools, handoffs and typed answers."""
 
+import random
+import re
 import threading
 from dataclasses import dataclass
 
@@ -201,3 +203,29 @@ def test_no_character_of_an_answer_is_lost(make_agent, site_of, visit):
     # A long number is not cut off at the edge of the chat.
     edge = chat.page.locator(".text").first.bounding_box()["x"]
     assert chat.page.locator(".marker").first.bounding_box()["x"] >= edge
+
+
+SYNTAX = [*"*_~`#>-+|[]<>\\:!&=. \n", "\n\n", "**", "```", "---", "\n- ", "\n|-|\n", "]: ", ". "]
+DRAW_EACH = """async (texts) => {
+    const { version } = await (await fetch("ui/settings.json")).json();
+    const load = (name) => import(`/chat/ui/${version}/view/${name}.js`);
+    const [{ Markdown }, { render }] = await Promise.all(["markdown", "lit"].map(load));
+    const markdown = new Markdown({ words: { get: String }, redraw() {} }, 3);
+    return texts.map((text) => {
+        const box = document.createElement("div");
+        render(markdown.view(text), box);
+        return box.textContent;
+    });
+}"""
+
+
+@one_framework
+def test_no_mixture_of_syntax_loses_a_number(make_agent, chat_with):
+    dice = random.Random(7)
+    texts = [
+        "".join(dice.choice([*SYNTAX, *[str(dice.randrange(1000))] * 8]) for _ in range(25))
+        for _ in range(3000)
+    ]
+    shown = chat_with(make_agent()).page.evaluate(DRAW_EACH, texts)
+    for text, drawn in zip(texts, shown, strict=True):
+        assert re.findall(r"\d", drawn) == re.findall(r"\d", text), text

@@ -126,6 +126,14 @@ def test_a_pages_script_gets_the_element(make_agent, site_of, visit):
     chat.expect("agent-chat > [slot]").to_have_text("Blue kettle")
 
 
+def test_a_stylesheet_sets_the_variables_of_the_chats_own_page(make_agent, site_of, visit):
+    site = site_of(make_agent(), page=Page(stylesheet="/own.css"))
+    site.pages["own.css"] = ":root { --background: rgb(1, 2, 3); --chat-text: rgb(4, 5, 6); }"
+    chat = visit(site)
+    chat.expect(".window").to_have_css("background-color", "rgb(1, 2, 3)")
+    chat.expect(".window").to_have_css("color", "rgb(4, 5, 6)")
+
+
 def test_two_chats_share_a_page_and_a_users_latest_conversation_opens(make_agent, embedded):
     agent = make_agent(echo)
     for user in "ann", "bob":

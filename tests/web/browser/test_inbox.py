@@ -196,5 +196,6 @@ def test_cited_sources_are_listed_as_text_with_safe_links(make_agent, chat_with)
     for _ in range(2):
         chat.shows("Can I return it?", answer)
         chat.expect(".sources li").to_have_text(["2<b>Returns</b>shop.example", "3Warranty"])
-        chat.expect(".sources a").to_have_attribute("href", "https://shop.example/returns")
+        for link in ".sources a", "cite a":
+            chat.expect(link).to_have_attribute("href", "https://shop.example/returns")
         chat.page.reload()

@@ -185,7 +185,8 @@ export class Conversation extends EventTarget {
    * @param {Attachment[]} [files]
    */
   send(text, files = []) {
-    const command = messageCommand({ text, files }, { if_busy: this.#client.settings.ifBusy });
+    const ifBusy = this.#stop ? "queue" : this.#client.settings.ifBusy;
+    const command = messageCommand({ text, files }, { if_busy: ifBusy });
     const { state, taken_over_by: person, inbox, turn = 0 } = this.status;
     const isFree = this.isSettled && state !== "suspended" && !person && !inbox.length;
     const number = Math.max(turn, this.#stored.at(-1)?.number ?? 0) + 1;

@@ -98,6 +98,13 @@ export interface UserPart extends Message {
   time?: number;
 }
 
+/** `number` is the one that the text cites it by. */
+export interface Source {
+  title: string;
+  url: string | null;
+  number: number | null;
+}
+
 export interface TextPart {
   kind: "text";
   text: string;
@@ -106,7 +113,7 @@ export interface TextPart {
   /** The person who wrote it, if the agent did not. */
   by?: string;
   rating?: Rating;
-  sources?: { title: string; url: string | null; number: number | null }[];
+  sources?: Source[];
   /** Whether more of it is coming. */
   writing?: boolean;
   /** A typed answer's fields so far. */

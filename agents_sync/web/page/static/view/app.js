@@ -43,7 +43,8 @@ export async function start(parts) {
   ]);
   const shadow = /** @type {ShadowRoot} */ (host.shadowRoot);
   shadow.adoptedStyleSheets = [shadow.adoptedStyleSheets[0], ...styles];
-  return new App(parts, new Words({ ...shipped, ...settings.words }, host.language));
+  const texts = { ...shipped, ...settings.words };
+  return new App(parts, new Words(texts, host.language, parts.root.matches(":dir(rtl)")));
 }
 
 /**
@@ -88,12 +89,11 @@ export class App {
     this.#wantsFocus = host.mode === "page";
     root.append(this.window);
     this.window.part = "window";
-    this.window.lang = Object.keys(settings.words).length > 2 ? words.language : settings.language;
-    this.window.role = { page: null, bubble: "dialog" }[host.mode] ?? "region";
-    this.window.ariaLabel = settings.title;
     if (host.mode === "page") {
-      Object.assign(this.window, { role: null, ariaLabel: null });
       document.documentElement.lang ||= words.language;
+    } else {
+      this.window.role = host.mode === "bubble" ? "dialog" : "region";
+      this.window.ariaLabel = settings.title;
     }
     this.#listen();
     this.draw();
@@ -215,6 +215,11 @@ export class App {
 
   // Drawing
 
+  /** A chat that is the whole page is its main landmark. */
+  get mainRole() {
+    return this.host.mode === "page" && !this.host.closest("main") ? "main" : nothing;
+  }
+
   /** Draw before the next frame. A hidden tab has no frames, and needs no drawing. */
   update = () => {
     this.#frame ||= requestAnimationFrame(() => this.draw());
@@ -268,13 +273,16 @@ export class App {
   header(start, end, note) {
     const { host, settings, words } = this;
     const close = () => host.close();
+    const links = (host.mode === "page" ? settings.links : []).map(
+      ([text, url]) => html`<a class="button quiet" href=${url}>${text}</a>`,
+    );
     return html`<div class="header">
       ${start}<span class="avatar">${icon("spark")}</span>
       <div class="name">
         <div class="title" role="heading" aria-level=${host.mode === "page" ? 1 : 2}><bdi>${settings.title}</bdi></div>
         ${note ? html`<small id="presence">${note}</small>` : nothing}
       </div>
-      <div id="links">${settings.links.map(([text, url]) => html`<a class="button quiet" href=${url}>${text}</a>`)}</div>
+      <div id="links">${links}</div>
       ${end}${host.mode === "bubble" ? iconButton("close", words.get("close"), close) : nothing}
     </div>`;
   }
@@ -283,7 +291,7 @@ export class App {
   #gate() {
     const problem = this.#problem;
     const isDenied = problem instanceof Refusal && problem.isDenial;
-    return html`<div class="main" role=${this.host.mode === "page" ? "main" : nothing}>
+    return html`<div class="main" role=${this.mainRole}>
       ${this.header()}
       ${problem ? this.barrier(isDenied ? "lock" : "alert", this.words.problem(problem), isDenied && this.signInLink()) : nothing}
     </div>`;

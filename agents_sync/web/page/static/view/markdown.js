@@ -9,6 +9,7 @@ import { copyButton } from "./controls.js";
 import { guard, html, nothing, unsafeHTML } from "./lit.js";
 
 /** @import { MarkedToken, Token, Tokens } from "../vendor/marked.js" */
+/** @import { Source } from "../client/types" */
 /** @import { App } from "./app.js" */
 
 const MAX_HIGHLIGHTED_LENGTH = 20_000; // A block is coloured again at each of its tokens.
@@ -57,14 +58,17 @@ export const outsideLink = (url, content, title = url) =>
 export class Markdown {
   #app;
   #level;
+  #sources;
 
   /**
    * @param {App} app
    * @param {number} level That of its headings, for screen readers.
+   * @param {Source[]} sources
    */
-  constructor(app, level) {
+  constructor(app, level, sources = []) {
     this.#app = app;
     this.#level = level;
+    this.#sources = sources;
   }
 
   /**
@@ -80,7 +84,7 @@ export class Markdown {
       return html`<div class="markdown">${plain(text)}</div>`;
     }
     const blocks = tokens.map((token) =>
-      guard([token.raw, highlighter], () => this.#token(token, 0)),
+      guard([token.raw, highlighter, this.#sources.length], () => this.#token(token, 0)),
     );
     return html`<div class="markdown">${blocks}</div>`;
   }
@@ -100,6 +104,19 @@ export class Markdown {
     return html`<div class="code" dir="ltr"><div class="bar"><span>${info}</span>${copy}</div><pre class="wide" tabindex="0"><code>${content}</code></pre></div>`;
   }
 
+  /**
+   * Each "[2]" that names a source is set apart, and links to it.
+   * @param {string} text
+   */
+  #withCitations(text) {
+    return text.split(/(\[\d+\])/).map((piece) => {
+      const source = this.#sources.find(({ number }) => piece === `[${number}]`);
+      if (!source) return piece;
+      const url = safeUrl(source.url);
+      return html`<cite title=${source.title}>${url ? outsideLink(url, piece, source.title) : piece}</cite>`;
+    });
+  }
+
   async #loadHighlighter() {
     try {
       highlighter = (await import("../vendor/highlight.js")).default;
@@ -117,7 +134,7 @@ export class Markdown {
     // prettier-ignore
     switch (token.type) {
       case "space": return nothing;
-      case "text": return inner;
+      case "text": return token.tokens ? inner : this.#withCitations(token.raw);
       case "paragraph": return html`<p dir="auto">${inner}</p>`;
       case "heading": return html`<div class="heading h${token.depth}" role="heading" aria-level=${this.#level} dir="auto">${inner}</div>`;
       case "blockquote": return html`<blockquote dir="auto">${inner}</blockquote>`;

@@ -50,7 +50,7 @@ export class Notices {
       /** @type {boolean} */ isError,
       /** @type {unknown} */ action,
     ) =>
-      html`<div class="notice ${isError ? "error" : ""}">${isError ? icon("alert") : nothing}<p dir="auto">${text}</p>${action || nothing}</div>`;
+      html`<div class="notice ${isError ? "error" : ""}">${isError ? icon("alert") : nothing}<p><bdi>${text}</bdi></p>${action || nothing}</div>`;
     const isError = ending?.kind === "failed" || ending?.kind === "interrupted";
     // prettier-ignore
     return html`

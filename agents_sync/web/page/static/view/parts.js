@@ -26,7 +26,11 @@ const TOOL_ICONS = /** @type {const} */ ({
  * @param {string} place Names the part within the chat.
  */
 export function partView(visit, part, place) {
-  const markdown = new Markdown(visit.app, visit.level + 1);
+  const markdown = new Markdown(
+    visit.app,
+    visit.level + 1,
+    part.kind === "text" ? part.sources : [],
+  );
   switch (part.kind) {
     case "text":
       return html`<div class=${part.by ? "text by-person" : "text"}>${textView(visit, markdown, part)}</div>${sourcesView(visit, part)}`;

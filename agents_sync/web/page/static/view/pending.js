@@ -85,7 +85,7 @@ export class Pending {
     else if (isQuestion) controls = this.#replyForm(item);
     else controls = isEdited ? this.#editForm(item) : this.#approvalButtons(item);
     return html`<div class="card ${isMine ? "mine" : ""}">
-      <div class="heading" role="heading" aria-level=${level} dir="auto">${this.#title(item)}</div>
+      <div class="heading" role="heading" aria-level=${level}><bdi>${this.#title(item)}</bdi></div>
       ${hasDetail && !isEdited ? valueView(words, detail) : nothing}
       ${item.may_have_run ? note("alert", words.get("may_have_run")) : nothing}${controls}
     </div>`;

@@ -242,7 +242,7 @@ export class Visit {
         : html`${this.scroller.view(this.#messages())}${this.composer.view()}`;
     // The list follows the box in the tab order, so that no transcript lies between them.
     return html`
-      <div class="main ${sidebar ? "has-list" : ""}" role=${app.host.mode === "page" ? "main" : nothing}
+      <div class="main ${sidebar ? "has-list" : ""}" role=${app.mainRole}
         ?inert=${sidebar?.isShown} @dragover=${this.composer.attachments} @dragleave=${this.composer.attachments}
         @drop=${this.composer.attachments}>${header}${body}</div>
       ${sidebar?.view()}${this.dialog.view()}`;
@@ -254,7 +254,7 @@ export class Visit {
     const suggestion = (/** @type {string} */ text) =>
       button("", html`<bdi>${text}</bdi>`, () => this.send({ text, files: [] }));
     const welcome = () => html`<div id="welcome">
-      <div class="greeting" role="heading" aria-level=${this.level} dir="auto">${this.words.get("greeting")}</div>
+      <div class="greeting" role="heading" aria-level=${this.level}><bdi>${this.words.get("greeting")}</bdi></div>
       <div id="suggestions">${this.settings.suggestions.map(suggestion)}</div>
     </div>`;
     return html`${isEmpty ? welcome() : nothing}${this.transcript.view()}${this.pending.view()}

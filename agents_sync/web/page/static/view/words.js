@@ -18,9 +18,16 @@ const DEFAULT_MESSAGES = {
 export class Words {
   #texts;
 
-  /** @param {Record<string, string>} texts @param {string} language */
-  constructor(texts, language) {
-    this.#texts = new Map(Object.entries(texts));
+  /**
+   * @param {Record<string, string>} texts
+   * @param {string} language
+   * @param {boolean} isRightToLeft
+   */
+  constructor(texts, language, isRightToLeft) {
+    // A mark keeps the full stop of an untranslated sentence at its end.
+    const marked = (/** @type {string} */ text) =>
+      isRightToLeft && /[a-z][.?…]$/i.test(text) ? `${text}\u200e` : text;
+    this.#texts = new Map(Object.entries(texts).map(([name, text]) => [name, marked(text)]));
     try {
       [this.language] = Intl.getCanonicalLocales(language.replaceAll("_", "-"));
     } catch {
