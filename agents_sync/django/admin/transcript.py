@@ -15,6 +15,7 @@ from agents_sync.django.admin.display import named_values, printable
 from agents_sync.django.fields import moment
 from agents_sync.events import ToolExecuted
 from agents_sync.model import File, Message, ToolCall, ToolResult
+from agents_sync.web.reveal import source_json
 
 #: Shown in the page. Any other file is a download, so that a customer's HTML never opens.
 IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
@@ -100,12 +101,12 @@ class Entry:
 
     @property
     def sources(self) -> list[tuple[str, str]]:
-        """Each title, with its address if that is one of the web's."""
-        urls = [printable(each.url or "") for each in self.message.sources]
-        return [
-            (printable(each.title), url if url.startswith(("https://", "http://")) else "")
-            for each, url in zip(self.message.sources, urls, strict=True)
-        ]
+        """Each title after its number, with its address if that is safe to follow."""
+        shown = []
+        for each in self.message.sources:
+            mark, url = f"[{each.number}] " if each.number else "", source_json(each)["url"] or ""
+            shown.append((mark + printable(each.title or url), url))
+        return shown
 
 
 def entries(history: Iterable[Message], url_of: Callable[[File], str]) -> list[Entry]:

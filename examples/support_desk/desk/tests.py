@@ -81,6 +81,9 @@ class DeskTest(TestCase):
         [source] = self.post("turns", input="Can I send it back?")["sources"]
         self.assertEqual((source["number"], source["title"]), (1, "Returns"))
         self.assertContains(self.client.get(source["url"]), "within 30 days")
+        staff_page = f"/admin/agents_sync/conversation/{Conversation.objects.get().pk}/change/"
+        link = f'<a href="{source["url"]}" rel="noreferrer">[1] Returns</a>'
+        self.assertContains(self.staff.get(staff_page), link)
 
     def test_a_customer_finds_only_public_articles_and_their_own(self):
         def titles(words, customer=self.customer):
