@@ -80,11 +80,14 @@ class CountedCall:
 
     def _reserve(self, meter: Meter) -> None:
         reply = self._client._max_tokens or _REPLY_TOKENS
-        self._reserved = Usage(_MARGIN * _request_tokens(self._request), reply)
+        request = _request_tokens(self._request)
+        self._reserved = Usage(_MARGIN * request, reply)
         self._open: set[object] = vars(_this_thread).setdefault("open", set())
         self._reservation = meter.reserve(
-            self._reserved + meter.ledger.surplus.get(self._model),
+            self._model,
             self._price,
+            request,
+            self._reserved,
             self._scope.token,
             may_wait=not self._open,  # It would be waiting for a call that it is inside.
         )

@@ -131,11 +131,14 @@ class Ledger:
                 self.reserve(allowance, [], turns=-1)
 
     def reserve(
-        self, allowance: Allowance, caps: Sequence[Cap], **amounts: float
+        self, allowance: Allowance, caps: Sequence[Cap], **amounts: Any
     ) -> tuple[str | None, list[Excess]]:
-        """The id of the reservation, if it was granted and holds anything; and what forbids it."""
+        """The id of the reservation, if it was granted and holds anything; and what forbids it.
+
+        `amounts` are fields of the `Reservation`.
+        """
         owner = allowance.tenant_id, allowance.user_id
-        reservation = Reservation(new_id(), *owner, self._lease, **amounts)  # type: ignore[arg-type]
+        reservation = Reservation(new_id(), *owner, self._lease, **amounts)
         if self._owed:  # No cap holds while the store lacks some of the spending.
             self._pay_owed()
         excesses = self.store.reserve(reservation, caps)
@@ -159,15 +162,17 @@ class Ledger:
     def pay(self, charges: Sequence[Charge]) -> None:
         """Record the charges now or, if the store fails, as soon as it works again."""
         try:
-            self._record(charges)
+            if charges:
+                self._record(charges)
         except StoreError as error:
             logger.warning("Usage could not be recorded yet: %s", error)
 
     def paid(self, charges: Sequence[Charge]) -> None:
         """Stop renewing the reservations of charges that the store has recorded."""
-        with self._lock:
-            for charge in charges:
-                self._held.pop(charge.reservation or "", None)
+        for charge in charges:
+            if charge.reservation:
+                with self._lock:
+                    self._held.pop(charge.reservation, None)
 
     def _pay_owed(self) -> None:
         with self._lock:

@@ -57,17 +57,30 @@ class Meter:
             self.ledger.give_turn_back(self.allowance)
 
     def reserve(
-        self, estimate: Usage, price: Price | None, token: CancelToken, *, may_wait: bool
+        self,
+        model: str,
+        price: Price | None,
+        request_tokens: int,
+        most: Usage,
+        token: CancelToken,
+        *,
+        may_wait: bool,
     ) -> str | None:
         """Wait until a call may go out, and return its reservation's id.
 
+        `most` is set aside for it. If this process dies, the call counts as its `request_tokens`.
         Raises `LimitExceededError` once a cap is spent, and `StoreError` if the store cannot say.
         """
         ledger, allowance, pause = self.ledger, self.allowance, _FIRST_PAUSE_SECONDS
-        caps, cost = allowance.of("cost", "tokens"), price.of(estimate) if price else 0.0
+        caps, most = allowance.of("cost", "tokens"), most + ledger.surplus.get(model)
+        least = Usage(request_tokens)
+        cost, least_cost = (price.of(most), price.of(least)) if price else (0.0, None)
+        estimate = self._row(model=model, usage=least, cost=least_cost, estimated_calls=1)
         ledger.pay(self.take_unpaid())
         while True:
-            id, excesses = ledger.reserve(allowance, caps, cost=cost, tokens=estimate.total_tokens)
+            id, excesses = ledger.reserve(
+                allowance, caps, cost=cost, tokens=most.total_tokens, estimate=estimate
+            )
             if not excesses:
                 return id
             if (spent := list(filter(is_final, excesses))) or not may_wait:
@@ -83,8 +96,7 @@ class Meter:
 
         `can_wait` says that the run's journal is about to commit.
         """
-        owner: Any = {"tenant_id": self.allowance.tenant_id, "user_id": self.allowance.user_id}
-        row = UsageRow(thread_id=self.thread_id, **owner, **call) if call else None
+        row = self._row(**call) if call else None
         with self._lock:
             if can_wait and not self._closed:
                 self._unpaid.append(Charge(row, reservation))
@@ -92,6 +104,10 @@ class Meter:
                     self.ledger.meters_in_debt.add(self)
                 return
         self.ledger.pay([Charge(row, reservation)])
+
+    def _row(self, **call: Any) -> UsageRow:
+        tenant_id, user_id, _ = self.allowance
+        return UsageRow(tenant_id=tenant_id, user_id=user_id, thread_id=self.thread_id, **call)
 
     def take_unpaid(self, *, last: bool = False) -> list[Charge]:
         """The charges that wait for a commit. The caller must pay them, or give them to `close`."""

@@ -6,6 +6,7 @@ total from the rows at the cap's first check in a period, and adds every later r
 that has no limits has no totals, and pays nothing for them.
 """
 
+import json
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
@@ -70,6 +71,9 @@ class Reservation(NamedTuple):
 
     `cost`, `tokens` and `running` are held until it is settled, or for `lease` seconds. `turns`
     are spent at once, and a negative number gives some back.
+
+    If it runs out, its process has probably died in mid-call. The tenant's next check then records
+    `estimate` as that call, as of the lease's end. Settling it after all removes that record.
     """
 
     id: str
@@ -80,6 +84,7 @@ class Reservation(NamedTuple):
     tokens: int = 0
     turns: int = 0
     running: int = 0
+    estimate: UsageRow | None = None
 
     @property
     def holds_anything(self) -> bool:
@@ -119,6 +124,20 @@ def day_of(moment: float) -> date:
 def model_name(name: str) -> str:
     """The name without what a database refuses. One from `os.environ` can hold a surrogate."""
     return name.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def estimate_text(call: UsageRow | None) -> str | None:
+    """How a reservation's `estimate` is stored. It has only input tokens."""
+    if call is None:
+        return None
+    owner = call.tenant_id, call.user_id, call.thread_id
+    return json.dumps([*owner, call.model, call.usage.input_tokens, call.cost])
+
+
+def read_estimate(text: str) -> UsageRow:
+    tenant_id, user_id, thread_id, model, tokens, cost = json.loads(text)
+    owner = {"tenant_id": tenant_id, "user_id": user_id, "thread_id": thread_id}
+    return UsageRow(**owner, model=model, usage=Usage(tokens), cost=cost, estimated_calls=1)
 
 
 def added_up(rows: Iterable[UsageRow]) -> list[UsageRow]:

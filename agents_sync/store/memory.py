@@ -365,17 +365,25 @@ class _Result(NamedTuple):
 class _Ledger:
     def __init__(self) -> None:
         self.calls: list[tuple[float, UsageRow]] = []
-        #: By id, each with the end of its lease on the monotonic clock.
-        self._reservations: dict[str, tuple[Reservation, float]] = {}
-        #: By tenant and user (`...` for all), then by period: its start, and the spending in it.
+        #: By tenant and then by id, each with the end of its lease on the monotonic clock.
+        self._reservations: dict[str | None, dict[str, tuple[Reservation, float]]] = {}
+        self._tenants: dict[str, str | None] = {}
+        #: By the id of a reservation that ran out, the call that was recorded for it.
+        self._estimates: dict[str, tuple[float, UsageRow]] = {}
+        #: By tenant and user (`...` for all), then by period: its bounds and its spending.
         self._totals: dict[
-            tuple[str | None, UserScope], dict[Period, tuple[float, dict[str, float]]]
+            tuple[str | None, UserScope], dict[Period, tuple[float, float, dict[str, float]]]
         ] = {}
 
     def reserve(self, asked: Reservation, caps: Sequence[Cap], now: float) -> list[Excess]:
         clock = time.monotonic()
-        self._reservations = {k: each for k, each in self._reservations.items() if each[1] > clock}
-        others = [r for r, _ in self._reservations.values() if r.tenant_id == asked.tenant_id]
+        own = self._reservations.setdefault(asked.tenant_id, {})
+        for id, (expired, until) in [each for each in own.items() if each[1][1] <= clock]:
+            del own[id], self._tenants[id]
+            if expired.estimate:
+                self._estimates[id] = (at := now - (clock - until), expired.estimate)
+                self.record([expired.estimate], (), at)
+        others = [each for each, _ in own.values()]
         excesses = []
         for cap in caps:
             user: UserScope = asked.user_id if cap.by == "user" else ...
@@ -383,40 +391,53 @@ class _Ledger:
             reserved = sum(getattr(r, cap.measure) for r in others if user in (..., r.user_id))
             excesses += ledger.excess(cap, spent, reserved, now)
         if not excesses:
-            self._spend(asked.tenant_id, asked.user_id, turns=asked.turns)
+            if asked.turns:
+                self._spend(asked.tenant_id, asked.user_id, now, turns=asked.turns)
             if asked.holds_anything:
-                self._reservations[asked.id] = (asked._replace(turns=0), clock + asked.lease)
+                own[asked.id] = (asked._replace(turns=0), clock + asked.lease)
+                self._tenants[asked.id] = asked.tenant_id
         return excesses
 
     def renew(self, reservations: Sequence[Reservation]) -> None:
         clock = time.monotonic()
         for each in reservations:
-            if (found := self._reservations.get(each.id)) and found[1] > clock:
-                self._reservations[each.id] = (found[0], clock + each.lease)
+            own = self._reservations.get(each.tenant_id, {})
+            if (found := own.get(each.id)) and found[1] > clock:
+                own[each.id] = (found[0], clock + each.lease)
 
     def record(self, rows: Sequence[UsageRow], settles: Collection[str], now: float) -> None:
         for row in rows:
             self.calls.append((now, row))
-            self._spend(
-                row.tenant_id, row.user_id, cost=row.cost or 0, tokens=row.usage.total_tokens
-            )
+            self._add(now, row, 1)
         for id in settles:
-            self._reservations.pop(id, None)
+            if id in self._tenants:
+                del self._reservations[self._tenants.pop(id)][id]
+            elif call := self._estimates.pop(id, None):
+                self.calls.remove(call)
+                self._add(*call, -1)
+
+    def _add(self, at: float, row: UsageRow, sign: int) -> None:
+        if self._totals:
+            cost, tokens = sign * (row.cost or 0), sign * row.usage.total_tokens
+            self._spend(row.tenant_id, row.user_id, at, cost=cost, tokens=tokens)
 
     def _total(
         self, tenant_id: str | None, user: UserScope, per: Period, now: float
     ) -> dict[str, float]:
-        totals, (start, _) = self._totals.setdefault((tenant_id, user), {}), ledger.period(per, now)
-        if per not in totals or totals[per][0] != start:
+        totals = self._totals.setdefault((tenant_id, user), {})
+        if per not in totals or not totals[per][0] <= now < totals[per][1]:
+            start, end = ledger.period(per, now)
             rows = _summed(self.calls, UsageQuery(tenant_id, user_id=user, since=start))
             cost, tokens = sum(r.cost or 0 for r in rows), sum(r.usage.total_tokens for r in rows)
-            totals[per] = (start, {"cost": cost, "tokens": tokens, "turns": 0})
-        return totals[per][1]
+            totals[per] = (start, end, {"cost": cost, "tokens": tokens, "turns": 0})
+        return totals[per][2]
 
-    def _spend(self, tenant_id: str | None, user_id: str | None, **amounts: float) -> None:
+    def _spend(
+        self, tenant_id: str | None, user_id: str | None, at: float, **amounts: float
+    ) -> None:
         for user in (user_id, ...):
-            for _, spent in self._totals.get((tenant_id, user), {}).values():
-                for measure, amount in amounts.items():
+            for start, end, spent in self._totals.get((tenant_id, user), {}).values():
+                for measure, amount in amounts.items() if start <= at < end else ():
                     spent[measure] = max(spent[measure] + amount, 0)
 
 

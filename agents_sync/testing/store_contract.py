@@ -691,6 +691,31 @@ class StoreContract:
         [excess] = store.reserve(first, [cap])
         assert (excess.spent, excess.reserved) == (how != "lease", 5)
 
+    def test_a_reservation_that_runs_out_is_a_call_unless_it_is_settled_after_all(
+        self, store: Store
+    ) -> None:
+        def spent() -> list[float]:
+            caps = [Cap("cost", 0, "day"), Cap("tokens", 0, "day", "user")]
+            return [each.spent for each in store.reserve(Reservation("r", "a", "ann", 600), caps)]
+
+        _avoid_the_end_of_an_hour()
+        call = replace(_call(1, "a", "ann"), usage=Usage(10), thread_id="t", estimated_calls=1)
+        assert spent() == [0, 0]
+        names = ["killed", "late", "later", "refused", "quick"]
+        held = [Reservation(id, "a", "ann", 600, cost=9, estimate=call) for id in names]
+        assert not any(store.reserve(each, []) for each in held)
+        store.renew([each._replace(lease=_BRIEF) for each in held])
+        time.sleep(_TICK)
+        store.record_usage([], settles=["quick"])
+        assert spent() == spent() == [4, 40]
+        store.record_usage([_call(8, "a", "ann")], settles=["late"])
+        store.commit(_claim(store, tenant="a"), Write(usage=[_call(16)], settles=["later"]))
+        store.record_usage([], settles=["refused"])
+        assert spent() == [25, 13]
+        assert store.usage(UsageQuery("a", thread_id="t", user_id="ann")) == [
+            replace(call, user_id=None, thread_id=None)
+        ]
+
     def test_turns_are_spent_when_granted_and_can_be_given_back(self, store: Store) -> None:
         turn = Reservation("r", "a", "ann", _BRIEF, turns=1)
         caps = [Cap("turns", 2, "hour", "user"), Cap("turns", 3, "day")]
@@ -709,6 +734,7 @@ class StoreContract:
             place = Reservation(str(index), None, None, 600, running=1)
             return not store.reserve(place, [Cap("running", 3)])
 
+        assert not store.reserve(Reservation("check", None, None, 600), [Cap("running", 3)])
         granted = _at_once(12, enter)
         assert sum(granted) == 3
         store.record_usage([], settles=[str(granted.index(True))])

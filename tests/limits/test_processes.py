@@ -80,7 +80,7 @@ HOLDER = """
 
     limits = [Limit(cost=5, per="month"), Limit(running=int(sys.argv[2]))]
     reply = [lambda: print("calling"), threading.Event()]
-    model = ScriptedModel(reply, price=Price(input=0, output=10_000))
+    model = ScriptedModel(reply, price=Price(input=1000, output=10_000))
     runtime = Runtime(sys.argv[1], limits=limits, lease=1)
     Agent("a", model=model, runtime=runtime).invoke("Hi", thread_id="held")
 """
@@ -126,4 +126,6 @@ def test_a_killed_workers_reservation_and_place_end_with_its_lease(url):
             waiting.result(timeout=0.2)
         holder.kill()
         assert waiting.result(PATIENCE) == "ok"
+        [killed] = by_cost.usage(thread_id="held")
+        assert (killed.estimated_calls, killed.usage, killed.cost) == (1, Usage(4), 0.004)
         assert Agent("a", model=model, runtime=by_places).invoke("Hi") == "ok"

@@ -11,8 +11,11 @@ from queue import SimpleQueue
 import psycopg
 import pytest
 
+from agents_sync import Usage
 from agents_sync.errors import StoreError
-from agents_sync.store import PostgresStore, Write
+from agents_sync.store import Cap, PostgresStore, Reservation, UsageRow, Write
+from agents_sync.store.postgres import ledger
+from agents_sync.store.postgres.connection import Connection
 from support.waiting import PATIENCE, assert_threads_end, wait_until
 
 pytestmark = pytest.mark.postgres
@@ -134,10 +137,84 @@ def test_a_write_that_stays_in_doubt_says_so(relay):
             store.commit(held, Write(messages=["1"]))
 
 
+CAPS = [Cap("turns", 9, "month"), Cap("cost", 9, "month", "user"), Cap("running", 2)]
+CALL = UsageRow(model="m", usage=Usage(1), cost=1)
+
+
+def reserve(store, id, caps=CAPS, **amounts):
+    return store.reserve(Reservation(id, None, None, 600, **amounts), caps)
+
+
+def figures(store, caps=CAPS):
+    excesses = reserve(store, "check", [cap._replace(amount=0) for cap in caps])
+    return [each.spent + each.reserved for each in excesses]
+
+
+def test_a_check_and_a_reservation_take_one_statement_and_settling_adds_none(store, monkeypatch):
+    def statements(work):
+        sent.clear()
+        work()
+        return len(sent)
+
+    held, sent, wait = claim(store), [], psycopg.Connection.wait
+    reserve(store, "first check")
+    monkeypatch.setattr(
+        psycopg.Connection, "wait", lambda *args, **more: sent.append(1) or wait(*args, **more)
+    )
+    assert statements(lambda: reserve(store, "check")) == 1
+    assert statements(lambda: reserve(store, "r", cost=2, turns=1, running=1)) == 1
+    plain = statements(lambda: store.commit(held, Write()))
+    assert statements(lambda: store.commit(held, Write(usage=[CALL], settles=["r"]))) == plain + 1
+    assert figures(store) == [1, 1, 0]
+
+
+def test_a_reservation_whose_answer_is_lost_is_made_once(store, monkeypatch):
+    def lose_the_answer(connection, *args):
+        monkeypatch.undo()
+        connection.fetch(*args)
+        connection.close()
+        raise psycopg.OperationalError("The connection is lost.")
+
+    reserve(store, "first check")
+    monkeypatch.setattr(Connection, "fetch", lose_the_answer)
+    assert reserve(store, "r", cost=2, turns=1, running=1) == []
+    assert figures(store) == [1, 2, 1]
+
+
+def behind_a_reservation(store, admin, reservation, caps, work):
+    """Call `work` so that its statement begins before the reservation commits, and ends after."""
+    with ThreadPoolExecutor(1) as pool:
+
+        def first(sql):
+            assert ledger.reserve(sql, reservation, caps) == []
+            second = pool.submit(work)
+            wait_until(lambda: connections(admin, "wait_event_type = 'Lock'"))
+            return second
+
+        return store._write(first).result()
+
+
+def test_a_reservation_that_waited_for_the_lock_sees_the_one_before_it(store, admin):
+    reserve(store, "first", running=1)
+    second = Reservation("second", None, None, 600, running=1)
+    [excess] = behind_a_reservation(
+        store, admin, second, CAPS, lambda: reserve(store, "third", running=1)
+    )
+    assert (excess.cap, excess.reserved) == (CAPS[2], 2)
+
+
+def test_a_call_that_waited_for_the_lock_is_in_a_total_made_meanwhile(store, admin):
+    reserve(store, "first check")
+    check, daily = Reservation("check", None, None, 600), [Cap("cost", 9, "day")]
+    behind_a_reservation(store, admin, check, daily, lambda: store.record_usage([CALL]))
+    assert figures(store, [*daily, CAPS[1]]) == [1, 1]
+
+
 def test_receipts_do_not_pile_up(store, admin, postgres_url):
     held = claim(store)
     for _ in range(20):
         store.commit(held, Write())
+        reserve(store, "r", [], turns=1)
     count = "SELECT count(*) FROM agents_sync_receipts"
     assert admin.execute(count).fetchone() == (1,)
     admin.execute("UPDATE agents_sync_receipts SET written_at = now() - interval '2 days'")

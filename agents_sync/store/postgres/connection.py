@@ -5,7 +5,7 @@ Nothing here changes a setting of the session, which a pooler may share with oth
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -100,7 +100,8 @@ class Connection:
         #: The threads that the current transaction has changed.
         self.announced: set[str] = set()
         self._raw = raw
-        self._spent_receipt = ""
+        #: The receipt of its last write, which its next one deletes.
+        self.spent_receipt = ""
         # A process that is paused inside a transaction loses its locks before others give up.
         self._begin = (
             "BEGIN ISOLATION LEVEL READ COMMITTED; "
@@ -111,6 +112,10 @@ class Connection:
     def run(self, statement: str, parameters: Sequence[object] = (), /) -> list[Any]:
         cursor = self._raw.execute(statement.replace("?", "%s").encode(), parameters or None)
         return cursor.fetchall() if cursor.rownumber is not None else []
+
+    def fetch(self, statement: str, values: Mapping[str, object]) -> Any:
+        """The one row of a statement that marks its parameters as `%(name)s`."""
+        return self._raw.execute(statement.encode(), values).fetchone()
 
     def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None:
         self._raw.cursor().executemany(statement.replace("?", "%s").encode(), rows)
@@ -141,7 +146,7 @@ class Connection:
         """
         self.announced = set()
         script = (
-            f"{self._begin}; DELETE FROM agents_sync_receipts WHERE id = '{self._spent_receipt}'; "
+            f"{self._begin}; DELETE FROM agents_sync_receipts WHERE id = '{self.spent_receipt}'; "
             f"INSERT INTO agents_sync_receipts VALUES ('{receipt}') ON CONFLICT DO NOTHING"
         )
         cursor = self._raw.execute(script.encode(), prepare=False)
@@ -149,9 +154,12 @@ class Connection:
             pass
         return cursor.rowcount == 1
 
+    def has_receipt(self, receipt: str) -> bool:
+        return bool(self.run("SELECT 1 FROM agents_sync_receipts WHERE id = ?", [receipt]))
+
     def commit(self, receipt: str) -> None:
         self._raw.commit()
-        self._spent_receipt = receipt
+        self.spent_receipt = receipt
 
     def reset(self) -> bool:
         """Roll back what is unfinished, and say whether the connection can be used again."""

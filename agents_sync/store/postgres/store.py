@@ -8,14 +8,17 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from agents_sync._concurrency import forks
 from agents_sync._concurrency.semaphore import FairSemaphore
 from agents_sync.errors import ConfigurationError
 from agents_sync.store import rules
+from agents_sync.store.ledger import Cap, Excess, Reservation, UsageRow
+from agents_sync.store.postgres import ledger
 from agents_sync.store.postgres.notifier import Notifier
 from agents_sync.store.sql.dialect import Sql
 from agents_sync.store.sql.store import SqlStore
@@ -103,6 +106,25 @@ class PostgresStore(SqlStore, forks.ForkAware):
             listener.stop()
             listener.join()
         call_watchers(watchers.values(), None)
+
+    def reserve(self, reservation: Reservation, caps: Sequence[Cap]) -> list[Excess]:
+        receipt, is_repeat = os.urandom(16).hex(), False
+
+        def work(connection: "Connection") -> list[Excess] | None:
+            nonlocal is_repeat
+            if is_repeat and connection.has_receipt(receipt):  # Only its answer was lost.
+                return []
+            is_repeat = True
+            return ledger.try_to_reserve(connection, reservation, caps, receipt)
+
+        if not self._read_only and (excesses := self._call(work)) is not None:
+            return excesses
+        return self._write(partial(ledger.reserve, asked=reservation, caps=caps))
+
+    def _record(
+        self, sql: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: float
+    ) -> None:
+        ledger.record(cast("Connection", sql), rows, settles, now)
 
     def _announce(self, sql: Sql, thread_id: str) -> None:
         cast("Connection", sql).announced.add(thread_id)

@@ -7,6 +7,7 @@ or changes that tenant's totals locks this row first, and after any thread's row
 from collections.abc import Collection, Sequence
 from dataclasses import fields
 from itertools import groupby
+from typing import Any
 
 from agents_sync.events import Usage
 from agents_sync.store import ledger
@@ -15,7 +16,7 @@ from agents_sync.store.sql.dialect import Sql, Where, batches, insert, marks
 
 _COUNTS = tuple(each.name for each in fields(Usage))
 #: Stands for all of a tenant's users. No id is blank, and "" stands for `None`.
-_EVERYONE = " "
+EVERYONE = " "
 
 
 def record(sql: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: float) -> None:
@@ -25,27 +26,52 @@ def record(sql: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: fl
         if _lock(sql, tenant) is not None:
             for call in calls:
                 cost, tokens = call.cost or 0.0, call.usage.total_tokens
-                _spend(sql, tenant, call.user_id or "", now, cost=cost, tokens=tokens)
+                spend(sql, tenant, call.user_id or "", now, cost=cost, tokens=tokens)
     for ids in batches(sorted(settles)):
         sql.run(f"DELETE FROM agents_sync_reservations WHERE id IN ({marks(ids)})", ids)
+        retract_estimates(sql, ids)
+
+
+def retract_estimates(sql: Sql, ids: Sequence[str]) -> None:
+    """Remove the calls that were recorded for those of these reservations that had run out."""
+    found = f"FROM agents_sync_usage WHERE reservation IN ({marks(ids)})"
+    calls = sql.run(f"SELECT tenant_id, user_id, used_at, cost, input_tokens {found}", ids)
+    for tenant_id, user_id, at, cost, tokens in calls:
+        _lock(sql, tenant_id or "")
+        spend(sql, tenant_id or "", user_id or "", at, cost=-(cost or 0.0), tokens=-tokens)
+    if calls:
+        sql.run(f"DELETE {found}", ids)
 
 
 def insert_calls(sql: Sql, calls: Sequence[tuple[float, UsageRow]]) -> None:
     """Add rows of usage, each with its time, and leave the totals alone."""
-    rows = [
-        {
-            "tenant_id": row.tenant_id,
-            "user_id": row.user_id,
-            "thread_id": row.thread_id,
-            "used_at": at,
-            "model": ledger.model_name(row.model),
-            "cost": row.cost,
-            "estimated": row.estimated_calls,
-            **{name: getattr(row.usage, name) for name in _COUNTS},
-        }
-        for at, row in calls
-    ]
-    insert(sql, "usage", rows)
+    insert(sql, "usage", [call_row(at, row) for at, row in calls])
+
+
+def call_row(at: float, call: UsageRow) -> dict[str, Any]:
+    return {
+        "tenant_id": call.tenant_id,
+        "user_id": call.user_id,
+        "thread_id": call.thread_id,
+        "used_at": at,
+        "model": ledger.model_name(call.model),
+        "cost": call.cost,
+        "estimated": call.estimated_calls,
+        **{name: getattr(call.usage, name) for name in _COUNTS},
+    }
+
+
+def reservation_row(asked: Reservation) -> dict[str, Any]:
+    """All of its columns but `leased_until`."""
+    return {
+        "id": asked.id,
+        "tenant": _tenant_key(asked),
+        "holder": asked.user_id or "",
+        "cost": float(asked.cost),
+        "tokens": asked.tokens,
+        "running": asked.running,
+        "estimate": ledger.estimate_text(asked.estimate),
+    }
 
 
 def reserve(sql: Sql, asked: Reservation, caps: Sequence[Cap]) -> list[Excess]:
@@ -54,9 +80,9 @@ def reserve(sql: Sql, asked: Reservation, caps: Sequence[Cap]) -> list[Excess]:
         sql.run(
             "INSERT INTO agents_sync_totals (tenant, holder, per) VALUES (?, ?, '') "
             "ON CONFLICT DO NOTHING",
-            [tenant, _EVERYONE],
+            [tenant, EVERYONE],
         )
-    spent, reserved = _spent(sql, asked, caps, now), _reserved(sql, tenant, user, caps, now)
+    reserved, spent = _reserved(sql, tenant, user, now), _spent(sql, asked, caps, now)
     excesses = []
     for cap in caps:
         total = spent[cap.by, cap.per][cap.measure] if cap.per else 0
@@ -64,11 +90,10 @@ def reserve(sql: Sql, asked: Reservation, caps: Sequence[Cap]) -> list[Excess]:
     if excesses:
         return excesses
     if asked.turns:
-        _spend(sql, tenant, user, now, turns=asked.turns)
+        spend(sql, tenant, user, now, turns=asked.turns)
     if asked.holds_anything:
-        amounts = {"cost": asked.cost, "tokens": asked.tokens, "running": asked.running}
-        row = {"id": asked.id, "tenant": tenant, "holder": user, "leased_until": now + asked.lease}
-        insert(sql, "reservations", [row | amounts], replacing="id")
+        row = reservation_row(asked) | {"leased_until": now + asked.lease}
+        insert(sql, "reservations", [row], replacing="id")
     return []
 
 
@@ -128,18 +153,18 @@ def _lock(sql: Sql, tenant: str) -> float | None:
     rows = sql.run(
         f"SELECT {sql.dialect.now} FROM (SELECT 1 FROM agents_sync_totals "
         f"WHERE tenant = ? AND holder = ? AND per = '' {sql.dialect.for_update}) AS found",
-        [tenant, _EVERYONE],
+        [tenant, EVERYONE],
     )
     return rows[0][0] if rows else None
 
 
-def _spend(sql: Sql, tenant: str, user: str, now: float, **amounts: float) -> None:
+def spend(sql: Sql, tenant: str, user: str, now: float, **amounts: float) -> None:
     """Add to those totals of the tenant and of the user whose periods include `now`."""
     changes = ", ".join(f"{name} = {name} + ?" for name in amounts)
     sql.run(
         f"UPDATE agents_sync_totals SET {changes} WHERE tenant = ? AND holder IN (?, ?) "
         "AND starts_at <= ? AND ends_at > ? AND turns + ? >= 0",
-        [*amounts.values(), tenant, user, _EVERYONE, now, now, amounts.get("turns", 0)],
+        [*amounts.values(), tenant, user, EVERYONE, now, now, amounts.get("turns", 0)],
     )
 
 
@@ -154,7 +179,7 @@ def _spent(
     rows = sql.run(
         "SELECT holder, per, cost, tokens, turns FROM agents_sync_totals "
         "WHERE tenant = ? AND holder IN (?, ?) AND ends_at > ?",
-        [tenant, user, _EVERYONE, now],
+        [tenant, user, EVERYONE, now],
     )
     spent = {
         ("user" if holder == user else "tenant", per): {"cost": c, "tokens": t, "turns": turns}
@@ -169,31 +194,39 @@ def _spent(
             "tokens": sum(call.usage.total_tokens for call in calls),
             "turns": 0,
         }
-        key = {"tenant": tenant, "holder": user if by == "user" else _EVERYONE, "per": per}
+        key = {"tenant": tenant, "holder": user if by == "user" else EVERYONE, "per": per}
         row = {**key, "starts_at": start, "ends_at": end, **total}
         insert(sql, "totals", [row], replacing="tenant, holder, per")
     return spent
 
 
-def _reserved(
-    sql: Sql, tenant: str, user: str, caps: Sequence[Cap], now: float
-) -> dict[tuple[str, str], float]:
+def _reserved(sql: Sql, tenant: str, user: str, now: float) -> dict[tuple[str, str], float]:
     """What is reserved, by a cap's `by` and `measure`. Reservations that have run out go."""
     reserved: dict[tuple[str, str], float] = {}
-    if all(cap.measure == "turns" for cap in caps):
-        return reserved
     for stands, own, *amounts in sql.run(
         "SELECT leased_until > ?, holder = ?, sum(cost), sum(tokens), sum(running) "
         "FROM agents_sync_reservations WHERE tenant = ? GROUP BY 1, 2",
         [now, user, tenant],
     ):
         if not stands:
-            statement = (
-                "DELETE FROM agents_sync_reservations WHERE tenant = ? AND leased_until <= ?"
-            )
-            sql.run(statement, [tenant, now])
+            _end_expired(sql, tenant, now)
             continue
         for by in ("tenant", "user") if own else ("tenant",):
             for measure, amount in zip(("cost", "tokens", "running"), amounts, strict=True):
                 reserved[by, measure] = reserved.get((by, measure), 0) + float(amount)
     return reserved
+
+
+def _end_expired(sql: Sql, tenant: str, now: float) -> None:
+    """Delete the tenant's reservations that have run out, and record their estimates."""
+    for id, at, estimate in sql.run(
+        "SELECT id, leased_until, estimate FROM agents_sync_reservations "
+        f"WHERE tenant = ? AND leased_until <= ? {sql.dialect.for_update}",
+        [tenant, now],
+    ):
+        sql.run("DELETE FROM agents_sync_reservations WHERE id = ?", [id])
+        if estimate:
+            call = ledger.read_estimate(estimate)
+            insert(sql, "usage", [call_row(at, call) | {"reservation": id}])
+            cost, tokens = call.cost or 0.0, call.usage.total_tokens
+            spend(sql, tenant, call.user_id or "", at, cost=cost, tokens=tokens)

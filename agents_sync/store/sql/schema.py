@@ -116,6 +116,7 @@ TABLES = {
             "user_id": "TEXT",
             "thread_id": "TEXT",
             "estimated": "INTEGER NOT NULL DEFAULT 0",
+            "reservation": "TEXT",
         },
     ),
     "agents_sync_totals": Table(
@@ -143,6 +144,7 @@ TABLES = {
             "cost": _NUMBER,
             "tokens": _COUNT,
             "running": _COUNT,
+            "estimate": "TEXT",
         },
     ),
 }
@@ -162,6 +164,7 @@ INDEXES = {
     "usage_by_tenant": "usage (tenant_id, used_at)",
     "usage_by_user": "usage (tenant_id, user_id, used_at) WHERE user_id IS NOT NULL",
     "usage_by_thread": "usage (thread_id, tenant_id) WHERE thread_id IS NOT NULL",
+    "usage_by_reservation": "usage (reservation) WHERE reservation IS NOT NULL",
     "reservations_by_tenant": "reservations (tenant)",
 }
 

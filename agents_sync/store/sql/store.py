@@ -51,6 +51,11 @@ class SqlStore(Store):
     def _announce(self, sql: Sql, thread_id: str) -> None:
         """Have watchers told of this thread once the transaction has committed."""
 
+    def _record(
+        self, sql: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: float
+    ) -> None:
+        ledger.record(sql, rows, settles, now)
+
     def thread(self, thread_id: str) -> ThreadRow | None:
         found = self._read(lambda sql: threads.select(sql, "thread_id = ?", [thread_id]))
         return found[0].row() if found else None
@@ -135,7 +140,7 @@ class SqlStore(Store):
             threads.update(sql, found, changes)
             row = found.row()
             if write.usage or write.settles:
-                ledger.record(sql, rules.usage_of(row, write), write.settles, row.now)
+                self._record(sql, rules.usage_of(row, write), write.settles, row.now)
             if write.events or write.inbox:
                 self._announce(sql, row.thread_id)
             return row
@@ -225,7 +230,7 @@ class SqlStore(Store):
     def record_usage(self, rows: Sequence[UsageRow], *, settles: Collection[str] = ()) -> None:
         def work(sql: Sql) -> None:
             [(now,)] = sql.run(f"SELECT {sql.dialect.now}")
-            ledger.record(sql, rows, settles, now)
+            self._record(sql, rows, settles, now)
 
         self._write(work, leases_only=not rows)
 
