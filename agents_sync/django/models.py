@@ -230,6 +230,8 @@ class ModelCall(models.Model):
     reasoning_tokens = models.BigIntegerField(default=0)
     cache_write_tokens = models.BigIntegerField(default=0)
     web_searches = models.BigIntegerField(default=0)
+    #: Set if the row stands for a reservation that ran out.
+    reservation = IdField(max_length=128, null=True, db_index=True)
 
     class Meta:
         verbose_name = _("usage")
@@ -268,6 +270,7 @@ class Reservation(models.Model):
     cost = models.FloatField()
     tokens = models.BigIntegerField()
     running = models.BigIntegerField()
+    estimate = UnicodeField(null=True)
 
     class Meta:
         default_permissions = ()

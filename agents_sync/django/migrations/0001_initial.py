@@ -248,6 +248,10 @@ class Migration(migrations.Migration):
                 ("reasoning_tokens", models.BigIntegerField(default=0)),
                 ("cache_write_tokens", models.BigIntegerField(default=0)),
                 ("web_searches", models.BigIntegerField(default=0)),
+                (
+                    "reservation",
+                    agents_sync.django.fields.IdField(db_index=True, max_length=128, null=True),
+                ),
             ],
             options={
                 "verbose_name": "usage",
@@ -333,6 +337,7 @@ class Migration(migrations.Migration):
                 ("cost", models.FloatField()),
                 ("tokens", models.BigIntegerField()),
                 ("running", models.BigIntegerField()),
+                ("estimate", agents_sync.django.fields.UnicodeField(null=True)),
             ],
             options={
                 "default_permissions": (),

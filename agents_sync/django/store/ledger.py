@@ -28,6 +28,26 @@ def record(
     db: Database, calls: Sequence[tuple[float, UsageRow]], settles: Collection[str] = ()
 ) -> None:
     """Add calls, each with its time, and end the reservations with these ids."""
+    _add(db, calls)
+    for id in sorted(settles):
+        db.delete(models.Reservation, "id", id)
+        _retract_estimate(db, id)
+
+
+def _retract_estimate(db: Database, id: str) -> None:
+    """Remove the call that was recorded for this reservation, if it had run out."""
+    columns = ("id", "tenant_id", "user_key", "used_at", "cost", "input_tokens")
+    for pk, tenant_id, user_id, at, cost, tokens, _ in db.select(
+        models.ModelCall, columns, lock=False, reservation=id
+    ):
+        _lock(db, tenant_id or "")
+        _spend(db, tenant_id or "", user_id or "", at, cost=-(cost or 0.0), tokens=-tokens)
+        db.delete(models.ModelCall, "id", pk)
+
+
+def _add(
+    db: Database, calls: Sequence[tuple[float, UsageRow]], reservation: str | None = None
+) -> None:
     rows = [
         {
             "tenant_id": call.tenant_id,
@@ -38,6 +58,7 @@ def record(
             "model": ledger.model_name(call.model),
             "cost": call.cost,
             "estimated": call.estimated_calls,
+            "reservation": reservation,
             **{name: getattr(call.usage, name) for name in COUNTS},
         }
         for at, call in calls
@@ -48,8 +69,6 @@ def record(
             for at, call in own:
                 cost, tokens = call.cost or 0.0, call.usage.total_tokens
                 _spend(db, tenant, call.user_id or "", at, cost=cost, tokens=tokens)
-    for id in sorted(settles):
-        db.delete(models.Reservation, "id", id)
 
 
 def reserve(db: Database, asked: Reservation, caps: Sequence[Cap]) -> list[Excess]:
@@ -58,7 +77,7 @@ def reserve(db: Database, asked: Reservation, caps: Sequence[Cap]) -> list[Exces
         first = models.Total(tenant=tenant, holder=_EVERYONE, per="")
         db.rows(models.Total).bulk_create([first], ignore_conflicts=True)
     now = db.now()
-    spent, reserved = _spent(db, asked, caps, now), _reserved(db, tenant, user, caps, now)
+    reserved, spent = _reserved(db, tenant, user, now), _spent(db, asked, caps, now)
     excesses = []
     for cap in caps:
         total = spent[cap.by, cap.per][cap.measure] if cap.per else 0
@@ -70,7 +89,8 @@ def reserve(db: Database, asked: Reservation, caps: Sequence[Cap]) -> list[Exces
     if asked.holds_anything:
         amounts = {"cost": asked.cost, "tokens": asked.tokens, "running": asked.running}
         row = {"id": asked.id, "tenant": tenant, "holder": user, "leased_until": now + asked.lease}
-        db.insert(models.Reservation, [row | amounts], replacing="id")
+        estimate = {"estimate": ledger.estimate_text(asked.estimate)}
+        db.insert(models.Reservation, [row | amounts | estimate], replacing="id")
     return []
 
 
@@ -162,20 +182,18 @@ def _spent(
     return spent
 
 
-def _reserved(
-    db: Database, tenant: str, user: str, caps: Sequence[Cap], now: float
-) -> dict[tuple[str, str], float]:
+def _reserved(db: Database, tenant: str, user: str, now: float) -> dict[tuple[str, str], float]:
     """What is reserved, by a cap's `by` and `measure`. Reservations that have run out go."""
     reserved: dict[tuple[str, str], float] = {}
-    if all(cap.measure == "turns" for cap in caps):
-        return reserved
     measures = ("cost", "tokens", "running")
-    columns = ("id", "holder", "leased_until", *measures)
-    for id, holder, until, *amounts, _ in db.select(
+    columns = ("id", "holder", "leased_until", "estimate", *measures)
+    for id, holder, until, estimate, *amounts, _ in db.select(
         models.Reservation, columns, lock=False, tenant=tenant
     ):
         if until <= now:
-            db.rows(models.Reservation, id=id, leased_until__lte=now).delete()
+            deleted, _ = db.rows(models.Reservation, id=id, leased_until__lte=now).delete()
+            if deleted and estimate:
+                _add(db, [(until, ledger.read_estimate(estimate))], id)
             continue
         for by in ("tenant", "user") if holder == user else ("tenant",):
             for measure, amount in zip(measures, amounts, strict=True):
