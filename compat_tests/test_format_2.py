@@ -150,3 +150,10 @@ def test_a_worker_takes_up_queued_turns_and_answers(shop):
     assert isinstance(outcome, Completed) and outcome.output == "Read."
     assert shop.reader.model.requests[0].messages[0].files == (make.PHOTO,)
     assert "bob" in answerers(runtime, "answered") and "look" not in shop.ran
+
+
+@pytest.mark.parametrize("thread_id", ["alone", "member"])
+def test_a_turn_keeps_the_skill_that_a_function_chose(tmp_path, thread_id):
+    runnables = runpy.run_path(str(FOLDER / "make_skills.py"))["runnables"](lambda input: "sales")
+    with Runtime(f"sqlite:///{shutil.copy(FOLDER / 'skills.db', tmp_path)}") as runtime:
+        assert answer_all(runnables[thread_id].with_runtime(runtime), thread_id) == "refunds"

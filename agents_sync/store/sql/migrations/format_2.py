@@ -3,6 +3,7 @@
 Messages get an id, a time, their turn's number and how it ended, and can be searched. Heads get
 their turn's number, who answered in it, and the index of its query, which format 1 did not keep.
 Tools' results and approvals get the fields that format 2 left in their English words, or lacked.
+The skill that a function chose for an unfinished turn is stored as a model's choice is.
 
 The records are handled as plain JSON, so that a later change to their classes cannot change this.
 """
@@ -29,6 +30,9 @@ Json = dict[str, Any]
 
 _DIGEST = re.compile(r'"digest":"([0-9a-f]{64})"')
 _EDITED = re.compile(r"(The (?:user|approver) changed this call's arguments to [^\n]*\.)\n")
+# The task "select" of the outermost agent or of a member, or a finished task within it.
+_SELECT = re.compile(r"(?P<member>(?:.*/)?\d+/|)select(?P<nth>#\d+|)(?P<inner>/.*[^?]|)")
+_CHOICE = r"\g<member>choice-0\g<nth>\g<inner>"
 _OUTCOMES = {
     "The user rejected this call.": "rejected",
     "The approver rejected this call.": "rejected",
@@ -219,6 +223,7 @@ class _Thread:
         if "~replaced" in keys:
             self._drop_replaced()
         self._rewrite_tasks(calls)
+        self._copy_choices(keys)
         began = {
             f"{key}/began!": _text({"order": max(orders), "result": {"value": rounds}, "said": []})
             for key, pending_id in waits.items()
@@ -257,6 +262,18 @@ class _Thread:
         for batch in self._bodies("tasks", "digest", name="task_key"):
             tasks = {key: _rewritten(body, partial(upgrade, key)) for key, body in batch}
             content.set_tasks(self._sql, self._id, {k: v for k, v in tasks.items() if v})
+
+    def _copy_choices(self, keys: set[str]) -> None:
+        """What `select_skill` chose was the task "select", and is now a step in "choice-0".
+
+        The old task stays too, since it may be one that a user's code gave that name.
+        """
+        for batch in self._bodies("tasks", "digest", name="task_key"):
+            copies = {}
+            for key, body in batch:
+                if (found := _SELECT.fullmatch(key)) and (new := found.expand(_CHOICE)) not in keys:
+                    copies[new] = body if found["inner"] else _rewritten(body, _as_step)
+            content.set_tasks(self._sql, self._id, {k: v for k, v in copies.items() if v})
 
     def _approvals_spent(self, key: str, answers: dict[str, str]) -> int:
         """How many approvals the task has had, if it may have begun to run on the last of them.
@@ -307,6 +324,12 @@ def _upgrade_part(part: Json) -> None:
     for words, outcome in _OUTCOMES.items():
         if part["is_error"] and part["content"].startswith(words):
             part["outcome"] = outcome
+
+
+def _as_step(task: Json) -> None:
+    message = {"role": "assistant", "content": []}
+    answer = [task["result"]]
+    task["result"] = {"message": message, "finish_reason": "stop", "answer": answer, "fault": None}
 
 
 def _fingerprints(arguments: Json) -> dict[str, int]:
