@@ -30,6 +30,7 @@ from agents_sync.checks import (
 from agents_sync.conversations import Conversation, states
 from agents_sync.conversations.journal import StoredJournal
 from agents_sync.conversations.queue import TurnQueue
+from agents_sync.conversations.searching import is_shown_match
 from agents_sync.conversations.states import ListedState
 from agents_sync.conversations.status import ThreadStatus, status_of
 from agents_sync.conversations.storage import Storage
@@ -420,7 +421,9 @@ class Runtime:
         after = (before.updated_at, before.thread_id) if before else None
         selection = Selection(tenant_id, all_tenants, user, subject, search or "", rating)
         rows = self._storage.rows(states.listed_as(selection._replace(before=after), state), limit)
-        return [status_of(self._storage.store, row) for row in islice(rows, limit)]
+        store = self._storage.store
+        shown = (row for row in rows if is_shown_match(store, row, selection))
+        return [status_of(store, row) for row in islice(shown, limit)]
 
     def delete_threads(
         self,

@@ -105,9 +105,9 @@ def admit(
         if not isinstance(plan, Outcome):
             return Admission(claim, request, plan, shape)
     except BaseException:
-        storage.release(claim)
+        storage.give_back(claim)
         raise
-    storage.release(claim)
+    storage.give_back(claim)
     return plan
 
 

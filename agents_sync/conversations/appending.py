@@ -11,14 +11,15 @@ from dataclasses import replace
 from agents_sync.conversations import states
 from agents_sync.conversations.cancelling import take_claim
 from agents_sync.conversations.contents import LATER, Contents, task_record
-from agents_sync.conversations.inbox import ClaimedInbox, Withdrawn, inbox_of
+from agents_sync.conversations.editing import title_for
+from agents_sync.conversations.inbox import ClaimedInbox, Item, Withdrawn, inbox_of
 from agents_sync.conversations.records import read_head
+from agents_sync.conversations.states import Head
 from agents_sync.conversations.storage import Storage
 from agents_sync.errors import TenantMismatchError, ThreadBusyError, ThreadNotFoundError
 from agents_sync.events import MessageAppended
 from agents_sync.model import File
 from agents_sync.store.base import Claim, Store, ThreadRow, Write
-from agents_sync.store.titles import title_of
 
 
 def append_waiting(storage: Storage, row: ThreadRow) -> ThreadRow:
@@ -46,13 +47,17 @@ def _append(store: Store, claim: Claim, inbox: ClaimedInbox) -> None:
     contents = Contents(store, row, head, lazy=True)
     is_later = bool(contents.turn or contents.later or (head and head.is_open))
     number, order, seq = contents.last_turn_number, contents.last_order, row.last_seq
-    texts, tasks, files, events, taking, title = [], {}, dict[str, File](), [], [], None
+    added, texts, tasks, files, events = [], [], {}, dict[str, File](), []
+    taking: list[tuple[Item, Head | None]] = []
     for item in inbox_of(row).of_kind("append"):
+        if item.is_spent(store, row.incarnation):
+            taking.append((item, None))
+            continue
         message = item.read(store, row.incarnation)
         if message.role == "user":
             number += 1
-            title = title_of(message.text) if number == 1 and not message.hidden else title
         message, order, seq = replace(message, turn=number), order + 1, seq + 1
+        added.append(message)
         if is_later:
             record = task_record(order, None, [message])
             tasks[f"{LATER}{message.id}"] = contents.files.record(record, files)
@@ -64,5 +69,6 @@ def _append(store: Store, claim: Claim, inbox: ClaimedInbox) -> None:
         events.append((seq, event.to_json()))
         taking.append((item, item.receipt(number)))
     data = {digest: file.data for digest, file in files.items()}
+    title = title_for(added)  # The store keeps any title that it has.
     write = Write(events=events, messages=texts, tasks=tasks, files=data, title=title, release=True)
     inbox.commit(write, taking)

@@ -8,7 +8,7 @@ an edit or a regeneration: the messages that it was hiding are erased, or else s
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
-from agents_sync.conversations import editing
+from agents_sync.conversations import editing, states
 from agents_sync.conversations.contents import Contents, task_record
 from agents_sync.conversations.files import digests_in, digests_of
 from agents_sync.conversations.records import filed_heads, head_text
@@ -37,7 +37,7 @@ def close_turn(
 ) -> tuple[Write, Head]:
     """Add to `write` all that goes with storing `head`, and return it with the head to store.
 
-    `for_good` says that another turn is beginning, so that this one can never go on.
+    `for_good` says that the conversation is moving past the turn, so that it can never go on.
     """
     if head.is_open and not for_good:
         return write, head
@@ -66,6 +66,22 @@ def close_turn(
     elif head.replaces and not head.carried:
         head = copy_with(head, first_message=head.first_message + head.replaces)
     return write, copy_with(head, replaces=0) if head.replaces else head
+
+
+def close_for_good(
+    contents: Contents, previous: Head | None, unfinished: Sequence[Message]
+) -> Write:
+    """The write that moves the `unfinished` turn into the history, so that it can never go on."""
+    if previous is None or not (contents.results or previous.is_open):
+        return Write(clear_tasks=True)
+    remains = Remains(unfinished, contents.task_digests, contents.cuts)
+    write, ended = close_turn(Write(), previous, contents, remains, for_good=True)
+    if not previous.is_open:
+        return write
+    if ended.phase == "suspended":
+        ended = states.move(ended, "suspended", "stop")
+    ended = copy_with(ended, last_seq=ended.last_seq or contents.row.last_seq)
+    return copy_with(write, requests={ended.key: head_text(ended)})
 
 
 def _without_traces(write: Write, head: Head, contents: Contents, left: Sequence[Message]) -> Write:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import EllipsisType
@@ -31,7 +31,7 @@ from agents_sync.conversations.states import Head
 from agents_sync.conversations.status import InboxItem, ThreadStatus, inbox_item, status_of
 from agents_sync.conversations.storage import Storage
 from agents_sync.conversations.submitting import add_item
-from agents_sync.errors import InputError, StoreError, ThreadNotFoundError
+from agents_sync.errors import InputError, StoreError, ThreadNotFoundError, ThreadStateError
 from agents_sync.events import DurableEvent, StreamEvent
 from agents_sync.kernel.context import Member
 from agents_sync.kernel.journal import new_id
@@ -98,9 +98,11 @@ class Conversation:
         while True:
             row = self.row()
             status = status_of(self.storage.store, row)
-            # The output is read after the row, so a rewind may have come between the two.
-            if status.output is not None or status.state != "completed" or self._is_current(row):
-                return status
+            try:
+                return replace(status)  # A copy has read its output.
+            except ThreadStateError:  # A rewind may have come between the two reads.
+                if self._is_current(row):
+                    raise
 
     def _is_current(self, row: ThreadRow) -> bool:
         now = self.find()
@@ -274,15 +276,18 @@ class Conversation:
 
     def rewind(self, turns: int = 1) -> list[Message]:
         check_limit("turns", turns, InputError)
-        return rewinding.rewind(self.storage, self.row(), lambda count: turns)
+        return rewinding.rewind(self.storage, self.row(), lambda messages: turns)
 
     def keep_turns(
         self, turns: int, *, last_seen: str | None = None, edited_by: str | None = None
     ) -> None:
         """Remove all later turns. If there are none, the conversation may be busy or missing."""
-        if len(editing.turn_starts(self.history())) > turns:
-            row = self.row()
-            rewinding.rewind(self.storage, row, lambda count: count - turns, last_seen, edited_by)
+
+        def count_later(messages: Sequence[Message]) -> int:
+            return len(editing.turn_starts(messages, after=turns))
+
+        if count_later(self.history()):
+            rewinding.rewind(self.storage, self.row(), count_later, last_seen, edited_by)
 
     def update(
         self, *, title: str | None = None, metadata: Mapping[str, Any] | None = None
@@ -318,6 +323,8 @@ class Conversation:
         check_id("to_user", user)
         self.storage.store.update_thread(row.incarnation, owner=(tenant, user))
         self.storage.subscriptions.refresh(self.thread_id)  # Its earlier owner's followers must go.
+        if tenant != row.tenant_id and (row.due_at or states.allows(states.phase(row), "work")):
+            self.storage.tell_queue(self.thread_id, tenant)  # Its messages name the old tenant.
         return Conversation(self.storage, self.thread_id, tenant, user).status()
 
     def delete(self) -> bool:
@@ -399,9 +406,11 @@ class Conversation:
     def take_over(self, by: str) -> None:
         check_id("by", by, optional=False)
         change_inbox(self.storage.store, self.row(), lambda row, inbox: inbox.taken_over(by))
+        before = self.row()
         self.latest_turn()  # A run that was admitted just before has by now said what it is.
         row = self.row()
-        if (head := latest(row)) and head.is_unfinished:
+        in_guardrails = states.phase(row) == "starting" and row.same_claim(before)
+        if in_guardrails or ((head := latest(row)) and head.is_unfinished):
             cancel_thread(self.storage, row, wait=True)
         self.storage.advance(self.thread_id)
 

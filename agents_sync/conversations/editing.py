@@ -18,10 +18,10 @@ from agents_sync.store.base import Write
 from agents_sync.store.titles import title_of
 
 
-def turn_starts(messages: Sequence[Message]) -> list[int]:
-    """The index of each turn's first message."""
+def turn_starts(messages: Sequence[Message], after: int = 0) -> list[int]:
+    """The index of the first message of each turn whose number is above `after`."""
     numbers = [0, *[message.turn for message in messages]]
-    return [index for index, message in enumerate(messages) if message.turn > numbers[index]]
+    return [index for index, each in enumerate(messages) if each.turn > max(numbers[index], after)]
 
 
 def title_for(messages: Sequence[Message]) -> str | None:
@@ -44,6 +44,7 @@ def removing(write: Write, length: int, keys: set[str], cuts: Mapping[str, Cut])
     heads that are filed under `keys`.
     """
     compaction = cuts_text(cuts_before(cuts, length))
+    keys = {*write.drop_requests, *keys}
     return copy_with(write, keep_messages=length, drop_requests=keys, compaction=compaction)
 
 

@@ -77,6 +77,10 @@ class Item:
         with reading():
             return loaded(read_message(self.message, files.file))
 
+    def is_spent(self, store: Store, incarnation: str) -> bool:
+        """Whether another copy of its request began a turn, just as this one was being added."""
+        return store.request(incarnation, self.key) is not None
+
     def receipt(self, turn: int, joined: str = "") -> Head:
         """What is filed for an item that begins no turn, so that repeating it adds nothing."""
         return Head(

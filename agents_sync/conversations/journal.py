@@ -17,7 +17,7 @@ from agents_sync.conversations.closing import Remains, close_turn
 from agents_sync.conversations.contents import cuts_text, task_record
 from agents_sync.conversations.editing import title_for
 from agents_sync.conversations.files import plain
-from agents_sync.conversations.inbox import ClaimedInbox, Item, Withdrawn
+from agents_sync.conversations.inbox import ClaimedInbox, Item, Withdrawn, inbox_of
 from agents_sync.conversations.opening import UNREAD, Opening, open_turn
 from agents_sync.conversations.records import read_events, with_head
 from agents_sync.conversations.regenerating import before_the_answer, worth_keeping
@@ -72,6 +72,7 @@ class StoredJournal(Journal):
         self._claim: Claim | None = None
         self._holds_claim = False
         self._is_first_commit = True
+        self._is_worker = False
         self._order = 0
         #: The charges in the commit under way. If that fails, they go into the next.
         self._paying: list[Charge] = []
@@ -108,6 +109,7 @@ class StoredJournal(Journal):
             return meter
 
         storage, request = self.storage, cast(StoredRequest, run.request)
+        self._is_worker = request.kind == "work"
         admitted = admit(storage, request, open_meter, submitting=self.submitting)
         if isinstance(admitted, Outcome):
             return admitted
@@ -274,7 +276,8 @@ class StoredJournal(Journal):
                 self._claim = None
                 if hasattr(self, "_opening"):
                     self._opening.contents.files.forget()
-        if outcome and self.inbox.row.inbox:
+        # A worker that was refused tells no queue, which would only send it here again.
+        if self.inbox.row.inbox if outcome else not self._is_worker:
             self.storage.advance(claim.thread.thread_id)
 
     def _write_last(self, events: Sequence[DurableEvent], outcome: Outcome) -> None:
@@ -283,6 +286,8 @@ class StoredJournal(Journal):
         pending = outcome.pending if isinstance(outcome, Suspended) else ()
         if times := [item.expires_at for item in pending if item.expires_at]:
             self.inbox.commit(write, expires_at=min(times))
+        elif self.inbox.row.inbox and inbox_of(self.inbox.row).expires_at:
+            self.inbox.commit(write, expires_at=None)
         else:
             self.inbox.commit(write)
         self._holds_claim = False

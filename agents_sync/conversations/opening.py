@@ -13,7 +13,6 @@ from agents_sync.conversations.admission import Admission, input_digest
 from agents_sync.conversations.contents import Contents, cuts_before
 from agents_sync.conversations.files import loaded
 from agents_sync.conversations.inbox import Item
-from agents_sync.conversations.records import head_text
 from agents_sync.conversations.states import Head
 from agents_sync.errors import ThreadStateError
 from agents_sync.frozen import copy_with
@@ -120,7 +119,8 @@ def _begin(contents: Contents, admitted: Admission, run_id: str) -> Opening:
         request_id=request.request_id,
         own=request.hidden,
     )
-    opening = Opening(contents, head, history, write=_closing(contents, previous, unfinished))
+    write = closing.close_for_good(contents, previous, unfinished)
+    opening = Opening(contents, head, history, write=write)
     if request.last_seen is not None:
         editing.check_last_seen(row.thread_id, history.since(0), request.last_seen)
     if plan.item:
@@ -138,24 +138,10 @@ def _begin(contents: Contents, admitted: Admission, run_id: str) -> Opening:
     return opening
 
 
-def _closing(contents: Contents, previous: Head | None, unfinished: Sequence[Message]) -> Write:
-    """The write that ends the previous turn for good, if it did not do that itself."""
-    if previous is None or not (contents.results or previous.is_open):
-        return Write(clear_tasks=True)
-    remains = closing.Remains(unfinished, contents.task_digests, contents.cuts)
-    write, ended = closing.close_turn(Write(), previous, contents, remains, for_good=True)
-    if not previous.is_open:
-        return write
-    if ended.phase == "suspended":
-        ended = states.move(ended, "suspended", "stop")
-    ended = copy_with(ended, last_seq=ended.last_seq or contents.row.last_seq)
-    return copy_with(write, requests={ended.key: head_text(ended)})
-
-
 def _edit(opening: Opening, keep_turns: int, edited_by: str | None) -> None:
     """Replace the later turns in the query's commit, so that a refused query removes none."""
     messages = opening.history.since(0)
-    if starts := editing.turn_starts(messages)[keep_turns:]:
+    if starts := editing.turn_starts(messages, after=keep_turns):
         length, opening.turns_replaced = starts[0], len(starts)
         editing.check_editor(opening.contents, messages, length, edited_by)
         opening.head = copy_with(opening.head, turn=messages[length].turn)

@@ -305,7 +305,7 @@ def _tidied(storage: Storage, row: ThreadRow) -> ThreadRow:
     def tidy(row: ThreadRow, inbox: Inbox) -> Inbox | None:
         """Drop the expiry of a turn that waits no more, and an item whose id a turn has taken."""
         head, item = read_head(row.head), inbox.next_turn(row.now)
-        if item and store.request(row.incarnation, item.key):
+        if item and item.is_spent(store, row.incarnation):
             return inbox.without([item])
         is_stale = inbox.expires_at and not (states.is_held(row) or (head and head.pending))
         return copy_with(inbox, expires_at=None) if is_stale else None

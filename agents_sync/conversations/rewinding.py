@@ -1,10 +1,11 @@
 """Taking a conversation's last turns out of its history, with all that is stored of them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from agents_sync.conversations import editing, states
 from agents_sync.conversations.cancelling import take_claim
+from agents_sync.conversations.closing import close_for_good
 from agents_sync.conversations.contents import Contents
 from agents_sync.conversations.files import digests_of, loaded
 from agents_sync.conversations.records import filed_heads, read_head, with_head
@@ -12,12 +13,13 @@ from agents_sync.conversations.states import Head
 from agents_sync.conversations.storage import Storage
 from agents_sync.errors import ThreadStateError
 from agents_sync.events import ThreadRewound
+from agents_sync.frozen import copy_with
 from agents_sync.kernel.journal import new_id
 from agents_sync.model import Message
 from agents_sync.store.base import Claim, Store, ThreadRow, Write
 
-#: Says how many turns to take out, given how many there are. It is called under the claim.
-HowMany = Callable[[int], int]
+#: Says how many turns to take out of a history. It is called under the claim.
+HowMany = Callable[[Sequence[Message]], int]
 
 
 def rewind(
@@ -32,7 +34,7 @@ def rewind(
     try:
         removed = _rewind(storage.store, claim, how_many, last_seen, edited_by)
     except BaseException:
-        storage.release(claim)
+        storage.give_back(claim)
         raise
     if not removed:
         storage.release(claim)
@@ -53,7 +55,7 @@ def _rewind(
     if last_seen is not None:
         editing.check_last_seen(row.thread_id, messages, last_seen)
     starts = editing.turn_starts(messages)
-    if (turns := how_many(len(starts))) < 1:
+    if (turns := how_many(messages)) < 1:
         return []
     if turns > len(starts):
         raise ThreadStateError(
@@ -66,7 +68,9 @@ def _rewind(
     filed = filed_heads(store, row.incarnation)
     kept_heads = [turn for turn in filed if not (turn.is_receipt or turn.key in keys)]
     agent_id = head.agent_id if head else ""
-    latest = kept_heads[-1] if kept_heads and length else None
+    # Messages were added after an unfinished turn, and only they go. That turn is still in tasks.
+    unfinished = messages[len(contents.messages) : length]
+    latest = kept_heads[-1] if kept_heads and length and not unfinished else None
     if not (latest and latest.phase == "completed"):
         blank = Head(
             turn_id=new_id(),
@@ -78,7 +82,8 @@ def _rewind(
         latest = states.move(blank, phase, "rewind")
     seq = row.last_seq + 1
     event = ThreadRewound(turns=turns, agent_id=agent_id, seq=seq, time=time.time())
-    write = Write(
+    write = copy_with(
+        close_for_good(contents, head, unfinished) if unfinished else Write(),
         events=[(seq, event.to_json())],
         clear_tasks=True,
         clear_title=editing.title_for(messages[:length]) is None,
@@ -86,6 +91,6 @@ def _rewind(
         keep_files=digests_of(messages[:length]),
         release=True,
     )
-    write = editing.removing(write, length, keys, contents.cuts)
+    write = editing.removing(write, length - len(unfinished), keys, contents.cuts)
     store.commit(claim, with_head(write, latest))
     return removed

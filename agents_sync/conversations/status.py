@@ -10,6 +10,7 @@ from agents_sync.conversations import states
 from agents_sync.conversations.inbox import Item, ItemKind, inbox_of
 from agents_sync.conversations.records import read_head, reading, with_output
 from agents_sync.conversations.states import Head, ListedState
+from agents_sync.errors import StoreError, ThreadStateError
 from agents_sync.events import Pending
 from agents_sync.events.outcomes import CancelReason
 from agents_sync.frozen import frozen
@@ -71,6 +72,7 @@ class ThreadStatus:
     and `agent_id` are those of the latest run that stored anything. Times are Unix time.
 
     A status from `Runtime.threads` reads its `output` from the store when that is first used.
+    That raises if the store has been closed, or the turn removed, by then.
     """
 
     thread_id: str
@@ -107,7 +109,7 @@ def status_of(store: Store, row: ThreadRow) -> ThreadStatus:
     if head and not states.is_held(row):
         known |= {
             "pending": head.pending,
-            "output": partial(_output, store, row.incarnation, head),
+            "output": partial(_output, store, row, head),
             "cancel_reason": "requested" if head.phase == "stopped" else head.cancel_reason,
         }
     inbox = inbox_of(row)
@@ -127,6 +129,17 @@ def status_of(store: Store, row: ThreadRow) -> ThreadStatus:
     )
 
 
-def _output(store: Store, incarnation: str, head: Head) -> Any:
-    turn = with_output(store, incarnation, head)
-    return turn and turn.output and OutputCodec.plain(turn.output)
+def _output(store: Store, row: ThreadRow, head: Head) -> Any:
+    try:
+        turn = with_output(store, row.incarnation, head)
+    except StoreError as error:
+        raise StoreError(
+            f"The output of thread {row.thread_id!r} cannot be read. A status from threads() reads "
+            f"it on first use, so use it before you close the runtime. {error}"
+        ) from error
+    if turn is None:
+        raise ThreadStateError(
+            f"The output of thread {row.thread_id!r} has been removed since it was listed. A "
+            "status from threads() reads it on first use, so use it before you delete or rewind."
+        )
+    return turn.output and OutputCodec.plain(turn.output)

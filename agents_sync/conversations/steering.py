@@ -74,9 +74,12 @@ class InboxSteering(Steering):
         if self._offered:  # The last commit may have come before the offer.
             self._offered = False
             self._inbox.refresh()
-        steers = inbox_of(self._inbox.row).of_kind("steer")
-        self._item = next((each for each in steers if each.agent_id == self._head.agent_id), None)
+        self._item = next(filter(self._may_join, inbox_of(self._inbox.row).of_kind("steer")), None)
         return self._item is not None
+
+    def _may_join(self, item: Item) -> bool:
+        store, incarnation = self._inbox.store, self._inbox.row.incarnation
+        return item.agent_id == self._head.agent_id and not item.is_spent(store, incarnation)
 
     def next(self) -> Message:
         assert self._item is not None

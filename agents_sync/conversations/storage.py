@@ -89,6 +89,11 @@ class Storage:
         with suppress(StoreError):
             self.store.commit(claim, Write(release=True))
 
+    def give_back(self, claim: Claim) -> None:
+        """Release the claim of a refused request, and act on what came into the inbox meanwhile."""
+        self.release(claim)
+        self.advance(claim.thread.thread_id)
+
     def drop(self, claim: Claim, run_id: str, *, erase: bool) -> None:
         """Undo `hold`. This does not block, and can be repeated."""
         if self.relay:

@@ -476,3 +476,27 @@ def test_the_model_is_told_that_a_hidden_message_is_the_applications(runtime, af
     assert (query.text, query.hidden) == ("Check again.", True)
     assert runtime.status("t").title == "Two"
     assert "Check again." in list(runtime.follow("t", "nudge"))[-1].output
+
+
+# Two copies of one request, and a change of owner
+
+
+@pytest.mark.parametrize("delivery", ["queue", "steer", "append"])
+def test_a_repeat_that_comes_while_the_first_is_being_stored_adds_nothing(runtime, delivery):
+    agent, if_busy = scripted(runtime), "steer" if delivery == "steer" else "queue"
+    tap(runtime._store, "commit", before=lambda: send(agent, "Hi", if_busy, request_id="r"))
+    if delivery == "append":
+        tap(runtime._store, "commit", call=2, after=lambda: runtime.take_over("t", by="eva"))
+    with suppress(RunCancelledError):
+        agent.invoke("Hi", thread_id="t", request_id="r")
+    runtime.work("t")
+    assert (said(runtime).count("Hi"), waiting(runtime)) == (1, [])
+    assert kinds(runtime.follow("t", "r"))[-1] in ("Cancelled", "Completed")
+
+
+def test_the_queue_hears_the_new_tenant_of_a_turn_that_waits(any_url):
+    heard = []
+    with Runtime(any_url, queue=lambda *ids: heard.append(ids)) as runtime:
+        send(scripted(runtime), "Hi", tenant_id="guests")
+        runtime.reassign("t", to_tenant="acme", tenant_id="guests")
+        assert heard == [("t", "guests"), ("t", "acme")]

@@ -7,14 +7,20 @@ import pytest
 
 from agents_sync import (
     Answer,
+    Block,
+    GuardrailError,
     InputError,
     MessageAppended,
     RunCancelledError,
+    RunContext,
+    RunSuspendedError,
     TakenOverError,
     TenantMismatchError,
     ThreadNotFoundError,
     ThreadStateError,
 )
+from agents_sync.conversations import conversation
+from agents_sync.runtime import conversation_of
 from agents_sync.testing import call
 from support.stored import Heard, tap, texts
 from support.waiting import PATIENCE, wait_until
@@ -154,3 +160,89 @@ def test_a_message_whose_turn_is_stopped_as_it_is_stored_counts_as_submitted(run
     )
     assert agent.submit("One", thread_id="t", request_id="r") == "r"
     assert (runtime.status("t").state, said(runtime), runtime.sweep()) == ("cancelled", ["One"], 0)
+
+
+@pytest.mark.parametrize("is_edit", [False, True])
+@pytest.mark.parametrize("reply", [ValueError("Down."), call("refund")], ids=["failed", "waits"])
+def test_rewinding_a_stored_message_keeps_the_unfinished_turn_before_it(runtime, reply, is_edit):
+    agent = scripted(runtime, "One.", reply)
+    agent.invoke("First", thread_id="t")
+    with pytest.raises((ValueError, RunSuspendedError)):
+        agent.invoke(
+            "Help", thread_id="t", request_id="r", attachments=[NOTE], keep_turns=int(not is_edit)
+        )
+    runtime.take_over("t", by="eva")
+    runtime.append("t", "Eva here.", by="eva")
+    before = runtime.history("t")
+    send(agent, "Oops")
+    assert texts(runtime.rewind("t")) == ["Oops"]
+    after = runtime.history("t")
+    assert [(m.id, m.files) for m in after if m.text] == [(m.id, m.files) for m in before if m.text]
+    assert (runtime.status("t").state, runtime.status("t").pending) == ("new", ())
+    runtime.hand_back("t")
+    assert agent.invoke("Again", thread_id="t") == "re: Again"
+    assert said(runtime)[-3:] == ["Eva here.", "Again", "re: Again"]
+
+
+@pytest.mark.parametrize("how", ["edit", "rewind"])
+def test_keep_turns_goes_by_the_messages_numbers_although_one_is_missing(runtime, how):
+    def strict(text):
+        if text == "Rude.":
+            raise Block("No.")
+
+    agent = scripted(runtime, call("refund"), "Rude.", output_guardrails=[strict])
+    id = suspended(agent)
+    runtime.take_over("t", by="eva")
+    send(agent, "Two")
+    runtime.hand_back("t")
+    with pytest.raises(GuardrailError):
+        agent.resume("t", [Answer.approve(id)])
+    agent.invoke("Three", thread_id="t")
+    assert [each.turn for each in runtime.history("t")] == [2, 3, 3]
+    if how == "edit":
+        agent.invoke("New", thread_id="t", keep_turns=2)
+    else:
+        conversation_of(runtime, "t", None).keep_turns(2)
+    assert said(runtime) == (["Two", "New", "re: New"] if how == "edit" else ["Two"])
+
+
+@pytest.mark.parametrize("refused", ["turn", "rewind"])
+def test_a_reply_that_comes_while_a_request_is_being_refused_is_not_left_waiting(runtime, refused):
+    agent = scripted(runtime)
+    agent.invoke("Hi", thread_id="t")
+    tap(runtime._store, "claim", after=lambda: runtime.append("t", "Eva here.", by="eva"))
+    with pytest.raises(ThreadStateError):
+        if refused == "turn":
+            agent.invoke("Stale", thread_id="t", last_seen="")
+        else:
+            runtime.rewind("t", 5)
+    assert (said(runtime)[-1], waiting(runtime)) == ("Eva here.", [])
+
+
+def test_taking_over_cancels_a_turn_that_is_still_in_a_slow_guardrail(runtime, monkeypatch):
+    monkeypatch.setattr(conversation, "_FIRST_COMMIT_SECONDS", 0.01)
+    entered = threading.Event()
+
+    def slow(text, ctx: RunContext):
+        entered.set()
+        wait_until(lambda: ctx.cancelled)
+
+    agent = scripted(runtime, input_guardrails=[slow])
+    session = agent.session("Hi", thread_id="t")
+    session.start()
+    assert entered.wait(PATIENCE)
+    runtime.take_over("t", by="eva")
+    assert runtime.status("t").state != "running"
+    with pytest.raises(RunCancelledError):
+        session.result()
+    assert agent.model.requests == []
+
+
+def test_the_first_message_that_is_stored_after_a_hidden_turn_gives_the_title(runtime):
+    agent = scripted(runtime)
+    agent.invoke("Hi", thread_id="t")
+    runtime.rewind("t")
+    runtime.take_over("t", by="eva")
+    for text, hidden in [("Note", True), ("Parcel", False), ("Hello?", False)]:
+        send(agent, text, hidden=hidden)
+    assert runtime.status("t").title == "Parcel"

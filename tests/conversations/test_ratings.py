@@ -15,7 +15,9 @@ from agents_sync import (
     Message,
     RunCancelledError,
     Runtime,
+    StoreError,
     ThreadNotFoundError,
+    ThreadStateError,
 )
 from agents_sync.store import MemoryStore, Selection, open_store
 from agents_sync.testing import ScriptedModel
@@ -140,7 +142,12 @@ def test_a_list_reads_an_answer_only_when_it_is_used(any_url):
         copies = [pickle.loads(pickle.dumps(runtime.threads()[0])), copy.deepcopy(listed)]
         [unread], status = runtime.threads(), runtime.status("t")
         runtime.rewind("t")
-        assert unread.output is None
+        with pytest.raises(ThreadStateError, match="removed since it was listed"):
+            _ = unread.output
+        talker(runtime).invoke("Again", thread_id="t")
+        [late] = runtime.threads()
+    with pytest.raises(StoreError, match="before you close"):
+        _ = late.output
     assert [len(each.output) for each in [*copies, status]] == [5000] * 3
 
 

@@ -182,3 +182,27 @@ def test_what_an_edit_replaced_is_erased_however_the_new_turn_ends(tmp_path, end
     assert b"old-first" in stored
     assert b"old-second" not in stored
     assert PICTURE.data not in stored
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+def test_what_an_unfinished_edit_replaces_cannot_be_found(runtime, blocked):
+    model = ScriptedModel("One.", "Two.", call("refund"), "Darn." if blocked else "Fine.")
+    agent = Agent("a", model=model, tools=[refund], output_guardrails=[polite], runtime=runtime)
+    talk(agent)
+    runtime.rate("t", runtime.history("t")[-1].id, -1)
+    with pytest.raises(RunSuspendedError) as suspension:
+        edit(agent, "New", 1)
+    assert runtime.threads(search="old-second") == runtime.threads(rating=-1) == []
+    assert len(runtime.threads(search="OLD-FIRST new one")) == 1
+    with suppress(GuardrailError):
+        agent.resume("t", [Answer.approve(suspension.value.pending[0].id)])
+    assert len(runtime.threads(search="old-second", rating=-1)) == blocked
+
+
+def test_the_dropped_text_of_a_stopped_regeneration_cannot_be_found(runtime):
+    stop = ["Dropped", lambda: runtime.cancel("t", wait=False), PATIENCE]
+    agent = Agent("a", model=ScriptedModel("Kept.", stop), runtime=runtime)
+    agent.invoke("Hi", thread_id="t")
+    with suppress(AgentsError):
+        agent.regenerate("t")
+    assert [len(runtime.threads(search=word)) for word in ("kept", "dropped")] == [1, 0]
