@@ -67,6 +67,7 @@ def test_the_page_goes_on_once_staff_approve(queue, request, provider_server, tm
     broker = request.getfixturevalue("redis_server").url if queue == "celery" else ""
     env = settings(tmp_path, broker) | {"MODEL": "openai:test-model"}
     hold = Hold()
+    provider_server.reply(Call("my_orders", {}))
     provider_server.reply(Call("refund", {"number": 1001, "reason": "It leaks."}))
     provider_server.reply("Your money ", hold, "is on its way.")
     with (
@@ -76,13 +77,15 @@ def test_the_page_goes_on_once_staff_approve(queue, request, provider_server, tm
         Visitor(browser) as staff,
     ):
         chat = log_in(customer, server.wait_until_up().url, "customer")
-        chat.page.get_by_role("link", name="Chat with support").click()
+        chat.page.get_by_role("link", name="Blue kettle").click()
         chat.wait_for("idle")
         screenshot = {"name": "leak.png", "mimeType": "image/png", "buffer": PNG.data}
-        chat.page.locator("input[type=file]").set_input_files(screenshot)
+        chat.attach(screenshot)
         chat.say("My kettle leaks.")
         chat.wait_for("waiting")
         chat.expect(chat.button("Approve")).to_have_count(0)
+        chat.expect(".order-card").to_have_text("Blue kettleOrder 1001 · €39.00delivered")
+        assert "about order 1001" in str(provider_server.requests[0])
         chat.picture("desk-waiting")
 
         admin = log_in(staff, f"{server.url}admin/agents_sync/approval/", "staff")
@@ -95,7 +98,11 @@ def test_the_page_goes_on_once_staff_approve(queue, request, provider_server, tm
         chat.shows("My kettle leaks.", "Your money", phase="working")
         hold.event.set()
         chat.shows("My kettle leaks.", "Your money is on its way.")
+        chat.expect("#details .status").to_have_text("Refunded")
         chat.picture("desk-done")
+        chat.page.goto(f"{server.url}orders/1002/")
+        chat.shows()  # Each order has conversations of its own.
+        assert chat.page.request.get(f"{server.url}orders/2001/chat/").status == 403
         admin.expect(".agents-message.agent").to_contain_text("Your money is on its way.")
         admin.picture("desk-decided")
         assert ("Task agents_sync.work" in server.log) == (queue == "celery")

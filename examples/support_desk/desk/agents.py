@@ -29,8 +29,11 @@ cancel and refund the customer's orders. Never invent an order. Be brief."""
 
 
 def prompt_for(ctx: RunContext[Customer]) -> str:
+    prompt = PROMPT
+    if order := tools.order_in_question(ctx):
+        prompt += f" This conversation is about order {order.number} ({order.item})."
     preferences = dict(ctx.context.preferences.order_by("name").values_list("name", "value"))
-    return f"{PROMPT} The customer's preferences: {preferences}" if preferences else PROMPT
+    return f"{prompt} The customer's preferences: {preferences}" if preferences else prompt
 
 
 def model_for(ctx: RunContext[Customer]) -> ModelClient:

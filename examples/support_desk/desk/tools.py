@@ -5,14 +5,22 @@ from typing import Literal
 from django.db import transaction
 
 from agents_sync import RunContext, Source, ToolError, tool
+from agents_sync.django.models import Conversation
 from desk.models import Article, Customer, Order, Refund
 
 CARRIER_SECONDS = 5
 
 
+def order_in_question(ctx: RunContext[Customer]) -> Order | None:
+    """The order on whose page the conversation began, if it did."""
+    return Conversation.objects.get(thread_id=ctx.thread_id).about if ctx.about else None
+
+
 def my_orders(ctx: RunContext[Customer]):
     """List the customer's orders."""
-    return ctx.context.orders.values("number", "item", "euros", "status")
+    orders = ctx.context.orders.values("number", "item", "euros", "status")
+    order = order_in_question(ctx)
+    return orders.filter(number=order.number) if order else orders
 
 
 def search_help(ctx: RunContext[Customer], words: str) -> list[Source]:
