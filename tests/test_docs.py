@@ -14,6 +14,8 @@ from support.programs import run_program
 
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])
 TUTORIAL = ROOT / "docs" / "tutorial.md"
+#: Pages whose blocks are files of a project. Each has a test of its own.
+PROJECTS = (TUTORIAL, ROOT / "docs" / "django.md")
 
 
 def tokens(page):
@@ -72,7 +74,7 @@ def needs_node(page):
     return '"npx"' in program(page)
 
 
-@each([page for page in PAGES if program(page) and not needs_node(page) and page != TUTORIAL])
+@each([page for page in PAGES if program(page) and not (needs_node(page) or page in PROJECTS)])
 def test_code_runs(page, tmp_path, provider_server):
     run_page(page, tmp_path, provider_server)
 

@@ -7,6 +7,8 @@ from django.apps import apps
 from django.db import models, router, transaction
 from django.db.models import F
 
+from agents_sync.runtime import open_runtimes
+
 
 def delete_unread(collector: Any, field: Any, rows: Any, using: str) -> None:
     """An `on_delete` that deletes a conversation's content in one statement for each table.
@@ -34,6 +36,9 @@ def stop_run(sender: Any, instance: Any, using: str, **kwargs: Any) -> None:
     that the run added meanwhile would make the deletion fail.
     """
     sender._base_manager.using(using).filter(pk=instance.pk).update(fence=F("fence") + 1)
+    for runtime in open_runtimes():  # Redis may still have the text of its last answer.
+        if relay := runtime._optional_storage and runtime._optional_storage.relay:
+            transaction.on_commit(partial(relay.erase, {instance.incarnation}), using)
 
 
 def erase_user(sender: Any, instance: Any, using: str, **kwargs: Any) -> None:

@@ -13,9 +13,11 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllow
 from django.shortcuts import redirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
+from django.utils.formats import date_format, time_format
 from django.utils.html import format_html
 from django.utils.http import content_disposition_header, urlencode
 from django.utils.text import Truncator
+from django.utils.timezone import is_aware, localtime
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
@@ -46,11 +48,11 @@ _STOPPABLE = ("running", "queued", "suspended", "interrupted")
 class ConversationAdmin(BaseAdmin):
     """Override `get_tenants`, `is_for_staff` or `has_action_permission`, then `register` it."""
 
-    list_display = ["subject", "customer", "tenant", "badge", "rating", "cost", "updated_at"]
+    list_display = ["subject", "customer", "tenant", "badge", "rating", "cost", "activity"]
     list_filter = [lists.StateFilter, lists.RatingFilter, "updated_at"]
     list_per_page = 50
     ordering = ["-updated_at"]
-    sortable_by = ["updated_at"]
+    sortable_by = ["activity"]
     search_fields = ["title"]  # This shows the box. `get_search_results` does the work.
     search_help_text = _("Words from a conversation, or a user's name, a tenant or an ID.")
     show_facets = admin.ShowFacets.NEVER
@@ -89,6 +91,10 @@ class ConversationAdmin(BaseAdmin):
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return self.within_tenants(request, super().get_queryset(request))
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        title = {"title": gettext("Conversations")}
+        return super().changelist_view(request, title | (extra_context or {}))
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> Any:
         return lists.ConversationList
@@ -131,6 +137,13 @@ class ConversationAdmin(BaseAdmin):
     def cost(self, conversation: Any) -> Any:
         return conversation.spending.cost_text
 
+    @admin.display(description=_("last activity"), ordering="updated_at")
+    def activity(self, conversation: Any) -> str:
+        when = conversation.updated_at
+        when = localtime(when) if is_aware(when) else when
+        day, hour = date_format(when, "SHORT_DATE_FORMAT"), time_format(when)
+        return format_html('{}<span class="agents-below">{}</span>', day, hour)
+
     # One conversation
 
     def get_urls(self) -> list[URLPattern]:
@@ -170,6 +183,7 @@ class ConversationAdmin(BaseAdmin):
             "entries": entries,
             "decisions": decisions,
             "items": [self.item(request, summary, each) for each in case.status.pending],
+            "waiting_calls": {p.call_id for p in case.status.pending if p.kind == "approval"},
             "spending": display.spending([conversation])[conversation.thread_id],
             "may": may | {"delete": self.has_delete_permission(request, conversation)},
             "can_stop": state in _STOPPABLE,

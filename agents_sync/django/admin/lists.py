@@ -91,4 +91,3 @@ class ConversationList(ChangeList):
         for each, summary in zip(page, display.summaries(site, request, page), strict=True):
             each.summary, each.spending = summary, spending[each.thread_id]
             each.votes = [votes.get((each.pk, value), 0) for value in (1, -1)]
-        self.title = gettext("Conversations")

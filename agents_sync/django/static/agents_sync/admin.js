@@ -56,6 +56,10 @@ document.addEventListener("DOMContentLoaded", () => {
       event.target.form.querySelector("button").click();
     }
   });
+  // A picture that loads late must not push the approval's buttons out of sight.
+  live.addEventListener("load", (event) => {
+    if (live.scrollHeight - live.scrollTop - live.clientHeight < event.target.height + 40) toEnd();
+  }, true);
   toEnd();
   setTimeout(refresh, live.dataset.seconds * 1000);
 });
