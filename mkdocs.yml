@@ -6,47 +6,47 @@ use_directory_urls: false # so that site/index.html works without a server
 nav:
   - Home: index.md
   - Getting started:
-      - tutorial.md
-      - coming-from.md
+      - tutorials/script.md
+      - tutorials/coming-from.md
   - Building an agent:
-      - agents.md
-      - providers.md
-      - files.md
-      - mcp.md
-      - guardrails.md
-      - middleware.md
-      - composition.md
-      - scripts.md
-      - testing.md
+      - guides/agents.md
+      - guides/providers.md
+      - guides/files.md
+      - guides/mcp.md
+      - guides/guardrails.md
+      - guides/middleware.md
+      - guides/composition.md
+      - guides/scripts.md
+      - guides/testing.md
   - Watching a run:
-      - streaming.md
-      - callbacks.md
-      - async.md
-      - tracing.md
+      - guides/streaming.md
+      - guides/callbacks.md
+      - guides/async.md
+      - guides/tracing.md
   - Keeping conversations:
-      - threads.md
-      - conversations.md
-      - inbox.md
-      - limits.md
-      - approval.md
-      - recovery.md
-      - stores.md
+      - guides/threads.md
+      - guides/conversations.md
+      - guides/inbox.md
+      - guides/limits.md
+      - guides/approval.md
+      - guides/recovery.md
+      - guides/stores.md
   - Serving a chat:
-      - flask.md
-      - django.md
-      - page.md
-      - usechat.md
-      - workers.md
-      - deployment.md
+      - tutorials/flask.md
+      - guides/django.md
+      - guides/page.md
+      - guides/usechat.md
+      - guides/workers.md
+      - guides/deployment.md
   - Reference: # scripts/manual/reference.py adds the API's pages.
-      - web.md
-      - cli.md
-      - format.md
-      - guarantees.md
-      - performance.md
+      - reference/web.md
+      - reference/cli.md
+      - reference/format.md
+      - reference/guarantees.md
+      - reference/performance.md
   - Contributing:
-      - architecture.md
-      - development.md
+      - internals/architecture.md
+      - internals/development.md
 
 validation:
   omitted_files: warn

@@ -13,7 +13,7 @@ from support.processes import run_python
 from support.programs import run_program
 
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])
-TUTORIAL = ROOT / "docs" / "tutorial.md"
+TUTORIAL = ROOT / "docs" / "tutorials" / "script.md"
 #: Pages whose blocks are files of a project. Each has a test of its own.
 PROJECTS = (TUTORIAL, ROOT / "docs" / "django.md")
 

@@ -50,7 +50,7 @@ def for_the_site(page):
 
 
 def on_files(files, config):
-    pages = [README, *DOCS.glob("*.md")]
+    pages = [README, *DOCS.rglob("*.md")]
     for page in pages:
         text, targets = for_the_site(page)
         pages += sorted({each for each in targets if not each.is_relative_to(DOCS)} - set(pages))

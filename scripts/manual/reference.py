@@ -69,7 +69,7 @@ def entry(path, members):
 
 def on_config(config):
     [section] = [each["Reference"] for each in config.nav if "Reference" in each]
-    section.insert(0, {"API": [f"reference/{page}.md" for page in PAGES]})
+    section.insert(0, {"API": [f"api/{page}.md" for page in PAGES]})
 
 
 def on_files(files, config):
@@ -80,7 +80,7 @@ def on_files(files, config):
             seen.append(value)
             entries[page_of(path)].append(entry(path, members))
     for page, parts in entries.items():
-        files.append(File.generated(config, f"reference/{page}.md", content="\n".join(parts)))
+        files.append(File.generated(config, f"api/{page}.md", content="\n".join(parts)))
 
 
 class WholeSignatures(griffe.Extension):

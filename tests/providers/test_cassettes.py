@@ -85,7 +85,7 @@ print(Agent("a", model="ollama:m").invoke("Go."))
 
 
 def test_the_guides_recipe_records_replays_and_notices_a_new_prompt(provider_server, tmp_path):
-    guide = (ROOT / "docs" / "testing.md").read_text(encoding="utf-8")
+    guide = (ROOT / "docs" / "guides" / "testing.md").read_text(encoding="utf-8")
     [recipe] = [each for each in re.findall(r"(?s)```python\n(.*?)```", guide) if "vcr" in each]
 
     def run(source, *flags):

@@ -20,7 +20,7 @@ from support.web import Client, Server, kinds, text_of
 pytestmark = pytest.mark.servers
 
 WORKERS = {"gthread": "-k gthread --threads 8 --preload", "gevent": "-k gevent"}
-DEPLOYMENT = ROOT / "docs" / "deployment.md"
+DEPLOYMENT = ROOT / "docs" / "guides" / "deployment.md"
 
 each_setup = pytest.mark.parametrize(
     ("framework", "worker_class", "database"),

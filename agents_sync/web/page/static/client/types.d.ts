@@ -1,4 +1,4 @@
-// The data of the client module. docs/web.md describes what the routes send.
+// The data of the client module. docs/reference/web.md describes what the routes send.
 
 /** What `ui/settings.json` says of the application and its routes. */
 export interface Settings {
