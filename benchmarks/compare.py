@@ -36,9 +36,8 @@ def sample(contenders, works, repeat, small):
     script = str(Path(__file__).with_name("works.py"))
     rounds = [
         name
-        for n in range(repeat)
+        for _ in range(repeat)
         for name in works
-        if n == 0 or WORKS[name].repeats
         for _ in range(1 if small else WORKS[name].samples)
     ]
     with serving() as url:

@@ -28,37 +28,62 @@ def lookup(key: str) -> str:
     return key.upper()
 
 
-def floor(url, protocol="openai"):
+def bare_history(db):
+    """Functions that read all the messages in a SQLite table, and commit one more."""
+    import sqlite3
+
+    connection = sqlite3.connect(db)
+    connection.execute("PRAGMA journal_mode = WAL")
+    connection.execute("CREATE TABLE messages (id INTEGER PRIMARY KEY, body TEXT)")
+
+    def read():
+        rows = connection.execute("SELECT body FROM messages ORDER BY id")
+        return [json.loads(body) for (body,) in rows]
+
+    def save(message):
+        with connection:
+            connection.execute("INSERT INTO messages (body) VALUES (?)", [json.dumps(message)])
+
+    return read, save
+
+
+def floor(url, protocol="openai", db=None):
     """No agent at all: requests, sseclient-py and json in the calling thread."""
     import requests
     import sseclient
 
     http = requests.Session()
     http.mount("http://", requests.adapters.HTTPAdapter(pool_maxsize=1000))
+    read, save = bare_history(db) if db else (list, lambda message: None)
 
     def post(path, messages, field="messages"):
         body = {"model": MODEL, field: messages, "stream": True}
         return http.post(url + path, json=body, stream=True)
 
     def openai(prompt, on_text):
-        messages = [{"role": "user", "content": prompt}]
+        def add(**message):
+            messages.append(message)
+            save(message)
+
+        messages = read()
+        add(role="user", content=prompt)
         while True:
-            call, arguments = None, ""
+            call, arguments, texts = None, "", []
             response = post("/v1/chat/completions", messages)
             for event in sseclient.SSEClient(response.iter_content(None)).events():
                 if event.data != "[DONE]" and (choices := json.loads(event.data)["choices"]):
                     delta = choices[0]["delta"]
-                    if delta.get("content"):
-                        on_text(delta["content"])
+                    if text := delta.get("content"):
+                        on_text(text)
+                        texts.append(text)
                     elif calls := delta.get("tool_calls"):
                         call = call or calls[0]
                         arguments += calls[0]["function"]["arguments"]
             if not call:
-                return
+                return add(role="assistant", content="".join(texts))
             call["function"]["arguments"] = arguments
-            result = lookup(**json.loads(arguments))
-            messages.append({"role": "assistant", "tool_calls": [call]})
-            messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+            add(role="assistant", tool_calls=[call])
+            add(role="tool", tool_call_id=call["id"], content=lookup(**json.loads(arguments)))
 
     def responses(prompt, on_text):
         response = post("/v1/responses", [{"role": "user", "content": prompt}], "input")
@@ -119,10 +144,10 @@ def our_client(url, protocol="openai", **options):
     return providers.OllamaClient(MODEL, base_url=url, **options)
 
 
-def agents_sync(url, protocol="openai", db=None, fsync=False, listeners=0, bridge=False):
+def agents_sync(url, protocol="openai", db=None, listeners=0, bridge=False):
     from agents_sync import Agent, Runtime, Token, store
 
-    runtime = Runtime(store.SqliteStore(db, fsync=fsync)) if db else None
+    runtime = Runtime(store.SqliteStore(db)) if db else None
     agent = Agent("a", model=our_client(url, protocol), tools=[lookup], runtime=runtime)
     thread_id = "t" if db else None
 

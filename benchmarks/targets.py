@@ -13,17 +13,21 @@ class Target(NamedTuple):
     rivals: tuple[str, ...]
     factor: float
     at_most: bool = False
-    #: The figure that the rivals have, if it is not the same one.
-    rivals_figure: str | None = None
 
 
 TARGETS = [
-    Target("token", (FLOOR,), 1.1, at_most=True),
+    Target("token", (FLOOR,), 1, at_most=True),
+    Target("flask.burst", (FLOOR,), 1.3, at_most=True),
+    Target("flask.paced", (FLOOR,), 1.3, at_most=True),
+    Target("django.burst", (FLOOR,), 1.3, at_most=True),
+    Target("django.paced", (FLOOR,), 1.3, at_most=True),
     Target("turn", (FLOOR,), 1.4, at_most=True),
     Target("cold", PEERS, 6),
     Target("crowd.late", (FLOOR,), 2.5, at_most=True),
     Target("crowd.memory", (FLOOR,), 1.4, at_most=True),
-    Target("fsync.time", PEERS, 3, rivals_figure="stored.time"),
+    Target("stored.time", ("agno",), 3),
+    Target("stored.time", ("openai_agents", "langgraph"), 4),
+    Target("long.cpu", (FLOOR,), 1.3, at_most=True),
     Target("stored.size", ("langgraph",), 10),
     Target("burst.late", (), 1000, at_most=True),
     Target("cancel.p99", (), 10, at_most=True),
@@ -38,8 +42,9 @@ def judge(samples):
     the median over the rounds, and its `spread` the least and the greatest.
     """
     verdicts = []
-    for figure, rivals, factor, at_most, rivals_figure in TARGETS:
-        ours, row = samples.get(figure, {}).get(OURS), samples.get(rivals_figure or figure, {})
+    for figure, rivals, factor, at_most in TARGETS:
+        row = samples.get(figure, {})
+        ours = row.get(OURS)
         rival = min(row.keys() & rivals, key=lambda name: median(row[name]), default=None)
         if not ours or (rivals and not rival):
             continue

@@ -11,6 +11,8 @@ import json
 import math
 import random
 import resource
+import socket
+import subprocess
 import sys
 import tempfile
 import threading
@@ -22,6 +24,7 @@ from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import NamedTuple
 
+import views
 from contenders import BUILDERS, FLOOR, OURS, PEERS, THREADED_FLOOR, our_client
 from replay import End, Script, serving, status
 
@@ -34,15 +37,19 @@ FIGURES = {
     "listener": ("Per token, 1 listener", "µs"),
     "listeners": ("Per token, 8 listeners", "µs"),
     "async": ("Per token, async for", "µs"),
+    "flask.burst": ("Flask: CPU per token, in a burst", "µs"),
+    "flask.paced": ("Flask: CPU per token, one at a time", "µs"),
+    "django.burst": ("Django: CPU per token, in a burst", "µs"),
+    "django.paced": ("Django: CPU per token, one at a time", "µs"),
     "turn": ("Turn with one tool call", "ms"),
     "cold": ("Import and first turn", "ms"),
     "crowd.cpu": ("200 streams: CPU per token", "µs"),
     "crowd.late": ("200 streams: p99 lateness", "ms"),
     "crowd.memory": ("200 streams: peak memory", "MB"),
     "stored.time": ("Stored turn, mean of 100", "ms"),
-    "fsync.time": ("Stored turn, with fsync=True", "ms"),
+    "long.cpu": ("Stored turn 500: CPU", "ms"),
     "stored.size": ("Stored after 100 turns", "MB"),
-    "long.size": ("Stored after 1,000 turns", "MB"),
+    "long.size": ("Stored after 500 turns", "MB"),
     "burst.late": ("1,000 stored at once: worst lateness", "ms"),
     "burst.time": ("1,000 stored at once: until all end", "s"),
     "cancel.p50": ("Cancel to socket closed: p50", "ms"),
@@ -117,6 +124,31 @@ def per_token(trial, **options):
     return wall / (2 * script.tokens) * 1e6
 
 
+def through_a_view(trial, make_app):
+    """A reply of 5,000 tokens with no pause, and one of 1,000 that come a millisecond apart.
+
+    The response goes over a socket to another process, which counts the tokens in it.
+    """
+    scripts = {
+        "warm": Script(tokens=trial.size(1000)),
+        "burst": Script(tokens=trial.size(5000)),
+        "paced": Script(tokens=trial.size(1000), gap_ms=1),
+    }
+    count = [sys.executable, "-c", "import sys; print(sys.stdin.read().count('\"text\":'))"]
+    found, (ours, theirs) = {}, socket.socketpair()
+    with tempfile.TemporaryDirectory() as folder, ours, theirs:
+        browser = subprocess.Popen(count, stdin=theirs, stdout=subprocess.PIPE)
+        app = make_app(trial.contender, trial.url, f"{folder}/runs.db")
+        for name, script in scripts.items():
+            began = time.process_time()
+            views.post(app, script.prompt(), ours)
+            found[name] = (time.process_time() - began) / script.tokens * 1e6
+    arrived, expected = int(browser.communicate()[0]), sum(s.tokens for s in scripts.values())
+    if arrived != expected:
+        raise RuntimeError(f"{arrived} tokens arrived, not {expected}.")
+    return found
+
+
 def per_turn(trial):
     """Two model calls, one tool call and 20 tokens."""
     driver, script, turns = Driver(trial), Script(tokens=20, rounds=1), trial.size(50)
@@ -144,20 +176,26 @@ def crowd(trial):
     }
 
 
-def stored(trial, turns, **options):
-    """One conversation in SQLite. Its first turn, which makes the tables, is not timed."""
+def stored(trial, turns):
+    """One conversation in SQLite. Its first turn, which makes the tables, is not timed.
+
+    The CPU is the mean of the last twentieth of the turns.
+    """
     import sqlite3
 
     first, *rest = (Script(tokens=20, rounds=1, turn=n + 1) for n in range(trial.size(turns)))
     with tempfile.TemporaryDirectory() as folder:
-        driver = Driver(trial, db=f"{folder}/runs.db", **options)
+        driver = Driver(trial, db=f"{folder}/runs.db")
         driver.run([first])
-        wall, _ = driver.run(rest)
+        last = math.ceil(len(rest) / 20)
+        earlier, _ = driver.run(rest[:-last])
+        later, cpu = driver.run(rest[-last:])
         # Pages, not files: a write-ahead log's size says when it was last emptied, and no more.
         with closing(sqlite3.connect(f"{folder}/runs.db")) as db:
             pages = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
             [(size,)] = db.execute(pages)
-    return {"time": wall / len(rest) * 1e3, "size": size / 1e6}
+    mean = (earlier + later) / len(rest)
+    return {"time": mean * 1e3, "cpu": cpu / last * 1e3, "size": size / 1e6}
 
 
 def burst(trial):
@@ -251,7 +289,6 @@ class Work(NamedTuple):
     contenders: tuple[str, ...] = (OURS,)
     #: Samples for each repeat. A short work gets more, since one slow spell can cover all of it.
     samples: int = 1
-    repeats: bool = True
 
 
 ALL = (FLOOR, OURS, *PEERS)
@@ -263,14 +300,14 @@ WORKS = {
     "listener": Work(partial(per_token, listeners=1)),
     "listeners": Work(partial(per_token, listeners=8)),
     "async": Work(partial(per_token, bridge=True)),
+    "flask": Work(partial(through_a_view, make_app=views.flask_app), (FLOOR, OURS)),
+    "django": Work(partial(through_a_view, make_app=views.django_app), (FLOOR, OURS)),
     "turn": Work(per_turn, ALL, samples=3),
     "cold": Work(cold, ALL, samples=3),
     "crowd": Work(crowd, (*ALL, THREADED_FLOOR)),
     "stored": Work(partial(stored, turns=100), (OURS, "openai_agents", "langgraph", "agno")),
-    # The peers leave SQLite waiting for the disk at each commit. By default, we do not.
-    "fsync": Work(partial(stored, turns=100, fsync=True)),
-    # A peer's turn grows with its history, so that 1,000 would take many minutes.
-    "long": Work(partial(stored, turns=1000), repeats=False),
+    # A peer's turn grows with its history, so that 500 would take minutes.
+    "long": Work(partial(stored, turns=500), (FLOOR, OURS)),
     "burst": Work(burst),
     "cancel": Work(partial(cancel, others=0)),
     "crowd_cancel": Work(partial(cancel, others=200)),

@@ -46,16 +46,16 @@ def test_targets_are_judged_round_by_round_against_the_best_peer():
         "token": {"floor": [10, 20, 10], "agents_sync": [10, 21, 30], "agno": [70] * 3},
         "turn": {"agents_sync": [6], "agno": [30]},
         "cold": {"agents_sync": [2], "agno": [30], "langgraph": [9]},
-        "fsync.time": {"agents_sync": [10]},
-        "stored.time": {"agents_sync": [1], "agno": [40]},
+        "stored.time": {"agents_sync": [10], "agno": [40], "langgraph": [35]},
         "cancel.p99": {"agents_sync": [4]},
     }
     code = "import json, targets; print(json.dumps(targets.judge(json.loads(sys.argv[1]))))"
     verdicts = json.loads(inside(code, json.dumps(samples)).stdout)
     assert [(v["figure"], v["rival"], v["value"], v["met"]) for v in verdicts] == [
-        ("token", "floor", 1.05, True),
+        ("token", "floor", 1.05, False),
         ("cold", "langgraph", pytest.approx(4.5), False),
-        ("fsync.time", "agno", 4, True),
+        ("stored.time", "agno", 4, True),
+        ("stored.time", "langgraph", pytest.approx(3.5), False),
         ("cancel.p99", None, 4, True),
     ]
     assert verdicts[0]["spread"] == [1, 3]
