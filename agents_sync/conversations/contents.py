@@ -1,7 +1,8 @@
 """A conversation's messages and tasks, as a store keeps them. The keys are part of the format."""
 
 import json
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,10 @@ from agents_sync.store.base import Content, Store, ThreadRow
 
 #: Begins the key of a task that only holds an appended message.
 LATER = "~"
+_FIRST_READ = 32
+
+#: Says whether the last messages that have been read are all that a caller needs.
+Enough = Callable[[Sequence[Message]], bool]
 
 
 def task_record(order: int, result: object, messages: Sequence[Message]) -> dict[str, Any]:
@@ -40,8 +45,9 @@ class Contents:
     """A conversation's earlier messages, and the results and messages of its latest turn.
 
     `head` is that of `row`. If `lazy`, the earlier messages are read only when they are wanted, so
-    the caller must hold the claim. What an edit replaces is left out. So is the answer that a
-    regeneration replaces, but only for a caller to whom that regeneration is `going_on`.
+    the caller must hold the claim, or check the row again. What an edit replaces is left out. So is
+    the answer that a regeneration replaces, but only for a caller to whom that regeneration is
+    `going_on`.
     """
 
     def __init__(
@@ -88,6 +94,22 @@ class Contents:
 
     def history(self, *more: Message) -> History:
         return History((*self.messages, *more), self.start, self.fetch, self.cuts)
+
+    def read_back(self, tail: list[Message], before: float, is_enough: Enough) -> list[Message]:
+        """The last messages of the turns below `before`: at least as many as `is_enough` wants.
+
+        `tail` is all that comes from `start` on.
+        """
+
+        def turn_at(index: int) -> float:
+            return next((each.turn for each in self.fetch(index, index + 1)), before)
+
+        found, size = [each for each in tail if each.turn < before], _FIRST_READ
+        stop = self.start if found else bisect_left(range(self.start), before, key=turn_at)
+        while stop and not is_enough(found):
+            start = max(stop - size, 0)
+            found, stop, size = [*self.fetch(start, stop), *found], start, size * 2
+        return found
 
     def fetch(self, start: int, stop: int | None) -> tuple[Message, ...]:
         return self._read(self.store.content(self.row.incarnation, start, stop).messages)

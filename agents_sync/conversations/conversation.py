@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from types import EllipsisType
@@ -21,7 +21,7 @@ from agents_sync.codec import encode, jsonable
 from agents_sync.conversations import editing, playing, rewinding, states
 from agents_sync.conversations.admission import input_digest, next_work
 from agents_sync.conversations.cancelling import cancel_thread
-from agents_sync.conversations.contents import Contents
+from agents_sync.conversations.contents import Contents, Enough
 from agents_sync.conversations.files import loaded
 from agents_sync.conversations.followers import LogFollower, TurnFollower
 from agents_sync.conversations.inbox import Inbox, Item, change_inbox, inbox_of
@@ -122,20 +122,29 @@ class Conversation:
         """The messages, with their ratings. A file's bytes are read only when they are used."""
         return self._history()[1]
 
-    def _history(self) -> tuple[ThreadRow | None, list[Message]]:
+    def last_messages(self, is_enough: Enough, before: int | None = None) -> list[Message]:
+        """The end of the history, or of its turns below `before`, read until `is_enough`."""
+        return self._history(is_enough, before or math.inf)[1]
+
+    def _history(
+        self, is_enough: Enough | None = None, before: float = math.inf
+    ) -> tuple[ThreadRow | None, list[Message]]:
         """The history, and a row that was read before it."""
         row = self.find()
         while row:
             head = read_head(row.head)
             is_live = states.is_held(row) or (head and head.phase in ("queued", "suspended"))
             goes_on = bool(head and head.is_open and is_live)
-            contents = Contents(self.storage.store, row, head, going_on=goes_on)
+            lazy = is_enough is not None
+            contents = Contents(self.storage.store, row, head, lazy=lazy, going_on=goes_on)
+            so_far = [*contents.messages, *contents.turn, *contents.later]
+            messages = so_far if goes_on else contents.as_ended()
+            if is_enough:
+                messages = contents.read_back(messages, before, is_enough)
             ratings = self.storage.store.ratings(row.incarnation)
             now = self.find()
             # The head says how to read the contents, so the two must be of one moment.
-            if now and (now.incarnation, now.head) == (row.incarnation, row.head):
-                so_far = [*contents.messages, *contents.turn, *contents.later]
-                messages = so_far if goes_on else contents.as_ended()
+            if now and _has_same_turns(row, now):
                 return row, [_rated(each, ratings.get(each.id)) for each in messages]
             row = now
         return None, []
@@ -165,16 +174,18 @@ class Conversation:
             key = head.joined
         return None
 
-    def turns(self) -> list[Head]:
-        """The heads of all its turns, in order."""
+    def turns(self, numbers: Set[int] | None = None) -> list[Head]:
+        """The heads of all its turns, or of those with these numbers, in order."""
         row = self.find()
         if row is None:
             return []
-        heads, last = filed_heads(self.storage.store, row.incarnation), latest(row)
+        heads, last = filed_heads(self.storage.store, row.incarnation, numbers), latest(row)
         heads = [turn for turn in heads if not turn.is_receipt]
         if last and last.replaces and not last.carried:
             heads = [turn for turn in heads if turn.first_message < last.first_message]
-        return [*[turn for turn in heads if turn.key != last.key], last] if last else heads
+        if last and (numbers is None or last.turn in numbers):
+            return [*[turn for turn in heads if turn.key != last.key], last]
+        return heads
 
     def latest_turn(self) -> Head | None:
         """The latest turn. If a run is starting, this waits for it to say which turn it is on."""
@@ -364,7 +375,7 @@ class Conversation:
         return list(map(inbox_item, items))
 
     def next_run(
-        self, member: Member[Any, Any], request_id: str, context: object = None
+        self, member: Member[Any, Any], request_id: str, make_context: Callable[[], object]
     ) -> Run | None:
         """A run for the turn of a user's submitted request, if that is what comes next.
 
@@ -376,7 +387,12 @@ class Conversation:
         turn = plan and (plan.item or plan.head)
         if row is None or turn is None or (turn.key, turn.agent_id) != (request_id, member.name):
             return None
-        return worker_run(self.storage, row, member, turn, lambda: context)
+        return worker_run(self.storage, row, member, turn, make_context)
+
+    def registered_context(self, member: Member[Any, Any]) -> Callable[[], object] | None:
+        """What makes the context that a worker would give a turn, if `member` is registered."""
+        make_context = self.storage.context_maker(member.name)
+        return (lambda: make_context(self.status())) if make_context else None
 
     # People
 
@@ -420,6 +436,11 @@ class Conversation:
 
         change_inbox(self.storage.store, self.row(), change)
         self.storage.advance(self.thread_id)
+
+
+def _has_same_turns(row: ThreadRow, now: ThreadRow) -> bool:
+    is_same_head = (now.incarnation, now.head) == (row.incarnation, row.head)
+    return is_same_head and now.message_count >= row.message_count
 
 
 def _rated(message: Message, rating: Rating | None) -> Message:

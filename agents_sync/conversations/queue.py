@@ -44,7 +44,7 @@ _POLL_SECONDS = 0.005
 @frozen()
 class _Registered:
     runnable: Member[Any, Any]
-    context: Callable[[ThreadStatus], object] | None
+    context: Callable[[ThreadStatus], object]
 
 
 class TurnQueue:
@@ -78,7 +78,12 @@ class TurnQueue:
             raise errors.ConfigurationError(
                 f"Another runnable is registered as {runnable.name!r}. Give each its own name."
             )
-        self.registered[runnable.name] = _Registered(runnable, context)
+        self.registered[runnable.name] = _Registered(runnable, context or (lambda status: None))
+
+    def context_maker(self, name: str) -> Callable[[ThreadStatus], object] | None:
+        """What gives the context of a runnable's turns, or `None` if it is not registered."""
+        registered = self.registered.get(name)
+        return registered.context if registered else None
 
     def start(self) -> None:
         if self._start:
@@ -134,8 +139,7 @@ class TurnQueue:
                 "does not know. Call runtime.register(...) with it, in a module that workers "
                 "import."
             )
-        make_context = registered.context or (lambda status: None)
-        status = status_of(storage.store, row)
+        make_context, status = registered.context, status_of(storage.store, row)
         run = worker_run(storage, row, registered.runnable, taken, lambda: make_context(status))
         call_back = partial(self.tell, row.thread_id, row.tenant_id)
         try:

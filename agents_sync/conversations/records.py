@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import cast
@@ -17,8 +18,7 @@ from agents_sync.model.messages import read_sources
 from agents_sync.store.base import Store, ThreadRow, Write
 
 _PAGE = 256
-
-
+_TURN = re.compile(r'"turn":(\d{1,9})')
 _HEAD_DEFAULTS = {field.name: field.default for field in fields(Head)} | dict.fromkeys(
     ["state", "first_message"]
 )
@@ -78,9 +78,17 @@ def with_output(store: Store, incarnation: str, turn: Head) -> Head | None:
     return filed if filed and filed.run_id == turn.run_id else None
 
 
-def filed_heads(store: Store, incarnation: str) -> list[Head]:
-    """The heads of all the turns that have ended, or have a request id, and the receipts."""
-    heads = filter(None, map(read_head, store.requests(incarnation).values()))
+def filed_heads(store: Store, incarnation: str, numbers: Set[int] | None = None) -> list[Head]:
+    """The heads of all the turns that have ended, or have a request id, and the receipts.
+
+    With `numbers`, it gives only those turns', and does not parse the others.
+    """
+    texts: Iterable[str] = store.requests(incarnation).values()
+    if numbers is not None:
+        texts = [text for text in texts if not numbers.isdisjoint(map(int, _TURN.findall(text)))]
+    heads = [
+        head for head in map(read_head, texts) if head and (numbers is None or head.turn in numbers)
+    ]
     return sorted(heads, key=lambda head: head.seq_before_turn)
 
 

@@ -1,9 +1,9 @@
 """A store, with this process's claims on it and subscriptions to it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from agents_sync._log import logger
 from agents_sync.conversations.claims import Claims
@@ -33,6 +33,8 @@ class Queue(Protocol):
 
     def tell(self, thread_id: str, tenant_id: str | None) -> None: ...
 
+    def context_maker(self, name: str) -> Callable[[Any], object] | None: ...
+
     def advance(self, storage: "Storage", row: ThreadRow) -> object: ...
 
 
@@ -59,6 +61,7 @@ class Storage:
         self.subscriptions = Subscriptions(store, self.claims, poll_interval, watch)
         self._queue = queue
         self.has_queue = queue.has_workers
+        self.context_maker = queue.context_maker
 
     def check_open(self) -> None:
         """Call this before using the store. It also starts a queue that has threads of its own."""

@@ -41,6 +41,31 @@ def test_pages_are_whole_turns_from_the_end(site):
         assert site.get(f"history?{query}").refusal() == (400, "bad_request")
 
 
+def test_a_page_reads_only_the_messages_around_it(site, store, monkeypatch):
+    for number in range(6, 121):
+        site.agent.invoke(str(number), thread_id="t", **ANN)
+    whole, content, read = page(site)["messages"], store.content, []
+
+    def counted(*arguments):
+        read.extend((found := content(*arguments)).messages)
+        return found
+
+    monkeypatch.setattr(store, "content", counted)
+    for query, start, stop in [
+        ("limit=2", 236, 240),
+        ("limit=20", 200, 240),
+        ("limit=3&before=60", 112, 118),
+        ("limit=3&before=3", 0, 4),
+        ("limit=1&before=120", 236, 238),
+        (f"since={whole[-3]['id']}", 236, 240),
+    ]:
+        read.clear()
+        reply = page(site, query)
+        assert reply["messages"] == whole[start:stop]
+        assert reply["next"] == (whole[start]["turn"] if start else None)
+        assert len(read) < 100
+
+
 def test_since_gives_only_what_is_new_or_says_to_start_again(site):
     last = page(site)["messages"][-1]["id"]
     list(site.ask("f"))

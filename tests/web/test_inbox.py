@@ -8,6 +8,9 @@ import pytest
 from agents_sync import Block, RunContext, tool
 from agents_sync.conversations import inbox
 from agents_sync.testing import ScriptedModel, call
+from agents_sync.web import Owner
+from agents_sync.web.routes import follow_ups
+from support.stored import raising
 from support.waiting import wait_until
 from support.web import kinds
 
@@ -99,6 +102,34 @@ def test_a_follow_up_whose_process_has_gone_is_run_by_the_next_one(serve, make_a
     session.result()
     site = serve(make_agent("Two"))
     wait_until(lambda: site.get("status").json()["output"] == "Two")
+
+
+@pytest.mark.parametrize("whose", ["registered", "the user's", "nobody's"])
+def test_a_follow_up_whose_context_has_gone_never_gets_that_of_staff(
+    serve, make_agent, gate, monkeypatch, whose
+):
+    agent = make_agent(["One", gate])
+    session = agent.stream("Hello", thread_id="t", user_id="u", **ANN)
+    agent.submit("And?", thread_id="t", if_busy="queue", **ANN)
+    gate.set()
+    session.result()
+
+    def prompt(ctx: RunContext):
+        return ctx.context
+
+    second = make_agent(lambda request: request.system, prompt=prompt)
+    if whose == "registered":
+        second.runtime.register(second, context=lambda status: "registered")
+    reach = Owner("ann", "u") if whose == "the user's" else "ann"
+    site = serve(second, authorize=lambda *_: reach, context=lambda request: whose.upper())
+    assert waiting(site) == ["And?"]  # The process that took it may be about to run it.
+    monkeypatch.setattr(follow_ups, "ORPHANED_SECONDS", 0.001)
+    if whose == "nobody's":
+        monkeypatch.setattr(follow_ups.FollowUps, "add", raising(AssertionError()))
+        assert waiting(site) == ["And?"]
+    else:
+        expected = "registered" if whose == "registered" else "THE USER'S"
+        wait_until(lambda: site.get("status").json()["output"] == expected)
 
 
 def test_with_workers_a_follow_up_is_theirs(serve, make_agent):

@@ -1,6 +1,6 @@
 """What an authorised request may do with a conversation, in whichever protocol it came."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,11 +8,11 @@ from agents_sync import Answer, errors
 from agents_sync._log import logger
 from agents_sync.agent.inspection import edited, reads_steers, submit_recovery
 from agents_sync.compose.base import ContinueOptions
-from agents_sync.conversations import IfBusy, ThreadStatus, new_id
+from agents_sync.conversations import IfBusy, InboxItem, ThreadStatus, new_id
 from agents_sync.model import File
 from agents_sync.sessions import Session
 from agents_sync.web.replies import Refusal, is_refusal
-from agents_sync.web.routes import uploads
+from agents_sync.web.routes import follow_ups, uploads
 from agents_sync.web.routes.follow_ups import FollowUps
 from agents_sync.web.routes.history import check_removable
 from agents_sync.web.routes.records import Delivery, delivery_of, visitors_items
@@ -47,11 +47,28 @@ class Chat(Visitor):
     def status_json(self) -> Json:
         status, data = self.status()
         self.follow_ups.notice(self.conversation)
-        if self._runs_follow_ups and self.options.context is None:
-            # With no context to lose, any process may run a message whose own process has gone.
-            for item in visitors_items(status):
-                self.follow_ups.add(self.conversation, item.request_id, None, self.request)
+        if self._runs_follow_ups and (items := visitors_items(status)):
+            self._adopt(items)
         return data
+
+    def _adopt(self, items: Sequence[InboxItem]) -> None:
+        """See that waiting messages are run, even if the process that took them has gone.
+
+        Their requests' contexts went with that process. What stands in must not give a user's
+        message the rights of whoever is looking, so it is `register`'s or that same user's.
+        """
+        make_context = self.conversation.registered_context(self.agent)
+        is_their_own = isinstance(self.conversation.user_id, str)
+        if self.options.context is None or (make_context is None and is_their_own):
+            make_context = _constant(self._run_options()["context"])
+        if make_context is None:
+            return
+        # With no context to lose, it does not matter which process runs a message.
+        patience = follow_ups.ORPHANED_SECONDS if self.options.context else 0.0
+        for item in items:
+            self.follow_ups.add(
+                self.conversation, item.request_id, make_context, self.request, patience
+            )
 
     def attachments(self, given: object) -> list[File]:
         """The files that a request's body describes."""
@@ -138,7 +155,7 @@ class Chat(Visitor):
             conversation.check_last_seen(post.last_seen)
         self.agent.submit(post.input, if_busy=if_busy, **turn)
         if self._runs_follow_ups:
-            self.follow_ups.add(conversation, request_id, turn["context"], self.request)
+            self.follow_ups.add(conversation, request_id, _constant(turn["context"]), self.request)
         if delivery := self._delivery(request_id):
             return delivery
         head = conversation.turn(request_id)
@@ -225,3 +242,7 @@ class Chat(Visitor):
             "about": self.about,
             **self._run_options(),
         }
+
+
+def _constant(value: object) -> Callable[[], object]:
+    return lambda: value

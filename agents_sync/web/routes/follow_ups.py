@@ -28,14 +28,18 @@ from agents_sync.web.sse.streams import Streams, Visit
 # Behind a running turn it looks often. Behind an approval, which may take days, ever more rarely.
 _OFTEN_SECONDS = 0.1
 _RARELY_SECONDS = 30.0
+#: A message that could have begun this long ago has lost the process that took it.
+ORPHANED_SECONDS = _RARELY_SECONDS + 5
 
 
 @dataclass(eq=False)
 class _Waiting:
     conversation: Conversation
     request_id: str
-    context: object
+    make_context: Callable[[], object]
     visit: Visit
+    #: How long its turn must have been able to begin, before this process runs it.
+    patience: float
     activate_locale: Callable[[], None] = field(default_factory=capture_locale)
     since: float = field(default_factory=time.monotonic)
     due: float = 0.0
@@ -54,13 +58,21 @@ class FollowUps:
         self._waiting: dict[str, dict[str, _Waiting]] = {}
 
     def add(
-        self, conversation: Conversation, request_id: str, context: object, visit: Visit
+        self,
+        conversation: Conversation,
+        request_id: str,
+        make_context: Callable[[], object],
+        visit: Visit,
+        patience: float = 0.0,
     ) -> None:
-        """Run a stored message when its turn comes. If it waits here already, nothing changes."""
+        """Run a stored message when its turn comes. If added twice, the less patient counts."""
         visit = Visit("POST", None, visit.worker_context)  # The request itself is not kept.
         with self._lock:
             others = self._waiting.setdefault(conversation.thread_id, {})
-            others.setdefault(request_id, _Waiting(conversation, request_id, context, visit))
+            if request_id not in others or patience < others[request_id].patience:
+                others[request_id] = _Waiting(
+                    conversation, request_id, make_context, visit, patience
+                )
         self._thread.start()
         self._thread.wake()
 
@@ -87,12 +99,14 @@ class FollowUps:
         try:
             status = waiting.conversation.status()
             is_queued = (status.state, status.request_id) == ("queued", request_id)
-            if not (is_queued or any(request_id == i.request_id for i in visitors_items(status))):
+            dues = [item.due for item in visitors_items(status) if item.request_id == request_id]
+            if not (is_queued or dues):
                 return False
+            idle = time.time() - max([status.updated_at, *dues])
             if status.state == "running":
                 waiting.since, pause = now, _OFTEN_SECONDS
-            elif not waiting.starting:
-                run = waiting.conversation.next_run(self._agent, request_id, waiting.context)
+            elif not (waiting.starting or (waiting.patience and idle < waiting.patience)):
+                run = waiting.conversation.next_run(self._agent, request_id, waiting.make_context)
                 if run:
                     waiting.starting = True
                     spawn("follow-up", partial(self._start, waiting, Session(run)))
@@ -115,6 +129,7 @@ class FollowUps:
     def _remove(self, waiting: _Waiting) -> None:
         with self._lock:
             others = self._waiting[waiting.conversation.thread_id]
-            del others[waiting.request_id]
+            if others[waiting.request_id] is waiting:
+                del others[waiting.request_id]
             if not others:
                 del self._waiting[waiting.conversation.thread_id]

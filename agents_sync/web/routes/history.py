@@ -24,8 +24,15 @@ def history_page(visitor: Visitor, query: Mapping[str, Any]) -> Json:
     """The last `limit` turns that come `before` one, or all `since` that of a message."""
     limit, before = number_in(query, "limit", MAX_LIMIT), number_in(query, "before", _MAX_TURN)
     since = query.get("since", "").strip()
-    shown = [each for each in visitor.conversation.history() if not each.hidden]
-    shown = [each for each in shown if before is None or each.turn < before]
+
+    def reaches_an_earlier_page(messages: Sequence[Message]) -> bool:
+        shown = [each for each in messages if not each.hidden]
+        if since:
+            return any(each.id == since and each.turn > shown[0].turn for each in shown)
+        return bool(limit and len({each.turn for each in shown}) > limit)
+
+    read = visitor.conversation.last_messages(reaches_an_earlier_page, before)
+    shown = [each for each in read if not each.hidden]
     numbers = list(dict.fromkeys(each.turn for each in shown))
     seen = next((each for each in shown if each.id == since), None) if since else None
     first = seen.turn if seen else min(numbers[-limit:] if limit else numbers, default=0)
@@ -101,7 +108,7 @@ def _read_log(visitor: Visitor, messages: Sequence[Message]) -> _Log:
 def _events(visitor: Visitor, turns: set[int]) -> Iterator[tuple[Head, events.DurableEvent]]:
     """The log of these turns. It also has that of removed turns, which is left out."""
     conversation = visitor.conversation
-    heads = [head for head in conversation.turns() if head.turn in turns] if turns else []
+    heads = conversation.turns(turns) if turns else []
     heads = sorted([h for h in heads if h.phase != "blocked"], key=lambda h: h.seq_before_turn)
     if not heads:
         return
