@@ -174,6 +174,15 @@ class Conversation:
             key = head.joined
         return None
 
+    def coming_turn(self, request_id: str) -> Head | None:
+        """What to `play` for a user's queued message: its turn, or a stand-in until that begins."""
+        row = self.row()
+        if item := inbox_of(row).find(request_id):
+            stand_in = replace(item.receipt(0), seq_before_turn=row.last_seq)
+            return stand_in if item.kind == "queue" else None
+        head = self.turn(request_id)
+        return head if head and head.key == request_id else None
+
     def turns(self, numbers: Set[int] | None = None) -> list[Head]:
         """The heads of all its turns, or of those with these numbers, in order."""
         row = self.find()

@@ -10,7 +10,7 @@ from agents_sync.conversations.claims import Lease
 from agents_sync.conversations.inbox import inbox_of
 from agents_sync.conversations.outcomes import stored_outcome
 from agents_sync.conversations.records import read_events, read_head, read_page, with_output
-from agents_sync.conversations.states import Head, is_held, request_key
+from agents_sync.conversations.states import Head, is_held, phase, request_key
 from agents_sync.errors import StoreError, TenantMismatchError, ThreadStateError
 from agents_sync.events import DisconnectReason, DurableEvent, Failed
 from agents_sync.store import rules
@@ -161,8 +161,7 @@ class TurnFollower(Follower):
         latest = local.head if local else read_head(row.head)
         turn = self._find_turn(row, latest)
         if turn is None:
-            waits = any(map(inbox_of(row).find, self._keys()))
-            if not waits and (not is_held(row) or (latest and latest.is_running)):
+            if not self._waits(row) and (not is_held(row) or (latest and latest.is_running)):
                 which = f"request {self._request_id!r}" if self._request_id else "turn"
                 self._refuse(ThreadStateError(f"Thread {self.thread_id!r} has no {which}."))
             return
@@ -188,6 +187,10 @@ class TurnFollower(Follower):
                 )
         elif not is_held(row):
             self._feed.no_run(last_seq)
+
+    def _waits(self, row: ThreadRow) -> bool:
+        """Whether the request is in the inbox, and its turn is worth waiting for."""
+        return any(map(inbox_of(row).find, self._keys()))
 
     def _put_log(self, turn: Head, up_to: int) -> None:
         after = max(self._feed.seq, self._begins_after(turn))
@@ -236,6 +239,10 @@ class PlayingFollower(TurnFollower):
 
     def _keys(self) -> list[str]:
         return [self._request_id] if self._request_id else []  # It is given the exact key.
+
+    def _waits(self, row: ThreadRow) -> bool:
+        """A browser does not wait behind a turn that needs a person, who may be its own user."""
+        return super()._waits(row) and phase(row) not in ("suspended", "interrupted", "shut_down")
 
     def _begins_after(self, turn: Head) -> int:
         # A reader who names no turn may have left off in an earlier one, and misses none of it.

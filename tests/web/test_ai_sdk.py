@@ -61,6 +61,36 @@ def test_a_repeated_message_joins_its_turn_or_gets_its_answer(serve, make_agent)
     assert len(model.requests) == 2
 
 
+QUEUED = {"type": "data-delivery", "data": "queued", "transient": True}
+
+
+def test_a_queued_message_gets_its_answer_in_its_own_request(serve, make_agent):
+    gate = threading.Event()
+    site = serve(make_agent(["One.", gate], "Two.", "Three."), ai_sdk=True, if_busy="queue")
+    chunks(post(site, query()), until="text-delta")
+    later = [post(site, query(id=id)) for id in ("m2", "m3")]
+    assert [chunks(each, until="data-delivery") for each in later] == [[QUEUED]] * 2
+    gate.set()
+    answers = [(found[0]["messageId"], text_of(found)) for found in map(chunks, later)]
+    assert answers == [("m2-answer", "Two."), ("m3-answer", "Three.")]
+
+
+@pytest.mark.parametrize("why", ["withdrawn", "stopped", "suspended", "taken over"])
+def test_a_queued_message_whose_turn_does_not_come_ends_its_request(serve, make_agent, why):
+    gate = threading.Event()
+    agent = make_agent(["One.", gate, call("refund", euros=5)], tools=[refund])
+    site = serve(agent, ai_sdk=True, if_busy="queue")
+    chunks(post(site, query()), until="text-delta")
+    second = post(site, query(id="m2"))
+    {
+        "withdrawn": lambda: site.post("withdraw", {"request_id": "m2"}).json(),
+        "stopped": lambda: site.post("cancel").json(),
+        "suspended": gate.set,
+        "taken over": lambda: agent.runtime.take_over("t", by="eva", tenant_id="ann"),
+    }[why]()
+    assert chunks(second) == [QUEUED]
+
+
 def test_the_last_message_sent_again_under_its_id_is_no_edit(serve, make_agent):
     """That is what `sendMessage()` with no argument sends, when no answer has come."""
     gate = threading.Event()

@@ -244,10 +244,27 @@ class MessageEncoder(Encoder):
         yield from self._texts.finish(discard=discard)
 
 
+class QueuedEncoder(MessageEncoder):
+    """For a message that waits in the inbox. If its turn does not come, the page gains nothing."""
+
+    _announced = False
+
+    def encode(self, frames: Sequence[Frame]) -> bytes:
+        opening, self._announced = "" if self._announced else _delivery("queued"), True
+        if not (frames or self._started):
+            return opening.encode()
+        if not self._started and frames[0].data["type"] == "agent.failed" and not frames[0].cursor:
+            return f"{opening}{_DONE}".encode()  # No run failed: there was none to follow.
+        return opening.encode() + super().encode(frames)
+
+
 def delivery_stream(delivery: str) -> bytes:
     """The whole reply to a message that began no turn. It adds no message to the page."""
-    chunk = {"type": "data-delivery", "data": delivery, "transient": True}
-    return f"{server_sent(chunk)}{_DONE}".encode()
+    return f"{_delivery(delivery)}{_DONE}".encode()
+
+
+def _delivery(delivery: str) -> str:
+    return server_sent({"type": "data-delivery", "data": delivery, "transient": True})
 
 
 def _call(id: str, name: str, input: Json, *, is_ours: bool) -> Json:

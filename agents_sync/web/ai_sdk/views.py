@@ -11,7 +11,7 @@ from agents_sync.checks import check_id
 from agents_sync.conversations import Head
 from agents_sync.errors import AgentsError, ThreadStateError
 from agents_sync.web.ai_sdk.messages import TurnMessages, with_pending
-from agents_sync.web.ai_sdk.stream import MessageEncoder, delivery_stream
+from agents_sync.web.ai_sdk.stream import MessageEncoder, QueuedEncoder, delivery_stream
 from agents_sync.web.ai_sdk.tools import CallIds
 from agents_sync.web.ai_sdk.turns import (
     Query,
@@ -85,11 +85,7 @@ def _query(chat: Chat, message: Json, body: Json) -> Reply:
         sent = chat.send(
             Post(query.text, id, query.files, last_seen), if_busy_in(body, chat.options)
         )
-        return (
-            Reply(200, delivery_stream(sent), _HEADERS)
-            if isinstance(sent, str)
-            else _reply(chat, sent, id)
-        )
+        return _waiting(chat, sent, id) if isinstance(sent, str) else _reply(chat, sent, id)
     if turn is None or (turn.messages and turn.query is None):
         raise ThreadStateError(f"Message {id!r} began no turn, so it cannot be sent again.")
 
@@ -113,6 +109,13 @@ def _query(chat: Chat, message: Json, body: Json) -> Reply:
         return _reply(chat, chat.regenerate(request_id, turn.messages[-1].id), id, earlier=earlier)
     post = Post(query.text, request_id, query.files, last_seen)
     return _reply(chat, chat.edit(post, turn.number - 1), id)
+
+
+def _waiting(chat: Chat, delivery: str, id: str) -> Reply:
+    """Say what became of a message and, if it is queued, stream its turn when that comes."""
+    if delivery == "queued" and (turn := chat.conversation.coming_turn(id)):
+        return _reply(chat, chat.streams.follow(chat.conversation, turn=turn), id, QueuedEncoder)
+    return Reply(200, delivery_stream(delivery), _HEADERS)
 
 
 def _last_seen(turns: dict[str, StoredTurn], given: str | None) -> str | None:
@@ -251,7 +254,13 @@ def _replay(chat: Chat, turn: StoredTurn) -> Reply:
     return _reply(chat, source, turn.id, earlier=earlier)
 
 
-def _reply(chat: Chat, source: FrameSource | None, id: str, **so_far: Any) -> Reply:
+def _reply(
+    chat: Chat,
+    source: FrameSource | None,
+    id: str,
+    kind: type[MessageEncoder] = MessageEncoder,
+    **so_far: Any,
+) -> Reply:
     def history() -> list[Json]:
         try:
             turn = stored_turns(chat.conversation).get(id)
@@ -259,5 +268,5 @@ def _reply(chat: Chat, source: FrameSource | None, id: str, **so_far: Any) -> Re
             return []
         return chat.history_json(turn.messages) if turn else []
 
-    encoder = MessageEncoder(id, history, chat.agent.name, feedback=chat.options.feedback, **so_far)
+    encoder = kind(id, history, chat.agent.name, feedback=chat.options.feedback, **so_far)
     return chat.streams.reply(source, chat.encoder(encoder), _HEADERS)
