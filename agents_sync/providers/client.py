@@ -30,7 +30,7 @@ from agents_sync.providers.http.credentials import ApiKey, Credentials, Endpoint
 from agents_sync.providers.pacing import Pacer
 from agents_sync.providers.prices import list_price
 from agents_sync.providers.settings import check_number, check_type, checked_model
-from agents_sync.providers.tools import Aliases, FittedTool, ToolRules, demotions, fitted
+from agents_sync.providers.tools import Aliases, FittedTool, ToolRules, fitted
 from agents_sync.providers.workarounds import InUse, Workaround, Workarounds, without
 
 if TYPE_CHECKING:
@@ -257,6 +257,8 @@ class HttpClient(ModelClient):
                         # A refusal can come inside a stream, so only a chunk shows acceptance.
                         if not begun:
                             self._pacer.accepted(sent)
+                            if form.tools:
+                                self._workarounds.note_accepted(form.tools)
                             if refusals:
                                 self._learn(request, form.in_use, refusals)
                         if type(chunk) is EndChunk:
@@ -304,8 +306,8 @@ class HttpClient(ModelClient):
     def _learn(
         self, request: LlmRequest, accepted: InUse, refusals: list[tuple[InUse, ProviderError]]
     ) -> None:
-        self._workarounds.remember(request, accepted)
         for added, error in refusals:
+            self._workarounds.remember(request, added & accepted)
             if warnings := sorted(filter(None, [each.warning for each in added & accepted])):
                 logger.warning("%s %s", error, " ".join(warnings))
 
@@ -313,8 +315,8 @@ class HttpClient(ModelClient):
         self, request: LlmRequest, stream: bool, refused: _Form, fault: Fault
     ) -> _Form | None:
         """The request with more workarounds, if any answers this refusal and changes it."""
-        demoted = demotions(fault, refused.tools, self._tool_rules)
-        for in_use in self._workarounds.candidates(fault, refused.in_use, demoted):
+        rules = self._tool_rules
+        for in_use in self._workarounds.candidates(fault, refused.in_use, refused.tools, rules):
             form = self._encode(request, stream, in_use)
             if form.payload != refused.payload:
                 return form

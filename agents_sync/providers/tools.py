@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from agents_sync.frozen import frozen
 from agents_sync.model import (
@@ -32,7 +32,7 @@ from agents_sync.providers.http.bodies import serialised
 from agents_sync.providers.http.framing import WrittenNumber
 
 _PLAIN_KEYWORDS = frozenset(["type", "description", "properties", "required", "items"])
-_ABOUT_TOOLS = re.compile(r"(?i)schema|\btools\W{1,2}\d|function.?declarations|\bparameters\b")
+_ABOUT_TOOLS = re.compile(r"(?i)schema|\btools\W{1,2}\d|function.?declarations|\.parameters\b")
 _ABOUT_THE_ANSWER = re.compile(r"response.format|output.(config|format)|text\.format|json_schema")
 _INDEX = re.compile(r"(?i)\b(?:tools|function.?declarations)\W{1,2}(\d{1,4})")
 
@@ -59,11 +59,16 @@ class ToolRules:
 
 @frozen(slots=True)
 class Demotion:
-    """A workaround for one tool. It ends when the tool's schema changes."""
+    """A workaround for one tool. It ends when the tool's schema changes.
+
+    If the refusal named no tool, this one may be sound. Its scope is then "tools": only requests
+    with the same set of tools use it, so that one tenant's tool does not degrade another's.
+    """
 
     tool: str
     schema: bytes
     form: Form
+    scope: Literal["client", "tools"]
 
     @property
     def warning(self) -> str:
@@ -100,22 +105,39 @@ def fitted(
     return tuple(found)
 
 
-def demotions(fault: Fault, sent: Sequence[FittedTool], rules: ToolRules) -> Iterator[Demotion]:
-    """The next form of the tool that this refusal blames. If it names none, that of each tool."""
+def demotions(
+    fault: Fault, sent: Sequence[FittedTool], rules: ToolRules, are_untried: bool
+) -> Iterator[Demotion]:
+    """The next form of the tool that this refusal blames. If it names none, that of each tool.
+
+    Some servers say only "invalid argument". So tools that the server has never accepted, which
+    `are_untried` says, go straight to their plain form after a refusal in any words.
+    """
     said = fault.quote[:4000]
-    if not _ABOUT_TOOLS.search(said) or _ABOUT_THE_ANSWER.search(said):
+    if _ABOUT_THE_ANSWER.search(said):
+        return
+    if not _ABOUT_TOOLS.search(said):
+        if are_untried and fault.status != 404:
+            for tool in sent:
+                if form := _next_form(tool, rules, [Form.PLAIN]):
+                    yield Demotion(tool.name, tool.original, form, "tools")
         return
     blamed = _blamed(said, sent)
     for tool in blamed or sent:
-        for form in (Form.FULL, Form.PLAIN):
-            other = _fit(tool.name, "", tool.original, rules, form)
-            is_same = tool.form is not Form.STRICT and other.parameters == tool.parameters
-            if form > tool.form and not is_same:
-                yield Demotion(tool.name, tool.original, form)
-                break
-        else:
-            if blamed:
-                yield Demotion(tool.name, tool.original, Form.LEFT_OUT)
+        form = _next_form(tool, rules, [Form.FULL, Form.PLAIN])
+        if blamed:
+            yield Demotion(tool.name, tool.original, form or Form.LEFT_OUT, "client")
+        elif form:
+            yield Demotion(tool.name, tool.original, form, "tools")
+
+
+def _next_form(tool: FittedTool, rules: ToolRules, forms: Iterable[Form]) -> Form | None:
+    """The first of `forms` that is plainer than the tool as it was sent."""
+    for form in forms:
+        other = _fit(tool.name, "", tool.original, rules, form)
+        if form > tool.form and (tool.form is Form.STRICT or other.parameters != tool.parameters):
+            return form
+    return None
 
 
 def _blamed(said: str, sent: Sequence[FittedTool]) -> Sequence[FittedTool]:

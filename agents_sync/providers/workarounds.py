@@ -2,17 +2,25 @@
 
 A client lists its workarounds, and its request builder is told which are in use. One is tried
 only if it changes the request, and is remembered only once the server has accepted the result.
+That does not prove that it was needed, or that other conversations need it, so it is forgotten
+after a while. If it is still needed then, the cost is one more refused request.
 """
 
-import json
+import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from time import monotonic
 from typing import Literal
 
 from agents_sync.model import LlmRequest
 from agents_sync.providers.faults import Fault
-from agents_sync.providers.tools import Demotion
+from agents_sync.providers.http.bodies import serialised
+from agents_sync.providers.tools import Demotion, FittedTool, ToolRules, demotions
+
+REMEMBERED_SECONDS = 600.0
+#: The most workarounds, and the most sets of tools, that a client remembers.
+_MAX_REMEMBERED = 4096
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -22,12 +30,14 @@ class Workaround:
     `scope` says which later requests use it too: all the client's, those with the same output
     schema, or none. With `any_status`, a server's error or an error in the stream counts too.
     One that overrides something that the user asked for has a `warning`, which is logged.
+    It is remembered for `seconds`.
     """
 
     refusal: str
     scope: Literal["client", "schema", "call"] = "client"
     any_status: bool = False
     warning: str = ""
+    seconds: float = REMEMBERED_SECONDS
 
     def answers(self, fault: Fault) -> bool:
         applies = _is_about_form(fault) or (self.any_status and fault.kind is None)
@@ -35,9 +45,6 @@ class Workaround:
 
 
 InUse = frozenset[Workaround | Demotion]
-
-#: The most schemas, of answers or of tools, for which a client remembers a workaround.
-_MAX_SCHEMAS = 256
 
 
 def without(option: str, refusal: str | None = None) -> Workaround:
@@ -48,59 +55,91 @@ def without(option: str, refusal: str | None = None) -> Workaround:
 
 
 def _is_about_form(fault: Fault) -> bool:
-    """Whether the server may have refused the request for the way it is written."""
-    return fault.kind is None and fault.status in (400, 404, 422)
+    """Whether the server may have refused the request for the way it is written.
+
+    Groq also answers 400 when the model has written a bad call, and that fault is retryable.
+    """
+    return fault.kind is None and fault.status in (400, 404, 422) and not fault.retryable
 
 
 class Workarounds:
     """What one client can try, and what it has learned.
 
-    There is no lock. If two threads learn at once and one update is lost, the cost is one more
-    refused request.
+    There is no lock, since `_learned` is replaced and never changed. If two threads learn at once
+    and one update is lost, the cost is one more refused request.
     """
 
     def __init__(self, *available: Workaround) -> None:
         self._available = available
-        self._for_client: InUse = frozenset()
-        self._by_schema: dict[str, InUse] = {}
+        self._learned = _Learned({})
+        #: The hashes of the sets of tools that the server has accepted.
+        self._accepted_tools: set[int] = set()
 
     def learned(self, request: LlmRequest) -> InUse:
-        if self._by_schema:
-            return self._for_client.union(self._by_schema.get(_schema_key(request), ()))
-        return self._for_client
+        learned = self._learned
+        if not learned.until:
+            return frozenset()
+        if learned.next_expiry <= monotonic():
+            learned = self._learned = _Learned(learned.until)
+        found = [learned.by_scope.get((each, _key(each, request)), ()) for each in learned.scopes]
+        return frozenset().union(*found)
 
     def candidates(
-        self, fault: Fault, in_use: InUse, demotions: Iterable[Demotion]
+        self, fault: Fault, in_use: InUse, sent: Sequence[FittedTool], rules: ToolRules
     ) -> Iterator[InUse]:
-        """The sets of workarounds to try after this refusal. The last has the `demotions`."""
+        """The sets of workarounds to try after this refusal. Changes to the tools come last."""
         answering = [each for each in self._available if each.answers(fault)]
         # If a refusal still names an option that was left out, the option was not its cause.
         needed = in_use - {each for each in answering if each.warning}
         for each in answering:
             if each not in in_use:
                 yield (in_use if each.warning else needed) | {each}
-        if _is_about_form(fault) and (demoted := frozenset(demotions)):
-            yield needed | demoted
+        if _is_about_form(fault):
+            are_untried = _hashed(sent) not in self._accepted_tools
+            if demoted := frozenset(demotions(fault, sent, rules, are_untried)):
+                yield needed | demoted
 
-    def remember(self, request: LlmRequest, accepted: InUse) -> None:
-        """Keep the workarounds of a request that the server has accepted, each for its scope."""
-        lasting = {each for each in accepted if _scope(each) == "client"}
-        if len(self._for_client) >= _MAX_SCHEMAS:
-            sent = {tool.name for tool in request.tools}
-            lasting = {
-                each for each in lasting if isinstance(each, Workaround) or each.tool in sent
-            }
-            self._for_client = frozenset()
-        self._for_client |= lasting
-        if for_schema := frozenset([each for each in accepted if _scope(each) == "schema"]):
-            if len(self._by_schema) >= _MAX_SCHEMAS:
-                self._by_schema = {}
-            self._by_schema[_schema_key(request)] = for_schema
+    def note_accepted(self, tools: Sequence[FittedTool]) -> None:
+        """Clear these tools of the blame for any later refusal that does not speak of tools."""
+        if len(self._accepted_tools) >= _MAX_REMEMBERED:
+            self._accepted_tools = set()
+        self._accepted_tools.add(_hashed(tools))
+
+    def remember(self, request: LlmRequest, added: InUse) -> None:
+        """Keep the workarounds that made the server accept this request, each for its scope."""
+        now = monotonic()
+        new = {
+            (each, _key(each.scope, request)): now + getattr(each, "seconds", REMEMBERED_SECONDS)
+            for each in added
+            if each.scope != "call"
+        }
+        if new:
+            newest = [*self._learned.until.items(), *new.items()][-_MAX_REMEMBERED:]
+            self._learned = _Learned(dict(newest))
 
 
-def _scope(workaround: Workaround | Demotion) -> str:
-    return workaround.scope if isinstance(workaround, Workaround) else "client"
+class _Learned:
+    """The workarounds that have not expired, indexed by the requests that they are for."""
+
+    def __init__(self, until: dict[tuple[Workaround | Demotion, Hashable], float]) -> None:
+        now = monotonic()
+        #: When each workaround ends, with the key of the requests that it is for.
+        self.until = {entry: end for entry, end in until.items() if end > now}
+        self.next_expiry = min(self.until.values(), default=math.inf)
+        self.by_scope: dict[tuple[str, Hashable], set[Workaround | Demotion]] = {}
+        for workaround, key in self.until:
+            self.by_scope.setdefault((workaround.scope, key), set()).add(workaround)
+        self.scopes = {scope for scope, _ in self.by_scope}
 
 
-def _schema_key(request: LlmRequest) -> str:
-    return json.dumps(request.output_schema, default=repr)
+def _key(scope: str, request: LlmRequest) -> Hashable:
+    """What the requests that share a workaround of this scope have in common."""
+    if scope == "schema":
+        return serialised(request.output_schema)
+    if scope == "tools":
+        return hash(serialised([(tool.name, tool.parameters) for tool in request.tools]))
+    return None
+
+
+def _hashed(tools: Sequence[FittedTool]) -> int:
+    return hash(tuple([tool.original for tool in tools]))

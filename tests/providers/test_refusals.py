@@ -7,6 +7,7 @@ import responses
 
 from agents_sync import Agent, File, InputError, ProviderError, Runtime
 from agents_sync.model import LlmRequest, Message, Text, Thinking, ToolCall, ToolResult
+from agents_sync.providers import workarounds
 from support.provider_server import Call, HttpError
 from tests.providers.frames import delta, hello, sse
 
@@ -51,6 +52,19 @@ def test_an_option_stays_if_the_request_fails_without_it_too(server, caplog):
         client.chat(hello())
     client.chat(hello())
     assert (server.requests[-1].body["temperature"], caplog.text) == (0, "")
+
+
+def test_one_odd_refusal_does_not_change_requests_for_good(server, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(workarounds, "monotonic", lambda: now[0])
+    client = server.client(temperature=0, top_p=0.5)
+    sent = []
+    for now[0], refusal in [(0, "No temperature."), (599, "No top_p."), (600, ""), (1199, "")]:
+        if refusal:
+            server.reply(HttpError(400, refusal))
+        client.chat(hello())
+        sent.append(server.requests[-1].body.keys() & {"temperature", "top_p"})
+    assert sent == [{"top_p"}, set(), {"temperature"}, {"temperature", "top_p"}]
 
 
 def test_a_refusal_inside_a_stream_is_answered_too(server):

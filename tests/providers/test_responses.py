@@ -75,7 +75,7 @@ def test_chat_never_moves(provider_server):
     model = provider_server.client("openai", model=CURRENT, api="chat")
     with pytest.raises(ProviderError, match="use /v1/responses"):
         Agent("a", model=model, tools=[weather]).invoke("Weather?")
-    assert len(provider_server.requests) == 1
+    assert [each.protocol for each in provider_server.requests] == ["openai"] * 2  # Then plain.
 
 
 def test_a_gateway_that_lacks_responses_gives_both_errors_and_is_not_moved_to(provider_server):

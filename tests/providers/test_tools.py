@@ -8,10 +8,11 @@ from typing import Annotated, Literal
 
 import jsonschema
 import pytest
+import responses
 from pydantic import BaseModel, Field
 
 from agents_sync import Agent, ProviderError, Runtime
-from agents_sync.model import ToolSpec
+from agents_sync.model import Message, ToolSpec
 from support.provider_server import Call, HttpError, Think
 from tests.providers.frames import checked, hello
 
@@ -245,3 +246,44 @@ def test_no_tool_is_left_out_for_a_refusal_that_names_none(server):
     with pytest.raises(ProviderError, match="Bad schema"):
         server.client().chat(hello(tools=(GOOD, ODD)))
     assert [len(tools_in(each)) for each in server.requests] == [2, 2]
+
+
+def test_tools_are_made_plain_after_a_refusal_in_any_words(server):
+    server.respond = refusing("pattern", "Request contains an invalid argument.")
+    client = server.client()
+    assert [client.chat(hello(tools=(GOOD, ODD))).message.text for _ in range(2)] == ["Ok."] * 2
+    assert len(server.requests) == 3
+
+
+def test_tools_that_were_accepted_are_not_blamed_for_a_vague_refusal(server):
+    client = server.client()
+    client.chat(hello(tools=(ODD,)))
+    server.reply(HttpError(400, "Invalid request parameters."))
+    with pytest.raises(ProviderError):
+        client.chat(hello(tools=(ODD,)))
+    assert len(server.requests) == 2
+
+
+def test_one_tenants_bad_tool_does_not_make_a_shared_one_plain_for_the_others(server):
+    shared = ToolSpec("shared", "", having(size={"type": "string", "enum": ["S", "M"]}))
+    server.respond = refusing("pattern", "JSON schema conversion failed.")
+    client = server.client()
+    client.chat(hello(tools=(shared, ODD)))
+    client.chat(hello(tools=(shared, GOOD)))
+    assert tools_in(server.requests[-1])["shared"]["parameters"] == shared.parameters
+
+
+def test_a_bad_call_that_groq_reports_is_not_the_tools_fault(server, caplog):
+    said = "tool call validation failed: parameters for tool good did not match schema"
+    error = {"error": {"code": "tool_use_failed", "message": said}}
+    history = [Message.user("Hello."), Message.assistant("Hello.")]
+
+    def good(a: str) -> str:
+        return a
+
+    agent = Agent("a", model=server.client(max_retries=0), tools=[good])
+    with responses.RequestsMock() as mock:
+        mock.post(f"{server.url}/v1/chat/completions", status=400, json=error)
+        with pytest.raises(ProviderError) as raised:
+            agent.invoke("Go.", history=history)
+        assert (len(mock.calls), raised.value.retryable, caplog.text) == (1, True, "")

@@ -37,7 +37,7 @@ _REMEMBERED_FOR = 100
 
 def is_unexplained(error: ProviderError) -> bool:
     """Whether the provider called the request bad, for a reason that was not recognised."""
-    return error.kind is None and error.status in (400, 413, 415, 422)
+    return error.kind is None and error.status in (400, 413, 415, 422) and not error.retryable
 
 
 def is_filtered(error: ProviderError) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import Any, Literal, Unpack
 
 from agents_sync.model import File, LlmChunk, LlmRequest, WebSearch
@@ -23,7 +24,7 @@ from agents_sync.providers.text_filters import until_stop
 from agents_sync.providers.tools import FittedTool, Form, ToolRules
 from agents_sync.providers.workarounds import InUse, Workaround, without
 
-_USE_RESPONSES = Workaround(r"v1/responses|responses (api|endpoint)|use /responses")
+_USE_RESPONSES = Workaround(r"v1/responses|responses (api|endpoint)|use /responses", seconds=inf)
 _NO_STREAM_OPTIONS = Workaround(r"stream_options")
 _NO_STOP = Workaround(r"(unsupported|unknown|unrecognized) parameter\W+stop\b")
 _OTHER_LIMIT_FIELD = Workaround(
