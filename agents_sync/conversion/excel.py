@@ -21,11 +21,15 @@ MAX_ELEMENTS = 1_200_000
 _UNCALCULATED = re.compile(rb"</f>(<v ?/>|<v></v>)?</c>")
 # In a number format: quoted text, an escaped character, padding, or a colour, locale or condition.
 _LITERAL = re.compile(r'"[^"]*"|\\.|[_*].|\[[^\]]*\]')
+# The groups are quoted text, an escaped character and a currency. The rest only shapes the number.
+_UNIT_PART = re.compile(
+    r'(?i)"([^"]*)"|\\(.)|\[\$([^\]-]*)[^\]]*\]|\[[^\]]*\]|[_*].|general|e[+-]|[\d#?.,@/]'
+)
 
 
 def markdown(data: bytes) -> str:
-    parts = office.xml_parts(data, MAX_UNPACKED_BYTES, MAX_ELEMENTS)
-    package, allowance = office.packed(parts), office.Allowance()
+    parts = office.xml_parts(data, MAX_UNPACKED_BYTES)
+    package, allowance = office.packed(parts, MAX_ELEMENTS), office.Allowance()
     needs_formulas = any(map(_UNCALCULATED.search, parts.values()))
     formulas = _sheets(package, values=False) if needs_formulas else repeat(None)
     sections = []
@@ -71,7 +75,7 @@ def _shown(value: object, number_format: str | None) -> str:
         case bool():
             return str(value).upper()
         case int() | float():
-            return _number_writer(number_format or "")(value)
+            return _number_writer(_section(number_format or "", value))(value)
         case datetime() if value.time() == time():
             return value.date().isoformat()
         case datetime():
@@ -83,21 +87,33 @@ def _shown(value: object, number_format: str | None) -> str:
     return str(value).strip()
 
 
+def _section(number_format: str, value: float) -> str:
+    """The part of a format for this value. Negative numbers may have a second, and zero a third."""
+    sections = number_format.split(";")
+    index = 1 if value < 0 else 2 if value == 0 else 0
+    return sections[index if index < len(sections) else 0]
+
+
 @lru_cache(maxsize=256)
-def _number_writer(number_format: str) -> Callable[[float], str]:
-    """Keep what a format means: a percentage, a code's zeros or a currency. Nothing is rounded."""
-    section = number_format.partition(";")[0]
+def _number_writer(section: str) -> Callable[[float], str]:
+    """Keep what a format means: a percentage, a code's zeros or a unit. Nothing is rounded."""
     digits = _LITERAL.sub("", section)
     if "%" in digits:
         return lambda value: f"{value * 100:.15g}%"
-    literals = re.sub(r'\[[^\]]*\]|[_*].|["\\]', "", section)
-    if re.fullmatch(r"[0 ()/-]+", digits) and 1 < digits.count("0") == literals.count("0"):
-        return lambda value: _code(value, literals)
-    currency = re.search(r"\[\$([^\]-]+)", section)
-    unit = currency[1] if currency else re.sub(r"(?i)general|e[+-]0|[0#?.,@()/+-]", "", literals)
-    if digits.strip().endswith(","):  # It shows thousands, so its unit is not the value's.
-        unit = ""
-    return lambda value: f"{_plain(value)} {unit.strip()}".rstrip()
+    pattern = re.sub(r'\[[^\]]*\]|[_*].|["\\]', "", section)
+    if digits.startswith("0"):  # As in Excel's format for French telephone numbers, 0# ## ## ## ##.
+        digits, pattern = digits.replace("#", "0"), pattern.replace("#", "0")
+    if re.fullmatch(r"[0 ()/+-]+", digits) and 1 < digits.count("0") == pattern.count("0"):
+        return lambda value: _code(value, pattern)
+    # A format that ends in a comma shows thousands, so its unit is not the value's.
+    unit = "" if digits.strip().endswith(",") else _unit(section)
+    return lambda value: f"{_plain(value)} {unit}".rstrip()
+
+
+def _unit(section: str) -> str:
+    """The words and the currency that a format shows beside its number."""
+    words = _UNIT_PART.sub(lambda part: part[1] or part[2] or part[3] or "", section)
+    return words.strip(" ()+-") if words.strip(" ()+-.,/") else ""
 
 
 def _code(value: float, pattern: str) -> str:

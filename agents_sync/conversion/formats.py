@@ -104,8 +104,9 @@ def text_type(declared: str, name: str | None) -> str:
 
 
 def charset(declared: str) -> str | None:
+    """The declared charset. Latin-1 means Windows-1252, which has the euro sign, as in browsers."""
     found = re.search(r"""(?i);\s*charset\s*=\s*["']?([^\s"';]+)""", declared)
-    return found[1] if found else None
+    return found and re.sub(r"(?i)^(iso-?8859-1|latin-?1)$", "cp1252", found[1])
 
 
 def unknown(claimed: Format | None) -> Unreadable:

@@ -23,44 +23,63 @@ MAX_BYTES = 3_750_000  # 5 MB in base64
 
 # A converted image is scaled down to about a phone's photo, which is more than any model looks at.
 _CONVERTED_PIXELS = 12_600_000
-# Metadata that calls for a conversion: EXIF's entries for a turn and for a location, in both byte
-# orders, then XMP's location, and EXIF as ImageMagick writes it in a PNG. Searching for them needs
-# no library, so without Pillow such a photo is refused and is not sent as it is.
-_MARKS = (
-    rb"\x01\x12\0\x03\0\0\0\x01\0[\x02-\x08]",
-    rb"\x12\x01\x03\0\x01\0\0\0[\x02-\x08]\0",
-    rb"\x88\x25\0[\x04\x0d]\0\0\0\x01",
-    rb"\x25\x88[\x04\x0d]\0\x01\0\0\0",
-    rb"GPSLatitude",
-    rb"Raw profile type (exif|APP1)",
-)
+# The rows that are scaled at a time. Pillow copies all that it converts or scales.
+_STRIP_HEIGHT = 256
+# Metadata is found by searching the bytes, which needs no library. EXIF has two byte orders.
+_TURNED = (rb"\x01\x12\0\x03\0\0\0\x01\0[\x02-\x08]", rb"\x12\x01\x03\0\x01\0\0\0[\x02-\x08]\0")
+_LOCATED = (rb"\x88\x25\0[\x04\x0d]\0\0\0\x01", rb"\x25\x88[\x04\x0d]\0\x01\0\0\0", rb"GPSLatitude")
+# EXIF as ImageMagick writes it in a PNG. It is encoded, so it may hold either.
+_OPAQUE = rb"Raw profile type (exif|APP1)"
+_ORIENTATION = 0x0112
+_PNG_METADATA = (b"eXIf", b"iTXt", b"tEXt", b"zTXt")
+_JPEG_METADATA = (0xE1, 0xED)  # The segments that hold EXIF, XMP and IPTC.
 
 
 def prepared(data: bytes, found: Format) -> tuple[bytes, Format]:
     """The image as it is to be sent, and its format."""
-    is_plain = found.media_type in SENT_AS_BYTES and not any(
-        re.search(mark, data) for mark in _MARKS
-    )
-    if is_plain and not find_spec("PIL"):
+    needs_converting = found.media_type not in SENT_AS_BYTES or _has(data, *_TURNED, _OPAQUE)
+    if not needs_converting and _has(data, *_LOCATED):
+        data = _without_metadata(data, found)
+        needs_converting = _has(data, *_LOCATED)
+    if not needs_converting and not find_spec("PIL"):
         return data, found
     if found is PNG:
-        data = _without_broken_metadata(data)
+        data = _png_without(data, ())
     image = _heic(data) if found is HEIC else _opened(data, found)
-    if is_plain and len(data) <= MAX_BYTES and max(image.size) <= MAX_SIDE:
+    if not needs_converting and len(data) <= MAX_BYTES and max(image.size) <= MAX_SIDE:
         _check_whole(image)
         return data, found
     return _encoded(_upright(image), is_photo=found in (JPEG, HEIC))
 
 
-def _without_broken_metadata(png: bytes) -> bytes:
-    """Drop optional chunks whose checksum is wrong. Viewers skip them, but Pillow gives up."""
-    kept, start = [png[:8]], 8
-    while (kind := png[start + 4 : start + 8]).isalpha() and kind != b"IDAT":
+def _has(data: bytes, *patterns: bytes) -> bool:
+    return any(re.search(pattern, data) for pattern in patterns)
+
+
+def _without_metadata(data: bytes, found: Format) -> bytes:
+    """Cut the metadata out of a JPEG or a PNG. That loses no quality, and needs no library."""
+    if found is not JPEG:
+        return _png_without(data, _PNG_METADATA) if found is PNG else data
+    kept, start = bytearray(data[:2]), 2
+    # Each segment has a marker and a length. The picture follows the marker FF DA.
+    while re.match(rb"\xff[^\xda\xff]", data[start : start + 2]):
+        end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
+        if data[start + 1] not in _JPEG_METADATA:
+            kept += data[start:end]
+        start = end
+    return bytes(kept) + data[start:]
+
+
+def _png_without(png: bytes, kinds: tuple[bytes, ...]) -> bytes:
+    """Drop these chunks, and optional ones with a wrong checksum, on which Pillow gives up."""
+    kept, start = bytearray(png[:8]), 8
+    while (kind := png[start + 4 : start + 8]).isalpha():
         chunk = png[start : start + 12 + int.from_bytes(png[start : start + 4])]
-        if kind[:1].isupper() or zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:]):
-            kept.append(chunk)
+        is_required = kind[:1].isupper()
+        if is_required or (kind not in kinds and zlib.crc32(chunk[4:-4]).to_bytes(4) == chunk[-4:]):
+            kept += chunk
         start += len(chunk)
-    return b"".join([*kept, png[start:]])
+    return bytes(kept) + png[start:]
 
 
 def _opened(data: bytes, found: Format) -> "Image":
@@ -103,22 +122,38 @@ def _upright(image: "Image") -> "Image":
     """The image scaled down and turned, with no metadata but its colour profile."""
     from PIL import ImageOps
 
-    scale = min(1, MAX_SIDE / max(image.size), (_CONVERTED_PIXELS / math.prod(image.size)) ** 0.5)
-    size = _scaled(image, scale)
-    image.draft(None, size)  # A JPEG can be decoded at a smaller size, in less memory.
+    image.draft(None, _scaled(image, _scale(image)))  # A JPEG can be decoded at a smaller size.
     profile = image.info.get("icc_profile") if image.mode in ("RGB", "RGBA") else None
-    if image.mode.startswith("I;16"):  # Pillow would clip these values, and give a white page.
-        image = image.convert("I").point(lambda value: value / 257)
-    is_grey = image.mode in ("1", "L", "I")
-    mode = "RGBA" if image.has_transparency_data else "L" if is_grey else "RGB"
     image.load()
-    if image.mode != mode:
-        image = image.convert(mode)
-    if scale < 1:
-        image.thumbnail((max(size), max(size)))
-    ImageOps.exif_transpose(image, in_place=True)
-    image.info = {"icc_profile": profile}
-    return image
+    result = _within_limits(image)
+    result.getexif()[_ORIENTATION] = image.getexif().get(_ORIENTATION, 1)
+    ImageOps.exif_transpose(result, in_place=True)
+    result.info = {"icc_profile": profile}
+    return result
+
+
+def _within_limits(image: "Image") -> "Image":
+    """A copy in a common mode, scaled down if need be. It is made one strip at a time."""
+    from PIL import Image
+
+    width, height = _scaled(image, _scale(image))
+    is_grey = image.mode in ("1", "L") or image.mode.startswith("I")
+    mode = "RGBA" if image.has_transparency_data else "L" if is_grey else "RGB"
+    result, ratio = Image.new(mode, (width, height)), image.height / height
+    for top in range(0, height, _STRIP_HEIGHT):
+        rows = min(_STRIP_HEIGHT, height - top)
+        start, end = top * ratio, min((top + rows) * ratio, image.height)
+        strip = image.crop((0, int(start), image.width, math.ceil(end)))
+        if strip.mode.startswith("I;16"):  # Pillow would clip these values, and give a white page.
+            strip = strip.convert("I").point(lambda value: value / 257)
+        box = (0, start % 1, image.width, end - int(start))
+        result.paste(strip.convert(mode).resize((width, rows), box=box), (0, top))
+    return result
+
+
+def _scale(image: "Image") -> float:
+    """The factor that brings an image within the size of a converted one."""
+    return min(1, MAX_SIDE / max(image.size), math.sqrt(_CONVERTED_PIXELS / math.prod(image.size)))
 
 
 def _encoded(image: "Image", is_photo: bool) -> tuple[bytes, Format]:

@@ -16,7 +16,7 @@ _MAX_PARTS = 10_000
 Row = Mapping[int, str]
 
 
-def xml_parts(data: bytes, limit: int, max_elements: int) -> dict[str, bytes]:
+def xml_parts(data: bytes, limit: int) -> dict[str, bytes]:
     """A document's XML by name, if it is within `limit` bytes. Pictures stay packed."""
     with zipfile.ZipFile(BytesIO(data)) as archive:
         wanted = [e for e in archive.infolist() if e.filename.lower().endswith((".xml", ".rels"))]
@@ -30,13 +30,13 @@ def xml_parts(data: bytes, limit: int, max_elements: int) -> dict[str, bytes]:
                 parts[each.filename] = xml = part.read(each.file_size)
             if b"<!DOCTYPE" in xml.replace(b"\0", b""):
                 raise ValueError("Office writes no DTD, and its entities could expand without end")
-    if sum([xml.count(b"<") - xml.count(b"</") for xml in parts.values()]) > max_elements:
-        raise too_large(f"{max_elements:,} XML elements")
     return parts
 
 
-def packed(parts: Mapping[str, bytes]) -> BytesIO:
+def packed(parts: Mapping[str, bytes], max_elements: int) -> BytesIO:
     """A zip of the checked parts alone, so that a library cannot unpack anything else."""
+    if sum([xml.count(b"<") - xml.count(b"</") for xml in parts.values()]) > max_elements:
+        raise too_large(f"{max_elements:,} XML elements")
     with zipfile.ZipFile(result := BytesIO(), "w") as archive:
         for name, xml in parts.items():
             archive.writestr(name, xml)

@@ -10,7 +10,7 @@ _ENCODINGS = (
     *("gb18030", "cp932", "cp949", "big5", "mac_roman", "cp850"),
 )
 # Coloured logs and old exports have these control codes, which chardet takes for binary data.
-_CONTROLS = bytes.maketrans(b"\a\b\x1a\x1b\x1c\x1d\x1e\x1f", b" " * 8)
+_CONTROLS = bytes.maketrans(b"\x01\a\b\x1a\x1b\x1c\x1d\x1e\x1f", b" " * 9)
 
 
 def detected(data: bytes) -> str | None:

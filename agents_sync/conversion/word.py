@@ -16,12 +16,24 @@ MAX_ELEMENTS = 200_000
 
 _MAX_COLUMNS = 63  # Word's own limit
 _STYLES = "p.Title => h1:fresh\ncomment-reference => sup"
+#: mammoth drops these elements and their text, so each is rewritten as one that it reads.
+_REWRITES = {
+    # Fields such as a mail merge's, right-to-left text, and text with a reading above it.
+    rb"(</?)(?:w:(?:fldSimple|dir|bdo|ruby|rubyBase)|m:oMathPara)(?=[\s/>])": rb"\1w:smartTag",
+    rb"(</?)w:(?:cr|ptab)(?=[\s/>])": rb"\1w:br",
+    rb"(?=<m:oMath[\s>])": rb"<w:r><w:t>[Equation left out]</w:t></w:r>",
+    # A row that starts in a later column.
+    rb'(?s)<w:gridBefore (w:val="\d\d?") ?/>(.{0,500}?</w:trPr>)': (
+        rb"\2<w:tc><w:tcPr><w:gridSpan \1/></w:tcPr></w:tc>"
+    ),
+}
 
 
 def markdown(data: bytes) -> str:
-    parts = office.xml_parts(data, MAX_UNPACKED_BYTES, MAX_ELEMENTS)
+    parts = office.xml_parts(data, MAX_UNPACKED_BYTES)
+    readable = {name: _rewritten(xml) for name, xml in parts.items()}
     html = mammoth.convert_to_html(
-        office.packed(parts),
+        office.packed(readable, MAX_ELEMENTS),
         style_map=_STYLES,
         include_embedded_style_map=False,
         convert_image=mammoth.images.img_element(lambda image: {}),  # It is never opened.
@@ -30,6 +42,12 @@ def markdown(data: bytes) -> str:
         raise Unreadable("has no text. If it holds pictures or scans, export a PDF.")
     body = _Converter().convert(html).strip()
     return "\n\n".join([*_margins(parts, "header"), body, *_margins(parts, "footer")])
+
+
+def _rewritten(xml: bytes) -> bytes:
+    for pattern, replacement in _REWRITES.items():
+        xml = re.sub(pattern, replacement, xml)
+    return xml
 
 
 def _margins(parts: dict[str, bytes], kind: str) -> list[str]:
@@ -62,6 +80,9 @@ class _Converter(MarkdownConverter):
 
     def convert_img(self, el: Any, text: str, parent_tags: Any) -> str:
         return f"[Picture left out: {el['alt']}]" if el.get("alt") else "[Picture left out]"
+
+    def convert_input(self, el: Any, text: str, parent_tags: Any) -> str:
+        return "[x]" if el.get("checked") else "[ ]"
 
     def convert_td(self, el: Any, text: str, parent_tags: Any) -> str:
         el["markdown"] = text.strip()

@@ -72,6 +72,43 @@ def test_a_word_document_keeps_its_structure():
     assert "Or telephone." in text
 
 
+def said(text):
+    return f"<w:r><w:t>{text}</w:t></w:r>"
+
+
+def cell(text):
+    return f"<w:tc><w:p>{said(text)}</w:p></w:tc>"
+
+
+MATHS = 'xmlns:m="http://schemas.openxmlformats.org/officeDocument/2006/math"'
+BOX = '<w:sdt><w:sdtPr><w14:checkbox><w14:checked w14:val="{}"/></w14:checkbox></w:sdtPr></w:sdt>'
+
+
+@pytest.mark.parametrize(
+    ("xml", "shown"),
+    [
+        (f'<w:fldSimple w:instr="MERGEFIELD due">{said("1 May")}</w:fldSimple>', "1 May"),
+        (f'<w:dir w:val="rtl">{said("שלום")}</w:dir>', "שלום"),
+        (
+            f"<w:ruby><w:rt>{said('とう')}</w:rt><w:rubyBase>{said('東')}</w:rubyBase></w:ruby>",
+            "東",
+        ),
+        ("<w:r><w:t>1</w:t><w:cr/><w:t>2</w:t></w:r>", "1  \n2"),
+        (f"<m:oMathPara {MATHS}><m:oMath><m:r/></m:oMath></m:oMathPara>", "[Equation left out]"),
+        (BOX.format(1) + said("Yes") + BOX.format(0) + said("No"), "[x]Yes[ ]No"),
+        (
+            f"</w:p><w:tbl><w:tr>{cell('a')}{cell('b')}</w:tr><w:tr><w:trPr>"
+            f'<w:gridBefore w:val="1"/></w:trPr>{cell(2)}</w:tr></w:tbl><w:p>',
+            "| a | b |\n| --- | --- |\n|  | 2 |",
+        ),
+    ],
+)
+def test_a_word_document_loses_nothing_silently(xml, shown):
+    body = f"<w:body><w:p>{xml}</w:p>".encode()
+    text = File(edited(sample("lease.docx"), "document.xml", b"<w:body>", body)).text()
+    assert f"\n\n{shown}\n\n# Lease" in text
+
+
 def test_a_workbook_keeps_what_its_cells_mean():
     assert File(sample("orders.xlsx"), "application/zip", "orders.csv").text() == ORDERS
 
@@ -93,6 +130,13 @@ def test_a_workbook_keeps_what_its_cells_mean():
         (5, "[$£-809]#,##0.00", "5 £"),
         (5, "[$-409]0.00", "5"),
         (5000, '0,"k"', "5000"),
+        (5, '0 "m/s"', "5 m/s"),
+        (5, '0" per 100"', "5 per 100"),
+        (-5, '0.00" CR";0.00" DR"', "-5 DR"),
+        (0, '"Yes";;"No"', "0 No"),
+        (0, '_("$"* 0_);_("$"* \\(0\\);_("$"* "-"??_)', "0 $"),
+        (1e-7, "0.00E+00", "1e-07"),
+        (612345678, '0#" "##" "##" "##" "##', "06 12 34 56 78"),
         ("007", "@", "007"),
         (0, "General", "0"),
         (False, "General", "FALSE"),
@@ -216,9 +260,10 @@ def written(folder, files):
 
 def test_without_the_extra_the_error_names_it(tmp_path):
     hide = "import sys; sys.modules.update(dict.fromkeys('PIL pi_heif mammoth openpyxl'.split()))"
-    files = [png(), *map(sample, ["lease.docx", "orders.xlsx", "photo.heic"]), photo()]
-    plain, *others = run(hide + READ_EACH, *written(tmp_path, files))
-    assert plain == "image/png"
+    needing = [*map(sample, ["lease.docx", "orders.xlsx", "photo.heic"]), photo()]
+    files = written(tmp_path, [png(), photo(turn=1), *needing])
+    plain, located, *others = run(hide + READ_EACH, *files)
+    assert (plain, located) == ("image/png", "image/jpeg")
     assert ["`files` extra" in each for each in others] == [True] * 4
 
 

@@ -2,6 +2,7 @@
 
 import random
 from io import BytesIO
+from itertools import pairwise
 
 import pytest
 from PIL import Image
@@ -43,6 +44,23 @@ def test_an_upright_photo_loses_its_location_too(options):
     file = File(photo(turn=1, **options))
     assert not opened(file).getexif()
     assert b"GPS" not in file.data
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_removing_a_location_leaves_the_picture_as_it_was(format):
+    assert File(photo(format, turn=1)).data == photo(format, exif=b"")
+
+
+def test_a_location_in_a_second_picture_is_removed_too():
+    data = File(photo(turn=1) + photo(turn=1)).data
+    assert (b"Exif" in data, opened(File(data)).size) == (False, (128, 64))
+
+
+def test_scaling_down_leaves_no_seams():
+    image = Image.linear_gradient("L").resize((3, 9001))
+    rows = opened(File(saved(image, "PNG"))).tobytes()[::2]
+    assert (len(rows), rows[0], rows[-1]) == (MAX_SIDE, 0, 255)
+    assert {later - earlier for earlier, later in pairwise(rows)} == {0, 1}
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "GIF", "WEBP"])

@@ -28,6 +28,7 @@ UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "
         ("名前,都市\r\n田中,東京です\r\n", "cp932"),
         ("이름,도시\r\n김민수,서울\r\n", "cp949"),
         ("\x1b[31mFAILED\x1b[0m é\n", "utf-8"),
+        ("8=FIX.4.2\x019=65\x01", "ascii"),
         ("a,b\r\n1,2\r\n\x1a", "ascii"),
         ('<meta charset="windows-1252">é ü €', "utf-8"),
         pytest.param("a,b\n" * 100_000 + FRENCH, "utf-8", id="accents only at the end"),
@@ -46,3 +47,4 @@ def test_an_encoding_or_a_charset_settles_any_doubt(tmp_path):
     (path := tmp_path / "a.csv").write_bytes(b"Tea,\xa35")
     assert File.from_path(path, encoding="cp1252").text() == "Tea,£5"
     assert File.from_path(path, 'text/csv; Charset="Windows-1250"').text() == "Tea,Ł5"
+    assert File(b"5 \x80", "text/csv; charset=ISO-8859-1").text() == "5 €"
