@@ -9,7 +9,7 @@ which is the worst case. This needs Linux, and takes about five minutes.
 import argparse
 import itertools
 import os
-import resource
+import re
 import statistics
 import sys
 import tempfile
@@ -78,7 +78,8 @@ def cost_of(way, rows):
 
 
 def peak_mb():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """This process's own peak. `getrusage` would give its parent's, if that is higher."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def many_rows(rows, rounds):
@@ -109,8 +110,10 @@ def main():
     small = parser.parse_args().small
     limited, many = (100, 500) if small else (5000, 50_000)
     servers = list(itertools.product(["bucket", "sliding window"], [True, False]))
-    with ThreadPoolExecutor(len(servers)) as threads:  # They mostly wait, so they run together.
-        first = list(threads.map(lambda server: against_a_limit(*server, limited), servers))
+    # They mostly wait, so they run together, each in a process of its own.
+    with ProcessPoolExecutor(len(servers), get_context("spawn")) as processes:
+        jobs = [processes.submit(against_a_limit, *server, limited) for server in servers]
+        first = [job.result() for job in jobs]
     print(table([[f"{limited:,} rows", "Lost", "Refused", "Of the allowed rate", ""], *first]))
     second = list(many_rows(many, 1 if small else 3))
     headings = [f"{many:,} rows", "CPU a row", "Ratio", "Peak memory", "Its growth", ""]

@@ -21,12 +21,12 @@ _RATE = re.compile(r"(\d+(?:,\d{3})*(?:\.\d+)?) *(?:/|per) *(s|sec|second|m|min|
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 #: The share of the refused rate at which requests go on.
-_CUT = 0.9
+_CUT = 0.95
 #: In requests a second. A lower limit is met by the pauses alone.
 _LEAST_RATE = 2.0
 # The rate doubles in this many seconds, and then grows ever faster. One refusal may be a fluke, or
 # may only mean that a burst was too large, so the first cut is soon undone.
-_FIRST_DOUBLING, _LATER_DOUBLING = 4.0, 25.0
+_FIRST_DOUBLING, _LATER_DOUBLING = 4.0, 30.0
 _FORGET_SECONDS = 60.0
 
 
@@ -38,9 +38,9 @@ class Pacer(ForkAware):
         # Guards all below. Only the first in `_line` waits for the time, so none is overtaken.
         self._lock = threading.Lock()
         self._line: deque[Wakeup] = deque()
-        #: When each request of the latest second went out, and the very latest.
+        #: When each request of the latest second went out. Then the very latest, and its due time.
         self._sent: deque[float] = deque()
-        self._last_sent = -math.inf
+        self._last_sent = self._last_due = -math.inf
         self._refused_at = self._paused_until = -math.inf
         #: How many pauses there have been with no request accepted since.
         self._pauses = 0
@@ -68,7 +68,7 @@ class Pacer(ForkAware):
                         now = time.monotonic()
                         delay = self._due(now) - now if self._line[0] is turn else None
                         if delay is not None and delay <= 0:
-                            return self._send(now)
+                            return self._send(now, late=-delay)
                     turn.wait(delay)
         finally:
             with self._lock:
@@ -78,8 +78,8 @@ class Pacer(ForkAware):
                     self._line[0].set()
 
     def _due(self, now: float) -> float:
-        gap = max(self._least_gap, 1 / self._rate_at(now))
-        return max(self._last_sent + gap, self._paused_until)
+        learned = self._last_due + 1 / self._rate_at(now)
+        return max(self._last_sent + self._least_gap, learned, self._paused_until)
 
     def _rate_at(self, now: float) -> float:
         since = max(now - self._paused_until, 0)
@@ -87,8 +87,10 @@ class Pacer(ForkAware):
             return math.inf
         return self._rate * math.pow(2, (since / self._doubling) ** 2)
 
-    def _send(self, now: float) -> float:
+    def _send(self, now: float, late: float = 0.0) -> float:
+        # A thread that wakes late must not lower the learned rate. A given limit is never passed.
         self._last_sent = now
+        self._last_due = now - min(late, 1 / self._rate_at(now)) if late else now
         self._sent.append(now)
         while self._sent[0] <= now - 1:
             self._sent.popleft()
@@ -119,9 +121,10 @@ class Pacer(ForkAware):
             # While nothing is accepted, the allowance is spent and the rate is not at fault.
             if not self._pauses:
                 self._doubling = _FIRST_DOUBLING if rate == math.inf else _LATER_DOUBLING
-                # Less than a second after a pause, the count of that second is too low.
-                is_counted = rate == math.inf or now >= self._paused_until + 1
-                reached = min(rate, len(self._sent)) if is_counted else rate
+                # A pause or a busy machine can make one second's count too low, so a later cut
+                # starts from no less than the one before.
+                least = 0 if rate == math.inf else self._rate
+                reached = min(rate, max(len(self._sent), least))
                 self._rate = max(_CUT * reached, _LEAST_RATE)
             self._pauses += 1
             self._refused_at, self._paused_until = now, now + pause
