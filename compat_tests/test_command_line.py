@@ -25,6 +25,7 @@ FLAGS = {
     "run": f"{TALKING} --json --no-stream",
     "threads": "--store --tenant --json --help",
     "log": "--store --tenant --user --json --follow --help",
+    "eval": "--save --fail-under --help",
     "migrate": "--store --help",
 }
 

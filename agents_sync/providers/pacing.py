@@ -28,6 +28,7 @@ _LEAST_RATE = 2.0
 # may only mean that a burst was too large, so the first cut is soon undone.
 _FIRST_DOUBLING, _LATER_DOUBLING = 4.0, 30.0
 _FORGET_SECONDS = 60.0
+_CATCH_UP_SECONDS = 0.1
 
 
 class Pacer(ForkAware):
@@ -90,7 +91,7 @@ class Pacer(ForkAware):
     def _send(self, now: float, late: float = 0.0) -> float:
         # A thread that wakes late must not lower the learned rate. A given limit is never passed.
         self._last_sent = now
-        self._last_due = now - min(late, 1 / self._rate_at(now)) if late else now
+        self._last_due = now - min(late, _CATCH_UP_SECONDS)
         self._sent.append(now)
         while self._sent[0] <= now - 1:
             self._sent.popleft()
