@@ -1,6 +1,8 @@
 """Stop, failures, waiting, a lost network and several tabs."""
 
 import json
+import subprocess
+import sys
 import threading
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -12,6 +14,7 @@ from agents_sync import Block, Limit, ProviderError, Runtime
 from agents_sync.model import ThinkingChunk
 from agents_sync.testing import call
 from agents_sync.web import Reveal
+from support import ROOT
 from support.clocks import let_a_lease_pass
 from support.provider_server import Hold
 from support.waiting import wait_until
@@ -32,6 +35,19 @@ agent = Agent("helper", model="openai:test-model", runtime=runtime)
 app = flask.Flask("app")
 app.register_blueprint(blueprint(agent, authorize=lambda *_: "ann", page=True), url_prefix="/chat")
 app.run(port=int(os.environ["PORT"]))
+"""
+
+
+WORKER = """
+import sys, threading
+from agents_sync import Agent, Runtime
+from agents_sync.testing import ScriptedModel
+from support.clocks import LONG_LEASE
+
+store, relay, thread_id, text = sys.argv[1:]
+runtime = Runtime(store, relay=relay, lease=LONG_LEASE)
+runtime.register(Agent("helper", model=ScriptedModel([text, threading.Event()]), runtime=runtime))
+runtime.work(thread_id, "ann")
 """
 
 
@@ -322,3 +338,37 @@ def test_a_stream_with_no_heartbeat_is_blamed_on_the_network(make_agent, site_of
     chat.page.reload()
     chat.say("Count.")
     chat.expect("#progress").to_have_text("The server cannot be reached. Trying again…")
+
+
+@one_framework
+@pytest.mark.workers
+def test_a_worker_that_is_killed_mid_answer(make_agent, stack, tmp_path, redis_server, chat_with):
+    store = f"sqlite:///{tmp_path}/chat.db"
+    runtime = stack.enter_context(Runtime(store, relay=redis_server.url, queue=lambda *ids: None))
+    runtime.register(agent := make_agent().with_runtime(runtime))
+    chat = chat_with(agent, submit=True)
+    chat.say("Hello")
+    chat.expect("#progress").to_have_text("Waiting in the queue…")
+
+    def write_and_die(text):
+        command = [sys.executable, "-c", WORKER, store, redis_server.url, chat.thread_id, text]
+        with subprocess.Popen(command, cwd=ROOT) as worker:
+            try:
+                chat.shows("Hello", text, phase="working")
+            finally:
+                worker.kill()
+
+    write_and_die("Dead half")
+    let_a_lease_pass(store)
+    runtime.sweep()
+    write_and_die("Fresh text")
+
+    # The dead worker's lease has long to go, and Stop does not wait for it.
+    chat.click("Stop")
+    chat.expect(".notice p").to_have_text("Stopped.")
+    chat.say("Anyone there?")
+    chat.expect(".unread").to_contain_text("Will be answered next")
+    let_a_lease_pass(store)
+    runtime.sweep()
+    chat.expect("#progress").to_have_text("Waiting in the queue…")
+    chat.shows("Hello", "Anyone there?", phase="working")
