@@ -59,6 +59,9 @@ class Tab:
     def open(self, url):
         self._call("Navigate", url=url)
 
+    def back(self):
+        self._call("Back")
+
     def run(self, code):
         """The value of `code` in the page, once any promise has settled."""
         is_library = len(code) > 10_000

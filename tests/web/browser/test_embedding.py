@@ -207,7 +207,7 @@ def test_the_chat_and_its_host_do_not_change_each_other(make_agent, site_of, vis
 
 def test_htmx_can_swap_the_chat_in_and_out_in_mid_answer(make_agent, site_of, visit):
     go_on = threading.Event()
-    site = site_of(make_agent(["One ", go_on, "two."]))
+    site = site_of(make_agent(["One ", go_on, "two."], "Three."))
     links = """<a hx-get="/chat-tab" hx-target="#tab" href="#">Chat</a>
         <a hx-get="/other" hx-target="#tab" href="#">Other</a>"""
     site.policy = None
@@ -232,6 +232,13 @@ def test_htmx_can_swap_the_chat_in_and_out_in_mid_answer(make_agent, site_of, vi
     go_on.set()
     chat.shows("Count.", "One two.")
     chat.expect(chat.box).to_have_value("Half a thought")
+
+    # An element that is only moved, as `hx-preserve` does, keeps all that it has drawn.
+    answer = chat.page.locator(".text").element_handle()
+    chat.page.locator("agent-chat").evaluate("(chat) => document.body.append(chat)")
+    chat.say("Again.")
+    chat.shows("Count.", "One two.", "Again.", "Three.")
+    assert answer.evaluate("(text) => text.isConnected")
 
 
 def test_it_speaks_the_pages_language_refusals_too(make_agent, embedded, axe):

@@ -19,6 +19,7 @@ for (const type of ["error", "unhandledrejection", "securitypolicyviolation"]) {
     addEventListener(type, (event) => errors.push(`${type} ${event.message ?? event.reason}`));
 }
 """
+NOT_SIGNED_IN = "Sie sind nicht angemeldet oder dazu nicht berechtigt."
 ANSWER = "1042. **Found**\n\n```python\nif x: pass\n```\n"
 
 
@@ -32,7 +33,10 @@ def test_a_whole_visit(make_agent, site_of, axe, tmp_path):
         ["Es war", threading.Event()],
         tools=[find_order, refund_tool(paid)],
     )
-    site = site_of(agent, authorize=lambda *_: "ann", reveal=Reveal(results=True), feedback=True)
+    session = {"user": "ann"}
+    options = {"reveal": Reveal(results=True), "feedback": True}
+    site = site_of(agent, authorize=lambda *_: session["user"], **options)
+    site.pages["bye"] = "Signed out."
     site.pages["order"] = host_page('{{ agent_chat(mode="bubble") }}', "de")
     site.pages["site.js"] = CARD
     (picture := tmp_path / "crack.png").write_bytes(PICTURE["buffer"])
@@ -64,6 +68,13 @@ def test_a_whole_visit(make_agent, site_of, axe, tmp_path):
         chat.shows(".notice p", ["Gestoppt."])
         chat.find(".notice button")
         assert chat.run("errors") == []
+
+        chat.type("#message", "Meine Adresse")
+        chat.open(f"http://127.0.0.1:{site.port}/bye")
+        session["user"] = None
+        chat.back()
+        chat.shows(".barrier p, .bubble, #message", [NOT_SIGNED_IN])
+        session["user"] = "ann"
 
         [status] = agent.runtime.threads(tenant_id="ann")
         chat.open(f"http://127.0.0.1:{site.port}/chat/ui#{status.thread_id}")

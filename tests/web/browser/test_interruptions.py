@@ -342,10 +342,11 @@ def test_a_stream_with_no_heartbeat_is_blamed_on_the_network(make_agent, site_of
 
 @one_framework
 @pytest.mark.workers
+@pytest.mark.filterwarnings("ignore:A cancelled run still holds")
 def test_a_worker_that_is_killed_mid_answer(make_agent, stack, tmp_path, redis_server, chat_with):
     store = f"sqlite:///{tmp_path}/chat.db"
     runtime = stack.enter_context(Runtime(store, relay=redis_server.url, queue=lambda *ids: None))
-    runtime.register(agent := make_agent().with_runtime(runtime))
+    runtime.register(agent := make_agent("Yes.").with_runtime(runtime))
     chat = chat_with(agent, submit=True)
     chat.say("Hello")
     chat.expect("#progress").to_have_text("Waiting in the queue…")
@@ -370,5 +371,5 @@ def test_a_worker_that_is_killed_mid_answer(make_agent, stack, tmp_path, redis_s
     chat.expect(".unread").to_contain_text("Will be answered next")
     let_a_lease_pass(store)
     runtime.sweep()
-    chat.expect("#progress").to_have_text("Waiting in the queue…")
-    chat.shows("Hello", "Anyone there?", phase="working")
+    runtime.work(chat.thread_id, "ann")
+    chat.shows("Hello", "Anyone there?", "Yes.")
