@@ -15,7 +15,7 @@ from support.programs import run_program
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])
 TUTORIAL = ROOT / "docs" / "tutorials" / "script.md"
 #: Pages whose blocks are files of a project. Each has a test of its own.
-PROJECTS = (TUTORIAL, ROOT / "docs" / "django.md")
+PROJECTS = (TUTORIAL, ROOT / "docs" / "guides" / "django.md")
 
 
 def tokens(page):

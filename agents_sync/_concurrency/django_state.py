@@ -6,7 +6,12 @@ that has not set Django up never imports it through this module.
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+)
 
 from agents_sync._log import logger
 
@@ -14,6 +19,8 @@ Block = Callable[[], AbstractContextManager[object]]
 
 #: Returns a block that lends a thread the current `TestCase`'s connections. The app sets it.
 borrow_test_connections: Callable[[], Block] = lambda: nullcontext  # noqa: E731
+#: The same for an async tool, whose queries run on one of asgiref's threads.
+borrow_in_async: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
 
 
 def _in_use() -> bool:

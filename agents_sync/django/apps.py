@@ -20,6 +20,7 @@ class AgentsSyncConfig(AppConfig):
 
         connection_created.connect(lending.note_connection)
         django_state.borrow_test_connections = lending.borrow_all
+        django_state.borrow_in_async = lending.borrow_in_async
         logger.addFilter(lending.is_worth_logging)
         # A receiver with no sender would make every deletion in the project load its rows.
         for model in apps.get_models():

@@ -12,11 +12,12 @@ import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import cache
 from typing import Any
 
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.core import mail
 from django.db import OperationalError, connections, transaction
 
@@ -123,6 +124,20 @@ def borrow_all() -> Callable[[], ExitStack]:
         return stack
 
     return enter
+
+
+@asynccontextmanager
+async def borrow_in_async() -> AsyncIterator[None]:
+    """Within the block, the async ORM has a thread of its own, with the test's connections."""
+    if not (under_test() and _lenders()):
+        yield
+        return
+    async with ThreadSensitiveContext():
+        borrowed = await sync_to_async(borrow_all())()
+        try:
+            yield
+        finally:
+            await sync_to_async(borrowed.close)()
 
 
 def _lenders() -> list[Any]:

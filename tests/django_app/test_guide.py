@@ -1,4 +1,4 @@
-"""docs/django.md, followed from its first command to its last file."""
+"""docs/guides/django.md, followed from its first command to its last file."""
 
 import re
 import subprocess
@@ -17,7 +17,7 @@ def test_the_guide_can_be_followed(tmp_path):
         return done.stderr
 
     printed = ""
-    for block in MarkdownIt().parse((ROOT / "docs/django.md").read_text(encoding="utf-8")):
+    for block in MarkdownIt().parse((ROOT / "docs/guides/django.md").read_text(encoding="utf-8")):
         if block.info == "sh":
             for program, *arguments in map(str.split, block.content.splitlines()):
                 if program != "pip":

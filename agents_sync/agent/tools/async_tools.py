@@ -96,7 +96,9 @@ async def _await(
     try:
         with on_cancel_inline(token, cancel), closing(coroutine):
             token.check()  # The loop may have been busy, or stopped, since the tool was called.
-            result.set_result(await coroutine)
+            async with django_state.borrow_in_async():
+                value = await coroutine
+            result.set_result(value)
     except (asyncio.CancelledError, GeneratorExit):
         pass
     except BaseException as error:

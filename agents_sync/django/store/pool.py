@@ -35,6 +35,7 @@ _NO_SUCH_TABLE = (1146, 1054, "42P01", "42703")  # Or no such column.
 class Pool(forks.ForkAware):
     def __init__(self, alias: str) -> None:
         self.alias = alias
+        self._is_sqlite = connections[alias].vendor == "sqlite"
         self._closed = False
         self._has_worked = False
         #: The name of the test database, once a test has used it.
@@ -50,6 +51,19 @@ class Pool(forks.ForkAware):
         # Guards _idle and _closed, so that no connection is kept after `close`.
         self._lock = threading.RLock()
         self._idle: list[Any] = []
+
+    def _before_fork(self) -> None:
+        """A child that inherited an open SQLite file would believe that it had the file's locks."""
+        if self._is_sqlite:
+            self._writers.enter(self)
+            for ticket in range(_CONNECTIONS):
+                self._slots.enter(ticket)
+            self._close_idle()
+
+    def _after_fork_in_parent(self) -> None:
+        self._writers.leave(self)
+        for ticket in range(_CONNECTIONS):
+            self._slots.leave(ticket)
 
     def _after_fork_in_child(self) -> None:
         forks.inherited.append(self._idle)
@@ -84,8 +98,7 @@ class Pool(forks.ForkAware):
             with lending.in_test(self.alias) as is_lent:
                 if is_lent:
                     return work(connections[self.alias])
-        is_writer = atomic and connections[self.alias].vendor == "sqlite"
-        slots = self._writers if is_writer else self._slots
+        slots = self._writers if atomic and self._is_sqlite else self._slots
         result, hooks = slots.hold(lambda: self._retry(work, atomic))
         for _, hook, robust in hooks:  # They may call the store, so they must not have a slot.
             transaction.on_commit(hook, self.alias, robust)

@@ -58,6 +58,21 @@ class InATestCase(Shop, TestCase):
         ids = {"thread_id": "t1", "user_id": self.ann}
         self.assertEqual(await support.ainvoke("count", context=self.ann, **ids), "Result: 2")
 
+    def with_async_tools(self):
+        async def add() -> None:
+            await Ticket.objects.acreate(user=await User.objects.aget())
+
+        model = ScriptedModel([call("add"), call("add")], "Done.")
+        return Agent("a", model=model, tools=[add], parallel_tools=True)
+
+    def test_async_tools_see_the_tests_rows(self):
+        self.with_async_tools().invoke("Go")
+        self.assertEqual(Ticket.objects.count(), 3)
+
+    async def test_async_tools_see_an_async_tests_rows(self):
+        await self.with_async_tools().ainvoke("Go")
+        self.assertEqual(await Ticket.objects.acount(), 3)
+
     def test_a_thread_queues_workers_see_the_tests_rows(self):
         with Runtime(url, queue=ThreadQueue(), poll_interval=0.02) as queued:
             queued.register(support, context=lambda status: User.objects.get(pk=status.user_id))
