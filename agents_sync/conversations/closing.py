@@ -43,6 +43,10 @@ def close_turn(
         return write, head
     completed, blocked = head.phase == "completed", head.phase == "blocked"
     said, needed = remains.messages, remains.digests
+    if said and blocked and head.replaces and not head.carried:
+        # What people added during the edit now follows the turns that it was to replace.
+        [last] = contents.fetch(end := head.first_message + head.replaces - 1, end + 1)
+        said = [copy_with(each, turn=each.turn - head.turn + last.turn) for each in said]
     if for_good or completed or blocked or head.carried:
         record, kept = contents.files.record, enumerate(remains.kept_tasks.items(), 1)
         tasks = {key: record(task_record(order, result, ()), {}) for order, (key, result) in kept}

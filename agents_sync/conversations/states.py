@@ -284,9 +284,8 @@ class Head:
         kind = "cut_off" if self.cut_off else None if self.declined else _ENDINGS.get(self.phase)
         ending = Ending(kind, self.stopped_text, self.refused, self.not_run, self.declined)
         kept = list(ending.applied_to(messages))
-        if (
-            self.carried and self.phase != "completed"
-        ):  # The old answer stays in place of a new one.
+        # A regeneration that does not complete leaves the old answer, and none of its own.
+        if self.carried and self.phase != "completed":
             while kept and kept[-1].role == "assistant":
                 kept.pop()
         return tuple(kept)

@@ -184,12 +184,29 @@ def test_rewinding_a_stored_message_keeps_the_unfinished_turn_before_it(runtime,
     assert said(runtime)[-3:] == ["Eva here.", "Again", "re: Again"]
 
 
+def strict(text):
+    if text == "Rude.":
+        raise Block("No.")
+
+
+def test_what_people_add_during_a_blocked_edit_follows_the_turns_that_come_back(runtime):
+    agent = scripted(runtime, "A.", "B.", call("refund"), "Rude.", output_guardrails=[strict])
+    for query in ("One", "Two"):
+        agent.invoke(query, thread_id="t")
+    with pytest.raises(RunSuspendedError) as suspension:
+        agent.invoke("Edit", thread_id="t", keep_turns=0)
+    runtime.take_over("t", by="eva")
+    runtime.append("t", "Eva here.", by="eva")
+    send(agent, "Thanks")
+    runtime.hand_back("t")
+    with pytest.raises(GuardrailError):
+        agent.resume("t", [Answer.approve(suspension.value.pending[0].id)])
+    numbered = [(each.turn, each.text) for each in runtime.history("t")]
+    assert numbered[2:] == [(2, "Two"), (2, "B."), (2, "Eva here."), (3, "Thanks")]
+
+
 @pytest.mark.parametrize("how", ["edit", "rewind"])
 def test_keep_turns_goes_by_the_messages_numbers_although_one_is_missing(runtime, how):
-    def strict(text):
-        if text == "Rude.":
-            raise Block("No.")
-
     agent = scripted(runtime, call("refund"), "Rude.", output_guardrails=[strict])
     id = suspended(agent)
     runtime.take_over("t", by="eva")
