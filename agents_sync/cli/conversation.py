@@ -14,7 +14,7 @@ from agents_sync._text import error_text
 from agents_sync.agent.agent import Agent
 from agents_sync.checks import UserScope, check_id, check_seconds
 from agents_sync.codec import codec_for, explain
-from agents_sync.compose.base import ContinueOptions
+from agents_sync.compose.options import ContinueOptions
 from agents_sync.compose.runnable import Runnable
 from agents_sync.conversations import ThreadStatus
 from agents_sync.errors import ConfigurationError, InputError, ThreadNotFoundError

@@ -11,7 +11,7 @@ from typing_extensions import TypeVar
 
 from agents_sync.checks import as_id, check_id, check_name
 from agents_sync.codec import Codec, codec_for, explain
-from agents_sync.compose.base import (
+from agents_sync.compose.options import (
     ContinueOptions,
     MapOptions,
     RegenerateOptions,
@@ -177,7 +177,8 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
         """
         from agents_sync.compose.mapping.pool import Pool
 
-        return Pool(self, inputs, concurrency, resume, options).outcomes()
+        request = self._request("new", MapOptions, options)
+        return Pool(self, self.runtime, request, inputs, concurrency, resume).outcomes()
 
     def resume(
         self, thread_id: str, answers: Sequence[Answer], **options: Unpack[ContinueOptions]

@@ -1,18 +1,32 @@
 """A runnable and all within it, seen as a graph that may have cycles."""
 
 import hashlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 from agents_sync.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from agents_sync.compose.runnable import Runnable
+from agents_sync.kernel.context import Member
 
 MAX_NESTING = 500
 
 
-def walk(root: "Runnable[Any, Any]") -> Iterator["Runnable[Any, Any]"]:
+class Node(Member[Any, Any], Protocol):
+    """A `Runnable`, with what tells its structure and its settings from another's."""
+
+    @property
+    def members(self) -> Sequence[Any]: ...
+
+    def _layout(self) -> object: ...
+
+    def _fixed_prompts(self) -> object: ...
+
+    def _fixed_model(self) -> object: ...
+
+
+N = TypeVar("N", bound=Node)
+
+
+def walk(root: N) -> Iterator[N]:
     """`root` and all within it, depth first, each once."""
     seen: dict[int, object] = {}  # It holds each runnable, so that no id is used twice.
     stack = [(root, 0)]
@@ -30,7 +44,7 @@ def walk(root: "Runnable[Any, Any]") -> Iterator["Runnable[Any, Any]"]:
         stack += [(member, depth + 1) for member in reversed(each.members)]
 
 
-def shape(root: "Runnable[Any, Any]") -> str:
+def shape(root: Node) -> str:
     """A digest of each place's name and layout. Stored threads hold it, so it must not change.
 
     Each round hashes the members' digests into their owner's, until the number of distinct digests

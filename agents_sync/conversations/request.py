@@ -13,7 +13,7 @@ from agents_sync.model import File, Message
 
 @frozen(kw_only=True)
 class StoredRequest(RunRequest):
-    """`compose/base.py` documents the fields that are keywords of a turn."""
+    """`compose/options.py` documents the fields that are keywords of a turn."""
 
     keep_turns: int | None = None
     edited_by: str | None = None

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from agents_sync._text import call_text, count_text, file_text
 from agents_sync.evals import wording
-from agents_sync.evals.report import Report, Row, case_of
+from agents_sync.evals.findings import Findings, Row, case_of
 from agents_sync.evals.results import Result
 
 _HEAD = """<!doctype html>
@@ -31,7 +31,7 @@ def _text(text: str, kind: str = "text") -> _Html:
     return _tag("div", text, class_=kind, dir="auto")
 
 
-def page(report: Report) -> str:
+def page(report: Findings) -> str:
     (first, tone), *others = wording.headlines(report)
     headings, *variants = wording.summary(report)
     repeat = len(report.results) // len(report._rows) // len(variants)

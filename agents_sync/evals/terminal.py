@@ -10,7 +10,7 @@ from rich.text import Text
 
 from agents_sync._text import one_line
 from agents_sync.evals import wording
-from agents_sync.evals.report import Report, Row, case_of
+from agents_sync.evals.findings import Findings, Row, case_of
 
 _STYLES = {"good": "green", "bad": "red", "warning": "yellow", "plain": ""}
 #: The most cases that are shown of each section. The page has them all.
@@ -18,14 +18,16 @@ _MAX_CASES = 5
 _SUMMARY_WIDTH = 76
 
 
-def plain(report: Report) -> str:
+def plain(report: Findings) -> str:
     out = io.StringIO()
     width = shutil.get_terminal_size((100, 24)).columns
-    Console(file=out, width=width, color_system=None, force_jupyter=False).print(report)
+    Console(file=out, width=width, color_system=None, force_jupyter=False).print(
+        drawn(report, width)
+    )
     return "\n".join([line.rstrip() for line in out.getvalue().splitlines()])
 
 
-def drawn(report: Report, width: int) -> RenderableType:
+def drawn(report: Findings, width: int) -> RenderableType:
     parts: list[RenderableType] = [
         Text(one_line(text, 300), f"{_STYLES[tone]} {'' if index else 'bold'}")
         for index, (text, tone) in enumerate(wording.headlines(report))

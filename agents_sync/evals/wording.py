@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from agents_sync._text import call_text, cost_text, count_text, duration_text, error_text
 from agents_sync.codec import to_text
-from agents_sync.evals.report import Report, Row, case_of, score_of
+from agents_sync.evals.findings import Findings, Row, case_of, score_of
 from agents_sync.evals.results import Result
 
 Tone = Literal["good", "bad", "warning", "plain"]
@@ -28,7 +28,7 @@ class Answer(NamedTuple):
     notes: tuple[str, ...]
 
 
-def headlines(report: Report) -> list[tuple[str, Tone]]:
+def headlines(report: Findings) -> list[tuple[str, Tone]]:
     lines: list[tuple[str, Tone]] = []
     first, *others = report._variants
     if not report.pass_rates:
@@ -62,7 +62,7 @@ def headlines(report: Report) -> list[tuple[str, Tone]]:
     return lines
 
 
-def summary(report: Report) -> list[list[str]]:
+def summary(report: Findings) -> list[list[str]]:
     """A row of headings, and one for each variant."""
     table = [["Variant", "Passed", "95% interval", "Cases", "Tokens", "Cost", "Median time"]]
     for name in report._variants:
@@ -87,7 +87,7 @@ def _percent(rate: float) -> str:
     return f"{rate:.0%}" if rate in (0, 1) or 0.01 <= rate <= 0.99 else f"{rate:.2%}"
 
 
-def sections(report: Report) -> list[Section]:
+def sections(report: Findings) -> list[Section]:
     """Each case in the first group that it belongs to."""
     first, *others = report._variants
     regressed = {id(each.case) for each in report.regressions}

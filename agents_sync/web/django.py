@@ -17,11 +17,10 @@ from django.views.decorators.csrf import csrf_exempt, ensure_csrf_cookie
 
 from agents_sync.compose.runnable import Runnable
 from agents_sync.sessions import Session
-from agents_sync.web.replies import Refusal, Reply, forbidden, or_refusal
+from agents_sync.web.replies import Refusal, Reply, StreamingBody, forbidden, or_refusal
 from agents_sync.web.requests import Request
 from agents_sync.web.reveal import Reveal
 from agents_sync.web.routes.options import RouteOptions
-from agents_sync.web.routes.table import Route, Routes
 from agents_sync.web.sse.body import Body
 from agents_sync.web.sse.streams import (
     DEFAULT_REVEAL,
@@ -30,6 +29,7 @@ from agents_sync.web.sse.streams import (
     Streams,
     Visit,
 )
+from agents_sync.web.table import Route, Routes
 
 __all__ = ["sse_response", "urls"]
 
@@ -159,7 +159,7 @@ def _response(reply: Reply, request: HttpRequest | None) -> HttpResponseBase:
 class _EventStream(StreamingHttpResponse):
     """Gives WSGI a sync iterator and ASGI an async one. Django would buffer the wrong kind."""
 
-    def __init__(self, body: Body, is_asgi: bool, headers: dict[str, str]) -> None:
+    def __init__(self, body: StreamingBody, is_asgi: bool, headers: dict[str, str]) -> None:
         super().__init__(aiter(body) if is_asgi else body, headers=headers)
         self._body = body
 

@@ -27,7 +27,6 @@ from agents_sync.web.replies import Refusal, Reply, forbidden, or_refusal
 from agents_sync.web.requests import Request
 from agents_sync.web.reveal import Reveal
 from agents_sync.web.routes.options import RouteOptions
-from agents_sync.web.routes.table import Route, Routes
 from agents_sync.web.sse.streams import (
     DEFAULT_REVEAL,
     GRACE_SECONDS,
@@ -35,6 +34,7 @@ from agents_sync.web.sse.streams import (
     Streams,
     Visit,
 )
+from agents_sync.web.table import Route, Routes
 
 __all__ = ["blueprint", "sse_response"]
 

@@ -2,22 +2,29 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from agents_sync import errors
 from agents_sync._log import logger
 from agents_sync.codec import encode
 
-if TYPE_CHECKING:
-    from agents_sync.web.sse.body import Body
+
+class StreamingBody(Protocol):
+    """A body that is sent as it comes. The server iterates it once, and then closes it."""
+
+    def __iter__(self) -> Iterator[bytes]: ...
+
+    def __aiter__(self) -> AsyncIterator[bytes]: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Reply:
     status: int
-    body: "bytes | Body" = b""
+    body: bytes | StreamingBody = b""
     headers: Mapping[str, str] = field(default_factory=dict)
 
 

@@ -10,7 +10,6 @@ from agents_sync.errors import ConfigurationError, ProviderError, for_visitor
 from agents_sync.events import DurableEvent, Event, EventType, Pending, RunEvent
 from agents_sync.model import Source
 from agents_sync.model.web_search import SEARCH_NAME
-from agents_sync.web.sse.frames import Json
 
 # A web address with no user or password, or a path on this site. Browsers read "\" as "/".
 _SAFE_URL = re.compile(r"https?://[^/\\?#@]+([/?#].*)?|/(?![/\\]).*", re.IGNORECASE)
@@ -96,12 +95,12 @@ def covers(tools: bool | Collection[str], name: str | None) -> bool:
     return tools if isinstance(tools, bool) else name in tools
 
 
-def event_json(event: Event, reveal: Reveal) -> Json | None:
+def event_json(event: Event, reveal: Reveal) -> dict[str, Any] | None:
     """An event as the browser gets it, if it does."""
     fields = _FIELDS.get(type(event))
     if fields is None:
         return None
-    data: Json = {"type": event.name, "version": event.version}
+    data: dict[str, Any] = {"type": event.name, "version": event.version}
     if isinstance(event, RunEvent):
         data.update(agent_id=event.agent_id, run_id=event.run_id, path=event.path)
     if isinstance(event, DurableEvent):
@@ -150,14 +149,14 @@ def event_json(event: Event, reveal: Reveal) -> Json | None:
     return data
 
 
-def source_json(source: Source) -> Json:
+def source_json(source: Source) -> dict[str, Any]:
     """A cited source as the browser gets it: without its text, and with only a safe URL."""
     url = (source.url or "").replace(" ", "%20")
     safe_url = url if url.isprintable() and _SAFE_URL.fullmatch(url) else None
     return {"title": source.title, "url": safe_url, "number": source.number}
 
 
-def pending_json(item: Pending, reveal: Reveal, may_answer: bool | None = None) -> Json:
+def pending_json(item: Pending, reveal: Reveal, may_answer: bool | None = None) -> dict[str, Any]:
     """A pending item as the browser gets it. `may_answer` is `None` if everyone may."""
     fields = ("id", "kind", "agent_id", "call_id", "tool_name")
     data = {field: getattr(item, field) for field in fields}

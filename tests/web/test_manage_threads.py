@@ -14,7 +14,7 @@ from agents_sync.errors import ProviderError
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web import Page
 from agents_sync.web.routes import listing
-from agents_sync.web.routes.table import Routes
+from agents_sync.web.table import Routes
 from support.waiting import PATIENCE
 from support.web import by_header, kinds
 

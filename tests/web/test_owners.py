@@ -11,7 +11,7 @@ from agents_sync.testing import call
 from agents_sync.web import Owner
 from agents_sync.web.owner import reach_of
 from agents_sync.web.replies import Refusal
-from agents_sync.web.routes.table import Routes
+from agents_sync.web.table import Routes
 from support.web import kinds
 
 EVERYTHING = {"manage_threads": True, "uploads": True, "ai_sdk": True, "feedback": True}

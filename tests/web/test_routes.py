@@ -9,7 +9,7 @@ from pydantic import BaseModel, field_validator
 
 from agents_sync import Agent, ConfigurationError, RunContext, Runtime, StoreError, tool
 from agents_sync.testing import ScriptedModel, call
-from agents_sync.web.routes.table import Routes
+from agents_sync.web.table import Routes
 from support.provider_server import Hold
 from support.waiting import PATIENCE, wait_until
 from support.web import by_header, kinds, text_of

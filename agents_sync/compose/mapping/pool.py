@@ -7,19 +7,19 @@ workers as they are needed, and ends them when the loop is over or is left.
 import queue
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from operator import length_hint
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agents_sync._concurrency.waits import Latch, Wakeup, wait_all
 from agents_sync._concurrency.workers import calling_scope, spawn
 from agents_sync.checks import check_id, check_limit
-from agents_sync.compose.base import MapOptions
 from agents_sync.compose.mapping.progress import Tally, showing
 from agents_sync.compose.mapping.resuming import SavedRows
+from agents_sync.compose.structure import Node
 from agents_sync.errors import (
     ConfigurationError,
     InputError,
@@ -29,12 +29,11 @@ from agents_sync.errors import (
 )
 from agents_sync.events import Completed, Failed
 from agents_sync.frozen import copy_with
+from agents_sync.kernel.request import RunRequest
 from agents_sync.kernel.run import Run
 from agents_sync.kernel.turn import run_turn
 from agents_sync.model.retrying import LONGEST_WAIT, outlasts_rate_limits
-
-if TYPE_CHECKING:
-    from agents_sync.compose.runnable import Runnable
+from agents_sync.runtime import Runtime
 
 #: How many rows the workers may go on for, behind one that is slow.
 MAX_AHEAD = 10_000
@@ -67,11 +66,12 @@ class Pool:
 
     def __init__(
         self,
-        runnable: "Runnable[Any, Any]",
+        runnable: Node,
+        runtime: Runtime,
+        request: RunRequest,
         inputs: Iterable[Any],
         concurrency: int,
         resume: str | None,
-        options: Mapping[str, Any],
     ) -> None:
         if isinstance(inputs, str | bytes) or hasattr(inputs, "columns"):
             raise InputError(
@@ -83,10 +83,11 @@ class Pool:
             check_limit("concurrency", concurrency, InputError),
         )
         check_id("resume", resume)
-        self._request = runnable._request("new", MapOptions, options)
-        self._request.check_options()
-        self._runtime = runnable.runtime
-        self._saved = None if resume is None else SavedRows(runnable, resume, self._request)
+        request.check_options()
+        self._request, self._runtime = request, runtime
+        self._saved = (
+            None if resume is None else SavedRows(runnable, runtime._store, resume, request)
+        )
         self._tally = Tally()
         self._waiting: queue.Queue[_Row | None] = queue.Queue()
         self._workers: list[Latch] = []

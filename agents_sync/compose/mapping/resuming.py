@@ -10,24 +10,21 @@ import json
 import pickle
 import sqlite3
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agents_sync.codec import encode, first_line
-from agents_sync.compose.structure import walk
+from agents_sync.compose.structure import Node, walk
 from agents_sync.errors import ConfigurationError, InputError, StoreError
 from agents_sync.events import Completed, Usage
 from agents_sync.kernel.request import RunRequest
 from agents_sync.model import Message
-
-if TYPE_CHECKING:
-    from agents_sync.compose.runnable import Runnable
+from agents_sync.store import Store
 
 
 class SavedRows:
     """One named job of one tenant and user. Only `save` may be called from several threads."""
 
-    def __init__(self, runnable: "Runnable[Any, Any]", name: str, request: RunRequest) -> None:
-        store = runnable.runtime._store
+    def __init__(self, runnable: Node, store: Store | None, name: str, request: RunRequest) -> None:
         if store is None:
             raise ConfigurationError(
                 "resume= keeps finished rows in a store. Pass runtime=Runtime('sqlite:///runs.db') "
@@ -103,7 +100,7 @@ class SavedRows:
         self._store.save_result(key, encode(fields), **self._owner)
 
 
-def _settings_of(runnable: "Runnable[Any, Any]") -> dict[str, str]:
+def _settings_of(runnable: Node) -> dict[str, str]:
     """A digest of each kind of setting that decides the answers, over all the members."""
     members = list(walk(runnable))
     return {
@@ -114,7 +111,7 @@ def _settings_of(runnable: "Runnable[Any, Any]") -> dict[str, str]:
     }
 
 
-def _output_type(runnable: "Runnable[Any, Any]") -> object:
+def _output_type(runnable: Node) -> object:
     codec = runnable._output
     if codec.form is not str:
         with suppress(ConfigurationError):

@@ -1,1 +1,1 @@
-"""The ready routes, for any framework."""
+"""The views of the ready routes, for any framework. `web/table.py` lists them."""

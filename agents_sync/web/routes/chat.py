@@ -7,7 +7,7 @@ from typing import Any
 from agents_sync import Answer, errors
 from agents_sync._log import logger
 from agents_sync.agent.inspection import edited, reads_steers, submit_recovery
-from agents_sync.compose.base import ContinueOptions
+from agents_sync.compose.options import ContinueOptions
 from agents_sync.conversations import IfBusy, InboxItem, ThreadStatus, new_id
 from agents_sync.model import File
 from agents_sync.sessions import Session
