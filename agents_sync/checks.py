@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -167,3 +168,14 @@ def unix_time(keyword: str, moment: datetime | float | None) -> float | None:
     if isinstance(moment, bool) or not isinstance(moment, int | float | None) or moment != moment:
         raise InputError(f"{keyword} is a datetime or a Unix time, not {moment!r}.")
     return moment
+
+
+def own_copy(input: T) -> T:
+    """A copy of an input that several members get, so that none sees another's changes to it."""
+    try:
+        return deepcopy(input)
+    except TypeError as error:
+        raise InputError(
+            f"Each member gets its own copy of a shared input, and this {type(input).__name__} "
+            f"cannot be copied ({error}). Pass such objects as context=."
+        ) from error

@@ -77,6 +77,30 @@ def on_shared_thread() -> bool:
     return hasattr(_this_thread, "shared")
 
 
+class Quota:
+    """How many more jobs may run at once under one fan-out, those of inner fan-outs included."""
+
+    def __init__(self, free: int, outer: "Quota | None") -> None:
+        self.free = free
+        self._quotas: tuple[Quota, ...] = (self, *outer._quotas) if outer else (self,)
+        # Guards `free` of all quotas under one outermost: a slot is taken in several at once.
+        self._lock: threading.RLock = outer._lock if outer else threading.RLock()
+
+    @contextmanager
+    def slots(self, wanted: int) -> Iterator[int]:
+        """Take as many as are free. It never waits, so parents cannot starve their children."""
+        with self._lock:
+            taken = min(wanted, *[quota.free for quota in self._quotas])
+            for quota in self._quotas:
+                quota.free -= taken
+        try:
+            yield taken
+        finally:
+            with self._lock:
+                for quota in self._quotas:
+                    quota.free += taken
+
+
 class Background:
     """A thread that calls `step` until it returns `None`, and that `start` brings back.
 

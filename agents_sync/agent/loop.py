@@ -73,7 +73,7 @@ class ModelLoop:
         codec, number = StepCodec(self.output.codec, scope.read_file), 0
         # Unlike the turn's exchange, these include each failed answer and what the model was told.
         messages = [query, *turn.exchange]
-        resender = Resender(self.compactor.history(scope))
+        resender = Resender(self.compactor.history(scope) if scope.history.length else [])
         failed: list[Step] = []
         paused: Message | None = None  # The reply so far, if the provider has paused it.
         while True:

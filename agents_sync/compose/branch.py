@@ -10,13 +10,12 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from typing_extensions import is_typeddict
 
-from agents_sync.checks import check_container
+from agents_sync.checks import check_container, own_copy
 from agents_sync.codec import codec_for, type_name
 from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, output_is_checked, runnables
 from agents_sync.compose.types import cases, check_flow, common_input, fits
 from agents_sync.errors import ConfigurationError, OutputError
 from agents_sync.kernel.context import RunContext
-from agents_sync.kernel.scope import own_copy
 from agents_sync.runtime import Runtime
 
 #: A tuple with more combinations than this counts as one case.

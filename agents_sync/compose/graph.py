@@ -5,14 +5,13 @@ from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from agents_sync.checks import check_container, check_limit, check_name
+from agents_sync.checks import check_container, check_limit, check_name, own_copy
 from agents_sync.compose.merge import merge
 from agents_sync.compose.runnable import Runnable, output_is_checked
 from agents_sync.compose.types import check_flow
 from agents_sync.errors import BudgetExceededError, ConfigurationError, OutputError
 from agents_sync.hooks.callbacks import Hook, hook
 from agents_sync.kernel.context import RunContext
-from agents_sync.kernel.scope import own_copy
 from agents_sync.runtime import Runtime
 
 if TYPE_CHECKING:

@@ -3,11 +3,12 @@
 from itertools import pairwise
 from typing import Any, TypeVar, cast, overload
 
+from agents_sync.checks import own_copy
 from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, output_is_checked, runnables
 from agents_sync.compose.types import check_flow, common_input, fits
 from agents_sync.errors import ConfigurationError
 from agents_sync.kernel.context import RunContext
-from agents_sync.kernel.scope import Scope, own_copy
+from agents_sync.kernel.scope import Scope
 from agents_sync.model import File
 from agents_sync.runtime import Runtime
 

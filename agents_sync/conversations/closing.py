@@ -14,8 +14,8 @@ from agents_sync.conversations.files import digests_in, digests_of
 from agents_sync.conversations.records import filed_heads, head_text
 from agents_sync.conversations.states import Head
 from agents_sync.frozen import copy_with
-from agents_sync.kernel.history import Cut
 from agents_sync.model import Message
+from agents_sync.model.history import Cut
 from agents_sync.store.base import Write
 
 

@@ -11,8 +11,8 @@ from agents_sync.codec.plain import from_fields
 from agents_sync.conversations.files import ThreadFiles, digests_in
 from agents_sync.conversations.records import reading
 from agents_sync.conversations.states import Head
-from agents_sync.kernel.history import Cut, History
 from agents_sync.model import Message
+from agents_sync.model.history import Cut, History
 from agents_sync.model.messages import read_message
 from agents_sync.store.base import Content, Store, ThreadRow
 

@@ -292,6 +292,9 @@ class Conversation:
         if row is None:
             return False, []
         withdrawn = self._withdraw(row, lambda item: not item.own and item.kind != "append")
+        if row.inbox:  # A worker may have taken a message first, and begun its turn.
+            now = self.find()
+            row = now if now and now.incarnation == row.incarnation else row
         return cancel_thread(self.storage, row, wait), withdrawn
 
     def rewind(self, turns: int = 1) -> list[Message]:

@@ -12,8 +12,8 @@ from agents_sync.conversations.records import filed_heads
 from agents_sync.conversations.states import Head
 from agents_sync.errors import MovedOnError, ThreadStateError
 from agents_sync.frozen import copy_with
-from agents_sync.kernel.history import Cut
 from agents_sync.model import Message
+from agents_sync.model.history import Cut
 from agents_sync.store.base import Write
 from agents_sync.store.titles import title_of
 

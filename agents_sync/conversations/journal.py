@@ -124,7 +124,9 @@ class StoredJournal(Journal):
             contents, self.opening_results = opening.contents, opening.results or {}
             self._stored, self._order = dict(contents.results), contents.last_order
             self._digests = set(contents.task_digests)
-            self._count([*read_events(storage.store, row.incarnation, self.head.seq_before_turn)])
+            self.spent.add(
+                [*read_events(storage.store, row.incarnation, self.head.seq_before_turn)]
+            )
         elif self.head.carried:  # It may keep some of the previous tasks.
             self._digests = set(opening.contents.task_digests)
         if plan.item:

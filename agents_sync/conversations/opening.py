@@ -16,10 +16,10 @@ from agents_sync.conversations.inbox import Item
 from agents_sync.conversations.states import Head
 from agents_sync.errors import ThreadStateError
 from agents_sync.frozen import copy_with
-from agents_sync.kernel.history import History
 from agents_sync.kernel.journal import ANSWER, INPUT_TASK, TaskResult, answer_key, new_id
 from agents_sync.kernel.request import RequestKind
 from agents_sync.model import Message
+from agents_sync.model.history import History
 from agents_sync.store.base import Store, Write
 
 #: The value of a `TaskResult` that has only its stored form. It is restored when it is recalled.

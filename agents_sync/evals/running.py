@@ -163,7 +163,7 @@ def _run(registry: Registry[Run], request: RunRequest, result: Result) -> None:
     except Exception as error:
         result.error = error
     result.seconds = time.monotonic() - began
-    result.usage, result.cost = journal.usage(), journal.cost()
+    result.usage, result.cost = journal.spent.usage(), journal.spent.cost()
 
 
 def _answer(item: Pending, case: Case, replies: Iterator[Any]) -> Answer:
@@ -184,7 +184,7 @@ class _PausingJournal(Journal):
     def resumed(self, answers: Sequence[Answer]) -> "_PausingJournal":
         other = _PausingJournal()
         other.turn_id, other.messages = self.turn_id, list(self.messages)
-        other._usage, other._costs = self._usage, self._costs
+        other.spent = self.spent
         other._results = self._results | {answer_key(each.id): each for each in answers}
         return other
 

@@ -1,8 +1,11 @@
 """Events that make up a thread's log. Apart from `UserEvent`, none holds content."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
-from agents_sync.events.base import DurableEvent, omitted_if
+from agents_sync.errors import ProviderError
+from agents_sync.events.base import DurableEvent, Outcome, omitted_if
+from agents_sync.events.outcomes import Cancelled, Completed, Failed, Suspended
 from agents_sync.events.usage import Usage
 from agents_sync.frozen import frozen
 
@@ -237,3 +240,45 @@ class UserEvent(DurableEvent):
     name: str
     version: int
     payload: Any
+
+
+_LAST_EVENTS: dict[type, type[DurableEvent]] = {
+    Completed: RunCompleted,
+    Suspended: RunSuspended,
+    Cancelled: RunCancelled,
+    Failed: RunTimedOut,
+}
+
+
+def last_event(outcome: Outcome, timed_out: bool) -> DurableEvent:
+    """The durable event that ends the log of a run with this outcome."""
+    if isinstance(outcome, Failed) and not timed_out:
+        kind = outcome.cause.kind if isinstance(outcome.cause, ProviderError) else None
+        return RunFailed(error_type=type(outcome.cause).__name__, error_kind=kind)
+    return _LAST_EVENTS[type(outcome)]()
+
+
+class Spent:
+    """What a turn's model calls have used and cost, in all and under each member's path."""
+
+    def __init__(self) -> None:
+        self._usage: dict[tuple[str, ...], Usage] = {}
+        self._costs: dict[tuple[str, ...], float] = {}
+
+    def add(self, events: Iterable[DurableEvent]) -> None:
+        for event in events:
+            if isinstance(event, ModelCallCompleted) and (
+                usage := event.usage or event.estimated_usage
+            ):
+                for depth in range(len(event.path) + 1):
+                    path = event.path[:depth]
+                    self._usage[path] = usage + self._usage.get(path)
+                    if event.estimated_cost is not None:
+                        self._costs[path] = event.estimated_cost + self._costs.get(path, 0)
+
+    def usage(self, path: tuple[str, ...] = ()) -> Usage | None:
+        return self._usage.get(path)
+
+    def cost(self, path: tuple[str, ...] = ()) -> float | None:
+        """The cost of the calls that have a price."""
+        return self._costs.get(path)

@@ -2,9 +2,9 @@
 
 import json
 import re
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from agents_sync.codec import Codec, codec_for, explain
+from agents_sync.codec import Codec, codec_for, explain, jsonable
 from agents_sync.errors import ConfigurationError, InputError
 from agents_sync.events.base import Event
 from agents_sync.events.durable import UserEvent
@@ -35,6 +35,21 @@ def check_identity(name: str, version: int) -> None:
         )
     if type(version) is not int or version < 1:
         raise ConfigurationError(f"An event's version is an integer from 1, not {version!r}.")
+
+
+def plain_data(what: str, value: object) -> Any:
+    """A copy of what a user's code puts in an event. `what` names it in the error."""
+    try:
+        return jsonable(value)
+    except ValueError as error:
+        raise InputError(f"The {what} has no JSON form: {error}") from error
+
+
+def user_fields(name: str, version: int, payload: object) -> dict[str, Any]:
+    """The fields of a `UserEvent` or a `UserProgress`, checked."""
+    check_identity(name, version)
+    data = plain_data(f"payload of {name!r}", payload)
+    return {"name": name, "version": version, "payload": data}
 
 
 class EventType(Generic[T]):

@@ -17,9 +17,9 @@ from agents_sync.errors import Block
 from agents_sync.hooks.callbacks import Guardrail
 from agents_sync.hooks.guardrails import apply, file_text, guarded_files, of_text
 from agents_sync.kernel.context import Member
-from agents_sync.kernel.history import Cut, History
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import File, Message
+from agents_sync.model.history import Cut, History
 
 WITHHELD = "[A guardrail withheld this message.]"
 #: A cut is read with its conversation's row, so it keeps no file and no longer text than this.

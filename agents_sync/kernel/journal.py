@@ -4,37 +4,27 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import field
 from typing import Any, NamedTuple, TypeVar
 
 from agents_sync.codec import Record, Storable
-from agents_sync.errors import GuardrailError, OutputError, ProviderError
+from agents_sync.errors import GuardrailError
 from agents_sync.events import (
-    Cancelled,
     Completed,
     DurableEvent,
-    Failed,
-    ModelCallCompleted,
     Outcome,
-    RunCancelled,
-    RunCompleted,
-    RunFailed,
     RunOpened,
     RunRecovered,
     RunResumed,
     RunStarted,
-    RunSuspended,
-    RunTimedOut,
-    Suspended,
-    Usage,
 )
+from agents_sync.events.durable import Spent, last_event
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.kernel.answers import Answer
-from agents_sync.kernel.history import NO_HISTORY, Cut, History
 from agents_sync.kernel.request import RequestKind
 from agents_sync.model import File, Message
 from agents_sync.model.cancel import Interrupted
-from agents_sync.model.turns import Ending, well_formed
+from agents_sync.model.history import NO_HISTORY, Cut, History
+from agents_sync.model.turns import Draft, Ending, well_formed
 from agents_sync.streaming.broadcaster import Broadcaster
 
 T = TypeVar("T")
@@ -44,14 +34,7 @@ Path = tuple[str, ...]
 INPUT_TASK = "input"
 ANSWER = Record(Answer)
 
-_REFUSALS = ("context_overflow", "content_filter")
 _FIRST_EVENTS = {"new": RunStarted, "resume": RunResumed, "recover": RunRecovered}
-_LAST_EVENTS: dict[type, type[DurableEvent]] = {
-    Completed: RunCompleted,
-    Suspended: RunSuspended,
-    Cancelled: RunCancelled,
-    Failed: RunTimedOut,
-}
 
 
 def answer_key(pending_id: str) -> str:
@@ -72,21 +55,6 @@ class TaskResult:
     messages: Sequence[Message] = ()
     #: By agent and policy, where the task has moved a compaction's cut to.
     cuts: Mapping[str, Cut] | None = None
-
-
-@frozen()
-class Draft:
-    """The text that the latest model call has shown so far."""
-
-    pieces: list[str] = field(default_factory=list)
-    #: Whether the text may go into the history if the run is cancelled.
-    keep: bool = False
-    #: The key of a task that will put the text in the history by itself, if it finishes.
-    task: str | None = None
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
 
 
 class Commit(NamedTuple):
@@ -134,8 +102,7 @@ class Journal:
         self._deferred: list[DurableEvent] = []
         self._in_doubt: Commit | None = None
         self._results: dict[str, Any] = {}
-        self._usage: dict[Path, Usage] = {}
-        self._costs: dict[Path, float] = {}
+        self.spent = Spent()
         self.messages: list[Message] = []
         self.ending = Ending()
 
@@ -185,28 +152,20 @@ class Journal:
         """The turn's messages so far, as they would go into a history."""
         return copy_with(self.ending, not_run=self.not_run).applied_to(self.messages)
 
-    def usage(self, path: Path = ()) -> Usage | None:
-        """What the turn has used at or under `path`."""
-        return self._usage.get(path)
-
-    def cost(self, path: Path = ()) -> float | None:
-        """What the turn's priced calls have cost at or under `path`."""
-        return self._costs.get(path)
-
     def is_block(self, error: BaseException) -> bool:
         return any(error is block for block in self.blocks)
 
     def defer(self, events: Sequence[DurableEvent]) -> None:
         """Add these events to the next commit, so that they are stored only if it succeeds."""
         with self._lock:
-            self._count(events)
+            self.spent.add(events)
             self._deferred += events
 
     def commit(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
         with self._lock:
             if self._closed:
                 raise Interrupted
-            self._count(events)
+            self.spent.add(events)
             commit = self._begin(events, results)
             self._write(commit)
             self._apply(commit)
@@ -228,41 +187,16 @@ class Journal:
         return _FIRST_EVENTS[kind]()
 
     def _last_events(self, outcome: Outcome, timed_out: bool) -> Sequence[DurableEvent]:
-        if isinstance(outcome, Failed) and not timed_out:
-            kind = outcome.cause.kind if isinstance(outcome.cause, ProviderError) else None
-            return [RunFailed(error_type=type(outcome.cause).__name__, error_kind=kind)]
-        return [_LAST_EVENTS[type(outcome)]()]
+        return [last_event(outcome, timed_out)]
 
     def _note_ending(self, outcome: Outcome) -> None:
-        """Note what the ending adds to the turn's messages. Text that has been read is kept."""
-        draft, cause = self.draft, outcome.cause if isinstance(outcome, Failed) else None
-        text = outcome.partial_text if isinstance(outcome, Cancelled) else draft.text
-        is_kept = draft.keep and draft.task not in self._results and draft.text.startswith(text)
-        text = text if is_kept and text.strip() else ""
+        """Note what the ending adds to the turn's messages. A blocked turn keeps none."""
         if self.blocked_by:
             self.messages = []
         elif isinstance(outcome, Completed) and self.answer:
             self.messages += self.answer.messages
-        elif isinstance(outcome, Cancelled):
-            self.ending = Ending("stopped", text)
-        elif isinstance(cause, ProviderError) and cause.kind in _REFUSALS:
-            self.ending = Ending("failed", refused=True)
-        elif isinstance(cause, OutputError):  # An answer that was found unusable is not kept.
-            is_cut_off = text and text == cause.partial_text
-            self.ending = Ending("cut_off", text) if is_cut_off else Ending("failed")
-        elif cause:
-            self.ending = Ending("failed", text)
-
-    def _count(self, events: Sequence[DurableEvent]) -> None:
-        for event in events:
-            if isinstance(event, ModelCallCompleted) and (
-                usage := event.usage or event.estimated_usage
-            ):
-                for depth in range(len(event.path) + 1):
-                    path = event.path[:depth]
-                    self._usage[path] = usage + self._usage.get(path)
-                    if event.estimated_cost is not None:
-                        self._costs[path] = event.estimated_cost + self._costs.get(path, 0)
+        else:
+            self.ending = self.draft.ending(outcome, finished=self._results)
 
     def _begin(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> Commit:
         """Number a commit's events. The last commit may be stored although Ctrl-C made it raise."""

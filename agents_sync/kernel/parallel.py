@@ -1,9 +1,7 @@
 """Runs part of a run on worker threads. The calling thread starts them and waits for them."""
 
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -22,30 +20,6 @@ MAX_WORKERS = 64
 
 class WorkersTimedOut(Exception):
     """The workers outlasted their time, and have been left to end by themselves."""
-
-
-class Quota:
-    """How many more jobs may run at once under one fan-out, those of inner fan-outs included."""
-
-    def __init__(self, free: int, outer: "Quota | None") -> None:
-        self.free = free
-        self._quotas: tuple[Quota, ...] = (self, *outer._quotas) if outer else (self,)
-        # Guards `free` of all quotas under one outermost: a slot is taken in several at once.
-        self._lock: threading.RLock = outer._lock if outer else threading.RLock()
-
-    @contextmanager
-    def slots(self, wanted: int) -> Iterator[int]:
-        """Take as many as are free. It never waits, so parents cannot starve their children."""
-        with self._lock:
-            taken = min(wanted, *[quota.free for quota in self._quotas])
-            for quota in self._quotas:
-                quota.free -= taken
-        try:
-            yield taken
-        finally:
-            with self._lock:
-                for quota in self._quotas:
-                    quota.free += taken
 
 
 def on_workers(

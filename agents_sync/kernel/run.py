@@ -185,7 +185,7 @@ class Run:
 
     def complete(self, answer: TaskResult) -> None:
         journal = self.journal
-        journal.answer, usage, reason = answer, journal.usage(), journal.finish_reason
+        journal.answer, usage, reason = answer, journal.spent.usage(), journal.finish_reason
         cited = (answer.messages or journal.messages)[-1].sources
         self.decide(
             Completed(output=answer.value, usage=usage, finish_reason=reason, sources=cited)

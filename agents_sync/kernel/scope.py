@@ -14,27 +14,27 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar
 
 from agents_sync import events
-from agents_sync._concurrency.workers import calling_scope
-from agents_sync.checks import check_expiry
-from agents_sync.codec import Codec, Record, Storable, codec_for, jsonable
+from agents_sync._concurrency.workers import Quota, calling_scope
+from agents_sync.checks import check_expiry, own_copy
+from agents_sync.codec import Codec, Record, Storable, codec_for
 from agents_sync.errors import GuardrailError, InputError, UsageError
 from agents_sync.events import DurableEvent, LiveEvent, Nested, Pending, UserEvent
-from agents_sync.events.event_type import check_identity
+from agents_sync.events.event_type import plain_data, user_fields
 from agents_sync.frozen import copy_with
 from agents_sync.kernel.answers import Answer, NoReplyError, Suspension
 from agents_sync.kernel.context import Member, RunContext
-from agents_sync.kernel.history import NO_HISTORY, Cut, History
-from agents_sync.kernel.journal import ANSWER, INPUT_TASK, Draft, Path, answer_key, new_id
-from agents_sync.kernel.parallel import MAX_WORKERS, Quota, on_workers
+from agents_sync.kernel.journal import ANSWER, INPUT_TASK, Path, answer_key, new_id
+from agents_sync.kernel.parallel import MAX_WORKERS, on_workers
 from agents_sync.kernel.run import Run, callers
 from agents_sync.model import CancelToken, File, Message, ModelClient
+from agents_sync.model.history import NO_HISTORY, Cut, History
+from agents_sync.model.turns import Draft
 
 T = TypeVar("T")
 IN = TypeVar("IN")
@@ -362,7 +362,7 @@ class Scope(RunContext):
             if answer.kind == "expire":
                 raise NoReplyError("Nobody answered the question in time.")
             return answer.value
-        raise self.suspension(slot, "question", expires, question=_plain_data("question", question))
+        raise self.suspension(slot, "question", expires, question=plain_data("question", question))
 
     # Members and workers
 
@@ -496,10 +496,10 @@ class Scope(RunContext):
 
     def emit(self, name: str, version: int, payload: object) -> None:
         self.in_task("emit a durable event")
-        self.record(UserEvent, **_user_fields(name, version, payload))
+        self.record(UserEvent, **user_fields(name, version, payload))
 
     def progress(self, name: str, version: int, payload: object) -> None:
-        self.send(events.UserProgress, **_user_fields(name, version, payload))
+        self.send(events.UserProgress, **user_fields(name, version, payload))
 
     @contextmanager
     def skill(self, name: str) -> Iterator[None]:
@@ -526,11 +526,11 @@ class Scope(RunContext):
 
     @property
     def usage(self) -> events.Usage | None:
-        return self._run.journal.usage(self.path)
+        return self._run.journal.spent.usage(self.path)
 
     @property
     def cost(self) -> float | None:
-        return self._run.journal.cost(self.path)
+        return self._run.journal.spent.cost(self.path)
 
     @property
     def middleware(self) -> tuple[Any, ...]:
@@ -549,27 +549,3 @@ class Scope(RunContext):
     @property
     def task_id(self) -> str:
         return self.current.id if self.current else ""
-
-
-def own_copy(input: T) -> T:
-    """A copy of an input that several members get, so that none sees another's changes to it."""
-    try:
-        return deepcopy(input)
-    except TypeError as error:
-        raise InputError(
-            f"Each member gets its own copy of a shared input, and this {type(input).__name__} "
-            f"cannot be copied ({error}). Pass such objects as context=."
-        ) from error
-
-
-def _plain_data(what: str, value: object) -> Any:
-    try:
-        return jsonable(value)
-    except ValueError as error:
-        raise InputError(f"The {what} has no JSON form: {error}") from error
-
-
-def _user_fields(name: str, version: int, payload: object) -> dict[str, Any]:
-    check_identity(name, version)
-    data = _plain_data(f"payload of {name!r}", payload)
-    return {"name": name, "version": version, "payload": data}

@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 from itertools import accumulate
 
+from agents_sync.errors import OutputError, ProviderError
+from agents_sync.events import Cancelled, Failed, Outcome
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.model.citations import by_number, named, numbers_in, sources_in
 from agents_sync.model.messages import Message, Text, ToolCall, ToolResult, TurnEnding
 
+_REFUSALS = ("context_overflow", "content_filter")
 _TOOL = Message("tool", ())
 _NOT_RUN = "The turn ended while this call was waiting. It did not run."
 _DECLINED = "The user sent a message in place of approving this call. It did not run."
@@ -117,6 +120,39 @@ class Ending:
         if messages and self.kind:
             messages = (*messages[:-1], replace(messages[-1], ending=self.kind))
         return tuple(accumulate(messages, _placed_after))
+
+
+@frozen()
+class Draft:
+    """The text that the latest model call has shown so far."""
+
+    pieces: list[str] = field(default_factory=list)
+    #: Whether the text may go into the history if the run is cancelled.
+    keep: bool = False
+    #: The key of a task that will put the text in the history by itself, if it finishes.
+    task: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    def ending(self, outcome: Outcome, finished: Container[str | None]) -> Ending:
+        """What a run that gave no answer leaves. Text that has been read is kept.
+
+        `finished` has the keys of the run's finished tasks.
+        """
+        cause = outcome.cause if isinstance(outcome, Failed) else None
+        text = outcome.partial_text if isinstance(outcome, Cancelled) else self.text
+        is_kept = self.keep and self.task not in finished and self.text.startswith(text)
+        text = text if is_kept and text.strip() else ""
+        if isinstance(outcome, Cancelled):
+            return Ending("stopped", text)
+        if isinstance(cause, ProviderError) and cause.kind in _REFUSALS:
+            return Ending("failed", refused=True)
+        if isinstance(cause, OutputError):  # An answer that was found unusable is not kept.
+            is_cut_off = text and text == cause.partial_text
+            return Ending("cut_off", text) if is_cut_off else Ending("failed")
+        return Ending("failed", text) if cause else Ending()
 
 
 def _placed_after(previous: Message, message: Message) -> Message:

@@ -118,12 +118,12 @@ class Session(Generic[OUT_co]):
     def usage(self) -> Usage | None:
         """What the turn has used so far, if the provider says."""
         outcome = self._run.broadcaster.outcome
-        return outcome.usage if isinstance(outcome, Completed) else self._run.journal.usage()
+        return outcome.usage if isinstance(outcome, Completed) else self._run.journal.spent.usage()
 
     @property
     def cost(self) -> float | None:
         """What the calls in `usage` have cost, or `None` if none of them had a price."""
-        return self._run.journal.cost()
+        return self._run.journal.spent.cost()
 
     @property
     def messages(self) -> list[Message]:

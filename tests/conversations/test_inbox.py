@@ -404,6 +404,27 @@ def test_stop_withdraws_the_users_messages_and_leaves_the_timers(runtime):
     assert (runtime.sweep(), waiting(runtime)) == (0, ["Nudge"])
 
 
+def test_stop_cancels_a_message_that_a_worker_takes_just_before_it_is_withdrawn(
+    runtime, monkeypatch
+):
+    agent = scripted(runtime, call("refund"), "Refunded.", [threading.Event()])
+    pending = suspended(agent)
+    send(agent, "Two")
+    agent.resume("t", [Answer.approve(pending)])
+    worker = threading.Thread(target=runtime.work, args=["t"], daemon=True)
+    write_inbox = runtime._store.write_inbox
+
+    def after_the_worker(*args):
+        worker.start()
+        wait_until(lambda: len(agent.model.requests) == 3)
+        return write_inbox(*args)
+
+    monkeypatch.setattr(runtime._store, "write_inbox", after_the_worker)
+    assert conversation_of(runtime, "t", None).stop() == (True, [])
+    worker.join(PATIENCE)
+    assert runtime.status("t").state == "cancelled"
+
+
 @pytest.mark.parametrize("during", ["stop", "rewind", "block", "delete"])
 def test_an_item_that_comes_as_the_turn_is_taken_away_is_delivered_or_deleted(runtime, during):
     def no_secrets(answer):

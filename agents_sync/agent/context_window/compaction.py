@@ -21,9 +21,9 @@ from agents_sync.errors import ProviderError
 from agents_sync.events import HistoryCompacted
 from agents_sync.frozen import frozen
 from agents_sync.hooks.middleware import Middleware, ModelCall
-from agents_sync.kernel.history import Cut
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import LlmRequest, Message
+from agents_sync.model.history import Cut
 from agents_sync.model.turns import with_notes
 
 # The shares of the limit that a summary, and an earlier turn's tool result, may take.
@@ -78,8 +78,6 @@ class Compactor:
     summary_key: Callable[[Scope], str] | None = None
 
     def history(self, scope: Scope) -> list[Message]:
-        if not scope.history.length:
-            return []
         if self.max_tokens is None:
             return list(map(loaded, without_refused(scope.history.since(0))))
         limit = self.max_tokens

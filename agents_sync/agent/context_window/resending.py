@@ -20,9 +20,9 @@ from agents_sync.agent.context_window import sizes
 from agents_sync.agent.model_call import ReplyFilteredError
 from agents_sync.errors import ProviderError
 from agents_sync.events import HistoryCompacted
-from agents_sync.kernel.history import Cut
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import LlmResponse, Message, Thinking
+from agents_sync.model.history import Cut
 
 #: A refused request is cut to this many tokens at most, so that a huge one shrinks in few steps.
 _LARGEST_LIMIT = 400_000

@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from agents_sync.kernel.history import Cut
 from agents_sync.model import File, Message, Part, Text, ToolResult
+from agents_sync.model.history import Cut
 from agents_sync.model.messages import files_in
 from agents_sync.model.sizes import part_tokens as part_tokens
 from agents_sync.model.sizes import search_tokens

@@ -11,6 +11,7 @@ from itertools import groupby
 from typing import Any, Literal
 
 from agents_sync import events
+from agents_sync._concurrency.workers import Quota
 from agents_sync.agent.tools.approval import Approval
 from agents_sync.agent.tools.arguments import loosely_parsed
 from agents_sync.agent.tools.define import Tool, handled
@@ -24,7 +25,6 @@ from agents_sync.frozen import frozen
 from agents_sync.hooks.citations import Citations, carried
 from agents_sync.hooks.middleware import Middleware, ToolInvocation, chain
 from agents_sync.kernel.answers import NoReplyError, Suspension
-from agents_sync.kernel.parallel import Quota
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import File, Message, Source, ToolCall, ToolResult
 from agents_sync.model.citations import for_model, request_to_cite

@@ -240,7 +240,7 @@ class Pool:
             self._ended += 1
             completed = isinstance(outcome, Completed)
             if completed or self._stop is None:  # A row that was stopped has not failed.
-                self._tally.add(completed, run.journal.cost() if run else None)
+                self._tally.add(completed, run.journal.spent.cost() if run else None)
             if run:
                 self._running.discard(run)
         self._row_ended.set()
