@@ -4,6 +4,8 @@ One worker's pool is prefork, and the other's is threads. Redis is the broker an
 PostgreSQL is the store, and Celery beat sweeps. Each turn has a follower in this process. The seed
 decides at which point of which turns a whole worker, or one child, gets `kill -9`. Every fourth
 conversation then gets a steer, a follow-up and a timer, which must arrive once each, in order.
+
+Then `soak_noisy.py` times a quiet tenant beside a noisy one.
 """
 
 import argparse
@@ -16,11 +18,12 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
 import servers
+import soak_noisy
 
 from agents_sync import (
     Completed,
@@ -146,17 +149,31 @@ def soak(cluster, turns, kills, seed, patience):
     return faults
 
 
+@contextmanager
+def new_cluster(**options):
+    with (
+        servers.running() as (postgres, redis),
+        tempfile.TemporaryDirectory() as folder,
+        Cluster(postgres.url(), redis.url, Path(folder), "prefork", **options) as cluster,
+    ):
+        yield cluster
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=2000)
     parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--quiet", type=int, default=100, help="turns beside the noisy tenant")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--patience", type=float, default=90, help="seconds with no turn ending")
     args, began = parser.parse_args(), time.monotonic()
-    with servers.running() as (postgres, redis), tempfile.TemporaryDirectory() as folder:
-        options = {"lease": 3.0, "concurrency": 4, "pause": 0.02}
-        with Cluster(postgres.url(), redis.url, Path(folder), "prefork", **options) as cluster:
-            faults = soak(cluster, args.turns, args.kills, args.seed, args.patience)
+    faults = Counter()
+    if args.turns:
+        with new_cluster(lease=3.0, concurrency=4, pause=0.02) as cluster:
+            faults += soak(cluster, args.turns, args.kills, args.seed, args.patience)
+    if args.quiet:
+        with new_cluster(**soak_noisy.CLUSTER) as cluster:
+            faults += soak_noisy.soak(cluster, args.quiet, args.patience)
     for name, count in faults.items():
         print(f"FAILED {name}: {count}")
     print(f"{'Failed' if faults else 'None lost or doubled'}, in {time.monotonic() - began:.0f} s.")

@@ -16,15 +16,16 @@ _CELERY = "import sys; from celery.__main__ import main; sys.argv[0] = 'celery';
 
 
 class Cluster:
-    """`pool` is Celery's. Use it as a context manager: it ends every process that it started."""
+    """A context manager that ends every process that it started.
 
-    def __init__(
-        self, store, redis_url, folder, pool, *, lease=LONG_LEASE, concurrency=2, pause=0.0
-    ):
+    `pool` is Celery's, and `more` is for `workers_app.make`.
+    """
+
+    def __init__(self, store, redis_url, folder, pool, *, lease=LONG_LEASE, concurrency=2, **more):
         self.store, self.folder, self.pool = store, folder, pool
         self._concurrency = concurrency
         self._settings = {"store": store, "redis_url": redis_url, "folder": str(folder)}
-        self._settings |= {"lease": lease, "pause": pause}
+        self._settings |= {"lease": lease, **more}
         self.app, self.agent = workers_app.make(**self._settings)
         self.runtime = self.agent.runtime
         self._numbers = itertools.count()

@@ -2,7 +2,8 @@
 
 A turn's input is its thread's id. It passes the `POINTS` in order, and at each one adds a line to
 `<thread>.log`. While `<thread>.<point>.hold` exists it waits there, and if `<thread>.<point>.die`
-does, it kills its process. A thread whose id begins with "ask" needs an approval before "second".
+does, it kills its process. A thread whose id begins with "ask" needs an approval before "second",
+and one whose id begins with "huge" gets 20 MB from "first".
 """
 
 import json
@@ -13,7 +14,7 @@ from pathlib import Path
 from celery import Celery, Task
 from celery.signals import worker_ready
 
-from agents_sync import Agent, RunContext, Runtime, tool
+from agents_sync import Agent, Limit, RunContext, Runtime, tool
 from agents_sync.celery import CeleryQueue
 from agents_sync.testing import ScriptedModel, call
 
@@ -30,8 +31,11 @@ class Prompt(Task):
         return super().retry(countdown=min(countdown, 1))
 
 
-def make(store, redis_url, folder, lease, pause=0.0):
-    """The Celery app and the agent. `pause` is how long each point takes."""
+def make(store, redis_url, folder, lease, pause=0.0, running=None):
+    """The Celery app and the agent. `pause` is how long each point takes.
+
+    `running` is how many turns each tenant may have under way.
+    """
     app = Celery(broker=redis_url, set_as_current=False, task_cls=Prompt)
     app.conf.worker_prefetch_multiplier = 1
     app.conf.broker_transport_options = {"socket_timeout": 5, "socket_connect_timeout": 5}
@@ -49,6 +53,8 @@ def make(store, redis_url, folder, lease, pause=0.0):
     def step(name: str, ctx: RunContext) -> str:
         """Do one step."""
         point(ctx.thread_id, name, ctx.sleep, ctx.idempotency_key)
+        if ctx.thread_id.startswith("huge") and name == "first":
+            return "x" * 20_000_000
         return f"{name} for {ctx.context}"
 
     def reply(request):
@@ -67,7 +73,8 @@ def make(store, redis_url, folder, lease, pause=0.0):
         return [*ANSWER[:2], passing("answer"), *ANSWER[2:]]
 
     queue = CeleryQueue(app)
-    runtime = Runtime(store, relay=redis_url, queue=queue, lease=lease)
+    limits = [Limit(running=running)] if running else []
+    runtime = Runtime(store, relay=redis_url, queue=queue, lease=lease, limits=limits)
     tools = [step, tool(step, name="ask", needs_approval=True)]
     agent = Agent("helper", model=ScriptedModel(reply), tools=tools, runtime=runtime)
     runtime.register(agent, context=lambda status: status.tenant_id)

@@ -81,9 +81,16 @@ def test_the_relays_benchmark_runs():
 
 
 def test_the_short_soak_loses_and_doubles_nothing():
-    output, status = benchmark("soak_workers", "--turns", 40, "--kills", 2)
+    output, status = benchmark("soak_workers", "--turns", 40, "--kills", 2, "--quiet", 0)
     assert status == 0, output
     assert re.search(r"40 turns, 2 kills .*, [1-9]\d* recoveries", output)
+
+
+def test_every_turn_of_a_quiet_tenant_completes_beside_a_noisy_one():
+    """The ratio of the times is left to the full soak, since it depends on the machine's load."""
+    output, _ = benchmark("soak_workers", "--turns", 0, "--quiet", 10)
+    assert re.search(r"\{'deadly': \d+\} failed, [3-5]\d\d still queued", output), output
+    assert "Quiet tenant" in output and "did not complete" not in output, output
 
 
 def test_the_soak_notices_a_lost_turn_and_a_task_that_ran_twice():
@@ -95,7 +102,9 @@ def test_the_soak_notices_a_lost_turn_and_a_task_that_ran_twice():
         Cluster.passed = lambda *args: passed(*args) * 2
         Runtime.follow = lambda *args: list(follow(*args))[:-2]
     """
-    output, status = benchmark("soak_workers", "--turns", 1, "--kills", 0, sabotage=sabotage)
+    output, status = benchmark(
+        "soak_workers", "--turns", 1, "--kills", 0, "--quiet", 0, sabotage=sabotage
+    )
     assert status == 1
     failed = re.findall(r"^FAILED (.+): 1", output, re.MULTILINE)
     assert failed == ["not completed", "follower's events", "a finished task ran again"]
