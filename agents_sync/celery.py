@@ -81,17 +81,20 @@ class CeleryQueue:
         return self._runtime
 
     def _work(self, thread_id: str, tenant_id: str | None) -> bool:
-        """Returns whether to look again later: the turn's worker is dead, or may be.
+        """Returns whether to look again later: a worker that may be dead still holds the turn.
 
-        A turn that is still queued waits for a place, and is sent again when there is one.
+        A turn that had to wait for a place is sent again when there is one. Retrying it too would
+        leave a message circling for each one that a sweep has sent.
         """
         try:
             status = self._served.work(thread_id, tenant_id)
+            if status and status.state == "interrupted":  # Its lease may only just have run out.
+                status = self._served.work(thread_id, tenant_id)
         except TenantMismatchError:  # The thread was deleted, and its id used again.
             return False
         except StoreError as error:
             logger.warning("Thread %r waits for the store: %s", thread_id, error)
             return True
         return status is not None and (
-            status.state in ("running", "interrupted") or status.cancel_reason == "shutdown"
+            status.state == "running" or status.cancel_reason == "shutdown"
         )

@@ -14,11 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from agents_sync import Completed, RunRecovered
 
-#: The options of the cluster. Each tenant may use three of its eight workers.
-CLUSTER = {"lease": 3.0, "concurrency": 4, "pause": 0.1, "running": 3}
+#: The options of the cluster. Each tenant may use three of the twelve slots.
+CLUSTER = {"lease": 3.0, "concurrency": 6, "pause": 0.1, "running": 3}
 FLOOD = 600
 #: What each of the noisy tenant's turns does, in rotation.
-KINDS = ["plain", "huge", "deadly", *["plain"] * 7]
+KINDS = ["plain", "huge", "deadly", *["plain"] * 22]
 _QUIET_AT_ONCE = 2
 
 

@@ -27,7 +27,7 @@ from agents_sync.conversations.request import StoredRequest
 from agents_sync.conversations.states import Head
 from agents_sync.conversations.status import ThreadStatus, status_of
 from agents_sync.conversations.storage import Storage
-from agents_sync.events import DurableEvent
+from agents_sync.events import DurableEvent, Failed, Outcome
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.kernel import turn
 from agents_sync.kernel.context import Member
@@ -233,6 +233,16 @@ class _WorkerJournal(StoredJournal):
         super().commit(events, results)
         if results and self.on_task:
             self.on_task()
+
+    def _write_last(self, events: Sequence[DurableEvent], outcome: Outcome) -> None:
+        """A turn whose lease could not be renewed is left for another worker, as after a crash.
+
+        The store may still honour the claim, but the stall may well be another turn's doing.
+        """
+        cause = outcome.cause if isinstance(outcome, Failed) else None
+        if isinstance(cause, errors.ClaimLostError) and self.head.crashes < MAX_CRASHES:
+            raise cause
+        super()._write_last(events, outcome)
 
 
 def worker_run(

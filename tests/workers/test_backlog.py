@@ -4,8 +4,11 @@ import threading
 from datetime import timedelta
 
 import pytest
+from celery import Celery
 
 from agents_sync import Agent, Limit, Runtime, StoreError, ThreadQueue
+from agents_sync.celery import CeleryQueue
+from agents_sync.store import Write
 from agents_sync.testing import ScriptedModel
 from support.clocks import LONG_LEASE, let_a_lease_pass
 from support.stored import echo, raising
@@ -120,6 +123,20 @@ def test_a_follow_up_that_found_no_place_goes_before_the_backlog(any_url, broker
         go.set()
         holding.result()
         assert wait_until(lambda: len(broker) == 2 and list(broker))[0] == ("chat", None)
+
+
+@pytest.mark.parametrize("state", ["queued", "interrupted"])
+def test_celery_does_not_retry_a_turn_that_waits_for_a_place(state):
+    plan, queue = [1], CeleryQueue(Celery(broker="memory://", set_as_current=False))
+    with Runtime("memory://", queue=queue, limits=[Limit(running=lambda _: plan[0])]) as runtime:
+        runtime.register(agent := echo(runtime))
+        agent.submit("Hi", thread_id="t")
+        if state == "interrupted":
+            claim = runtime._store.claim("t", None, 30, create=False)
+            head = claim.thread.head.replace('"queued"', '"running"', 1)
+            runtime._store.commit(claim, Write(head=head, state="running", release=True))
+        plan[0] = 0
+        assert (queue._work("t", None), runtime.status("t").state) == (False, state)
 
 
 def test_a_turn_that_no_worker_can_open_is_not_sent_for_by_its_own_place(broker):

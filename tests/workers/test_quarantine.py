@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agents_sync import Agent, Runtime
+from agents_sync import Agent, RunContext, Runtime
 from agents_sync.conversations import quarantine
 from agents_sync.conversations.quarantine import MAX_CRASHES
 from agents_sync.testing import ScriptedModel, call
@@ -59,6 +59,20 @@ def test_only_the_turn_that_kills_its_worker_fails(url, fork):
         runtime.sweep()
         states = [runtime.status(name, tenant_id=name).state for name in names]
     assert states == ["failed", "completed", "completed", "completed"]
+
+
+def test_a_turn_whose_worker_stalled_past_its_lease_goes_on(runtime):
+    def stall(ctx: RunContext) -> str:
+        if not stalls:
+            stalls.append(runtime._storage.claims.lose_all(lambda lease: True))
+            ctx.sleep(PATIENCE)
+        return "Done."
+
+    stalls, model = [], ScriptedModel(call("stall"), "ok")
+    runtime.register(agent := Agent("a", model=model, tools=[stall], runtime=runtime))
+    following = runtime.follow("t", agent.submit("Hi", thread_id="t"))
+    assert runtime.work("t").state == "interrupted"
+    assert runtime.work("t").output == list(following)[-1].output == "ok"
 
 
 class Worker:
