@@ -6,6 +6,7 @@ import pytest
 
 from agents_sync import Agent, ClaimLostError, Limit, Price, ProviderError, Retry, Token, Usage
 from agents_sync.testing import ScriptedModel, call
+from support.stored import raising
 
 PRICE = Price(input=1e6, output=1e6)
 
@@ -87,3 +88,17 @@ def test_an_inner_run_on_the_same_runtime_is_its_callers_to_pay(runtime):
     agent = Agent("a", model=model(call("ask"), "ok"), tools=[ask], runtime=runtime)
     agent.invoke("x", thread_id="t", tenant_id="acme")
     assert [(row.tenant_id, row.cost) for row in runtime.usage(all_tenants=True)] == [("acme", 3)]
+
+
+@pytest.mark.parametrize("limits", [(), (Limit(cost=None, per="day"), Limit(running=None))])
+def test_with_no_limit_a_stored_turn_makes_no_call_to_the_ledger(limited, limits):
+    def look() -> str:
+        return "Seen."
+
+    runtime = limited(*limits)
+    for name in ("reserve", "renew", "record_usage"):
+        setattr(runtime._store, name, raising(AssertionError(name)))
+    agent = Agent("a", model=model(call("look"), "ok"), tools=[look], runtime=runtime)
+    assert agent.invoke("x", thread_id="t") == "ok"
+    assert [row.cost for row in runtime.usage()] == [2]
+    assert "agents_sync-ledger" not in [each.name for each in threading.enumerate()]
