@@ -1,8 +1,8 @@
 """A quiet tenant beside a noisy one, on real Celery workers. `soak_workers.py` runs this.
 
-The noisy tenant queues 600 turns at once. Some of them kill their worker each time, and some return
-20 MB. A worker that dies is started again. Every turn of the quiet tenant must complete, in a median
-time that is at most twice what it was before the noise began.
+The noisy tenant queues 600 turns at once. Some of them kill their worker each time, and some
+return 20 MB. A worker that dies is started again. Every turn of the quiet tenant must complete, in
+a median time that is at most twice what it was before the noise began.
 """
 
 import itertools
