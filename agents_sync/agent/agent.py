@@ -42,15 +42,25 @@ if TYPE_CHECKING:
 class Agent(Runnable[IN_contra, OUT_co]):
     """Turns an `input_type` into an `output_type`, with a model and tools, or with code.
 
-    `model` is a name, a client, or a function of the `RunContext` that gives one for each call.
-    `on_error(exception, call)` serves toolsets, and tools that have no handler of their own.
-    With output guardrails, no text is shown until it has passed them. `hold_output=False` streams
-    it unchecked, and `True` holds it even if there are none.
-    With `allow_cut_off`, a text answer that the token limit cut off completes the turn.
-    `description` tells another agent's model what this one is for. In `handoffs` and
-    `subagents`, a function stands for an agent that is defined later, which allows cycles.
-    `compaction` limits how much of the earlier turns is sent.
-    `first_tool` is one of its tools or subagents, or its name. The model must call it first.
+    An agent is read-only and keeps no state, so any number of threads may call it.
+
+    - `model` is a name, a client, or a function of the `RunContext` that gives one for each call.
+    - `prompt` is text, or a function of the `RunContext` that is called before each model call.
+    - `tools` holds functions, `Toolset`s and `WebSearch`. With `parallel_tools`, the calls of one
+      reply run at once.
+    - `first_tool` is one of its tools or subagents, or its name. The model must call it first.
+    - `on_error(exception, call)` returns text for the model, or raises. It serves toolsets, and
+      tools that have no handler of their own. `call` has `name`, `arguments` and `call_id`.
+    - `select_skill(input)` names one of `skills`, and may take a `RunContext` too. Without it, the
+      model chooses.
+    - `streaming=False` asks for whole replies, so there are no `Token` events.
+    - `allow_cut_off` lets a text answer that the token limit cut off complete the turn.
+    - `hold_output=False` streams text before the output guardrails have passed it, and `True`
+      holds it even if there are none.
+    - `handoffs` and `subagents` may hold a function that returns an agent defined later, which
+      allows cycles. `description` tells another agent's model what this one is for.
+    - `compaction` limits how much of the earlier turns is sent.
+    - `runtime` stores conversations, and holds the policies that all its agents share.
     """
 
     def __init__(

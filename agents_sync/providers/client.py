@@ -50,21 +50,43 @@ _NO_FORCING = Workaround(r"tool.choice|forc\w+ tool")
 
 
 class Options(TypedDict, total=False):
-    """The keywords that every client takes."""
+    """The keywords that every client takes, beside `base_url` and `api_key`.
 
+    `base_url` has the form that the provider's own SDK takes. A user name and password in it are
+    sent as Basic authentication. `api_key` is a key, "" for none, or a function that is called
+    before each request.
+    """
+
+    #: Sampling options are sent only if they are set, and left out if the model refuses them.
     temperature: float | None
     top_p: float | None
+    #: The limit on a reply, thinking included.
     max_tokens: int | None
+    #: Text that ends the reply. Where the server refuses it, the client cuts the text itself.
     stop: str | Sequence[str] | None
+    #: Added to each request, in place of any header of the same name.
     extra_headers: Mapping[str, str] | None
+    #: Merged into the request's JSON, object by object. `None` removes a field. `tools` and
+    #: `include` add to the client's own.
     extra_body: Mapping[str, Any] | None
+    #: Seconds to connect, and for the TLS handshake. The default is 10.
     connect_timeout: float
+    #: Seconds that the server may stay silent, 300 by default. Without streaming, that is the whole
+    #: wait.
     idle_timeout: float
+    #: How often a call is retried before its first chunk. The default is 2.
     max_retries: int
+    #: The most requests to send, as in "40/s" or "500/min".
     rate_limit: str | None
+    #: A `Price` per million tokens, or "auto" for the list prices of the `prices` extra.
     price: Price | Literal["auto"] | None
+    #: With `False`, the model gets a note in place of each image.
     vision: bool
+    #: An http:// or https:// proxy, or "" for none. By default it comes from the environment, and a
+    #: loopback address is reached directly.
     proxy: str | None
+    #: A PEM file or folder of trusted authorities. By default it is REQUESTS_CA_BUNDLE,
+    #: CURL_CA_BUNDLE, SSL_CERT_FILE or certifi's.
     ca_bundle: str | os.PathLike[str] | None
 
 

@@ -104,7 +104,13 @@ class OllamaDecoder(Decoder):
 
 
 class OllamaClient(HttpClient):
-    """A model served by Ollama. `base_url` takes the same forms as OLLAMA_HOST."""
+    """A model served by Ollama. `base_url` takes the same forms as OLLAMA_HOST.
+
+    A bare name such as "box" means port 11434, but "http://box" means port 80, as it does to
+    Ollama. `think` is a flag, or a level such as "low". `num_ctx` is the size of the context
+    window. A request that does not fit is an error, unless `extra_body` has
+    `{"truncate": True, "shift": True}`.
+    """
 
     provider = "ollama"
     _tool_rules = ToolRules(keywords=frozenset(_KEYWORDS))

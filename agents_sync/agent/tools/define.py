@@ -87,6 +87,11 @@ def tool(
     `idempotent` says that running it twice does no harm, so an approved call that was interrupted
     runs again with no new approval. An approval that is not given within `expires` is rejected.
     Options that the function already has stay, unless they are given again.
+
+    The model cannot see or set an argument that a `functools.partial` has bound. `*args` and
+    `**kwargs` are left empty, but the keys of `**options: Unpack[Options]` become parameters.
+    Arguments are checked against `parameters`, apart from `format` and a `$ref` to another
+    document, and its defaults are not filled in.
     """
     if timeout is not None:
         check_seconds("A tool's timeout", timeout)

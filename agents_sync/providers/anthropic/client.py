@@ -64,6 +64,10 @@ class AnthropicClient(HttpClient):
     `schema_with_tools=True` enforces a schema beside tools on that host, `"always"` does so on
     any server, and `False` on none. With `service`, the model is in that cloud, and
     `credentials`, `region` and `project` are as for `client_for`.
+
+    `effort` is sent as `output_config.effort`. The API requires `max_tokens`, so it defaults to
+    32,000 for Claude and 8,192 for other models, or to a thinking budget plus 8,192. Output types
+    that the server cannot enforce, such as mappings and recursive types, go in the prompt only.
     """
 
     provider = "anthropic"

@@ -53,6 +53,9 @@ class OpenAIClient(HttpClient):
     `schema_with_tools=True` enforces a schema beside tools where the service is known to do
     both. `"always"` does so on any server, and `False` on none. For the services "bedrock" and
     "vertex", `credentials`, `region` and `project` are as for `client_for`.
+
+    `reasoning_effort` is a level such as "low". An output type with a mapping, a tuple or `Any`
+    is sent with `strict` off, and so is a tool that has one of those or an optional parameter.
     """
 
     provider = "openai"

@@ -15,25 +15,49 @@ from agents_sync.web.sse.streams import DEFAULT_REVEAL, GRACE_SECONDS, HEARTBEAT
 
 
 class RouteOptions(TypedDict, total=False):
-    # The thread's id is None for the list of threads, which only `manage_threads` serves.
+    """The keywords of `blueprint` and `urls`. `Options`, below, has their defaults."""
+
+    #: A function of the request and the conversation's id, which is `None` for the list. It returns
+    #: an `Owner`, a tenant's id for all of that tenant's conversations, or `None` to refuse.
     authorize: Required[Callable[[Any, Any], Owner | str | None]]
+    #: A function of the request that returns the run's `ctx.context`.
     context: Callable[[Any], object] | None
+    #: A function of the request and a pending item. Without it, whoever may chat may answer. For an
+    #: edit, it must allow the item with both its old and its new arguments.
     may_answer: Callable[[Any, Pending], bool] | None
+    #: A function of the request that names whoever answers, for the log.
     answered_by: Callable[[Any], str | None] | None
+    #: What the browser gets beyond the answer's text.
     reveal: Reveal
+    #: Lets the browser replace the arguments of a call that waits for approval.
     allow_edits: bool
+    #: Adds the routes that list, search, rename, regenerate, edit and delete conversations.
     manage_threads: bool
+    #: Accepts attachments.
     uploads: bool
+    #: Adds the route `rate`.
     feedback: bool
+    #: What becomes of a message during a turn, unless its request says.
     if_busy: IfBusy
+    #: Serves the chat, for your own pages and at `<prefix>/ui`.
     page: Page | bool
+    #: Adds the routes for the Vercel AI SDK's `useChat`.
     ai_sdk: bool
+    #: Runs turns on the runtime's queue.
     submit: bool
+    #: Seconds for each run.
     timeout: float | None
+    #: Seconds of silence before a stream sends a heartbeat. The default is 5.
     heartbeat: float
+    #: Seconds that a run goes on after the browser leaves, 15 by default. With `None` it runs to
+    #: its end.
     grace: float | None
+    #: Runs at once in each process, 32 by default. A run that timed out counts until its tool
+    #: returns. As many large bodies may be read at once.
     max_runs: int
+    #: Bytes in a request's body, not counting its files. The default is 256 KiB.
     max_body: int
+    #: Bytes in all the files of one message. The default is 10 MiB.
     max_upload: int
 
 
