@@ -5,13 +5,16 @@ use_directory_urls: false # so that site/index.html works without a server
 
 nav:
   - Home: index.md
-  - Getting started:
+  - Tutorials:
       - tutorials/script.md
+      - tutorials/flask.md
+      - tutorials/django.md
       - tutorials/coming-from.md
   - Building an agent:
       - guides/agents.md
       - guides/providers.md
       - guides/files.md
+      - guides/sources.md
       - guides/mcp.md
       - guides/guardrails.md
       - guides/middleware.md
@@ -27,24 +30,26 @@ nav:
       - guides/threads.md
       - guides/conversations.md
       - guides/inbox.md
-      - guides/limits.md
       - guides/approval.md
       - guides/recovery.md
+      - guides/limits.md
       - guides/stores.md
   - Serving a chat:
-      - tutorials/flask.md
-      - guides/django.md
       - guides/page.md
+      - guides/flask.md
+      - guides/django.md
       - guides/usechat.md
       - guides/workers.md
       - guides/deployment.md
   - Reference: # scripts/manual/reference.py adds the API's pages.
+      - reference/api.md
+      - reference/events.md
       - reference/web.md
       - reference/cli.md
       - reference/format.md
       - reference/guarantees.md
       - reference/performance.md
-  - Contributing:
+  - Internals:
       - internals/architecture.md
       - internals/development.md
 

@@ -12,10 +12,10 @@ from support.mcp.npm import provide_to_npx
 from support.processes import run_python
 from support.programs import run_program
 
-PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])
-TUTORIAL = ROOT / "docs" / "tutorials" / "script.md"
+PAGES = sorted([ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")])
+TUTORIALS = ROOT / "docs" / "tutorials"
 #: Pages whose blocks are files of a project. Each has a test of its own.
-PROJECTS = (TUTORIAL, ROOT / "docs" / "guides" / "django.md")
+PROJECTS = {TUTORIALS / "script.md", TUTORIALS / "flask.md", *ROOT.glob("docs/*/django.md")}
 
 
 def tokens(page):
@@ -86,23 +86,34 @@ def test_code_that_needs_node_runs(page, tmp_path, provider_server):
     run_page(page, tmp_path, provider_server)
 
 
-def test_the_tutorial_can_be_followed(tmp_path, provider_server):
-    """Save each file that it shows, and run each script and test where it says to."""
+def follow(tutorial, folder, provider_server):
+    """Save each file that it shows, run each script and test, and return what they print."""
     printed = []
-    for block in [token for token in tokens(TUTORIAL) if token.type == "fence"]:
+    for block in [token for token in tokens(TUTORIALS / tutorial) if token.type == "fence"]:
         words = block.content.split()
         if block.info == "python":  # Its first line is a comment with the file's name.
-            (tmp_path / words[1]).write_text(block.content, encoding="utf-8")
+            (folder / words[1]).write_text(block.content, encoding="utf-8")
         elif words[0] == "python" and words[1].endswith(".py"):
-            provider_server.respond = lambda request: ["It has ", "shipped."]
+            reply = '{"value": "other"}' if words[1] == "sort.py" else ["It has ", "shipped."]
+            provider_server.respond = lambda request, reply=reply: reply
             code = f"import sys; sys.path.insert(0, ''); import {words[1].removesuffix('.py')}"
-            printed.append(run_python(code, cwd=tmp_path, env=provider_server.environ).stdout)
+            printed.append(run_python(code, cwd=folder, env=provider_server.environ).stdout)
         elif words == ["pytest"]:
-            printed.append(run_python("import pytest; pytest.main(['-q'])", cwd=tmp_path).stdout)
-    streamed, stored, tested = printed
+            printed.append(run_python("import pytest; pytest.main(['-q'])", cwd=folder).stdout)
+    return printed
+
+
+def test_the_script_tutorial_can_be_followed(tmp_path, provider_server):
+    streamed, stored, sorted_, tested = follow("script.md", tmp_path, provider_server)
     assert streamed == "It has shipped.\n"
     assert stored.endswith("4 messages are stored.\n")
-    assert tested.splitlines()[-1].startswith("3 passed"), tested
+    assert sorted_ == "Where is my kettle? other\nI want to send this back. other\n"
+    assert tested.splitlines()[-1].startswith("1 passed"), tested
+
+
+def test_the_flask_tutorial_can_be_followed(tmp_path, provider_server):
+    [tested] = follow("flask.md", tmp_path, provider_server)
+    assert tested.splitlines()[-1].startswith("1 passed"), tested
 
 
 @each(PAGES)

@@ -32,6 +32,8 @@ PAGES = {
     "tracing": "Tracing",
     "cli": "Terminal",
 }
+#: Parts with no page of their own. The rest of those go with the runtime.
+OTHER_PARTS = {"hooks": "agent", "django": "web"}
 #: A line's module (if any), name and member (if any).
 LINE = re.compile(r"(?:class |async )?((?:[a-z]+\.)*)(\w+)(?:\.(\w+))?")
 
@@ -52,8 +54,10 @@ def value_of(path):
 
 def page_of(path):
     defined_in = path if path.count(".") > 1 else value_of(path).__module__
-    part = defined_in.split(".")[1] if defined_in.startswith("agents_sync.") else ""
-    return part or "events"  # StreamEvent is a union, which has no module of ours.
+    if not defined_in.startswith("agents_sync."):
+        return "events"  # StreamEvent is a union, which has no module of ours.
+    part = defined_in.split(".")[1]
+    return part if part in PAGES else OTHER_PARTS.get(part, "runtime")
 
 
 def entry(path, members):
@@ -69,7 +73,7 @@ def entry(path, members):
 
 def on_config(config):
     [section] = [each["Reference"] for each in config.nav if "Reference" in each]
-    section.insert(0, {"API": [f"api/{page}.md" for page in PAGES]})
+    section.insert(0, {"API in full": [f"api/{page}.md" for page in PAGES]})
 
 
 def on_files(files, config):
@@ -84,7 +88,7 @@ def on_files(files, config):
 
 
 class WholeSignatures(griffe.Extension):
-    """Reads `@frozen` classes as dataclasses, and spells out `**options: Unpack[Options]`."""
+    """Reads `@frozen` classes as dataclasses, and lists the keys of `**options: Unpack[...]`."""
 
     def on_function(self, *, func, **_):
         for options in [each for each in func.parameters if "Unpack[" in str(each.annotation)]:
@@ -95,6 +99,11 @@ class WholeSignatures(griffe.Extension):
                 default = None if str(key.annotation).startswith("Required[") else "..."
                 keyword = {"kind": griffe.ParameterKind.keyword_only, "default": default}
                 func.parameters.add(griffe.Parameter(name, annotation=key.annotation, **keyword))
+            described = [
+                f"- `{name}`: {key.docstring.value}" for name, key in keys.items() if key.docstring
+            ]
+            own = func.docstring.value if func.docstring else ""
+            func.docstring = griffe.Docstring("\n\n".join([own, *described]), parent=func)
 
     def on_class_instance(self, *, cls, **_):
         for decorator in cls.decorators:

@@ -1,6 +1,7 @@
-"""docs/guides/django.md, followed from its first command to its last file."""
+"""The Django tutorial and then the guide, followed from the first command to the last file."""
 
 import re
+import shlex
 import subprocess
 import sys
 
@@ -17,11 +18,14 @@ def test_the_guide_can_be_followed(tmp_path):
         return done.stderr
 
     printed = ""
-    for block in MarkdownIt().parse((ROOT / "docs/guides/django.md").read_text(encoding="utf-8")):
+    pages = [ROOT / "docs" / folder / "django.md" for folder in ("tutorials", "guides")]
+    for block in MarkdownIt().parse("\n".join(page.read_text(encoding="utf-8") for page in pages)):
         if block.info == "sh":
             for program, *arguments in map(str.split, block.content.splitlines()):
                 if program != "pip":
                     printed += run(*["-m", "django"] * (program == "django-admin"), *arguments)
+        elif block.info == "console":  # The other two commands wait for a person.
+            run(*shlex.split(block.content.splitlines()[1])[2:])
         elif block.type == "fence":  # Its first line is a comment with the file's name.
             name, adds = re.match(r"\S+ ([\w./]+)(, at the end)?", block.content).groups()
             (tmp_path / name).parent.mkdir(exist_ok=True)
