@@ -21,7 +21,7 @@ from agents_sync.mcp.channel import Channel, start_thread
 from agents_sync.mcp.endpoint import BRIEF_SECONDS, Endpoint
 from agents_sync.mcp.failures import Failure, Refused, SessionExpired, closed
 from agents_sync.mcp.headers import standard_headers
-from agents_sync.mcp.protocol import MAX_MESSAGE_BYTES, Json, decode, encode, too_large
+from agents_sync.mcp.protocol import MAX_MESSAGE_BYTES, Json, decode, encode, object_at, too_large
 from agents_sync.mcp.request import Request
 from agents_sync.model import CancelToken
 from agents_sync.model.cancel import on_cancel_inline
@@ -31,6 +31,8 @@ from agents_sync.providers.http.connection import NETWORK_ERRORS, HttpResponse
 _LISTEN_IDLE_SECONDS = 60.0
 _LISTEN_START_SECONDS = 1.0
 _MIN_RETRY_SECONDS = 0.05
+# Only the server's own words match, since a tool may fail with "database not initialized".
+_NO_HANDSHAKE = re.compile(r"(?i)^(server|session) (is )?not initialized|session initialization$")
 _REMEDIES = {
     **dict.fromkeys((401, 403), "Pass a valid token in headers=. OAuth is not supported."),
     **dict.fromkeys((404, 405), "Check the URL, which often ends in /mcp."),
@@ -131,6 +133,7 @@ class HttpChannel(Channel, ForkAware):
             with suppress(*NETWORK_ERRORS):
                 for message in _messages(response, position):
                     if self._receive(message, request) is request:
+                        self._check_handshake(message, method)
                         yield message
                         if "method" not in message:
                             response.finish()
@@ -143,14 +146,24 @@ class HttpChannel(Channel, ForkAware):
         what = f"answered HTTP {status}"
         errors = [message for message in decode(text) if message.get("error")]
         if self._is_forgotten(status, text, errors):
-            self._expired = True
-            raise (SessionExpired if method == "POST" else Failure)("has ended the session", text)
+            raise self._session_ended(method, text)
         if errors and status in (400, 404) and method == "POST":
             return {"error": errors[0]["error"]}
         if 300 <= status < 400:
             text = f"a redirect to {response.headers.get('location', '').partition('?')[0]}"
         quote = json.dumps(errors[0]["error"]) if errors else _summary(text)
         raise (Failure if status in (401, 403) else Refused)(what, quote, _REMEDIES.get(status, ""))
+
+    def _check_handshake(self, response: Json, method: str) -> None:
+        """Raise if a restarted server says, with status 200, that it has had no handshake."""
+        said = str(object_at(response, "error").get("message"))
+        if self.version and _NO_HANDSHAKE.search(said):
+            raise self._session_ended(method, said)
+
+    def _session_ended(self, method: str, quote: str) -> Failure:
+        """Mark the session as over. A POST did not run, whereas a GET resumes a call that did."""
+        self._expired = True
+        return (SessionExpired if method == "POST" else Failure)("has ended the session", quote)
 
     def _is_forgotten(self, status: int, text: str, errors: list[Json]) -> bool:
         """Whether a refusal means that the server no longer knows our handshake.

@@ -317,6 +317,10 @@ class Handler(BaseHTTPRequestHandler):
         elif session not in sessions and "not-initialized" in QUIRKS:  # as the TypeScript SDK does
             error = {"code": -32000, "message": "Bad Request: Server not initialized"}
             return self.reply(400, json.dumps({"jsonrpc": "2.0", "id": None, "error": error}))
+        elif session not in sessions and "not-initialized-200" in QUIRKS:
+            error = {"code": -32002, "message": "Server not initialized"}
+            answer = {"jsonrpc": "2.0", "id": message.get("id"), "error": error}
+            return self.reply(200, json.dumps(answer))
         elif session not in sessions:
             return self.reply(404 if session else 400, "No such session")
         elif self.headers["MCP-Protocol-Version"] != REVISION:

@@ -56,7 +56,7 @@ def test_the_least_recently_used_idle_session_is_ended(http, log, monkeypatch):
     assert len(log("deleted")) == 4
 
 
-@pytest.mark.parametrize("quirks", [(), ("not-initialized",)])
+@pytest.mark.parametrize("quirks", [(), ("not-initialized",), ("not-initialized-200",)])
 def test_a_forgotten_session_is_replaced_and_the_call_runs_once(http, log, quirks):
     server = http(*quirks)
     first = session_of(server)
