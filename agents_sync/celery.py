@@ -23,6 +23,9 @@ class CeleryQueue:
     It declares two tasks: `<name>.work`, which runs one thread's turn, and `<name>.sweep`, for
     Celery beat. A message holds only a thread's and a tenant's id. It is acknowledged once the
     turn has stopped, so it comes again if the worker is killed.
+
+    Route the tasks with Celery's `task_routes`. A turn may take a day, whatever `task_time_limit`
+    is; change that with `task_annotations`. A second runtime on one app needs its own `name`.
     """
 
     def __init__(self, app: Any, *, name: str = "agents_sync") -> None:
