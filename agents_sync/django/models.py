@@ -96,10 +96,10 @@ class Conversation(models.Model):
         constraints = _unique("thread", "thread_id") + _unique("incarnation", "incarnation")
         # No index has three ids in it, which could be more bytes than a database allows.
         indexes = [
-            models.Index(fields=["updated_at"]),
-            models.Index(fields=["state", "updated_at"]),
-            models.Index(fields=["tenant_id", "updated_at"]),
-            models.Index(fields=["tenant_id", "state", "updated_at"]),
+            models.Index(fields=["updated_at", "thread_id"]),
+            models.Index(fields=["state", "updated_at", "thread_id"]),
+            models.Index(fields=["tenant_id", "updated_at", "thread_id"]),
+            models.Index(fields=["tenant_id", "state", "updated_at", "thread_id"]),
             models.Index(fields=["user_key", "updated_at"]),
             models.Index(fields=["about_key", "updated_at"]),
             models.Index(fields=["content_type", "object_id"]),

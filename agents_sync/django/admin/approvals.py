@@ -27,7 +27,7 @@ class ApprovalAdmin(Page):
         start = int(skip) if skip.isdecimal() and len(skip) < 10 else 0
         waiting = states.listed_as(Selection(all_tenants=True), "suspended")
         rows = threads.selected(admin.get_queryset(request), waiting, time.time)
-        rows = rows.filter(head__contains='"approval"').order_by("updated_at", "pk")
+        rows = rows.filter(head__contains='"approval"').order_by("updated_at", "thread_id")
         scanned, passed = list(rows[start : start + _SCANNED + 1]), 0
         page: dict[Any, list[Any]] = {}
         while passed < min(len(scanned), _SCANNED) and len(page) < _PAGE_SIZE:

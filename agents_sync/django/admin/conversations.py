@@ -51,7 +51,7 @@ class ConversationAdmin(BaseAdmin):
     list_display = ["subject", "customer", "tenant", "badge", "rating", "cost", "activity"]
     list_filter = [lists.StateFilter, lists.RatingFilter, "updated_at"]
     list_per_page = 50
-    ordering = ["-updated_at"]
+    ordering = ["-updated_at", "-thread_id"]
     sortable_by = ["activity"]
     search_fields = ["title"]  # This shows the box. `get_search_results` does the work.
     search_help_text = _("Words from a conversation, or a user's name, a tenant or an ID.")

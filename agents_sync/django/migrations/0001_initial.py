@@ -431,22 +431,28 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="conversation",
-            index=models.Index(fields=["updated_at"], name="agents_sync_updated_cb2f16_idx"),
-        ),
-        migrations.AddIndex(
-            model_name="conversation",
-            index=models.Index(fields=["state", "updated_at"], name="agents_sync_state_d643f5_idx"),
-        ),
-        migrations.AddIndex(
-            model_name="conversation",
             index=models.Index(
-                fields=["tenant_id", "updated_at"], name="agents_sync_tenant__1fff4e_idx"
+                fields=["updated_at", "thread_id"], name="agents_sync_updated_3af052_idx"
             ),
         ),
         migrations.AddIndex(
             model_name="conversation",
             index=models.Index(
-                fields=["tenant_id", "state", "updated_at"], name="agents_sync_tenant__3b98ae_idx"
+                fields=["state", "updated_at", "thread_id"], name="agents_sync_state_0d788d_idx"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="conversation",
+            index=models.Index(
+                fields=["tenant_id", "updated_at", "thread_id"],
+                name="agents_sync_tenant__c6c336_idx",
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="conversation",
+            index=models.Index(
+                fields=["tenant_id", "state", "updated_at", "thread_id"],
+                name="agents_sync_tenant__2bb796_idx",
             ),
         ),
         migrations.AddIndex(
