@@ -196,7 +196,7 @@ class ModelLoop:
         except (InvalidAnswer, AskAgain) as fault:
             return self._retry(task, response, fault, len(failed))
         if not step.answer:
-            step = replace(step, offer=Offer(attempts.offered, available))
+            step = copy_with(step, offer=Offer(attempts.offered, available))
         if self.internal:
             return step
         reply = _with_citations(task, step, messages, system)

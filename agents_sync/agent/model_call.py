@@ -76,15 +76,15 @@ class Attempts:
 
     def call(self, middleware: Sequence[Middleware], call: ModelCall) -> LlmResponse:
         earlier = self._number
-        unsent = CountedCall(self._scope, call.client, call.request)
         if middleware:
+            unsent = CountedCall(self._scope, call.client, call.request)
             response = around_model(middleware, self._scope, self._attempt, call, self._note_tools)
+            response = self._tidied(with_call_ids(response))
+            if self._number == earlier:
+                unsent.finish_unsent(response)
+            self._check_not_filtered(response)
         else:
             response = self._attempt(call)
-        response = self._tidied(with_call_ids(response))
-        if self._number == earlier:
-            unsent.finish_unsent(response)
-        self._check_not_filtered(response)
         # Middleware may have answered by itself, or changed the calls: show what will happen.
         self._abandon_calls(keep={call.id for call in response.message.tool_calls})
         if self._received is None:
@@ -147,7 +147,9 @@ class Attempts:
             answer_format=self._answer_format,
             is_answer=scope.answering,
         )
-        request = replace(call.request, cancel=token)
+        request = (
+            call.request if call.request.cancel is token else replace(call.request, cancel=token)
+        )
         counted = CountedCall(scope, call.client, request, self._number, streamed=self._streaming)
         scope.in_task().destination = counted.destination
         with counted:

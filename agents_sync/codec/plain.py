@@ -50,20 +50,21 @@ def omitted_if(default: T, **options: Any) -> T:
 
 def fields_of(value: Any) -> dict[str, Any]:
     """The fields that JSON has for one of our own dataclasses."""
-    names, defaults = _layout(value.__class__)
-    fields = {name: getattr(value, name) for name in names}
-    for name, default in defaults:
-        if fields[name] == default:
-            del fields[name]
+    fields = {}
+    for name, default in _layout(value.__class__):
+        found = getattr(value, name)
+        if default is dataclasses.MISSING or found != default:
+            fields[name] = found
     return fields
 
 
 @cache
-def _layout(cls: Any) -> tuple[list[str], list[tuple[str, object]]]:
-    """A class's field names, and the default of each `omitted_if` field."""
-    fields = dataclasses.fields(cls)
-    defaults = [(each.name, each.default) for each in fields if "omitted" in each.metadata]
-    return [each.name for each in fields], defaults
+def _layout(cls: Any) -> list[tuple[str, object]]:
+    """A class's field names, each with the value for which it is left out, or else `MISSING`."""
+    return [
+        (each.name, each.default if "omitted" in each.metadata else dataclasses.MISSING)
+        for each in dataclasses.fields(cls)
+    ]
 
 
 #: Our own dataclasses and plain data as one line of ASCII JSON.

@@ -21,6 +21,8 @@ from agents_sync.store.base import Claim, Store, ThreadRow
 
 # After a pause of the whole process, the store gets this long to say that a lease still stands.
 _LAST_CHANCE_SECONDS = 1.0
+# The thread outlives the last claim by up to this long, so that turns in a row share one.
+_LINGER_SECONDS = 0.05
 
 
 @dataclass
@@ -60,9 +62,6 @@ class Claims:
     def drop(self, claim: Claim) -> None:
         with self._lock:
             self._leases.pop((claim.thread.incarnation, claim.fence), None)
-            idle = not self._leases
-        if idle:
-            self._thread.wake()
 
     def lose_all(self, is_lost: Callable[[Lease], bool]) -> None:
         for lease in filter(is_lost, self._leases.copy().values()):
@@ -81,7 +80,7 @@ class Claims:
             if not self._leases:
                 return None
             if now < self._next_check:
-                return self._next_check - now
+                return min(self._next_check - now, _LINGER_SECONDS)
             self._next_check = now + self._interval
             leases = list(self._leases.values())
         oldest = min(lease.renewed_at for lease in leases)

@@ -4,11 +4,13 @@ import json
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from agents_sync.codec import encode
 from agents_sync.codec.plain import from_fields
 from agents_sync.conversations.files import ThreadFiles, digests_in
+from agents_sync.conversations.parsed import ParsedHistories
 from agents_sync.conversations.records import reading
 from agents_sync.conversations.states import Head
 from agents_sync.model import Message
@@ -58,6 +60,7 @@ class Contents:
         *,
         lazy: bool = False,
         going_on: bool = False,
+        parsed: ParsedHistories | None = None,
     ) -> None:
         self.store = store
         self.row = row
@@ -70,7 +73,8 @@ class Contents:
         is_empty = not (head or row.message_count)
         stored = Content((), {}) if is_empty else store.content(row.incarnation, self.start, stop)
         self.task_digests = digests_in(stored.tasks.values())
-        self.messages = self._read(stored.messages)
+        read = partial(parsed.read, row.incarnation, parse=self._read) if parsed else self._read
+        self.messages = read(stored.messages)
         with reading():
             tasks = {key: json.loads(text) for key, text in stored.tasks.items()}
             in_order = sorted(tasks.items(), key=lambda pair: pair[1]["order"])

@@ -12,7 +12,7 @@ from agents_sync.conversion import Content
 from agents_sync.errors import StoreError
 from agents_sync.model import File, Message
 from agents_sync.model.files import restored
-from agents_sync.model.messages import encode_with, files_in, map_files
+from agents_sync.model.messages import encode_with, files_in, has_files, map_files
 from agents_sync.store import rules
 from agents_sync.store.base import Claim, Store
 
@@ -51,6 +51,10 @@ class StoredFile(File):
 
 def loaded(message: Message) -> Message:
     return map_files(message, plain)
+
+
+def all_loaded(messages: list[Message]) -> list[Message]:
+    return list(map(loaded, messages)) if has_files(messages) else messages
 
 
 def plain(file: File) -> File:

@@ -115,7 +115,7 @@ class StoredJournal(Journal):
             return admitted
         claim, request, plan, _ = admitted
         self._claim, self._holds_claim, row = claim, True, claim.thread
-        self._opening = opening = open_turn(storage.store, admitted, run.id)
+        self._opening = opening = open_turn(storage, admitted, run.id)
         self.head = self._first_head(opening.head, opening.kind)
         self.inbox, self._seq = ClaimedInbox(storage.store, claim), row.last_seq
         self.turn_id, self.history, self.given = self.head.turn_id, opening.history, opening.given

@@ -14,13 +14,14 @@ from agents_sync.conversations.contents import Contents, cuts_before
 from agents_sync.conversations.files import loaded
 from agents_sync.conversations.inbox import Item
 from agents_sync.conversations.states import Head
+from agents_sync.conversations.storage import Storage
 from agents_sync.errors import ThreadStateError
 from agents_sync.frozen import copy_with
 from agents_sync.kernel.journal import ANSWER, INPUT_TASK, TaskResult, answer_key, new_id
 from agents_sync.kernel.request import RequestKind
 from agents_sync.model import Message
 from agents_sync.model.history import History
-from agents_sync.store.base import Store, Write
+from agents_sync.store.base import Write
 
 #: The value of a `TaskResult` that has only its stored form. It is restored when it is recalled.
 UNREAD = object()
@@ -47,13 +48,15 @@ class Opening:
     turns_replaced: int = 0
 
 
-def open_turn(store: Store, admitted: Admission, run_id: str) -> Opening:
+def open_turn(storage: Storage, admitted: Admission, run_id: str) -> Opening:
     """Begin a turn or continue the latest, as the admitted request asks. Raises if it cannot."""
     claim, request, plan, _ = admitted
     row, goes_on = claim.thread, plan.action in states.CONTINUING
     # With compaction, each agent reads just the messages that it sends.
     lazy = row.compaction not in (None, "{}") and not request.changes_history
-    contents = Contents(store, row, plan.head, lazy=lazy, going_on=goes_on)
+    contents = Contents(
+        storage.store, row, plan.head, lazy=lazy, going_on=goes_on, parsed=storage.parsed
+    )
     contents.files.claim = claim
     if goes_on and INPUT_TASK in contents.results:
         return _continue(contents, admitted, run_id)

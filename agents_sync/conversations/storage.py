@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from agents_sync._log import logger
 from agents_sync.conversations.claims import Claims
+from agents_sync.conversations.parsed import ParsedHistories
 from agents_sync.conversations.states import Head
 from agents_sync.conversations.subscriptions import Subscriptions
 from agents_sync.errors import StoreError
@@ -59,6 +60,7 @@ class Storage:
         self.poll_interval = poll_interval
         self.claims = Claims(store, lease, poll_interval)
         self.subscriptions = Subscriptions(store, self.claims, poll_interval, watch)
+        self.parsed = ParsedHistories()
         self._queue = queue
         self.has_queue = queue.has_workers
         self.context_maker = queue.context_maker
@@ -112,6 +114,7 @@ class Storage:
     def note_deleted(self, rows: Sequence[ThreadRow]) -> None:
         """Stop this process's runs on threads that have been deleted, and tell their followers."""
         gone = {row.incarnation for row in rows}
+        self.parsed.forget(gone)
         self.claims.lose_all(lambda lease: lease.claim.thread.incarnation in gone)
         for row in rows:
             self.subscriptions.refresh(row.thread_id)

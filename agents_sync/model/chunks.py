@@ -147,8 +147,11 @@ class CallIds:
         for part in response.message.content:
             if isinstance(part, ToolCall):
                 started = self._started.get(part.id)
-                part = replace(part, id=started.pop(0) if started else self._unique(part.id))
+                id = started.pop(0) if started else self._unique(part.id)
+                part = part if id == part.id else replace(part, id=id)
             content.append(part)
+        if tuple(content) == response.message.content:
+            return response
         return replace(response, message=replace(response.message, content=tuple(content)))
 
     def _unique(self, given: str) -> str:

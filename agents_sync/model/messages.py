@@ -238,6 +238,17 @@ def map_files(message: Message, change: Callable[[File], File]) -> Message:
     return replace(message, content=tuple(map(changed, message.content)))
 
 
+def has_files(messages: Iterable[Message]) -> bool:
+    """Whether `files_in` has any for one of these. Each turn asks this of its whole history."""
+    for message in messages:
+        for part in message.content:
+            if type(part) is Text or type(part) is ToolCall:
+                continue
+            if part.files if type(part) is ToolResult else isinstance(part, File):
+                return True
+    return False
+
+
 def files_in(message: Message) -> list[File]:
     """Those attached to it, and those of its tool results."""
     files: list[File] = []

@@ -59,13 +59,15 @@ def with_notes(message: Message) -> Message:
     if message.hidden:
         text = Text(f"{_HIDDEN}\n{message.text}")
         return replace(message, content=(text, *message.files), hidden=False)
-    if message.role != "tool" or not any(each.note for each in message.tool_results):
-        return message
-    results = [
-        replace(each, content=f"{each.note}\n{each.content}", note="", is_json=False)
-        for each in message.tool_results
-    ]
-    return replace(message, content=tuple(results))
+    if message.role == "tool":
+        for part in message.content:
+            if type(part) is ToolResult and part.note:
+                return replace(message, content=tuple(map(_note_first, message.tool_results)))
+    return message
+
+
+def _note_first(result: ToolResult) -> ToolResult:
+    return replace(result, content=f"{result.note}\n{result.content}", note="", is_json=False)
 
 
 def well_formed(messages: Iterable[Message]) -> tuple[Message, ...]:

@@ -15,7 +15,7 @@ from itertools import chain
 from agents_sync.conversion.formats import by_signature
 from agents_sync.errors import InputError, ProviderError
 from agents_sync.model import File, LlmRequest, Message, Part, Text, ToolResult
-from agents_sync.model.messages import files_in
+from agents_sync.model.messages import files_in, has_files
 from agents_sync.providers.faults import Fault
 from agents_sync.providers.workarounds import InUse, Workaround
 
@@ -135,4 +135,4 @@ def _latest_query(messages: Sequence[Message]) -> int:
 
 
 def all_files(messages: Sequence[Message]) -> Iterator[File]:
-    return chain.from_iterable(map(files_in, messages))
+    return chain.from_iterable(map(files_in, messages if has_files(messages) else ()))

@@ -30,23 +30,32 @@ class MergedMessage:
 
     @property
     def text(self) -> str:
+        if len(self.parts) == 1:
+            return only.text if type(only := self.parts[0]) is Text else ""
         return "".join([part.text for part in self.parts if type(part) is Text])
 
 
 def merge_messages(
-    messages: Iterable[Message], call_id: re.Pattern[str] = CALL_ID, *, server_blocks: bool = False
+    messages: Iterable[Message],
+    call_id: re.Pattern[str] = CALL_ID,
+    *,
+    server_blocks: bool = False,
+    taken: set[str] | None = None,
 ) -> list[MergedMessage]:
     """The conversation with no empty message, and no side speaking twice in a row.
 
     Each call has a valid name, exactly one result, and an id that fits `call_id` and is unique
     in the conversation. The same messages always give the same ids, so prompt caches hold.
-    `server_blocks` keeps a paused reply of Anthropic's that has neither text nor calls.
+    `server_blocks` keeps a paused reply of Anthropic's that has neither text nor calls. `taken`
+    has the ids in any earlier part of the conversation, and gains these.
     """
     found: list[MergedMessage] = []
     for message in messages:
         if message.role == "tool":
             if found and found[-1].calls:
-                found[-1].results += message.tool_results
+                for part in message.content:
+                    if isinstance(part, ToolResult):
+                        found[-1].results.append(part)
             continue
         if message.role not in ("user", "assistant"):
             raise ValueError(f"a message has the role {message.role!r}")
@@ -73,11 +82,12 @@ def merge_messages(
             found.append(MergedMessage(message.role, list(message.content), calls, []))
         if has_files:
             found[-1].files += message.files
-    taken: set[str] = set()
+    taken = set() if taken is None else taken
     for merged in found:
         if merged.calls:
             merged.results = pair_results(merged.calls, merged.results)
-            merged.calls = [_sendable(call, call_id, taken) for call in merged.calls]
+            for index, call in enumerate(merged.calls):
+                merged.calls[index] = _sendable(call, call_id, taken)
     return found
 
 

@@ -88,7 +88,7 @@ class ThreadRecord:
             cancel_reason=self.cancel_reason,
             cancel_requested=self.cancel_requested > 0,
             message_count=self.message_count,
-            title=self.title and json.loads(self.title),
+            title=self.title and _title_in(self.title),
             metadata=self.metadata,
             compaction=self.compaction,
             inbox=self.inbox,
@@ -198,5 +198,11 @@ class ThreadRecord:
     @property
     def own_search(self) -> str:
         """What a search finds in the row itself. It changes with `title` and with `head`."""
-        title = search.folded(json.loads(self.title)) if self.title else ""
+        title = search.folded(_title_in(self.title)) if self.title else ""
         return f"{title} {search.partial_answer(self.head)}".strip()
+
+
+def _title_in(stored: str) -> str:
+    """The text of a JSON string. Each commit reads the title, and most titles have no escapes."""
+    title: str = json.loads(stored) if "\\" in stored else stored[1:-1]
+    return title

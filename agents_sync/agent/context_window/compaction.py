@@ -16,7 +16,7 @@ from agents_sync.agent.model_call import Attempts
 from agents_sync.agent.models import Model, ModelChoice
 from agents_sync.checks import check_limit
 from agents_sync.codec import Record
-from agents_sync.conversations.files import loaded
+from agents_sync.conversations.files import all_loaded
 from agents_sync.errors import ProviderError
 from agents_sync.events import HistoryCompacted
 from agents_sync.frozen import frozen
@@ -79,7 +79,7 @@ class Compactor:
 
     def history(self, scope: Scope) -> list[Message]:
         if self.max_tokens is None:
-            return list(map(loaded, without_refused(scope.history.since(0))))
+            return all_loaded(without_refused(scope.history.since(0)))
         limit = self.max_tokens
         cut = scope.history.cuts.get(self._key(scope), Cut())
         cut = replace(cut, summary=sizes.shortened(cut.summary, limit // _SUMMARY_SHARE))
@@ -89,7 +89,7 @@ class Compactor:
             if moved == cut:
                 break
             cut = moved
-        return list(map(loaded, self._sent(scope, cut, limit)))
+        return all_loaded(self._sent(scope, cut, limit))
 
     def _key(self, scope: Scope) -> str:
         """A summary outlives a change of the limit. A plain cut is cheap to work out again."""

@@ -11,7 +11,6 @@ from agents_sync.providers import schema
 from agents_sync.providers.client import CLOUD_NAMES, HttpClient, Options, WireRequest, cloud_for
 from agents_sync.providers.decoder import Decoder
 from agents_sync.providers.files import all_files, refuse_pdf
-from agents_sync.providers.history import merge_messages
 from agents_sync.providers.http.bodies import present
 from agents_sync.providers.http.credentials import ApiKey, has_credentials
 from agents_sync.providers.openai.chat_decoder import OpenAIDecoder
@@ -22,6 +21,7 @@ from agents_sync.providers.openai.servers import SERVICES, in_cloud, locate
 from agents_sync.providers.settings import check_type, checked_choice, checked_model
 from agents_sync.providers.text_filters import until_stop
 from agents_sync.providers.tools import FittedTool, Form, ToolRules
+from agents_sync.providers.turn_cache import encoded
 from agents_sync.providers.workarounds import InUse, Workaround, without
 
 _USE_RESPONSES = Workaround(r"v1/responses|responses (api|endpoint)|use /responses", seconds=inf)
@@ -182,9 +182,9 @@ class OpenAIClient(HttpClient):
         in_use: InUse,
     ) -> dict[str, Any]:
         dialect = self._dialect
-        history = merge_messages(request.messages, dialect.call_id)
         # Thinking and signatures go back only to the server that wrote them, and none is "".
-        messages = chat_messages(history, dialect, "" if _NO_REASONING in in_use else self.server)
+        server = "" if _NO_REASONING in in_use else self.server
+        messages = encoded(request.messages, dialect.call_id, chat_messages, dialect, server)
         if output_format and output_format["type"] == "json_schema":
             described = {name: value for name, value in output_format.items() if name != "type"}
             output_format = {"type": "json_schema", "json_schema": described}
@@ -213,8 +213,8 @@ class OpenAIClient(HttpClient):
         output_format: dict[str, Any] | None,
         in_use: InUse,
     ) -> dict[str, Any]:
-        history = merge_messages(request.messages, self._dialect.call_id)
-        items = input_items(history, self.server, with_reasoning=_NO_REASONING not in in_use)
+        call_id, with_reasoning = self._dialect.call_id, _NO_REASONING not in in_use
+        items = encoded(request.messages, call_id, input_items, self.server, with_reasoning)
         # This API makes a tool strict unless it is told not to.
         offered = [{"type": "function", "strict": False, **_function(tool)} for tool in tools]
         if search := request.web_search:

@@ -29,7 +29,7 @@ def checksum(*fields: str) -> int:
     return zlib.crc32("\0".join(fields).encode(errors="replace"))
 
 
-def input_items(history: list[MergedMessage], server: str, *, with_reasoning: bool) -> list[Item]:
+def input_items(history: list[MergedMessage], server: str, with_reasoning: bool) -> list[Item]:
     items: list[Item] = []
     for merged in history:
         if merged.role == "user":

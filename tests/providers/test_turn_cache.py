@@ -1,0 +1,46 @@
+"""Encoding turn by turn gives what encoding the whole conversation does."""
+
+import random
+
+from agents_sync.model import Message, Text, Thinking, ToolCall, ToolResult
+from agents_sync.providers import turn_cache
+from agents_sync.providers.history import CALL_ID, merge_messages
+from agents_sync.providers.openai.chat_messages import chat_messages
+from agents_sync.providers.openai.servers import Dialect
+
+
+def some_messages(rng):
+    id = rng.choice(["same", "not valid", *[f"id{rng.random()}".replace(".", "")] * 4])
+    thought = Thinking("Hm.", {"openai": {"server": "a", "field": "reasoning"}})
+    query, answer = Message.user(f"Q{id}"), Message("assistant", (thought, Text(f"A{id}")))
+    asking = Message("assistant", (ToolCall(id, "look"),))
+    result = Message("tool", (ToolResult(id, "look", f"R{id}"),))
+    odd = [query, answer, asking, result, Message.user(" "), Message.assistant("")]
+    return rng.choice([[query, answer], [query, asking, result, answer], [rng.choice(odd)]])
+
+
+def test_any_change_to_a_conversation_gives_the_same_request_as_with_no_cache():
+    rng, messages = random.Random(0), []
+    dialects = [Dialect(), Dialect(takes_user_after_tool=False)]
+    for _ in range(600):
+        at = rng.choice([len(messages), rng.randint(0, len(messages))])
+        messages[at : at + rng.choice([0, 0, 1, 2])] = some_messages(rng)
+        del messages[:-60]
+        args = dialects[rng.random() < 0.1], "a" if rng.random() < 0.9 else "b"
+        expected = chat_messages(merge_messages(messages), *args)
+        assert turn_cache.encoded(tuple(messages), CALL_ID, chat_messages, *args) == expected
+
+
+def test_a_finished_turn_is_encoded_once_and_kept_only_as_long_as_its_query():
+    def encode(merged):
+        seen.extend(each.text for each in merged)
+        return []
+
+    seen, before = [], set(turn_cache._turns)
+    messages = [make(str(n)) for n in range(20) for make in (Message.user, Message.assistant)]
+    turn_cache.encoded(messages, CALL_ID, encode)
+    seen.clear()
+    turn_cache.encoded([*messages, Message.user("New")], CALL_ID, encode)
+    assert seen == ["19", "19", "New"]
+    messages.clear()
+    assert set(turn_cache._turns) <= before
