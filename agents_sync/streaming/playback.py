@@ -93,13 +93,13 @@ class Playback:
         self.on_close()
 
     def take(self, wake: Wake) -> list[Entry]:
-        """The next few entries. If there is none, `wake` is called when there is."""
+        """The next few entries. `wake` is called, now or later, if there may be more."""
         entries: list[Entry] = []
         while not self.over:
             if reel := self._reel:
                 entries += self._read(reel, wake)
                 if self._reel:
-                    break
+                    return entries
             elif len(entries) >= PIECE:
                 break
             elif self._waiting:
@@ -112,6 +112,7 @@ class Playback:
             else:
                 for event in events:
                     self._waiting += event.contents if type(event) is _Parcel else [event]
+        wake()
         return entries
 
     def _read(self, reel: _Reel, wake: Wake) -> list[Entry]:

@@ -89,7 +89,7 @@ class Tape:
     def __init__(self) -> None:
         #: Where the conversation's log ended when the run claimed it.
         self.seq_before_run = 0
-        # Guards all below. A reader finds nothing new and leaves its waker in one hold, so it
+        # Guards all below. A reader reaches the end and leaves its waker in one hold, so it
         # misses no wake-up.
         self._lock = threading.Lock()
         self._log: list[DurableEvent] = []
@@ -165,7 +165,7 @@ class Tape:
         return groups[::-1]
 
     def read(self, cursor: Cursor, wake: Wake) -> list[Entry]:
-        """The next entries after `cursor`. If there is none, `wake` is called when there is."""
+        """The next entries after `cursor`. `wake` is called, now or later, if there are more."""
         run_id, seq, live = cursor
         entries: list[Entry] = []
         room = PIECE
@@ -192,10 +192,11 @@ class Tape:
                 else:
                     if self.outcome:
                         entries.append((self.outcome, Cursor(run_id, seq, None)))
-                    elif not entries:
+                    else:
                         self._wakers.add(wake)
-                    break
+                    return entries
                 entries.append((item, Cursor(run_id, seq, live)))
+        wake()
         return entries
 
 

@@ -34,15 +34,14 @@ class Body:
     def __next__(self) -> bytes:
         if not self._opened:
             self._opened = True
+            self._ready.set()
             return self.opening
         due = time.monotonic() + self._heartbeat
         while not self._source.over:
-            frames = self._source.take(self._ready.set)
-            chunk = self._encoder.encode(frames or ())
+            self._ready.wait(self._pause(due))
+            chunk = self._encoder.encode(self._source.take(self._ready.set) or ())
             if chunk or time.monotonic() >= due:
                 return chunk or HEARTBEAT
-            if frames is None:
-                self._ready.wait(self._pause(due))
         raise StopIteration
 
     def close(self) -> None:

@@ -52,7 +52,7 @@ class FrameSource:
         self._watcher.leave()
 
     def take(self, wake: Wake) -> list[Frame] | None:
-        """The next few frames. With `None`, `wake` is called when there may be more."""
+        """The next few frames, if any. `wake` is called, now or later, if there may be more."""
         entries = self._playback.take(wake)
         self._watcher.watch(self._playback.local_run)
         frames: list[Frame] = []
