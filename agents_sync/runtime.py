@@ -294,7 +294,10 @@ class Runtime:
         tenant_id: str | None = None,
         user_id: AnyUser = ...,
     ) -> ThreadStatus:
-        """Replace the title, the metadata or both. This works while a run holds the thread."""
+        """Replace the title, the metadata or both. This works while a run holds the thread.
+
+        A title may have 200 characters, and the metadata 16 kB as JSON.
+        """
         return conversation_of(self, thread_id, tenant_id, user_id).update(
             title=title, metadata=metadata
         )

@@ -8,14 +8,18 @@ from agents_sync.model import File, Message
 
 
 class ContinueOptions(TypedDict, total=False):
+    #: Whose conversation it is. Another tenant's raises `TenantMismatchError`.
     tenant_id: str | None
     #: Reaches only this user's conversations or, if it is `None`, those that have no user.
     user_id: AnyUser
+    #: Seconds for the whole run.
     timeout: float | None
+    #: Any object of yours. Tools and prompts read it as `ctx.context`. It is never stored.
     context: Any
 
 
 class RegenerateOptions(ContinueOptions, total=False):
+    #: Makes the request safe to send again: the repeat continues the turn, or gives its outcome.
     request_id: str | None
     #: The id of the last message that the caller has seen, or "" if none. If the conversation has
     #: moved on since, the request raises `MovedOnError`.
@@ -25,6 +29,7 @@ class RegenerateOptions(ContinueOptions, total=False):
 class _NewTurnOptions(RegenerateOptions, total=False):
     #: What a new conversation concerns, such as "order:7". A later turn cannot change it.
     about: IdLike | None
+    #: Files that go with the input.
     attachments: Sequence[File]
     #: The new turn replaces those after this many.
     keep_turns: int | None
@@ -41,7 +46,9 @@ class SubmitOptions(_NewTurnOptions, total=False):
 
 
 class TurnOptions(_NewTurnOptions, total=False):
+    #: The stored conversation to start or continue.
     thread_id: str | None
+    #: The earlier messages, if you keep them yourself. `session.messages` has the new ones.
     history: Sequence[Message | Mapping[str, Any]] | None
 
 

@@ -320,7 +320,11 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
     def wrap(
         self: "Runnable[IN_contra, str]", student: "Runnable[IN_contra, NEXT]"
     ) -> "Runnable[IN_contra, NEXT]":
-        """Run this runnable first, and use its text as `student`'s prompt. Both get the input."""
+        """Run this runnable first, and use its text as `student`'s prompt. Both get the input.
+
+        If `student` is a composition, the prompt goes to all its agents, but not to their
+        subagents or handoff targets.
+        """
         from agents_sync.compose.pipeline import Wrap
 
         return Wrap(self, student)

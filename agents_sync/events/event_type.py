@@ -73,7 +73,7 @@ class EventType(Generic[T]):
         ctx.progress(self.name, self.version, self._dump(value))
 
     def decode(self, event: Event) -> T | None:
-        """The payload, if the event's name, version and shape all fit."""
+        """The payload, if the event's name, version and shape all fit. No value is converted."""
         found = self._match(event)
         return found[0] if found else None
 

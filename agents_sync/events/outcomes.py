@@ -104,10 +104,15 @@ class LiveGap(Notice):
 class DisconnectReason(StrEnum):
     """Why a subscription ended early. It is the `reason` of `Disconnected`."""
 
+    #: Too many durable events were waiting for the listener.
     LAGGING = "lagging"
+    #: The listener raised.
     LISTENER_FAILED = "listener_failed"
+    #: A read failed, or the store or the runtime was closed.
     REPLAY_FAILED = "replay_failed"
+    #: Someone else created a conversation with that id, or it was reassigned.
     TENANT_MISMATCH = "tenant_mismatch"
+    #: The conversation was deleted. A new one with that id numbers its events from 1.
     THREAD_DELETED = "thread_deleted"
 
 

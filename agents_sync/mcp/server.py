@@ -37,7 +37,8 @@ class McpServer(Toolset):
     - `prefix` goes before each tool's name.
     - `only` lists the tools to offer, by the server's names for them.
     - `needs_approval` is a flag or a function of the call, as in `tool()`.
-    - `timeout` is the seconds that one call or one listing may take, connecting included.
+    - `timeout` is the seconds that one call or one listing may take, connecting included. The
+      default is 60.
     - `on_question` replies to the server's questions at once, so that no run is suspended.
     """
 

@@ -193,7 +193,8 @@ class Session(Generic[OUT_co]):
         """A subscription as an iterator, sync or async, of chosen events, payloads or results.
 
         Reading it starts the run if nothing else has. Leaving it never cancels the run, and it
-        never raises the run's error.
+        never raises the run's error. If it falls `capacity` live events behind, it raises
+        `DisconnectedError`, unless it observes `LiveGap` too.
         """
         handlers: EventHandlers[Any] = EventHandlers()
         if len(kinds) == 1 and isinstance(kinds[0], EventHandlers):

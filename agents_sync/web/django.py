@@ -70,8 +70,9 @@ def urls(
 ) -> tuple[list[URLPattern], str]:
     """The ready routes, for `include`, in the namespace `name`.
 
-    `authorize(request, thread_id)` gives the tenant's id, or None to refuse. Every POST must pass
-    Django's CSRF check, with or without its middleware.
+    `authorize(request, thread_id)` gives an `Owner` or a tenant's id, or `None` to refuse.
+    `RouteOptions` describes the other keywords. Every POST must pass Django's CSRF check, with or
+    without its middleware.
     """
     routes = Routes(agent, **options)
 

@@ -64,8 +64,9 @@ def blueprint(
     trusted_origins: Collection[str] = (),
     **options: Unpack[RouteOptions],
 ) -> Blueprint:
-    """The ready routes. `authorize(request, thread_id)` gives the tenant's id, or None to refuse.
+    """The ready routes, as a blueprint. `RouteOptions` describes the keywords.
 
+    `authorize(request, thread_id)` gives an `Owner` or a tenant's id, or `None` to refuse.
     A browser's POST from another origin is refused, unless that is one of `trusted_origins`.
     """
     routes = Routes(agent, **options)
