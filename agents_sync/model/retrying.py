@@ -7,8 +7,8 @@ from agents_sync.errors import ProviderError
 
 LONGEST_WAIT = 120.0
 
-#: Whether a call that is refused for its rate keeps trying for `LONGEST_WAIT`, whatever its number
-#: of retries. `map` sets it: nobody waits for one of its rows, and a lost row costs more.
+#: Whether a call that is refused for its rate keeps trying, whatever its number of retries, until
+#: nothing has been accepted for `LONGEST_WAIT`. `map` sets it, since a lost row costs more.
 outlasts_rate_limits: ContextVar[bool] = ContextVar("outlasts_rate_limits", default=False)
 
 

@@ -21,13 +21,14 @@ from agents_sync.model import (
     ModelClient,
     Price,
 )
+from agents_sync.model.cancel import CancelToken
 from agents_sync.model.chunks import from_chunks
-from agents_sync.model.retrying import LONGEST_WAIT, outlasts_rate_limits, retry_wait
+from agents_sync.model.retrying import outlasts_rate_limits, retry_wait
 from agents_sync.providers.faults import Fault, refused
 from agents_sync.providers.files import FILE_WORKAROUNDS, blame_files, with_sendable_files
 from agents_sync.providers.http.bodies import json_copy, merged, present, serialised
 from agents_sync.providers.http.credentials import ApiKey, Credentials, Endpoint, without_login
-from agents_sync.providers.pacing import Pacer
+from agents_sync.providers.pacing import Pacer, Pacers
 from agents_sync.providers.prices import list_price
 from agents_sync.providers.settings import check_number, check_type, checked_model
 from agents_sync.providers.tools import Aliases, FittedTool, ToolRules, fitted
@@ -42,6 +43,8 @@ _blocks: list[None] = []
 CLOUD_NAMES = ("bedrock", "vertex")
 #: A socket takes no longer time-out than this.
 _LONGEST_TIMEOUT = 1e9
+#: A key function is asked again after a wait this long, since its token may have expired.
+_KEY_SECONDS = 5.0
 
 #: The options that are left out if a model refuses them. Where a server takes either but not
 #: both, the first is the one to go.
@@ -187,7 +190,7 @@ class HttpClient(ModelClient):
         self._stop = list(filter(None, stops)) or None
         self._extra_body = json_copy("extra_body", dict(extra_body or {}))
         self._max_retries = max_retries
-        self._pacer = Pacer(rate_limit)
+        self._pacers = Pacers(rate_limit)
         self._vision = vision is not False
         self._endpoint = endpoint
         self._workarounds = Workarounds(
@@ -261,16 +264,15 @@ class HttpClient(ModelClient):
         learned = self._workarounds.learned(request)
         form = self._encode(request, stream, learned)
         cancel = request.cancel
-        retries, began = 0, time.monotonic()
+        retries, times_limited, began = 0, 0, time.monotonic()
         headers: Mapping[str, str] = {}
         refusals: list[tuple[InUse, ProviderError]] = []  # Each with the workarounds that it added.
         while True:
             cancel.check()
-            # A client that makes no retries is meant to fail fast, so it sits out no pause.
-            sent = self._pacer.wait(cancel, heed_refusals=self._max_retries > 0)
+            pacer, sent, key = self._wait_to_send(cancel)
             wire, begun, response = form.wire, False, None
             try:
-                url, headers = self._credentials.signed(wire.url, form.payload, cancel)
+                url, headers = self._credentials.signed(wire.url, form.payload, key, cancel)
                 with self._transport.request(
                     form.payload, cancel, url=url, headers=headers
                 ) as response:
@@ -278,7 +280,7 @@ class HttpClient(ModelClient):
                     for chunk in wire.decode(response.reads() if is_ok else _refusal(response)):
                         # A refusal can come inside a stream, so only a chunk shows acceptance.
                         if not begun:
-                            self._pacer.accepted(sent)
+                            pacer.accepted(sent)
                             if form.tools:
                                 self._workarounds.note_accepted(form.tools)
                             if refusals:
@@ -306,8 +308,9 @@ class HttpClient(ModelClient):
                 continue
             blame_files(fault, request)
             if fault.kind == "rate_limit" and fault.retryable and self._max_retries:
-                is_paused = self._pacer.refused(sent, fault)
-                has_time = outlasts_rate_limits.get() and time.monotonic() < began + LONGEST_WAIT
+                is_paused, times_limited = pacer.refused(sent, fault), times_limited + 1
+                is_patient = outlasts_rate_limits.get()
+                has_time = is_patient and pacer.is_worth_waiting(began, times_limited)
                 if is_paused and has_time and request.retries and not begun:
                     continue
             may_retry = request.retries and retries < self._max_retries and not begun
@@ -320,6 +323,15 @@ class HttpClient(ModelClient):
                 raise self._public(fault, wire, headers)
             cancel.sleep(wait)
             retries += 1
+
+    def _wait_to_send(self, cancel: CancelToken) -> tuple[Pacer, float, Mapping[str, str]]:
+        """Block until a request may go out. Return its pacer, the time, and its key's header."""
+        key, asked = self._credentials.fresh_headers(), time.monotonic()
+        # A client that makes no retries is meant to fail fast, so it sits out no pause.
+        pacer, sent = self._pacers.wait(key, cancel, heed_refusals=self._max_retries > 0)
+        if time.monotonic() - asked > _KEY_SECONDS:
+            key = self._credentials.fresh_headers()
+        return pacer, sent, key
 
     def _public(self, fault: Fault, wire: WireRequest, headers: Mapping[str, str]) -> ProviderError:
         secrets = self._credentials.secrets(headers) | {self._transport.proxy_password}

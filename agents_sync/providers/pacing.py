@@ -3,6 +3,7 @@
 A client sends at once until a request is refused for its rate. Then all its threads pause, and go
 on in single file, a little below the rate at which it was sending. That rate grows until the next
 refusal, so it stays close to the server's limit. A minute with no refusal ends the slowing down.
+A client whose key is a function does this for each key, since those may be different tenants'.
 """
 
 import math
@@ -10,12 +11,14 @@ import re
 import threading
 import time
 from collections import deque
+from collections.abc import Mapping
+from functools import lru_cache
 
 from agents_sync._concurrency.forks import ForkAware
 from agents_sync._concurrency.waits import Wakeup
 from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.model.cancel import CancelToken, on_cancel_inline
-from agents_sync.model.retrying import retry_wait
+from agents_sync.model.retrying import LONGEST_WAIT, retry_wait
 
 _RATE = re.compile(r"(\d+(?:,\d{3})*(?:\.\d+)?) *(?:/|per) *(s|sec|second|m|min|minute|h|hr|hour)")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
@@ -24,11 +27,16 @@ _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
 _CUT = 0.95
 #: In requests a second. A lower limit is met by the pauses alone.
 _LEAST_RATE = 2.0
-# The rate doubles in this many seconds, and then grows ever faster. One refusal may be a fluke, or
-# may only mean that a burst was too large, so the first cut is soon undone.
+# The rate hardly grows at first, since each refusal costs a pause. It has doubled after this many
+# seconds, and then grows ever faster. One refusal may be a fluke, or may only mean that a burst was
+# too large, so the first cut is soon undone.
 _FIRST_DOUBLING, _LATER_DOUBLING = 4.0, 30.0
 _FORGET_SECONDS = 60.0
 _CATCH_UP_SECONDS = 0.1
+#: The most keys whose refusals one client remembers.
+_MAX_KEYS = 1024
+#: A call that is refused this often, while others are accepted, may be too large ever to pass.
+_MAX_REFUSALS = 20
 
 
 class Pacer(ForkAware):
@@ -43,6 +51,8 @@ class Pacer(ForkAware):
         self._sent: deque[float] = deque()
         self._last_sent = self._last_due = -math.inf
         self._refused_at = self._paused_until = -math.inf
+        #: When the server last began to answer a request.
+        self._accepted_at = -math.inf
         #: How many pauses there have been with no request accepted since.
         self._pauses = 0
         self._rate, self._doubling = math.inf, _FIRST_DOUBLING
@@ -86,7 +96,7 @@ class Pacer(ForkAware):
         since = max(now - self._paused_until, 0)
         if since >= _FORGET_SECONDS:
             return math.inf
-        return self._rate * math.pow(2, (since / self._doubling) ** 2)
+        return self._rate * math.pow(2, min((since / self._doubling) ** 4, 64))
 
     def _send(self, now: float, late: float = 0.0) -> float:
         # A thread that wakes late must not lower the learned rate. A given limit is never passed.
@@ -100,8 +110,17 @@ class Pacer(ForkAware):
     def accepted(self, sent: float) -> None:
         """Note that the server has begun to answer the request that went out at `sent`."""
         with self._lock:
+            self._accepted_at = time.monotonic()
             if sent > self._refused_at:
                 self._pauses = 0
+
+    def is_worth_waiting(self, began: float, refusals: int) -> bool:
+        """Whether a patient call, refused so many times since it `began`, should try again.
+
+        Under a low limit its time goes in the line, so it stays while others are being accepted.
+        """
+        since = max(began, self._accepted_at) if refusals < _MAX_REFUSALS else began
+        return time.monotonic() < since + LONGEST_WAIT
 
     def refused(self, sent: float, error: ProviderError) -> bool:
         """Slow down, since the request that went out at `sent` was refused for its rate.
@@ -130,6 +149,29 @@ class Pacer(ForkAware):
             self._pauses += 1
             self._refused_at, self._paused_until = now, now + pause
             return True
+
+
+class Pacers:
+    """A client's pacers: its own, and one for each key that its `api_key` function gives."""
+
+    def __init__(self, rate_limit: str | None) -> None:
+        self._own = Pacer(rate_limit)
+        self._by_hash = lru_cache(_MAX_KEYS)(lambda _: Pacer(None))
+
+    def wait(
+        self, key: Mapping[str, str], cancel: CancelToken, *, heed_refusals: bool
+    ) -> tuple[Pacer, float]:
+        """Block until a request may go out. Return the pacer to tell of its reply, and the time.
+
+        `key` is the header that the function gave, if any. `rate_limit` covers all keys together,
+        since a function may give a new token for every request.
+        """
+        if not key:
+            return self._own, self._own.wait(cancel, heed_refusals=heed_refusals)
+        pacer = self._by_hash(hash(frozenset(key.items())))
+        sent = pacer.wait(cancel, heed_refusals=heed_refusals)
+        self._own.wait(cancel, heed_refusals=False)
+        return pacer, sent
 
 
 def _seconds_between(rate_limit: object) -> float:

@@ -1,8 +1,11 @@
 """A client's threads slow down together after a 429, and keep below `rate_limit`."""
 
+import heapq
+import random
 import threading
 import time
-from itertools import pairwise
+from functools import partial
+from itertools import count, pairwise
 
 import pytest
 
@@ -23,6 +26,9 @@ def clock(monkeypatch):
     class Simulated:
         now = 0.0
 
+        def __init__(self):
+            self.planned, self._order = [], count()
+
         def monotonic(self):
             return self.now
 
@@ -30,7 +36,14 @@ def clock(monkeypatch):
             pass
 
         def wait(self, seconds):
-            self.now += seconds + 1e-6
+            until = self.now + seconds + 1e-6
+            while self.planned and self.planned[0][0] <= until:
+                self.now, _, happen = heapq.heappop(self.planned)
+                happen()
+            self.now = until
+
+        def after(self, seconds, happen):
+            heapq.heappush(self.planned, (self.now + seconds, next(self._order), happen))
 
     clock = Simulated()
     monkeypatch.setattr(pacing, "time", clock)
@@ -55,6 +68,57 @@ def test_the_rate_settles_close_to_the_servers(clock, kind, says_when):
             pacer.accepted(sent)
     assert allowance.refused < 100
     assert 5000 / clock.now > 0.8 * 40
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_rate_holds_with_many_requests_under_way_and_uneven_delays(clock, kind):
+    pacer, allowance, workers = pacing.Pacer(None), Allowance(kind, 40), threading.Semaphore(16)
+    delay = partial(random.Random(1).expovariate, 1 / 0.01)
+
+    def arrive(sent):
+        if wait := allowance.refusal(clock.now):
+            clock.after(delay(), partial(pacer.refused, sent, ProviderError("", retry_after=wait)))
+        else:
+            clock.after(delay(), partial(pacer.accepted, sent))
+        clock.after(0.1, workers.release)
+
+    while allowance.accepted < 5000:
+        while not workers.acquire(blocking=False):
+            clock.wait(0.001)
+        clock.after(delay(), partial(arrive, pacer.wait(CancelToken(), heed_refusals=True)))
+    assert allowance.refused < 500
+    assert 5000 / clock.now > 0.84 * 40
+
+
+def test_a_row_that_has_waited_long_stays_while_others_are_accepted(clock):
+    pacer = pacing.Pacer(None)
+    clock.now = 300
+    assert not pacer.is_worth_waiting(began=0, refusals=1)
+    pacer.accepted(send(pacer, clock))
+    assert pacer.is_worth_waiting(began=0, refusals=1)
+    assert not pacer.is_worth_waiting(began=0, refusals=20)
+
+
+def test_one_keys_refusal_does_not_hold_up_another_key(provider_server, clock):
+    provider_server.reply(HttpError(429, headers={"Retry-After": "100"}))
+    provider_server.respond = lambda request: ["Hi."]
+    keys = iter(["acme", "bolt", "acme"])
+    client = provider_server.client(api_key=lambda: next(keys))
+    with pytest.raises(ProviderError):
+        client.chat(hello(retries=False))
+    client.chat(hello())
+    assert clock.now == 0
+    client.chat(hello())
+    assert clock.now >= 100
+
+
+def test_a_known_limit_covers_a_key_that_is_new_each_time(provider_server, clock):
+    provider_server.respond = lambda request: ["Hi."]
+    numbers = count()
+    client = provider_server.client(api_key=lambda: f"k{next(numbers)}", rate_limit="1/s")
+    for _ in range(3):
+        client.chat(hello())
+    assert clock.now >= 2
 
 
 def test_one_refusal_is_soon_forgotten(clock):
@@ -104,7 +168,7 @@ def test_one_threads_refusal_holds_the_others_until_they_are_cancelled(provider_
     threads = [threading.Thread(target=ask) for _ in range(3)]
     for thread in threads:
         thread.start()
-    wait_until(lambda: len(client._pacer._line) == 3)
+    wait_until(lambda: len(client._pacers._own._line) == 3)
     token.cancel()
     for thread in threads:
         thread.join(PATIENCE)

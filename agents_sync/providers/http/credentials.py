@@ -71,12 +71,15 @@ class Credentials:
         self.fixed_headers = headers | self._extra
 
     def signed(
-        self, url: SplitResult | None, body: bytes, cancel: CancelToken
+        self, url: SplitResult | None, body: bytes, key: Mapping[str, str], cancel: CancelToken
     ) -> tuple[str | None, Mapping[str, str]]:
-        """The URL and the added headers for one attempt. A URL of `None` is the endpoint's own."""
+        """The URL and the added headers for one attempt. A URL of `None` is the endpoint's own.
+
+        `key` is what `fresh_headers` gave.
+        """
         if signer := self._endpoint.signer:
             return signer(url or self._endpoint.url, body, cancel)
-        return url and without_login(url).geturl(), self.fresh_headers()
+        return url and without_login(url).geturl(), key
 
     def fresh_headers(self) -> dict[str, str]:
         """The header for one request, if the key is a function. It runs in the calling thread."""
