@@ -201,6 +201,14 @@ def _parts(value: Any) -> dict[Any, Any] | None:
     return None
 
 
+def holds_set(value: Any) -> bool:
+    """Whether a set is among a value's items or fields, at any depth."""
+    if isinstance(value, set | frozenset):
+        return True
+    parts = value if isinstance(value, dict) else _parts(value) or {}
+    return any(map(holds_set, parts.values()))
+
+
 def _differences(value: Any, restored: Any, place: _Place) -> Iterator[tuple[_Place, Any, Any]]:
     """The smallest parts in which two values differ. Equal values of one type have none."""
     if type(value) is type(restored):

@@ -1,6 +1,7 @@
 """`map`: order, laziness, what stops it, limits, `resume=` and the progress bar."""
 
 import itertools
+import os
 import signal
 import subprocess
 import threading
@@ -17,6 +18,7 @@ from agents_sync import (
     ConfigurationError,
     DeadlineExceededError,
     Failed,
+    File,
     InputError,
     Limit,
     LimitExceededError,
@@ -25,6 +27,7 @@ from agents_sync import (
     RunContext,
     Runtime,
     Skill,
+    Source,
     StoreError,
     Usage,
     UsageError,
@@ -35,6 +38,8 @@ from support.processes import python_command, run_python
 from support.provider_server import Hold, HttpError
 from support.terminal import Terminal
 from support.waiting import PATIENCE, wait_until
+
+pytest_plugins = ["support.stored"]
 
 
 def code(function, **options):
@@ -51,8 +56,8 @@ def outputs(pairs):
 
 
 @pytest.fixture
-def runtime(tmp_path):
-    with Runtime(f"sqlite:///{tmp_path}/runs.db") as runtime:
+def runtime(url):
+    with Runtime(url) as runtime:
         yield runtime
 
 
@@ -199,6 +204,25 @@ def test_cancelling_a_run_stops_the_map_in_its_tool():
     assert len(inner.model.requests) == 2
 
 
+def test_a_row_that_is_being_admitted_is_cancelled_with_its_caller():
+    admitting, cancelled = threading.Event(), threading.Event()
+
+    def allowance(tenant_id):
+        admitting.set()
+        cancelled.wait(PATIENCE)
+        return 9
+
+    with Runtime("memory://", limits=[Limit(turns=allowance, per="month")]) as runtime:
+        inner, seen = shouter(runtime=runtime), []
+        outer = code(lambda text: seen.extend(inner.map(["a"])) or "")
+        with outer.session("Go.").start() as session:
+            assert admitting.wait(PATIENCE)
+            session.cancel()
+            cancelled.set()
+        wait_until(lambda: not any("-map" in each.name for each in threading.enumerate()))
+    assert not inner.model.requests
+
+
 def test_rows_run_in_the_worker_context():
     inside = threading.local()
 
@@ -273,13 +297,69 @@ def test_a_resumed_outcome_is_the_same(runtime):
 
 @pytest.mark.parametrize(
     "other",
-    [{"resume": "m"}, {"tenant_id": "b"}, {"user_id": "u"}, {"history": [Message.user("Hi.")]}],
+    [
+        {"resume": "m"},
+        {"tenant_id": "b"},
+        {"user_id": "u"},
+        {"history": [Message.user("Hi.")]},
+        {"attachments": [File(b"two")]},
+    ],
 )
 def test_a_saved_row_is_not_another_jobs(runtime, other):
     agent = shouter(runtime=runtime)
     for options in ({}, other, other):
-        list(agent.map(["a"], **{"resume": "n", "tenant_id": "a"} | options))
+        first = {"resume": "n", "tenant_id": "a", "attachments": [File(b"one")]}
+        list(agent.map(["a"], **first | options))
     assert len(agent.model.requests) == 2
+
+
+def test_a_resumed_outcome_keeps_its_sources(runtime):
+    def search() -> Source:
+        return Source("Returns", "https://example.com/returns", "Thirty days.")
+
+    model = ScriptedModel(call("search"), "Thirty days [1].")
+    agent = Agent("a", model=model, tools=[search], runtime=runtime)
+    for _ in range(2):
+        [(_, outcome)] = agent.map(["How long?"], resume="n")
+        assert [(each.number, each.title) for each in outcome.sources] == [(1, "Returns")]
+
+
+def test_an_answer_is_saved_for_the_row_as_it_was_read(runtime):
+    read = threading.Event()
+
+    def one_object_refilled():
+        row = Ticket(0)
+        for row.number in (1, 2):
+            yield row
+        read.set()
+
+    def work(row: Ticket) -> int:
+        read.wait(PATIENCE)
+        return row.number
+
+    agent = code(work, input_type=Ticket, output_type=int, runtime=runtime)
+    list(agent.map(one_object_refilled(), resume="n"))
+    assert outputs(agent.map([Ticket(1), Ticket(2)], resume="n")) == [1, 2]
+
+
+def test_rows_that_hold_sets_are_known_to_another_process(tmp_path):
+    script = """
+from pydantic import BaseModel, SecretStr
+from agents_sync import Agent, Runtime, Skill
+class Tagged(BaseModel):
+    tags: set[str]
+class Login(BaseModel):  # It has no exact JSON form, and pydantic keeps a set of its fields' names.
+    user: str
+    site: str
+    realm: str
+    password: SecretStr
+skills = [Skill("s", implemented_by=lambda row: print("ran") or "ok")]
+agent = Agent("a", skills=skills, input_type=Tagged | Login, runtime=Runtime("sqlite:///runs.db"))
+rows = [Tagged(tags={*"abcdefg"}), Login(user="u", site="s", realm="r", password="p")]
+list(agent.map(rows, concurrency=1, resume="n"))
+"""
+    runs = [run_python(script, cwd=tmp_path, env=os.environ | {"PYTHONHASHSEED": n}) for n in "12"]
+    assert [(each.stdout, each.stderr) for each in runs] == [("ran\nran\n", ""), ("", "")]
 
 
 class Login(BaseModel):

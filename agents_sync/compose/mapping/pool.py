@@ -8,7 +8,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from operator import length_hint
@@ -16,7 +16,7 @@ from typing import Any
 
 from agents_sync._concurrency.waits import Latch, Wakeup, wait_all
 from agents_sync._concurrency.workers import calling_scope, spawn
-from agents_sync.checks import check_id, check_limit
+from agents_sync.checks import check_id, check_limit, own_copy
 from agents_sync.compose.mapping.progress import Tally, showing
 from agents_sync.compose.mapping.resuming import SavedRows
 from agents_sync.compose.structure import Node
@@ -32,6 +32,7 @@ from agents_sync.frozen import copy_with
 from agents_sync.kernel.request import RunRequest
 from agents_sync.kernel.run import Run
 from agents_sync.kernel.turn import run_turn
+from agents_sync.model.cancel import on_cancel_inline
 from agents_sync.model.retrying import LONGEST_WAIT, outlasts_rate_limits
 from agents_sync.runtime import Runtime
 
@@ -53,9 +54,22 @@ def stops_every_row(error: BaseException) -> bool:
     return isinstance(error, ConfigurationError)
 
 
+def cancelled_with_caller(run: Run) -> AbstractContextManager[object]:
+    """Cancel `run` with the run whose code is calling, even if that has been cancelled already.
+
+    `Run.cancelled_with_caller` spares a run that begins later, which may be its caller's clean-up.
+    """
+    outer = calling_scope.get()
+    return (
+        on_cancel_inline(outer.token, lambda: run.cancel("abandoned")) if outer else nullcontext()
+    )
+
+
 @dataclass(slots=True)
 class _Row:
     input: Any
+    #: What its turn gets. With `resume=` it is a copy, so that it stays what `key` was made from.
+    query: Any
     #: What it is saved under, with `resume=`.
     key: str = ""
     outcome: Any = None
@@ -147,10 +161,10 @@ class Pool:
             raise end
 
     def _begin(self, input: Any) -> _Row:
-        row = _Row(input)
+        row = _Row(input, input)
         if self._saved:
             try:
-                row.key = self._saved.key(input)
+                row.key, row.query = self._saved.key(input), own_copy(input)
             except InputError as error:
                 return self._end(row, Failed(cause=error))
             if outcome := self._saved.find(row.key):
@@ -190,9 +204,9 @@ class Pool:
 
     def _do(self, row: _Row) -> None:
         with self._admission:
-            run = self._admitted(row.input)
+            run = self._admitted(row.query)
         if not run.refusal:
-            with run.cancelled_with_caller():
+            with cancelled_with_caller(run):
                 run.consumers.start()
                 run_turn(run)
             run.broadcaster.ended.wait()

@@ -10,12 +10,15 @@ import json
 import pickle
 import sqlite3
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from agents_sync.codec import encode, first_line
+from agents_sync.codec.typed import holds_set
 from agents_sync.compose.structure import Node, walk
 from agents_sync.errors import ConfigurationError, InputError, StoreError
 from agents_sync.events import Completed, Usage
+from agents_sync.events.source import Source
 from agents_sync.kernel.request import RunRequest
 from agents_sync.model import Message
 from agents_sync.store import Store
@@ -64,18 +67,16 @@ class SavedRows:
     def _exact_form(self, input: Any) -> object:
         """Data that no different input has. JSON would confuse some, such as two `SecretStr`s."""
         with suppress(StoreError):
-            return self._runnable._input.store(input)
-        data = io.BytesIO()
-        pickler = pickle.Pickler(data, protocol=5)  # It is never loaded.
-        pickler.fast = True  # Otherwise the bytes depend on which equal parts are one object.
+            stored = self._runnable._input.store(input)
+            if not holds_set(input):  # Its JSON would have another order in the next process.
+                return stored
         try:
-            pickler.dump(input)
+            return _Fingerprint.of(input)
         except Exception as error:
             raise InputError(
                 f"resume= cannot tell this {type(input).__name__} from other rows. Pass plain "
                 f"data, a dataclass or a pydantic model. ({first_line(error)})"
             ) from error
-        return data.getvalue().hex()
 
     def find(self, key: str) -> Completed[Any] | None:
         body = self._store.saved_result(key)
@@ -87,6 +88,7 @@ class SavedRows:
         except ValueError:  # A validator has become stricter, so the row runs again.
             return None
         fields["usage"] = fields["usage"] and Usage(**fields["usage"])
+        fields["sources"] = tuple([Source(**each) for each in fields["sources"]])
         return Completed(**fields)
 
     def save(self, key: str, outcome: Completed[Any]) -> None:
@@ -97,7 +99,24 @@ class SavedRows:
         names = ("agent_id", "run_id", "usage", "finish_reason")
         fields = {name: getattr(outcome, name) for name in names}
         fields["output"] = self._runnable._output.store(outcome.output)
+        fields["sources"] = [asdict(each) for each in outcome.sources]
         self._store.save_result(key, encode(fields), **self._owner)
+
+
+class _Fingerprint(pickle.Pickler):
+    """A pickle that is the same in every process. It is never loaded."""
+
+    @classmethod
+    def of(cls, value: object) -> str:
+        data = io.BytesIO()
+        pickler = cls(data, protocol=5)
+        pickler.fast = True  # Otherwise the bytes depend on which equal parts are one object.
+        pickler.dump(value)
+        return data.getvalue().hex()
+
+    def persistent_id(self, value: Any) -> object:
+        """A set is sorted, since its order depends on the process's hash seed."""
+        return sorted(map(self.of, value)) if type(value) in (set, frozenset) else None
 
 
 def _settings_of(runnable: Node) -> dict[str, str]:
