@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from types import EllipsisType
 from typing import Any
 
-from agents_sync.checks import UserScope, check_list
+from agents_sync.checks import UserScope, as_id, check_id, check_list
 from agents_sync.codec import jsonable
 from agents_sync.codec.typed import OutputCodec
 from agents_sync.errors import InputError
@@ -13,21 +13,26 @@ from agents_sync.evals.masking import Mask, masked, masked_message
 from agents_sync.model import File, Message
 from agents_sync.runtime import Runtime, conversation_of
 
-_PLAIN_FIELDS = ("name", "input", "expected", "approve", "replies", "tenant_id", "user_id", "about")
+_IDS = ("tenant_id", "user_id", "about")
+_PLAIN_FIELDS = ("name", "earlier", "input", "expected", "approve", "replies", *_IDS)
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
     """One turn to try. `expected` is its right answer, and `history` the turns before it.
 
+    `earlier` are inputs that the variant answers after the history and before `input`, each as a
+    turn. Checks get the last turn's output, and the tool calls of all of them.
+
     Its tools really run, unless it has a `record`. A call that needs approval is rejected, unless
-    `approve` is true. `replies` answer the turn's `ctx.ask` questions, in order.
+    `approve` is true. `replies` answer its `ctx.ask` questions, in order.
     """
 
     input: Any
     _: KW_ONLY
     expected: Any = ...
     history: Sequence[Message] = ()
+    earlier: Sequence[Any] = ()
     attachments: Sequence[File] = ()
     context: Any = field(default=None, repr=False)
     name: str | None = None
@@ -42,6 +47,12 @@ class Case:
     def __post_init__(self) -> None:
         check_list("attachments", self.attachments, File)
         check_list("replies", self.replies)
+        check_list("earlier", self.earlier)
+        if not isinstance(self.name, str | None):
+            raise InputError(f"name must be a string, not {type(self.name).__name__}. Use str().")
+        for name in _IDS:
+            object.__setattr__(self, name, as_id(name, getattr(self, name)))
+            check_id(name, getattr(self, name))
         if type(self.approve) is not bool:
             raise InputError(f"approve is True or False, not {self.approve!r}.")
         for name in ("history", "record"):

@@ -74,7 +74,7 @@ def judge(agent: Agent[Any, Any]) -> Check:
     def check(case: Case, result: Result) -> Verdict:
         # As JSON, an answer cannot pass itself off as another part, or as the instructions.
         facts = {
-            "earlier_messages": [{m.role: m.text} for m in case.history if m.text],
+            "earlier_messages": [{m.role: m.text} for m in result.history if m.text],
             "input": case.input,
             "tool_calls": [
                 {"name": each.tool_name, "arguments": each.arguments, "result": each.result}

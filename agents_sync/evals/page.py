@@ -66,7 +66,7 @@ def _case(row: Row) -> _Html:
     if earlier := [_text(f"{each.role}: {each.text}") for each in case.history if each.text]:
         heading = _tag("summary", count_text(len(earlier), "earlier message"))
         about.append(_tag("details", heading, *earlier, class_="quiet"))
-    about.append(_text(wording.value_text(case.input), "text input"))
+    about += [_text(wording.value_text(each), "text input") for each in [*case.earlier, case.input]]
     about += [_text(file_text(f.name, f.media_type, f.size), "quiet") for f in case.attachments]
     columns = [_variant(name, runs) for name, runs in row.items()]
     if case.expected is not ...:

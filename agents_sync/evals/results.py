@@ -5,6 +5,7 @@ from typing import Any
 
 from agents_sync.evals.cases import Case
 from agents_sync.events import ToolCallFinished, Usage
+from agents_sync.model import Message
 
 
 @dataclass(eq=False)
@@ -14,6 +15,8 @@ class Result:
     case: Case = field(repr=False)
     variant: str
     output: Any = None
+    #: What was said before the last turn: the case's history, and then its `earlier` turns.
+    history: list[Message] = field(default_factory=list, repr=False, kw_only=True)
     #: Why the run gave no output.
     error: BaseException | None = None
     #: Every agent's calls, in the order in which they ended.

@@ -12,7 +12,7 @@ from agents_sync._text import pending_text
 from agents_sync.agent.tools.calls import stand_in
 from agents_sync.checks import check_function, check_limit, check_list, check_seconds
 from agents_sync.codec import to_text
-from agents_sync.compose.mapping.pool import stops_every_row
+from agents_sync.compose.mapping.pool import cancelled_with_caller, stops_every_row
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import ConfigurationError, InputError, ProviderError, UsageError
 from agents_sync.evals.cases import Case
@@ -30,6 +30,7 @@ from agents_sync.kernel.journal import Journal, answer_key
 from agents_sync.kernel.registry import Registry
 from agents_sync.kernel.request import RunRequest
 from agents_sync.kernel.run import Run
+from agents_sync.model import Message
 from agents_sync.streaming.listeners import CAPACITY, listener_policy
 
 #: How many times one case may pause. A tool that fails after each approval could go on for ever.
@@ -50,7 +51,7 @@ def evaluate(
 
     The first variant is the one that the others are compared with. A run passes if all the checks
     that apply to it do, and the default is `matches_expected`. Runs have their runtime's middleware
-    and guardrails, and none of its store, limits or listeners. `timeout` is for each run. A wrong
+    and guardrails, and none of its store, limits or listeners. `timeout` is for each turn. A wrong
     key or a spent quota is raised.
 
     A stored turn has no record of code skills, graph nodes or a `Runnable` of your own. To replay
@@ -106,37 +107,57 @@ class _Trials(Runnable[int, str]):
         with within(policy.worker_contexts):
             reset = stand_in.set(None if case.record is None else Replay(case))
             try:
-                _run(Registry[Run](policy), _request(variant, case, self._timeout), result)
+                _converse(Registry[Run](policy), variant, self._timeout, result)
             finally:
                 stand_in.reset(reset)
             if result.error and stops_every_row(result.error):
                 raise result.error
             if not ctx.cancelled:
-                _score(result, self._checks)
+                _score(result, self._checks, ctx)
         return ""
 
 
-def _request(variant: Runnable[Any, Any], case: Case, timeout: float | None) -> RunRequest:
-    input = deepcopy(case.input)  # Every run gets the same one, whatever another has done to it.
+def _converse(
+    registry: Registry[Run], variant: Runnable[Any, Any], timeout: float | None, result: Result
+) -> None:
+    """Run the case's turns in order, until one fails."""
+    case, began = result.case, time.monotonic()
+    turns = [*[(input, ()) for input in case.earlier], (case.input, case.attachments)]
+    replies, said = iter(case.replies), list(case.history)
+    try:
+        for input, attachments in turns:
+            result.history = said
+            request = RunRequest(
+                member=variant,
+                kind="new",
+                input=_input_for(variant, case, input),
+                attachments=attachments,
+                history=said,
+                context=case.context,
+                tenant_id=case.tenant_id,
+                user_id=case.user_id,
+                about=case.about,
+                timeout=timeout,
+            )
+            output, messages = _run(registry, request, replies, result)
+            said = [*said, *messages]
+        result.output = output
+    except Exception as error:
+        result.error = error
+    result.seconds = time.monotonic() - began
+
+
+def _input_for(variant: Runnable[Any, Any], case: Case, input: Any) -> Any:
     if case.record is not None and variant.input_type is not str:
         with suppress(ValueError):  # A stored query is text: the JSON of a typed input.
-            input = variant._input.parse(to_text(input))
-    return RunRequest(
-        member=variant,
-        kind="new",
-        input=input,
-        attachments=case.attachments,
-        history=case.history,
-        context=case.context,
-        tenant_id=case.tenant_id,
-        user_id=case.user_id,
-        about=case.about,
-        timeout=timeout,
-    )
+            return variant._input.parse(to_text(input))
+    return deepcopy(input)  # Every run gets the same one, whatever another has done to it.
 
 
-def _run(registry: Registry[Run], request: RunRequest, result: Result) -> None:
-    """Run the turn to its end, answering whatever it waits for."""
+def _run(
+    registry: Registry[Run], request: RunRequest, replies: Iterator[Any], result: Result
+) -> tuple[Any, list[Message]]:
+    """Run one turn to its end, answering whatever it waits for. Return its output and messages."""
 
     def listener(event: Event) -> None:
         while isinstance(event, Nested):
@@ -146,24 +167,27 @@ def _run(registry: Registry[Run], request: RunRequest, result: Result) -> None:
             if event.is_error and event.result == UNRECORDED:
                 result.unrecorded.append(event)
 
-    journal, replies, began = _PausingJournal(), iter(result.case.replies), time.monotonic()
+    journal = _PausingJournal()
     try:
         for _ in range(_MAX_PAUSES):
             run = Run(registry, request, journal)
             run.consumers.subscribe(listener, listener_policy(listener, CAPACITY, "block", True))
             try:
-                result.output = turn.invoke(run)
-                break
+                with cancelled_with_caller(run):
+                    return turn.invoke(run), journal.messages
             except UsageError:  # As it has no conversation to wait in, a run that pauses fails.
                 if not (pending := journal.pending()):
                     raise
             journal = journal.resumed([_answer(each, result.case, replies) for each in pending])
-        else:
-            raise UsageError(f"The turn has paused {_MAX_PAUSES} times, and has not ended.")
-    except Exception as error:
-        result.error = error
-    result.seconds = time.monotonic() - began
-    result.usage, result.cost = journal.spent.usage(), journal.spent.cost()
+        raise UsageError(f"The turn has paused {_MAX_PAUSES} times, and has not ended.")
+    finally:
+        result.usage = _sum(result.usage, journal.spent.usage())
+        result.cost = _sum(result.cost, journal.spent.cost())
+
+
+def _sum(one: Any, other: Any) -> Any:
+    """The sum of two amounts, either of which may be `None`."""
+    return other if one is None else one if other is None else one + other
 
 
 def _answer(item: Pending, case: Case, replies: Iterator[Any]) -> Answer:
@@ -189,7 +213,7 @@ class _PausingJournal(Journal):
         return other
 
 
-def _score(result: Result, checks: Sequence[Check]) -> None:
+def _score(result: Result, checks: Sequence[Check], ctx: RunContext) -> None:
     case, error = result.case, result.error
     if isinstance(error, ProviderError) and error.retryable:
         result.scoring_error = error
@@ -199,7 +223,7 @@ def _score(result: Result, checks: Sequence[Check]) -> None:
         )
         result.passed = False if has_checks else None
     else:
-        verdicts = [_verdict(check, result) for check in checks]
+        verdicts = [_verdict(check, result) for check in checks if not ctx.cancelled]
         if False in verdicts:
             result.passed = False
         elif True in verdicts and not result.scoring_error:

@@ -44,7 +44,8 @@ def drawn(report: Findings, width: int) -> RenderableType:
     headings, *lines = cells
     table = Table(box=None, pad_edge=False)
     for index, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if index else "left", overflow="fold")
+        shown = Text(one_line(heading))  # It may be a variant's name.
+        table.add_column(shown, justify="right" if index else "left", overflow="fold")
     for line in lines:
         table.add_row(*[Text(one_line(cell)) for cell in line])
     return Group(*parts, Text(), table)

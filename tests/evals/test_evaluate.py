@@ -84,6 +84,31 @@ def test_a_case_has_its_history_files_and_context():
     assert (request.system, request.messages[-1].files) == ("for acme", (*files,))
 
 
+def test_earlier_turns_are_answered_by_the_variant_and_read_by_the_judge():
+    agent, strict = saying(str.upper), saying(lambda _: '{"reason": "Fine.", "passed": true}')
+    case = Case(
+        "three", earlier=["one", "two"], history=[Message.user("a"), Message.assistant("b")]
+    )
+    result = one(agent, Case.from_dict(case.to_dict()), checks=[judge(strict)])
+    said = [each.text for each in agent.model.requests[-1].messages]
+    assert said == ["a", "b", "one", "ONE", "two", "TWO", "three"]
+    assert (result.output, result.usage) == ("THREE", Usage(3000, 0))
+    assert result.cost == pytest.approx(0.003)
+    assert "TWO" in strict.model.requests[0].messages[0].text
+
+
+def test_an_earlier_turn_that_fails_fails_the_case():
+    agent = saying(lambda text: ProviderError("No.", status=400) if text == "one" else text)
+    result = one(agent, Case("two", earlier=["one"], expected="two"))
+    assert (result.passed, result.output, len(agent.model.requests)) == (False, None, 1)
+
+
+def test_a_number_for_a_name_is_refused_before_anything_is_paid_for():
+    with pytest.raises(InputError, match="name"):
+        Case("a", name=7)
+    assert Case("a", tenant_id=7).to_dict() == {"input": "a", "tenant_id": "7"}
+
+
 @pytest.mark.parametrize("approve", [False, True])
 def test_approvals_and_questions_are_answered_from_the_case(approve):
     ran = []
@@ -168,6 +193,18 @@ def test_ctrl_c_stops_the_runs_under_way():
     with pytest.raises(KeyboardInterrupt):
         evaluate(Agent("a", model=model), [Case("a")] * 9, concurrency=2)
     assert [each.cancel.cancelled for each in model.requests] == [True, True]
+
+
+def test_ctrl_c_during_one_judge_does_not_go_on_to_the_next():
+    def interrupt(text):
+        _thread.interrupt_main()
+        return threading.Event()
+
+    second = saying(str)
+    with pytest.raises(KeyboardInterrupt):
+        one(saying(str), Case("a"), checks=[judge(saying(interrupt)), judge(second)])
+    wait_until(lambda: not any("-map" in each.name for each in threading.enumerate()))
+    assert not second.model.requests
 
 
 @pytest.mark.parametrize(

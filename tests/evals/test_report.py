@@ -46,6 +46,13 @@ def test_text_stays_text_in_a_terminal():
     assert "[red]a\\u001b[2J" in shown and "\x1b" not in shown
 
 
+def test_a_variants_name_stays_text_in_a_narrow_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    name = "[/v2]\x1b[2J"
+    shown = str(Report([{name: [Result(Case("a"), name, passed=True)]}]))
+    assert "[/v2]\\u001b[2J" in shown and "\x1b" not in shown
+
+
 def test_a_case_with_nothing_to_check_is_shown_with_no_score():
     case = Case("Hi.")
     report = Report([{name: [Result(case, name, f"From {name}.")] for name in ("old", "new")}])
