@@ -1,5 +1,6 @@
 """Typing during an answer, staff, turns that start by themselves, thumbs and sources."""
 
+import re
 import threading
 
 import pytest
@@ -8,7 +9,7 @@ from agents_sync import Runtime, Source, ThreadQueue
 from agents_sync.testing import call
 from support.waiting import wait_until
 
-from .shop import echo, one_framework, refund_tool
+from .shop import PICTURE, echo, one_framework, refund_tool
 
 pytestmark = pytest.mark.browser
 
@@ -58,12 +59,28 @@ def test_stop_gives_the_waiting_messages_back(make_agent, chat_with):
     chat.say("First")
     chat.shows("First", "One", phase="working")
     type_ahead(chat, "Second")
+    chat.attach(PICTURE)
     type_ahead(chat, "Third")
     chat.expect(chat.button("Take back")).to_have_count(2)
     chat.click("Stop")
     chat.expect(chat.box).to_have_value("Second\n\nThird")
     chat.shows("First", "One")
     chat.expect(".unread").to_have_count(0)
+    chat.expect("#attachments img").to_have_count(1)
+
+
+@one_framework
+def test_a_turn_that_follows_a_stop_at_once_is_not_shown_as_stopped(make_agent, chat_with):
+    chat = chat_with(make_agent(["One", threading.Event()], ["Two", threading.Event()]))
+    chat.say("First")
+    chat.shows("First", "One", phase="working")
+    status = re.compile("/status$")
+    chat.page.route(status, lambda route: route.abort())
+    with chat.page.expect_response("**/cancel"):
+        chat.click("Stop")
+    chat.site.ask("Second", thread=chat.thread_id).until("token")
+    chat.page.unroute(status)
+    chat.shows("First", "One", "Second", "Two", phase="working")
 
 
 @one_framework

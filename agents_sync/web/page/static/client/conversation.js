@@ -80,6 +80,12 @@ export class Conversation extends EventTarget {
    */
   #stop = null;
   #recoveriesLeft = MAX_AUTOMATIC_RECOVERIES;
+  /**
+   * The files of messages in the inbox, by request id, in case one is withdrawn.
+   * @type {Map<string, Attachment[]>}
+   */
+  #waitingFiles = new Map();
+  #isSending = false;
   #isFollowing = false;
   #reader = new AbortController();
   #life = new AbortController();
@@ -130,9 +136,9 @@ export class Conversation extends EventTarget {
       ({ message, isDrawn, body }) => message && !isDrawn && !this.#hasTaken(body.request_id),
     );
     const delivery = /** @type {const} */ ("sending");
-    const own = unlisted.map(({ body }) => ({
+    const own = unlisted.map(({ body, message }) => ({
       request_id: body.request_id,
-      text: body.input,
+      text: body.input || message?.files.map((file) => file.name).join(", "),
       delivery,
     }));
     return [...this.status.inbox, ...own];
@@ -209,7 +215,7 @@ export class Conversation extends EventTarget {
 
   /** Ask for the latest answer again. Its tools do not run again. */
   regenerate() {
-    const body = { last_seen: this.#lastSeen };
+    const body = { request_id: newId(), last_seen: this.#lastSeen };
     this.#give({ route: "regenerate", body }, withoutAnswer(this.#currentTurn));
   }
 
@@ -305,10 +311,11 @@ export class Conversation extends EventTarget {
     this.#queue.push(command);
     this.#remember();
     this.#changed();
-    if (this.#queue.length === 1) this.#sendAll();
+    if (!this.#isSending) this.#sendAll();
   }
 
   async #sendAll() {
+    this.#isSending = true;
     for (let command; (command = this.#queue[0]);) {
       const reply = await this.#post(command).catch((/** @type {Error} */ error) => error);
       if (this.#life.signal.aborted) return;
@@ -318,10 +325,11 @@ export class Conversation extends EventTarget {
       this.#remember();
       this.#changed();
     }
+    this.#isSending = false;
   }
 
   /**
-   * Post until the server replies. A repeat is harmless: a message has a request_id, and the other
+   * Post until the server replies. A repeat is harmless: a new turn has a request_id, and the other
    * commands take effect only once.
    * @param {Command} command
    * @returns {Promise<{ stream?: Reply, status?: Status }>}
@@ -351,14 +359,16 @@ export class Conversation extends EventTarget {
   /** @param {Command} command @param {{ stream?: Reply, status?: Status }} reply */
   #posted(command, { stream, status }) {
     if (command.route === "cancel" && this.#stop) this.#stop.isSent = true;
-    for (const { text } of status?.withdrawn?.toReversed() ?? [])
-      this.#emit("returned", { text, files: [] });
+    for (const { request_id: id, text } of status?.withdrawn?.toReversed() ?? []) {
+      this.#emit("returned", { text, files: this.#waitingFiles.get(id) ?? [] });
+    }
     if (stream) {
       if (!this.#isStopping) this.#stop = null;
       if (command.message) this.#sent.push(command);
       return this.#restart(command, stream);
     }
     command.isKept = true;
+    if (command.message) this.#waitingFiles.set(command.body.request_id, command.message.files);
     if (this.#isFollowing && status) {
       this.status = status;
     } else {
@@ -595,6 +605,7 @@ export class Conversation extends EventTarget {
     if (this.#isDenied) this.refusal = null;
     this.#stored = [...earlier, ...fetched];
     this.status = status;
+    if ((status.turn ?? 0) > (this.#stop?.turn ?? 0)) this.#stop = null;
     this.#isLoaded = true;
     this.#isDenied = false;
   }
@@ -607,9 +618,9 @@ export class Conversation extends EventTarget {
       if (!command.isKept) this.#giveBack(command);
     }
     // If the server's record does not say who stopped the turn, it could be recovered by itself.
-    const { state, turn = 0 } = this.status;
-    const isRecorded = this.#stop?.isSent && state !== "interrupted" && !this.#wasAbandoned;
-    if (isRecorded || turn > (this.#stop?.turn ?? 0)) this.#stop = null;
+    const mayRecover = this.status.state === "interrupted" || this.#wasAbandoned;
+    if (this.#stop?.isSent && !mayRecover) this.#stop = null;
+    if (!this.status.inbox.length) this.#waitingFiles.clear();
     this.#live = null;
     this.isQueued = false;
     this.#remember();
