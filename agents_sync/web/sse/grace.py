@@ -19,7 +19,7 @@ from agents_sync._concurrency.watchdog import watchdog
 from agents_sync._concurrency.workers import spawn
 from agents_sync._log import logger
 from agents_sync.conversations import Conversation
-from agents_sync.errors import StoreError, ThreadNotFoundError
+from agents_sync.errors import StoreError, ThreadNotFoundError, UsageError
 
 #: However short the grace, a response has this long to get from its view to its first read.
 FIRST_READ_SECONDS = 10.0
@@ -129,7 +129,7 @@ class Watcher:
 
     def _mark(self) -> None:
         # A mark lasts long enough for the next one to make up for a failure.
-        with suppress(StoreError, ThreadNotFoundError):
+        with suppress(StoreError, ThreadNotFoundError, UsageError):
             if self._conversation:
                 self._conversation.mark_watched(3 * self.interval)
 
@@ -138,6 +138,8 @@ def is_marked(conversation: Conversation) -> bool:
     """Whether a browser may be following from another process. Blocks on the store."""
     try:
         return conversation.is_watched()
+    except UsageError:  # The runtime has been closed, which ends the run.
+        return False
     except StoreError as error:
         logger.warning("Could not see who follows thread %r: %s", conversation.thread_id, error)
         return True  # If the store stays down, the run loses its claim.

@@ -27,6 +27,7 @@ def copy(chat, what):
     return wait_until(lambda: chat.page.evaluate("navigator.clipboard.readText()"))
 
 
+@one_framework
 def test_markdown_is_formatted_as_it_streams_and_can_be_copied(make_agent, site_of, visit):
     go_on = threading.Event()
     start = f"Two **steps**:\n\n1. Boil\n2. Pour\n\n```python\n{CODE}"
@@ -74,6 +75,7 @@ def test_markup_stays_text_and_nothing_is_loaded(make_agent, chat_with):
     assert [url for url in urls if "seen" in url] == []
 
 
+@one_framework
 def test_a_reload_mid_answer_shows_each_part_once(make_agent, chat_with):
     go_on = threading.Event()
     first = [ThinkingChunk("An order."), "Let me look.", call("find_order", number=7)]

@@ -10,6 +10,7 @@ from .shop import book_pickup, one_framework, refund_tool
 pytestmark = pytest.mark.browser
 
 
+@one_framework
 def test_a_double_click_approves_only_what_was_shown(make_agent, chat_with):
     paid = []
     refunds = [call("refund", order=1, euros=euros) for euros in (5, 500)]

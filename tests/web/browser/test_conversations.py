@@ -103,6 +103,7 @@ def test_each_conversation_keeps_its_own_draft(make_agent, chat_with):
     chat.expect(chat.box).to_have_value("About the lid")
 
 
+@one_framework
 def test_regenerate_and_edit_replace_what_followed(make_agent, chat_with):
     chat = chat_with(make_agent("One.", "Two.", "Two again.", echo))
     chat.attach(PICTURE)

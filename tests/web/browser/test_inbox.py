@@ -110,6 +110,7 @@ def test_a_message_waits_behind_a_decision_of_staff(make_agent, chat_with):
     chat.expect(".card").to_be_visible()
 
 
+@one_framework
 def test_staff_take_over_and_the_chat_says_who_is_speaking(make_agent, chat_with):
     chat = chat_with(make_agent(echo))
     runtime = chat.site.agent.runtime

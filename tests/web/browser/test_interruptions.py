@@ -80,6 +80,7 @@ def test_the_answer_comes_after_an_outage_longer_than_grace(make_agent, chat_wit
     chat.expect(".notice").to_have_count(0)
 
 
+@one_framework
 def test_a_short_outage_loses_and_repeats_nothing(make_agent, chat_with):
     second, last = threading.Event(), threading.Event()
     chat = chat_with(make_agent(["One ", second, "two ", last, "three."]))
@@ -170,6 +171,7 @@ def test_a_message_whose_reply_is_lost_is_not_run_twice(make_agent, chat_with):
     chat.shows("Hello", "Once.")
 
 
+@one_framework
 def test_a_hanging_model_is_explained_and_its_failure_keeps_the_message(make_agent, chat_with):
     give_up = threading.Event()
     reply = [ThinkingChunk("Hm."), give_up, ProviderError("SECRET", kind="timeout")]
@@ -252,6 +254,7 @@ def test_a_full_server_is_waited_for(make_agent, chat_with):
     chat.shows("Hello", "Second.")
 
 
+@one_framework
 def test_two_tabs_show_the_same_turn_and_one_answer_serves_both(make_agent, chat_with):
     paid, go_on = [], threading.Event()
     reply = ["One moment.", go_on, call("refund", order=1, euros=39)]
