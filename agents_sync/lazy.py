@@ -11,6 +11,8 @@ def lazy_names(package: str, **modules: str) -> Callable[[str], Any]:
     def look_up(name: str) -> Any:
         if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(f"{package}.{modules[name]}"), name)
+        found = getattr(import_module(f"{package}.{modules[name]}"), name)
+        setattr(import_module(package), name, found)
+        return found
 
     return look_up

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, Literal, Self, get_args
 
+from agents_sync import conversations
 from agents_sync._concurrency import forks
 from agents_sync._concurrency.interrupts import without_deadlock
 from agents_sync._concurrency.waits import wait_all
@@ -27,13 +28,10 @@ from agents_sync.checks import (
     check_seconds,
     unix_time,
 )
-from agents_sync.conversations import Conversation, states
-from agents_sync.conversations.journal import StoredJournal
-from agents_sync.conversations.queue import TurnQueue
+from agents_sync.conversations import states
 from agents_sync.conversations.searching import is_shown_match
 from agents_sync.conversations.states import ListedState
 from agents_sync.conversations.status import ThreadStatus, status_of
-from agents_sync.conversations.storage import Storage
 from agents_sync.errors import ConfigurationError, InputError, ThreadNotFoundError
 from agents_sync.events import DurableEvent, Outcome, StreamEvent
 from agents_sync.hooks.callbacks import guardrails
@@ -134,7 +132,8 @@ class Runtime:
                 for each in check_list("listeners", listeners)
             ),
         )
-        self._queue = TurnQueue(queue)
+        is_stored = store is not None or queue is not None
+        self._optional_queue = conversations.TurnQueue(queue) if is_stored else None
         if relay is not None and store is None:
             raise ConfigurationError(
                 "A relay carries the live events of stored threads, so it needs a store too."
@@ -162,13 +161,19 @@ class Runtime:
         self._optional_storage = None
         if self._store is not None:
             ledger = Ledger(self._store, self._limits, self._timing[0], self._queue.wake)
-            self._optional_storage = Storage(
+            self._optional_storage = conversations.Storage(
                 self._registry, ledger, self._queue, *self._timing, relay
             )
         _registries.add(self._registry)
 
     @property
-    def _storage(self) -> Storage:
+    def _queue(self) -> "conversations.TurnQueue":
+        """A runtime with no store makes this only if it is asked to register a runnable."""
+        self._optional_queue = self._optional_queue or conversations.TurnQueue(None)
+        return self._optional_queue
+
+    @property
+    def _storage(self) -> "conversations.Storage":
         if self._optional_storage is None:
             raise ConfigurationError(_NO_STORE)
         return self._optional_storage
@@ -179,7 +184,8 @@ class Runtime:
         if request.thread_id is None:
             journal = MeteredJournal(storage.ledger) if storage else Journal()
             return Run(self._registry, request, journal)
-        return Run(self._registry, request, StoredJournal(storage) if storage else _NoStore())
+        journal = conversations.StoredJournal(storage) if storage else _NoStore()
+        return Run(self._registry, request, journal)
 
     def _on_worker(self) -> AbstractContextManager[None]:
         return within(self._policy.worker_contexts)
@@ -554,7 +560,8 @@ class Runtime:
         self._close_storage()
 
     def _close_storage(self) -> None:
-        self._queue.close()
+        if self._optional_queue:
+            self._optional_queue.close()
         if self._store is not None:
             self._storage.subscriptions.close()
             self._storage.ledger.close()
@@ -576,9 +583,10 @@ class Runtime:
 
 def conversation_of(
     runtime: Runtime, thread_id: str, tenant_id: str | None, user_id: AnyUser = ...
-) -> Conversation:
+) -> "conversations.Conversation":
     """The internal handle on a conversation. Raises `ConfigurationError` if there is no store."""
-    return Conversation(runtime._storage, thread_id, tenant_id, as_id("user_id", user_id))
+    user_id = as_id("user_id", user_id)
+    return conversations.Conversation(runtime._storage, thread_id, tenant_id, user_id)
 
 
 def open_runtimes() -> list[Runtime]:

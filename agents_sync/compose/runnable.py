@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast
 
 from typing_extensions import TypeVar
 
+from agents_sync import conversations
 from agents_sync.checks import as_id, check_id, check_name
 from agents_sync.codec import Codec, codec_for, explain
 from agents_sync.compose.options import (
@@ -26,8 +27,7 @@ from agents_sync.compose.overrides import (
     overriding_store,
 )
 from agents_sync.compose.structure import shape, walk
-from agents_sync.conversations.request import StoredRequest
-from agents_sync.conversations.submitting import IfBusy, submit
+from agents_sync.conversations.request import IfBusy, StoredRequest
 from agents_sync.errors import AnswerError, ConfigurationError, InputError, OutputError
 from agents_sync.events import Cancelled, Completed, Failed, Pending
 from agents_sync.kernel import turn
@@ -266,7 +266,7 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
 
     def _submit(self, request: RunRequest, *waiting: Any) -> str | None:
         check_id("thread_id", request.thread_id, optional=False)
-        return submit(self.runtime._storage, cast(StoredRequest, request), *waiting)
+        return conversations.submit(self.runtime._storage, cast(StoredRequest, request), *waiting)
 
     # Copying and composing
 

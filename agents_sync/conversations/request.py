@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Literal, Self
 
 from agents_sync.conversations.states import request_key
 from agents_sync.errors import InputError
 from agents_sync.frozen import frozen
 from agents_sync.kernel.request import RunRequest
 from agents_sync.model import File, Message
+
+IfBusy = Literal["refuse", "queue", "steer"]
 
 
 @frozen(kw_only=True)

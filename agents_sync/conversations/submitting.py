@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from json import loads
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from agents_sync.checks import unix_time
 from agents_sync.conversations import backlog, states
@@ -19,7 +19,7 @@ from agents_sync.conversations.files import ThreadFiles
 from agents_sync.conversations.inbox import Inbox, Item, ItemKind, change_inbox, inbox_of
 from agents_sync.conversations.journal import StoredJournal
 from agents_sync.conversations.records import read_head
-from agents_sync.conversations.request import StoredRequest
+from agents_sync.conversations.request import IfBusy, StoredRequest
 from agents_sync.conversations.states import Head
 from agents_sync.conversations.storage import Storage
 from agents_sync.errors import (
@@ -42,8 +42,6 @@ from agents_sync.limits.meter import Meter
 from agents_sync.model import File, Message
 from agents_sync.store import rules
 from agents_sync.store.base import Store, ThreadRow
-
-IfBusy = Literal["refuse", "queue", "steer"]
 
 
 def submit(

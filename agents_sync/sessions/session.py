@@ -4,11 +4,11 @@ import sys
 from collections.abc import Generator
 from typing import Any, Generic, Literal, Self, TypeVar, overload
 
+from agents_sync import conversations
 from agents_sync._concurrency.interrupts import FINALIZER_SECONDS, SHUTDOWN, without_deadlock
 from agents_sync._concurrency.waits import Latch
 from agents_sync.checks import check_seq
 from agents_sync.conversations.steering import Steering
-from agents_sync.conversations.submitting import steer
 from agents_sync.errors import ConfigurationError, UsageError
 from agents_sync.events import (
     Cancelled,
@@ -319,7 +319,7 @@ class Session(Generic[OUT_co]):
         `False` means that the run has not started, has its answer, or has no agent that can read
         it. Nothing is then kept. This blocks while the input guardrails check the text.
         """
-        return steer(self._run, text)
+        return conversations.steer(self._run, text)
 
     def cancel(self, *, wait: bool = True) -> None:
         """Close the provider's socket and end the run, unless it has ended.

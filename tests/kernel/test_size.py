@@ -11,6 +11,7 @@ import pytest
 import agents_sync
 from agents_sync import Agent, RunContext, Runtime
 from agents_sync.testing import ScriptedModel, call
+from support.processes import run_python
 
 PACKAGE = str(Path(agents_sync.__file__).parent)
 
@@ -59,3 +60,16 @@ def test_a_finished_run_is_freed_without_the_collector(thread_id):
             assert [each() for each in journals] == [None]
         finally:
             gc.enable()
+
+
+def test_a_program_with_no_store_imports_nothing_that_runs_a_stored_turn():
+    code = """
+import sys
+from agents_sync import Agent, Runtime
+from agents_sync.testing import ScriptedModel
+
+with Runtime() as runtime:
+    Agent("a", model=ScriptedModel("Hi."), runtime=runtime).invoke("Go")
+print("agents_sync.conversations.storage" in sys.modules)
+"""
+    assert run_python(code).stdout.strip() == "False"
