@@ -40,7 +40,11 @@ def call_text(name: str, arguments: dict[str, Any]) -> str:
         f"{key if key.isidentifier() else json.dumps(key)}={json.dumps(value, ensure_ascii=False)}"
         for key, value in arguments.items()
     ]
-    text = f"{name}({', '.join(pairs)})"
+    return spelled_out(f"{name}({', '.join(pairs)})")
+
+
+def spelled_out(text: str) -> str:
+    """`text` with an escape for each character that is invisible or reorders others."""
     return "".join([each if each.isprintable() else _escaped(each) for each in text])
 
 

@@ -42,15 +42,19 @@ def stop_run(sender: Any, instance: Any, using: str, **kwargs: Any) -> None:
 
 
 def erase_user(sender: Any, instance: Any, using: str, **kwargs: Any) -> None:
-    """Delete what the cascade cannot reach: results of `map`, and rows in another database."""
+    """Delete what the cascade misses.
 
-    def erase(alias: str, key: str) -> None:
-        for name in ("Conversation", "SavedResult") if alias != using else ("SavedResult",):
+    That is the results of `map`, rows in another database, and a conversation that began after
+    Django listed what to delete. Most of it waits, since the user's deletion may be rolled back.
+    """
+    alias = router.db_for_write(apps.get_model("agents_sync", "Conversation"))
+    key = str(instance.pk)
+
+    def erase(*names: str) -> None:
+        for name in names:
             model = apps.get_model("agents_sync", name)
             model._base_manager.using(alias).filter(user_key=key).delete()
 
-    alias = router.db_for_write(apps.get_model("agents_sync", "Conversation"))
     if alias == using:
-        erase(alias, str(instance.pk))
-    else:  # The user's deletion may yet be rolled back.
-        transaction.on_commit(partial(erase, alias, str(instance.pk)), using)
+        erase("SavedResult")
+    transaction.on_commit(partial(erase, "Conversation", "SavedResult"), using)

@@ -9,7 +9,7 @@ import json
 import sqlite3
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -103,8 +103,9 @@ class _Import:
         """Copy one conversation, or return why not."""
         old, source, key = found.record, self._source, found.record.incarnation
         record = self._assigned(found)
-        marks = self._target._read(lambda db: _marks(db, [key]))
-        if marks.get(key) == _version(old):
+        ratings = dict(source.ratings(key))
+        there = _version(old, ratings)
+        if self._target._read(lambda db: _marks(db, [key])).get(key, "").startswith(there):
             self.report.unchanged += 1
             return None
         digests = f"SELECT digest FROM agents_sync_files WHERE thread = {THREAD}"
@@ -116,11 +117,12 @@ class _Import:
             requests=source.requests(key),
             files={d: source.file(key, d) or b"" for (d,) in source._query(digests, [key])},
         )
-        ratings = dict(source.ratings(key))
-        again = [(_version(f.record), f.row().held) for f in self._select("incarnation = ?", key)]
-        if again != [(_version(old), False)]:
+        again = self._select("incarnation = ?", key)
+        if [(_version(each.record, ratings), each.row().held) for each in again] != [
+            (there, False)
+        ]:
             return "a run is using it. Stop the processes that use the old store."
-        reason = self._target._write(partial(_write_conversation, record, write, ratings))
+        reason = self._target._write(partial(_write_conversation, record, write, ratings, there))
         self.report.copied += reason is None
         return reason
 
@@ -197,9 +199,14 @@ class _Import:
             self._target._write(partial(_write_results, rows))
 
 
-def _version(record: ThreadRecord) -> str:
-    """It changes with all that a run or a user can change. A migration leaves it alone."""
-    return _digest([record.last_seq, record.inbox_version, record.title, record.metadata])
+def _version(record: ThreadRecord, ratings: Mapping[str, Rating]) -> str:
+    """It changes with all that a run or a user can change. A migration leaves it alone.
+
+    A conversation's mark is its version in the old store, and then its version here.
+    """
+    rated = sorted((id, each.value, each.comment) for id, each in ratings.items())
+    progress = [record.last_seq, record.inbox_version, record.title, record.metadata]
+    return _digest([*progress, record.tenant_id, record.user_id, rated])[:32]
 
 
 def _digest(values: object) -> str:
@@ -214,18 +221,20 @@ def _marks(db: Database, digests: list[str]) -> dict[str, str]:
 
 
 def _write_conversation(
-    record: ThreadRecord, write: Write, ratings: dict[str, Rating], db: Database
+    record: ThreadRecord, write: Write, ratings: dict[str, Rating], there: str, db: Database
 ) -> str | None:
     key = record.incarnation
-    imported = _marks(db, [key]).get(key)
+    imported = _marks(db, [key]).get(key, "")
     here = threads.find(db, lock=True, thread_id=record.thread_id)
     if here and here.record.incarnation != key:
         return "another conversation here has its id."
     if imported and not here:
         return "it was deleted here, and has gone on in the old store."
-    if here and (_version(here.record) != imported or here.row().held):
-        return "it has gone on both here and in the old store."
-    if here:  # The row stays, since the application's own may point at it.
+    if here:
+        version = _version(here.record, content.ratings(db, key))
+        if not imported.endswith(version) or here.row().held:
+            return "it has gone on both here and in the old store."
+        # The row stays, since the application's own may point at it.
         for part in models.Part.__subclasses__():
             db.delete(part, "conversation_id", here.id)
     else:
@@ -238,7 +247,8 @@ def _write_conversation(
         content.rate(db, found.id, message_id, rating)
     changes = {name: getattr(record, name) for name in record.__slots__}
     threads.update(db, found, changes | {"leased_until": 0.0})
-    db.insert(models.Imported, [{"digest": key, "version": _version(record)}], replacing="digest")
+    mark = {"digest": key, "version": there + _version(record, ratings)}
+    db.insert(models.Imported, [mark], replacing="digest")
     return None
 
 

@@ -123,6 +123,35 @@ def test_a_later_import_copies_what_is_new_and_overwrites_nothing(make_project):
 
 
 @pytest.mark.parametrize("kind", [SQLITE])
+def test_an_import_that_was_cut_short_goes_on_and_undoes_no_rating_or_move(make_project):
+    code = """
+        from unittest.mock import patch
+        from agents_sync.django.store import content
+
+        def rate(runtime, name):
+            runtime.rate(name, runtime.history(name)[1].id, 1)
+
+        old = support.with_runtime(Runtime("sqlite:///old.db"))
+        for name in "moved", "rated_here", "rated_there":
+            old.invoke("Hi", thread_id=name)
+        with patch.object(content, "_set_tasks", side_effect=[None, SystemExit]):
+            with pytest.raises(SystemExit):
+                agents("import", "sqlite:///old.db")
+        assert "2 conversations and 3 model calls" in agents("import", "sqlite:///old.db")
+
+        runtime.reassign("moved", to_user="ann")
+        rate(runtime, "rated_here"), rate(old.runtime, "rated_there")
+        for name in "moved", "rated_here":
+            old.invoke("There", thread_id=name)
+        with pytest.raises(CommandError, match="2 conversations left out"):
+            agents("import", "sqlite:///old.db")
+        assert runtime.status("moved").user_id == "ann"
+        assert len(runtime.threads(rating=1)) == 2
+    """
+    make_project().python(PRELUDE + code)
+
+
+@pytest.mark.parametrize("kind", [SQLITE])
 def test_the_commands_use_the_projects_store(make_project):
     project = make_project()
     code = """

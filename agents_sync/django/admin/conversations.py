@@ -11,7 +11,6 @@ from django.db import transaction
 from django.db.models import Q, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseNotAllowed
 from django.shortcuts import redirect
-from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 from django.utils.formats import date_format, time_format
 from django.utils.html import format_html
@@ -42,11 +41,13 @@ _PERMISSIONS = {
     "reply": "reply",
     "stop": "stop",
 }
+#: A filter in the address could spell out what these hold and no page shows.
+_PRIVATE_COLUMNS = ("head", "inbox", "metadata", "compaction", "search")
 _STOPPABLE = ("running", "queued", "suspended", "interrupted")
 
 
 class ConversationAdmin(BaseAdmin):
-    """Override `get_tenants`, `is_for_staff` or `has_action_permission`, then `register` it."""
+    """Override `get_tenants`, or one of the three methods after it, then `register` it."""
 
     list_display = ["subject", "customer", "tenant", "badge", "rating", "cost", "activity"]
     list_filter = [lists.StateFilter, lists.RatingFilter, "updated_at"]
@@ -72,6 +73,17 @@ class ConversationAdmin(BaseAdmin):
         """Whether staff decide this approval. If not, it is the customer's own to confirm."""
         return True
 
+    def is_own(self, request: HttpRequest, conversation: Conversation) -> bool:
+        """Whether it is this member of staff's own, so that they may not decide in it.
+
+        Its user's id is compared with their key, name and address. If it has no user, its tenant
+        is compared, since many sites make each user a tenant.
+        """
+        user: Any = request.user
+        address = getattr(user, user.get_email_field_name(), None) or user.pk
+        owner = conversation.user_key or conversation.tenant_id
+        return owner in map(str, (user.pk, user.get_username(), address))
+
     def has_action_permission(
         self, request: HttpRequest, action: str, conversation: Conversation
     ) -> bool:
@@ -82,12 +94,17 @@ class ConversationAdmin(BaseAdmin):
     # Which rows, and which columns
 
     def within_tenants(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any]:
-        rows, tenants = rows.using(runtimes.database()), self.get_tenants(request)
+        rows, tenants = rows.using(runtimes.database()), self._tenant_ids(request)
         if tenants is None:
             return rows
-        tenants = [tenants] if isinstance(tenants, str) else list(tenants)
-        named = Q(tenant_id__in=[str(getattr(t, "pk", t)) for t in tenants if t is not None])
+        named = Q(tenant_id__in=tenants - {None})
         return rows.filter(named | Q(tenant_id=None) if None in tenants else named)
+
+    def _tenant_ids(self, request: HttpRequest) -> set[str | None] | None:
+        if (tenants := self.get_tenants(request)) is None:
+            return None
+        tenants = [tenants] if isinstance(tenants, str) else tenants
+        return {None if each is None else str(getattr(each, "pk", each)) for each in tenants}
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return self.within_tenants(request, super().get_queryset(request))
@@ -107,6 +124,16 @@ class ConversationAdmin(BaseAdmin):
 
     def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        """Django also asks this before it deletes a user, who may be in several tenants."""
+        tenants = None if obj is None else self._tenant_ids(request)
+        is_theirs = tenants is None or obj.tenant_id in tenants
+        return is_theirs and super().has_delete_permission(request, obj)
+
+    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
+        is_private = lookup.partition("__")[0] in _PRIVATE_COLUMNS
+        return not is_private and super().lookup_allowed(lookup, value, request)
 
     @admin.display(description=_("conversation"))
     def subject(self, conversation: Any) -> str:
@@ -190,7 +217,8 @@ class ConversationAdmin(BaseAdmin):
             "draft": kwargs.get("draft", ""),
         }
         request.current_app = self.admin_site.name
-        return TemplateResponse(request, "admin/agents_sync/conversation/transcript.html", context)
+        template = "admin/agents_sync/conversation/transcript.html"
+        return display.PrintableResponse(request, template, context)
 
     def item(
         self, request: HttpRequest, summary: display.Summary, pending: Pending
@@ -199,7 +227,7 @@ class ConversationAdmin(BaseAdmin):
         obstacle = ""
         if pending.kind != "approval" or not self.is_for_staff(pending):
             obstacle = gettext("This is for the user to answer.")
-        elif summary.conversation.user_key == str(request.user.pk):
+        elif self.is_own(request, summary.conversation):
             obstacle = gettext("Someone else must decide your own request.")
         elif not self.has_action_permission(request, "decide", summary.conversation):
             obstacle = gettext("You do not have permission to decide this.")
@@ -284,7 +312,7 @@ class ConversationAdmin(BaseAdmin):
             )
             wait_for_call()
         else:
-            _tell_result(request, pending, wait_for_call())
+            _tell_result(request, case, pending, wait_for_call())
 
     def _take_over(self, request: HttpRequest, case: Case) -> None:
         case.runtime.take_over(**case.ids, by=request.user.get_username())
@@ -320,16 +348,19 @@ def _untitled(conversation: Conversation) -> Conversation:
     return untitled
 
 
-def _tell_result(request: HttpRequest, pending: Pending, call: transcript.Call | None) -> None:
+def _tell_result(
+    request: HttpRequest, case: Case, pending: Pending, call: transcript.Call | None
+) -> None:
     """Say what the approved tool did, which is not always what it was asked to."""
-    result = Truncator(call.result_text).chars(300) if call else ""
+    result = Truncator(display.printable(call.result_text)).chars(300) if call else ""
     values = {"tool": pending.tool_name, "result": result}
-    if call is None or call.outcome in ("needs_approval", "asked"):
+    failure = gettext("You approved %(tool)s, but it failed: %(result)s")
+    if call is None and case.runtime.status(**case.ids).state == "failed":
+        messages.error(request, failure % (values | {"result": gettext("This turn failed.")}))
+    elif call is None or call.outcome in ("needs_approval", "asked"):
         text = gettext("You approved %(tool)s. It has not finished. See the conversation for more.")
         messages.warning(request, text % values)
     elif call.outcome == "succeeded":
         messages.success(request, gettext("You approved %(tool)s, and it ran: %(result)s") % values)
     else:
-        messages.error(
-            request, gettext("You approved %(tool)s, but it failed: %(result)s") % values
-        )
+        messages.error(request, failure % values)

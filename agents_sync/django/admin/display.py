@@ -11,11 +11,13 @@ from django.contrib.admin.utils import quote
 from django.contrib.auth import get_user_model
 from django.db.models import Model, Q
 from django.http import HttpRequest
+from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, reverse
 from django.utils.formats import number_format
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
 
+from agents_sync._text import spelled_out
 from agents_sync.conversations.status import ThreadStatus, status_of
 from agents_sync.django import runtimes
 from agents_sync.django.fields import moment
@@ -171,16 +173,26 @@ def _links(
 
 
 def named_values(values: Mapping[str, Any]) -> list[tuple[str, str]]:
-    return [(printable(name), value_text(value)) for name, value in values.items()]
+    return [(spelled_out(name), value_text(value)) for name, value in values.items()]
 
 
 def value_text(value: object) -> str:
-    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    """Staff decide from this text, so nothing in it may be hidden or shown in another order."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "\n".join(map(spelled_out, text.replace("\r\n", "\n").split("\n")))
 
 
 def printable(text: str) -> str:
     """A lone surrogate, which JSON can carry, cannot be written to a page."""
     return text.encode(errors="replace").decode()
+
+
+class PrintableResponse(TemplateResponse):
+    """A page that no stored text can keep from being sent."""
+
+    @property
+    def rendered_content(self) -> str:
+        return printable(super().rendered_content)
 
 
 def dollars(amount: float) -> str:

@@ -13,6 +13,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from agents_sync.conversations import states
+from agents_sync.conversations.searching import is_shown_match
 from agents_sync.django import runtimes
 from agents_sync.django.admin import display
 from agents_sync.django.models import Rating
@@ -52,7 +53,8 @@ class RatingFilter(admin.SimpleListFilter):
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
         if value := {"down": -1, "up": 1}.get(self.value() or ""):
             rated = Rating._base_manager.filter(value=value).values("conversation")
-            return queryset.filter(pk__in=rated)
+            found = queryset.filter(pk__in=rated)
+            return found.exclude(pk__in=_unshown(found, _ALL._replace(rating=value)))
         return queryset
 
 
@@ -69,12 +71,24 @@ def search(request: HttpRequest, queryset: QuerySet[Any], text: str) -> QuerySet
     named = Q(*[(f"{name}__iexact", text) for name in fields], _connector=Q.OR)
     users = model._base_manager.using(router.db_for_read(model)).filter(named)
     keys = [text, *map(str, users.values_list("pk", flat=True)[:MAX_MATCHES])]
-    matching = threads.matching(text) | Q(thread_id=text) | Q(tenant_id=text) | Q(user_key__in=keys)
-    found = queryset.filter(matching).order_by("-updated_at").values_list("pk", flat=True)
-    if len(pks := list(found[:MAX_MATCHES])) == MAX_MATCHES:
+    by_id = Q(thread_id=text) | Q(tenant_id=text) | Q(user_key__in=keys)
+    latest = queryset.filter(threads.matching(text) | by_id).order_by("-updated_at")
+    if len(pks := list(latest.values_list("pk", flat=True)[:MAX_MATCHES])) == MAX_MATCHES:
         notice = gettext("Only the %(count)d latest matches are shown.")
         messages.info(request, notice % {"count": MAX_MATCHES})
-    return queryset.filter(pk__in=pks)
+    found = queryset.filter(pk__in=pks)
+    return found.exclude(pk__in=_unshown(found.exclude(by_id), _ALL._replace(search=text)))
+
+
+def _unshown(found: QuerySet[Any], selection: Selection) -> list[int]:
+    """Those that match only by what their history leaves out, as during an edit."""
+    store = runtimes.store()
+    doubtful = found.filter(Q(head__contains='"replaces"') | Q(head__contains='"carried"'))
+    return [
+        each.pk
+        for each in doubtful
+        if not is_shown_match(store, threads.record_of(each).row(time.time()), selection)
+    ]
 
 
 class ConversationList(ChangeList):

@@ -9,6 +9,7 @@ from django.urls import URLPattern
 from django.utils.text import capfirst
 
 from agents_sync.django.admin.conversations import BaseAdmin, ConversationAdmin
+from agents_sync.django.admin.display import PrintableResponse
 from agents_sync.django.models import Conversation
 
 
@@ -45,4 +46,4 @@ class Page(BaseAdmin):
             **self.get_context(request),
         }
         request.current_app = self.admin_site.name
-        return TemplateResponse(request, self.template, context)
+        return PrintableResponse(request, self.template, context)

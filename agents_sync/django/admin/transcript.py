@@ -11,7 +11,7 @@ from django.utils.safestring import mark_safe
 from django.utils.translation import gettext_lazy as _
 from markdown_it import MarkdownIt
 
-from agents_sync.django.admin.display import named_values, printable
+from agents_sync.django.admin.display import named_values
 from agents_sync.django.fields import moment
 from agents_sync.events import ToolExecuted
 from agents_sync.model import File, Message, ToolCall, ToolResult
@@ -69,7 +69,7 @@ class Call:
         text = self.result.content if self.result else ""
         if self.result and self.result.is_json:
             text = json.dumps(self.result.data, indent=2, ensure_ascii=False)
-        return printable(text[:_LONGEST_RESULT]) + "…" * (len(text) > _LONGEST_RESULT)
+        return text[:_LONGEST_RESULT] + "…" * (len(text) > _LONGEST_RESULT)
 
     @property
     def decided_at(self) -> datetime | None:
@@ -92,12 +92,12 @@ class Entry:
 
     @property
     def text(self) -> str:
-        text = printable(self.message.text)
+        text = self.message.text
         return mark_safe(_markdown.render(text)) if self.kind == "agent" and text else text
 
     @property
     def comment(self) -> str:
-        return printable(self.message.rating_comment or "")
+        return self.message.rating_comment or ""
 
     @property
     def sources(self) -> list[tuple[str, str]]:
@@ -105,15 +105,14 @@ class Entry:
         shown = []
         for each in self.message.sources:
             mark, url = f"[{each.number}] " if each.number else "", source_json(each)["url"] or ""
-            shown.append((mark + printable(each.title or url), url))
+            shown.append((mark + (each.title or url), url))
         return shown
 
 
 def entries(history: Iterable[Message], url_of: Callable[[File], str]) -> list[Entry]:
     def attached(files: Iterable[File]) -> list[Attachment]:
         return [
-            Attachment(printable(f.name or f.media_type), url_of(f), f.media_type in IMAGES)
-            for f in files
+            Attachment(f.name or f.media_type, url_of(f), f.media_type in IMAGES) for f in files
         ]
 
     shown: list[Entry] = []
@@ -160,4 +159,4 @@ def _arguments(call: ToolCall) -> list[tuple[str, str]]:
     with suppress(ValueError, RecursionError):
         if isinstance(values := json.loads(call.arguments), dict):
             return named_values(values)
-    return [("", printable(call.arguments))]
+    return named_values({"": call.arguments})

@@ -60,6 +60,11 @@ def write(db: Database, found: Found, write: Write) -> None:
     db.insert(models.Request, requests, replacing="conversation_id, request_id")
 
 
+def ratings(db: Database, incarnation: str) -> dict[str, Rating]:
+    rows = of(db, models.Rating, incarnation).values_list("message_id", "value", "comment")
+    return {id: Rating(value, json.loads(comment)) for id, value, comment in rows}
+
+
 def rate(db: Database, id: int, message_id: str, rating: Rating | None) -> None:
     if rating is None:
         _delete(db, models.Rating, id, "message_id", [message_id])

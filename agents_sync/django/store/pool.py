@@ -44,13 +44,14 @@ class Pool(forks.ForkAware):
         self._follow_forks()
 
     def _reset(self) -> None:
-        self._origin = forks.Origin()
         # SQLite has one writer. Threads wait for it more fairly here than in its own polling.
         self._writers = FairSemaphore(1)
         self._slots = FairSemaphore(_CONNECTIONS)
         # Guards _idle and _closed, so that no connection is kept after `close`.
         self._lock = threading.RLock()
         self._idle: list[Any] = []
+        # This comes last, or another thread of a new child could take the parent's connection.
+        self._origin = forks.Origin()
 
     def _before_fork(self) -> None:
         """A child that inherited an open SQLite file would believe that it had the file's locks."""

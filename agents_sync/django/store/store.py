@@ -4,7 +4,6 @@ Each write locks its conversation's row first. Nothing tells other processes of 
 poll.
 """
 
-import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -110,8 +109,7 @@ class DjangoStore(Store):
         return b"".join([chunks[seq] for seq in sorted(chunks)]) if chunks else None
 
     def ratings(self, incarnation: str) -> Mapping[str, Rating]:
-        rows = self._values(models.Rating, incarnation, "message_id", "value", "comment")
-        return {id: Rating(value, json.loads(comment)) for id, value, comment in rows}
+        return self._read(lambda db: content.ratings(db, incarnation))
 
     def claim(
         self,

@@ -157,6 +157,8 @@ def primary_key(model: type[Model], key: str) -> Any:
         pk = model._meta.pk.to_python(key)
     except ValidationError:
         return None
+    if isinstance(pk, int) and abs(pk) > MAX_INTEGER:  # SQLite's driver would raise.
+        return None
     return pk if key and str(pk) == key else None
 
 

@@ -1,6 +1,7 @@
 import re
 
 from django.conf import settings
+from django.contrib.contenttypes.fields import GenericRelation
 from django.db import models
 from django.db.models import Q
 from django.db.models.expressions import RawSQL
@@ -30,6 +31,7 @@ class Order(models.Model):
     item = models.CharField(max_length=100)
     euros = models.DecimalField(max_digits=8, decimal_places=2)
     status = models.CharField(max_length=10, choices=Status, default=Status.PLACED)
+    conversations = GenericRelation("agents_sync.Conversation")  # They are deleted with it.
 
     def __str__(self):
         return f"Order {self.number}: {self.item}, {self.euros} euros"

@@ -1,5 +1,6 @@
 import re
 from contextlib import ExitStack
+from unittest import skipIf
 from unittest.mock import patch
 
 from django.conf import settings
@@ -7,12 +8,12 @@ from django.contrib.admin.models import LogEntry
 from django.db import connections
 from django.test import TestCase
 from django.test.utils import CaptureQueriesContext
-from shop.agents import runtime
+from shop.agents import runtime, support
 from shop.models import Ticket, User
 from shop.tests.base import Shop
 
 from agents_sync import File, RunCancelledError
-from agents_sync.django.admin import approvals
+from agents_sync.django.admin import approvals, display
 from agents_sync.django.models import Conversation
 
 LIST = "/admin/agents_sync/conversation/"
@@ -55,6 +56,12 @@ class Admin(Shop, TestCase):
         self.assertContains(eva.get(QUEUE), "Nothing is waiting")
         self.assertEqual((logged(), self.status().state), (["Approved close."] * 2, "completed"))
 
+    def test_staff_are_told_if_the_turn_fails_before_the_tool_runs(self):
+        (conversation, item), eva = self.ask_to_close(), self.staff("view", "decide")
+        with patch.object(User.objects, "filter", side_effect=User.DoesNotExist), self.assertLogs():
+            response = act(eva, conversation, "approve", **item)
+        self.assertRegex(response.text, 'class="error".*This turn failed')
+
     def test_each_of_two_calls_is_decided_by_itself(self):
         other = self.ann.tickets.create(subject="Other")
         conversation = self.say(f"close {self.ticket.pk} {other.pk}")
@@ -70,6 +77,22 @@ class Admin(Shop, TestCase):
         self.assertNotContains(self.client.get(QUEUE), 'value="approve"')
         self.assertEqual(act(self.client, conversation, "approve", **item).status_code, 403)
         self.assertEqual(self.status().state, "suspended")
+
+    def test_a_request_is_ones_own_by_name_or_where_each_user_is_a_tenant(self):
+        User.objects.update(is_staff=True, is_superuser=True)
+        owners = [("1", "ann"), ("1", "ann@example.com"), (str(self.ann.pk), None), ("ann", None)]
+        for number, (tenant, user) in enumerate(owners):
+            conversation = self.say("close 1", f"t{number}", tenant, user_id=user)
+            [item] = runtime.status(f"t{number}", tenant_id=tenant).pending
+            self.assertEqual(act(self.client, conversation, "approve", id=item.id).status_code, 403)
+
+    def test_a_stale_page_cannot_approve_what_the_user_has_since_changed(self):
+        eva, other = self.staff("view", "decide"), self.ann.tickets.create(subject="Other")
+        conversation, seen = self.ask_to_close()
+        runtime.cancel("t1", tenant_id="1")
+        self.say(f"close {other.pk}", keep_turns=0)
+        self.assertContains(act(eva, conversation, "approve", **seen), "no longer waits")
+        self.assertFalse(Ticket.objects.filter(closed=True))
 
     def test_an_agent_that_is_not_registered_is_named(self):
         conversation, item = self.ask_to_close()
@@ -135,8 +158,47 @@ class Admin(Shop, TestCase):
         theirs.post(f"{LIST}{conversation.pk}/delete/", {"post": "yes"})
         self.assertEqual(self.status().state, "suspended")
 
+    @skipIf(settings.DATABASE_ROUTERS, "Django lists only the rows of the user's database.")
+    def test_deleting_a_user_does_not_show_or_delete_another_tenants_conversations(self):
+        self.say("A secret")
+        actions = ("view", "delete", "delete_user", "delete_ticket")
+        theirs, ours = self.staff(*actions, organisation=2), self.staff(*actions, name="bo")
+        url = f"/admin/shop/user/{self.ann.pk}/delete/"
+        self.assertNotContains(theirs.get(url), "A secret")
+        self.assertEqual(theirs.post(url, {"post": "yes"}).status_code, 403)
+        ours.post(url, {"post": "yes"})
+        self.assertEqual(Conversation.objects.count(), 0)
+
+    def test_the_list_is_not_filtered_by_what_only_the_store_reads(self):
+        self.say("Hi")
+        eva = self.staff("view")
+        for column in "head", "inbox", "metadata", "compaction", "search":
+            self.assertEqual(eva.get(LIST, {f"{column}__contains": "a"}).status_code, 400)
+        self.assertContains(eva.get(LIST, {"user_key": self.ann.pk}), "1 conversation\n")
+
+    def test_no_text_breaks_a_page_or_reorders_what_staff_approve(self):
+        conversation = self.say("close 1")
+        support.submit("Then \ud800", thread_id="t1", tenant_id="1", if_busy="queue")
+        self.assertContains(self.staff("view").get(page(conversation)), "Then ")
+        shown = display.named_values({"to": "\u202e0001 ann\u200b", "lines": ["a\u2066"]})
+        self.assertEqual(shown, [("to", r"\u202e0001 ann\u200b"), ("lines", r'["a\u2066"]')])
+
+    def test_an_id_may_be_a_number_that_no_column_can_hold(self):
+        conversation = self.say("Hi", about=f"shop.ticket:{10**21}")
+        eva = self.staff("view")
+        for url in LIST, page(conversation):
+            self.assertContains(eva.get(url), f"shop.ticket:{10**21}")
+
+    def test_what_an_unfinished_edit_replaces_is_not_found(self):
+        self.say("First"), self.say("Mistake")
+        runtime.rate("t1", runtime.history("t1", tenant_id="1")[-1].id, -1, tenant_id="1")
+        self.say("close 1", keep_turns=1)
+        eva = self.staff("view")
+        for query, count in {"q=mistake": 0, "rated=down": 0, "q=first": 1, "q=ann": 1}.items():
+            self.assertEqual(eva.get(f"{LIST}?{query}").context["cl"].result_count, count, query)
+
     def test_text_stays_text_and_a_page_is_only_a_download(self):
-        text = "<b>x</b> **bold** ![](http://127.0.0.1/i.png) [a](javascript:f()) \0\ud800"
+        text = "<b>x</b> **bold** ![](http://127.0.0.1/i.png) [a](javascript:f()) \0\ud800 [b](http://\ud800/\ud800)"
         conversation = self.say(text, attachments=[File(b"<p>", "text/html", "a.html")])
         eva = self.staff("view")
         html = eva.get(page(conversation)).text

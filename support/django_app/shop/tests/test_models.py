@@ -7,6 +7,7 @@ from django.apps import apps
 from django.conf import settings
 from django.contrib.auth.models import AnonymousUser
 from django.db import OperationalError, connections, router, transaction
+from django.db.models.deletion import Collector
 from django.test import SimpleTestCase, TestCase, TransactionTestCase
 from django.utils import timezone
 from shop.agents import runtime, support, url
@@ -193,6 +194,14 @@ class WithRealTransactions(Shop, TransactionTestCase):
         Conversation.objects.get(thread_id="other").delete()
         self.assertEqual((Conversation.objects.count(), content_rows()), (0, 0))
         self.assertEqual(len(runtime.usage(tenant_id="1", by="thread")), 2)
+
+    def test_deleting_a_user_deletes_a_conversation_that_the_cascade_missed(self):
+        """It begins after Django has listed what to delete."""
+        collector = Collector("default")
+        collector.collect([self.ann])
+        self.say("Hi", about=None)
+        collector.delete()
+        self.assertEqual((Conversation.objects.count(), content_rows()), (0, 0))
 
     def test_a_user_can_be_deleted_while_their_run_commits_without_pause(self):
         committed, ended = threading.Event(), []
