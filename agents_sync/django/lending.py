@@ -12,6 +12,7 @@ import itertools
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import cache
@@ -211,6 +212,8 @@ def _copy(test: Any) -> Any:
     copy.savepoint_state = next(_copies) * 10**6  # Savepoints are named by counting from this.
     copy.execute_wrappers, copy.ops = [_in_turn], type(test.ops)(copy)
     copy._thread_ident = threading.get_ident()
+    if copy._thread_ident != test._thread_ident:  # `assertNumQueries` must not count a heartbeat.
+        copy.queries_log = deque(maxlen=test.queries_limit)
     return copy
 
 

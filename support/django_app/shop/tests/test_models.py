@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from queue import SimpleQueue
 from unittest import skipIf
@@ -149,6 +150,10 @@ class InATestCase(Shop, TestCase):
         self.say("Hi")
         self.ticket.delete()
         self.assertEqual((Conversation.objects.count(), content_rows()), (0, 0))
+
+    def test_another_threads_queries_are_not_counted_as_the_tests(self):
+        with self.assertNumQueries(0, using=ALIAS), ThreadPoolExecutor() as pool:
+            self.assertEqual(pool.submit(runtime.threads).result(), [])
 
     def test_a_write_inside_atomic_is_refused_and_a_read_is_not(self):
         self.say("Hi")
