@@ -22,7 +22,6 @@ from botocore.credentials import Credentials, DeferredRefreshableCredentials
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from google.oauth2 import service_account
-from openai.providers import bedrock as openai_bedrock
 
 from agents_sync import Agent, ConfigurationError, ProviderError, RunCancelledError
 from agents_sync.model import CancelToken
@@ -132,6 +131,8 @@ def test_a_query_in_the_address_is_signed(bedrock):
 
 
 def test_bedrock_gets_what_the_official_sdks_send(bedrock):
+    from openai.providers import bedrock as openai_bedrock  # Older releases lack it.
+
     message = {"role": "user", "content": [{"type": "text", "text": "Hello"}]}
     with anthropic.AnthropicBedrockMantle(
         aws_access_key=AWS.access_key,
