@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 
 from contenders import FLOOR, OURS, THREADED_FLOOR
@@ -122,14 +123,26 @@ def chart(results):
     return "\n".join([*lines, "</svg>\n"])
 
 
+def fill(page, results):
+    """Put the tables in a Markdown page, in place of what is between its two marks."""
+    marked = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
+    new, found = marked.subn(lambda _: f"\n{text(results)}\n\n", page.read_text(encoding="utf-8"))
+    if not found:
+        raise SystemExit(f"{page} lacks <!-- results --> and <!-- end of results -->.")
+    page.write_text(new, encoding="utf-8")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("--svg", type=Path, help="where to write the chart")
+    parser.add_argument("--page", type=Path, help="a Markdown page whose tables to replace")
     args = parser.parse_args()
     results = json.loads(args.results.read_bytes())
     if args.svg:
         args.svg.write_text(chart(results), encoding="utf-8")
+    if args.page:
+        fill(args.page, results)
     print(text(results))
 
 

@@ -34,7 +34,10 @@ def test_every_figure_is_measured_and_reported(tmp_path):
     assert set(figures) == set(inside("import works; print(*works.FIGURES)").stdout.split())
     assert all(row["agents_sync"] > 0 for row in figures.values())
 
-    tables = script("report.py", results, "--svg", tmp_path / "chart.svg")
+    page = tmp_path / "performance.md"
+    page.write_bytes((ROOT / "docs/reference/performance.md").read_bytes())
+    tables = script("report.py", results, "--svg", tmp_path / "chart.svg", "--page", page)
+    assert f"<!-- results -->\n\n{tables}\n<!-- end" in page.read_text(encoding="utf-8")
     assert tables.startswith("A small run")
     assert "| Per token, 8 listeners (µs)" in tables
     chart = ElementTree.parse(tmp_path / "chart.svg")
