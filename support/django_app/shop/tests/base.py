@@ -1,4 +1,5 @@
 import json
+import threading
 
 from django.contrib.auth.models import Permission
 from django.test import Client
@@ -19,6 +20,12 @@ class Shop:
         self.ann = User.objects.create_user("ann", "ann@example.com")
         self.ticket = self.ann.tickets.create(subject="Leak")
         self.client.force_login(self.ann)
+
+    def tearDown(self):
+        """A worker that is still paying for a call could deadlock with the flush."""
+        for thread in threading.enumerate():
+            if thread.name == "agents_sync-worker" and thread.is_alive():
+                thread.join(30)
 
     def post(self, text, thread_id="t1"):
         """Send a message through the routes, and return the stream's last frame."""
