@@ -211,8 +211,6 @@ def _copy(test: Any) -> Any:
     copy.in_atomic_block, copy.needs_rollback = True, False
     copy.savepoint_state = next(_copies) * 10**6  # Savepoints are named by counting from this.
     copy.execute_wrappers, copy.ops = [_in_turn], type(test.ops)(copy)
-    if test._thread_ident != threading.get_ident():
-        copy.force_debug_cursor = False  # Polling would make `assertNumQueries` vary.
     copy._thread_ident = threading.get_ident()
     if copy._thread_ident != test._thread_ident:  # `assertNumQueries` must not count a heartbeat.
         copy.queries_log = deque(maxlen=test.queries_limit)
