@@ -8,14 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from agents_sync import (
-    Answer,
     GuardrailError,
-    RunSuspendedError,
     Runtime,
     TenantMismatchError,
     Usage,
 )
-from support.stored import kinds, texts
+from support.stored import answer_all, kinds, texts
 
 FOLDER = Path(__file__).with_name("format_1")
 make = SimpleNamespace(**runpy.run_path(str(FOLDER / "make.py")))
@@ -28,18 +26,6 @@ def shop(tmp_path):
     with Runtime(f"sqlite:///{shutil.copy(FOLDER / 'runs.db', tmp_path)}") as runtime:
         ran = []
         yield SimpleNamespace(runtime=runtime, ran=ran, **vars(make.agents(runtime, ran)))
-
-
-def answer_all(runnable, thread_id):
-    while True:
-        answers = [
-            Answer.approve(item.id) if item.kind == "approval" else Answer.reply(item.id, "Ada")
-            for item in runnable.runtime.status(thread_id).pending
-        ]
-        try:
-            return runnable.resume(thread_id, answers)
-        except RunSuspendedError:
-            pass
 
 
 def test_every_thread_can_be_read(shop):

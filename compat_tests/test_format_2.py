@@ -8,15 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 from agents_sync import (
-    Answer,
     Completed,
     HistoryCompacted,
-    RunSuspendedError,
     Runtime,
     ToolExecuted,
     Usage,
 )
-from support.stored import POSTGRES, kinds, texts
+from support.stored import POSTGRES, answer_all, kinds, texts
 
 FOLDER = Path(__file__).with_name("format_2")
 make = SimpleNamespace(**runpy.run_path(str(FOLDER / "make.py")))
@@ -44,18 +42,6 @@ def shop(request, tmp_path):
     with Runtime(url) as runtime:
         ran = []
         yield SimpleNamespace(runtime=runtime, ran=ran, **vars(make.agents(runtime, ran)))
-
-
-def answer_all(runnable, thread_id):
-    while True:
-        answers = [
-            Answer.approve(item.id) if item.kind == "approval" else Answer.reply(item.id, "Ada")
-            for item in runnable.runtime.status(thread_id).pending
-        ]
-        try:
-            return runnable.resume(thread_id, answers)
-        except RunSuspendedError:
-            pass
 
 
 def answerers(runtime, thread_id):

@@ -20,7 +20,7 @@ from agents_sync.store import Selection, UsageQuery, Write, open_store
 from agents_sync.store.sql import schema
 from agents_sync.store.sql.migrations import migrate as migration
 from agents_sync.store.sql.migrations import reading
-from support.stored import POSTGRES, die, processes, texts
+from support.stored import POSTGRES, answer_all, die, processes, texts
 from support.waiting import PATIENCE
 
 pytest_plugins = ["support.stored"]
@@ -139,18 +139,6 @@ def states(found):
 def migrate(url):
     with open_store(url) as store:
         return rows(store), store.usage(UsageQuery(all_tenants=True))
-
-
-def answer_all(runnable, thread_id):
-    while True:
-        answers = [
-            Answer.approve(item.id) if item.kind == "approval" else Answer.reply(item.id, "Ada")
-            for item in runnable.runtime.status(thread_id).pending
-        ]
-        try:
-            return runnable.resume(thread_id, answers)
-        except RunSuspendedError:
-            pass
 
 
 def test_every_record_is_kept(any_old):

@@ -14,7 +14,16 @@ import traceback
 
 import pytest
 
-from agents_sync import Agent, Disconnected, DurableEvent, RunContext, Runtime, Usage
+from agents_sync import (
+    Agent,
+    Answer,
+    Disconnected,
+    DurableEvent,
+    RunContext,
+    RunSuspendedError,
+    Runtime,
+    Usage,
+)
 from agents_sync.testing import ScriptedModel, call
 from support.waiting import PATIENCE, wait_until
 
@@ -180,3 +189,16 @@ def worker(runtime, note=lambda task, key: None, **options):
 
     model = ScriptedModel(reply, usage=Usage(3, 4))
     return Agent("worker", model=model, tools=[step], runtime=runtime, **options)
+
+
+def answer_all(runnable, thread_id):
+    """Approve each call and answer each question with "Ada", until the turn ends."""
+    while True:
+        answers = [
+            Answer.approve(item.id) if item.kind == "approval" else Answer.reply(item.id, "Ada")
+            for item in runnable.runtime.status(thread_id).pending
+        ]
+        try:
+            return runnable.resume(thread_id, answers)
+        except RunSuspendedError:
+            pass

@@ -90,7 +90,7 @@ def crash_at_the_end_of(thread_id, store):
     def crashing(claim, write):
         if claim.thread.thread_id == thread_id and write.release and write.events:
             raise StoreError("A crash.")
-        commit(claim, write)
+        return commit(claim, write)
 
     store.commit = crashing
 
