@@ -71,10 +71,6 @@ class Conversation:
         check_owner(self.tenant_id, self.user_id)
 
     @property
-    def has_relay(self) -> bool:
-        return self.storage.relay is not None
-
-    @property
     def has_queue(self) -> bool:
         return self.storage.has_queue
 

@@ -25,7 +25,7 @@ from agents_sync.django.store.store import DjangoStore
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import Usage
 from agents_sync.store import Rating, SqliteStore, UsageRow, Write, open_store
-from agents_sync.store.record import ThreadRecord
+from agents_sync.store.record import Found, ThreadRecord
 from agents_sync.store.rules import OlderFormatError
 from agents_sync.store.sql import threads as source_threads
 from agents_sync.store.sql.content import THREAD
@@ -96,10 +96,10 @@ class _Import:
                 if reason := self._copy(found):
                     self.report.left_out[found.record.thread_id] = reason
 
-    def _select(self, where: str, value: object) -> list[source_threads.Found]:
+    def _select(self, where: str, value: object) -> list[Found]:
         return self._source._read(lambda sql: source_threads.select(sql, where, [value]))
 
-    def _copy(self, found: source_threads.Found) -> str | None:
+    def _copy(self, found: Found) -> str | None:
         """Copy one conversation, or return why not."""
         old, source, key = found.record, self._source, found.record.incarnation
         record = self._assigned(found)
@@ -126,7 +126,7 @@ class _Import:
         self.report.copied += reason is None
         return reason
 
-    def _assigned(self, found: source_threads.Found) -> ThreadRecord:
+    def _assigned(self, found: Found) -> ThreadRecord:
         old = record = found.record
         if (
             self._assign

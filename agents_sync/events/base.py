@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 import agents_sync.events.json_form as json_form
-from agents_sync.codec.plain import omitted_if as omitted_if
 from agents_sync.frozen import frozen
 
 

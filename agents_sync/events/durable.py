@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from agents_sync.codec.plain import omitted_if
 from agents_sync.errors import ProviderError
-from agents_sync.events.base import DurableEvent, Outcome, omitted_if
+from agents_sync.events.base import DurableEvent, Outcome
 from agents_sync.events.outcomes import Cancelled, Completed, Failed, Suspended
 from agents_sync.events.usage import Usage
 from agents_sync.frozen import frozen

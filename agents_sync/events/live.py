@@ -2,7 +2,8 @@
 
 from typing import Any, Literal
 
-from agents_sync.events.base import Event, LiveEvent, omitted_if
+from agents_sync.codec.plain import omitted_if
+from agents_sync.events.base import Event, LiveEvent
 from agents_sync.events.usage import Usage
 from agents_sync.frozen import frozen
 

@@ -4,12 +4,13 @@ from dataclasses import field
 from enum import StrEnum
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, final
 
+from agents_sync.codec.plain import omitted_if
 from agents_sync.errors import (
     DisconnectedError,
     RunCancelledError,
     RunSuspendedError,
 )
-from agents_sync.events.base import DurableEvent, Event, LiveEvent, Notice, Outcome, omitted_if
+from agents_sync.events.base import DurableEvent, Event, LiveEvent, Notice, Outcome
 from agents_sync.events.source import Source
 from agents_sync.events.usage import Usage
 from agents_sync.frozen import frozen

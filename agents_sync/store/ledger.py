@@ -20,6 +20,9 @@ Measure = Literal["cost", "tokens", "turns", "running"]
 Period = Literal["hour", "day", "month"]
 Grouping = Literal["user", "thread", "day"]
 
+#: The holder of a total for all of a tenant's users. No id is blank, and "" stands for `None`.
+EVERYONE = " "
+
 
 @frozen(slots=True, kw_only=True)
 class UsageRow:

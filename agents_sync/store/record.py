@@ -7,7 +7,7 @@ calls with the same errors, and needs only to know how to keep rows.
 import json
 import os
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from agents_sync.errors import StoreError
 from agents_sync.store import rules, search
@@ -206,3 +206,14 @@ def _title_in(stored: str) -> str:
     """The text of a JSON string. Each commit reads the title, and most titles have no escapes."""
     title: str = json.loads(stored) if "\\" in stored else stored[1:-1]
     return title
+
+
+class Found(NamedTuple):
+    """A record as a database gave it: with its row's id, and the time at which it was read."""
+
+    id: int
+    record: ThreadRecord
+    now: float
+
+    def row(self) -> ThreadRow:
+        return self.record.row(self.now)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from agents_sync import Agent, File, Message, ProviderError, Retry, Summarize, tool
-from agents_sync.agent.context_window.sizes import tokens
 from agents_sync.model import LlmResponse, Text, Thinking, ToolCall
+from agents_sync.model.sizes import tokens
 from agents_sync.testing import ScriptedModel, call
 from support.provider_server import HttpError
 from support.stored import texts

@@ -23,8 +23,8 @@ from agents_sync import (
     Usage,
     tool,
 )
-from agents_sync.agent.context_window.sizes import tokens
 from agents_sync.model import ToolCall, ToolResult
+from agents_sync.model.sizes import tokens
 from agents_sync.model.turns import well_formed
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call

@@ -65,6 +65,7 @@ SAME = """
     [
         pytest.param("sqlite", "format_1/released", marks=SQLITE.marks),
         pytest.param("sqlite", "format_2/runs", marks=SQLITE.marks),
+        pytest.param("sqlite", "format_3/runs", marks=SQLITE.marks),
         pytest.param("psycopg", "format_2/runs", marks=POSTGRES.marks),
         pytest.param("mariadb", "format_2/runs", marks=MARIADB.marks),
     ],

@@ -24,6 +24,7 @@ from agents_sync.hooks.middleware import Middleware, ModelCall
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import LlmRequest, Message
 from agents_sync.model.history import Cut
+from agents_sync.model.sizes import text_tokens, tokens
 from agents_sync.model.turns import with_notes
 
 # The shares of the limit that a summary, and an earlier turn's tool result, may take.
@@ -138,8 +139,8 @@ class Compactor:
             reason="policy",
             left_out=new.start,
             summarized=summary != old.summary,
-            tokens_before=sizes.tokens(self._sent(task, old, limit)),
-            tokens_after=sizes.tokens(self._sent(task, new, limit)),
+            tokens_before=tokens(self._sent(task, old, limit)),
+            tokens_after=tokens(self._sent(task, new, limit)),
         )
         return new
 
@@ -193,7 +194,7 @@ class Summarizer:
                 reply = attempts.call((*task.middleware, *self.middleware), call).message
                 return sizes.shortened(reply.text.strip(), limit) or None
             except ProviderError as error:
-                size, answered = sizes.text_tokens(transcript), sizes.without_unanswered(messages)
+                size, answered = text_tokens(transcript), sizes.without_unanswered(messages)
                 unexplained = is_unexplained(error)
                 if (unexplained or is_filtered(error)) and answered != list(messages):
                     messages, transcript = answered, _transcript(answered, size)

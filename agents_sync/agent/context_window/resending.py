@@ -23,6 +23,7 @@ from agents_sync.events import HistoryCompacted
 from agents_sync.kernel.scope import Scope
 from agents_sync.model import LlmResponse, Message, Thinking
 from agents_sync.model.history import Cut
+from agents_sync.model.sizes import text_tokens, tokens
 
 #: A refused request is cut to this many tokens at most, so that a huge one shrinks in few steps.
 _LARGEST_LIMIT = 400_000
@@ -81,10 +82,10 @@ class Resender:
                     continue
                 if not (is_unexplained(error) or error.kind == "context_overflow"):
                     raise
-                size = sizes.tokens(request)
+                size = tokens(request)
                 # The cause may not be size at all, so after one halving that is settled quickly.
                 self._limit = self._lower_limit(size, 4 if refused_size and not error.kind else 2)
-                if sizes.tokens(self._request(turn)) >= size:
+                if tokens(self._request(turn)) >= size:
                     raise
                 too_large, refused_size = too_large or size, size
         self._accepted = True
@@ -96,7 +97,7 @@ class Resender:
                 reason="overflow",
                 left_out=len(self._history) + len(turn) - len(request),
                 tokens_before=too_large,
-                tokens_after=sizes.tokens(request),
+                tokens_after=tokens(request),
             )
         return response
 
@@ -105,7 +106,7 @@ class Resender:
         earlier = task.history.cuts.get(key)
         if not earlier or self._limit or task.history.length > earlier.start + _REMEMBERED_FOR:
             return 0
-        if (size := sizes.tokens(self._request(turn))) < earlier.refused_size:
+        if (size := tokens(self._request(turn))) < earlier.refused_size:
             return 0
         self._limit = self._lower_limit(earlier.refused_size, 2)
         return size
@@ -185,10 +186,10 @@ def _fitted(history: Sequence[Message], turn: Sequence[Message], limit: int) -> 
     least = max(limit // 10, _SHORTEST_TEXT)
     both = _with_smaller_results([*history, *turn], limit, least)
     history, turn = both[: len(history)], both[len(history) :]
-    if sizes.tokens(turn) > limit:
+    if tokens(turn) > limit:
         turn = [turn[0], *map(sizes.without_files, turn[1:])]
         turn = _with_smaller_results(turn, limit, _SHORTEST_TEXT)
-    room = limit - sizes.tokens(turn)
+    room = limit - tokens(turn)
     history = [each for old in sizes.turns_of(history) for each in _able_to_fit(old, room)]
     cut = sizes.cut_within(sizes.measured(history), Cut(), room)
     return (*sizes.as_cut(history[cut.start :], cut), *turn)
@@ -196,14 +197,14 @@ def _fitted(history: Sequence[Message], turn: Sequence[Message], limit: int) -> 
 
 def _able_to_fit(turn: Sequence[Message], room: int) -> Sequence[Message]:
     """Nothing, if the turn is too large by itself. It would take all earlier ones along."""
-    return turn if sizes.tokens(map(sizes.without_files, turn)) <= room else ()
+    return turn if tokens(map(sizes.without_files, turn)) <= room else ()
 
 
 def _with_smaller_results(messages: Sequence[Message], limit: int, least: int) -> list[Message]:
     """Cut the largest tool results to one size, no less than `least`, so as to fit in `limit`."""
     results = [result for message in messages for result in message.tool_results]
-    largest_first = sorted([sizes.text_tokens(each.content) for each in results], reverse=True)
-    excess, total, cap = sizes.tokens(messages) - limit, 0, limit
+    largest_first = sorted([text_tokens(each.content) for each in results], reverse=True)
+    excess, total, cap = tokens(messages) - limit, 0, limit
     for count, size in enumerate(largest_first, 1):
         total += size
         cap = (total - excess) // count

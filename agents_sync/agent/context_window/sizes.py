@@ -8,10 +8,7 @@ from typing import NamedTuple
 from agents_sync.model import File, Message, Part, Text, ToolResult
 from agents_sync.model.history import Cut
 from agents_sync.model.messages import files_in
-from agents_sync.model.sizes import part_tokens as part_tokens
-from agents_sync.model.sizes import search_tokens
-from agents_sync.model.sizes import text_tokens as text_tokens
-from agents_sync.model.sizes import tokens as tokens
+from agents_sync.model.sizes import search_tokens, text_tokens, tokens
 from agents_sync.model.turns import mark_refused
 
 _NOTE_TOKENS = 20

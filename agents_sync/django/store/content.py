@@ -9,9 +9,9 @@ from django.db.models import QuerySet
 
 from agents_sync.django import models
 from agents_sync.django.store.database import MAX_INTEGER, STATEMENT_BYTES, Database, batches
-from agents_sync.django.store.threads import Found
 from agents_sync.store import rules
 from agents_sync.store.base import Content, Rating, Write
+from agents_sync.store.record import Found
 from agents_sync.store.search import searchable
 
 # One statement, so that the messages and the tasks are of one moment.

@@ -16,12 +16,18 @@ from agents_sync.django.store.database import MAX_INTEGER, Database, batches
 from agents_sync.django.store.threads import owned
 from agents_sync.events import Usage
 from agents_sync.store import ledger
-from agents_sync.store.ledger import Cap, Excess, Period, Reservation, UsageQuery, UsageRow
+from agents_sync.store.ledger import (
+    EVERYONE,
+    Cap,
+    Excess,
+    Period,
+    Reservation,
+    UsageQuery,
+    UsageRow,
+)
 
 COUNTS = tuple(each.name for each in fields(Usage))
 _GROUPS = {"user": "user_key", "thread": "thread_id", "day": "day"}
-#: Stands for all of a tenant's users. No id is blank, and "" stands for `None`.
-_EVERYONE = " "
 
 
 def record(
@@ -74,7 +80,7 @@ def _add(
 def reserve(db: Database, asked: Reservation, caps: Sequence[Cap]) -> list[Excess]:
     tenant, user = asked.tenant_id or "", asked.user_id or ""
     while not _lock(db, tenant):
-        first = models.Total(tenant=tenant, holder=_EVERYONE, per="")
+        first = models.Total(tenant=tenant, holder=EVERYONE, per="")
         db.rows(models.Total).bulk_create([first], ignore_conflicts=True)
     now = db.now()
     reserved, spent = _reserved(db, tenant, user, now), _spent(db, asked, caps, now)
@@ -138,14 +144,12 @@ def _tenant_of_call(call: tuple[float, UsageRow]) -> str:
 
 def _lock(db: Database, tenant: str) -> bool:
     """Lock the tenant's totals, and return whether it has any."""
-    return bool(
-        db.select(models.Total, ("id",), lock=True, tenant=tenant, holder=_EVERYONE, per="")
-    )
+    return bool(db.select(models.Total, ("id",), lock=True, tenant=tenant, holder=EVERYONE, per=""))
 
 
 def _totals(db: Database, tenant: str, user: str, now: float) -> QuerySet[models.Total]:
     """Those totals of the tenant and of the user whose periods include `now`."""
-    holders = [user, _EVERYONE]
+    holders = [user, EVERYONE]
     period = {"starts_at__lte": now, "ends_at__gt": now}
     return db.rows(models.Total, tenant=tenant, holder__in=holders, **period)
 
@@ -176,7 +180,7 @@ def _spent(
             "tokens": sum(call.usage.total_tokens for call in calls),
             "turns": 0,
         }
-        key = {"tenant": tenant, "holder": user if by == "user" else _EVERYONE, "per": per}
+        key = {"tenant": tenant, "holder": user if by == "user" else EVERYONE, "per": per}
         row = {**key, "starts_at": start, "ends_at": end, **total}
         db.insert(models.Total, [row], replacing="tenant, holder, per")
     return spent

@@ -31,7 +31,7 @@ from agents_sync.store.base import (
     Write,
 )
 from agents_sync.store.ledger import Cap, Excess, Reservation, UsageQuery, UsageRow
-from agents_sync.store.record import ThreadRecord
+from agents_sync.store.record import Found, ThreadRecord
 
 T = TypeVar("T")
 
@@ -284,7 +284,7 @@ class DjangoStore(Store):
         self._pool.close()
 
 
-def _delete(db: Database, locked: Sequence[threads.Found]) -> list[ThreadRow]:
+def _delete(db: Database, locked: Sequence[Found]) -> list[ThreadRow]:
     """The ORM deletes them, so that the application's own foreign keys have their effect."""
     db.rows(Conversation, pk__in=[found.id for found in locked]).delete()
     return [found.row() for found in locked]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, fields
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from django.apps import apps
 from django.conf import settings
@@ -20,25 +20,14 @@ from agents_sync.django.fields import moment
 from agents_sync.django.models import Conversation, Message, Part, Rating, Task
 from agents_sync.django.store.database import MAX_INTEGER, Clock, Database, batches
 from agents_sync.store import search
-from agents_sync.store.base import Selection, ThreadRow
-from agents_sync.store.record import Changes, ThreadRecord
+from agents_sync.store.base import Selection
+from agents_sync.store.record import Changes, Found, ThreadRecord
 
 # The model has these names for what applications want: two relations, and plain text.
 _RENAMED = {"user_id": "user_key", "about": "about_key", "title": "exact_title"}
 _COLUMNS = ("id", *[_RENAMED.get(each.name, each.name) for each in fields(ThreadRecord)])
 _TIMES = ("created_at", "updated_at")
 _REFUSED_BY_DATABASES = re.compile("[\0\ud800-\udfff]")
-
-
-class Found(NamedTuple):
-    """A row of the table, and the time at which it was read."""
-
-    id: int
-    record: ThreadRecord
-    now: float
-
-    def row(self) -> ThreadRow:
-        return self.record.row(self.now)
 
 
 def record_of(conversation: Conversation) -> ThreadRecord:

@@ -11,16 +11,16 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from agents_sync.store import ledger
-from agents_sync.store.ledger import Cap, Excess, Reservation, UsageRow
+from agents_sync.store.ledger import EVERYONE, Cap, Excess, Reservation, UsageRow
 from agents_sync.store.sql import ledger as shared
 from agents_sync.store.sql.dialect import Sql
 
 if TYPE_CHECKING:
     from agents_sync.store.postgres.connection import Connection
 
-_LOCK_ROW = f"tenant = %(tenant)s AND holder = '{shared.EVERYONE}' AND per = ''"
+_LOCK_ROW = f"tenant = %(tenant)s AND holder = '{EVERYONE}' AND per = ''"
 _VERSION = f"(SELECT turns FROM agents_sync_totals WHERE {_LOCK_ROW})"
-_HOLDERS = f"tenant = %(tenant)s AND holder IN (%(holder)s, '{shared.EVERYONE}')"
+_HOLDERS = f"tenant = %(tenant)s AND holder IN (%(holder)s, '{EVERYONE}')"
 _NOW = "(SELECT now FROM clock)"
 
 
@@ -30,7 +30,7 @@ def reserve(sql: Sql, asked: Reservation, caps: Sequence[Cap]) -> list[Excess]:
     sql.run(
         "UPDATE agents_sync_totals SET turns = turns + 1 WHERE tenant = ? AND holder = ? "
         "AND per = ''",
-        [asked.tenant_id or "", shared.EVERYONE],
+        [asked.tenant_id or "", EVERYONE],
     )
     return excesses
 
@@ -67,7 +67,7 @@ def _reserving(caps: tuple[tuple[Any, ...], ...], clock: str, holds: bool, count
     is spent and reserved under each cap. The spending is null if its total has yet to be made."""
     figures, conditions = [f"coalesce(bool_and(leased_until > {_NOW}), true) AS usual"], ["usual"]
     for index, (measure, per, by) in enumerate(caps):
-        holder = "%(holder)s" if by == "user" else f"'{shared.EVERYONE}'"
+        holder = "%(holder)s" if by == "user" else f"'{EVERYONE}'"
         spent = (
             f"(SELECT {measure} FROM agents_sync_totals WHERE tenant = %(tenant)s "
             f"AND holder = {holder} AND per = '{per}' AND ends_at > {_NOW})"

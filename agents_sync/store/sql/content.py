@@ -11,9 +11,9 @@ from collections.abc import Collection, Mapping, Sequence
 from agents_sync.errors import StoreError
 from agents_sync.store import rules
 from agents_sync.store.base import Content, Rating, Write
+from agents_sync.store.record import Found
 from agents_sync.store.search import searchable
 from agents_sync.store.sql.dialect import MAX_INTEGER, Sql, insert, marks, with_content
-from agents_sync.store.sql.threads import Found
 
 THREAD = "(SELECT id FROM agents_sync_threads WHERE incarnation = ?)"
 

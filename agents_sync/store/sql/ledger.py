@@ -11,12 +11,18 @@ from typing import Any
 
 from agents_sync.events import Usage
 from agents_sync.store import ledger
-from agents_sync.store.ledger import Cap, Excess, Period, Reservation, UsageQuery, UsageRow
+from agents_sync.store.ledger import (
+    EVERYONE,
+    Cap,
+    Excess,
+    Period,
+    Reservation,
+    UsageQuery,
+    UsageRow,
+)
 from agents_sync.store.sql.dialect import Sql, Where, batches, insert, marks
 
 _COUNTS = tuple(each.name for each in fields(Usage))
-#: Stands for all of a tenant's users. No id is blank, and "" stands for `None`.
-EVERYONE = " "
 
 
 def record(sql: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: float) -> None:

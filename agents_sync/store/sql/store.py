@@ -23,7 +23,7 @@ from agents_sync.store.base import (
     Write,
 )
 from agents_sync.store.ledger import Cap, Excess, Reservation, UsageQuery, UsageRow
-from agents_sync.store.record import ThreadRecord
+from agents_sync.store.record import Found, ThreadRecord
 from agents_sync.store.sql import content, leases, ledger, threads
 from agents_sync.store.sql.content import THREAD
 from agents_sync.store.sql.dialect import BATCH, MAX_INTEGER, Sql, Where, insert, with_content
@@ -268,7 +268,7 @@ class SqlStore(Store):
     def _query(self, statement: str, parameters: Sequence[object]) -> list[Any]:
         return self._read(lambda sql: sql.run(statement, parameters))
 
-    def _delete(self, sql: Sql, locked: Sequence[threads.Found]) -> list[ThreadRow]:
+    def _delete(self, sql: Sql, locked: Sequence[Found]) -> list[ThreadRow]:
         if locked:
             content.delete_all(sql, [found.id for found in locked])
         for found in locked:

@@ -2,27 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from agents_sync.store import search
-from agents_sync.store.base import Selection, StoredState, ThreadRow
-from agents_sync.store.record import Changes, ThreadRecord
+from agents_sync.store.base import Selection, StoredState
+from agents_sync.store.record import Changes, Found, ThreadRecord
 from agents_sync.store.sql.dialect import MAX_INTEGER, Sql, Where, batches, marks
 
 _TABLE = "agents_sync_threads"
 _COLUMNS = ", ".join(["id", *[each.name for each in fields(ThreadRecord)]])
 _CONTENT = ("head", "title", "metadata", "compaction", "inbox")
-
-
-class Found(NamedTuple):
-    """A row of the table, and the time at which it was read."""
-
-    id: int
-    record: ThreadRecord
-    now: float
-
-    def row(self) -> ThreadRow:
-        return self.record.row(self.now)
 
 
 def select(

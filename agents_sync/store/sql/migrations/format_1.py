@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from agents_sync.events import Usage
 from agents_sync.store.ledger import UsageRow
-from agents_sync.store.record import ThreadRecord
+from agents_sync.store.record import Found, ThreadRecord
 from agents_sync.store.sql import ledger, threads
 from agents_sync.store.sql.dialect import Sql
 from agents_sync.store.sql.migrations import reading
@@ -32,7 +32,7 @@ def upgrade(sql: Sql) -> None:
             ledger.insert_calls(sql, [c for _, body in batch for c in _usage(body, found.record)])
 
 
-def _describe(sql: Sql, found: threads.Found) -> None:
+def _describe(sql: Sql, found: Found) -> None:
     """Give the thread its state, its time of creation and its title."""
     [(event, message, task)] = sql.run(
         """SELECT (SELECT body FROM agents_sync_events WHERE thread = ? AND seq = 1),

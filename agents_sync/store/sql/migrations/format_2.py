@@ -20,6 +20,7 @@ from itertools import count, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from agents_sync.store.base import Write
+from agents_sync.store.record import Found
 from agents_sync.store.search import searchable
 from agents_sync.store.sql import content, threads
 from agents_sync.store.sql.dialect import Sql, insert, with_content
@@ -66,7 +67,7 @@ def upgrade(sql: Sql) -> None:
 
 
 class _Thread:
-    def __init__(self, sql: Sql, found: threads.Found) -> None:
+    def __init__(self, sql: Sql, found: Found) -> None:
         self._sql, self._found, self._id = sql, found, found.id
         self._head = _parsed(found.record.head)
         #: The events that begin or end a run, or that name who answered.
