@@ -162,6 +162,18 @@ def test_a_store_that_stumbles_cancels_no_watched_run(store, make_agent):
     assert grace.is_marked(conversation)
 
 
+def test_a_grace_that_runs_out_as_the_runtime_closes_still_cancels(make_agent, timers):
+    (agent := make_agent("One.")).invoke("Hello", thread_id="t")
+    cancelled = threading.Event()
+    period = grace.Grace("run", conversation_of(agent.runtime, "t", None), 7, cancelled.set)
+    period.begin()
+    [expire] = timers
+    agent.runtime.close()
+    expire().join()
+    period.end()
+    assert cancelled.is_set()
+
+
 def test_a_repeated_request_continues_a_turn_that_was_left_but_not_one_that_was_stopped(
     serve, make_agent, timers
 ):

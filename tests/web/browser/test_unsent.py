@@ -154,3 +154,74 @@ def test_a_reload_does_not_send_a_message_without_its_files(make_agent, chat_wit
     chat.page.reload()
     chat.expect(chat.box).to_have_value("Look")
     chat.shows()
+
+
+def lose_the_reply(chat, name):
+    """The next POST to this route takes effect. The list gets it, with its reply held back."""
+    held = []
+    chat.page.route(f"**/{name}", lambda route: (route.fetch(), held.append(route)), times=1)
+    return held
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_waiting_messages_come_back_though_the_reply_to_stop_is_lost(
+    make_agent, chat_with, reloads
+):
+    chat = chat_with(make_agent(["One", threading.Event()]))
+    chat.say("Again")
+    chat.shows("Again", "One", phase="working")
+    for text in "Again", "And again":
+        chat.box.fill(text)
+        chat.box.press("Enter")
+    chat.expect(chat.button("Take back")).to_have_count(2)
+    held = lose_the_reply(chat, "cancel")
+    chat.click("Stop")
+    wait_until(lambda: chat.page.title() and held)
+    if reloads:
+        chat.page.reload()
+    else:
+        held[0].abort()
+    for _ in range(2):
+        chat.expect(chat.button("Try again")).to_be_visible()
+        chat.expect(chat.box).to_have_value("Again\n\nAnd again")
+        chat.page.reload()
+
+
+def test_stop_does_not_leave_a_message_in_both_the_box_and_the_history(make_agent, chat_with):
+    chat = chat_with(make_agent("Hi."))
+    held = lose_the_reply(chat, "turns")
+    chat.say("Hello")
+    wait_until(lambda: chat.page.title() and held)
+    chat.box.fill("Half a thought")
+    chat.click("Stop")
+    held[0].abort()
+    chat.shows("Hello", "Hi.")
+    chat.expect(chat.box).to_have_value("Half a thought")
+
+
+def test_stop_gives_a_waiting_message_back_once_though_its_reply_was_lost(make_agent, chat_with):
+    chat = chat_with(make_agent(["One", threading.Event()]))
+    chat.say("First")
+    chat.shows("First", "One", phase="working")
+    held = lose_the_reply(chat, "turns")
+    chat.box.fill("Second")
+    chat.box.press("Enter")
+    wait_until(lambda: chat.page.title() and held)
+    chat.click("Stop")
+    held[0].abort()
+    chat.expect(chat.button("Try again")).to_be_visible()
+    chat.expect(chat.box).to_have_value("Second")
+
+
+def test_deleting_a_conversation_keeps_the_new_chats_draft(make_agent, chat_with):
+    chat = chat_with(make_agent(echo))
+    chat.say("Kettle")
+    chat.shows("Kettle", "Re: Kettle")
+    go_to(chat, "New chat")
+    chat.box.fill("Half a thought")
+    go_to(chat, "Kettle")
+    chat.box.fill("About the kettle")
+    chat.page.locator("#threads li button").last.click()
+    chat.click("Delete")
+    chat.shows()
+    chat.expect(chat.box).to_have_value("Half a thought")

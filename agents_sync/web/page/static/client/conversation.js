@@ -22,7 +22,18 @@ import { LiveTurn, newTurn, turnsOf, withoutAnswer } from "./turns.js";
  * @property {boolean} [isLate] Whether it has had to wait for the network, or for a reload.
  * @property {boolean} [isKept] Whether the server has stored its message, once that is known.
  * @property {Set<string | undefined>} [knownIds] The stored messages when it was posted.
+ * @property {Doubt} [doubt] Its message, as of when it was posted.
  * @property {AbortController} [posting]
+ */
+
+/**
+ * A message that the server may or may not have kept, if a reply is lost. The history will tell.
+ * @typedef {object} Doubt
+ * @property {string} id Its request id.
+ * @property {string} text
+ * @property {number} turn The first turn that could have it.
+ * @property {number} copies How many messages had the same text before, from that turn on.
+ * @property {boolean} [isReturned]
  */
 
 /** @type {Status} */
@@ -40,7 +51,8 @@ const AUTOMATIC_RECOVERY_SECONDS = 3600;
 
 /**
  * It dispatches "change" when any field may have changed, "event" with each frame of a run as the
- * `detail`, and "returned" with a message that the server did not keep.
+ * `detail`, and "returned" with a message that the server did not keep. Stop returns a message that
+ * has had no reply, and "kept" follows if the server turns out to have it.
  */
 export class Conversation extends EventTarget {
   status = NO_THREAD;
@@ -85,6 +97,8 @@ export class Conversation extends EventTarget {
    * @type {Map<string, Attachment[]>}
    */
   #waitingFiles = new Map();
+  /** @type {Doubt[]} */
+  #doubts = [];
   #isSending = false;
   #isFollowing = false;
   #reader = new AbortController();
@@ -98,6 +112,7 @@ export class Conversation extends EventTarget {
     this.#beganHere = this.#isLoaded = !id;
     if (!id) return;
     this.#stop = this.#remembered?.stop ?? null;
+    this.#doubts = this.#remembered?.doubts ?? [];
     this.#restart();
   }
 
@@ -339,6 +354,7 @@ export class Conversation extends EventTarget {
     const { signal } = (command.posting = new AbortController());
     command.knownIds = new Set(this.#stored.flatMap((turn) => turn.ids));
     const isCancel = command.route === "cancel";
+    this.#expectNoReply(command);
     const attempt = async () => {
       // A cancellation that comes late must not stop a later turn.
       if (isCancel && command.isLate) {
@@ -356,11 +372,32 @@ export class Conversation extends EventTarget {
     return http.persist(attempt, { signal, onTrouble });
   }
 
+  /**
+   * Note the messages that a command gives to the server or takes from it, in case no reply comes.
+   * @param {Command} command
+   */
+  #expectNoReply(command) {
+    const { route, body, message, isDrawn } = command;
+    const turns = isDrawn ? this.#stored : this.turns;
+    const turn = turns.at(-1)?.number ?? 0;
+    /** @type {(id: string, text: string) => Doubt} */
+    const doubt = (id, text) => ({ id, text, turn, copies: copiesOf(text, turns, turn) });
+    if (message) command.doubt = doubt(body.request_id, message.text);
+    for (const { request_id: id, text } of this.status.inbox) {
+      const isTaken = route === "cancel" || (route === "withdraw" && id === body.request_id);
+      if (isTaken && !this.#doubts.some((each) => each.id === id))
+        this.#doubts.push(doubt(id, text));
+    }
+    this.#remember();
+  }
+
   /** @param {Command} command @param {{ stream?: Reply, status?: Status }} reply */
   #posted(command, { stream, status }) {
     if (command.route === "cancel" && this.#stop) this.#stop.isSent = true;
     for (const { request_id: id, text } of status?.withdrawn?.toReversed() ?? []) {
-      this.#emit("returned", { text, files: this.#waitingFiles.get(id) ?? [] });
+      const isReturned = this.#doubts.some((each) => each.id === id && each.isReturned);
+      if (!isReturned) this.#emit("returned", { text, files: this.#waitingFiles.get(id) ?? [] });
+      this.#doubts = this.#doubts.filter((each) => each.id !== id);
     }
     if (stream) {
       if (!this.#isStopping) this.#stop = null;
@@ -385,6 +422,9 @@ export class Conversation extends EventTarget {
       if (!isStale || command.message) this.refusal = error;
       if (command.route === "cancel") this.#stop = null;
       this.trouble = null;
+    } else if (command.doubt) {
+      this.#doubts.push({ ...command.doubt, isReturned: true });
+      this.#waitingFiles.set(command.doubt.id, command.message?.files ?? []);
     }
     this.#giveBack(command);
     if (command.isDrawn) this.#live = null;
@@ -404,7 +444,7 @@ export class Conversation extends EventTarget {
 
   // What outlasts a reload
 
-  /** @returns {{ stop?: { turn: number, isSent: boolean }, unsent: Json[] } | undefined} */
+  /** @returns {{ stop?: { turn: number, isSent: boolean }, unsent: Json[], doubts: Doubt[] } | undefined} */
   get #remembered() {
     return this.#client.memory.get(`conversation:${this.id}`);
   }
@@ -414,7 +454,8 @@ export class Conversation extends EventTarget {
     const unsent = this.#queue
       .filter(({ message }) => message)
       .map(({ body }) => ({ ...body, attachments: body.attachments && [] }));
-    const kept = this.#stop || unsent.length ? { stop: this.#stop, unsent } : null;
+    const [stop, doubts] = [this.#stop, this.#doubts];
+    const kept = stop || unsent.length || doubts.length ? { stop, unsent, doubts } : null;
     this.#client.memory.set(`conversation:${this.id}`, kept);
   }
 
@@ -431,6 +472,7 @@ export class Conversation extends EventTarget {
     if (this.#stop?.isSent === false && !this.#isStopping) {
       this.#enqueue({ route: "cancel", body: {}, isLate: true });
     }
+    this.#remember(); // Another reload must not give the same messages back again.
   }
 
   /** @param {string} requestId */
@@ -620,11 +662,23 @@ export class Conversation extends EventTarget {
     // If the server's record does not say who stopped the turn, it could be recovered by itself.
     const mayRecover = this.status.state === "interrupted" || this.#wasAbandoned;
     if (this.#stop?.isSent && !mayRecover) this.#stop = null;
-    if (!this.status.inbox.length) this.#waitingFiles.clear();
+    if (!this.#queue.length) this.#resolveDoubts();
+    if (!this.status.inbox.length && !this.#doubts.length) this.#waitingFiles.clear();
     this.#live = null;
     this.isQueued = false;
     this.#remember();
     this.#changed();
+  }
+
+  /** Leave each doubted message either with the server or with the visitor, and not with both. */
+  #resolveDoubts() {
+    for (const { id, text, turn, copies, isReturned } of this.#doubts.splice(0).reverse()) {
+      const isWaiting = this.status.inbox.some((each) => each.request_id === id);
+      const isKept = isWaiting || copiesOf(text, this.#stored, turn) > copies;
+      const message = { text, files: this.#waitingFiles.get(id) ?? [] };
+      if (isKept && isReturned) this.#emit("kept", message);
+      if (!isKept && !isReturned) this.#emit("returned", message);
+    }
   }
 
   /** @param {unknown} error */
@@ -751,6 +805,15 @@ export class Conversation extends EventTarget {
   #changed() {
     this.dispatchEvent(new Event("change"));
   }
+}
+
+/**
+ * How many of the visitor's messages have this text, from the turn numbered `first` on.
+ * @type {(text: string, turns: Turn[], first: number) => number}
+ */
+function copiesOf(text, turns, first) {
+  const parts = turns.filter(({ number }) => number >= first).flatMap((turn) => turn.parts);
+  return parts.filter((part) => part.kind === "user" && part.text === text).length;
 }
 
 /** @type {(message: Message, fields: Json) => Command} */

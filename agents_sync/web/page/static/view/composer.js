@@ -40,6 +40,19 @@ export class Composer {
     this.#setText(id, [text, draft.text].filter(Boolean).join("\n\n"));
   }
 
+  /**
+   * Undo `restore`, unless the visitor has changed the message since.
+   * @param {string | null} id
+   * @param {Message} message
+   */
+  retract(id, { text, files }) {
+    const padded = `\n\n${this.#draftOf(id).text}\n\n`;
+    if (text && !padded.includes(`\n\n${text}\n\n`)) return;
+    for (const file of files) this.detach(file);
+    const rest = text ? padded.replace(`\n\n${text}\n\n`, "\n\n") : padded;
+    this.#setText(id, rest.slice(2, -2));
+  }
+
   /** @param {string | null} from @param {string | null} to */
   move(from, to) {
     this.restore(to, this.#draftOf(from));

@@ -14,6 +14,10 @@ import { guard, html, nothing, unsafeHTML } from "./lit.js";
 
 const MAX_HIGHLIGHTED_LENGTH = 20_000; // A block is coloured again at each of its tokens.
 const MAX_DEPTH = 40;
+// A star after one of these multiplies. Chinese and Japanese have no spaces, so they are left out.
+const OPERAND = /[\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}\p{N}\p{Sc}%)\]*_]/u;
+// As in "COUNT(*)", "src/*/tests", "*.txt" and "**/*.py".
+const WILDCARD = /^\*([)/.,]|\*\/\*)/;
 
 // A rule that returns false leaves the text to marked's own rule. With undefined, there is no match.
 const marked = new Marked({
@@ -26,8 +30,8 @@ const marked = new Marked({
     blockquote: (source) => (/^ *> *([\d=<$€£.-]\S|\d|= |\s*$)/.test(source) ? undefined : false),
     del: (source) => (source.startsWith("~~") ? false : undefined),
     emStrong(source, whole) {
-      const isInWord = /[a-z\d)*_]/i.test(whole.at(-source.length - 1) ?? "");
-      return isInWord || source.startsWith("__") ? undefined : false;
+      const isInWord = OPERAND.test(whole.at(-source.length - 1) ?? "");
+      return isInWord || source.startsWith("__") || WILDCARD.test(source) ? undefined : false;
     },
     tag(source) {
       const [raw] = source.match(/^<br\s*\/?>/i) ?? []; // A table's cell has no other line break.
@@ -125,11 +129,11 @@ export class Markdown {
   }
 
   /** @param {Token} given @param {number} depth @returns {unknown} */
-  #token(given, depth) {
+  #token(given, depth, isInTable = false) {
     const token = /** @type {MarkedToken} */ (given);
     if (depth > MAX_DEPTH) return token.raw;
     const all = (/** @type {Token[]} */ tokens) =>
-      tokens.map((each) => this.#token(each, depth + 1));
+      tokens.map((each) => this.#token(each, depth + 1, isInTable || token.type === "table"));
     const inner = "tokens" in token && token.tokens ? all(token.tokens) : token.raw;
     // prettier-ignore
     switch (token.type) {
@@ -142,7 +146,7 @@ export class Markdown {
       case "em": return html`<em>${inner}</em>`;
       case "del": return html`<del>${inner}</del>`;
       case "codespan": return html`<code dir="ltr">${token.text}</code>`;
-      case "br": return html`${token.raw.startsWith("\\") ? "\\" : ""}<br />`;
+      case "br": return token.raw.startsWith("<") && !isInTable ? token.raw : html`${token.raw.startsWith("\\") ? "\\" : ""}<br />`;
       case "hr": return html`<hr />`;
       case "checkbox": return token.checked ? "☑ " : "☐ ";
       case "code": return this.code(token.text, token.lang ?? "");

@@ -125,6 +125,9 @@ export class Visit {
         this.#background = this.#background.filter((each) => each !== made);
     });
     made.addEventListener("returned", (event) => this.#returned(made, detailOf(event)));
+    made.addEventListener("kept", (event) =>
+      this.composer.retract(made === this.conversation ? this.address : made.id, detailOf(event)),
+    );
     made.addEventListener("event", (event) => {
       const detail = { ...detailOf(event), thread_id: made.id };
       this.app.host.dispatchEvent(new CustomEvent("agent-event", { detail, bubbles: true }));
@@ -164,14 +167,13 @@ export class Visit {
 
   /** @param {string} id */
   deleted(id) {
+    this.composer.clear(id);
     if (id === this.address) {
       this.#setAddress(null);
-      this.composer.clear(null);
       this.#open(null);
     }
     this.#background.find((each) => each.id === id)?.close();
     this.#background = this.#background.filter((each) => each.id !== id);
-    this.composer.clear(id);
   }
 
   // Commands
