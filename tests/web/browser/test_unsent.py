@@ -225,3 +225,36 @@ def test_deleting_a_conversation_keeps_the_new_chats_draft(make_agent, chat_with
     chat.click("Delete")
     chat.shows()
     chat.expect(chat.box).to_have_value("Half a thought")
+
+
+@pytest.mark.parametrize("text", ["My password", "Look"])
+def test_a_reload_while_a_guardrail_decides_leaves_the_message_once(make_agent, chat_with, text):
+    decide = threading.Event()
+
+    def no_secrets(text):
+        if text != "Kettle":
+            decide.wait()
+        if "password" in text:
+            raise Block("A secret.")
+
+    chat = chat_with(make_agent(echo, input_guardrails=[no_secrets]))
+    try:
+        chat.say("Kettle")
+        chat.shows("Kettle", "Re: Kettle")
+        chat.attach(PICTURE)
+        if text == "Look":  # The server has it, but the page never hears so.
+            chat.page.evaluate("""() => {
+                const real = fetch;
+                window.fetch = (...given) => real(...given).then(() => new Promise(() => {}));
+            }""")
+        with chat.page.expect_response("**/turns"):
+            chat.say(text)
+        chat.page.reload()
+        chat.wait_for("working")
+    finally:
+        decide.set()
+    answered = ["Look", "Re: Look crack.png"] if text == "Look" else []
+    for _ in range(2):
+        chat.shows("Kettle", "Re: Kettle", *answered)
+        chat.expect(chat.box).to_have_value("" if answered else text)
+        chat.page.reload()

@@ -33,7 +33,8 @@ import { LiveTurn, newTurn, turnsOf, withoutAnswer } from "./turns.js";
  * @property {string} text
  * @property {number} turn The first turn that could have it.
  * @property {number} copies How many messages had the same text before, from that turn on.
- * @property {boolean} [isReturned]
+ * @property {boolean} [isReturned] Whether it has been given back to the visitor.
+ * @property {boolean} [isAccepted] Whether it arrived, so that only a guardrail can turn it away.
  */
 
 /** @type {Status} */
@@ -385,7 +386,7 @@ export class Conversation extends EventTarget {
     if (message) command.doubt = doubt(body.request_id, message.text);
     for (const { request_id: id, text } of this.status.inbox) {
       const isTaken = route === "cancel" || (route === "withdraw" && id === body.request_id);
-      if (isTaken && !this.#doubts.some((each) => each.id === id))
+      if (isTaken && !this.#doubts.some((each) => each.id === id && !each.isAccepted))
         this.#doubts.push(doubt(id, text));
     }
     this.#remember();
@@ -454,7 +455,11 @@ export class Conversation extends EventTarget {
     const unsent = this.#queue
       .filter(({ message }) => message)
       .map(({ body }) => ({ ...body, attachments: body.attachments && [] }));
-    const [stop, doubts] = [this.#stop, this.#doubts];
+    const accepted = this.#sent.flatMap(({ doubt }) =>
+      doubt ? { ...doubt, isAccepted: true } : [],
+    );
+    const posting = this.#queue[0]?.doubt ?? [];
+    const [stop, doubts] = [this.#stop, this.#doubts.concat(accepted, posting)];
     const kept = stop || unsent.length || doubts.length ? { stop, unsent, doubts } : null;
     this.#client.memory.set(`conversation:${this.id}`, kept);
   }
@@ -464,10 +469,18 @@ export class Conversation extends EventTarget {
    * @param {Json[]} unsent
    */
   #resume(unsent) {
-    for (const body of unsent.filter(({ request_id }) => !this.#hasTaken(request_id))) {
+    for (const body of unsent) {
       const command = { route: "turns", body, message: { text: body.input, files: [] } };
-      if (this.#stop || body.attachments || "keep_turns" in body) this.#giveBack(command);
-      else this.#enqueue(command);
+      const doubt = this.#doubts.find(({ id }) => id === body.request_id);
+      if (this.#hasTaken(body.request_id)) {
+        if (doubt) doubt.isAccepted = true;
+      } else if (this.#stop || body.attachments || "keep_turns" in body) {
+        if (doubt) doubt.isReturned = true;
+        this.#giveBack(command);
+      } else {
+        this.#doubts = this.#doubts.filter((each) => each !== doubt);
+        this.#enqueue(command);
+      }
     }
     if (this.#stop?.isSent === false && !this.#isStopping) {
       this.#enqueue({ route: "cancel", body: {}, isLate: true });
@@ -672,9 +685,13 @@ export class Conversation extends EventTarget {
 
   /** Leave each doubted message either with the server or with the visitor, and not with both. */
   #resolveDoubts() {
-    for (const { id, text, turn, copies, isReturned } of this.#doubts.splice(0).reverse()) {
-      const isWaiting = this.status.inbox.some((each) => each.request_id === id);
-      const isKept = isWaiting || copiesOf(text, this.#stored, turn) > copies;
+    const { state, request_id: latest, inbox } = this.status;
+    for (const doubt of this.#doubts.splice(0).reverse()) {
+      const { id, text, turn, copies, isReturned, isAccepted } = doubt;
+      const isKept =
+        (isAccepted && !(state === "blocked" && latest === id)) ||
+        inbox.some((each) => each.request_id === id) ||
+        copiesOf(text, this.#stored, turn) > copies;
       const message = { text, files: this.#waitingFiles.get(id) ?? [] };
       if (isKept && isReturned) this.#emit("kept", message);
       if (!isKept && !isReturned) this.#emit("returned", message);
