@@ -47,8 +47,8 @@ from agents_sync.limits.limit import Limit
 from agents_sync.limits.meter import MeteredJournal
 from agents_sync.model import Message
 from agents_sync.store import open_store
-from agents_sync.store.base import Selection, Store, UsageQuery, UsageRow
-from agents_sync.store.ledger import Grouping
+from agents_sync.store.base import Selection, Store
+from agents_sync.store.ledger import Grouping, UsageQuery, UsageRow
 from agents_sync.store.search import words
 from agents_sync.streaming.listeners import (
     CAPACITY,

@@ -20,7 +20,7 @@ from agents_sync.checks import as_id, check_id
 from agents_sync.conversations.status import ThreadStatus, status_of
 from agents_sync.django import models
 from agents_sync.django.store import content, ledger, threads
-from agents_sync.django.store.database import BATCH, MAX_INTEGER, Database, batches
+from agents_sync.django.store.database import Database
 from agents_sync.django.store.store import DjangoStore
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import Usage
@@ -29,6 +29,7 @@ from agents_sync.store.record import Found, ThreadRecord
 from agents_sync.store.rules import OlderFormatError
 from agents_sync.store.sql import threads as source_threads
 from agents_sync.store.sql.content import THREAD
+from agents_sync.store.sql.dialect import BATCH, MAX_INTEGER, batches
 from agents_sync.store.sql.store import SqlStore
 from agents_sync.web import Owner
 

@@ -12,12 +12,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import field
 from typing import Literal, NamedTuple, Self
 
-from agents_sync.checks import UserScope as UserScope
+from agents_sync.checks import UserScope
 from agents_sync.errors import TenantMismatchError
 from agents_sync.frozen import frozen
-from agents_sync.store.ledger import Cap, Excess, Reservation
-from agents_sync.store.ledger import UsageQuery as UsageQuery
-from agents_sync.store.ledger import UsageRow as UsageRow
+from agents_sync.store.ledger import Cap, Excess, Reservation, UsageQuery, UsageRow
 
 Standing = Literal["held", "cancel_requested", "lost"]
 StoredState = Literal[

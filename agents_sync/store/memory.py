@@ -9,6 +9,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from agents_sync._concurrency.forks import ForkAware
+from agents_sync.checks import UserScope
 from agents_sync.store import ledger, rules, search
 from agents_sync.store.base import (
     Claim,
@@ -19,7 +20,6 @@ from agents_sync.store.base import (
     Standing,
     Store,
     ThreadRow,
-    UserScope,
     Write,
 )
 from agents_sync.store.ledger import Cap, Excess, Period, Reservation, UsageQuery, UsageRow

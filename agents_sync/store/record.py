@@ -9,6 +9,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from agents_sync.checks import UserScope
 from agents_sync.errors import StoreError
 from agents_sync.store import rules, search
 from agents_sync.store.base import (
@@ -19,7 +20,6 @@ from agents_sync.store.base import (
     Standing,
     StoredState,
     ThreadRow,
-    UserScope,
     Write,
 )
 

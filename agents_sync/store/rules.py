@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from agents_sync.checks import UserScope
 from agents_sync.errors import (
     ClaimLostError,
     ConfigurationError,
@@ -11,7 +12,7 @@ from agents_sync.errors import (
     ThreadBusyError,
     ThreadNotFoundError,
 )
-from agents_sync.store.base import INBOX_FILE, Claim, Standing, ThreadRow, UserScope, Write
+from agents_sync.store.base import INBOX_FILE, Claim, Standing, ThreadRow, Write
 from agents_sync.store.ledger import UsageRow
 
 

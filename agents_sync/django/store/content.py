@@ -8,11 +8,12 @@ from typing import Any
 from django.db.models import QuerySet
 
 from agents_sync.django import models
-from agents_sync.django.store.database import MAX_INTEGER, STATEMENT_BYTES, Database, batches
+from agents_sync.django.store.database import STATEMENT_BYTES, Database
 from agents_sync.store import rules
 from agents_sync.store.base import Content, Rating, Write
 from agents_sync.store.record import Found
 from agents_sync.store.search import searchable
+from agents_sync.store.sql.dialect import MAX_INTEGER, batches
 
 # One statement, so that the messages and the tasks are of one moment.
 _CONVERSATION = f"(SELECT id FROM {models.Conversation._meta.db_table} WHERE incarnation = %s)"

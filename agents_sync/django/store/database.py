@@ -12,11 +12,10 @@ from typing import Any, TypeVar
 from django.db.models import FloatField, Func, Model, QuerySet
 from django.db.models.constants import OnConflict
 
+from agents_sync.store.sql.dialect import BATCH
+
 M = TypeVar("M", bound=Model)
 
-#: How many rows one statement names. Older SQLite takes 999 parameters.
-BATCH = 500
-MAX_INTEGER = 2**63 - 1
 #: MariaDB refuses a statement of over 16 MiB by default, and escaping can double a value.
 STATEMENT_BYTES = 4 * 2**20
 
@@ -93,10 +92,6 @@ class Database:
         for batch in _statements(rows):
             values = [value for row in batch for value in row.values()]
             self.run(f"{start} VALUES {', '.join([marks] * len(batch))} {conflict}", values)
-
-
-def batches(values: Sequence[Any]) -> list[Sequence[Any]]:
-    return [values[start : start + BATCH] for start in range(0, len(values), BATCH)]
 
 
 @cache

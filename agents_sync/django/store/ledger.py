@@ -12,7 +12,7 @@ from typing import Any
 from django.db.models import Count, F, QuerySet, Sum
 
 from agents_sync.django import models
-from agents_sync.django.store.database import MAX_INTEGER, Database, batches
+from agents_sync.django.store.database import Database
 from agents_sync.django.store.threads import owned
 from agents_sync.events import Usage
 from agents_sync.store import ledger
@@ -25,6 +25,7 @@ from agents_sync.store.ledger import (
     UsageQuery,
     UsageRow,
 )
+from agents_sync.store.sql.dialect import MAX_INTEGER, batches
 
 COUNTS = tuple(each.name for each in fields(Usage))
 _GROUPS = {"user": "user_key", "thread": "thread_id", "day": "day"}

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 from django.db import connections
 from django.db.models import F
 
+from agents_sync.checks import UserScope
 from agents_sync.django import lending, models
 from agents_sync.django.models import Conversation
 from agents_sync.django.store import content, ledger, threads
-from agents_sync.django.store.database import BATCH, MAX_INTEGER, Database, batches
+from agents_sync.django.store.database import Database
 from agents_sync.django.store.pool import Pool
 from agents_sync.errors import UsageError
 from agents_sync.store import rules
@@ -27,11 +28,11 @@ from agents_sync.store.base import (
     Standing,
     Store,
     ThreadRow,
-    UserScope,
     Write,
 )
 from agents_sync.store.ledger import Cap, Excess, Reservation, UsageQuery, UsageRow
 from agents_sync.store.record import Found, ThreadRecord
+from agents_sync.store.sql.dialect import BATCH, MAX_INTEGER, batches
 
 T = TypeVar("T")
 

@@ -18,10 +18,11 @@ from django.db.models.lookups import IsNull
 
 from agents_sync.django.fields import moment
 from agents_sync.django.models import Conversation, Message, Part, Rating, Task
-from agents_sync.django.store.database import MAX_INTEGER, Clock, Database, batches
+from agents_sync.django.store.database import Clock, Database
 from agents_sync.store import search
 from agents_sync.store.base import Selection
 from agents_sync.store.record import Changes, Found, ThreadRecord
+from agents_sync.store.sql.dialect import MAX_INTEGER, batches
 
 # The model has these names for what applications want: two relations, and plain text.
 _RENAMED = {"user_id": "user_key", "about": "about_key", "title": "exact_title"}

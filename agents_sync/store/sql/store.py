@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from agents_sync.checks import UserScope
 from agents_sync.store import rules
 from agents_sync.store.base import (
     Claim,
@@ -19,7 +20,6 @@ from agents_sync.store.base import (
     Standing,
     Store,
     ThreadRow,
-    UserScope,
     Write,
 )
 from agents_sync.store.ledger import Cap, Excess, Reservation, UsageQuery, UsageRow
