@@ -15,7 +15,9 @@ class Resuming(Shop):
         second = outcomes("b", "c", "a")
         self.assertEqual((second[0], second[1][0], second[2]), (b, "You said: c", a))
         self.assertEqual(SavedResult.objects.count(), 4)  # One is the job's settings.
-        self.ann.delete()
+        # A second database is erased only once the user's deletion has been committed.
+        with TestCase.captureOnCommitCallbacks(execute=True):
+            self.ann.delete()
         self.assertEqual(SavedResult.objects.count(), 0)
 
 
