@@ -283,16 +283,23 @@ def check_outcome(plan, outcome, streams):
 
 
 def own_events(log, after_seq):
-    """A run's part of the log. A late Stop may first have ended the abandoned turn before it."""
+    """A run's part of the log.
+
+    A Stop that finds a turn abandoned makes it final, with a `RunCancelled` under a new run id.
+    That may come just before this run's events, or just after them.
+    """
     events = log[after_seq:]
-    return events[1:] if events and type(events[0]).__name__ == "RunCancelled" else events
+    if events and type(events[0]).__name__ == "RunCancelled":
+        events = events[1:]
+    cancelled_runs = {e.run_id for e in events[-2:] if type(e).__name__ == "RunCancelled"}
+    return events[:-1] if len(cancelled_runs) == 2 else events
 
 
 def check_followed(runtime, session, after_seq):
     *events, outcome = runtime.follow(session.thread_id)
     own = outcome_of(session.result)
     require(kind(outcome) == kind(own), "follower's outcome", f"{outcome} for {own}")
-    durable = [event for event in events if isinstance(event, DurableEvent)]
+    durable = own_events([event for event in events if isinstance(event, DurableEvent)], 0)
     log = own_events(runtime.events(session.thread_id), after_seq)
     require(durable == log, "follower's events", f"{durable} for {log}")
 
