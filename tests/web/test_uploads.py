@@ -103,7 +103,7 @@ def test_a_data_url_can_give_the_charset(site, model):
 
 def test_bad_files_are_refused_in_words_that_can_be_shown(site):
     for files, words in [
-        ([upload(b"\0\1\2\3" * 9 + b"\xff", "a.png", "image/png")], "'a.png' is damaged"),
+        ([upload(bytes(range(256)), "a.png", "image/png")], "'a.png' is damaged"),
         ([upload(b"PK\x03\x04\0", "a.zip")], "export a PDF"),
         ([upload(sample("locked.docx"), "a.docx")], "'a.docx' is protected by a password"),
         ([upload(b"caf\xe9", "a.txt", "text/plain; charset=utf-8")], "Save it as UTF-8"),

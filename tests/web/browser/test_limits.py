@@ -1,7 +1,11 @@
 """The page shows a refusal's message as text, and does not ask again by itself."""
 
+import pytest
+
 from agents_sync import Agent, Block, Limit, Runtime
 from agents_sync.testing import ScriptedModel
+
+pytestmark = pytest.mark.browser
 
 SORRY = "Come back <b>tomorrow</b>."
 
