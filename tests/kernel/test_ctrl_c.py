@@ -28,7 +28,9 @@ def interrupt_somewhere_new(action, tried):
     def strike(frame, event, argument):
         place = (frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti)
         ours = frame.f_code.co_filename in FILES
-        if ours and is_signal_point(event) and place not in tried:
+        # From 3.14, Python itself leaves a lock held if a signal comes as a `with` block begins.
+        entering = event == "c_return" and argument.__name__ == "__enter__"
+        if ours and is_signal_point(event) and not entering and place not in tried:
             tried.add(place)
             raise KeyboardInterrupt
 

@@ -51,6 +51,7 @@ class Command(BaseCommand):
         self.stdout.write(f"Shop:  http://127.0.0.1:{port}/        customer / demo")
         self.stdout.write(f"Admin: http://localhost:{port}/admin/  staff / demo\n\n")
         with ExitStack() as stack:
+            stack.callback(runtime.close, 0)  # On Ctrl-C, do not wait for the running turns.
             if settings.CELERY_BROKER_URL:
                 worker = stack.enter_context(subprocess.Popen(WORKER, cwd=settings.BASE_DIR))
                 stack.callback(worker.terminate)
