@@ -285,7 +285,7 @@ def refuse(answer):
 
 def test_a_block_erases_the_text(redis_server, near, far):
     with Gate() as gate:
-        start(playing(far, ["secret", gate], output_guardrails=[refuse]))
+        start(playing(far, ["secret", gate], output_guardrails=[refuse], hold_output=False))
         until(stream := near.follow("t"), "secret")
     *_, outcome = stream
     assert isinstance(outcome, Failed)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -114,7 +115,9 @@ def _query(chat: Chat, message: Json, body: Json) -> Reply:
 def _waiting(chat: Chat, delivery: str, id: str) -> Reply:
     """Say what became of a message and, if it is queued, stream its turn when that comes."""
     if delivery == "queued" and (turn := chat.conversation.coming_turn(id)):
-        return _reply(chat, chat.streams.follow(chat.conversation, turn=turn), id, QueuedEncoder)
+        with suppress(ThreadStateError):  # It waits behind a turn that needs a person.
+            source = chat.streams.follow(chat.conversation, turn=turn)
+            return _reply(chat, source, id, QueuedEncoder)
     return Reply(200, delivery_stream(delivery), _HEADERS)
 
 
