@@ -17,6 +17,15 @@ def is_signal_point(event):
     return event in ("call", "c_return")
 
 
+def is_ctrl_c_point(event, argument):
+    """Whether it is a signal point at which an exception can be cleaned up after.
+
+    From 3.14, Python leaves a lock held if a signal's handler raises as a `with` block begins.
+    """
+    entering = event == "c_return" and argument.__name__ == "__enter__"
+    return is_signal_point(event) and not entering
+
+
 @contextmanager
 def unnoticed_ctrl_c(ready):
     """Once `ready` is set and the block is waiting, press Ctrl-C without waking that wait.

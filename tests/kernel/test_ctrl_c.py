@@ -13,7 +13,7 @@ from agents_sync.kernel import lifecycle, registry, run
 from agents_sync.testing import ScriptedModel
 from support.consumers import playing, runtime_threads
 from support.processes import run_python
-from support.signals import is_signal_point, unnoticed_ctrl_c
+from support.signals import is_ctrl_c_point, unnoticed_ctrl_c
 from support.waiting import PATIENCE, wait_until
 
 FILES = {
@@ -28,9 +28,7 @@ def interrupt_somewhere_new(action, tried):
     def strike(frame, event, argument):
         place = (frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti)
         ours = frame.f_code.co_filename in FILES
-        # From 3.14, Python itself leaves a lock held if a signal comes as a `with` block begins.
-        entering = event == "c_return" and argument.__name__ == "__enter__"
-        if ours and is_signal_point(event) and not entering and place not in tried:
+        if ours and is_ctrl_c_point(event, argument) and place not in tried:
             tried.add(place)
             raise KeyboardInterrupt
 

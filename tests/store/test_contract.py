@@ -4,7 +4,7 @@ import pytest
 
 from agents_sync.store import MemoryStore, Write, open_store
 from agents_sync.testing.store_contract import StoreContract
-from support.signals import is_signal_point
+from support.signals import is_ctrl_c_point
 
 
 class TestMemory(StoreContract):
@@ -44,7 +44,7 @@ def test_ctrl_c_at_any_call_leaves_the_memory_store_unlocked():
 
     def interrupt(frame, event, argument):
         point = (frame.f_code, frame.f_lasti, event)
-        if is_signal_point(event) and point not in points:
+        if is_ctrl_c_point(event, argument) and point not in points:
             points.add(point)
             raise KeyboardInterrupt
 

@@ -116,8 +116,12 @@ def test_stop_reaches_a_turn_whose_reply_was_lost(make_agent, chat_with):
     with chat.site.agent.session("Count.", **turn) as session:
         next(text := session.iter_text())
         route.abort()
-        chat.expect(".notice").to_contain_text("Stopped.")
+        # The notice is drawn at the click, so it does not show that the Stop has arrived.
+        runtime = chat.site.agent.runtime
+        wait_until(lambda: runtime.status(thread_id, tenant_id="ann").state == "cancelled")
         text.close()
+    chat.shows("Count.", "One")
+    chat.expect(".notice").to_contain_text("Stopped.")
     assert chat.thread_id == thread_id
 
 
