@@ -1,5 +1,6 @@
 """A real vision model is shown images, through each of the four protocols that Ollama serves."""
 
+from difflib import SequenceMatcher
 from io import BytesIO
 
 import pytest
@@ -41,15 +42,19 @@ def test_an_image_from_a_user_and_from_a_tool(vision_model, protocol, colour):
 
 def test_a_turned_photo_is_read_once_it_is_upright(vision_model):
     """Its pixels are on their side and mirrored, and only its EXIF says so."""
-    sign, exif = Image.new("RGB", (512, 256), "white"), Image.Exif()
-    ImageDraw.Draw(sign).text((256, 128), "GARDEN", "black", anchor="mm", font_size=100)
-    exif[ExifTags.Base.Orientation] = 5
-    sign.transpose(Image.Transpose.TRANSPOSE).save(saved := BytesIO(), "JPEG", exif=exif)
-    model = client_for("ollama", vision_model.url, vision_model.model, temperature=0, max_tokens=24)
+    model = client_for("ollama", vision_model.url, vision_model.model, temperature=0, max_tokens=12)
     agent = Agent("live", model=model, allow_cut_off=True)
 
-    word = agent.invoke("What word is written here?", attachments=[File(saved.getvalue())])
-    assert "garden" in word.lower()
+    def likeness(orientation):
+        """How near the word that it reads is to the right one. So small a model misspells."""
+        sign, exif = Image.new("RGB", (512, 512), "white"), Image.Exif()
+        ImageDraw.Draw(sign).text((256, 256), "MILK", "black", anchor="mm", font_size=100)
+        exif[ExifTags.Base.Orientation] = orientation
+        sign.transpose(Image.Transpose.TRANSPOSE).save(saved := BytesIO(), "JPEG", exif=exif)
+        word = agent.invoke("What word is written here?", attachments=[File(saved.getvalue())])
+        return SequenceMatcher(None, "milk", word.lower().strip(" .")).ratio()
+
+    assert likeness(orientation=5) > 0.7 > likeness(orientation=1)
     colour = agent.invoke(QUESTION, attachments=[File(sample("photo.heic"))]).lower()
     assert "red" in colour or "blue" in colour  # It is half of each.
 
