@@ -87,7 +87,9 @@ def real_turn():
         thread = store.thread("t")
         events = list(enumerate(store.events(thread.incarnation, 0, 100), 1))
         messages = store.content(thread.incarnation).messages
-        return json.loads(thread.head), Write(events=events, messages=messages, title=thread.title)
+        requests = dict(store.requests(thread.incarnation))
+        write = Write(events=events, messages=messages, requests=requests, title=thread.title)
+        return json.loads(thread.head), write
 
 
 def fill(store, size):
