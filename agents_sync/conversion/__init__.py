@@ -57,7 +57,7 @@ def _reading(found: formats.Format) -> Iterator[None]:
     except ImportError as error:
         raise Unreadable(
             f"must be converted before a model can read this {found.label}. That needs the "
-            '`files` extra: pip install "agents-sync-runtime[files]"'
+            "`files` extra. Install agents_sync again from the same place, with [files] added."
         ) from error
     except Exception as error:
         raise found.damaged() from error

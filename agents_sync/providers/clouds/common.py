@@ -55,8 +55,8 @@ def check_installed(module: str, extra: str, otherwise: str) -> None:
         is_installed = False
     if not is_installed:
         raise ConfigurationError(
-            f"Finding credentials needs the {extra} extra: "
-            f"pip install 'agents-sync-runtime[{extra}]'. Or else {otherwise}."
+            f"Finding credentials needs the `{extra}` extra. Install agents_sync again from the "
+            f"same place, with [{extra}] added. Or else {otherwise}."
         )
 
 
