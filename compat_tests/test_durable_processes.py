@@ -380,6 +380,25 @@ def test_a_forked_child_shares_the_runtime_but_none_of_its_runs(url, fork):
         assert session.result(PATIENCE) == "Parent's"
 
 
+def test_a_fork_leaves_no_sqlite_file_open_whichever_thread_used_it(tmp_path, fork):
+    used, done = threading.Event(), threading.Event()
+
+    def use():
+        runtime.threads()
+        used.set()
+        done.wait(PATIENCE)
+
+    with Runtime(f"sqlite:///{tmp_path}/runs.db") as runtime:
+        user = threading.Thread(target=use)
+        user.start()
+        assert used.wait(PATIENCE)
+        # The last connection to close removes the log.
+        files = fork(lambda: [path.name for path in tmp_path.iterdir()]).result()
+        done.set()
+        user.join()
+    assert files == ["runs.db"]
+
+
 @pytest.mark.postgres
 @pytest.mark.parametrize("crash", [False, True], ids=["restart", "crash"])
 def test_nothing_committed_is_lost_when_postgresql_restarts_during_a_run(

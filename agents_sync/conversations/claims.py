@@ -90,7 +90,8 @@ class Claims:
         try:
             standings = self._store.standing([lease.claim for lease in leases], renew=renew)
         except Exception as error:  # A lease outlasts a short failure.
-            logger.warning("Could not check or renew %d claim(s): %s", len(leases), error)
+            if self._leases:  # Or else the runs have ended, and their store may have been closed.
+                logger.warning("Could not check or renew %d claim(s): %s", len(leases), error)
             self._expire()
             return 0.0
         finally:

@@ -300,6 +300,22 @@ def test_a_run_outlasts_a_failed_renewal_but_not_a_lease_of_them(caplog):
         Agent("a", model=stuck, runtime=Runtime(store, lease=0.1)).invoke("x", thread_id="t")
 
 
+def test_a_check_that_finds_the_store_closed_after_the_last_run_warns_of_nothing(caplog):
+    store, checking, closed = MemoryStore(), [], threading.Event()
+    tap(
+        store,
+        "standing",
+        before=lambda: (checking.append(threading.current_thread()), closed.wait(PATIENCE)),
+    )
+    held = Held(Runtime(store, poll_interval=0.01))
+    wait_until(lambda: checking)
+    assert held.finish() == "done"
+    store.close()
+    closed.set()
+    checking[0].join(PATIENCE)
+    assert not caplog.records
+
+
 def test_close_cancels_runs_and_releases_their_claims(store):
     runtime = Runtime(store)
     held = Held(runtime)

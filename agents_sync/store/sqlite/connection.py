@@ -1,6 +1,7 @@
 """The code that uses `sqlite3`. It is imported on first use."""
 
 import sqlite3
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -18,6 +19,9 @@ Error = sqlite3.Error
 
 _PAGE_BYTES = 512  # For a new file. It is the least there is, since content takes whole pages.
 _LOG_BYTES = 2**20  # The log is folded into the database at this size; SQLite's default is 4 MB.
+# Free-threaded Python leaves a cached statement to be freed by the thread that made it, and SQLite
+# keeps the file open until then. A fork needs `close` to have closed it, so that build caches none.
+_CACHED_STATEMENTS = 0 if "t" in getattr(sys, "abiflags", "") else 128
 
 _DAMAGED = "is damaged, or is not a SQLite database. Check the path, or restore it from a backup"
 _REMEDIES = {
@@ -36,7 +40,13 @@ class Connection:
 
     def __init__(self, path: str) -> None:
         self.origin = forks.Origin()
-        self._raw = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+        self._raw = sqlite3.connect(
+            path,
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=_CACHED_STATEMENTS,
+        )
         self._raw.create_function("agents_sync_now", 0, time.time)
         self.pack_bytes = 0
         self._page_bytes = _PAGE_BYTES
