@@ -41,6 +41,7 @@ class Soak(logging.Handler):
         self.url, self.rig, self.patience = url, rig, patience
         self.limit = time.monotonic() + seconds
         self.problems = []
+        self.imported = set()
 
     def problem(self, check, seen):
         self.problems.append((check, seen))
@@ -126,6 +127,9 @@ class Soak(logging.Handler):
             time.sleep(0.1)
         for name in over:
             self.problem(name, f"{used[name]} in use, against a limit of {limits[name]}")
+        if self.imported and (late := sys.modules.keys() - self.imported):
+            print(f"  imported after the warm-up: {', '.join(sorted(late))}")
+        self.imported = set(sys.modules)
         print("  at rest: " + ", ".join(f"{count} {name}" for name, count in used.items()))
         return used
 

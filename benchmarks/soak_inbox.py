@@ -26,6 +26,8 @@ look = tool(lambda: "Seen.", name="look")
 
 def reply(request):
     last = request.messages[-1]
+    if last.text in ("look", "pay"):
+        return call(last.text)
     choice = sum(last.text.encode()) % 4 if last.role == "user" else 0
     return [0.002, {1: call("look"), 2: call("pay")}.get(choice, "Noted.")]
 
@@ -37,6 +39,16 @@ class Storm:
         self.agent, self.runtime, self.thread_id = agent, agent.runtime, thread_id
         self.accepted, self.withdrawn, self.staff = [], [], threading.Lock()
         agent.submit("Hello", thread_id=thread_id)
+
+    def rehearse(self, patience, random):
+        """Use each tool and action in turn, so that none is left to the luck of the schedule."""
+        for text in ("look", "pay"):
+            self.wait_until_idle(patience)
+            self.agent.submit(text, thread_id=self.thread_id)
+        for action in ACTIONS:
+            self.wait_until_idle(patience)
+            self.act(action, f"0 {action} 0", random)
+        self.check(patience)
 
     def send(self, sender, count, random):
         for number in range(count):
@@ -70,15 +82,18 @@ class Storm:
                 self.agent.submit(text, thread_id=id, request_id=text, **how)
             self.accepted.append(text)
 
-    def check(self, patience):
+    def wait_until_idle(self, patience):
         give_up = time.monotonic() + patience
         while True:
             status = self.runtime.status(self.thread_id)
             if not status.inbox and status.state not in ("queued", "running", "suspended"):
-                break
+                return
             if time.monotonic() > give_up:
                 raise Violation("inbox empties", str(status))
             time.sleep(0.01)
+
+    def check(self, patience):
+        self.wait_until_idle(patience)
         messages = [m for m in self.runtime.history(self.thread_id) if m.text[:1].isdigit()]
         delivered = [message.text for message in messages]
         if (seen := Counter(delivered + self.withdrawn)) != (wanted := Counter(self.accepted)):
@@ -100,6 +115,7 @@ def storm(store, messages, random, patience):
     with Runtime(store, queue=ThreadQueue(), lease=5, poll_interval=0.01) as runtime:
         agent = Agent("inbox", model=ScriptedModel(reply), tools=[look, pay], runtime=runtime)
         runtime.register(agent)
+        Storm(agent, "rehearsal").rehearse(patience, random)
         accepted = withdrawn = 0
         with ThreadPoolExecutor(SENDERS) as pool:
             for number in range(max(messages // (10 * SENDERS), 1)):
