@@ -226,7 +226,7 @@ def _write_conversation(
 ) -> str | None:
     key = record.incarnation
     imported = _marks(db, [key]).get(key, "")
-    here = threads.find(db, lock=True, thread_id=record.thread_id)
+    here = threads.find(db, record.thread_id, lock=True)
     if here and here.record.incarnation != key:
         return "another conversation here has its id."
     if imported and not here:

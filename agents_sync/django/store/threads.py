@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, fields
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, fields, replace
 from datetime import datetime
 from typing import Any
 
@@ -36,19 +36,23 @@ def record_of(conversation: Conversation) -> ThreadRecord:
     return _found(values, 0.0).record
 
 
-def find(db: Database, *, lock: bool = False, **equal: str) -> Found | None:
+def find(db: Database, thread_id: str, *, lock: bool = False) -> Found | None:
+    return _select(db, lock=lock, thread_id=thread_id)
+
+
+def _select(db: Database, *, lock: bool, **equal: str) -> Found | None:
     for *values, now in db.select(Conversation, _COLUMNS, lock=lock, **equal):
         zone = db.connection.timezone if settings.USE_TZ else None
         for index, value in enumerate(values):
             if isinstance(value, datetime) and value.tzinfo is None:
                 values[index] = value.replace(tzinfo=zone)
-        # The lock may have been waited for.
+        # The statement may have waited for the lock, so read the clock again.
         return _found(values, db.now() if lock else now)
     return None
 
 
 def lock(db: Database, incarnation: str) -> Found | None:
-    return find(db, lock=True, incarnation=incarnation)
+    return _select(db, lock=True, incarnation=incarnation)
 
 
 def lock_all(db: Database, incarnations: Iterable[str]) -> list[Found]:
@@ -62,7 +66,9 @@ def lock_all(db: Database, incarnations: Iterable[str]) -> list[Found]:
 
 
 def create(db: Database, record: ThreadRecord) -> None:
-    """Insert a conversation, unless another process has just inserted one with its id."""
+    """Insert a conversation, dated now, unless another process has just inserted its id."""
+    now = db.now()
+    record = replace(record, created_at=now, updated_at=now)
     new = Conversation(**_columns(record, asdict(record)))
     db.rows(Conversation).bulk_create([new], ignore_conflicts=True)
 
@@ -77,6 +83,11 @@ def update(db: Database, found: Found, changes: Changes) -> None:
         user: Any = Conversation._meta.get_field("user")
         values["user_id"] = user.get_db_prep_save(values["user_id"], db.connection)
     db.update(Conversation, found.id, values)
+
+
+def delete(db: Database, ids: Sequence[int]) -> None:
+    """Delete conversations through the ORM, so that the application's foreign keys take effect."""
+    db.rows(Conversation, pk__in=ids).delete()
 
 
 def selected(rows: QuerySet[Any], selection: Selection, now: Callable[[], float]) -> QuerySet[Any]:

@@ -122,12 +122,12 @@ class PostgresStore(SqlStore, forks.ForkAware):
         return self._write(partial(ledger.reserve, asked=reservation, caps=caps))
 
     def _record(
-        self, sql: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: float
+        self, db: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: float
     ) -> None:
-        ledger.record(cast("Connection", sql), rows, settles, now)
+        ledger.record(cast("Connection", db), rows, settles, now)
 
-    def _announce(self, sql: Sql, thread_id: str) -> None:
-        cast("Connection", sql).announced.add(thread_id)
+    def _announce(self, db: Sql, thread_id: str) -> None:
+        cast("Connection", db).announced.add(thread_id)
 
     def _changed(self, thread_id: str | None) -> None:
         with self._lock:
@@ -138,7 +138,12 @@ class PostgresStore(SqlStore, forks.ForkAware):
         return self._call(work)
 
     def _write(
-        self, work: Callable[[Sql], T], *, erase: bool = False, leases_only: bool = False
+        self,
+        work: Callable[[Sql], T],
+        *,
+        erase: bool = False,
+        leases_only: bool = False,
+        by_a_run: bool = False,
     ) -> T:
         if self._read_only:
             raise rules.read_only()

@@ -13,7 +13,7 @@ from agents_sync.store import rules
 from agents_sync.store.base import Content, Rating, Write
 from agents_sync.store.record import Found
 from agents_sync.store.search import searchable
-from agents_sync.store.sql.dialect import MAX_INTEGER, Sql, insert, marks, with_content
+from agents_sync.store.sql.dialect import MAX_INTEGER, Sql, insert, with_content
 
 THREAD = "(SELECT id FROM agents_sync_threads WHERE incarnation = ?)"
 
@@ -95,13 +95,6 @@ def rate(sql: Sql, thread: int, message_id: str, rating: Rating | None) -> None:
         columns = {"thread": thread, "message_id": message_id, "rating": rating.value}
         row = with_content(sql, columns, comment=json.dumps(rating.comment))
         insert(sql, "ratings", [row], replacing="thread, message_id")
-
-
-def delete_all(sql: Sql, threads: Sequence[int]) -> None:
-    """Delete these threads, with all that they have."""
-    for table in ("events", "messages", "tasks", "requests", "files", "ratings"):
-        sql.run(f"DELETE FROM agents_sync_{table} WHERE thread IN ({marks(threads)})", threads)
-    sql.run(f"DELETE FROM agents_sync_threads WHERE id IN ({marks(threads)})", threads)
 
 
 def _keys(sql: Sql, thread: int, table: str, column: str) -> set[str]:

@@ -26,6 +26,11 @@ def select(
     )
 
 
+def find(sql: Sql, thread_id: str, *, lock: bool = False) -> Found | None:
+    found = select(sql, "thread_id = ?", [thread_id], lock=lock)
+    return found[0] if found else None
+
+
 def lock(sql: Sql, incarnation: str) -> Found | None:
     found = select(sql, "incarnation = ?", [incarnation], lock=True)
     return found[0] if found else None
@@ -41,7 +46,7 @@ def lock_all(sql: Sql, incarnations: Iterable[str]) -> list[Found]:
 
 
 def create(sql: Sql, new: ThreadRecord) -> None:
-    """Insert a thread, unless another process has just inserted one with its id."""
+    """Insert a thread, dated now, unless another process has just inserted one with its id."""
     now = sql.dialect.now
     sql.run(
         f"INSERT INTO {_TABLE} (thread_id, incarnation, tenant_id, user_id, about, created_at, "
@@ -62,6 +67,13 @@ def update(sql: Sql, found: Found, changes: Changes) -> None:
         f"UPDATE {_TABLE} SET {' = ?, '.join(changes)} = ? WHERE id = ?",
         [*changes.values(), found.id],
     )
+
+
+def delete(sql: Sql, ids: Sequence[int]) -> None:
+    """Delete these threads and their content."""
+    for table in ("events", "messages", "tasks", "requests", "files", "ratings"):
+        sql.run(f"DELETE FROM agents_sync_{table} WHERE thread IN ({marks(ids)})", ids)
+    sql.run(f"DELETE FROM {_TABLE} WHERE id IN ({marks(ids)})", ids)
 
 
 def page(sql: Sql, selection: Selection, limit: int) -> list[Found]:

@@ -96,7 +96,12 @@ class SqliteStore(SqlStore, forks.ForkAware):
         return self._retry(work, time.monotonic(), self._slow if slow else self._main)
 
     def _write(
-        self, work: Callable[[Sql], T], *, erase: bool = False, leases_only: bool = False
+        self,
+        work: Callable[[Sql], T],
+        *,
+        erase: bool = False,
+        leases_only: bool = False,
+        by_a_run: bool = False,
     ) -> T:
         def transact(connection: "Connection") -> T:
             # A power cut ends every process that uses the file, so no lease need survive one.
