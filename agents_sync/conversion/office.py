@@ -33,10 +33,14 @@ def xml_parts(data: bytes, limit: int) -> dict[str, bytes]:
     return parts
 
 
+def check_elements(parts: Mapping[str, bytes], limit: int) -> None:
+    if sum([xml.count(b"<") - xml.count(b"</") for xml in parts.values()]) > limit:
+        raise too_large(f"{limit:,} XML elements")
+
+
 def packed(parts: Mapping[str, bytes], max_elements: int) -> BytesIO:
     """A zip of the checked parts alone, so that a library cannot unpack anything else."""
-    if sum([xml.count(b"<") - xml.count(b"</") for xml in parts.values()]) > max_elements:
-        raise too_large(f"{max_elements:,} XML elements")
+    check_elements(parts, max_elements)
     with zipfile.ZipFile(result := BytesIO(), "w") as archive:
         for name, xml in parts.items():
             archive.writestr(name, xml)

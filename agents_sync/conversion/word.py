@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import mammoth
 from markdownify import MarkdownConverter
 
-from agents_sync.conversion import office
+from agents_sync.conversion import numbering, office
 from agents_sync.conversion.formats import Unreadable
 
 MAX_UNPACKED_BYTES = 8 * 2**20
@@ -16,12 +16,17 @@ MAX_ELEMENTS = 200_000
 
 _MAX_COLUMNS = 63  # Word's own limit
 _STYLES = "p.Title => h1:fresh\ncomment-reference => sup"
+_DRAWING = rb'(?s)(?=<w:drawing[\s>](?:(?!</?w:drawing).)*? uri="[^"]{0,99}/%b")'
 #: mammoth drops these elements and their text, so each is rewritten as one that it reads.
 _REWRITES = {
     # Fields such as a mail merge's, right-to-left text, and text with a reading above it.
     rb"(</?)(?:w:(?:fldSimple|dir|bdo|ruby|rubyBase)|m:oMathPara)(?=[\s/>])": rb"\1w:smartTag",
     rb"(</?)w:(?:cr|ptab)(?=[\s/>])": rb"\1w:br",
     rb"(?=<m:oMath[\s>])": rb"<w:r><w:t>[Equation left out]</w:t></w:r>",
+    **{
+        _DRAWING % kind: rb"<w:t>[%b left out]</w:t>" % kind.title()
+        for kind in (b"chart", b"diagram")
+    },
     # A row that starts in a later column.
     rb'(?s)<w:gridBefore (w:val="\d\d?") ?/>(.{0,500}?</w:trPr>)': (
         rb"\2<w:tc><w:tcPr><w:gridSpan \1/></w:tcPr></w:tc>"
@@ -32,8 +37,9 @@ _REWRITES = {
 def markdown(data: bytes) -> str:
     parts = office.xml_parts(data, MAX_UNPACKED_BYTES)
     readable = {name: _rewritten(xml) for name, xml in parts.items()}
+    office.check_elements(readable, MAX_ELEMENTS)  # Numbering would parse them all.
     html = mammoth.convert_to_html(
-        office.packed(readable, MAX_ELEMENTS),
+        office.packed(numbering.written_out(readable), MAX_ELEMENTS),
         style_map=_STYLES,
         include_embedded_style_map=False,
         convert_image=mammoth.images.img_element(lambda image: {}),  # It is never opened.
@@ -83,6 +89,11 @@ class _Converter(MarkdownConverter):
 
     def convert_input(self, el: Any, text: str, parent_tags: Any) -> str:
         return "[x]" if el.get("checked") else "[ ]"
+
+    def convert_li(self, el: Any, text: str, parent_tags: Any) -> str:
+        if el.parent.name == "ol" and not el.get("id"):  # It has its number, unless it is a note.
+            return text.strip().replace("\n", "\n   ") + "\n"
+        return str(super().convert_li(el, text, parent_tags))  # type: ignore[misc]
 
     def convert_td(self, el: Any, text: str, parent_tags: Any) -> str:
         el["markdown"] = text.strip()

@@ -24,8 +24,8 @@ LEASE = """\
 
 Write to ann_lee@example.com.<sup>[[1]](#footnote-2)</sup>
 
-1. Sign
-2. Pay
+1 Sign
+2 Pay
 
 | Flat | Month | Rent |
 | --- | --- | --- |
@@ -81,6 +81,11 @@ def cell(text):
 
 
 MATHS = 'xmlns:m="http://schemas.openxmlformats.org/officeDocument/2006/math"'
+DRAWING = (
+    '<w:r><w:drawing><wp:inline><a:graphic xmlns:a="a"><a:graphicData '
+    'uri="http://schemas.openxmlformats.org/drawingml/2006/{}"/></a:graphic></wp:inline>'
+    "</w:drawing></w:r>"
+)
 BOX = '<w:sdt><w:sdtPr><w14:checkbox><w14:checked w14:val="{}"/></w14:checkbox></w:sdtPr></w:sdt>'
 
 
@@ -95,6 +100,8 @@ BOX = '<w:sdt><w:sdtPr><w14:checkbox><w14:checked w14:val="{}"/></w14:checkbox><
         ),
         ("<w:r><w:t>1</w:t><w:cr/><w:t>2</w:t></w:r>", "1  \n2"),
         (f"<m:oMathPara {MATHS}><m:oMath><m:r/></m:oMath></m:oMathPara>", "[Equation left out]"),
+        (DRAWING.format("chart"), "[Chart left out]"),
+        (DRAWING.format("diagram") + DRAWING.format("chart"), "[Diagram left out][Chart left out]"),
         (BOX.format(1) + said("Yes") + BOX.format(0) + said("No"), "[x]Yes[ ]No"),
         (
             f"</w:p><w:tbl><w:tr>{cell('a')}{cell('b')}</w:tr><w:tr><w:trPr>"
@@ -107,6 +114,42 @@ def test_a_word_document_loses_nothing_silently(xml, shown):
     body = f"<w:body><w:p>{xml}</w:p>".encode()
     text = File(edited(sample("lease.docx"), "document.xml", b"<w:body>", body)).text()
     assert f"\n\n{shown}\n\n# Lease" in text
+
+
+def level(number, form, text, start=1):
+    values = {"start": start, "numFmt": form, "lvlText": text}
+    rules = "".join(f'<w:{name} w:val="{value}"/>' for name, value in values.items())
+    return f'<w:lvl w:ilvl="{number}">{rules}</w:lvl>'
+
+
+def clause(text, depth=0, list_id=91):
+    place = f'<w:numPr><w:ilvl w:val="{depth}"/><w:numId w:val="{list_id}"/></w:numPr>'
+    return f"<w:p><w:pPr>{place}</w:pPr>{said(text)}</w:p>"
+
+
+def test_a_word_document_has_the_numbers_that_word_shows():
+    levels = [level(0, "decimal", "%1.", 3), level(1, "decimal", "%1.%2")]
+    levels += [level(2, "lowerLetter", "(%3)"), level(3, "upperRoman", "%4)", 4)]
+    restart = '<w:lvlOverride w:ilvl="0"><w:startOverride w:val="1"/></w:lvlOverride>'
+    rules = f'<w:abstractNum w:abstractNumId="90">{"".join(levels)}</w:abstractNum>'
+    for list_id, more in {91: "", 92: restart}.items():
+        rules += f'<w:num w:numId="{list_id}"><w:abstractNumId w:val="90"/>{more}</w:num>'
+    style = '<w:style w:type="paragraph" w:styleId="Part"><w:name w:val="Heading 2"/><w:pPr>'
+    style += '<w:numPr><w:numId w:val="91"/></w:numPr></w:pPr></w:style></w:styles>'
+    body = [
+        *[clause("Rent"), clause("Amount", 1), f"<w:p>{said('An aside.')}</w:p>"],
+        *[clause("Date", 1), clause("Cash", 2), clause("Coins", 3), clause("Card", 2)],
+        f'<w:p><w:pPr><w:pStyle w:val="Part"/></w:pPr>{said("Pets")}</w:p>',
+        *[clause("Cats", 1), clause("Annex", 0, 92), clause("Keys", 0, 92)],
+    ]
+    data = edited(sample("lease.docx"), "styles.xml", b"</w:styles>", style.encode())
+    data = edited(data, "numbering.xml", b"</w:numbering>", f"{rules}</w:numbering>".encode())
+    data = edited(data, "document.xml", b"<w:body>", f"<w:body>{''.join(body)}".encode())
+    lines = [line.strip(" -") for line in File(data).text().splitlines() if line.strip()]
+    assert lines[1:12] == [
+        *["3. Rent", "3.1 Amount", "An aside.", "3.2 Date", "(a) Cash", "IV) Coins", "(b) Card"],
+        *["## 4. Pets", "4.1 Cats", "1. Annex", "2. Keys"],
+    ]
 
 
 def test_a_workbook_keeps_what_its_cells_mean():
