@@ -1,11 +1,13 @@
 """Frozen dataclasses that are quick to define and to copy.
 
-`dataclass` compiles six methods for each class, which would be a third of the time that importing
-this package takes. Three of them are the same for every class, so they are written here once.
+`dataclass(frozen=True)` compiles six methods for each class, which would be half of the time that
+importing this package takes. Five are the same for every class, so they are written here once. The
+sixth is `__init__`, which is compiled when it is first needed.
 """
 
 import dataclasses
 from collections.abc import Callable
+from dataclasses import MISSING, FrozenInstanceError
 from functools import cache
 from reprlib import recursive_repr
 from typing import TYPE_CHECKING, Any, TypeVar, dataclass_transform
@@ -14,16 +16,102 @@ T = TypeVar("T")
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-def frozen(*, kw_only: bool = False, slots: bool = False) -> Callable[[type[T]], type[T]]:
+def frozen(
+    *, kw_only: bool = False, slots: bool = False, eq: bool = True
+) -> Callable[[type[T]], type[T]]:
     """Like `dataclass(frozen=True)`."""
 
     def decorate(cls: Any) -> Any:
         cls.__doc__ = cls.__doc__ or f"{cls.__name__}."  # Or dataclass works out a signature.
-        cls.__repr__, cls.__eq__, cls.__hash__ = vars(cls).get("__repr__", _repr), _eq, _hash
-        options = {"kw_only": kw_only, "slots": slots, "repr": False, "eq": False}
-        return dataclasses.dataclass(frozen=True, **options)(cls)
+        # `dataclass` only collects the fields. It would refuse to if the bases were marked frozen.
+        bases = [base for base in cls.__mro__[1:] if dataclasses.is_dataclass(base)]
+        _mark_frozen(bases, False)
+        options = {"kw_only": kw_only, "slots": slots, "init": False, "repr": False, "eq": False}
+        cls = dataclasses.dataclass(**options)(cls)
+        _mark_frozen([*bases, cls], True)
+        cls.__init__, cls.__repr__ = _LazyInit(cls), vars(cls).get("__repr__", _repr)
+        cls.__setattr__, cls.__delattr__ = _set, _delete
+        if eq:
+            cls.__eq__, cls.__hash__ = _eq, _hash
+        if slots:
+            cls.__getstate__, cls.__setstate__ = _get_state, _set_state
+        return cls
 
     return decorate
+
+
+def _mark_frozen(classes: list[Any], is_frozen: bool) -> None:
+    for each in classes:
+        each.__dataclass_params__.frozen = is_frozen
+
+
+class _LazyInit:
+    """Stands in for a class's `__init__` until that is first looked up. Any thread may do so."""
+
+    def __init__(self, cls: Any) -> None:
+        self._cls = cls
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        init = self._cls.__init__ = _compile_init(self._cls)
+        return init.__get__(instance, owner)
+
+
+class _FromFactory:
+    """The default of a parameter whose field has a `default_factory`."""
+
+    def __repr__(self) -> str:
+        return "<factory>"
+
+
+def _compile_init(cls: Any) -> Any:
+    """The same `__init__` as `dataclass` makes."""
+    fields = dataclasses.fields(cls)
+    names: dict[str, Any] = {"_set": object.__setattr__, "_unset": _FromFactory()}
+    positional, keywords, lines = ["self"], ["*"], ["pass"]
+    for field in fields:
+        name = parameter = value = field.name
+        if field.default_factory is not MISSING:
+            names[f"_{name}"], parameter = field.default_factory, f"{name}=_unset"
+            value = f"_{name}() if {name} is _unset else {name}" if field.init else f"_{name}()"
+        elif field.default is not MISSING:
+            names[f"_{name}"], parameter = field.default, f"{name}=_{name}"
+            value = name if field.init else f"_{name}"
+        if field.init:
+            (keywords if field.kw_only else positional).append(parameter)
+        lines.append(f"_set(self, {name!r}, {value})")
+    if hasattr(cls, "__post_init__"):
+        lines.append("self.__post_init__()")
+    parameters = positional + keywords if keywords[1:] else positional
+    exec(f"def __init__({', '.join(parameters)}): {'; '.join(lines)}", names)
+    init = names["__init__"]
+    init.__module__, init.__qualname__ = cls.__module__, f"{cls.__qualname__}.__init__"
+    init.__annotations__ = {each.name: each.type for each in fields if each.init} | {"return": None}
+    return init
+
+
+def _check_mutable(self: Any, name: str, action: str) -> None:
+    """Only a subclass that is not a dataclass may have attributes of its own."""
+    if name in self.__dataclass_fields__ or "__dataclass_fields__" in vars(type(self)):
+        raise FrozenInstanceError(f"cannot {action} field {name!r}")
+
+
+def _set(self: object, name: str, value: object) -> None:
+    _check_mutable(self, name, "assign to")
+    object.__setattr__(self, name, value)
+
+
+def _delete(self: object, name: str) -> None:
+    _check_mutable(self, name, "delete")
+    object.__delattr__(self, name)
+
+
+def _get_state(self: Any) -> list[object]:
+    return [getattr(self, each.name) for each in dataclasses.fields(self)]
+
+
+def _set_state(self: Any, state: list[object]) -> None:
+    for field, value in zip(dataclasses.fields(self), state, strict=False):
+        object.__setattr__(self, field.name, value)
 
 
 @cache
@@ -59,12 +147,12 @@ if TYPE_CHECKING:
 else:
 
     def copy_with(value, /, **changes):
-        """Like `dataclasses.replace`, but five times as fast since it does not call `__init__`.
+        """Like `dataclasses.replace`, but faster since it does not call `__init__`.
 
         The class must have no slots and no `__post_init__`.
         """
         copy = object.__new__(type(value))
-        vars(copy).update(vars(value), **changes)
+        object.__setattr__(copy, "__dict__", value.__dict__ | changes)
         return copy
 
 

@@ -60,7 +60,7 @@ def describe_class(name, cls, exported):
     own = [base for base in cls.__mro__ if base not in listed_elsewhere]
     members = {key: value for base in reversed(own) for key, value in vars(base).items()}
     for key, value in sorted(members.items()):
-        function = getattr(value, "__func__", value)
+        function = cls.__init__ if key == "__init__" else getattr(value, "__func__", value)
         is_ours = getattr(function, "__module__", "").startswith("agents_sync")
         if key == "__init__" and cls.__name__ in HANDED_OUT:
             continue

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import json
 import pickle
 import subprocess
@@ -41,21 +42,53 @@ def test_plain_arguments_are_read_as_a_pydantic_model_reads_them(parameters, wri
 
 
 def define(decorator):
-    class Point:
+    @decorator
+    class Place:
         x: int
         hidden: int = dataclasses.field(default=0, repr=False, compare=False)
-        tags: list = dataclasses.field(default_factory=list, hash=False)
 
-    return decorator(Point)
+    @decorator
+    class Point(Place):
+        tags: list = dataclasses.field(default_factory=list, hash=False)
+        _: dataclasses.KW_ONLY
+        label: str = ""
+        size: int = dataclasses.field(default=0, init=False)
+        seen: tuple = dataclasses.field(default_factory=tuple, init=False)
+
+        def __post_init__(self):
+            object.__setattr__(self, "size", len(self.tags))
+
+    return Point
+
+
+def result(action):
+    try:
+        return repr(action())
+    except (TypeError, AttributeError) as error:
+        return repr(error)
 
 
 @pytest.mark.parametrize("slots", [False, True])
 def test_a_frozen_class_behaves_as_a_frozen_dataclass(slots):
     def behaviour(kind):
-        values = [kind(1), kind(1, 5), kind(1, tags=[2]), kind(2), (1, [])]
-        with pytest.raises(dataclasses.FrozenInstanceError):
-            values[0].x = 3
-        return [(repr(a), a == b, hash(a)) for a in values[:-1] for b in values]
+        signature = str(inspect.signature(kind))  # Before any instance has been made.
+        values = [kind(1), kind(1, 5), kind(1, tags=[2], label="a"), kind(2), (1, [])]
+        actions = [
+            kind,
+            lambda: kind(1, 2, [], "a"),
+            lambda: kind(1, size=2),
+            lambda: setattr(values[0], "x", 3),
+            lambda: delattr(values[0], "x"),
+            lambda: values[0].tags is values[1].tags,
+            lambda: copy.deepcopy(values[2]),
+            lambda: dataclasses.replace(values[2], tags=[]),
+            lambda: dataclasses.make_dataclass("Own", [("y", int, 1)], bases=(kind,), frozen=True)(
+                7
+            ),
+            lambda: dataclasses.make_dataclass("Thawed", [], bases=kind.__bases__),
+        ]
+        pairs = [(repr(a), a == b, hash(a)) for a in values[:-1] for b in values]
+        return signature, kind.__match_args__, pairs, [result(each) for each in actions]
 
     ours, theirs = frozen(slots=slots), dataclasses.dataclass(frozen=True, slots=slots)
     assert behaviour(define(ours)) == behaviour(define(theirs))

@@ -1,7 +1,7 @@
 """Running an agent's turn: its middleware and budget, its skill, and handoffs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from agents_sync.agent.tools.delegation import Handoff
 from agents_sync.codec import to_text
 from agents_sync.compose.runnable import Runnable
 from agents_sync.errors import AskAgain, ConfigurationError, OutputError
-from agents_sync.frozen import copy_with
+from agents_sync.frozen import copy_with, frozen
 from agents_sync.hooks.callbacks import Guardrail, Hook
 from agents_sync.hooks.guardrails import apply_all, file_text, guard_query, of_text
 from agents_sync.hooks.middleware import Middleware, chain
@@ -22,7 +22,7 @@ from agents_sync.kernel.scope import Scope
 from agents_sync.model import Message
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@frozen(kw_only=True, eq=False)
 class AgentRunner:
     """An agent's configuration, checked and resolved, and the code that runs a turn with it."""
 

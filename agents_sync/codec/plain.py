@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, Generic, Protocol, TypeVar, cast
 
+from agents_sync.frozen import frozen
+
 T = TypeVar("T")
 
 
@@ -96,7 +98,7 @@ class Storable(Protocol[T]):
     def restore(self, data: Any, /) -> T: ...
 
 
-@dataclasses.dataclass(frozen=True)
+@frozen()
 class Record(Generic[T]):
     """Stores one of our own dataclasses."""
 

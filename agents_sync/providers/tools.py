@@ -8,7 +8,7 @@ fails a request for the others.
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any, Literal
@@ -46,7 +46,7 @@ class Form(IntEnum):
     LEFT_OUT = 3
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(slots=True, eq=False)
 class ToolRules:
     """What a server is known to take in a tool's schema."""
 

@@ -9,10 +9,10 @@ after a while. If it is still needed then, the cost is one more refused request.
 import math
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from time import monotonic
 from typing import Literal
 
+from agents_sync.frozen import frozen
 from agents_sync.model import LlmRequest
 from agents_sync.providers.faults import Fault
 from agents_sync.providers.http.bodies import serialised
@@ -23,7 +23,7 @@ REMEMBERED_SECONDS = 600.0
 _MAX_REMEMBERED = 4096
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(slots=True, eq=False)
 class Workaround:
     """Another form of a request, for a refusal whose message matches the pattern `refusal`.
 

@@ -3,10 +3,11 @@
 import re
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from agents_sync.errors import ConfigurationError, ProviderError
+from agents_sync.frozen import frozen
 from agents_sync.model import CancelToken
 from agents_sync.providers.settings import check_type, checked_headers, unquoted, variable
 
@@ -22,7 +23,7 @@ def bearer(key: str) -> dict[str, str]:
     return {"authorization": f"Bearer {key}"}
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@frozen(slots=True)
 class Endpoint:
     """A server's address and key, and the remedies that depend on which server it is."""
 
@@ -37,6 +38,8 @@ class Endpoint:
     if_down: str = "Check base_url, and that the server is running."
     if_not_found: str = "Check the model's name and base_url."
     if_too_long: str = "Send less text or smaller files, or use a model with a larger window."
+
+    __repr__ = object.__repr__  # The fields hold a key.
 
     @property
     def if_unauthorised(self) -> str:
