@@ -26,7 +26,7 @@ from agents_sync.model.chunks import from_chunks
 from agents_sync.model.retrying import outlasts_rate_limits, retry_wait
 from agents_sync.providers.faults import Fault, refused
 from agents_sync.providers.files import FILE_WORKAROUNDS, blame_files, with_sendable_files
-from agents_sync.providers.http.bodies import json_copy, merged, present, serialised
+from agents_sync.providers.http.bodies import json_copy, merged, payload, present
 from agents_sync.providers.http.credentials import ApiKey, Credentials, Endpoint, without_login
 from agents_sync.providers.pacing import Pacer, Pacers
 from agents_sync.providers.prices import list_price
@@ -371,7 +371,7 @@ class HttpClient(ModelClient):
                 wire = _with_own_names(wire, aliases)
             else:
                 wire = self._build(sendable, tools, stream, in_use)
-            return _Form(in_use, wire, serialised(merged(wire.body, self._extra_body)), tools)
+            return _Form(in_use, wire, payload(merged(wire.body, self._extra_body)), tools)
         except (ConfigurationError, InputError):
             raise
         except (AttributeError, TypeError, ValueError, RecursionError) as error:

@@ -17,6 +17,7 @@ from agents_sync.errors import InputError, ProviderError
 from agents_sync.model import File, LlmRequest, Message, Part, Text, ToolResult
 from agents_sync.model.messages import files_in, has_files
 from agents_sync.providers.faults import Fault
+from agents_sync.providers.turn_cache import unseen
 from agents_sync.providers.workarounds import InUse, Workaround
 
 _REFUSED = (
@@ -108,7 +109,7 @@ def with_sendable_files(
                 yield part
 
     messages = [
-        replace(message, content=tuple(parts(message, index)))
+        replace(message, content=tuple(parts(message, index))) if files_in(message) else message
         for index, message in enumerate(request.messages)
     ]
     return replace(request, messages=tuple(messages))
@@ -135,4 +136,5 @@ def _latest_query(messages: Sequence[Message]) -> int:
 
 
 def all_files(messages: Sequence[Message]) -> Iterator[File]:
-    return chain.from_iterable(map(files_in, messages if has_files(messages) else ()))
+    others = unseen(messages)
+    return chain.from_iterable(map(files_in, others if has_files(others) else ()))

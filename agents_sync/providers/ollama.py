@@ -30,9 +30,9 @@ from agents_sync.providers.decoder import (
 from agents_sync.providers.faults import Fault, reported
 from agents_sync.providers.files import all_files, described, encoded, refuse_pdf
 from agents_sync.providers.history import (
+    CALL_ID,
     MergedMessage,
     arguments_object,
-    merge_messages,
     own_data,
     result_text,
 )
@@ -54,6 +54,7 @@ from agents_sync.providers.settings import (
     with_path,
 )
 from agents_sync.providers.tools import FittedTool, ToolRules
+from agents_sync.providers.turn_cache import encoded_json
 from agents_sync.providers.workarounds import InUse, without
 
 # Ollama reads a tool's schema into a struct that has only these fields.
@@ -179,9 +180,8 @@ class OllamaClient(HttpClient):
         if request.output_schema is not None:
             system, enforce = schema.plan(request, shown=False, with_tools=False)
         tools = tools if request.allow_tools else ()
-        messages = [{"role": "system", "content": system}] if system else []
-        for merged in merge_messages(request.messages):
-            messages += self._messages(merged)
+        first = [{"role": "system", "content": system}] if system else []
+        messages = encoded_json(first, request.messages, CALL_ID, _messages, self.server)
         limits = {"num_predict": self._max_tokens, "num_ctx": self._num_ctx, "stop": self._stop}
         body = {
             "model": self.model,
@@ -200,17 +200,21 @@ class OllamaClient(HttpClient):
     def _decode(self, reads: Iterable[bytes]) -> Iterator[LlmChunk]:
         return OllamaDecoder(self.server).decode(reads)
 
-    def _messages(self, merged: MergedMessage) -> Iterator[dict[str, Any]]:
+
+def _messages(history: list[MergedMessage], server: str) -> list[dict[str, Any]]:
+    messages = []
+    for merged in history:
         message: dict[str, Any] = {"role": merged.role, "content": merged.text}
         for part in merged.parts:
-            if type(part) is Thinking and own_data(part, "ollama", self.server):
+            if type(part) is Thinking and own_data(part, "ollama", server):
                 message["thinking"] = message.get("thinking", "") + part.text
         if merged.calls:
             message["tool_calls"] = [_tool_call(call) for call in merged.calls]
-        yield message | _images(merged.files)
+        messages.append(message | _images(merged.files))
         for call, result in zip(merged.calls, merged.results, strict=True):
             said = {"role": "tool", "tool_name": call.name, "tool_call_id": call.id}
-            yield said | {"content": result_text(result)} | _images(result.files)
+            messages.append(said | {"content": result_text(result)} | _images(result.files))
+    return messages
 
 
 def _images(files: Sequence[File]) -> dict[str, Any]:

@@ -202,6 +202,8 @@ class Aliases:
         """The request, with the aliases in its earlier calls."""
         messages = [
             replace(each, content=_translated(each.content, self._sent))
+            if any(call.name in self._sent for call in each.tool_calls)
+            else each
             for each in request.messages
         ]
         return replace(request, messages=tuple(messages))

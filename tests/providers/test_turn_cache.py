@@ -1,9 +1,14 @@
 """Encoding turn by turn gives what encoding the whole conversation does."""
 
+import json
+import math
 import random
+from functools import partial
 
-from agents_sync.model import Message, Text, Thinking, ToolCall, ToolResult
-from agents_sync.providers import turn_cache
+import pytest
+
+from agents_sync.model import File, LlmRequest, Message, Text, Thinking, ToolCall, ToolResult
+from agents_sync.providers import AnthropicClient, OllamaClient, OpenAIClient, turn_cache
 from agents_sync.providers.history import CALL_ID, merge_messages
 from agents_sync.providers.openai.chat_messages import chat_messages
 from agents_sync.providers.openai.servers import Dialect
@@ -28,19 +33,46 @@ def test_any_change_to_a_conversation_gives_the_same_request_as_with_no_cache():
         del messages[:-60]
         args = dialects[rng.random() < 0.1], "a" if rng.random() < 0.9 else "b"
         expected = chat_messages(merge_messages(messages), *args)
-        assert turn_cache.encoded(tuple(messages), CALL_ID, chat_messages, *args) == expected
+        for _ in range(rng.choice([1, 2])):  # Turns that are found again are joined.
+            found = turn_cache.encoded_json([{}], tuple(messages), CALL_ID, chat_messages, *args)
+            assert json.loads(found.text) == [{}, *expected]
 
 
-def test_a_finished_turn_is_encoded_once_and_kept_only_as_long_as_its_query():
+@pytest.mark.parametrize(
+    "make", [OpenAIClient, partial(OpenAIClient, api="responses"), AnthropicClient, OllamaClient]
+)
+def test_each_protocol_sends_what_it_would_with_no_cache(make, monkeypatch):
+    def sent(messages):
+        return client._encode(LlmRequest(tuple(messages)), True, frozenset()).payload
+
+    client, rng, messages = make("m", base_url="http://a", api_key="k"), random.Random(1), []
+    cited = Text("So. ", provider_data={"anthropic": {"citations": [{"url": "https://b"}]}})
+    rare = [
+        [Message.user("See.", [File(b"Some text.", "text/plain", "a.txt")])],
+        [Message.user("Why?"), Message("assistant", (cited,))],
+    ]
+    for _ in range(80):
+        at = rng.choice([len(messages), rng.randint(0, len(messages))])
+        messages[at : at + 1] = rng.choice(rare) if rng.random() < 0.1 else some_messages(rng)
+        with monkeypatch.context() as patch:
+            patch.setattr(turn_cache, "_FEWEST_MESSAGES", math.inf)
+            patch.setattr(turn_cache, "_blocks", {})
+            expected = sent(messages)
+        assert sent(messages) == expected
+    assert 0 < len(turn_cache.unseen(messages)) < len(messages)
+
+
+def test_a_finished_turn_is_encoded_once_and_kept_only_as_long_as_its_messages():
     def encode(merged):
         seen.extend(each.text for each in merged)
         return []
 
-    seen, before = [], set(turn_cache._turns)
+    seen, before = [], set(turn_cache._blocks)
     messages = [make(str(n)) for n in range(20) for make in (Message.user, Message.assistant)]
     turn_cache.encoded(messages, CALL_ID, encode)
     seen.clear()
     turn_cache.encoded([*messages, Message.user("New")], CALL_ID, encode)
     assert seen == ["19", "19", "New"]
-    messages.clear()
-    assert set(turn_cache._turns) <= before
+    assert len(set(turn_cache._blocks) - before) == 2  # The earlier turns, and the 19th.
+    del messages[1::2]
+    assert set(turn_cache._blocks) <= before

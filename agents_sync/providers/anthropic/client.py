@@ -12,7 +12,6 @@ from agents_sync.providers.anthropic.decoder import AnthropicDecoder
 from agents_sync.providers.anthropic.messages import Conversation
 from agents_sync.providers.client import CLOUD_NAMES, HttpClient, Options, WireRequest, cloud_for
 from agents_sync.providers.files import described
-from agents_sync.providers.history import merge_messages
 from agents_sync.providers.http.bodies import json_copy, present
 from agents_sync.providers.http.credentials import (
     ApiKey,
@@ -163,11 +162,10 @@ class AnthropicClient(HttpClient):
             "system": system if system.strip() else None,
             "tools": offered or None,
         }
-        history = merge_messages(request.messages, server_blocks=True)
         thinking: Literal["valid", "none", "all"] = "all" if _ALL_THINKING in in_use else "valid"
         if _NO_THINKING in in_use:
             thinking = "none"
-        conversation = Conversation(preamble, history, self.server, thinking=thinking)
+        conversation = Conversation(preamble, request.messages, self.server, thinking=thinking)
         messages = conversation.messages()
         # With a budget, the API refuses to go on with a turn that did not begin by thinking.
         barred = self._thinking.get("type") == "enabled" and _began_unthinking(messages)

@@ -7,17 +7,27 @@ and `follows`, which identifies the previous thinking block that was sent. A req
 newest block whose prefix still matches, and the chain of blocks that it follows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any, Literal
 
-from agents_sync.model import File, Part, Text, Thinking, ToolCall, ToolResult
+from agents_sync.model import File, Message, Part, Text, Thinking, ToolCall, ToolResult
+from agents_sync.providers import turn_cache
 from agents_sync.providers.files import encoded, true_type
-from agents_sync.providers.history import MergedMessage, arguments_object, own_data, result_text
+from agents_sync.providers.history import (
+    CALL_ID,
+    MergedMessage,
+    arguments_object,
+    own_data,
+    result_text,
+)
 from agents_sync.providers.http.bodies import serialised
 
 Block = dict[str, Any]
+
+#: Any other type of block comes from a tool that the server ran.
+_OWN_TYPES = {"text", "image", "document", "tool_use", "tool_result"}
 
 
 @dataclass(slots=True, eq=False)
@@ -42,7 +52,7 @@ class Conversation:
     def __init__(
         self,
         preamble: object,
-        history: list[MergedMessage],
+        history: Sequence[Message],
         server: str,
         *,
         thinking: Literal["valid", "none", "all"],
@@ -52,9 +62,10 @@ class Conversation:
         self._earlier_were_refused = thinking == "none"
         #: The uses of the server's own tools that the reply to this request will finish.
         self.unfinished: list[Block] = []
-        self._has_served = False  # Whether any block comes from a tool that the server ran.
-        self._blocks = list(self._flattened(history))
-        if self._has_served:
+        items = turn_cache.encoded(history, CALL_ID, _flattened, server, server_blocks=True)
+        self._blocks = _with_valid_ends(items)
+        blocks = [item for _, item in items if type(item) is dict]
+        if any(block["type"] not in _OWN_TYPES or "citations" in block for block in blocks):
             self._blocks = self._paired(self._blocks)
         thoughts = [item for _, item in self._blocks if isinstance(item, _Thought)]
         self._sent = thoughts if thinking == "all" else []
@@ -76,7 +87,9 @@ class Conversation:
 
     def marked(self, reply: tuple[Part, ...]) -> tuple[Part, ...]:
         """The reply to this request, with the marks on each of its thinking blocks."""
-        if not any(type(self._block(part)) is _Thought for part in reply if type(part) is Thinking):
+        if not any(
+            type(_block(part, self._server)) is _Thought for part in reply if type(part) is Thinking
+        ):
             if not self._earlier_were_refused:
                 return reply
             # The server refused the earlier blocks. This keeps later requests from trying them.
@@ -88,7 +101,7 @@ class Conversation:
         follows = self._sent[-1].id if self._sent else ""
         parts = []
         for part in reply:
-            block = self._block(part)
+            block = _block(part, self._server)
             if isinstance(block, _Thought) and isinstance(part, Thinking):
                 marks = {"prefix": prefix.hexdigest()[:24], "follows": follows}
                 part = replace(part, provider_data={"anthropic": block.data | marks})
@@ -117,11 +130,8 @@ class Conversation:
         kept = results.keys() | {block["id"] for block in self.unfinished}
         lists = [each["content"] for each in results.values() if isinstance(each["content"], list)]
         pages = {page.get("url") for found in lists for page in found}
-        for block in blocks:
-            if any(each["url"] not in pages for each in block.get("citations", ())):
-                del block["citations"]
         return [
-            (role, item)
+            (role, _citing_only(pages, item) if isinstance(item, dict) else item)
             for role, item in items
             if not isinstance(item, dict)
             or not (item["type"] == "server_tool_use" or _is_served(item))
@@ -150,42 +160,56 @@ class Conversation:
             newest = follows[newest]
         return chain[::-1]
 
-    def _flattened(self, history: list[MergedMessage]) -> Iterator[_Item]:
-        if history and history[0].role != "user":
-            yield "user", {"type": "text", "text": "(start)"}
-        for merged in history:
-            calls = iter(merged.calls)
-            parts = [next(calls) if type(part) is ToolCall else part for part in merged.parts]
-            blocks = list(filter(None, map(self._block, parts)))
-            last = blocks[-1] if merged is history[-1] and blocks and not merged.calls else None
-            if merged.role == "assistant" and isinstance(last, dict) and last["type"] == "text":
-                last["text"] = last["text"].rstrip()  # A reply to go on with may not end in space.
-            for block in blocks:
-                yield merged.role, block
-            for call, result in zip(merged.calls, merged.results, strict=True):
-                yield "user", _result(call, result)
-            for result in merged.results:
-                for file in result.files if result.is_error else ():
-                    yield "user", _file(file)
 
-    def _block(self, part: Part) -> Block | _Thought | None:
-        if type(part) is Text:
-            text: Block = {"type": "text", "text": part.text}
-            if part.provider_data and (data := own_data(part, "anthropic", self._server)):
-                text["citations"], self._has_served = data["citations"], True
-            return text if part.text.strip() else None
-        if type(part) is ToolCall:
-            arguments = arguments_object(part.arguments) or {}
-            return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
-        if type(part) is Thinking and (data := own_data(part, "anthropic", self._server)):
-            block: Block | None = data.get("block")
-            if block and block.get("type") != "redacted_thinking":
-                self._has_served = True
-                return block  # The use or the result of a tool that the server runs.
-            if signature := data.get("signature"):
-                block = {"type": "thinking", "thinking": part.text, "signature": signature}
-            return _Thought(block, data) if block or data.get("reset") else None
-        return _file(part) if isinstance(part, File) else None
+def _flattened(history: list[MergedMessage], server: str) -> list[_Item]:
+    items: list[_Item] = []
+    for merged in history:
+        calls = iter(merged.calls)
+        for part in merged.parts:
+            if block := _block(next(calls) if type(part) is ToolCall else part, server):
+                items.append((merged.role, block))
+        for call, result in zip(merged.calls, merged.results, strict=True):
+            items.append(("user", _result(call, result)))
+        for result in merged.results:
+            items += [("user", _file(file)) for file in result.files if result.is_error]
+    return items
+
+
+def _with_valid_ends(items: list[_Item]) -> list[_Item]:
+    """The user must speak first, and a reply to go on with may not end in space."""
+    if not items:
+        return items
+    role, last = items[-1]
+    if role == "assistant" and isinstance(last, dict) and last["type"] == "text":
+        items = [*items[:-1], (role, last | {"text": last["text"].rstrip()})]
+    start: _Item = "user", {"type": "text", "text": "(start)"}
+    return items if items[0][0] == "user" else [start, *items]
+
+
+def _block(part: Part, server: str) -> Block | _Thought | None:
+    if type(part) is Text:
+        text: Block = {"type": "text", "text": part.text}
+        if part.provider_data and (data := own_data(part, "anthropic", server)):
+            text["citations"] = data["citations"]
+        return text if part.text.strip() else None
+    if type(part) is ToolCall:
+        arguments = arguments_object(part.arguments) or {}
+        return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
+    if type(part) is Thinking and (data := own_data(part, "anthropic", server)):
+        block: Block | None = data.get("block")
+        if block and block.get("type") != "redacted_thinking":
+            return block  # The use or the result of a tool that the server runs.
+        if signature := data.get("signature"):
+            block = {"type": "thinking", "thinking": part.text, "signature": signature}
+        return _Thought(block, data) if block or data.get("reset") else None
+    return _file(part) if isinstance(part, File) else None
+
+
+def _citing_only(pages: set[str], block: Block) -> Block:
+    """The block, with no citations if any of them is of another page."""
+    if all(each["url"] in pages for each in block.get("citations", ())):
+        return block
+    return {key: value for key, value in block.items() if key != "citations"}
 
 
 def _is_served(block: Block) -> bool:

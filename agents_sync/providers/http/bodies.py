@@ -1,11 +1,17 @@
 """The JSON body of a request."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError, to_json
 
 from agents_sync.errors import ConfigurationError
+
+
+class Json(NamedTuple):
+    """A field of a body that has been serialised already."""
+
+    text: bytes
 
 
 def json_copy(name: str, value: Any) -> Any:
@@ -21,6 +27,24 @@ def serialised(value: Any) -> bytes:
         return to_json(value, inf_nan_mode="null")
     except PydanticSerializationError:  # Lone surrogates, as in an undecodable file name.
         return json.dumps(value, ensure_ascii=False).encode(errors="replace")
+
+
+def joined(items: list[bytes]) -> Json:
+    """A list, from the JSON of its items. One entry may have several, with commas between."""
+    return Json(b"[%s]" % b",".join(items))
+
+
+def payload(body: dict[str, Any]) -> bytes:
+    """A body's JSON. Each field that is `Json` goes in as it is."""
+    pieces = []
+    for name, value in body.items():
+        pieces += [
+            b",",
+            serialised(name),
+            b":",
+            value.text if type(value) is Json else serialised(value),
+        ]
+    return b"".join([b"{", *pieces[1:], b"}"])
 
 
 def merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:

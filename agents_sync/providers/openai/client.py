@@ -21,7 +21,7 @@ from agents_sync.providers.openai.servers import SERVICES, in_cloud, locate
 from agents_sync.providers.settings import check_type, checked_choice, checked_model
 from agents_sync.providers.text_filters import until_stop
 from agents_sync.providers.tools import FittedTool, Form, ToolRules
-from agents_sync.providers.turn_cache import encoded
+from agents_sync.providers.turn_cache import encoded_json
 from agents_sync.providers.workarounds import InUse, Workaround, without
 
 _USE_RESPONSES = Workaround(r"v1/responses|responses (api|endpoint)|use /responses", seconds=inf)
@@ -184,7 +184,9 @@ class OpenAIClient(HttpClient):
         dialect = self._dialect
         # Thinking and signatures go back only to the server that wrote them, and none is "".
         server = "" if _NO_REASONING in in_use else self.server
-        messages = encoded(request.messages, dialect.call_id, chat_messages, dialect, server)
+        messages = encoded_json(
+            _system(request), request.messages, dialect.call_id, chat_messages, dialect, server
+        )
         if output_format and output_format["type"] == "json_schema":
             described = {name: value for name, value in output_format.items() if name != "type"}
             output_format = {"type": "json_schema", "json_schema": described}
@@ -194,7 +196,7 @@ class OpenAIClient(HttpClient):
             limit_field = "max_completion_tokens" if limit_field == "max_tokens" else "max_tokens"
         return {
             "model": self._target.chat_model,
-            "messages": _system(request) + messages,
+            "messages": messages,
             "stream_options": {"include_usage": True} if asks_for_usage else None,
             "tools": [{"type": "function", "function": _function(tool)} for tool in tools] or None,
             "tool_choice": _choice(request, {"function": {"name": request.tool_choice}})
@@ -214,7 +216,10 @@ class OpenAIClient(HttpClient):
         in_use: InUse,
     ) -> dict[str, Any]:
         call_id, with_reasoning = self._dialect.call_id, _NO_REASONING not in in_use
-        items = encoded(request.messages, call_id, input_items, self.server, with_reasoning)
+        # The prompt is not sent as `instructions`, which some models never cache.
+        items = encoded_json(
+            _system(request), request.messages, call_id, input_items, self.server, with_reasoning
+        )
         # This API makes a tool strict unless it is told not to.
         offered = [{"type": "function", "strict": False, **_function(tool)} for tool in tools]
         if search := request.web_search:
@@ -222,8 +227,7 @@ class OpenAIClient(HttpClient):
         effort = None if _NO_EFFORT in in_use else self._reasoning_effort
         return {
             "model": self._target.responses_model,
-            # The prompt is not sent as `instructions`, which some models never cache.
-            "input": _system(request) + items,
+            "input": items,
             "store": False,
             "include": None if _NO_INCLUDE in in_use else ["reasoning.encrypted_content"],
             "tools": offered or None,
