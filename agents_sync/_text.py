@@ -1,4 +1,4 @@
-"""Values as text that is safe to print: no control character reaches the terminal."""
+"""Values as text for people. No control character in a value reaches their terminal."""
 
 import json
 import os

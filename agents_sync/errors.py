@@ -171,7 +171,7 @@ class ClaimLostError(StoreError):
 
 
 class TenantMismatchError(AgentsError):
-    """The thread belongs to another tenant."""
+    """The conversation belongs to another tenant, or to another user."""
 
 
 class ThreadNotFoundError(AgentsError, LookupError):

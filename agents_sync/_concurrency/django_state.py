@@ -19,7 +19,7 @@ Block = Callable[[], AbstractContextManager[object]]
 
 #: Returns a block that lends a thread the current `TestCase`'s connections. The app sets it.
 borrow_test_connections: Callable[[], Block] = lambda: nullcontext  # noqa: E731
-#: The same for an async tool, whose queries run on one of asgiref's threads.
+#: Lends those connections to an async tool, whose queries run on one of asgiref's threads.
 borrow_in_async: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
 
 
@@ -46,7 +46,7 @@ def capture_locale() -> Callable[[], None]:
 
 
 def capture() -> Block:
-    """Return the block for a worker that the caller starts, with all of the caller's state."""
+    """Capture the caller's Django state. Returns a context manager factory for a worker's use."""
     activate_locale, borrow = capture_locale(), borrow_test_connections()
 
     @contextmanager

@@ -26,7 +26,7 @@ class CallersLoop:
 
     @contextmanager
     def for_tool(self) -> Iterator["AbstractEventLoop | None"]:
-        """Gives the loop, or `None` if a tool cannot run there now."""
+        """Yield the loop, or `None` if a tool cannot run there now."""
         loop, marker = self._loop, object()
         self._tools.add(marker)
         try:
@@ -38,7 +38,7 @@ class CallersLoop:
             self._tools.discard(marker)
 
     def may_block(self) -> bool:
-        """Call this before waiting for the run. False means that a tool needs this very thread."""
+        """Whether the caller may block on the run. It may not if a tool is using its loop."""
         if self._loop is None or self._loop is not running_loop():
             return True
         self.blocked = True

@@ -39,7 +39,7 @@ def in_child(reset: Callable[[], object]) -> None:
 
 
 class ForkAware:
-    """Once `_follow_forks` has been called, the other methods run around every fork."""
+    """A base class whose hooks run around every fork, once `_follow_forks` has been called."""
 
     def _follow_forks(self) -> None:
         with _lock:

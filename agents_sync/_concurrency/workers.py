@@ -16,6 +16,7 @@ from agents_sync._log import logger
 
 WorkerContext = Callable[[], AbstractContextManager[object]]
 
+#: The worker contexts that enclosing `worker_context` blocks have added.
 ambient_contexts: ContextVar[tuple[WorkerContext, ...]] = ContextVar("ambient", default=())
 
 #: The `Scope` of the run whose code is making the current call, or `None` outside any run.
@@ -88,7 +89,7 @@ class Quota:
 
     @contextmanager
     def slots(self, wanted: int) -> Iterator[int]:
-        """Take as many as are free. It never waits, so parents cannot starve their children."""
+        """Take up to `wanted` free slots. It never waits, so a job cannot starve its own jobs."""
         with self._lock:
             taken = min(wanted, *[quota.free for quota in self._quotas])
             for quota in self._quotas:

@@ -193,7 +193,7 @@ class Agent(Runnable[IN_contra, OUT_co]):
         return cast(OUT_co, value)
 
     def _check(self) -> None:
-        """Raise configuration errors now. Delegates wait for first use if one is defined later."""
+        """Raise configuration errors now. If a delegate is defined later, check those on use."""
         later = any(map(callable, [*self._handoffs, *self._subagents]))
         runner = self._assemble([]) if later else self._runner
         has_tools = self._tools or self._handoffs or self._subagents or self._siblings

@@ -41,12 +41,12 @@ class ModelChoice:
         return self.fixed
 
     def check_file(self, file: File) -> None:
-        """A client that a function chooses is not known yet. It refuses the file when called."""
+        """Check the file if the client is known. One that a function chooses checks it later."""
         if (client := self._known()) is not None:
             client.check_file(file)
 
     def check_web_search(self) -> None:
-        """A client that a function chooses is not known yet. It is checked when it is called."""
+        """Check a fixed client. One that a function chooses is checked when it is called."""
         if self.fixed is not None:
             self.fixed.check_web_search()
 

@@ -22,7 +22,10 @@ class InvalidAnswer(Exception):
 
 
 class Output:
-    """`schema` is what the model is asked for: none for text, or for text to be transformed."""
+    """Reads a model's final text as an agent's output type.
+
+    `schema` is what the model is asked for. It is `None` for text, and for text to be transformed.
+    """
 
     def __init__(self, codec: Codec[Any], transform: Hook | None = None) -> None:
         self.codec = codec

@@ -24,9 +24,10 @@ import typing_extensions
 #: The key that marks a Decimal in the schema by which a model's text is read.
 DECIMAL = "x-decimal"
 
-_NEEDS_TWINS = sys.version_info < (3, 12)
+_NEEDS_COPIES = sys.version_info < (3, 12)
 _HOOK = "__get_pydantic_core_schema__"
-_lending = threading.RLock()  # so that no thread removes a hook that another is using
+# Held while classes have our hook, so that no thread removes one that another is using.
+_hook_lock = threading.RLock()
 
 
 def type_name(form: Any) -> str:
@@ -79,28 +80,28 @@ def typed_dicts_admitted(*forms: Any) -> Iterator[None]:
     On Python 3.11 it takes only those of `typing_extensions`. So each class temporarily gets a
     pydantic hook that points at a `typing_extensions` copy of it.
     """
-    parts = [each for form in forms for each in forms_in(form)] if _NEEDS_TWINS else []
+    parts = [each for form in forms for each in forms_in(form)] if _NEEDS_COPIES else []
     classes = [cls for each in parts if is_typeddict(cls := get_origin(each) or each)]
-    with _lending if classes else nullcontext(), ExitStack() as loans:
+    with _hook_lock if classes else nullcontext(), ExitStack() as stack:
         for cls in classes:
             if not hasattr(cls, _HOOK):
-                setattr(cls, _HOOK, _twin_hook(cls))
-                loans.callback(delattr, cls, _HOOK)
+                setattr(cls, _HOOK, _hook_to_copy(cls))
+                stack.callback(delattr, cls, _HOOK)
         yield
 
 
-def _twin_hook(cls: Any) -> Callable[[Any, Any], Any]:
+def _hook_to_copy(cls: Any) -> Callable[[Any, Any], Any]:
     hints = get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
     for key, hint in hints.items():
         if get_origin(hint) not in (Required, NotRequired):
             hints[key] = (Required if key in cls.__required_keys__ else NotRequired)[hint]
     body = {"__annotations__": hints, "__module__": cls.__module__, "__doc__": cls.__doc__}
     generic = [each for each in getattr(cls, "__orig_bases__", ()) if get_origin(each) is Generic]
-    twin: Any = new_class(
+    copy: Any = new_class(
         cls.__name__, (typing_extensions.TypedDict, *generic), {}, lambda names: names.update(body)
     )
     if config := getattr(cls, "__pydantic_config__", None):
-        twin.__pydantic_config__ = config
+        copy.__pydantic_config__ = config
     return lambda source, handler: handler.generate_schema(
-        twin[get_args(source)] if get_args(source) else twin
+        copy[get_args(source)] if get_args(source) else copy
     )

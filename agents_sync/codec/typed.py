@@ -21,7 +21,7 @@ _Place = list[str | int]
 
 
 def clip(text: str, length: int = 200) -> str:
-    """For quoting text that may be of any size."""
+    """Shorten a text of any size, so that an error can quote it."""
     return text if len(text) <= length else f"{text[:length]}..."
 
 
@@ -56,10 +56,8 @@ class Codec(Generic[T]):
         try:
             with typed_dicts_admitted(self.form):
                 adapter: TypeAdapter[T] = TypeAdapter(self.form)
-                if (
-                    not adapter.pydantic_complete
-                ):  # the type names something undefined, so raise that error now
-                    adapter.rebuild()
+                if not adapter.pydantic_complete:
+                    adapter.rebuild()  # The type names something undefined, so this raises.
             return adapter
         except Exception as error:
             raise ConfigurationError(
@@ -118,14 +116,16 @@ class Codec(Generic[T]):
             ) from error
 
     def _store(self, value: T) -> Any:
-        """An alias may serve only reading, or only writing. Then the fields' names are stored."""
+        """Store fields by alias, or by name if an alias serves only reading or only writing."""
         with suppress(ValueError):
             return self._checked(value, {"value": self.dump(value)})
         return self._checked(value, {"value": self.dump(value, by_alias=False), "by_name": True})
 
     def _checked(self, value: T, data: dict[str, Any]) -> Any:
-        """Two members of a union may have the same JSON. So each part that would come back as
-        the wrong one is stored again, in `exact`, with the name of its own type.
+        """Return `data` once it is sure to restore to `value`, or raise `ValueError`.
+
+        Two members of a union may have the same JSON. So each part that would come back as the
+        wrong one is stored again, in `exact`, with the name of its own type.
         """
         differences = list(_differences(value, self.restore(data), []))
         exact = [
@@ -242,6 +242,7 @@ def _replaced(value: Any, place: _Place, part: Any) -> Any:
 
 @lru_cache(maxsize=512)
 def _cached(form: Any, spelling: str) -> Codec[Any]:
+    """`spelling` is only part of the cache's key."""
     return Codec(form)
 
 

@@ -88,7 +88,7 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
         self._output: Codec[Any] = codec_for(output_type)
         self._members = runnables(self.name, members)
         self._runtime = _checked_runtime(runtime)
-        #: Stands for this runnable and its copies in an `override`.
+        #: The key by which an `override` finds this runnable and its copies.
         self._identity = object()
 
     def __repr__(self) -> str:
@@ -401,7 +401,7 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
         return type(self).__name__
 
     def _shape(self) -> str:
-        """Changes when a stored turn could no longer be replayed. Prompts and tools may change."""
+        """A digest of the structure that a replay depends on. Prompts and tools are not in it."""
         return shape(self)
 
     def _fixed_prompts(self) -> Sequence[str | None]:
@@ -413,10 +413,14 @@ class Runnable(ABC, Generic[IN_contra, OUT_co]):
         return None
 
     def _edit_faults(self, item: Pending, arguments: Any) -> list[str]:
-        """Why `arguments` do not fit each of its tools that `item` may mean; "" where they do."""
+        """For each tool that `item` may be a call of: why `arguments` do not fit it, or "".
+
+        An agent may have several such tools, if its skills each have one of that name.
+        """
         return []
 
     def _check_edit(self, item: Pending, arguments: Any) -> None:
+        """Raise `AnswerError` if an approver's edited arguments do not fit the pending call."""
         faults = [fault for each in walk(self) for fault in each._edit_faults(item, arguments)]
         if faults and all(faults):
             raise AnswerError(f"The edited arguments do not fit {item.tool_name}: {faults[0]}")

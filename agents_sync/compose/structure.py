@@ -11,7 +11,7 @@ MAX_NESTING = 500
 
 
 class Node(Member[Any, Any], Protocol):
-    """A `Runnable`, with what tells its structure and its settings from another's."""
+    """A `Runnable`, as far as is needed to compare its structure and settings with another's."""
 
     @property
     def members(self) -> Sequence[Any]: ...
@@ -45,7 +45,7 @@ def walk(root: N) -> Iterator[N]:
 
 
 def shape(root: Node) -> str:
-    """A digest of each place's name and layout. Stored threads hold it, so it must not change.
+    """Digest the names and layouts of `root` and its members. It is stored, so must not change.
 
     Each round hashes the members' digests into their owner's, until the number of distinct digests
     stops growing. So cycles are harmless, and using one member twice gives the same digest as using

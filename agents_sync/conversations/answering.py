@@ -1,4 +1,4 @@
-"""Checking the answers that resume a suspended turn, and making those for what has expired."""
+"""Checking the answers that resume a suspended turn, and answering the items that expire."""
 
 from collections.abc import Callable, Sequence
 from math import inf

@@ -1,7 +1,8 @@
 """Messages that are added with no model call: staff's, and users' while staff have taken over.
 
-Each goes through the inbox, so that it can be accepted while a turn runs. If the latest turn may
-still go on, its messages are in its tasks, and these wait in tasks too: see `Contents.later`.
+Each goes through the inbox, so that it can be accepted while a turn runs. While the latest turn may
+still go on, its own messages are stored in its tasks. An appended message is then stored as a task
+too, so that it comes after them: see `Contents.later`.
 """
 
 import time

@@ -1,8 +1,8 @@
-"""Which of many waiting turns get a message. One for each, each time, would flood the queue.
+"""Choosing which waiting turns to send to the queue, so that a backlog does not flood it.
 
-Under `Limit(running=)` only the oldest few of an owner's turns can start, so only they get one, and
-each turn that ends sends for the next. With no such limit, every turn has a message on its way, and
-a sweep repeats only those that seem to be lost.
+Under `Limit(running=)` only the oldest few of an owner's turns can start, so only they are sent,
+and each turn that ends sends the next. With no such limit, every turn already has a message in the
+queue, and a sweep repeats only those that seem to be lost.
 """
 
 import threading
@@ -14,9 +14,9 @@ from agents_sync.conversations import states
 from agents_sync.limits.ledger import Allowance, Ledger
 from agents_sync.store.base import Selection, Store, ThreadRow
 
-#: What a message holds: a conversation's id and its tenant's.
+#: A queue's message: a conversation's id and its tenant's.
 Ids = tuple[str, str | None]
-#: Since when a turn has waited, and then its message.
+#: The time since which a turn has waited, followed by its `Ids`.
 Waiting = tuple[float, str, str | None]
 
 _PAGE = 200
@@ -35,7 +35,7 @@ class Repeats:
         self._sent: dict[Waiting, int] = {}
 
     def choose(self, backlog: list[Waiting]) -> list[Waiting]:
-        """Those to send now. `backlog` is all that waits, oldest first."""
+        """Return the turns to send now. `backlog` is all that wait, oldest first."""
         before = self._sent
         sent = {each: before.get(each, 0) for each in backlog}
         overtaker = max((each[:2] for each in before.keys() - sent.keys()), default=(0.0, ""))
@@ -74,7 +74,7 @@ def worth_repeating(
 
 
 def is_far_back(store: Store, allowance: Allowance, thread_id: str) -> bool:
-    """Whether the owner's older turns will fill all its places. This one is then sent for later."""
+    """Whether the owner's older turns will fill all its places. If so, this one is sent later."""
     by = "user" if "user" in allowance.places else "tenant"
     if not 0 < (places := allowance.places.get(by, 0)) <= _PAGE:
         return False
@@ -113,7 +113,7 @@ class Refused:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # Guards the one below.
+        self._lock = threading.Lock()  # Guards _rows.
         self._rows: dict[Ids, str | None] = {}
 
     def add(self, row: ThreadRow) -> None:
@@ -123,7 +123,7 @@ class Refused:
             self._rows[row.thread_id, row.tenant_id] = row.user_id
 
     def take(self, allowance: Allowance) -> list[str]:
-        """The first few that may fit in a place which this owner has freed."""
+        """Remove and return the first few that may fit in a place which this owner has freed."""
         places = allowance.places
         with self._lock:
             found = [

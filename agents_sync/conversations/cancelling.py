@@ -1,8 +1,8 @@
 """Ending a stored turn from outside its run.
 
 A Stop is a flag in the store, on one claim. A live run notices it and ends by itself. If the run
-has died, or has just suspended, the conversation is "stopping", and `take_claim` sees to it that
-nothing else happens before the turn has been stopped.
+has died, or has just suspended, the conversation is "stopping", and `take_claim` then stops the
+turn before anything else can happen.
 """
 
 import time
@@ -35,7 +35,7 @@ def take_claim(
     user_id: UserScope = ...,
     about: str | None = None,
 ) -> Claim:
-    """Claim a conversation, after carrying out any Stop that waits there."""
+    """Claim a conversation, after carrying out any Stop that is pending on it."""
     if seen and states.phase(seen) == "stopping":
         end_turn(storage, seen)
     while True:
@@ -48,7 +48,7 @@ def take_claim(
 
 
 def cancel_thread(storage: Storage, row: ThreadRow, wait: bool) -> bool:
-    """Stop the run that `row` shows, wherever it is, or drop the turn that it left.
+    """Stop the run that `row` shows, in any process, or the open turn that no run holds.
 
     Every step names that run's claim, so none can reach a later run or another incarnation.
     """
@@ -114,7 +114,7 @@ def _wait_while_held(store: Store, thread_id: str, matches: Callable[[ThreadRow]
 def end_turn(storage: Storage, row: ThreadRow, error: Exception | None = None) -> bool:
     """Stop, or fail with `error`, a turn that might go on but that no run holds.
 
-    It does nothing, and returns `False`, if anything has happened since `row`.
+    It does nothing, and returns `False`, if the conversation has changed since `row` was read.
     """
     if not states.allows(states.phase_unclaimed(row), "stop"):
         return False

@@ -20,10 +20,11 @@ from agents_sync.store.base import Write
 
 
 class Remains(NamedTuple):
-    """What a turn has when it ends."""
+    """What a turn leaves behind when it ends."""
 
-    #: What goes into the history, with any appended messages, and the digests of its tasks' files.
+    #: What goes into the history, appended messages included.
     messages: Sequence[Message]
+    #: The digests of the files in its tasks.
     digests: Set[str]
     cuts: Mapping[str, Cut]
     #: The stored results that outlive it, for a regeneration.
@@ -35,9 +36,9 @@ class Remains(NamedTuple):
 def close_turn(
     write: Write, head: Head, contents: Contents, remains: Remains, *, for_good: bool = False
 ) -> tuple[Write, Head]:
-    """Add to `write` all that goes with storing `head`, and return it with the head to store.
+    """Add the changes that end the turn to `write`. Returns that write, and the head to store.
 
-    `for_good` says that the conversation is moving past the turn, so that it can never go on.
+    `for_good` says that another turn is beginning, so this one can never be continued.
     """
     if head.is_open and not for_good:
         return write, head
@@ -75,7 +76,7 @@ def close_turn(
 def close_for_good(
     contents: Contents, previous: Head | None, unfinished: Sequence[Message]
 ) -> Write:
-    """The write that moves the `unfinished` turn into the history, so that it can never go on."""
+    """Make the write that moves the previous turn's `unfinished` messages into the history."""
     if previous is None or not (contents.results or previous.is_open):
         return Write(clear_tasks=True)
     remains = Remains(unfinished, contents.task_digests, contents.cuts)
@@ -89,7 +90,7 @@ def close_for_good(
 
 
 def _without_traces(write: Write, head: Head, contents: Contents, left: Sequence[Message]) -> Write:
-    """A blocked turn's query may have become the title, and its steers' receipts have digests."""
+    """Add the removal of a blocked turn's traces: a title made from it, and its steers' digests."""
     receipts = {
         receipt.key: head_text(copy_with(receipt, input_digest=""))
         for receipt in filed_heads(contents.store, contents.row.incarnation)

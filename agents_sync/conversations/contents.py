@@ -18,7 +18,7 @@ from agents_sync.model.history import Cut, History
 from agents_sync.model.messages import read_message
 from agents_sync.store.base import Content, Store, ThreadRow
 
-#: Begins the key of a task that only holds an appended message.
+#: The prefix of the key of a task that only holds an appended message.
 LATER = "~"
 _FIRST_READ = 32
 
@@ -46,10 +46,11 @@ def cuts_before(cuts: Mapping[str, Cut], length: int) -> dict[str, Cut]:
 class Contents:
     """A conversation's earlier messages, and the results and messages of its latest turn.
 
-    `head` is that of `row`. If `lazy`, the earlier messages are read only when they are wanted, so
-    the caller must hold the claim, or check the row again. What an edit replaces is left out. So is
-    the answer that a regeneration replaces, but only for a caller to whom that regeneration is
-    `going_on`.
+    `head` is the parsed head of `row`. If `lazy`, earlier messages are read only when they are
+    needed, so the caller must hold the claim, or check the row again afterwards.
+
+    The messages that an unfinished edit replaces are left out. The answer that a regeneration
+    replaces is left out only with `going_on`, which says that the turn is still under way.
     """
 
     def __init__(
@@ -100,9 +101,9 @@ class Contents:
         return History((*self.messages, *more), self.start, self.fetch, self.cuts)
 
     def read_back(self, tail: list[Message], before: float, is_enough: Enough) -> list[Message]:
-        """The last messages of the turns below `before`: at least as many as `is_enough` wants.
+        """Read backwards from the turn numbered `before`, until `is_enough` is satisfied.
 
-        `tail` is all that comes from `start` on.
+        `tail` is the messages from `self.start` on, which have been read already.
         """
 
         def turn_at(index: int) -> float:

@@ -58,7 +58,7 @@ class Conversation:
     """A stored conversation as one tenant, or one of its users, sees it. It need not exist yet.
 
     Each method reads the store afresh and blocks on it. For anyone else's conversation it raises
-    `TenantMismatchError`. `Runtime` documents the methods that it has too.
+    `TenantMismatchError`. A method that `Runtime` also has is documented there.
     """
 
     storage: Storage
@@ -95,7 +95,7 @@ class Conversation:
             row = self.row()
             status = status_of(self.storage.store, row)
             try:
-                return replace(status)  # A copy has read its output.
+                return replace(status)  # Copying reads the lazy `output` now.
             except ThreadStateError:  # A rewind may have come between the two reads.
                 if self._is_current(row):
                     raise
@@ -107,7 +107,7 @@ class Conversation:
     def events(
         self, after_seq: int = 0, up_to: float = math.inf, row: ThreadRow | None = None
     ) -> list[DurableEvent]:
-        """Part of the log. With a `row`, it goes no further than it did when that was read."""
+        """Return part of the log. With a `row`, later events than that row's are left out."""
         up_to = min(up_to, row.last_seq) if row else up_to
         row = row or self.find()
         check_seq(after_seq)
@@ -119,7 +119,7 @@ class Conversation:
         return self._history()[1]
 
     def last_messages(self, is_enough: Enough, before: int | None = None) -> list[Message]:
-        """The end of the history, or of its turns below `before`, read until `is_enough`."""
+        """Read the history backwards, from its end or from turn `before`, until `is_enough`."""
         return self._history(is_enough, before or math.inf)[1]
 
     def _history(
@@ -139,7 +139,7 @@ class Conversation:
                 messages = contents.read_back(messages, before, is_enough)
             ratings = self.storage.store.ratings(row.incarnation)
             now = self.find()
-            # The head says how to read the contents, so the two must be of one moment.
+            # The head says how to read the contents, so it must not have changed meanwhile.
             if now and _has_same_turns(row, now):
                 return row, [_rated(each, ratings.get(each.id)) for each in messages]
             row = now
@@ -171,7 +171,7 @@ class Conversation:
         return None
 
     def coming_turn(self, request_id: str) -> Head | None:
-        """What to `play` for a user's queued message: its turn, or a stand-in until that begins."""
+        """Return the turn of a user's queued message, or a placeholder until that begins."""
         row = self.row()
         if item := inbox_of(row).find(request_id):
             stand_in = replace(item.receipt(0), seq_before_turn=row.last_seq)
@@ -261,7 +261,7 @@ class Conversation:
         return storage.subscriptions.stream(follower, blocking=running_loop() is None)
 
     def play(self, cursor: Cursor | None, turn: Head | None = None) -> Playback | None:
-        """For a browser: all that follows `cursor`, or else `turn`, or else the latest run."""
+        """Replay for a browser what follows `cursor`, or else `turn`, or else the latest run."""
         return playing.play(self.storage, self.row(), cursor, turn)
 
     def mark_watched(self, seconds: float) -> None:
@@ -332,7 +332,7 @@ class Conversation:
                 return
 
     def reassign(self, tenant_id: UserScope, user_id: UserScope) -> ThreadStatus:
-        """Whichever is `...` stays as it is."""
+        """Change the conversation's tenant and user. One that is given as `...` is kept."""
         if tenant_id is ... and user_id is ...:
             raise InputError("Say where the thread goes, with to_tenant=, to_user= or both.")
         row = self.row()
@@ -343,7 +343,7 @@ class Conversation:
         self.storage.store.update_thread(row.incarnation, owner=(tenant, user))
         self.storage.subscriptions.refresh(self.thread_id)  # Its earlier owner's followers must go.
         if tenant != row.tenant_id and (row.due_at or states.allows(states.phase(row), "work")):
-            self.storage.tell_queue(self.thread_id, tenant)  # Its messages name the old tenant.
+            self.storage.tell_queue(self.thread_id, tenant)  # Earlier hints name the old tenant.
         return Conversation(self.storage, self.thread_id, tenant, user).status()
 
     def delete(self) -> bool:
@@ -385,7 +385,7 @@ class Conversation:
     def next_run(
         self, member: Member[Any, Any], request_id: str, make_context: Callable[[], object]
     ) -> Run | None:
-        """A run for the turn of a user's submitted request, if that is what comes next.
+        """Make a run for a user's submitted request, if its turn is the next one.
 
         It is for a caller that has no queue. Another worker may still take the turn first, and
         starting the run then raises `ThreadBusyError`.
@@ -398,7 +398,7 @@ class Conversation:
         return worker_run(self.storage, row, member, turn, make_context)
 
     def registered_context(self, member: Member[Any, Any]) -> Callable[[], object] | None:
-        """What makes the context that a worker would give a turn, if `member` is registered."""
+        """Return the function that makes a worker's `context`, if `member` is registered."""
         make_context = self.storage.context_maker(member.name)
         return (lambda: make_context(self.status())) if make_context else None
 
@@ -431,7 +431,7 @@ class Conversation:
         check_id("by", by, optional=False)
         change_inbox(self.storage.store, self.row(), lambda row, inbox: inbox.taken_over(by))
         before = self.row()
-        self.latest_turn()  # A run that was admitted just before has by now said what it is.
+        self.latest_turn()  # Wait for the first commit of a run that was just admitted.
         row = self.row()
         in_guardrails = states.phase(row) == "starting" and row.same_claim(before)
         if in_guardrails or ((head := latest(row)) and head.is_unfinished):

@@ -31,7 +31,7 @@ def title_for(messages: Sequence[Message]) -> str | None:
 
 
 def turns_from(contents: Contents, length: int, number: int) -> list[Head]:
-    """The filed heads and receipts from turn `number` on. That turn begins at `length`."""
+    """Return the filed heads and receipts from turn `number` on, which starts at index `length`."""
     return [
         turn
         for turn in filed_heads(contents.store, contents.row.incarnation)
@@ -40,8 +40,9 @@ def turns_from(contents: Contents, length: int, number: int) -> list[Head]:
 
 
 def removing(write: Write, length: int, keys: set[str], cuts: Mapping[str, Cut]) -> Write:
-    """`write`, which now also erases the messages from `length` on, any summary of them, and the
-    heads that are filed under `keys`.
+    """Add to `write` the erasure of the messages from `length` on, and of any summary of them.
+
+    The heads that are filed under `keys` are erased too.
     """
     compaction = cuts_text(cuts_before(cuts, length))
     keys = {*write.drop_requests, *keys}
@@ -49,7 +50,7 @@ def removing(write: Write, length: int, keys: set[str], cuts: Mapping[str, Cut])
 
 
 def check_last_seen(thread_id: str, messages: Sequence[Message], last_seen: str) -> None:
-    """Raise unless the caller has seen all that was said, but for the rest of an answer."""
+    """Raise if a shown message follows `last_seen`, other than the rest of that turn's answer."""
     ids = ["", *[message.id for message in messages]]
     if last_seen in ids:
         seen = ids.index(last_seen)

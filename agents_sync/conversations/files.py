@@ -95,7 +95,7 @@ class ThreadFiles:
         self._store = store
         self._incarnation = incarnation
         self._known: dict[str, bytes] = {}
-        #: That of the run which reads them, if one does.
+        #: The claim of the run that is reading them, if any.
         self.claim: Claim | None = None
 
     def provide(self, digest: str, data: bytes) -> None:
@@ -103,7 +103,7 @@ class ThreadFiles:
         self._known[digest] = data
 
     def forget(self) -> None:
-        """Let go of the bytes that have been read."""
+        """Free the bytes that have been read."""
         self._known.clear()
 
     def file(self, record: Mapping[str, Any]) -> File:

@@ -36,7 +36,7 @@ class Follower(ABC):
     mailbox: Mailbox
     #: Whether it needs the watch thread even with `Runtime(watch=False)`.
     needs_watch = False
-    #: Why there is nothing to follow.
+    #: The error to raise if there is nothing to follow.
     refusal: Exception | None = None
 
     def __init__(self, store: Store, thread_id: str, owner: Owner) -> None:
@@ -47,7 +47,10 @@ class Follower(ABC):
         self.incarnation = ""
 
     def update(self, bound_to: str, row: ThreadRow | None, local: Lease | None) -> None:
-        """`row` was read while this was `bound_to`. `local` is the claim that it shows, if ours."""
+        """Act on a fresh `row`. `local` is the lease on its claim, if this process holds that.
+
+        `bound_to` is the incarnation that this follower had before the row was read.
+        """
         with self._lock:
             if self.incarnation != bound_to:
                 return
@@ -226,7 +229,7 @@ class TurnFollower(Follower):
         return self._turn
 
     def _keys(self) -> list[str]:
-        """What the request may be filed under. The application's ids come before a user's."""
+        """The keys that the request may have. The application's ids come before a user's."""
         id = self._request_id
         return [request_key(id, own=True), id] if id else []
 

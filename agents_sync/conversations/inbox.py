@@ -36,7 +36,7 @@ MAX_OWN_ITEMS = 100
 #: For each of the two, as JSON. Files are kept apart, and do not count.
 MAX_BYTES = 1024 * 1024
 
-#: To begin a turn, to join the running one if it can, or to be added with no model call.
+#: "queue" begins a turn, "steer" joins the running one if it can, and "append" calls no model.
 ItemKind = Literal["queue", "steer", "append"]
 
 
@@ -53,7 +53,7 @@ class Item:
     timed: bool = False
     #: Whether it is the application's: hidden, timed, or written by staff.
     own: bool = False
-    #: For the turn that it may begin: the runnable's name, the input's stored form, and the rest.
+    #: These four are for the turn that it may begin. `input` is in its stored form.
     agent_id: str = ""
     input: Any = None
     input_digest: str = ""
@@ -78,11 +78,11 @@ class Item:
             return loaded(read_message(self.message, files.file))
 
     def is_spent(self, store: Store, incarnation: str) -> bool:
-        """Whether another copy of its request began a turn, just as this one was being added."""
+        """Whether a request with the same id began a turn while this item was being added."""
         return store.request(incarnation, self.key) is not None
 
     def receipt(self, turn: int, joined: str = "") -> Head:
-        """What is filed for an item that begins no turn, so that repeating it adds nothing."""
+        """Make the record of an item that began no turn, by which a repeat of it is recognised."""
         return Head(
             turn_id=self.message["id"],
             run_id="",
@@ -106,6 +106,8 @@ class Withdrawn(BaseException):
 
 @frozen(kw_only=True)
 class Inbox:
+    """The stored document. Each method that changes it returns a new one."""
+
     #: In order of their due time, and then of their arrival.
     items: Sequence[Item] = ()
     taken_over_by: str | None = None
@@ -150,7 +152,7 @@ class Inbox:
         return copy_with(self, items=[item for item in self.items if item.key not in keys])
 
     def taken_over(self, by: str | None) -> "Inbox":
-        """The inbox once `by` has the conversation. Only timers still begin turns, later on."""
+        """Return the inbox once `by` has taken over. All items but timers will only be appended."""
         items = [
             copy_with(item, kind="append") if by and not item.timed else item for item in self.items
         ]
@@ -208,7 +210,7 @@ def change_inbox(
 
 
 class ClaimedInbox:
-    """The inbox as the holder of the claim sees it. Each commit brings it up to date for free."""
+    """Commits for the holder of a claim. Each commit returns the row, and so the latest inbox."""
 
     def __init__(self, store: Store, claim: Claim) -> None:
         self.store = store

@@ -29,6 +29,8 @@ UNREAD = object()
 
 @dataclass
 class Opening:
+    """All that `StoredJournal` needs to begin or continue a turn."""
+
     contents: Contents
     head: Head
     history: History
@@ -43,8 +45,9 @@ class Opening:
     given: Sequence[Message] = ()
     #: The appended messages that wait for its end.
     later: Sequence[Message] = ()
-    #: What the head gains in the commit of the query, and how many turns that then replaces.
+    #: The head's fields that change only in the commit that stores the query.
     with_query: dict[str, Any] = field(default_factory=dict)
+    #: How many turns an edit replaces in that commit.
     turns_replaced: int = 0
 
 
@@ -99,7 +102,7 @@ def _continue(contents: Contents, admitted: Admission, run_id: str) -> Opening:
 
 
 def crashes_in_a_row(turn: Head, contents: Contents) -> int:
-    """For a turn that has lost its worker: how many it has lost since it last finished a task."""
+    """Count the workers that have died since the turn last finished a task, the latest included."""
     return (turn.crashes if contents.last_order == turn.tasks_at_crash else 0) + 1
 
 

@@ -1,4 +1,4 @@
-"""Outcomes are never stored. A turn's is rebuilt from its head and its last event."""
+"""Rebuilding a turn's outcome from its head and its last event, since no outcome is stored."""
 
 from typing import Any, cast
 

@@ -17,7 +17,7 @@ _PAGE = 32
 def play(
     storage: Storage, row: ThreadRow, cursor: Cursor | None, turn: Head | None
 ) -> Playback | None:
-    """All that follows `cursor`, or else the whole of `turn`, or else the latest run.
+    """Replay what follows `cursor`, or else the whole of `turn`, or else the latest run.
 
     Blocks on the store. Returns `None` if there is nothing to send.
     """

@@ -51,7 +51,7 @@ class _Quarantine:
         return True
 
     def clear(self, turn: object) -> None:
-        """End the turn's quarantine, if it is in one, and call back the next suspect."""
+        """End the turn's isolation, if it is in one, and call back the next suspect."""
         with self.changed:
             if self.suspect is not turn:
                 return
@@ -76,10 +76,10 @@ forks.in_child(_reset)
 def admitted(
     thread_id: str, crashes: int, lease: float, call_back: Callable[[], object]
 ) -> Iterator[Callable[[], None] | None]:
-    """The block in which a worker runs a turn that has had this many `crashes` in a row.
+    """Wrap a worker's run of a turn that has had this many `crashes` in a row.
 
-    It gives a function to call whenever the turn finishes a task. If the turn must not run now,
-    it gives `None`, and `call_back` is called when it may.
+    It yields a function to call whenever the turn finishes a task. If the turn must not run now,
+    it yields `None`, and `call_back` is called when it may.
     """
     process, turn = _process, object()
     try:

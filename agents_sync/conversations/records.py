@@ -30,12 +30,13 @@ def head_text(head: Head) -> str:
 
 
 def with_head(write: Write, head: Head) -> Write:
-    """`write`, which now also stores `head` as the conversation's."""
+    """Return a copy of `write` that also stores `head` as the conversation's."""
     return states.with_head(write, head, head_text)
 
 
 @contextmanager
 def reading() -> Iterator[None]:
+    """Turn any failure to parse a stored record within the block into a `StoreError`."""
     try:
         yield
     except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -46,7 +47,7 @@ def reading() -> Iterator[None]:
 
 
 def read_head(text: str | None) -> Head | None:
-    """Every turn reads a head, so only its pending items go through the slower `decode`."""
+    """Parse a stored head. Every turn does this, so only pending items use the slower `decode`."""
     if text is None:
         return None
     with reading():

@@ -38,7 +38,7 @@ class Regeneration(NamedTuple):
 def plan(
     contents: Contents, messages: Sequence[Message], member: Member[Any, Any], shape: str
 ) -> Regeneration:
-    """What regenerating the last turn of `messages` keeps. Raises if that cannot be done safely."""
+    """Work out what to keep of the last turn. Raises if it cannot be regenerated safely."""
     thread_id, head = contents.row.thread_id, contents.head
     number = messages[-1].turn if messages else 0
     turn = [message for message in messages if message.turn == number]
@@ -64,7 +64,7 @@ def plan(
 
 
 def worth_keeping(results: Mapping[str, Any]) -> dict[str, Any]:
-    """The results that a regeneration replays, or none if it may as well do all the tasks again."""
+    """Return the results that a regeneration must replay: none, if no task had a side effect."""
     kept = {
         key: result
         for key, result in results.items()
@@ -74,7 +74,7 @@ def worth_keeping(results: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def before_the_answer(results: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a completed turn's results, in order, those that came before its last model call."""
+    """Return those of a completed turn's results that came before its last model call."""
     keys = list(results)
     calls = [index for index, key in enumerate(keys) if _MODEL_TASK.fullmatch(key)]
     return {key: results[key] for key in keys[: calls[-1] if calls else 0]}

@@ -68,7 +68,7 @@ def _rewind(
     filed = filed_heads(store, row.incarnation)
     kept_heads = [turn for turn in filed if not (turn.is_receipt or turn.key in keys)]
     agent_id = head.agent_id if head else ""
-    # Messages were added after an unfinished turn, and only they go. That turn is still in tasks.
+    # If only messages appended after an unfinished turn are removed, that turn is still in tasks.
     unfinished = messages[len(contents.messages) : length]
     latest = kept_heads[-1] if kept_heads and length and not unfinished else None
     if not (latest and latest.phase == "completed"):

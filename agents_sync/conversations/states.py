@@ -6,6 +6,10 @@ A store keeps four facts: the *head*, which says how the latest turn stood at it
 whether a claim is *held*; whether a *cancel was requested*; and the cancel's reason. The phase
 follows from those.
 
+A conversation's row has only the latest head. Each turn's head is also *filed*: stored under its
+request id, so that a repeated request finds it. A *receipt* is a head that is filed for a message
+which began no turn, such as a steer.
+
     new ──begin──> running ──complete, block──> completed, blocked ──begin──> running
                     │  ▲  └──fail, stop, abandon──> failed, stopped, abandoned ──recover──> running
                     │  ├──resume── suspended <──suspend──┤
@@ -48,7 +52,8 @@ Phase = Literal[
 ListedState = StoredState | Literal["interrupted"]
 Action = Literal[
     # What a caller asks for. To "edit" is to begin a turn in place of earlier ones, and to
-    # "repeat" is to send a turn's request again. To "decline" is to begin one, not answer.
+    # "repeat" is to send a turn's request again. To "decline" is to begin a turn in place of
+    # answering a suspended one.
     "begin",
     "edit",
     "resume",
@@ -57,7 +62,7 @@ Action = Literal[
     "regenerate",
     "decline",
     "rewind",
-    # What a worker does: go on with a turn, begin that of an item in the inbox, or resume one
+    # What a worker does: go on with a turn, begin a turn for an item in the inbox, or resume one
     # whose approval or question has expired.
     "work",
     "deliver",
@@ -179,7 +184,7 @@ _REMEDIES: dict[Phase, str] = {
 class Head:
     """A turn, as of its last commit. The names of the fields are part of the store's format.
 
-    A conversation has the head of its latest turn. A copy is filed under `key`, and outlives that.
+    A conversation's row has its latest turn's head. A copy is filed under `key`, and stays there.
     """
 
     state: StoredState = "new"
@@ -190,7 +195,7 @@ class Head:
     seq_before_turn: int
     #: The index of its query among the conversation's messages.
     first_message: int = 0
-    #: The number that its messages have.
+    #: The turn's number, which is `Message.turn` of its messages.
     turn: int = 0
     request_id: str | None = None
     #: Whether its request was the application's, whose ids a user cannot take.
@@ -211,7 +216,7 @@ class Head:
 
     # How its latest run ended.
     pending: tuple[Pending, ...] = ()
-    #: The conversation's own head lacks these two. See `records.with_output`.
+    #: Only the filed copy has these two. See `records.with_output`.
     output: Any = None
     sources: tuple[Source, ...] = ()
     usage: Usage | None = None
@@ -241,17 +246,17 @@ class Head:
 
     @property
     def key(self) -> str:
-        """What it is filed under. The two kinds cannot clash: no request id begins with a space."""
+        """The key that it is filed under. No request id begins with a space, so none can clash."""
         return request_key(self.request_id, self.own) if self.request_id else f" {self.turn_id}"
 
     @property
     def is_receipt(self) -> bool:
-        """Whether it is no turn, but is filed for a message that was delivered without one."""
+        """Whether it stands for a message that was delivered without beginning a turn."""
         return self.state == "new" and self.request_id is not None
 
     @property
     def phase(self) -> Phase:
-        """The turn's phase if no run holds it. So that of a running turn is "interrupted"."""
+        """The turn's phase, supposing that no run holds it. A running turn is "interrupted"."""
         return _UNHELD[self.state, self.cancel_reason]
 
     @property
@@ -280,7 +285,7 @@ class Head:
         return allows(self.phase, "repeat")
 
     def remains(self, messages: Sequence[Message]) -> tuple[Message, ...]:
-        """What goes into the history of the turn's `messages`, if it goes no further."""
+        """Return the turn's `messages` as the history will have them, if it goes no further."""
         kind = "cut_off" if self.cut_off else None if self.declined else _ENDINGS.get(self.phase)
         ending = Ending(kind, self.stopped_text, self.refused, self.not_run, self.declined)
         kept = list(ending.applied_to(messages))
@@ -291,7 +296,7 @@ class Head:
         return tuple(kept)
 
     def without_ending(self) -> "Head":
-        """The head for another run of the turn."""
+        """Return the head for another run of the turn, without how the last run ended."""
         return copy_with(
             self,
             stopped_text="",
@@ -304,7 +309,7 @@ class Head:
 
 
 def request_key(request_id: str, own: bool) -> str:
-    """What a request is filed under, or found by in the inbox."""
+    """Return the key of a request's filed head and of its inbox item."""
     return f" !{request_id}" if own else request_id
 
 
@@ -316,7 +321,7 @@ def phase(row: ThreadRow) -> Phase:
 
 
 def phase_unclaimed(row: ThreadRow) -> Phase:
-    """The phase if no claim were held. It is what the holder of a new claim has found."""
+    """The phase if no claim were held. A process that has just taken the claim acts on this."""
     found = _UNHELD[row.state, row.cancel_reason]
     return "stopping" if row.cancel_requested and allows(found, "stop") else found
 
@@ -370,9 +375,9 @@ def move(head: Head, current: Phase, action: Action, **changes: Any) -> Head:
 
 
 def with_head(write: Write, head: Head, text_of: Callable[[Head], str]) -> Write:
-    """`write`, which now also stores `head`. `text_of` gives a head's stored form.
+    """Return a copy of `write` that also stores `head`. `text_of` gives a head's stored form.
 
-    The head is filed too, unless it is of a running turn that no request id can ask for. Only the
+    The head is filed too, unless its turn is running and has no request id. Only the
     filed copy has the output, so that a list of conversations reads no answers.
     """
     text, filed = text_of(head), head.request_id or head.state not in ("running", "new")

@@ -13,14 +13,14 @@ class Steering:
     """The steers of a run that is not stored, which only `Session.steer` can give."""
 
     def __init__(self, *, listening: bool) -> None:
-        # Guards all below. The agent's last look and `offer` each take one hold, so a steer that
-        # is accepted is never left behind by an agent that has answered.
+        # Guards all below. The agent's last check for steers and `offer` each run under it, so
+        # a steer is never accepted just after the agent has decided to answer.
         self._lock = threading.RLock()
         self._listening = listening
         self._waiting: list[Message] = []
 
     def offer(self, add: Callable[[], object]) -> bool:
-        """Call `add` if the agent has yet to look for the last time, and return whether it had."""
+        """Call `add` if the agent can still read a steer, and return whether it can."""
         with self._lock:
             if self._listening:
                 add()
@@ -30,7 +30,7 @@ class Steering:
         self._waiting.append(message)
 
     def has_next(self, *, last: bool) -> bool:
-        """Whether a steer waits. If none does and this is the `last` look, no more are accepted."""
+        """Whether a steer waits. If none does and this is the `last` check, accept no more."""
         with self._lock:
             found = self._has_next()
             self._listening = found or not last
@@ -43,7 +43,7 @@ class Steering:
         return self._waiting[0]
 
     def take(self, task_key: str, *, rewritten: bool) -> None:
-        """Have the message that `next` gave leave with the commit of this task."""
+        """Remove the message that `next` gave. A stored one leaves in this task's commit."""
         del self._waiting[0]
 
 
@@ -83,7 +83,7 @@ class InboxSteering(Steering):
 
     def next(self) -> Message:
         assert self._item is not None
-        self._offered = True  # If the item turns out to be gone, the next look must know.
+        self._offered = True  # If the item turns out to be gone, the next check must reread.
         return self._item.read(self._inbox.store, self._inbox.row.incarnation)
 
     def take(self, task_key: str, *, rewritten: bool) -> None:

@@ -88,15 +88,15 @@ class Subscriptions:
         self._thread.wake()
 
     def refresh(self, thread_id: str) -> None:
-        """Tell the thread's followers how it stands. Blocks on the store, if there are any."""
+        """Bring a conversation's followers up to date. Blocks on the store, if there are any."""
         with self._lock:
             followers = tuple(self._followers.get(thread_id, ()))
         self._refresh(thread_id, followers)
 
     def _refresh(self, thread_id: str, followers: tuple[Follower, ...]) -> None:
         while followers := tuple([each for each in followers if not each.mailbox.over]):
-            # A read can be overtaken by another. So it counts only for a follower that is still
-            # bound as it was, and a follower that it binds gets a second read.
+            # A later read may finish first. So this one is used only for followers whose
+            # incarnation is unchanged, and is repeated if it gives any of them an incarnation.
             bound = [follower.incarnation for follower in followers]
             try:
                 row = self._store.thread(thread_id)
@@ -111,7 +111,7 @@ class Subscriptions:
                 return
 
     def notice(self, thread_id: str | None) -> None:
-        """Have the watch thread refresh a thread, or all for `None`. This does not block."""
+        """Have the watch thread refresh one conversation, or all for `None`. It never blocks."""
         if thread_id is None or thread_id in self._followers:
             with self._lock:
                 self._changed.add(thread_id)

@@ -19,7 +19,7 @@ class Event:
         return data
 
     def to_json(self) -> str:
-        """The same as one line of ASCII text."""
+        """What `to_dict` gives, as one line of ASCII JSON."""
         return json_form.to_json(self)
 
     @staticmethod

@@ -15,7 +15,7 @@ ToolOutcome = Literal["succeeded", "errored", "denied", "rejected", "needs_appro
 
 @frozen(kw_only=True)
 class RunOpened(DurableEvent):
-    """The first event of a run. It says which conversation the run is on, and whose that was."""
+    """The first event of a run. It names the run's conversation, tenant and user."""
 
     thread_id: str | None = omitted_if(None)
     tenant_id: str | None = omitted_if(None)

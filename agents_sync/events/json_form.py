@@ -22,7 +22,7 @@ def _write_error(error: BaseException) -> dict[str, Any]:
 
 
 def error_named(name: str, message: str) -> BaseException:
-    """One of our own errors, or a stand-in of the same name. Nothing is ever imported."""
+    """Make one of our own errors by name, or a new class of that name. It imports nothing."""
     known = vars(errors).get(name) if name.endswith("Error") else None
     error: BaseException = (known or type(name, (errors.AgentsError,), {}))(message)
     return error

@@ -71,7 +71,7 @@ def guard_query(checks: Sequence[Guardrail], task: Scope, input: Any, validate: 
 
 
 def of_text(checks: Sequence[Guardrail], input: object) -> list[Guardrail]:
-    """Those of an input's guardrails that can check the text of a file."""
+    """Return those of an input's guardrails that can also check the text of a file."""
     return [each for each in checks if isinstance(input, str) or each.takes_text]
 
 

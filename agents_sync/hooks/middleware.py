@@ -19,7 +19,7 @@ _wrapping: ContextVar[tuple["Middleware", ...]] = ContextVar("wrapping", default
 
 @frozen()
 class ModelCall:
-    """Use `dataclasses.replace` to send another request, or to another client."""
+    """A request and its client. Use `dataclasses.replace` to send a different one of either."""
 
     client: ModelClient
     request: LlmRequest
@@ -35,7 +35,10 @@ class ToolInvocation:
 
 
 class Middleware:
-    """Override what you need. The first registered is outermost. One object serves all runs."""
+    """Code around an agent's turn, model calls or tool calls. Override the methods that you need.
+
+    The first one in a list is outermost. One object serves all runs, on any thread.
+    """
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -47,19 +50,19 @@ class Middleware:
                 )
 
     def wrap_turn(self, ctx: RunContext, input: Any, call_next: Callable[[Any], Any]) -> Any:
-        """Around the agent's part of a run, so again on resuming and recovering."""
+        """Wrap the agent's part of a run. It is called again on resuming and recovering."""
         return call_next(input)
 
     def wrap_model(
         self, ctx: RunContext, call: ModelCall, call_next: Callable[[ModelCall], LlmResponse]
     ) -> LlmResponse:
-        """Inside the model call's task. Each `call_next` is an attempt."""
+        """Wrap a model call, inside its task. Each `call_next` is an attempt."""
         return call_next(call)
 
     def wrap_tool(
         self, ctx: RunContext, call: ToolInvocation, call_next: Callable[[ToolInvocation], Any]
     ) -> Any:
-        """Inside the tool call's task, before any approval. Raise `Deny` to refuse the call."""
+        """Wrap a tool call, inside its task and before any approval. Raise `Deny` to refuse it."""
         return call_next(call)
 
 

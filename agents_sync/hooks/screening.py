@@ -22,7 +22,7 @@ from agents_sync.model import File, Message
 from agents_sync.model.history import Cut, History
 
 WITHHELD = "[A guardrail withheld this message.]"
-#: A cut is read with its conversation's row, so it keeps no file and no longer text than this.
+#: A cut is read with its conversation's row, so it holds no files and only texts up to this long.
 _MAX_KEPT_LENGTH = 2000
 
 
@@ -106,7 +106,7 @@ class _Screened(History):
         return self._passed[index]
 
     def _check(self, scope: Scope, query: Message) -> Message:
-        """The query itself if it passes unchanged. One that is blocked is withheld."""
+        """Return the query as the guardrails pass it, or a placeholder if they block it."""
         codec, original = self._agent._input, query.text
         try:
             value = original if codec.form is str else codec.parse(original)

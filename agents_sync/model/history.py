@@ -18,18 +18,21 @@ class Cut:
     start: int = 0
     #: The first message whose files are sent.
     files_from: int = 0
-    #: Stands for the messages before `start`.
+    #: A summary of the messages before `start`.
     summary: str = ""
-    #: Only in the cut of an agent's input guardrails, whose `start` is the first message that they
-    #: have not checked: by index, the queries that they changed. `None` is one too large to keep.
+    #: Used by `hooks/screening.py`, where `start` is the first message not yet checked. It maps the
+    #: index of each query that a guardrail changed to its new text, or `None` if that is too large.
     rewritten: Mapping[str, str | None] = field(default_factory=dict)
-    #: If it records a provider's refusal: the size that was refused. `start` is then the length
-    #: that the history had, so that a rewind forgets it.
+    #: Used by `resending.py`: the size of a request that a provider refused. `start` is then the
+    #: length that the history had, so that a rewind discards the cut.
     refused_size: int = omitted_if(0)
 
 
 class History:
-    """`messages` are those from `start` on. `fetch(start, stop)` reads earlier ones."""
+    """The messages before the current turn, of which the older ones may be read only on demand.
+
+    `messages` are those from index `start` on, and `fetch(start, stop)` reads earlier ones.
+    """
 
     def __init__(
         self,
@@ -39,21 +42,21 @@ class History:
         cuts: Mapping[str, Cut] | None = None,
     ) -> None:
         self.length = start + len(messages)
-        #: By agent and policy. The journal replaces this whole when it commits a new one.
+        #: The cuts, by agent and policy. The journal replaces the whole mapping on a change.
         self.cuts = cuts or {}
         self._fetch = fetch
         # Replaced whole, so members that run at once share it without a lock.
         self._known = (start, tuple(messages))
 
     def since(self, start: int) -> tuple[Message, ...]:
-        """This may block on the store. Files in the messages may not have been read yet."""
+        """Return the messages from `start` on. This may block, and their files may be unread."""
         first, messages = self._known
         if start < first:
             first, messages = self._known = (start, (*self._fetch(start, first), *messages))
         return messages[start - first :]
 
     def last_agent(self) -> str | None:
-        """The agent that has the conversation."""
+        """Return the name of the agent that has the conversation, after any handoffs."""
         for start in (max(self.length - _RECENT_MESSAGES, 0), 0):
             for message in reversed(self.since(start)):
                 if message.agent:

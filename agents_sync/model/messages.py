@@ -1,6 +1,6 @@
 """A conversation, in a form that belongs to no provider.
 
-These classes are stored as JSON, so their field names and `kind` tags are for ever.
+These classes are stored as JSON, so their field names and `kind` tags must never change.
 """
 
 import base64
@@ -202,7 +202,7 @@ def encode_with(value: object, write_file: Callable[[File], object]) -> str:
 
 
 def read_message(data: Mapping[str, Any], read_file: FileReader) -> Message:
-    """A turn may read a long history, and `decode` is too slow for that."""
+    """Build a message from its JSON data. `decode` would be too slow for a long history."""
     message = object.__new__(Message)  # A field that the record lacks has the class's default.
     parts = tuple([read_part(part, read_file) for part in data["content"]])
     known = data if data.keys() <= _FIELDS else {name: data[name] for name in data.keys() & _FIELDS}
@@ -239,7 +239,7 @@ def map_files(message: Message, change: Callable[[File], File]) -> Message:
 
 
 def has_files(messages: Iterable[Message]) -> bool:
-    """Whether `files_in` has any for one of these. Each turn asks this of its whole history."""
+    """Whether any of the messages has a file. Each turn asks this of its whole history."""
     for message in messages:
         for part in message.content:
             if type(part) is Text or type(part) is ToolCall:
@@ -250,7 +250,7 @@ def has_files(messages: Iterable[Message]) -> bool:
 
 
 def files_in(message: Message) -> list[File]:
-    """Those attached to it, and those of its tool results."""
+    """Return the files attached to a message, and those of its tool results."""
     files: list[File] = []
     for part in message.content:
         if type(part) is ToolResult:

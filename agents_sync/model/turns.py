@@ -90,7 +90,7 @@ def well_formed(messages: Iterable[Message]) -> tuple[Message, ...]:
 
 
 def mark_refused(turn: Sequence[Message]) -> tuple[Message, ...]:
-    """Mark what the turn's last model call, which was refused, sent for the first time."""
+    """Mark the messages after the turn's last reply as ones that the provider refused."""
     replies = [index for index, message in enumerate(turn) if message.role == "assistant"]
     new = replies[-1] + 1 if replies else 0
     return (*turn[:new], *[replace(message, refused=True) for message in turn[new:]])
@@ -139,7 +139,7 @@ class Draft:
         return "".join(self.pieces)
 
     def ending(self, outcome: Outcome, finished: Container[str | None]) -> Ending:
-        """What a run that gave no answer leaves. Text that has been read is kept.
+        """Return the ending of a run that gave no answer. Text that has been shown is kept.
 
         `finished` has the keys of the run's finished tasks.
         """

@@ -27,7 +27,7 @@ class Progress:
 
 
 class Recording:
-    """What the web needs of a session that has not started. Raises `InputError` for a bad id."""
+    """Puts an unstarted session's run on a tape, for the routes. A bad id raises `InputError`."""
 
     def __init__(self, session: Session[Any]) -> None:
         self._run = run = session._run

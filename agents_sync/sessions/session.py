@@ -242,7 +242,7 @@ class Session(Generic[OUT_co]):
     def iter_text(self, *, buffer_size: int | None = None, separator: str = "\n\n") -> Stream[str]:
         """Start, and iterate over the answer's text. At the end, raise what `result` would.
 
-        Only the member that gives the answer is heard. `separator` goes between the texts of two
+        Only the answering member's text is given. `separator` goes between the texts of two
         model calls or attempts. A text answer that was not streamed comes as one piece.
         """
         return self.aiter_text(buffer_size=buffer_size, separator=separator)._begin()

@@ -11,12 +11,12 @@ from agents_sync._concurrency.watchdog import watchdog
 from agents_sync.events import Event
 from agents_sync.streaming.mailbox import Mailbox
 
-# A loop that is closed with a task still waiting tells nobody, so the watchdog looks.
+# Nothing reports a loop that is closed with a task still waiting, so the watchdog polls for that.
 _LOOK_SECONDS = 0.2
 
 
 class AsyncBridge:
-    """It is made and read in the loop's thread.
+    """Waits for a mailbox without blocking the event loop. Make and use it in the loop's thread.
 
     janus makes a task for each put while its reader waits. So the events stay in the mailbox, and
     only one wake-up crosses for each wait, however many events follow it.

@@ -1,4 +1,4 @@
-"""The way from a stored conversation's log to one follower's mailbox."""
+"""Passing a stored conversation's events to one follower's mailbox."""
 
 from collections.abc import Callable, Iterable
 
@@ -37,7 +37,7 @@ class Feed:
         run.follow(self.mailbox, seq_before_run, replay=not self.mailbox.fetches)
 
     def hand_over(self, run_id: str, put_tape: Callable[[], object]) -> None:
-        """Call `put_tape` in its turn. The mailbox's reader then reads that run by itself."""
+        """Call `put_tape` after the events so far. The reader then reads the run's tape itself."""
         put_tape()
 
     def no_run(self, seq: int) -> None:

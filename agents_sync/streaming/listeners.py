@@ -37,7 +37,7 @@ _active: set["Subscription"] = set()
 
 
 def wanted(nested: bool, listener: object = None) -> Callable[[Event], bool]:
-    """Which live events a consumer has a use for."""
+    """Return the filter that picks the live events which a consumer wants."""
     if isinstance(listener, EventHandlers):
         return lambda event: listener._wants(event, nested)
     return lambda event: nested or type(event) is not Nested
@@ -234,7 +234,7 @@ class Consumers:
             subscription._start()
 
     def start_if_possible(self, without: Sequence[Subscription] = ()) -> None:
-        """Let the listeners hear of a run that never began, if threads can be started."""
+        """Start the listeners of a run that never began, if possible, so they get its outcome."""
         for subscription in without:
             subscription._cancel()
         for subscription in self._take_subscriptions():
@@ -277,7 +277,7 @@ def awaiting_result() -> Iterator[None]:
 
 @atexit.register
 def _at_exit() -> None:
-    """After the runtimes have closed, let listeners hear their last events, then silence them.
+    """After the runtimes have closed, let listeners handle their last events, then cancel them.
 
     Python aborts if it shuts down while a daemon thread is printing.
     """

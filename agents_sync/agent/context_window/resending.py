@@ -47,7 +47,7 @@ def is_filtered(error: ProviderError) -> bool:
 
 
 class Resender:
-    """Sends one agent's requests in one turn. What a refusal teaches it holds for the rest."""
+    """Sends one agent's requests in one turn. A change that gets one accepted is kept for all."""
 
     def __init__(self, history: Sequence[Message]) -> None:
         self._history = history
@@ -83,7 +83,7 @@ class Resender:
                 if not (is_unexplained(error) or error.kind == "context_overflow"):
                     raise
                 size = tokens(request)
-                # The cause may not be size at all, so after one halving that is settled quickly.
+                # If halving did not help, size may not be the cause. Quartering finds out sooner.
                 self._limit = self._lower_limit(size, 4 if refused_size and not error.kind else 2)
                 if tokens(self._request(turn)) >= size:
                     raise
@@ -196,7 +196,7 @@ def _fitted(history: Sequence[Message], turn: Sequence[Message], limit: int) -> 
 
 
 def _able_to_fit(turn: Sequence[Message], room: int) -> Sequence[Message]:
-    """Nothing, if the turn is too large by itself. It would take all earlier ones along."""
+    """Drop a turn that is too large by itself, or cutting past it would drop all earlier ones."""
     return turn if tokens(map(sizes.without_files, turn)) <= room else ()
 
 

@@ -19,7 +19,7 @@ from agents_sync.codec import codec_for, to_text
 from agents_sync.kernel.answers import Answer, Suspension
 from agents_sync.kernel.scope import Scope
 
-#: The stored name of the latest round whose run began, and did not pause for an answer.
+#: The key that stores the latest round in which the tool began to run, and did not suspend.
 _BEGAN = "began!"
 
 
@@ -99,7 +99,7 @@ class Approval:
 
     @contextmanager
     def one_run(self, tool: Tool, arguments: dict[str, Any]) -> Iterator[None]:
-        """Spend the approval of these very arguments on the block. With none, suspend the task."""
+        """Use up the approval of exactly these arguments in the block. With none, suspend."""
         scope, shown = self._scope, as_shown(arguments)
         item = {"arguments": shown, **self._not_the_models(shown)}
         if self.answer is None or self._has_unseen(shown) or self._began == self._rounds:
@@ -145,7 +145,7 @@ class Approval:
 
 
 def _who(answer: Answer) -> str:
-    """An answer with `by=` may come from someone other than the user. The name is not told."""
+    """What the model calls the person who answered. It is never told the name in `by=`."""
     return "approver" if answer.by else "user"
 
 

@@ -83,7 +83,7 @@ async def _await(
     result: Future[Any],
     activate_locale: Callable[[], None],
 ) -> None:
-    """Whatever the tool raises goes to `result`. A `SystemExit` would otherwise stop the loop."""
+    """Await the tool. Any exception goes to `result`, or a `SystemExit` would stop the loop."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
 

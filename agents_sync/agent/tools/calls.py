@@ -119,11 +119,11 @@ class _Execution:
     runner: ToolRunner
     offer: Offer
     call: ToolCall
-    #: Whether it is its reply's only call, so that it sets the limit on what it fans out to.
+    #: Whether it is its reply's only call. It then applies `max_parallel` to its own members.
     is_alone: bool = False
     #: Whether its reply has a handoff among other calls, so that none of them may run.
     beside_handoff: bool = False
-    #: Whether an earlier call of the reply has suspended, so that this one must wait.
+    #: Whether an earlier call of the same reply has suspended. This one must then wait too.
     held: bool = False
     #: An error that fails the run, but only once this task has been committed.
     failure: Exception | None = None

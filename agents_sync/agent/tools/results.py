@@ -67,8 +67,8 @@ class _Seen(NamedTuple):
 class Gathering:
     """One pass over a result, which reads each iterator and queryset into a list.
 
-    With `take`, each file and source is passed to that, and what it returns takes their place. A
-    part that holds nothing to change is left as it is.
+    Each file and source is passed to `take`, and replaced by what that returns. A part that holds
+    nothing to change is left as it is.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Gathering:
         self._seen: dict[int, _Seen] = {}
 
     def of(self, part: Any, depth: int = 0) -> Any:
-        """Raises `ResultTooLarge`, or `NoJsonForm` if reading fails."""
+        """Return `part` with its lazy values read. Raises `ResultTooLarge` or `NoJsonForm`."""
         if type(part) in _SCALARS or depth > _MAX_GATHERED_DEPTH:
             return part
         if type(part) in (str, bytes):
@@ -265,7 +265,7 @@ def _simpler(value: Any) -> Any:
 
 
 def _foreign(value: Any, has: Callable[..., bool]) -> Any:
-    """An object that pydantic does not know. `has` says whether its class has these attributes."""
+    """Convert an object that pydantic does not know. `has` tests its class for attributes."""
     if has("to_dict", "reset_index", "columns"):
         return _table(value)
     if has("to_dict", "tolist") and not _only_counts(value.index):  # a column with labels

@@ -36,7 +36,7 @@ from agents_sync.model.cancel import on_cancel_inline
 from agents_sync.model.retrying import LONGEST_WAIT, outlasts_rate_limits
 from agents_sync.runtime import Runtime
 
-#: How many rows the workers may go on for, behind one that is slow.
+#: How many later rows may finish while an earlier, slow one is still running.
 MAX_AHEAD = 10_000
 #: How long leaving the loop waits for rows to stop. A tool cannot be interrupted.
 _STOP_SECONDS = 2.0
@@ -68,7 +68,7 @@ def cancelled_with_caller(run: Run) -> AbstractContextManager[object]:
 @dataclass(slots=True)
 class _Row:
     input: Any
-    #: What its turn gets. With `resume=` it is a copy, so that it stays what `key` was made from.
+    #: The turn's input. With `resume=` it is a copy, so the caller cannot change it after `key`.
     query: Any
     #: What it is saved under, with `resume=`.
     key: str = ""
@@ -113,7 +113,7 @@ class Pool:
         self._lock = threading.Lock()
         self._running: set[Run] = set()
         self._ended = 0
-        #: Why no more rows begin.
+        #: The error after which no more rows may begin.
         self._stop: BaseException | None = None
 
     # In the caller's thread

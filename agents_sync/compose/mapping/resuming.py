@@ -65,7 +65,7 @@ class SavedRows:
         return _digest(key, times)
 
     def _exact_form(self, input: Any) -> object:
-        """Data that no different input has. JSON would confuse some, such as two `SecretStr`s."""
+        """Return data that identifies the input. Plain JSON would confuse two `SecretStr`s."""
         with suppress(StoreError):
             stored = self._runnable._input.store(input)
             if not holds_set(input):  # Its JSON would have another order in the next process.

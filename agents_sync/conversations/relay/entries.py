@@ -40,7 +40,7 @@ class Encoder:
         self._allowance = RUN_BYTES
 
     def entry(self, seq: int, groups: Sequence[Group]) -> str:
-        """A slow stream has an entry for each token, so this is quicker than `json.dumps`."""
+        """Write one entry. There may be one for each token, and `json.dumps` would be slower."""
         written, room = [], ENTRY_BYTES
         for group in reversed(groups):
             limit = min(EVENT_BYTES, room, max(self._allowance, _SMALL_BYTES))
@@ -73,7 +73,7 @@ class Encoder:
 
 
 def _is_over(event: LiveEvent, limit: int) -> bool:
-    """Whether its JSON is sure to be longer. Writing a huge one would delay every run."""
+    """Whether the event's JSON is sure to exceed `limit`. Writing it out would delay every run."""
     waiting: list[object] = [event]
     while waiting and limit >= 0:
         value = waiting.pop()
@@ -87,7 +87,7 @@ def _is_over(event: LiveEvent, limit: int) -> bool:
 
 
 def decode(entry: str) -> tuple[int, list[Group]]:
-    """Raises if this is no entry, or has an event of a newer release."""
+    """Parse an entry. Raises if it is malformed, or has an event of a newer release."""
     seq, groups = _parse(entry)[0]
     return int(seq), [
         Group(int(start), int(after), (_read if texts is None else _read_shared)(event), texts)

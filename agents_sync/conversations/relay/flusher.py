@@ -34,13 +34,15 @@ class _Source:
     fence: int
     broadcaster: Broadcaster
     encoder: Encoder = field(default_factory=Encoder)
-    #: What Redis is known to have: a number of live events, and a `seq`.
+    #: How many of the run's live events Redis has, and the latest `seq` that it has.
     sent: tuple[int, int] = (0, 0)
     renew_at: float = 0.0
     ended: bool = False
 
 
 class Flusher:
+    """The writing side of the relay, for all of one runtime's runs."""
+
     def __init__(self, streams: "Streams") -> None:
         self._streams = streams
         self._outage = Outage("write to")
@@ -101,7 +103,7 @@ class Flusher:
             self._send(sources, ended, erasures)
         except Exception as error:
             self._outage.begin(error)
-            self._streams.disconnect()  # After a failover, it may lead to what is now a replica.
+            self._streams.disconnect()  # After a failover, the connection may lead to a replica.
             erasures = {key: e for key, e in erasures.items() if self._closed or e[1] < began}
         with self._lock:
             for run_id in ended:  # Also after a failure: its followers have had a gap by now.

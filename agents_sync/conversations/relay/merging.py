@@ -34,7 +34,7 @@ class Reading:
     #: How many of the run's live events have been read, and the `seq` that the stream has passed.
     count: int = 0
     seq: int = 0
-    #: Those that wait, each with how many were lost just before it.
+    #: The groups not yet delivered, each with the number of events lost just before it.
     groups: deque[tuple[int, Group]] = field(default_factory=deque)
 
 
@@ -43,12 +43,15 @@ class _Step:
     """A durable event, or an action that comes after the last live event of the run before."""
 
     what: DurableEvent | Callable[[], object]
-    #: A read of the stream that begins after this moment is the last that it waits for.
+    #: The step stops waiting once a read of the stream has begun after this time.
     due: float
 
 
 class MergingFeed(Feed):
-    """`want` asks for a read of the stream, and `read_log` for one of the log. Neither blocks."""
+    """A feed that merges a run's relayed live events with the durable events of the log.
+
+    `want` asks for a read of the stream, and `read_log` for one of the log. Neither blocks.
+    """
 
     muted = False
 
@@ -129,7 +132,7 @@ class MergingFeed(Feed):
     # The reader's side
 
     def received(self, reading: Reading, seq: int, groups: Iterable[Group], read_at: float) -> None:
-        """A read that began at `read_at` gave these. After a failure, that is infinity."""
+        """Take in the result of a read that began at `read_at`, which is infinity if it failed."""
         with self._lock:
             if reading is not self.reading:
                 return
@@ -181,7 +184,7 @@ class MergingFeed(Feed):
             self.reading = Reading((self._incarnation, event.run_id))
 
     def _put_live(self) -> None:
-        """Those that come before an event which the mailbox has had are too late."""
+        """Deliver the live events that are due. Drop those that a durable event has overtaken."""
         waiting, seq = self.reading.groups if self.reading else None, self.mailbox.last_queued_seq
         batch: list[Group] = []
         while waiting and waiting[0][1].after <= seq:

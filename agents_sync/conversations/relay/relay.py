@@ -18,7 +18,7 @@ _EVERY_FENCE = 2**53
 
 
 class Relay:
-    """It connects on first use. No method raises if Redis fails."""
+    """Carries live events. It connects on first use, and never raises if Redis fails."""
 
     def __init__(self, url: str) -> None:
         try:
@@ -37,7 +37,7 @@ class Relay:
         self._flusher.add(claim.thread.incarnation, claim.fence, run_id, broadcaster)
 
     def finish(self, run_id: str, *, erase: bool) -> None:
-        """Send the rest, or erase the thread's text so far. This does not block."""
+        """Send the run's last events, or erase the conversation's text. This does not block."""
         self._flusher.finish(run_id, erase)
 
     def feed(self, mailbox: Mailbox, read_log: Callable[[], object]) -> Feed:

@@ -1,8 +1,8 @@
-"""All that is said to Redis. Imported on first use.
+"""The relay's Redis commands. This module is imported on first use.
 
 Each run has a stream, `agents_sync:<incarnation>:<run id>`. The hash `agents_sync:<incarnation>`
-lists a thread's streams, and has the fence up to which its runs' text was erased. Writing checks
-that fence, so a run that has yet to hear of an erasure cannot bring its text back.
+lists a conversation's streams, and has the fence up to which its runs' text was erased. Writing
+checks that fence, so a run that has yet to hear of an erasure cannot bring its text back.
 """
 
 from collections.abc import Iterable, Mapping
@@ -62,7 +62,7 @@ Run = tuple[str, str]  # An incarnation and a run's id.
 
 
 class Streams:
-    """Each method is one round trip. It raises if Redis fails, or is silent for the time-out."""
+    """A Redis client. Each method is one round trip, and raises if Redis fails or times out."""
 
     def __init__(self, url: str) -> None:
         scheme, separator, rest = url.strip().partition("://") if type(url) is str else ("",) * 3
@@ -92,7 +92,7 @@ class Streams:
         self._erase = self._client.register_script(_ERASE)
 
     def write(self, entries: Iterable[tuple[str, str, int, int, str]]) -> None:
-        """Each is an incarnation, a run's id, its fence, its stream's new lifetime, and the entry.
+        """Append entries, each given as `(incarnation, run id, fence, lifetime, entry)`.
 
         A lifetime of 0 leaves the stream's as it is. An entry is printable ASCII.
         """
@@ -122,5 +122,5 @@ class Streams:
 
 @lru_cache(maxsize=4096)
 def _word(incarnation: str) -> str:
-    """A store of the user's own may put anything in an incarnation."""
+    """Quote an incarnation for use in a key, since a custom store may put anything in one."""
     return quote(incarnation, safe="")
