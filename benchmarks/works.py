@@ -38,9 +38,11 @@ FIGURES = {
     "listeners": ("Per token, 8 listeners", "µs"),
     "async": ("Per token, async for", "µs"),
     "flask.burst": ("Flask: CPU per token, in a burst", "µs"),
-    "flask.paced": ("Flask: CPU per token, one at a time", "µs"),
+    "flask.paced": ("Flask: CPU per token, 1 ms apart", "µs"),
+    "flask.slow": ("Flask: CPU per token, 20 ms apart", "µs"),
     "django.burst": ("Django: CPU per token, in a burst", "µs"),
-    "django.paced": ("Django: CPU per token, one at a time", "µs"),
+    "django.paced": ("Django: CPU per token, 1 ms apart", "µs"),
+    "django.slow": ("Django: CPU per token, 20 ms apart", "µs"),
     "turn": ("Turn with one tool call", "ms"),
     "cold": ("Import and first turn", "ms"),
     "crowd.cpu": ("200 streams: CPU per token", "µs"),
@@ -125,7 +127,7 @@ def per_token(trial, **options):
 
 
 def through_a_view(trial, make_app):
-    """A reply of 5,000 tokens with no pause, and one of 1,000 that come a millisecond apart.
+    """Replies of 5,000 tokens with no pause, 1,000 that come 1 ms apart, and 250 at 20 ms.
 
     The response goes over a socket to another process, which counts the tokens in it.
     """
@@ -133,6 +135,7 @@ def through_a_view(trial, make_app):
         "warm": Script(tokens=trial.size(1000)),
         "burst": Script(tokens=trial.size(5000)),
         "paced": Script(tokens=trial.size(1000), gap_ms=1),
+        "slow": Script(tokens=trial.size(250), gap_ms=20),
     }
     count = [sys.executable, "-c", "import sys; print(sys.stdin.read().count('\"text\":'))"]
     found, (ours, theirs) = {}, socket.socketpair()

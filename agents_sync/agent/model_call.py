@@ -238,8 +238,9 @@ class Attempts:
             scope.show_draft(self._text)
         self._text.append(text)
         # A frozen dataclass's __init__ would cost as much as parsing the token did.
-        event = object.__new__(events.Token)
-        event.__dict__.update(self._token_fields, text=text)
+        event, fields = object.__new__(events.Token), self._token_fields.copy()
+        fields["text"] = text
+        object.__setattr__(event, "__dict__", fields)
         scope.publish(event)
 
     def release(self, answer: str) -> None:

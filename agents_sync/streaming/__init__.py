@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from agents_sync.streaming.playback import Playback
     from agents_sync.streaming.shelf import kept_tapes
     from agents_sync.streaming.stream import Stream
-    from agents_sync.streaming.tape import Cursor, Group, Wake
+    from agents_sync.streaming.tape import PIECE, Cursor, Group, Wake
     from agents_sync.streaming.views import Drafts
 else:
     __getattr__ = lazy_names(
@@ -20,6 +20,7 @@ else:
         Cursor="tape",
         Drafts="views",
         Group="tape",
+        PIECE="tape",
         Playback="playback",
         Stream="stream",
         Wake="tape",
@@ -27,6 +28,7 @@ else:
     )
 
 __all__ = [
+    "PIECE",
     "Cursor",
     "Drafts",
     "Group",

@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from agents_sync._concurrency.event_loop import blocks_a_loop
 from agents_sync._concurrency.waits import Latch
 from agents_sync.events import DurableEvent, LiveEvent, Outcome
 from agents_sync.model import CancelToken
@@ -100,10 +99,9 @@ class Broadcaster:
         """Blocks while a blocking consumer is full. Sends nothing once `token` is cancelled."""
         if not (self._mailboxes or self.tape):
             return
-        if self._mailboxes and not blocks_a_loop():  # A mailbox's reader may be a task.
-            for mailbox in self._mailboxes:
-                if not mailbox.backpressure.wait(token):
-                    self._on_stall()
+        for mailbox in self._mailboxes:
+            if not mailbox.backpressure.wait(token):
+                self._on_stall()
         with self._lock:
             if not token.cancelled and self.outcome is None:
                 if self.tape:

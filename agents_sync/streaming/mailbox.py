@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Literal, Protocol
 
+from agents_sync._concurrency.event_loop import blocks_a_loop
 from agents_sync._concurrency.waits import longest_wait, time_slices
 from agents_sync.errors import ConfigurationError
 from agents_sync.events import (
@@ -102,6 +103,8 @@ class Backpressure:
     def wait(self, token: CancelToken) -> bool:
         """Block while the mailbox is full. Returns False if a blocking consumer has stalled."""
         if self.given - self.taken < self.size or self._lifts or self.taken < self._waits_from:
+            return True
+        if blocks_a_loop():  # The consumer may be a task of that loop.
             return True
         with on_cancel_inline(token, self.wake):
             if self._drops:

@@ -95,18 +95,18 @@ class Playback:
     def take(self, wake: Wake) -> list[Entry]:
         """The next few entries. `wake` is called, now or later, if there may be more."""
         entries: list[Entry] = []
+        room = PIECE
         while not self.over:
             if reel := self._reel:
                 entries += self._read(reel, wake)
                 if self._reel:
                     return entries
-            elif len(entries) >= PIECE:
+            elif room <= 0:
                 break
             elif self._waiting:
-                item = self._waiting.popleft()
-                entries += self._open(item)
-                if type(item) is Group and entries:
-                    break
+                for item, cursor in self._open(self._waiting.popleft(), room):
+                    entries.append((item, cursor))
+                    room -= item.stop - item.start if type(item) is Group else 1
             elif (events := self.intake.poll(lambda _: wake())) is None:
                 return entries + self._gap()
             else:
@@ -129,8 +129,8 @@ class Playback:
             self._seq, self._live = max(seq, self._seq), live or 0
         return entries
 
-    def _open(self, item: Any) -> list[Entry]:
-        """The entries that an item of the mailbox stands for."""
+    def _open(self, item: Any, room: int) -> list[Entry]:
+        """The entries that an item of the mailbox stands for. A group gives up to `room` events."""
         match item:
             case _Reel():
                 self._missed_live &= item.run_id != self._run_id
@@ -142,7 +142,7 @@ class Playback:
                 self._enter(item.event.run_id)
                 if item.stop <= self._live:
                     return []
-                group = item.since(self._live, PIECE)
+                group = item.since(self._live, room)
                 self._live = group.stop
                 if group.stop < item.stop:
                     self._waiting.appendleft(item)

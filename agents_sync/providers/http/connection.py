@@ -77,12 +77,17 @@ class SocketHolder:
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
 
-class _SlicedReader(io.RawIOBase):
-    """Reads a socket in time slices. The standard reader refuses to read after a time-out."""
+class _SocketReader(io.RawIOBase):
+    """Reads a socket. The main thread reads in time slices, so that Ctrl-C is sure to stop it.
+
+    The standard reader refuses to read after a time-out, and makes two Python calls for each read.
+    """
 
     def __init__(self, sock: socket.socket, file: io.IOBase) -> None:
         self._socket = sock
         self._file = file  # Keeps the socket open.
+        if not in_main_thread():
+            self.readinto = sock.recv_into  # type: ignore[method-assign]
 
     def readable(self) -> bool:
         return True
@@ -111,8 +116,7 @@ class _BurstResponse(http.client.HTTPResponse):
 
     def __init__(self, sock: socket.socket, *args: Any, **kwargs: Any) -> None:
         super().__init__(sock, *args, **kwargs)
-        if in_main_thread():
-            self.fp = io.BufferedReader(_SlicedReader(sock, self.fp))
+        self.fp = io.BufferedReader(_SocketReader(sock, self.fp), _READ_BYTES)
 
     def read1(self, n: int = -1) -> bytes:
         if not self.chunked or self.chunk_left or self.isclosed() or n <= 0:

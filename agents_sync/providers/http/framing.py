@@ -18,6 +18,7 @@ MAX_NESTING = 200  # The JSON parser's own limit.
 DONE = object()  # The frame that stands for `data: [DONE]`.
 
 _BOM = b"\xef\xbb\xbf"
+_CR = ord("\r")  # Looking for a number in bytes is several times as fast as looking for bytes.
 _BLANK_LINES = (b"\n\n", b"\n\r", b"\r\r")  # The second is the middle of CRLF CRLF.
 _SSE_STARTS = (b":", b"data", b"event", b"id", b"retry", b"error:")
 _PLAIN_EVENT = re.compile(rb"(?:event: (?!error)[\w.]+\n)?data: (\{.*)")
@@ -116,7 +117,7 @@ class Frames:
         for burst in self._bursts(reads, _BLANK_LINES):
             for text in burst.split(b"\n\n"):
                 # An event that is one line of JSON needs no parser, which would double its cost.
-                if (plain := _PLAIN_EVENT.fullmatch(text)) and b"\r" not in text:
+                if (plain := _PLAIN_EVENT.fullmatch(text)) and _CR not in text:
                     framed = True
                     yield self._parse(plain[1])
                 elif text:

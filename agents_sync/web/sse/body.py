@@ -8,6 +8,7 @@ from typing import Self
 
 from agents_sync._concurrency.waits import Wakeup
 from agents_sync.web.sse.frames import Encoder
+from agents_sync.web.sse.pace import Pace
 from agents_sync.web.sse.source import FrameSource
 
 HEARTBEAT = b":\n\n"
@@ -27,6 +28,7 @@ class Body:
         self._heartbeat = heartbeat
         self._opened = False
         self._ready = Wakeup()
+        self._pace = Pace()
 
     def __iter__(self) -> Self:
         return self
@@ -36,12 +38,18 @@ class Body:
             self._opened = True
             self._ready.set()
             return self.opening
-        due = time.monotonic() + self._heartbeat
-        while not self._source.over:
-            self._ready.wait(self._pause(due))
-            chunk = self._encoder.encode(self._source.take(self._ready.set) or ())
-            if chunk or time.monotonic() >= due:
-                return chunk or HEARTBEAT
+        source, now = self._source, time.monotonic()
+        due = now + self._heartbeat
+        if now < self._pace.rests_until and not source.over:
+            time.sleep(self._pace.rests_until - now)
+        while not source.over:
+            self._ready.wait(min(due - now, source.max_wait))
+            frames, now = source.take(self._ready.set) or (), time.monotonic()
+            if chunk := self._encoder.encode(frames):
+                self._pace.note(frames, now)
+                return chunk
+            if now >= due:
+                return HEARTBEAT
         raise StopIteration
 
     def close(self) -> None:
@@ -63,12 +71,15 @@ class Body:
             yield self.opening
             due = time.monotonic() + self._heartbeat
             while not source.over:
-                await asyncio.sleep(0)  # A fast run must not keep the loop to itself.
+                # Even with no rest this yields, so that a fast run cannot keep the loop to itself.
+                await asyncio.sleep(self._pace.rests_until - time.monotonic())
                 frames = source.take(wake)
                 if encoder.blocks(frames or ()):
                     chunk = await asyncio.to_thread(encoder.encode, frames or ())
                 else:
                     chunk = encoder.encode(frames or ())
+                if chunk:
+                    self._pace.note(frames or (), time.monotonic())
                 if chunk or time.monotonic() >= due:
                     yield chunk or HEARTBEAT
                     due = time.monotonic() + self._heartbeat
