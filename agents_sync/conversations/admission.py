@@ -167,13 +167,19 @@ def _plan(
         repeated = _repeat(store, row, phase, request, plan.head, submitting)
         if isinstance(repeated, Outcome):
             return repeated
-        if by := inbox_of(row).taken_over_by:
+        inbox = inbox_of(row)
+        if by := inbox.taken_over_by:
             raise TakenOverError(
                 f"Thread {row.thread_id!r} was taken over by {by!r}, so its agent does not run. "
                 "Submit messages, or call runtime.hand_back()."
             )
         plan = repeated or plan
         states.check(row.thread_id, phase, plan.action)
+        if plan.action == "begin" and inbox.items and inbox.next_turn(row.now):
+            raise ThreadBusyError(
+                f"Thread {row.thread_id!r} has an earlier message in its inbox. Submit this one "
+                'with if_busy="queue", or first run that one with runtime.work(), or withdraw it.'
+            )
     action, head = plan.action, plan.head
     if action == "decline" and head and {item.id for item in head.pending} != {*request.declines}:
         raise ThreadStateError(

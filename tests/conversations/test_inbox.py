@@ -95,6 +95,19 @@ def test_follow_ups_become_turns_in_order_once_the_conversation_is_free(runtime)
     assert (waiting(runtime), runtime.sweep(), len(agent.model.requests)) == ([], 0, 3)
 
 
+@pytest.mark.parametrize("options", [{}, {"hidden": True}, {"after": timedelta()}])
+def test_no_new_turn_overtakes_a_message_that_is_due(runtime, options):
+    agent = scripted(runtime, [lambda: send(agent, "Two", **options) and None, "First."])
+    agent.invoke("One", thread_id="t")
+    send(agent, "Tomorrow", after=DAY)
+    for begin in (agent.invoke, agent.submit):
+        with pytest.raises(ThreadBusyError, match="earlier message"):
+            begin("Three", thread_id="t")
+    runtime.work("t")
+    agent.invoke("Three", thread_id="t")
+    assert said(runtime)[::2] == ["One", "Two", "Three"]
+
+
 def test_a_message_for_a_free_or_new_conversation_is_a_turn_at_once(runtime):
     request_id = send(scripted(runtime), "Hi", "steer")
     status = runtime.status("t")

@@ -69,6 +69,19 @@ def test_a_steer_joins_the_turn_once(serve, make_agent, gate):
     assert frames[kinds(frames).index("steered")]["message_id"] == steer["id"]
 
 
+def test_a_message_waits_behind_a_timer_that_is_due(serve, make_agent):
+    agent = make_agent(lambda request: "Yes")
+    agent.runtime.register(agent)
+    site = serve(agent, if_busy="queue")
+    list(site.ask())
+    [status] = agent.runtime.threads(**ANN)
+    agent.submit("Timer", thread_id=status.thread_id, after=timedelta(), **ANN)
+    assert delivery(say(site, "Later", "l")) == "queued"
+    agent.runtime.sweep()
+    wait_until(lambda: len(said(site)) == 6)
+    assert [text for _, text in said(site)[::2]] == ["Hello", "Timer", "Later"]
+
+
 def test_follow_ups_run_in_order_with_their_own_requests_context(serve, make_agent, gate):
     def who(ctx: RunContext) -> str:
         """Who asks."""

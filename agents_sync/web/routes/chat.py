@@ -1,5 +1,6 @@
 """What an authorised request may do with a conversation, in whichever protocol it came."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -118,8 +119,9 @@ class Chat(Visitor):
             return None
         if status.taken_over_by or not all(map(self.may_answer, status.pending)):
             return "queue"
-        is_busy = status.state in ("running", "queued")
-        if if_busy == "refuse" or status.pending or not (is_busy or visitors_items(status)):
+        due = [item for item in status.inbox if not item.timed or item.due <= time.time()]
+        is_busy = status.state in ("running", "queued") or any(e.kind != "append" for e in due)
+        if if_busy == "refuse" or status.pending or not is_busy:
             return None
         return if_busy if reads_steers(self.agent) else "queue"
 
