@@ -36,6 +36,48 @@ def test_a_router_can_keep_conversations_in_a_second_database(make_project, requ
     assert_passed(project.manage("test"))
 
 
+SHARDED = """
+class UsersInEach:
+    def db_for_write(self, model, **hints):
+        return "%s" if model._meta.app_label == "agents_sync" else None
+
+    db_for_read = db_for_write
+
+    def allow_migrate(self, db, app_label, **hints):
+        return db == "%s" if app_label == "agents_sync" else None
+
+DATABASE_ROUTERS = [UsersInEach()]
+INSTALLED_APPS.remove("shop.bookmarks")
+"""
+
+
+@pytest.mark.parametrize("kind", [SLOW_SQLITE])
+@pytest.mark.parametrize("chats", ["default", "other"])
+def test_deleting_a_user_spares_another_databases_user_with_that_key(
+    make_project, request, tmp_path, chats
+):
+    other = new_database("sqlite", request, tmp_path)
+    project = make_project(SHARDED % (chats, chats), other=other)
+    project.manage("migrate", "--database", "other")
+    script = """
+        from agents_sync import Agent, Runtime
+        from agents_sync.django.models import Conversation
+        from agents_sync.testing import ScriptedModel
+        from shop.models import User
+
+        runtime = Runtime(f"django://{sys.argv[1]}")
+        agent = Agent("a", model=ScriptedModel(lambda request: "Hi"), runtime=runtime)
+        ann, cy = (User.objects.create_user(name) for name in ("ann", "cy"))
+        User.objects.db_manager("other").create_user("bob", id=ann.pk)
+        User.objects.get(pk=cy.pk).save(using="other")  # As a replica would have it.
+        for name, tenant, user in [("bob", "b", ann), ("cy1", "a", cy), ("cy2", "b", cy)]:
+            agent.invoke("Hello", thread_id=name, tenant_id=tenant, user_id=user)
+        User.objects.all().delete()
+        assert [each.thread_id for each in Conversation.objects.all()] == ["bob"]
+    """
+    assert project.python(script, chats).stderr.count("were kept") == 1
+
+
 @pytest.mark.parametrize("kind", [SLOW_SQLITE])
 def test_it_works_without_time_zones(make_project):
     assert_passed(make_project("USE_TZ = False", False).manage("test"))
