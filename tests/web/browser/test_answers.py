@@ -166,6 +166,7 @@ PROSE = [
     "2*3*4 or 2**3**4",
     "π*r*r, a[0]*b[1]*c or 5€*2*3",
     "COUNT(*) or SUM(*)",
+    "*args and x*y, or **kwargs and x**2",
     "Look in src/*/tests/*/ for *.* and **/*.py",
     "Use <br> for a new line.",
     "Call __init__ or snake_case_name.",

@@ -4,7 +4,7 @@
 // Most answers are prose that was not meant as Markdown. So wherever the syntax would swallow a
 // character that prose uses, such as in "3~5 days", "2*3*4" or "C:\*.txt", the text stays as it is.
 
-import { Marked } from "../vendor/marked.js";
+import { Marked, Tokenizer } from "../vendor/marked.js";
 import { copyButton } from "./controls.js";
 import { guard, html, nothing, unsafeHTML } from "./lit.js";
 
@@ -16,6 +16,8 @@ const MAX_HIGHLIGHTED_LENGTH = 20_000; // A block is coloured again at each of i
 const MAX_DEPTH = 40;
 // A star after one of these multiplies. Chinese and Japanese have no spaces, so they are left out.
 const OPERAND = /[\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}\p{N}\p{Sc}%)\]*_]/u;
+// So does a star before one of these, as in "*args and x*y".
+const FACTOR = /[\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}\p{N}]/u;
 // As in "COUNT(*)", "src/*/tests", "*.txt" and "**/*.py".
 const WILDCARD = /^\*([)/.,]|\*\/\*)/;
 
@@ -29,9 +31,11 @@ const marked = new Marked({
     heading: (source) => (/^ *#+ +[^\s#]/.test(source) ? false : undefined),
     blockquote: (source) => (/^ *> *([\d=<$€£.-]\S|\d|= |\s*$)/.test(source) ? undefined : false),
     del: (source) => (source.startsWith("~~") ? false : undefined),
-    emStrong(source, whole) {
+    emStrong(source, whole, before) {
       const isInWord = OPERAND.test(whole.at(-source.length - 1) ?? "");
-      return isInWord || source.startsWith("__") || WILDCARD.test(source) ? undefined : false;
+      if (isInWord || source.startsWith("__") || WILDCARD.test(source)) return undefined;
+      const token = Tokenizer.prototype.emStrong.call(this, source, whole, before);
+      return token && !FACTOR.test(source[token.raw.length] ?? "") ? token : undefined;
     },
     tag(source) {
       const [raw] = source.match(/^<br\s*\/?>/i) ?? []; // A table's cell has no other line break.
