@@ -1,6 +1,7 @@
 """For tests that play a signal at the worst moment."""
 
 import _thread
+import gc
 import signal
 import sys
 import threading
@@ -52,10 +53,12 @@ def unnoticed_ctrl_c(ready):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     pressing = threading.Thread(target=press)
     pressing.start()
+    gc.disable()  # Python would drop a Ctrl-C that came in a finalizer of another test's garbage.
     try:
         with pytest.raises(KeyboardInterrupt):
             yield
     finally:
+        gc.enable()
         heard.set()
         pressing.join()
         signal.signal(signal.SIGINT, previous)
