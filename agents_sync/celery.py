@@ -4,8 +4,8 @@ import weakref
 from typing import Any
 
 from agents_sync._log import logger
+from agents_sync.conversations.managed_queue import ManagedQueue, QueueHost
 from agents_sync.errors import ConfigurationError, StoreError, TenantMismatchError
-from agents_sync.runtime import Runtime
 
 __all__ = ["CeleryQueue"]
 
@@ -17,7 +17,7 @@ _TIME_LIMIT = 24 * 3600
 _names: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
-class CeleryQueue:
+class CeleryQueue(ManagedQueue):
     """The `queue=` of one `Runtime`. `app` is a `celery.Celery`.
 
     It declares two tasks: `<name>.work`, which runs one thread's turn, and `<name>.sweep`, for
@@ -39,12 +39,12 @@ class CeleryQueue:
                 "queue its own name=."
             )
         taken.add(name)
-        self._runtime: Runtime | None = None
+        self._host: QueueHost | None = None
 
         def work(task: Any, thread_id: str, tenant_id: str | None) -> None:
             # An eager task would be retried at once, and so for ever.
             if self._work(thread_id, tenant_id) and not task.request.is_eager:
-                raise task.retry(countdown=self._served._storage.lease / 3)
+                raise task.retry(countdown=self._served.lease / 3)
 
         def sweep() -> int:
             return self._served.sweep()
@@ -66,28 +66,27 @@ class CeleryQueue:
         """Blocks on the broker, and raises if that is down."""
         self._task.apply_async((thread_id, tenant_id))
 
-    def _serve(self, runtime: Runtime) -> None:
-        """A runtime calls this on its queue."""
-        if self._runtime is not None:
+    def _attach(self, host: QueueHost) -> None:
+        if self._host is not None:
             raise ConfigurationError(
                 "A CeleryQueue serves one runtime. Make another, with its own name=."
             )
-        self._runtime = runtime
+        self._host = host
 
     @property
-    def _served(self) -> Runtime:
-        if self._runtime is None:
+    def _served(self) -> QueueHost:
+        if self._host is None:
             raise ConfigurationError(
                 "This CeleryQueue has no runtime. Pass it as Runtime(queue=...), in a module that "
                 "workers import."
             )
-        return self._runtime
+        return self._host
 
     def _work(self, thread_id: str, tenant_id: str | None) -> bool:
-        """Returns whether to look again later: a worker that may be dead still holds the turn.
+        """Run the turn. Returns whether to retry, since a worker that may be dead still holds it.
 
-        A turn that had to wait for a place is sent again when there is one. Retrying it too would
-        leave a message circling for each one that a sweep has sent.
+        A turn that waits for a `Limit(running=)` place is not retried, because it is sent again
+        when there is one. Otherwise every sweep would add a message that is retried for ever.
         """
         try:
             status = self._served.work(thread_id, tenant_id)

@@ -29,7 +29,7 @@ class _Row(Protocol):
     def pk(self) -> object: ...
 
 
-#: What a caller may pass as `user_id=` or `about=`. `as_id` makes text of it.
+#: What a caller may pass as `user_id=` or `about=`. `as_id` converts it to text.
 IdLike = str | int | UUID | _Row
 AnyUser = IdLike | EllipsisType | None
 
@@ -134,6 +134,21 @@ def check_function(role: str, function: object, /, *parameters: str, **keywords:
         raise ConfigurationError(f"{wanted}, and this one is not: {error}.") from error
 
 
+def check_text(role: str, text: object) -> None:
+    if not isinstance(text, str):
+        raise ConfigurationError(f"{role} must be text, not a {type(text).__name__}.")
+
+
+def check_prompt(prompt: object) -> None:
+    if not isinstance(prompt, str):
+        check_function("A prompt that is not text", prompt, "ctx")
+
+
+def check_handler(on_error: object) -> None:
+    if on_error is not None:
+        check_function("on_error", on_error, "exception", "call")
+
+
 def check_seq(after_seq: object) -> None:
     if type(after_seq) is not int or not 0 <= after_seq < 2**63:
         raise InputError(f"after_seq is an event's seq, or 0 for all; not {after_seq!r}.")
@@ -147,8 +162,7 @@ def check_container(keyword: str, value: object, kind: type[list[Any] | dict[Any
 
 
 def check_list(keyword: str, items: Sequence[T], kind: type = object) -> list[T]:
-    if isinstance(items, str) or not isinstance(items, Sequence):
-        raise ConfigurationError(f"{keyword} must be a list, not a {type(items).__name__}.")
+    check_container(keyword, items, list)
     for item in items:
         if not isinstance(item, kind):
             raise ConfigurationError(f"{keyword} takes {kind.__name__} objects, not {item!r}.")

@@ -1,14 +1,13 @@
-"""Where runs run and threads are kept."""
+"""`Runtime`, which joins a store, a queue and the application's policies to the kernel."""
 
 import atexit
-import time
+import math
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime, timedelta
 from functools import partial
-from itertools import islice
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 from agents_sync import conversations
 from agents_sync._concurrency import forks
@@ -20,18 +19,12 @@ from agents_sync.checks import (
     IdLike,
     UserScope,
     as_id,
-    check_id,
-    check_limit,
     check_list,
-    check_owner,
-    check_rating,
     check_seconds,
-    unix_time,
 )
-from agents_sync.conversations import states
-from agents_sync.conversations.searching import is_shown_match
+from agents_sync.conversations.managed_queue import ManagedQueue
 from agents_sync.conversations.states import ListedState
-from agents_sync.conversations.status import ThreadStatus, status_of
+from agents_sync.conversations.status import ThreadStatus
 from agents_sync.errors import ConfigurationError, InputError, ThreadNotFoundError
 from agents_sync.events import DurableEvent, Outcome, StreamEvent
 from agents_sync.hooks.callbacks import guardrails
@@ -47,9 +40,8 @@ from agents_sync.limits.limit import Limit
 from agents_sync.limits.meter import MeteredJournal
 from agents_sync.model import Message
 from agents_sync.store import open_store
-from agents_sync.store.base import Selection, Store
-from agents_sync.store.ledger import Grouping, UsageQuery, UsageRow
-from agents_sync.store.search import words
+from agents_sync.store.base import Store
+from agents_sync.store.ledger import Grouping, UsageRow
 from agents_sync.streaming.listeners import (
     CAPACITY,
     AnyListener,
@@ -62,11 +54,6 @@ from agents_sync.streaming.stream import Stream
 _CLOSE_SECONDS = 5.0
 _EXIT_SECONDS = 0.5
 _UNWIND_SECONDS = 0.5
-_MAX_SEARCH_LENGTH = 500
-_MAX_SEARCH_WORDS = 32
-_DELETE_BATCH = 100
-# Between two batches of deletions. Other processes only poll for SQLite's lock, and need a gap.
-_PAUSE_SECONDS = 0.01
 
 _NO_STORE = (
     "A thread needs a store. Pass runtime=Runtime('sqlite:///runs.db'), or use .with_runtime(...)."
@@ -77,7 +64,7 @@ _registries: weakref.WeakSet[Registry[Run]] = weakref.WeakSet()
 
 
 class Runtime:
-    """Serves any number of agents and threads. An idle one has no operating-system threads.
+    """Runs turns and stores conversations, for any number of agents. Idle, it has no threads.
 
     `store` is a `Store`, or a URL: `memory://`, `sqlite:///runs.db`, `postgresql://...` or
     `django://default`. Without one, only runs with no `thread_id` are possible. `lease` is how long
@@ -146,12 +133,12 @@ class Runtime:
         self._store = open_store(store) if isinstance(store, str) else store
         self._timing = (lease, poll_interval, watch)
         self._make_registry()
-        if serve := getattr(queue, "_serve", None):  # A CeleryQueue's tasks call `work`.
-            serve(self)
+        if isinstance(queue, ManagedQueue):
+            queue._attach(_QueueHost(self))
         _runtimes.add(self)
 
     def _make_registry(self) -> None:
-        """A forked child does this again, since it has none of the parent's runs or claims."""
+        """Make this process's state. A forked child, which has no runs or claims, does it again."""
         relay = None
         if self._relay_url is not None:
             from agents_sync.conversations.relay.relay import Relay
@@ -168,7 +155,7 @@ class Runtime:
 
     @property
     def _queue(self) -> "conversations.TurnQueue":
-        """A runtime with no store makes this only if it is asked to register a runnable."""
+        """The queue and the registered runnables. With no store, it is made only on first use."""
         self._optional_queue = self._optional_queue or conversations.TurnQueue(None)
         return self._optional_queue
 
@@ -179,16 +166,13 @@ class Runtime:
         return self._optional_storage
 
     def _new_run(self, request: RunRequest) -> Run:
-        """A run that has not started. Nothing about the request is checked until it does."""
+        """Make a run, with the journal that it needs. Its request is checked when it starts."""
         storage = self._optional_storage
         if request.thread_id is None:
             journal = MeteredJournal(storage.ledger) if storage else Journal()
             return Run(self._registry, request, journal)
         journal = conversations.StoredJournal(storage) if storage else _NoStore()
         return Run(self._registry, request, journal)
-
-    def _on_worker(self) -> AbstractContextManager[None]:
-        return within(self._policy.worker_contexts)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy of a runnable shares its runtime."""
@@ -199,7 +183,7 @@ class Runtime:
     def status(
         self, thread_id: str, *, tenant_id: str | None = None, user_id: AnyUser = ...
     ) -> ThreadStatus:
-        """Raises `ThreadNotFoundError` if there is no such thread."""
+        """Return a snapshot of the conversation, or raise `ThreadNotFoundError`."""
         return conversation_of(self, thread_id, tenant_id, user_id).status()
 
     def history(
@@ -408,31 +392,15 @@ class Runtime:
         limit: int | None = None,
         before: ThreadStatus | None = None,
     ) -> list[ThreadStatus]:
-        """Threads, the last one written to first.
+        """List conversations, the most recently written first.
 
         With a `limit`, the cost does not grow with the store. For the next page, pass the last
         status of this one as `before`. `search` finds those whose title and shown messages have
         all its words, in any letter case. `rating` finds those that have a message rated so. These
         two look at each of the user's threads, or else the tenant's, until the page is full.
         """
-        user = _checked_scope(tenant_id, all_tenants, user_id)
-        check_id("about", subject := as_id("about", about))
-        _check_search(search)
-        if rating is not None:
-            check_rating(rating)
-        if state is not None and state not in states.LISTED_STATES:
-            raise InputError(f"state is one of {', '.join(states.LISTED_STATES)}; not {state!r}.")
-        if limit is not None:
-            check_limit("limit", limit, InputError)
-        if not isinstance(before, ThreadStatus | None):
-            raise InputError("before is the last ThreadStatus of the previous page.")
-        self._registry.check_open()
-        after = (before.updated_at, before.thread_id) if before else None
-        selection = Selection(tenant_id, all_tenants, user, subject, search or "", rating)
-        rows = self._storage.rows(states.listed_as(selection._replace(before=after), state), limit)
-        store = self._storage.store
-        shown = (row for row in rows if is_shown_match(store, row, selection))
-        return [status_of(store, row) for row in islice(shown, limit)]
+        owned = self._owned_by(tenant_id, user_id, all_tenants)
+        return owned.page(about, search, rating, state, limit, before)
 
     def delete_threads(
         self,
@@ -447,31 +415,7 @@ class Runtime:
         It goes in batches, so other turns go on. By age, it spares a thread that is running. The
         items that `map(resume=)` has kept go too, and are not counted.
         """
-        user = _checked_scope(tenant_id, all_tenants, user_id)
-        if tenant_id is None and older_than is None and not isinstance(user, str):
-            raise InputError(
-                "Say which threads to delete, with tenant_id=, user_id= or older_than=."
-            )
-        if isinstance(older_than, timedelta) and older_than >= timedelta():
-            limit: float | None = time.time() - older_than.total_seconds()
-        elif isinstance(older_than, datetime | None):
-            limit = unix_time("older_than", older_than)
-        else:
-            raise InputError(
-                f"older_than is a datetime or an age, as in timedelta(days=90); not {older_than!r}."
-            )
-        self._registry.check_open()
-        storage, count = self._storage, 0
-        selection = Selection(tenant_id, all_tenants, user)
-        if limit is not None:
-            selection = selection._replace(before=(limit, ""), held=False)
-        while storage.store.delete_results(selection, _DELETE_BATCH):
-            time.sleep(_PAUSE_SECONDS)
-        while rows := storage.store.delete_threads(selection, _DELETE_BATCH):
-            storage.note_deleted(rows)
-            count += len(rows)
-            time.sleep(_PAUSE_SECONDS)
-        return count
+        return self._owned_by(tenant_id, user_id, all_tenants).delete(older_than)
 
     def usage(
         self,
@@ -489,15 +433,13 @@ class Runtime:
         `by` also splits the rows by any of "user", "thread" and "day", which is a UTC date. The
         figures outlive the threads.
         """
-        user = _checked_scope(tenant_id, all_tenants, user_id)
-        check_id("thread_id", thread_id)
-        start, stop = unix_time("since", since), unix_time("until", until)
-        groups = [by] if isinstance(by, str) else by
-        if not (isinstance(groups, Collection) and all(g in get_args(Grouping) for g in groups)):
-            raise InputError(f'by is "user", "thread", "day" or a list of those; not {by!r}.')
-        self._registry.check_open()
-        query = UsageQuery(tenant_id, all_tenants, user, thread_id, start, stop, groups)
-        return self._storage.store.usage(query)
+        return self._owned_by(tenant_id, user_id, all_tenants).usage(thread_id, since, until, by)
+
+    def _owned_by(
+        self, tenant_id: str | None, user_id: AnyUser, all_tenants: bool
+    ) -> "conversations.Listing":
+        user = as_id("user_id", user_id)
+        return conversations.Listing(self._storage, tenant_id, user, all_tenants)
 
     # Workers
 
@@ -516,7 +458,7 @@ class Runtime:
     def work(self, thread_id: str, tenant_id: str | None = None) -> ThreadStatus | None:
         """Run the thread's queued or interrupted turn, or what is due in its inbox, in this thread.
 
-        Repeating this is safe. It returns how the thread then stands, or `None` if it is gone.
+        Repeating this is safe. It returns the thread's status afterwards, or `None` if it is gone.
         "running" means that another worker holds it, and may have died: try again later.
         A turn's failure is stored and logged, not raised.
         """
@@ -603,6 +545,31 @@ def with_store(runtime: Runtime, url: str) -> Runtime:
     return other
 
 
+class _QueueHost:
+    """Implements `managed_queue.QueueHost` for one runtime."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.lease = runtime._timing[0]
+
+    @property
+    def closed(self) -> bool:
+        return self._runtime._registry.closed
+
+    def on_worker(self) -> AbstractContextManager[None]:
+        return within(self._runtime._policy.worker_contexts)
+
+    def work(self, thread_id: str, tenant_id: str | None) -> ThreadStatus | None:
+        return self._runtime.work(thread_id, tenant_id)
+
+    def sweep(self) -> int:
+        return self._runtime.sweep()
+
+    def next_due(self, after: float) -> float | None:
+        rows = self._runtime._storage.store.due_threads(math.inf, limit=1, after=(after, ""))
+        return rows[0].due_at if rows else None
+
+
 class _NoStore(Journal):
     """Refuses a run that has a `thread_id`, on a runtime that has no store."""
 
@@ -610,27 +577,7 @@ class _NoStore(Journal):
         raise ConfigurationError(_NO_STORE)
 
 
-def _checked_scope(tenant_id: str | None, all_tenants: bool, user_id: AnyUser) -> UserScope:
-    """Return the user's id as it is stored."""
-    user: UserScope = as_id("user_id", user_id)
-    check_owner(tenant_id, user)
-    if type(all_tenants) is not bool:
-        raise InputError(f"all_tenants is True or False, not {all_tenants!r}.")
-    if all_tenants and tenant_id is not None:
-        raise InputError("Pass tenant_id= or all_tenants=True, not both.")
-    return user
-
-
-def _check_search(search: object) -> None:
-    if search is not None and not (
-        isinstance(search, str)
-        and len(search) <= _MAX_SEARCH_LENGTH
-        and len(words(search)) <= _MAX_SEARCH_WORDS
-    ):
-        raise InputError(
-            f"search is text of at most {_MAX_SEARCH_WORDS} words and {_MAX_SEARCH_LENGTH} "
-            "characters."
-        )
+# Shutting down, and forking
 
 
 def _wait_for(runs: set[Run], seconds: float) -> None:

@@ -4,7 +4,6 @@ They start when the runtime first uses its store, and end when it closes. The st
 is to do, so nothing is lost with the process, and several processes may each have one of these.
 """
 
-import math
 import threading
 import time
 from contextlib import suppress
@@ -15,13 +14,13 @@ from agents_sync._concurrency.workers import Background
 from agents_sync._log import logger
 from agents_sync.checks import check_limit
 from agents_sync.compose import overrides
+from agents_sync.conversations.managed_queue import ManagedQueue, QueueHost
 from agents_sync.errors import ConfigurationError, TenantMismatchError
-from agents_sync.runtime import Runtime
 
 _Ids = tuple[str, str | None]
 
 
-class ThreadQueue:
+class ThreadQueue(ManagedQueue):
     """Runs a runtime's submitted turns in this process, on up to `workers` threads.
 
     It sweeps once in each `lease`, and whenever a timer or an expiry is due. It starts when the
@@ -32,11 +31,11 @@ class ThreadQueue:
     def __init__(self, workers: int = 8) -> None:
         check_limit("workers", workers)
         self._workers = workers
-        self._runtime: Runtime | None = None
+        self._host: QueueHost | None = None
         self._reset()
 
     def _reset(self) -> None:
-        """A forked child does this again, since it has none of the parent's threads."""
+        """Make this process's state. A forked child, which has no threads, does it again."""
         from concurrent.futures import ThreadPoolExecutor  # Most programs never need it.
 
         self._origin = forks.Origin()
@@ -55,12 +54,10 @@ class ThreadQueue:
         if self._origin.inherited:
             self._reset()
         if not self._started:
-            if self._runtime is None:
+            if self._host is None:
                 raise ConfigurationError("Pass this ThreadQueue as Runtime(queue=...) first.")
             self._sweeper.start()
             self._started = True
-
-    _start = start  # A runtime calls this whenever it is used.
 
     def __call__(self, thread_id: str, tenant_id: str | None) -> None:
         """Have a worker call `runtime.work`. This does not block."""
@@ -70,11 +67,13 @@ class ThreadQueue:
             self._waiting[ids] = overrides.current() or self._waiting.get(ids, {})
         self._hand_out()
 
-    def _serve(self, runtime: Runtime) -> None:
-        """A runtime calls this on its queue."""
-        if self._runtime is not None:
+    def _attach(self, host: QueueHost) -> None:
+        if self._host is not None:
             raise ConfigurationError("A ThreadQueue serves one runtime. Make another.")
-        self._runtime = runtime
+        self._host = host
+
+    def _start(self) -> None:
+        self.start()
 
     def _wake_at(self, moment: float) -> None:
         """Sweep at this Unix time, unless a sweep comes sooner."""
@@ -96,16 +95,17 @@ class ThreadQueue:
                 self._running += 1
 
     def _work(self, ids: _Ids, overridden: Any) -> None:
-        runtime: Any = self._runtime
+        host = self._host
+        assert host is not None
         try:
             with django_state.capture()(), overrides.applying(overridden):
                 try:
-                    with runtime._on_worker():
-                        runtime.work(*ids)
+                    with host.on_worker():
+                        host.work(*ids)
                 except TenantMismatchError:
-                    pass  # Its id was used again.
+                    pass  # The conversation was deleted, and another tenant has its id now.
                 except BaseException:
-                    if not runtime._registry.closed:
+                    if not host.closed:
                         logger.exception("Thread %r waits for the next sweep", ids[0])
         finally:
             with self._lock:
@@ -113,19 +113,18 @@ class ThreadQueue:
             self._hand_out()
 
     def _sweep(self) -> float | None:
-        runtime: Any = self._runtime
-        if runtime._registry.closed:
+        host, now = self._host, time.time()
+        if host is None or host.closed:
             return None
-        storage, now = runtime._storage, time.time()
         with self._lock:
             if now < self._next_sweep:
                 return self._next_sweep - now
-            self._next_sweep = now + storage.lease
+            self._next_sweep = now + host.lease
         try:
-            runtime.sweep()
-            for row in storage.store.due_threads(math.inf, limit=1, after=(now, "")):
-                self._wake_at(row.due_at)
+            host.sweep()
+            if (due := host.next_due(now)) is not None:
+                self._wake_at(due)
         except Exception:
-            if not runtime._registry.closed:
+            if not host.closed:
                 logger.exception("The sweep failed, and will be tried again")
         return 0.0

@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from agents_sync.agent.budget import Budget
-from agents_sync.agent.checks import check_handler, check_prompt, check_text
 from agents_sync.agent.choosing import Chooser
 from agents_sync.agent.context_window.compaction import Compactor, KeepRecent, Summarize, Summarizer
 from agents_sync.agent.loop import ModelLoop
@@ -21,7 +20,7 @@ from agents_sync.agent.tools.calls import ToolRunner
 from agents_sync.agent.tools.define import ErrorHandler, FunctionTool, Tool
 from agents_sync.agent.tools.delegation import Handoff, Sibling, Subagent, tool_name
 from agents_sync.agent.tools.toolset import Toolbox, ToolItem, ToolLike, as_tool
-from agents_sync.checks import check_list
+from agents_sync.checks import check_handler, check_list, check_prompt, check_text
 from agents_sync.codec import explain
 from agents_sync.compose.runnable import IN_contra, OUT_co, Runnable, runnables
 from agents_sync.compose.structure import walk

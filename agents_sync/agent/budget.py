@@ -13,7 +13,7 @@ from agents_sync.frozen import frozen
 from agents_sync.kernel.scope import Scope
 
 #: The limits that are counted as the turn goes.
-Limit = Literal["max_model_calls", "max_tool_calls", "max_handoffs"]
+CountedLimit = Literal["max_model_calls", "max_tool_calls", "max_handoffs"]
 
 
 @frozen(kw_only=True)
@@ -74,9 +74,9 @@ class Spending:
 
     budget: Budget
     scope: Scope
-    spent: Mapping[Limit, int] = field(default_factory=dict)
+    spent: Mapping[CountedLimit, int] = field(default_factory=dict)
 
-    def plus(self, limit: Limit, amount: int) -> "Spending":
+    def plus(self, limit: CountedLimit, amount: int) -> "Spending":
         """The spending with `amount` more counted against a limit. Raises if that exceeds it."""
         total = self.spent.get(limit, 0) + amount
         self._check(limit, total)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from agents_sync.agent.budget import Limit, Spending
+from agents_sync.agent.budget import CountedLimit, Spending
 from agents_sync.agent.context_window.compaction import Compactor
 from agents_sync.agent.context_window.resending import Resender
 from agents_sync.agent.model_call import Attempts
@@ -42,7 +42,7 @@ class TurnState:
     #: Applies the reading agent's input guardrails to a steer, unless they saw it on submission.
     screen: Screen | None = None
 
-    def spend(self, limit: Limit, amount: int = 1) -> None:
+    def spend(self, limit: CountedLimit, amount: int = 1) -> None:
         self.spending = [each.plus(limit, amount) for each in self.spending]
 
     def check_tokens(self) -> None:

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
-from agents_sync.agent.checks import check_prompt, check_text
 from agents_sync.agent.tools.toolset import ToolLike
-from agents_sync.checks import check_name
+from agents_sync.checks import check_name, check_prompt, check_text
 from agents_sync.errors import ConfigurationError
 from agents_sync.frozen import frozen
 from agents_sync.kernel.context import RunContext

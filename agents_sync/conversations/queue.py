@@ -20,6 +20,7 @@ from agents_sync.conversations.cancelling import end_turn
 from agents_sync.conversations.contents import Contents
 from agents_sync.conversations.inbox import Inbox, Item, change_inbox, inbox_of, read_again
 from agents_sync.conversations.journal import StoredJournal
+from agents_sync.conversations.managed_queue import ManagedQueue
 from agents_sync.conversations.opening import crashes_in_a_row
 from agents_sync.conversations.quarantine import MAX_CRASHES
 from agents_sync.conversations.records import read_head
@@ -56,7 +57,7 @@ class TurnQueue:
                 "queue is a function of (thread_id, tenant_id), such as CeleryQueue(app)."
             )
         self._send = send
-        self._start = getattr(send, "_start", None)
+        self._managed = send if isinstance(send, ManagedQueue) else None
         self.registered: dict[str, _Registered] = {}
         self._repeats = {"queued": backlog.Repeats(), "due": backlog.Repeats()}
         self._refused = backlog.Refused()
@@ -86,12 +87,12 @@ class TurnQueue:
         return registered.context if registered else None
 
     def start(self) -> None:
-        if self._start:
-            self._start()
+        if self._managed:
+            self._managed._start()
 
     def close(self) -> None:
-        if close := getattr(self._send, "_close", None):
-            close()
+        if self._managed:
+            self._managed._close()
 
     def tell(self, thread_id: str, tenant_id: str | None) -> None:
         """Tell the user's queue, if there is one, that a conversation has work."""
@@ -102,16 +103,18 @@ class TurnQueue:
             logger.exception("The queue failed. Thread %r waits for the next sweep", thread_id)
 
     def advance(self, storage: Storage, row: ThreadRow) -> None:
-        """Append what waits for that, and tell the queue of an item that is due, or will be."""
+        """Append the inbox's waiting messages, and tell the queue when its next item is due."""
         row = _tidied(storage, row)
-        # Whoever is starting may be refused, and would then tell nobody. A worker waits to see.
+        # A run that is "starting" may yet be refused and tell nobody, so a worker must check too.
         phase, inbox = states.phase(row), inbox_of(row)
         plan = next_work(row, phase)
         if (plan and plan.action != "work") or (phase == "starting" and _has_due(inbox, row.now)):
             self.tell(row.thread_id, row.tenant_id)
-        if wake_at := getattr(self._send, "_wake_at", None):
+        if self._managed:
             times = [inbox.expires_at or 0, *[item.due for item in inbox.items]]
-            wake_at(min([each for each in times if each > row.now], default=math.inf))
+            self._managed._wake_at(
+                min([each for each in times if each > row.now], default=math.inf)
+            )
 
     def work(self, storage: Storage, row: ThreadRow) -> None:
         """Do the conversation's next work in this thread. With no queue, do all that is due."""
@@ -207,7 +210,7 @@ class TurnQueue:
         waiting: Iterator[tuple[float, ThreadRow]],
         repeats: backlog.Repeats | None,
     ) -> int:
-        """Send or run what has waited since these times. With `repeats`, it may be a long line."""
+        """Send or run the `waiting` turns, each given with the time since which it has waited."""
         count = 0
         if self._send is None:
             for _, row in waiting:
@@ -292,7 +295,7 @@ def _has_changed(row: ThreadRow, now: ThreadRow) -> bool:
 
 
 def _once_started(store: Store, row: ThreadRow) -> ThreadRow:
-    """The row once a claim has become a running turn or been given back, if that happens soon."""
+    """Wait briefly for a "starting" run to commit or be refused, and return the latest row."""
     limit = time.monotonic() + _STARTING_SECONDS
     with suppress(errors.ThreadNotFoundError):
         while states.phase(row) == "starting" and time.monotonic() < limit:
@@ -309,7 +312,7 @@ def _due(store: Store) -> Iterator[ThreadRow]:
 
 
 def _tidied(storage: Storage, row: ThreadRow) -> ThreadRow:
-    """Do for a conversation all that is due and needs no agent, and return its row."""
+    """Do the conversation's due work that needs no agent, and return its row afterwards."""
     store, phase = storage.store, states.phase(row)
     if states.is_held(row) or not (row.inbox or phase == "stopping"):
         return row
@@ -317,7 +320,7 @@ def _tidied(storage: Storage, row: ThreadRow) -> ThreadRow:
         end_turn(storage, row)
 
     def tidy(row: ThreadRow, inbox: Inbox) -> Inbox | None:
-        """Drop the expiry of a turn that waits no more, and an item whose id a turn has taken."""
+        """Drop an expiry that no longer applies, or an item whose request id a turn has used."""
         head, item = read_head(row.head), inbox.next_turn(row.now)
         if item and item.is_spent(store, row.incarnation):
             return inbox.without([item])

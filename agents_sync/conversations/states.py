@@ -150,6 +150,8 @@ CANCELS: dict[CancelReason, Action] = {
 }
 #: The values of `ThreadStatus.state`.
 LISTED_STATES = (*get_args(StoredState), "interrupted")
+#: Those of them in which a turn goes on without anyone's help.
+UNDER_WAY: tuple[ListedState, ...] = ("queued", "running")
 #: Finds every tenant's turns that a worker may take, the one that has waited longest first.
 UNFINISHED: dict[Phase, Selection] = {
     name: Selection(all_tenants=True, state=state, cancel_reason=why, held=False, oldest_first=True)

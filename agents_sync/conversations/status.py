@@ -1,4 +1,4 @@
-"""How a stored thread stands."""
+"""`ThreadStatus`: a snapshot of a stored conversation, as users see it."""
 
 import json
 from dataclasses import field
@@ -98,6 +98,11 @@ class ThreadStatus:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "output": self.output}
+
+
+def is_under_way(status: ThreadStatus) -> bool:
+    """Whether the conversation's turn is running, or is queued for a worker."""
+    return status.state in states.UNDER_WAY
 
 
 def status_of(store: Store, row: ThreadRow) -> ThreadStatus:

@@ -8,11 +8,16 @@ from datetime import timedelta
 from functools import wraps
 from typing import Any, TypeVar, overload
 
-from agents_sync.agent.checks import check_handler, check_text
 from agents_sync.agent.tools.arguments import Arguments, SchemaArguments
 from agents_sync.agent.tools.results import Gathering
 from agents_sync.agent.tools.signature import Signature, docstring_of, layers, read_docstring
-from agents_sync.checks import check_expiry, check_function, check_seconds
+from agents_sync.checks import (
+    check_expiry,
+    check_function,
+    check_handler,
+    check_seconds,
+    check_text,
+)
 from agents_sync.errors import ConfigurationError, OutputError, ToolError
 from agents_sync.hooks.callbacks import hook, name_of
 from agents_sync.hooks.middleware import ToolInvocation

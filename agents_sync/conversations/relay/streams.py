@@ -58,7 +58,7 @@ for i, index in ipairs(KEYS) do
 end
 """
 
-Run = tuple[str, str]  # An incarnation and a run's id.
+RunKey = tuple[str, str]  # An incarnation and a run's id.
 
 
 class Streams:
@@ -103,7 +103,7 @@ class Streams:
         """For each incarnation, remove and refuse the entries of its runs up to a fence."""
         self._erase([_PREFIX + _word(each) for each in fences], list(fences.values()))
 
-    def read(self, cursors: Mapping[Run, str]) -> dict[Run, tuple[str, list[str]]]:
+    def read(self, cursors: Mapping[RunKey, str]) -> dict[RunKey, tuple[str, list[str]]]:
         """For each run that has entries after its cursor: its next cursor, and the entries.
 
         The first cursor is "0".

@@ -9,7 +9,7 @@ from agents_sync import Answer, errors
 from agents_sync._log import logger
 from agents_sync.agent.inspection import edited, reads_steers, submit_recovery
 from agents_sync.compose.options import ContinueOptions
-from agents_sync.conversations import IfBusy, InboxItem, ThreadStatus, new_id
+from agents_sync.conversations import IfBusy, InboxItem, ThreadStatus, is_under_way, new_id
 from agents_sync.model import File
 from agents_sync.sessions import Session
 from agents_sync.web.replies import Refusal, is_refusal
@@ -120,7 +120,7 @@ class Chat(Visitor):
         if status.taken_over_by or not all(map(self.may_answer, status.pending)):
             return "queue"
         due = [item for item in status.inbox if not item.timed or item.due <= time.time()]
-        is_busy = status.state in ("running", "queued") or any(e.kind != "append" for e in due)
+        is_busy = is_under_way(status) or any(e.kind != "append" for e in due)
         if if_busy == "refuse" or status.pending or not is_busy:
             return None
         return if_busy if reads_steers(self.agent) else "queue"
@@ -199,7 +199,7 @@ class Chat(Visitor):
     def _check_may_answer(self, answers: Sequence[Answer]) -> None:
         """Refuse an item that is not pending now: it could become pending after this check."""
         status = self.conversation.status()
-        if status.state in ("running", "queued"):
+        if is_under_way(status):
             raise errors.ThreadBusyError(f"Thread {status.thread_id!r} is {status.state}.")
         if status.state != "suspended":
             raise errors.ThreadStateError(f"Thread {status.thread_id!r} waits for no answer.")

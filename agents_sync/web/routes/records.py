@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal
 
-from agents_sync.conversations import InboxItem, StoredFile, ThreadStatus
+from agents_sync.conversations import InboxItem, StoredFile, ThreadStatus, is_under_way
 from agents_sync.model import File, Message, ToolCall, ToolResult
 from agents_sync.web.reveal import Reveal, covers, source_json
 from agents_sync.web.sse.frames import Json
@@ -44,7 +44,7 @@ def item_json(item: InboxItem) -> Json:
 def delivery_of(item: InboxItem, status: ThreadStatus) -> Delivery:
     if item.kind == "append":
         return "stored"
-    joins = item.kind == "steer" and status.state in ("running", "queued")
+    joins = item.kind == "steer" and is_under_way(status)
     return "steered" if joins else "queued"
 
 
