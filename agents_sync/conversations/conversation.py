@@ -18,7 +18,7 @@ from agents_sync.checks import (
     check_seq,
 )
 from agents_sync.codec import encode, jsonable
-from agents_sync.conversations import editing, playing, rewinding, states
+from agents_sync.conversations import editing, members, playing, rewinding, states
 from agents_sync.conversations.admission import input_digest, next_work
 from agents_sync.conversations.cancelling import cancel_thread
 from agents_sync.conversations.contents import Contents, Enough
@@ -153,6 +153,18 @@ class Conversation:
             except StoreError:  # A rewind, a block or a deletion may have taken a file meanwhile.
                 if row and self._is_current(row):
                     raise
+
+    def members_calls(self, turn: int) -> list[Message]:
+        """The tool calls and results of a composition's members. Only the latest turn has them."""
+        row = self.find()
+        while row and (head := latest(row)) and head.turn == turn:
+            start = min(each.seq_before_turn for each in (head, *self.turns({turn})))
+            contents = Contents(self.storage.store, row, head, lazy=True)
+            messages = members.tool_messages(contents, self.events(start))
+            if (now := self.find()) and _has_same_turns(row, now):
+                return messages
+            row = now
+        return []
 
     def check_last_seen(self, message_id: str) -> None:
         """Raise `MovedOnError` if more has been said since that message."""

@@ -96,6 +96,7 @@ class Case:
                 # Only the copy that is filed under its key has the output.
                 if head.turn == turn and (filed := conversation.turn(head.key)) and filed.output:
                     expected = OutputCodec.plain(filed.output)
+        record = [each for each in said if each.tool_calls or each.tool_results]
         return cls(
             "\n\n".join([each.text for each in queries]),
             expected=expected,
@@ -106,7 +107,7 @@ class Case:
             tenant_id=status.tenant_id,
             user_id=status.user_id,
             about=status.about,
-            record=[each for each in said if each.tool_calls or each.tool_results],
+            record=record or conversation.members_calls(turn),
         )
 
     def to_dict(self, *, mask: Mask | EllipsisType | None = ...) -> dict[str, Any]:

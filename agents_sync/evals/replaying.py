@@ -29,14 +29,17 @@ class Replay:
         calls = [call for each in messages for call in each.tool_calls]
         results = [result for each in messages for result in each.tool_results]
         self._record = list(zip(calls, results, strict=True))
+        self._agents = [each.agent for each in messages for _ in each.tool_calls]
         self._lock = threading.Lock()  # Guards _used.
         self._used: set[int] = set()
 
-    def __call__(self, tool: Tool, call: ToolInvocation) -> ToolResult | None:
+    def __call__(self, tool: Tool, call: ToolInvocation, agent: str) -> ToolResult | None:
         """The result of an equal call. Equal calls get theirs in turn, and then the last again."""
         if isinstance(tool, Handoff):
             return None
         if matches := self._matches(tool, call):
+            # Two members may have different tools of one name.
+            matches = [each for each in matches if self._agents[each] == agent] or matches
             with self._lock:
                 index = next((each for each in matches if each not in self._used), matches[-1])
                 self._used.add(index)

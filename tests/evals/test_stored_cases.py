@@ -14,6 +14,7 @@ from agents_sync import (
     InputError,
     Limit,
     Middleware,
+    Parallel,
     RunSuspendedError,
     Runtime,
     Skill,
@@ -118,6 +119,36 @@ def test_equal_calls_get_their_results_in_turn():
         case = Case.from_thread(runtime, "t")
     again = agent.replace(model=ScriptedModel(*[call("count")] * 3, "Ok."))
     assert [each.result for each in evaluate(again, [case]).results[0].tool_calls] == [0, 1, 1]
+
+
+def test_each_member_of_a_composition_gets_its_own_recorded_results():
+    ran = []
+
+    def reply(request):
+        results = request.messages[-1].tool_results
+        return f"{results[0].content}" if results else call("search", word="tea")
+
+    def member(name):
+        def search(word: str) -> list:
+            ran.append(name)
+            return [name, File(word.encode(), name="found.txt")]
+
+        return Agent(name, model=ScriptedModel(reply), tools=[search])
+
+    with Runtime("memory://") as runtime:
+        stored = Parallel(member("shop"), member("wiki")).with_runtime(runtime)
+        stored.invoke("Hello.", thread_id="t")
+        answers = stored.invoke("Tea?", thread_id="t")
+        case = Case.from_dict(Case.from_thread(runtime, "t").to_dict(mask=str))
+        assert not Case.from_thread(runtime, "t", turn=1).record
+    ran.clear()
+    [result] = evaluate(Parallel(member("shop"), member("wiki")), [case]).results
+    assert (result.output, result.passed, result.unrecorded, ran) == (answers, True, [], [])
+    assert [file.text() for each in case.record[1::2] for file in each.tool_results[0].files] == [
+        "tea"
+    ] * 2
+    [result] = evaluate(member("wiki") | member("shop"), [case]).results
+    assert "shop" in result.output and "wiki" in result.tool_calls[0].result
 
 
 def test_code_that_no_record_covers_runs_only_if_asked(shop):

@@ -37,7 +37,7 @@ _Ending = Literal["succeeded", "errored", "denied", "rejected"]
 
 #: Answers a call in its tool's place, or returns `None` to let it run. A replayed case sets it.
 #: It comes before middleware and approval, and covers every run that starts within the case.
-stand_in: ContextVar[Callable[[Tool, ToolInvocation], ToolResult | None] | None] = ContextVar(
+stand_in: ContextVar[Callable[[Tool, ToolInvocation, str], ToolResult | None] | None] = ContextVar(
     "stand_in", default=None
 )
 
@@ -184,7 +184,7 @@ class _Execution:
         invocation = ToolInvocation(call.id, call.name, values)
         edited = bool(approval and approval.edit_note())
         scope.send(events.ToolCallReady, task_id=task.id, edited=edited, **deepcopy(task.call))
-        if (answer := stand_in.get()) and (recorded := answer(tool, invocation)):
+        if (answer := stand_in.get()) and (recorded := answer(tool, invocation, scope.agent_id)):
             self._recorded = recorded
             return "errored" if recorded.is_error else "succeeded", recorded.data
 
