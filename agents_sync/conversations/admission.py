@@ -1,8 +1,8 @@
 """Whether a request may run on its conversation, and which turn it begins or continues.
 
-A request is checked before it claims, so that a refusal or a repeated request creates no
-conversation, writes nothing and is in nobody's way. It is checked again if the conversation has
-moved on by then.
+A request is checked before it claims, so that a refused or repeated request creates no
+conversation, writes nothing and blocks no other. It is checked again after the claim, if the
+conversation has changed in between.
 """
 
 import hashlib
@@ -38,7 +38,7 @@ from agents_sync.store import rules
 from agents_sync.store.base import Claim, Store, ThreadRow
 
 _RELEASE_SECONDS = 1.0
-#: The limits have counted the turns of these actions already.
+#: These actions go on with a turn that the limits have counted already.
 _COUNTED = (*states.CONTINUING, "deliver")
 
 
@@ -48,13 +48,15 @@ class Plan(NamedTuple):
     action: Action
     head: Head | None = None
     answers: Sequence[Answer] = ()
-    #: The item of the inbox whose turn it begins.
+    #: The inbox item that the new turn delivers, if any.
     item: Item | None = None
 
 
 class Admission(NamedTuple):
+    """An admitted request, with its claim. `shape` is the digest of its runnable's structure."""
+
     claim: Claim
-    #: With its input validated.
+    #: The request, with its input validated.
     request: StoredRequest
     plan: Plan
     shape: str
@@ -118,7 +120,7 @@ def _is_as_planned(seen: ThreadRow | None, claimed: ThreadRow) -> bool:
 
 
 def _settled_row(storage: Storage, thread_id: str, request: StoredRequest) -> ThreadRow | None:
-    """The conversation's row, once a stopped turn has ended and waiting replies are in."""
+    """Read the conversation's row, after ending a stopped turn or appending waiting messages."""
     row = storage.store.thread(thread_id)
     if row is None:
         return None
@@ -144,7 +146,7 @@ def check_storable(request: StoredRequest) -> None:
 
 
 def next_work(row: ThreadRow, phase: Phase) -> Plan | None:
-    """What a worker is to do on a conversation now, if anything."""
+    """Return what a worker should do on the conversation now, if anything."""
     head, inbox = read_head(row.head), inbox_of(row)
     if inbox.taken_over_by:
         return None
@@ -215,7 +217,7 @@ def _action(request: StoredRequest) -> Action:
 
 
 def _workers_plan(row: ThreadRow, phase: Phase, request: StoredRequest) -> Plan:
-    """The next work, if it is still the turn that the worker set out to run."""
+    """Return the next work. Raises if that is no longer the turn that the worker came for."""
     plan = next_work(row, phase)
     turn = plan and (plan.item or plan.head)
     if plan and turn and (turn.agent_id, turn.key) == (request.member.name, request.works_on):
@@ -231,7 +233,10 @@ def _repeat(
     head: Head | None,
     submitting: bool,
 ) -> Plan | Outcome | None:
-    """What a request does if its id has been used before: continue that turn, or nothing."""
+    """Handle a request id that was used before: continue its turn, or return its outcome.
+
+    Returns `None` if the id is new.
+    """
     key = request.key
     earlier = key and (inbox_of(row).find(key) or read_head(store.request(row.incarnation, key)))
     if not earlier:
@@ -260,7 +265,7 @@ def _repeat(
 
 
 def _overtaken(row: ThreadRow, turn: Head) -> Outcome:
-    """The outcome of repeating an unfinished turn's request after other turns, if it has one."""
+    """Return the outcome of an unfinished turn that later turns have followed, or raise."""
     if turn.cancel_reason:
         return stored_outcome(turn)
     raise ThreadStateError(
@@ -298,7 +303,7 @@ def input_digest(input: object, files: Sequence[File]) -> str:
 
 
 def _in_order(value: Any) -> object:
-    """`value` as lists and text, without the chance order of its sets and its dicts' keys."""
+    """Return `value` as lists and text, with its sets and its dicts' keys sorted."""
     if is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     elif hasattr(type(value), "model_fields"):

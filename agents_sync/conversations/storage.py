@@ -1,4 +1,4 @@
-"""A store, with this process's claims on it and subscriptions to it."""
+"""`Storage`: a store, with this process's claims on it and its subscriptions to it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -82,7 +82,7 @@ class Storage:
             logger.warning("The inbox of thread %r waits for the next sweep: %s", thread_id, error)
 
     def hold(self, claim: Claim, holder: Run, head: Head) -> None:
-        """Keep a run's lease alive, and connect the run to those who follow its thread."""
+        """Keep a run's lease alive, and connect the run to its conversation's followers."""
         holder.broadcaster.record(claim.thread.last_seq)
         self.claims.keep(claim, holder, head)  # Before the refresh, which may wait on the store.
         if self.relay and head.phase != "queued":
@@ -122,7 +122,7 @@ class Storage:
             self.relay.erase(gone)
 
     def rows(self, selection: Selection, page_size: int | None = None) -> Iterator[ThreadRow]:
-        """The threads that `selection` is about, read a page at a time."""
+        """Yield the rows that `selection` matches, reading a page at a time."""
         size = min(page_size or _PAGE_SIZE, _PAGE_SIZE)
         while True:
             page = self.store.thread_page(selection, size)

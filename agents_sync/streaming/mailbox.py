@@ -56,7 +56,7 @@ class Sender(Protocol):
 
 @frozen()
 class MailboxPolicy:
-    """Room for live and durable events (`None`: no limit), and which live ones are wanted."""
+    """How many events a mailbox holds, and which live ones it wants. `None` means no limit."""
 
     live: int
     durable: int | None
@@ -76,12 +76,13 @@ class MailboxPolicy:
 
 
 class Backpressure:
-    """Counts the live events that wait for one consumer, and holds producers up when it is full.
+    """Counts the live events that wait for one consumer, and blocks producers when it is full.
 
-    A blocking consumer holds them up for as long as it takes. A dropping one should not, but a
-    burst can fill its mailbox before its thread has run at all. So it gets an allowance of waiting,
-    which it earns back by taking events. A quick consumer never uses that up, and loses nothing. A
-    slow one is not waited for again until it has taken a whole mailbox of events.
+    With `overflow="block"`, producers wait until there is room. With "drop" they should not wait,
+    but a burst can fill the mailbox before the consumer's thread has run at all. So they wait for a
+    short allowance of time, which each event that the consumer takes tops up. A quick consumer
+    never uses the allowance up, and loses nothing. Once a slow one has, producers do not wait for
+    it again until it has taken a whole mailbox of events.
     """
 
     def __init__(self, size: int, *, drops: bool) -> None:
@@ -118,8 +119,8 @@ class Backpressure:
             return True
 
     def _wait_within_allowance(self, token: CancelToken) -> None:
-        # The consumer pays only for time that is its own doing: not for being woken, and no more
-        # than one step for a pause of the whole process.
+        # The time that the consumer's thread takes to wake does not count against the allowance.
+        # A pause of the whole process counts as one step at most.
         step, steps_at_work = _PATIENCE / 10, 0
         while self.taken >= self._waits_from:
             began, taken, waking = time.monotonic(), self.taken, self.asleep
@@ -130,7 +131,7 @@ class Backpressure:
                 self._waits_from = max(self._waits_from, floor) + spent / _PATIENCE_PER_EVENT
                 if has_room:
                     return
-                # One step at work without making room may be the scheduler's fault, but not two.
+                # Taking events without making room may be bad luck in one step, but not in two.
                 steps_at_work += self.taken > taken
                 if steps_at_work > 1 or self.taken < self._waits_from:
                     self._waits_from = self.taken + self.size
@@ -228,7 +229,7 @@ class Mailbox:
     # Producers
 
     def put_live(self, event: LiveEvent, sender: Sender) -> None:
-        """Never blocks. The producer calls `backpressure.wait` first."""
+        """Queue a live event, without blocking. The producer calls `backpressure.wait` first."""
         if not self._policy.wants(event):
             return
         with self._lock:
@@ -245,7 +246,7 @@ class Mailbox:
                     self._put(_Burst(sender, [event]))
 
     def put_groups(self, groups: Sequence[Group], sender: Sender) -> None:
-        """Never blocks. However many events these are, they take the room of one."""
+        """Queue replayed live events, without blocking. Together they count as one event."""
         wanted = [group for group in groups if self._policy.wants(group.event)]
         with self._lock:
             if self.closed or not wanted:
@@ -270,7 +271,7 @@ class Mailbox:
             self._put(_Gap(sender, dropped))
 
     def put_durable(self, event: DurableEvent) -> None:
-        """Never blocks. A consumer with no room for the event is disconnected, or fetches it."""
+        """Queue a durable event. With no room, the consumer is disconnected or fetches it later."""
         with self._lock:
             if event.seq <= self.last_queued_seq or self.closed:
                 return

@@ -43,7 +43,7 @@ class Producer:
 
 
 class Stream(Generic[T_co]):
-    """Use it with `for` or with `async for`, from one thread or task at a time.
+    """An iterator for `for` or `async for`. Use it from one thread or task at a time.
 
     It ends when it is exhausted, closed or dropped, or a wait on it is interrupted. If it is the
     session's own stream, that cancels an unfinished run.
