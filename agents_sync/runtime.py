@@ -617,6 +617,8 @@ def _after_fork() -> None:
     for runtime in list(_runtimes):
         if not runtime._registry.closed:
             runtime._make_registry()
+        if runtime._optional_queue:
+            runtime._optional_queue.reset_backlog()
 
 
 forks.in_child(_after_fork)

@@ -74,7 +74,6 @@ def admit(
     `open_meter(user_id)` gives the run's meter, whose limits may refuse the request.
     """
     assert request.thread_id is not None
-    storage.check_open()
     thread_id, has_input = request.thread_id, request.kind == "new" and not request.regenerates
     creates = has_input and not (request.hidden or request.declines)
     row = _settled_row(storage, thread_id, request)
@@ -121,10 +120,9 @@ def _is_as_planned(seen: ThreadRow | None, claimed: ThreadRow) -> bool:
 
 def _settled_row(storage: Storage, thread_id: str, request: StoredRequest) -> ThreadRow | None:
     """Read the conversation's row, after ending a stopped turn or appending waiting messages."""
-    row = storage.store.thread(thread_id)
+    row = storage.find(thread_id, request.tenant_id, request.user_id)
     if row is None:
         return None
-    row.check_tenant(request.tenant_id, request.user_id)
     if states.is_held(row) and (local := storage.claims.find(row)) and local.holder.stopping:
         local.holder.broadcaster.ended.wait(_RELEASE_SECONDS)  # It is about to free its claim.
     elif states.phase(row) == "stopping":
@@ -133,9 +131,7 @@ def _settled_row(storage: Storage, thread_id: str, request: StoredRequest) -> Th
         append_waiting(storage, row)
     else:
         return row
-    if row := storage.store.thread(thread_id):
-        row.check_tenant(request.tenant_id, request.user_id)
-    return row
+    return storage.find(thread_id, request.tenant_id, request.user_id)
 
 
 def check_storable(request: StoredRequest) -> None:

@@ -106,7 +106,7 @@ def _queued(allowance: Allowance, by: str) -> Selection:
     )
 
 
-class Refused:
+class WaitingForPlace:
     """The follow-ups, timers and interrupted turns for which this process's workers found no place.
 
     They are not among the queued turns, so `next_in_line` would let a backlog pass them for ever.

@@ -77,11 +77,7 @@ class Conversation:
     # Reading
 
     def find(self) -> ThreadRow | None:
-        self.storage.check_open()
-        row = self.storage.store.thread(self.thread_id)
-        if row:
-            row.check_tenant(self.tenant_id, self.user_id)
-        return row
+        return self.storage.find(self.thread_id, self.tenant_id, self.user_id)
 
     def row(self) -> ThreadRow:
         """Like `find`, but raises `ThreadNotFoundError`."""

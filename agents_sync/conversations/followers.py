@@ -10,16 +10,13 @@ from agents_sync.conversations.claims import Lease
 from agents_sync.conversations.inbox import inbox_of
 from agents_sync.conversations.outcomes import stored_outcome
 from agents_sync.conversations.records import read_events, read_head, read_page, with_output
-from agents_sync.conversations.states import Head, is_held, phase, request_key
+from agents_sync.conversations.states import Head, is_held, request_key
 from agents_sync.errors import StoreError, TenantMismatchError, ThreadStateError
 from agents_sync.events import DisconnectReason, DurableEvent, Failed
 from agents_sync.store import rules
 from agents_sync.store.base import Store, ThreadRow
 from agents_sync.streaming.feed import Feed
 from agents_sync.streaming.mailbox import Mailbox, MailboxPolicy
-from agents_sync.streaming.playback import Intake
-from agents_sync.streaming.shelf import kept_tapes
-from agents_sync.streaming.tape import Tape
 
 Feeds = Callable[[str, Mailbox], Feed]
 
@@ -232,38 +229,3 @@ class TurnFollower(Follower):
         """The keys that the request may have. The application's ids come before a user's."""
         id = self._request_id
         return [request_key(id, own=True), id] if id else []
-
-
-class PlayingFollower(TurnFollower):
-    """Fills a `Playback`, which is handed the tape of any run that this process has."""
-
-    mailbox: Intake
-    _handed_over = ""
-
-    def _keys(self) -> list[str]:
-        return [self._request_id] if self._request_id else []  # It is given the exact key.
-
-    def _waits(self, row: ThreadRow) -> bool:
-        """A browser does not wait behind a turn that needs a person, who may be its own user."""
-        return super()._waits(row) and phase(row) not in ("suspended", "interrupted", "shut_down")
-
-    def _begins_after(self, turn: Head) -> int:
-        # A reader who names no turn may have left off in an earlier one, and misses none of it.
-        return turn.seq_before_turn if self._request_id else 0
-
-    def _join(self, turn: Head, local: Lease) -> None:
-        if tape := local.holder.broadcaster.tape:
-            # A worker's turn may go on after this run, so its outcome is read from the store.
-            self._hand_over(local.holder.id, tape, is_last=not turn.queued_as)
-
-    def _replay(self, turn: Head) -> None:
-        if found := kept_tapes.find(turn.run_id):
-            _, tape = found
-            self._put_log(turn, tape.seq_before_run)
-            self._hand_over(turn.run_id, tape, is_last=False)
-
-    def _hand_over(self, run_id: str, tape: Tape, *, is_last: bool) -> None:
-        if self._handed_over != run_id:
-            self._handed_over = run_id
-            put_tape = partial(self.mailbox.put_tape, run_id, tape, is_last=is_last)
-            self._feed.hand_over(run_id, put_tape)

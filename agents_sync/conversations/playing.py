@@ -1,15 +1,17 @@
-"""Where in a conversation's log a browser begins, when it joins a turn or comes back to one."""
+"""Replaying a turn for a browser that joins it, or comes back to it with a cursor."""
 
 from functools import partial
 
-from agents_sync.conversations.followers import PlayingFollower
+from agents_sync.conversations.claims import Lease
+from agents_sync.conversations.followers import TurnFollower
 from agents_sync.conversations.records import latest, read_events
-from agents_sync.conversations.states import Head, is_held
+from agents_sync.conversations.states import Head, is_held, phase
 from agents_sync.conversations.storage import Storage
 from agents_sync.events import RunEnded
 from agents_sync.store.base import Store, ThreadRow
-from agents_sync.streaming.playback import Playback
-from agents_sync.streaming.tape import Cursor
+from agents_sync.streaming.playback import Playback, PlaybackMailbox
+from agents_sync.streaming.tape import Cursor, Tape
+from agents_sync.streaming.tape_cache import kept_tapes
 
 _PAGE = 32
 
@@ -39,7 +41,7 @@ def play(
         storage.feed,
         row.thread_id,
         (row.tenant_id, row.user_id),
-        playback.intake,
+        playback.mailbox,
         request_id,
     )
     follower.incarnation = row.incarnation
@@ -65,3 +67,38 @@ def _before_latest_run(store: Store, row: ThreadRow) -> int:
         if earlier or not after:
             return max(earlier, default=0)
         count *= 4
+
+
+class PlayingFollower(TurnFollower):
+    """Fills a `Playback`, which is handed the tape of any run that this process has."""
+
+    mailbox: PlaybackMailbox
+    _handed_over = ""
+
+    def _keys(self) -> list[str]:
+        return [self._request_id] if self._request_id else []  # It is given the exact key.
+
+    def _waits(self, row: ThreadRow) -> bool:
+        """A browser does not wait behind a turn that needs a person, who may be its own user."""
+        return super()._waits(row) and phase(row) not in ("suspended", "interrupted", "shut_down")
+
+    def _begins_after(self, turn: Head) -> int:
+        # A reader who names no turn may have left off in an earlier one, and misses none of it.
+        return turn.seq_before_turn if self._request_id else 0
+
+    def _join(self, turn: Head, local: Lease) -> None:
+        if tape := local.holder.broadcaster.tape:
+            # A worker's turn may go on after this run, so its outcome is read from the store.
+            self._hand_over(local.holder.id, tape, is_last=not turn.queued_as)
+
+    def _replay(self, turn: Head) -> None:
+        if found := kept_tapes.find(turn.run_id):
+            _, tape = found
+            self._put_log(turn, tape.seq_before_run)
+            self._hand_over(turn.run_id, tape, is_last=False)
+
+    def _hand_over(self, run_id: str, tape: Tape, *, is_last: bool) -> None:
+        if self._handed_over != run_id:
+            self._handed_over = run_id
+            put_tape = partial(self.mailbox.put_tape, run_id, tape, is_last=is_last)
+            self._feed.hand_over(run_id, put_tape)

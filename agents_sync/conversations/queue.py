@@ -59,8 +59,12 @@ class TurnQueue:
         self._send = send
         self._managed = send if isinstance(send, ManagedQueue) else None
         self.registered: dict[str, _Registered] = {}
+        self.reset_backlog()
+
+    def reset_backlog(self) -> None:
+        """Forget what has been sent. A forked child must, since it may have copied a held lock."""
         self._repeats = {"queued": backlog.Repeats(), "due": backlog.Repeats()}
-        self._refused = backlog.Refused()
+        self._refused = backlog.WaitingForPlace()
 
     @property
     def has_workers(self) -> bool:

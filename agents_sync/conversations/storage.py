@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from agents_sync._log import logger
+from agents_sync.checks import UserScope
 from agents_sync.conversations.claims import Claims
 from agents_sync.conversations.parsed import ParsedHistories
 from agents_sync.conversations.states import Head
@@ -69,6 +70,14 @@ class Storage:
         """Call this before using the store. It also starts a queue that has threads of its own."""
         self.registry.check_open()
         self._queue.start()
+
+    def find(self, thread_id: str, tenant_id: str | None, user_id: UserScope) -> ThreadRow | None:
+        """Read a conversation's row. Raises `TenantMismatchError` if it is someone else's."""
+        self.check_open()
+        row = self.store.thread(thread_id)
+        if row:
+            row.check_tenant(tenant_id, user_id)
+        return row
 
     def tell_queue(self, thread_id: str, tenant_id: str | None) -> None:
         self._queue.tell(thread_id, tenant_id)

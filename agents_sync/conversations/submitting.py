@@ -98,24 +98,17 @@ def _check_waiting(request: StoredRequest, if_busy: object, after: object) -> fl
 
 
 def _row(storage: Storage, request: RunRequest) -> ThreadRow | None:
-    storage.check_open()
-    row = storage.store.thread(str(request.thread_id))
-    if row:
-        row.check_tenant(request.tenant_id, request.user_id)
-    return row
+    return storage.find(str(request.thread_id), request.tenant_id, request.user_id)
 
 
 def _was_taken(storage: Storage, request: StoredRequest) -> bool:
     """Whether an earlier request had the same id."""
     row = _row(storage, request)
-    if not (row and request.request_id):
-        return False
-    key = states.request_key(request.request_id, request.hidden)
-    return _is_repeat(storage.store, row, key, "")
+    return bool(row and request.key and _is_repeat(storage.store, row, request.key, ""))
 
 
 def _is_free(row: ThreadRow | None) -> bool:
-    """Whether a turn can begin now, and overtake nothing."""
+    """Whether a turn can begin now, without overtaking a message in the inbox."""
     if row is None:
         return True
     return states.allows(states.phase(row), "deliver") and not inbox_of(row).next_turn(row.now)
@@ -139,20 +132,20 @@ def _put_in_inbox(
     add_message(storage, row, request, passed, kind, due)
 
 
-class Passed(NamedTuple):
+class CheckedInput(NamedTuple):
     """An input as the guardrails left it."""
 
     input: Any
     message: Message
-    #: Empty if they rewrote it.
+    #: The input's digest. It is empty if a guardrail rewrote the input.
     digest: str
-    #: What has counted it as a turn.
+    #: The meter that has counted it against the limits on turns.
     meter: Meter | None
 
 
 def check_input(
     registry: Registry[Run], ledger: Ledger | None, request: StoredRequest, *, is_turn: bool
-) -> Passed:
+) -> CheckedInput:
     """Apply the input guardrails and the limits to a message that begins no run now, or raise."""
     journal = _CheckingJournal(ledger, is_turn)
     with suppress(RunSuspendedError):
@@ -160,14 +153,14 @@ def check_input(
     [message], input = journal.messages, journal.input
     unchanged = input_digest(input, message.files) == journal.digest
     message = replace(message, id=new_id(), time=time.time())
-    return Passed(input, message, journal.digest if unchanged else "", journal.meter)
+    return CheckedInput(input, message, journal.digest if unchanged else "", journal.meter)
 
 
 def add_message(
     storage: Storage,
     row: ThreadRow,
     request: StoredRequest,
-    passed: Passed,
+    passed: CheckedInput,
     kind: ItemKind,
     due: float | None = None,
 ) -> None:
@@ -223,7 +216,7 @@ def _for_workers(timeout: float | None) -> float | None:
 
 
 def _take_input_only(run: Run) -> None:
-    """What a submission does in place of `run_turn`."""
+    """Run only the turn's first task. A submission calls this in place of `run_turn`."""
     if not run.admit():
         return
     try:
@@ -291,7 +284,7 @@ def steer(run: Run, text: str) -> bool:
     steering, journal, own = run.steering, run.journal, run.request
     if steering is None or run.stopping or not run.lifecycle.is_admitted:
         return False
-    if not steering.offer(lambda: None):  # Spare the guardrails.
+    if not steering.offer(lambda: None):  # If it is too late, do not run the guardrails.
         return False
     names = ("member", "thread_id", "tenant_id", "user_id", "about", "context")
     fields = {name: getattr(own, name) for name in names}

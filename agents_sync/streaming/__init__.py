@@ -10,9 +10,9 @@ from agents_sync.lazy import lazy_names
 
 if TYPE_CHECKING:
     from agents_sync.streaming.playback import Playback
-    from agents_sync.streaming.shelf import kept_tapes
     from agents_sync.streaming.stream import Stream
     from agents_sync.streaming.tape import PIECE, Cursor, Group, Wake
+    from agents_sync.streaming.tape_cache import kept_tapes
     from agents_sync.streaming.views import Drafts
 else:
     __getattr__ = lazy_names(
@@ -24,7 +24,7 @@ else:
         Playback="playback",
         Stream="stream",
         Wake="tape",
-        kept_tapes="shelf",
+        kept_tapes="tape_cache",
     )
 
 __all__ = [

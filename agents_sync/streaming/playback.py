@@ -26,7 +26,7 @@ _POLICY = MailboxPolicy(CAPACITY, None, "drop", lambda event: True)
 _UNCOUNTED = LiveGap(dropped=0)
 
 
-class _Reel(NamedTuple):
+class _RunTape(NamedTuple):
     run_id: str
     tape: Tape
     #: Whether the tape's outcome is the turn's. If not, the follower goes on from the store.
@@ -34,13 +34,13 @@ class _Reel(NamedTuple):
 
 
 @frozen(kw_only=True)
-class _Parcel(LiveEvent):
+class _Envelope(LiveEvent):
     """Carries groups or a tape through a mailbox, unopened."""
 
-    contents: Sequence[Group | _Reel]
+    contents: Sequence[Group | _RunTape]
 
 
-class Intake(Mailbox):
+class PlaybackMailbox(Mailbox):
     """A playback's mailbox."""
 
     muted = False
@@ -50,10 +50,10 @@ class Intake(Mailbox):
 
     def put_groups(self, groups: Sequence[Group], sender: object) -> None:
         if groups:
-            self.put_live(_Parcel(contents=groups), self)
+            self.put_live(_Envelope(contents=groups), self)
 
     def put_tape(self, run_id: str, tape: Tape, *, is_last: bool) -> None:
-        self.put_live(_Parcel(contents=[_Reel(run_id, tape, is_last)]), self)
+        self.put_live(_Envelope(contents=[_RunTape(run_id, tape, is_last)]), self)
 
 
 class Playback:
@@ -64,13 +64,13 @@ class Playback:
     """
 
     def __init__(self, after_seq: int, cursor: Cursor | None, *, relayed: bool) -> None:
-        self.intake = Intake(after_seq)
+        self.mailbox = PlaybackMailbox(after_seq)
         self.on_close: Callable[[], object] = lambda: None
         self.over = False
         run_id, seq, live = cursor or ("", 0, 0)
         self._run_id, self._seq, self._live = run_id, after_seq, live or 0
         self._waiting: deque[Any] = deque()
-        self._reel: _Reel | None = None
+        self._current: _RunTape | None = None
         self._played = ""  # The latest run that was read from its tape.
         self._may_gap = not relayed
         self._missed_live = bool(seq) and live is not None
@@ -79,17 +79,17 @@ class Playback:
     def of(cls, run_id: str, tape: Tape, cursor: Cursor | None = None) -> Self:
         """A playback of one tape, for which no store is read."""
         playback = cls(cursor.seq if cursor else 0, cursor, relayed=True)
-        playback._waiting.append(_Reel(run_id, tape, is_last=True))
+        playback._waiting.append(_RunTape(run_id, tape, is_last=True))
         return playback
 
     @property
     def local_run(self) -> str | None:
         """The id of the run whose tape is being read."""
-        return self._reel.run_id if self._reel else None
+        return self._current.run_id if self._current else None
 
     def close(self) -> None:
         self.over = True
-        self.intake.leave()
+        self.mailbox.leave()
         self.on_close()
 
     def take(self, wake: Wake) -> list[Entry]:
@@ -97,9 +97,9 @@ class Playback:
         entries: list[Entry] = []
         room = PIECE
         while not self.over:
-            if reel := self._reel:
-                entries += self._read(reel, wake)
-                if self._reel:
+            if current := self._current:
+                entries += self._read(current, wake)
+                if self._current:
                     return entries
             elif room <= 0:
                 break
@@ -107,23 +107,23 @@ class Playback:
                 for item, cursor in self._open(self._waiting.popleft(), room):
                     entries.append((item, cursor))
                     room -= item.stop - item.start if type(item) is Group else 1
-            elif (events := self.intake.poll(lambda _: wake())) is None:
+            elif (events := self.mailbox.poll(lambda _: wake())) is None:
                 return entries + self._gap()
             else:
                 for event in events:
-                    self._waiting += event.contents if type(event) is _Parcel else [event]
+                    self._waiting += event.contents if type(event) is _Envelope else [event]
         wake()
         return entries
 
-    def _read(self, reel: _Reel, wake: Wake) -> list[Entry]:
-        seq = self._seq if self._seq > reel.tape.seq_before_run else 0
-        entries = reel.tape.read(Cursor(reel.run_id, seq, self._live), wake)
+    def _read(self, current: _RunTape, wake: Wake) -> list[Entry]:
+        seq = self._seq if self._seq > current.tape.seq_before_run else 0
+        entries = current.tape.read(Cursor(current.run_id, seq, self._live), wake)
         if entries and entries[-1][1].live is None:
-            if reel.is_last:
+            if current.is_last:
                 self.close()
                 return entries
             entries.pop()
-            self._reel = None
+            self._current = None
         if entries:
             _, seq, live = entries[-1][1]
             self._seq, self._live = max(seq, self._seq), live or 0
@@ -132,11 +132,11 @@ class Playback:
     def _open(self, item: Any, room: int) -> list[Entry]:
         """The entries that an item of the mailbox stands for. A group gives up to `room` events."""
         match item:
-            case _Reel():
+            case _RunTape():
                 self._missed_live &= item.run_id != self._run_id
                 gap = self._gap()
                 self._enter(item.run_id)
-                self._reel, self._played = item, item.run_id
+                self._current, self._played = item, item.run_id
                 return gap
             case Group():
                 self._enter(item.event.run_id)
@@ -152,7 +152,7 @@ class Playback:
                 self._enter(item.run_id)
                 self._seq = item.seq
                 return [(item, self._cursor())]
-            case LiveGap():  # A full mailbox counts parcels, not events.
+            case LiveGap():  # A full mailbox counts envelopes, not events.
                 return [(_UNCOUNTED, self._cursor())]
             case Outcome():
                 self.close()

@@ -3,9 +3,9 @@ from contextlib import ExitStack
 import pytest
 
 from agents_sync import Agent, Runtime
-from agents_sync.conversations import followers
+from agents_sync.conversations import playing
 from agents_sync.store import MemoryStore
-from agents_sync.streaming.shelf import Shelf, kept_tapes
+from agents_sync.streaming.tape_cache import TapeCache, kept_tapes
 from agents_sync.testing import ScriptedModel
 from support.web import Site
 
@@ -47,4 +47,4 @@ def serve(stack, framework):
 @pytest.fixture
 def elsewhere(monkeypatch):
     """From this call on, followers find no kept tape, as in a process that did not run the turn."""
-    return lambda: monkeypatch.setattr(followers, "kept_tapes", Shelf())
+    return lambda: monkeypatch.setattr(playing, "kept_tapes", TapeCache())

@@ -14,7 +14,7 @@ from agents_sync import Skill, StoreError
 from agents_sync._log import logger
 from agents_sync.runtime import conversation_of
 from agents_sync.store import MemoryStore
-from agents_sync.streaming import kept_tapes, shelf
+from agents_sync.streaming import kept_tapes, tape_cache
 from agents_sync.web import Reveal
 from agents_sync.web.sse import grace
 from agents_sync.web.sse.source import FrameSource
@@ -254,7 +254,7 @@ def test_an_ended_run_keeps_neither_timer_nor_context(make_agent, timers, reply,
 
 
 def test_the_tapes_of_ended_runs_are_bounded_in_size_and_age(make_agent, monkeypatch):
-    monkeypatch.setattr(shelf, "KEPT_BYTES", 50_000)
+    monkeypatch.setattr(tape_cache, "KEPT_BYTES", 50_000)
     agent = make_agent(lambda request: "x" * 10_000)  # once as a token, once as the output
     sessions = [agent.session("Hello", thread_id=f"t{number}") for number in range(5)]
     for session in sessions:
@@ -265,7 +265,7 @@ def test_the_tapes_of_ended_runs_are_bounded_in_size_and_age(make_agent, monkeyp
         return [kept_tapes.find(each.run_id) is not None for each in sessions]
 
     assert kept() == [False, False, False, True, True]
-    monkeypatch.setattr(shelf, "KEPT_SECONDS", 0)
+    monkeypatch.setattr(tape_cache, "KEPT_SECONDS", 0)
     assert not any(kept())
 
 

@@ -88,6 +88,6 @@ def test_the_tokens_that_come_during_a_rest_go_in_one_write(monkeypatch, is_asyn
 
 def test_relayed_tokens_that_came_one_by_one_are_caught_up_with_in_whole_pieces():
     playback, event = Playback(0, None, relayed=True), Token(text="", run_id="r")
-    playback.intake.put_groups([Group(n, 0, event, ["a"]) for n in range(2 * PIECE + 3)], None)
-    playback.intake.end(Completed(output="", run_id="r"))
+    playback.mailbox.put_groups([Group(n, 0, event, ["a"]) for n in range(2 * PIECE + 3)], None)
+    playback.mailbox.end(Completed(output="", run_id="r"))
     assert [chunk.count(b"agent.token") for chunk in body_of(playback)] == [0, PIECE, PIECE, 3]

@@ -178,3 +178,12 @@ def test_600_queued_turns_of_one_tenant_do_not_delay_another_on_a_thread_queue(u
         finally:
             go.set()
         wait_until(lambda: len(model.requests) == 601, 120)  # With no sweep to help.
+
+
+def test_a_child_that_is_forked_while_a_refusal_is_noted_can_end_a_turn(tmp_path, fork):
+    url, limits = f"sqlite:///{tmp_path}/runs.db", [Limit(running=1)]
+    with Runtime(url, queue=Broker(), limits=limits) as runtime:
+        agent = Agent("a", model=ScriptedModel("Hi."), runtime=runtime)
+        with runtime._queue._refused._lock:
+            child = fork(lambda: agent.invoke("Go", thread_id="t"))
+        assert child.result() == "Hi."

@@ -21,7 +21,7 @@ _EVENT_BYTES = 500
 _PAYLOADS = ("arguments", "result", "payload", "event")
 
 
-class Shelf:
+class TapeCache:
     """This process's kept tapes. Old ones leave as others come and go, so it needs no timer."""
 
     def __init__(self) -> None:
@@ -75,5 +75,5 @@ def _size(tape: Tape, outcome: Outcome) -> int:
     return size
 
 
-kept_tapes = Shelf()
+kept_tapes = TapeCache()
 forks.in_child(kept_tapes.clear)
