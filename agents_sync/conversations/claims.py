@@ -98,7 +98,9 @@ class Claims:
             answered.set()
             stop_timer()
         for lease, standing in zip(leases, standings, strict=True):
-            if renew:
+            if standing == "busy":  # Its row was locked, so it has yet to be renewed.
+                self._next_check = now + self._interval / 4
+            elif renew:
                 lease.renewed_at = now
             if standing == "cancel_requested":
                 lease.holder.cancel("requested")

@@ -230,8 +230,8 @@ class ModelCall(models.Model):
     reasoning_tokens = models.BigIntegerField(default=0)
     cache_write_tokens = models.BigIntegerField(default=0)
     web_searches = models.BigIntegerField(default=0)
-    #: Set if the row stands for a reservation that ran out.
-    reservation = IdField(max_length=128, null=True, db_index=True)
+    #: The call's own id, or that of a reservation which ran out and which the row stands for.
+    call_id = IdField(max_length=128, null=True, unique=True)
 
     class Meta:
         verbose_name = _("usage")

@@ -4,14 +4,15 @@ Every call to a model is made inside a `CountedCall`, whoever makes it. That is 
 limits are checked, and where the call is paid for, however it ends.
 """
 
-import json
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, Self
 
+from agents_sync._log import logger
 from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.events import ModelCallCompleted, Usage
 from agents_sync.hooks.middleware import Middleware, ModelCall, around_model, outside_own_call
@@ -26,6 +27,10 @@ from agents_sync.model.chunks import EndChunk, from_chunks, to_chunks
 _REPLY_TOKENS = 32_000
 #: What is reserved for a request is this many times its likely size.
 _MARGIN = 2
+#: No real call has more tokens of any kind. The stores' sums could not hold many that had.
+_MOST_TOKENS = 10**9
+
+_counts = attrgetter(*[each.name for each in fields(Usage)])
 
 # Its `open` is the set of this thread's calls that hold a reservation.
 _this_thread = threading.local()
@@ -69,17 +74,17 @@ class CountedCall:
 
     def __enter__(self) -> Self:
         meter, checks = self._meter, [c for each in callers(self._scope) for c in each.cost_checks]
-        if checks or (meter and meter.allowance.of("cost")):
+        if checks or (meter and meter.allowance.caps.has_cost):
             self._price = self._price or _list_price(self._client)
         for check in checks:
             check()
-        if meter and meter.allowance.of("cost", "tokens"):
+        if meter and meter.allowance.caps.spending:
             self._reserve(meter)
         self._began = time.monotonic()
         return self
 
     def _reserve(self, meter: Meter) -> None:
-        reply = self._client._max_tokens or _REPLY_TOKENS
+        reply = min(self._client._max_tokens or _REPLY_TOKENS, _MOST_TOKENS)
         request = _request_tokens(self._request)
         self._reserved = Usage(_MARGIN * request, reply)
         self._open: set[object] = vars(_this_thread).setdefault("open", set())
@@ -96,6 +101,9 @@ class CountedCall:
     def finish(self, response: LlmResponse) -> None:
         """Pay for the reply, and count it in this run and in those whose code started it."""
         scope, usage = self._scope, response.usage
+        if usage and not _is_possible(usage):
+            logger.warning("%s reported %r, so the call is estimated instead.", self._model, usage)
+            usage = None
         is_budgeted = any(each.budgeted for each in callers(scope))
         estimate = None
         if not (usage or self._is_paid) and (self._meter or is_budgeted):
@@ -172,6 +180,13 @@ class CountedCall:
         )
 
 
+def _is_possible(usage: Usage) -> bool:
+    for count in _counts(usage):
+        if not (isinstance(count, int | float) and 0 <= count <= _MOST_TOKENS):
+            return False
+    return True
+
+
 def _list_price(client: ModelClient) -> Price:
     if client._auto_price is None:
         raise ConfigurationError(
@@ -183,7 +198,7 @@ def _list_price(client: ModelClient) -> Price:
 
 def _request_tokens(request: LlmRequest) -> int:
     tools = [(each.name, each.description, each.parameters) for each in request.tools]
-    schemas = json.dumps([tools, request.output_schema]) if tools or request.output_schema else ""
+    schemas = repr([tools, request.output_schema]) if tools or request.output_schema else ""
     return sizes.tokens(request.messages) + sizes.text_tokens(request.system + schemas)
 
 

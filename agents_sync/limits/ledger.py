@@ -9,6 +9,7 @@ end with their lease only if this process dies, and it retries what could not be
 """
 
 import math
+import os
 import sys
 import threading
 import time
@@ -24,7 +25,7 @@ from agents_sync.events import Usage
 from agents_sync.kernel.journal import new_id
 from agents_sync.limits.limit import Limit
 from agents_sync.store.base import Store
-from agents_sync.store.ledger import Cap, Excess, Reservation, UsageRow
+from agents_sync.store.ledger import Cap, Estimate, Excess, Reservation, UsageRow
 
 _IDLE_SECONDS = 1.0
 
@@ -36,31 +37,46 @@ class Charge(NamedTuple):
     reservation: str | None
 
 
+def ordered_id() -> str:
+    """An id that begins with the time, so that an index of such ids grows only at its end."""
+    return f"{time.time_ns() >> 20:011x}{os.urandom(8).hex()}"
+
+
 def split(charges: Sequence[Charge]) -> tuple[list[UsageRow], list[str]]:
     """The rows and the reservations' ids, as a store takes them."""
     return [c.row for c in charges if c.row], [c.reservation for c in charges if c.reservation]
 
 
+class Caps:
+    """The limits' amounts for some owner, sorted by what they are checked before."""
+
+    def __init__(self, limits: Mapping[Cap, Limit]) -> None:
+        #: Each cap, with the limit that it comes from.
+        self.limits = limits
+        self.turns = [cap for cap in limits if cap.measure == "turns"]
+        self.running = [cap for cap in limits if cap.measure == "running"]
+        #: Those on cost and on tokens, which each model call is checked against.
+        self.spending = [cap for cap in limits if cap.measure in ("cost", "tokens")]
+        self.has_cost = any(cap.measure == "cost" for cap in limits)
+
+
 class Allowance(NamedTuple):
-    """The caps of one tenant and user, each with the limit that it comes from."""
+    """The caps of one tenant and user."""
 
     tenant_id: str | None
     user_id: str | None
-    caps: Mapping[Cap, Limit]
-
-    def of(self, *measures: str) -> list[Cap]:
-        return [cap for cap in self.caps if cap.measure in measures]
+    caps: Caps
 
     @property
     def places(self) -> dict[str, int]:
         """How many turns may run at once, by "tenant" or "user". Empty if any number may."""
-        caps = sorted(self.of("running"), key=lambda cap: -cap.amount)
+        caps = sorted(self.caps.running, key=lambda cap: -cap.amount)
         return {cap.by: math.ceil(min(cap.amount, sys.maxsize)) for cap in caps}
 
     def refusal(self, excesses: Sequence[Excess]) -> LimitExceededError:
         """The error for the cap that lasts longest, since trying before its end is no use."""
         last = max(excesses, key=lambda each: each.resets_at or 0)
-        return self.caps[last.cap]._exceeded(last)
+        return self.caps.limits[last.cap]._exceeded(last)
 
 
 def is_final(excess: Excess) -> bool:
@@ -90,21 +106,29 @@ class Ledger:
         #: The meters that have a finished call whose reservation waits for a commit.
         self.meters_in_debt: set[Any] = set()
         self._lease = lease
-        self._lock = threading.RLock()  # Guards the three below.
+        is_fixed = not any(callable(limit.amount) for limit in limits)
+        self._fixed_caps = self._caps(None, None) if is_fixed else None
+        self._lock = threading.RLock()  # Guards the four below.
         self._held: dict[str, Reservation] = {}
-        self._owed: list[Charge] = []
+        #: By tenant, the charges that the store has refused so far.
+        self._owed: dict[str | None, list[Charge]] = {}
         self._renewed_at = 0.0
+        #: Whether anything has been reserved since the thread's last step.
+        self._is_in_use = False
         self._closed = False
         self._thread = Background("ledger", self._step)
 
     def allowance(self, tenant_id: str | None, user_id: str | None) -> Allowance:
+        return Allowance(tenant_id, user_id, self._fixed_caps or self._caps(tenant_id, user_id))
+
+    def _caps(self, tenant_id: str | None, user_id: str | None) -> Caps:
         caps = [(limit._cap(tenant_id, user_id), limit) for limit in self.limits]
-        return Allowance(tenant_id, user_id, {cap: limit for cap, limit in caps if cap})
+        return Caps({cap: limit for cap, limit in caps if cap})
 
     def free_places(self, allowance: Allowance) -> dict[str, int]:
         """How many of `allowance.places` no turn holds."""
         places = allowance.places
-        full = {cap._replace(amount=0) for cap in allowance.of("running")}  # So each is reported.
+        full = {cap._replace(amount=0) for cap in allowance.caps.running}  # So each is reported.
         _, taken = self.reserve(allowance, list(full))
         return {each.cap.by: max(places[each.cap.by] - int(each.reserved), 0) for each in taken}
 
@@ -113,58 +137,78 @@ class Ledger:
 
         Returns the id of the place's reservation, if there is one.
         """
-        own = allowance.of(*["turns"] * is_new, *["running"] * runs)
-        caps = own + allowance.of("cost", "tokens") if is_new else own
+        turns = allowance.caps.turns if is_new else []
+        running = allowance.caps.running if runs else []
+        own = turns + running
+        caps = own + allowance.caps.spending if is_new else own
         if not caps:
             return None
-        amounts = {cap.measure: 1 for cap in own}
-        id, excesses = self.reserve(allowance, caps, **amounts)
+        counts = 1 if turns else 0, 1 if running else 0
+        id, excesses = self.reserve(allowance, caps, 0.0, 0, *counts)
         if excesses and not any(map(is_final, excesses)):  # Its first call will wait for room.
-            id, excesses = self.reserve(allowance, own, **amounts) if own else (None, [])
+            id, excesses = self.reserve(allowance, own, 0.0, 0, *counts) if own else (None, [])
         if excesses:
             raise allowance.refusal(list(filter(is_final, excesses)))
         return id
 
     def give_turn_back(self, allowance: Allowance) -> None:
-        if allowance.of("turns"):
+        if allowance.caps.turns:
             with suppress(StoreError):
                 self.reserve(allowance, [], turns=-1)
 
     def reserve(
-        self, allowance: Allowance, caps: Sequence[Cap], **amounts: Any
+        self,
+        allowance: Allowance,
+        caps: Sequence[Cap],
+        cost: float = 0.0,
+        tokens: int = 0,
+        turns: int = 0,
+        running: int = 0,
+        estimate: Estimate | None = None,
     ) -> tuple[str | None, list[Excess]]:
-        """The id of the reservation, if it was granted and holds anything; and what forbids it.
-
-        `amounts` are fields of the `Reservation`.
-        """
-        owner = allowance.tenant_id, allowance.user_id
-        reservation = Reservation(new_id(), *owner, self._lease, **amounts)
-        if self._owed:  # No cap holds while the store lacks some of the spending.
-            self._pay_owed()
-        excesses = self.store.reserve(reservation, caps)
-        if excesses or not reservation.holds_anything:
+        """The id of the reservation, if it was granted and holds anything; and what forbids it."""
+        tenant_id, user_id, _ = allowance
+        if tenant_id in self._owed:  # No cap holds while the store lacks some of the spending.
+            self._pay_owed(tenant_id)
+        asked = Reservation(
+            new_id(), tenant_id, user_id, self._lease, cost, tokens, turns, running, estimate
+        )
+        excesses = self.store.reserve(asked, caps)
+        if excesses or not asked.holds_anything:
             return None, excesses
         with self._lock:
+            if not self._is_in_use:
+                self._thread.start()
+                self._is_in_use = True
             if not self._held:
                 self._renewed_at = time.monotonic()
-            self._held[reservation.id] = reservation
-        self._thread.start()
-        return reservation.id, []
+            self._held[asked.id] = asked
+        return asked.id, []
 
     def note_surplus(self, model: str, estimate: Usage, usage: Usage) -> None:
-        known = self.surplus.get(model, Usage())
-        self.surplus[model] = Usage(
-            max(known.input_tokens, usage.input_tokens - estimate.input_tokens),
-            max(known.output_tokens, usage.output_tokens - estimate.output_tokens),
-            web_searches=max(known.web_searches, usage.web_searches),
-        )
+        more_input = usage.input_tokens - estimate.input_tokens
+        more_output = usage.output_tokens - estimate.output_tokens
+        if more_input > 0 or more_output > 0 or usage.web_searches:
+            known = self.surplus.get(model, Usage())
+            self.surplus[model] = Usage(
+                max(known.input_tokens, more_input),
+                max(known.output_tokens, more_output),
+                web_searches=max(known.web_searches, usage.web_searches),
+            )
 
-    def pay(self, charges: Sequence[Charge]) -> None:
-        """Record the charges now or, if the store fails, as soon as it works again."""
+    def pay(self, tenant_id: str | None, charges: Sequence[Charge]) -> None:
+        """Record a tenant's charges now or, if the store fails, as soon as it works again.
+
+        A write that fails may still have been committed. The calls' ids make it safe to repeat.
+        """
         try:
-            if charges:
-                self._record(charges)
-        except StoreError as error:
+            self._record(charges)
+        except BaseException as error:
+            with self._lock:
+                self._owed[tenant_id] = [*self._owed.get(tenant_id, ()), *charges]
+            self._thread.start()
+            if not isinstance(error, StoreError):
+                raise
             logger.warning("Usage could not be recorded yet: %s", error)
 
     def paid(self, charges: Sequence[Charge]) -> None:
@@ -174,34 +218,37 @@ class Ledger:
                 with self._lock:
                     self._held.pop(charge.reservation, None)
 
-    def _pay_owed(self) -> None:
+    def _pay_owed(self, tenant_id: str | None) -> None:
         with self._lock:
-            owed, self._owed = self._owed, []
+            if (owed := self._owed.pop(tenant_id, None)) is None:
+                return
+            # It stays owed until it is written, but goes last, so that it holds up no other tenant.
+            self._owed[tenant_id] = owed
         self._record(owed)
+        with self._lock:
+            if self._owed.get(tenant_id) is owed:  # Otherwise more has been added.
+                del self._owed[tenant_id]
 
     def _record(self, charges: Sequence[Charge]) -> None:
         rows, ids = split(charges)
-        try:
-            if rows or ids:
-                self.store.record_usage(rows, settles=ids)
-        except BaseException:
-            with self._lock:
-                self._owed += charges
-            self._thread.start()
-            raise
-        self.paid(charges)
+        if rows or ids:
+            self.store.record_usage(rows, settles=ids)
+            self.paid(charges)
 
     def _step(self) -> float | None:
         with self._lock:
-            if not self._held and (self._closed or not self._owed):
+            # Turns in a row share one thread, since it waits a step longer after the last.
+            may_end, self._is_in_use = not self._is_in_use, False
+            if not self._held and (self._closed or (may_end and not self._owed)):
                 return None
             is_due = time.monotonic() - self._renewed_at >= self._lease / 4
-            held = list(self._held.values()) if is_due else []
+            held, debtors = list(self._held.values()) if is_due else [], list(self._owed)
         try:
             if held:
                 self.store.renew(held)
                 self._renewed_at = time.monotonic()
-            self._pay_owed()
+            for tenant_id in debtors:
+                self._pay_owed(tenant_id)
         except StoreError as error:
             if self._closed:
                 return None
@@ -212,7 +259,9 @@ class Ledger:
         """Try once more to record what is owed, and let the thread end."""
         self._closed = True
         try:
-            self._pay_owed()
+            for tenant_id in self._owed.copy():
+                self._pay_owed(tenant_id)
         except StoreError as error:
-            logger.error("The usage of %d model call(s) is lost: %s", len(self._owed), error)
+            lost = sum(len(split(owed)[0]) for owed in self._owed.copy().values())
+            logger.error("The usage of %d model call(s) is lost: %s", lost, error)
         self._thread.wake()

@@ -8,9 +8,9 @@ from agents_sync._concurrency.workers import on_shared_thread, spawn
 from agents_sync.events import Outcome, Usage
 from agents_sync.kernel.journal import Journal
 from agents_sync.kernel.run import Run
-from agents_sync.limits.ledger import Allowance, Charge, Ledger, is_final
+from agents_sync.limits.ledger import Allowance, Charge, Ledger, is_final, ordered_id
 from agents_sync.model import CancelToken, Price
-from agents_sync.store.ledger import UsageRow
+from agents_sync.store.ledger import Estimate, UsageRow
 
 # A call that other calls' reservations hold back looks again after a pause that doubles.
 _FIRST_PAUSE_SECONDS = 0.01
@@ -43,7 +43,7 @@ class Meter:
 
     def admit(self, *, is_new: bool, runs: bool) -> None:
         """Count a turn that `is_new` and take a place for one that `runs`, or refuse it."""
-        if self.allowance.caps and not (self._is_nested and runs):
+        if self.allowance.caps.limits and not (self._is_nested and runs):
             self._place = self.ledger.admit(self.allowance, is_new=is_new, runs=runs)
             self._is_counted = is_new
 
@@ -72,14 +72,15 @@ class Meter:
         Raises `LimitExceededError` once a cap is spent, and `StoreError` if the store cannot say.
         """
         ledger, allowance, pause = self.ledger, self.allowance, _FIRST_PAUSE_SECONDS
-        caps, most = allowance.of("cost", "tokens"), most + ledger.surplus.get(model)
-        least = Usage(request_tokens)
-        cost, least_cost = (price.of(most), price.of(least)) if price else (0.0, None)
-        estimate = self._row(model=model, usage=least, cost=least_cost, estimated_calls=1)
-        ledger.pay(self.take_unpaid())
+        if surplus := ledger.surplus.get(model):
+            most += surplus
+        cost, least = (price.of(most), price.of(Usage(request_tokens))) if price else (0.0, None)
+        estimate = Estimate(self.thread_id, model, request_tokens, least)
+        if self._unpaid:
+            self._pay_unpaid()
         while True:
             id, excesses = ledger.reserve(
-                allowance, caps, cost=cost, tokens=most.total_tokens, estimate=estimate
+                allowance, allowance.caps.spending, cost, most.total_tokens, estimate=estimate
             )
             if not excesses:
                 return id
@@ -87,7 +88,7 @@ class Meter:
                 raise allowance.refusal(spent or excesses)
             # A finished call's commit may be waiting for this call, as when a guardrail makes it.
             for meter in ledger.meters_in_debt.copy():
-                ledger.pay(meter.take_unpaid())
+                meter._pay_unpaid()
             token.sleep(pause * random.uniform(0.5, 1.5))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
@@ -103,11 +104,20 @@ class Meter:
                 if reservation:
                     self.ledger.meters_in_debt.add(self)
                 return
-        self.ledger.pay([Charge(row, reservation)])
+        self.ledger.pay(self.allowance.tenant_id, [Charge(row, reservation)])
 
     def _row(self, **call: Any) -> UsageRow:
         tenant_id, user_id, _ = self.allowance
-        return UsageRow(tenant_id=tenant_id, user_id=user_id, thread_id=self.thread_id, **call)
+        return UsageRow(
+            tenant_id=tenant_id,
+            user_id=user_id,
+            thread_id=self.thread_id,
+            call_id=ordered_id(),
+            **call,
+        )
+
+    def _pay_unpaid(self) -> None:
+        self.ledger.pay(self.allowance.tenant_id, self.take_unpaid())
 
     def take_unpaid(self, *, last: bool = False) -> list[Charge]:
         """The charges that wait for a commit. The caller must pay them, or give them to `close`."""
@@ -127,7 +137,7 @@ class Meter:
         place, self._place = self._place, None
 
         def settle() -> None:
-            self.ledger.pay(charges)
+            self.ledger.pay(self.allowance.tenant_id, charges)
             if place and self._wakes_others:
                 self.ledger.on_place_freed(self.ledger, self.allowance)
 

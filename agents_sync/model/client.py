@@ -64,6 +64,12 @@ class Price:
     cache_write: float | None = None
     web_search: float = field(default=10, kw_only=True)
 
+    def __post_init__(self) -> None:
+        rates = [self.input, self.output, self.cached_input or 0, self.cache_write or 0]
+        for rate in (*rates, self.web_search):
+            if not (isinstance(rate, int | float) and 0 <= rate < 1e18):
+                raise ConfigurationError(f"A Price's rates are floats from 0; not {rate!r}.")
+
     def of(self, usage: Usage) -> float:
         """The cost of `usage` at this price."""
         cached = self.input if self.cached_input is None else self.cached_input

@@ -15,7 +15,7 @@ from agents_sync.store.base import (
     ThreadRow,
     Write,
 )
-from agents_sync.store.ledger import Cap, Excess, Reservation, UsageQuery, UsageRow
+from agents_sync.store.ledger import Cap, Estimate, Excess, Reservation, UsageQuery, UsageRow
 from agents_sync.store.urls import open_store
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ __all__ = [
     "Cap",
     "Claim",
     "Content",
+    "Estimate",
     "Excess",
     "InboxChangedError",
     "InboxWrite",

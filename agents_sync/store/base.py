@@ -17,7 +17,7 @@ from agents_sync.errors import TenantMismatchError
 from agents_sync.frozen import frozen
 from agents_sync.store.ledger import Cap, Excess, Reservation, UsageQuery, UsageRow
 
-Standing = Literal["held", "cancel_requested", "lost"]
+Standing = Literal["held", "busy", "cancel_requested", "lost"]
 StoredState = Literal[
     "new", "queued", "running", "completed", "suspended", "failed", "cancelled", "blocked"
 ]
@@ -286,7 +286,10 @@ class Store(ABC):
 
     @abstractmethod
     def standing(self, claims: Sequence[Claim], *, renew: bool) -> list[Standing]:
-        """How each claim stands. With `renew`, those not lost get a new lease."""
+        """How each claim stands. With `renew`, those not lost get a new lease.
+
+        A store need not wait to renew a claim whose thread is being written to. That one is "busy".
+        """
 
     # Writing to one without a claim. These leave `updated_at` alone.
 
@@ -347,7 +350,10 @@ class Store(ABC):
 
     @abstractmethod
     def record_usage(self, rows: Sequence[UsageRow], *, settles: Collection[str] = ()) -> None:
-        """Record each row as one call, made now, and end the reservations with these ids."""
+        """Record each row as one call, made now, and end the reservations with these ids.
+
+        A row whose `call_id` has been recorded before is left out.
+        """
 
     @abstractmethod
     def usage(self, query: UsageQuery) -> list[UsageRow]:

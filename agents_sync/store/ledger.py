@@ -6,9 +6,8 @@ total from the rows at the cap's first check in a period, and adds every later r
 that has no limits has no totals, and pays nothing for them.
 """
 
-import json
 from collections.abc import Collection, Iterable
-from dataclasses import replace
+from dataclasses import field, replace
 from datetime import UTC, date, datetime, timedelta
 from typing import Literal, NamedTuple
 
@@ -42,6 +41,8 @@ class UsageRow:
     day: date | None = None
     unpriced_calls: int = 0
     estimated_calls: int = 0
+    #: Identifies one call, so that writing it again after a write that seemed to fail is harmless.
+    call_id: str | None = field(default=None, compare=False, repr=False)
 
 
 class UsageQuery(NamedTuple):
@@ -69,6 +70,28 @@ class Cap(NamedTuple):
     by: Literal["tenant", "user"] = "tenant"
 
 
+class Estimate(NamedTuple):
+    """What a call counts as if its process dies before it ends: its request's tokens and cost."""
+
+    thread_id: str | None
+    model: str
+    tokens: int
+    cost: float | None
+
+    def row(self, reservation_id: str, tenant_id: str | None, user_id: str | None) -> UsageRow:
+        """The call's record, whose id is that of its reservation."""
+        return UsageRow(
+            tenant_id=tenant_id,
+            user_id=user_id,
+            thread_id=self.thread_id,
+            model=self.model,
+            usage=Usage(self.tokens),
+            cost=self.cost,
+            estimated_calls=1,
+            call_id=reservation_id,
+        )
+
+
 class Reservation(NamedTuple):
     """What a call or a turn asks to have set aside.
 
@@ -87,11 +110,16 @@ class Reservation(NamedTuple):
     tokens: int = 0
     turns: int = 0
     running: int = 0
-    estimate: UsageRow | None = None
+    estimate: Estimate | None = None
 
     @property
     def holds_anything(self) -> bool:
         return bool(self.cost or self.tokens or self.running)
+
+    @property
+    def writes(self) -> bool:
+        """Whether granting it changes anything. If not, it only asks whether there is room."""
+        return bool(self.cost or self.tokens or self.running or self.turns)
 
 
 class Excess(NamedTuple):
@@ -127,20 +155,6 @@ def day_of(moment: float) -> date:
 def model_name(name: str) -> str:
     """The name without what a database refuses. One from `os.environ` can hold a surrogate."""
     return name.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
-
-
-def estimate_text(call: UsageRow | None) -> str | None:
-    """How a reservation's `estimate` is stored. It has only input tokens."""
-    if call is None:
-        return None
-    owner = call.tenant_id, call.user_id, call.thread_id
-    return json.dumps([*owner, call.model, call.usage.input_tokens, call.cost])
-
-
-def read_estimate(text: str) -> UsageRow:
-    tenant_id, user_id, thread_id, model, tokens, cost = json.loads(text)
-    owner = {"tenant_id": tenant_id, "user_id": user_id, "thread_id": thread_id}
-    return UsageRow(**owner, model=model, usage=Usage(tokens), cost=cost, estimated_calls=1)
 
 
 def added_up(rows: Iterable[UsageRow]) -> list[UsageRow]:

@@ -365,6 +365,7 @@ class _Result(NamedTuple):
 class _Ledger:
     def __init__(self) -> None:
         self.calls: list[tuple[float, UsageRow]] = []
+        self._call_ids: set[str] = set()
         #: By tenant and then by id, each with the end of its lease on the monotonic clock.
         self._reservations: dict[str | None, dict[str, tuple[Reservation, float]]] = {}
         self._tenants: dict[str, str | None] = {}
@@ -376,27 +377,36 @@ class _Ledger:
         ] = {}
 
     def reserve(self, asked: Reservation, caps: Sequence[Cap], now: float) -> list[Excess]:
-        clock = time.monotonic()
-        own = self._reservations.setdefault(asked.tenant_id, {})
-        for id, (expired, until) in [each for each in own.items() if each[1][1] <= clock]:
-            del own[id], self._tenants[id]
-            if expired.estimate:
-                self._estimates[id] = (at := now - (clock - until), expired.estimate)
-                self.record([expired.estimate], (), at)
-        others = [each for each, _ in own.values()]
+        clock, tenant_id = time.monotonic(), asked.tenant_id
+        own, others = self._reservations.setdefault(tenant_id, {}), []
+        for other, until in list(own.values()):
+            if until > clock:
+                others.append(other)
+            else:
+                self._end_expired(other, now - (clock - until))
         excesses = []
         for cap in caps:
             user: UserScope = asked.user_id if cap.by == "user" else ...
-            spent = self._total(asked.tenant_id, user, cap.per, now)[cap.measure] if cap.per else 0
-            reserved = sum(getattr(r, cap.measure) for r in others if user in (..., r.user_id))
+            spent = self._total(tenant_id, user, cap.per, now)[cap.measure] if cap.per else 0
+            reserved = 0
+            for other in others if cap.measure != "turns" else ():
+                if user in (..., other.user_id):
+                    reserved += getattr(other, cap.measure)
             excesses += ledger.excess(cap, spent, reserved, now)
         if not excesses:
             if asked.turns:
-                self._spend(asked.tenant_id, asked.user_id, now, turns=asked.turns)
+                self._spend(tenant_id, asked.user_id, now, 0, 0, asked.turns)
             if asked.holds_anything:
-                own[asked.id] = (asked._replace(turns=0), clock + asked.lease)
-                self._tenants[asked.id] = asked.tenant_id
+                own[asked.id] = (asked, clock + asked.lease)
+                self._tenants[asked.id] = tenant_id
         return excesses
+
+    def _end_expired(self, expired: Reservation, at: float) -> None:
+        del self._reservations[self._tenants.pop(expired.id)][expired.id]
+        if expired.estimate:
+            row = expired.estimate.row(expired.id, expired.tenant_id, expired.user_id)
+            self._estimates[expired.id] = (at, row)
+            self.record([row], (), at)
 
     def renew(self, reservations: Sequence[Reservation]) -> None:
         clock = time.monotonic()
@@ -407,8 +417,10 @@ class _Ledger:
 
     def record(self, rows: Sequence[UsageRow], settles: Collection[str], now: float) -> None:
         for row in rows:
-            self.calls.append((now, row))
-            self._add(now, row, 1)
+            if row.call_id not in self._call_ids:
+                self._call_ids.add(row.call_id or "")
+                self.calls.append((now, row))
+                self._add(now, row, 1)
         for id in settles:
             if id in self._tenants:
                 del self._reservations[self._tenants.pop(id)][id]
@@ -419,7 +431,7 @@ class _Ledger:
     def _add(self, at: float, row: UsageRow, sign: int) -> None:
         if self._totals:
             cost, tokens = sign * (row.cost or 0), sign * row.usage.total_tokens
-            self._spend(row.tenant_id, row.user_id, at, cost=cost, tokens=tokens)
+            self._spend(row.tenant_id, row.user_id, at, cost, tokens)
 
     def _total(
         self, tenant_id: str | None, user: UserScope, per: Period, now: float
@@ -433,12 +445,21 @@ class _Ledger:
         return totals[per][2]
 
     def _spend(
-        self, tenant_id: str | None, user_id: str | None, at: float, **amounts: float
+        self,
+        tenant_id: str | None,
+        user_id: str | None,
+        at: float,
+        cost: float,
+        tokens: int,
+        turns: int = 0,
     ) -> None:
         for user in (user_id, ...):
-            for start, end, spent in self._totals.get((tenant_id, user), {}).values():
-                for measure, amount in amounts.items() if start <= at < end else ():
-                    spent[measure] = max(spent[measure] + amount, 0)
+            if totals := self._totals.get((tenant_id, user)):
+                for start, end, spent in totals.values():
+                    if start <= at < end and spent["turns"] + turns >= 0:
+                        spent["cost"] += cost
+                        spent["tokens"] += tokens
+                        spent["turns"] += turns
 
 
 def _summed(calls: Sequence[tuple[float, UsageRow]], query: UsageQuery) -> list[UsageRow]:
@@ -446,6 +467,7 @@ def _summed(calls: Sequence[tuple[float, UsageRow]], query: UsageQuery) -> list[
         replace(
             row,
             model=ledger.model_name(row.model),
+            call_id=None,
             user_id=row.user_id if "user" in query.by else None,
             thread_id=row.thread_id if "thread" in query.by else None,
             day=ledger.day_of(at) if "day" in query.by else None,

@@ -26,6 +26,7 @@ from agents_sync.events import Usage
 from agents_sync.store import (
     Cap,
     Claim,
+    Estimate,
     InboxChangedError,
     InboxWrite,
     Rating,
@@ -702,7 +703,8 @@ class StoreContract:
         call = replace(_call(1, "a", "ann"), usage=Usage(10), thread_id="t", estimated_calls=1)
         assert spent() == [0, 0]
         names = ["killed", "late", "later", "refused", "quick"]
-        held = [Reservation(id, "a", "ann", 600, cost=9, estimate=call) for id in names]
+        estimate = Estimate("t", call.model, 10, 1)
+        held = [Reservation(id, "a", "ann", 600, cost=9, estimate=estimate) for id in names]
         assert not any(store.reserve(each, []) for each in held)
         store.renew([each._replace(lease=_BRIEF) for each in held])
         time.sleep(_TICK)
@@ -715,6 +717,22 @@ class StoreContract:
         assert store.usage(UsageQuery("a", thread_id="t", user_id="ann")) == [
             replace(call, user_id=None, thread_id=None)
         ]
+
+    @pytest.mark.parametrize("has_totals", [False, True])
+    def test_a_call_that_is_written_again_counts_once(self, store: Store, has_totals: bool) -> None:
+        def spent() -> list[float]:
+            check = Reservation("r", "a", None, 600)
+            return [each.spent for each in store.reserve(check, [Cap("cost", 0, "day")])]
+
+        _avoid_the_end_of_an_hour()
+        assert not has_totals or spent() == [0]
+        first, second = (replace(_call(n, "a"), call_id=f"call {n}") for n in (1, 2))
+        claim = _claim(store, tenant="a")
+        store.commit(claim, Write(usage=[first]))
+        store.commit(claim, Write(usage=[first], settles=["gone"]))
+        store.record_usage([first, second, _call(4, "a")])
+        _at_once(4, lambda _: store.record_usage([replace(_call(8, "a"), call_id="call 8")]))
+        assert spent() == [row.cost for row in store.usage(UsageQuery("a"))] == [15]
 
     def test_turns_are_spent_when_granted_and_can_be_given_back(self, store: Store) -> None:
         turn = Reservation("r", "a", "ann", _BRIEF, turns=1)

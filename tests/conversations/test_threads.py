@@ -287,6 +287,22 @@ def test_a_lease_is_renewed_while_a_run_commits_nothing(monkeypatch):
     assert 3 <= sum(renewals) < len(renewals) / 2  # Most looks only read.
 
 
+def test_a_lease_whose_row_was_busy_is_renewed_at_the_next_look(monkeypatch):
+    store, renewals = MemoryStore(), []
+    clock, standing = Clock(monkeypatch, claims, memory), store.standing
+    held = Held(Runtime(store, lease=LONG_LEASE, poll_interval=0.01))
+
+    def look(claims, renew):
+        if renew or renewals:
+            renewals.append(renew)
+        return ["busy"] if renewals == [True] else standing(claims, renew=renew)
+
+    store.standing = look
+    clock.advance(LONG_LEASE / 2)
+    wait_until(lambda: len(renewals) >= 3)
+    assert (renewals[:3], held.finish()) == ([True, True, False], "done")
+
+
 def test_a_run_outlasts_a_failed_renewal_but_not_a_lease_of_them(caplog):
     store = MemoryStore()
     tap(store, "standing", before=raising(StoreError("a hiccup")))

@@ -33,6 +33,21 @@ def test_the_contract(make_project):
     assert run_suites(make_project(), CONTRACT) > 60
 
 
+@pytest.mark.parametrize("kind", [POSTGRES, MARIADB])
+def test_a_slow_commit_is_not_missed_by_a_first_check_and_delays_no_renewal(make_project, kind):
+    waits = "MARIADB_WAITS" if kind == "mariadb" else "POSTGRES_WAITS"
+    make_project().python(f"""
+        import sys
+        sys.path.append({str(ROOT)!r})
+        from agents_sync.store import open_store
+        from support import slow_commits as slow
+
+        with open_store("django://default") as store:
+            slow.a_first_check_counts_a_call_that_is_being_committed(store, slow.{waits})
+            slow.it_delays_no_other_renewal(store)
+    """)
+
+
 @pytest.mark.parametrize("kind", [SQLITE, POSTGRES, PSYCOPG2, MARIADB])
 def test_crashes_races_and_limits_across_processes(make_project):
     assert run_suites(make_project(), PROCESSES) > 12

@@ -1,12 +1,25 @@
 """Every model call is counted once, however it ends."""
 
 import threading
+from contextlib import suppress
 
 import pytest
 
-from agents_sync import Agent, ClaimLostError, Limit, Price, ProviderError, Retry, Token, Usage
+from agents_sync import (
+    Agent,
+    ClaimLostError,
+    Limit,
+    Price,
+    ProviderError,
+    Retry,
+    StoreError,
+    Token,
+    Usage,
+)
+from agents_sync.store import Cap, Reservation
 from agents_sync.testing import ScriptedModel, call
-from support.stored import raising
+from support.stored import raising, tap
+from support.waiting import wait_until
 
 PRICE = Price(input=1e6, output=1e6)
 
@@ -46,6 +59,31 @@ def test_a_reply_with_no_usage_is_estimated(runtime):
     Agent("a", model=script, runtime=runtime).invoke("Hi", thread_id="t")
     [row] = runtime.usage()
     assert (row.usage, row.estimated_calls) == (Usage(4, 104), 1)
+
+
+@pytest.mark.parametrize(
+    "usage",
+    [Usage(2**63), Usage(1, 10**12), Usage(-5), Usage(float("nan")), Usage(web_searches=None)],
+)
+def test_a_reply_with_impossible_usage_is_estimated(runtime, usage, caplog):
+    script = ScriptedModel("x" * 400, usage=usage, price=PRICE)
+    script._max_tokens = 2**63
+    Agent("a", model=script, runtime=runtime).invoke("Hi", thread_id="t")
+    Agent("a", model=model("ok"), runtime=runtime).invoke("Hi", thread_id="next")
+    [row] = runtime.usage()
+    assert (row.usage, row.cost, row.estimated_calls) == (Usage(4 + 1, 104), 109, 1)
+    assert "estimated instead" in caplog.text
+
+
+@pytest.mark.parametrize(("method", "call"), [("commit", 2), ("record_usage", 1)])
+def test_a_call_counts_once_if_its_write_fails_after_committing(runtime, method, call):
+    tap(runtime._store, method, after=raising(StoreError("No answer.")), call=call)
+    agent = Agent("a", model=model("ok"), runtime=runtime)
+    with suppress(StoreError):
+        agent.invoke("Hi", thread_id="t" if method == "commit" else None, tenant_id="acme")
+    wait_until(lambda: not runtime._storage.ledger._owed)
+    [spent] = runtime._store.reserve(Reservation("r", "acme", None, 9), [Cap("cost", 0, "month")])
+    assert [row.cost for row in runtime.usage(tenant_id="acme")] == [spent.spent] == [1]
 
 
 def test_calls_count_even_if_their_conversation_is_deleted_meanwhile(runtime):

@@ -294,6 +294,25 @@ def test_while_the_store_is_down_no_capped_call_goes_out_and_none_is_forgotten()
         assert wait_until(lambda: spent(runtime)) == 1
 
 
+def test_a_charge_that_the_store_refuses_holds_up_only_its_own_tenant():
+    class Picky(MemoryStore):
+        refuses = {"odd", "other"}
+
+        def record_usage(self, rows, **options):
+            if any(row.tenant_id in self.refuses for row in rows):
+                raise StoreError("Refused.")
+            return super().record_usage(rows, **options)
+
+    with Runtime(Picky(), limits=[Limit(cost=1000, per="day")], lease=0.2) as runtime:
+        agent = Agent("a", model=priced(), runtime=runtime)
+        for tenant_id in ("odd", "other", "acme"):
+            assert agent.invoke("Hi", tenant_id=tenant_id) == "ok"
+        with pytest.raises(StoreError):
+            agent.invoke("Hi", tenant_id="odd")
+        Picky.refuses = {"odd"}
+        assert wait_until(lambda: spent(runtime, tenant_id="other")) == 1
+
+
 # Prices
 
 
@@ -342,6 +361,8 @@ def test_a_budget_of_cost_stops_a_subagents_calls_too():
         (lambda: Limit(running=lambda tenant_id: 1, by="user"), "tenant_id, user_id"),
         (lambda: Runtime(limits=[Limit(running=1)]), "need one"),
         (lambda: Runtime("memory://", limits=Limit(running=1)), "must be a list"),
+        (lambda: Price(input=float("nan"), output=1), "floats from 0"),
+        (lambda: Price(input=1, output=1, cached_input=-1), "floats from 0"),
         (lambda: Budget(max_cost=-1), "number from 0"),
     ],
 )

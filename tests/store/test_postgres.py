@@ -16,6 +16,7 @@ from agents_sync.errors import StoreError
 from agents_sync.store import Cap, PostgresStore, Reservation, UsageRow, Write
 from agents_sync.store.postgres import ledger
 from agents_sync.store.postgres.connection import Connection
+from support import slow_commits
 from support.waiting import PATIENCE, assert_threads_end, wait_until
 
 pytestmark = pytest.mark.postgres
@@ -168,17 +169,18 @@ def test_a_check_and_a_reservation_take_one_statement_and_settling_adds_none(sto
     assert figures(store) == [1, 1, 0]
 
 
-def test_a_reservation_whose_answer_is_lost_is_made_once(store, monkeypatch):
+@pytest.mark.parametrize("held", [0, 1])
+def test_a_reservation_whose_answer_is_lost_is_made_once(store, monkeypatch, held):
     def lose_the_answer(connection, *args):
         monkeypatch.undo()
-        connection.fetch(*args)
+        connection.execute(*args)
         connection.close()
         raise psycopg.OperationalError("The connection is lost.")
 
     reserve(store, "first check")
-    monkeypatch.setattr(Connection, "fetch", lose_the_answer)
-    assert reserve(store, "r", cost=2, turns=1, running=1) == []
-    assert figures(store) == [1, 2, 1]
+    monkeypatch.setattr(Connection, "execute", lose_the_answer)
+    assert reserve(store, "r", cost=2 * held, turns=1, running=held) == []
+    assert figures(store) == [1, 2 * held, held]
 
 
 def behind_a_reservation(store, admin, reservation, caps, work):
@@ -208,6 +210,15 @@ def test_a_call_that_waited_for_the_lock_is_in_a_total_made_meanwhile(store, adm
     check, daily = Reservation("check", None, None, 600), [Cap("cost", 9, "day")]
     behind_a_reservation(store, admin, check, daily, lambda: store.record_usage([CALL]))
     assert figures(store, [*daily, CAPS[1]]) == [1, 1]
+
+
+def test_a_tenants_first_check_counts_a_call_that_is_being_committed(store):
+    waits = slow_commits.POSTGRES_WAITS
+    slow_commits.a_first_check_counts_a_call_that_is_being_committed(store, waits)
+
+
+def test_a_slow_commit_delays_no_other_renewal(store):
+    slow_commits.it_delays_no_other_renewal(store)
 
 
 def test_receipts_do_not_pile_up(store, admin, postgres_url):

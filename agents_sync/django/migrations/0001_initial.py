@@ -249,8 +249,8 @@ class Migration(migrations.Migration):
                 ("cache_write_tokens", models.BigIntegerField(default=0)),
                 ("web_searches", models.BigIntegerField(default=0)),
                 (
-                    "reservation",
-                    agents_sync.django.fields.IdField(db_index=True, max_length=128, null=True),
+                    "call_id",
+                    agents_sync.django.fields.IdField(max_length=128, null=True, unique=True),
                 ),
             ],
             options={

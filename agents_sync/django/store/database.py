@@ -72,8 +72,11 @@ class Database:
         statement = f"UPDATE {model._meta.db_table} SET {columns} WHERE id = %s"
         self.run(statement, [*values.values(), pk])
 
-    def delete(self, model: type[Model], column: str, value: object) -> None:
-        self.run(f"DELETE FROM {model._meta.db_table} WHERE {column} = %s", [value])
+    def delete(self, model: type[Model], column: str, value: object) -> int:
+        """Returns how many rows it deleted."""
+        with self.connection.cursor() as cursor:
+            cursor.execute(f"DELETE FROM {model._meta.db_table} WHERE {column} = %s", [value])
+            return int(cursor.rowcount)
 
     def insert(
         self, model: type[Model], rows: Sequence[Mapping[str, object]], replacing: str = ""
@@ -92,6 +95,19 @@ class Database:
         for batch in _statements(rows):
             values = [value for row in batch for value in row.values()]
             self.run(f"{start} VALUES {', '.join([marks] * len(batch))} {conflict}", values)
+
+    def insert_if_new(self, model: type[Model], row: Mapping[str, object]) -> bool:
+        """Insert a row unless one of its unique values is taken, and return whether it did."""
+        ops = self.connection.ops
+        with self.connection.cursor() as cursor:
+            cursor.execute(
+                f"{ops.insert_statement(OnConflict.IGNORE)} {model._meta.db_table} "
+                f"({_names(ops.quote_name('%s'), tuple(row))}) "
+                f"VALUES ({', '.join(['%s'] * len(row))}) "
+                f"{ops.on_conflict_suffix_sql(None, OnConflict.IGNORE, None, None)}",
+                list(row.values()),
+            )
+            return bool(cursor.rowcount)
 
 
 @cache

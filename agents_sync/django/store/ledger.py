@@ -4,6 +4,7 @@ A tenant that has ever been checked against a cap has a `Total` with no period. 
 changes that tenant's totals locks this row first, and after any conversation's row.
 """
 
+import json
 from collections.abc import Collection, Sequence
 from dataclasses import fields
 from itertools import groupby
@@ -19,12 +20,14 @@ from agents_sync.store import ledger
 from agents_sync.store.ledger import (
     EVERYONE,
     Cap,
+    Estimate,
     Excess,
     Period,
     Reservation,
     UsageQuery,
     UsageRow,
 )
+from agents_sync.store.postgres.ledger import gate
 from agents_sync.store.sql.dialect import MAX_INTEGER, batches
 
 COUNTS = tuple(each.name for each in fields(Usage))
@@ -37,52 +40,57 @@ def record(
     """Add calls, each with its time, and end the reservations with these ids."""
     _add(db, calls)
     for id in sorted(settles):
-        db.delete(models.Reservation, "id", id)
-        _retract_estimate(db, id)
+        if not db.delete(models.Reservation, "id", id):
+            _retract_estimate(db, id)
 
 
 def _retract_estimate(db: Database, id: str) -> None:
     """Remove the call that was recorded for this reservation, if it had run out."""
     columns = ("id", "tenant_id", "user_key", "used_at", "cost", "input_tokens")
     for pk, tenant_id, user_id, at, cost, tokens, _ in db.select(
-        models.ModelCall, columns, lock=False, reservation=id
+        models.ModelCall, columns, lock=False, call_id=id
     ):
         _lock(db, tenant_id or "")
-        _spend(db, tenant_id or "", user_id or "", at, cost=-(cost or 0.0), tokens=-tokens)
-        db.delete(models.ModelCall, "id", pk)
+        if db.delete(models.ModelCall, "id", pk):
+            _spend(db, tenant_id or "", user_id or "", at, cost=-(cost or 0.0), tokens=-tokens)
 
 
-def _add(
-    db: Database, calls: Sequence[tuple[float, UsageRow]], reservation: str | None = None
-) -> None:
-    rows = [
-        {
-            "tenant_id": call.tenant_id,
-            "user_key": call.user_id,
-            "thread_id": call.thread_id,
-            "used_at": at,
-            "day": db.connection.ops.adapt_datefield_value(ledger.day_of(at)),
-            "model": ledger.model_name(call.model),
-            "cost": call.cost,
-            "estimated": call.estimated_calls,
-            "reservation": reservation,
-            **{name: getattr(call.usage, name) for name in COUNTS},
-        }
-        for at, call in calls
-    ]
-    db.insert(models.ModelCall, rows)
-    for tenant, own in groupby(sorted(calls, key=_tenant_of_call), _tenant_of_call):
+def _add(db: Database, calls: Sequence[tuple[float, UsageRow]]) -> None:
+    """Record those of the calls that have not been recorded before."""
+    if db.connection.vendor == "postgresql":
+        for key in sorted({gate(call.tenant_id) for _, call in calls}):
+            db.run("SELECT pg_advisory_xact_lock_shared(%s)", [key])
+    new = [(at, call) for at, call in calls if not call.call_id]
+    db.insert(models.ModelCall, [_row(db, at, call) for at, call in new])
+    for at, call in calls:
+        if call.call_id and db.insert_if_new(models.ModelCall, _row(db, at, call)):
+            new.append((at, call))
+    for tenant, own in groupby(sorted(new, key=_tenant_of_call), _tenant_of_call):
         if _lock(db, tenant):
             for at, call in own:
                 cost, tokens = call.cost or 0.0, call.usage.total_tokens
                 _spend(db, tenant, call.user_id or "", at, cost=cost, tokens=tokens)
 
 
+def _row(db: Database, at: float, call: UsageRow) -> dict[str, object]:
+    return {
+        "tenant_id": call.tenant_id,
+        "user_key": call.user_id,
+        "thread_id": call.thread_id,
+        "used_at": at,
+        "day": db.connection.ops.adapt_datefield_value(ledger.day_of(at)),
+        "model": ledger.model_name(call.model),
+        "cost": call.cost,
+        "estimated": call.estimated_calls,
+        "call_id": call.call_id,
+        **{name: getattr(call.usage, name) for name in COUNTS},
+    }
+
+
 def reserve(db: Database, asked: Reservation, caps: Sequence[Cap]) -> list[Excess]:
     tenant, user = asked.tenant_id or "", asked.user_id or ""
     while not _lock(db, tenant):
-        first = models.Total(tenant=tenant, holder=EVERYONE, per="")
-        db.rows(models.Total).bulk_create([first], ignore_conflicts=True)
+        _add_lock_row(db, asked.tenant_id)
     now = db.now()
     reserved, spent = _reserved(db, tenant, user, now), _spent(db, asked, caps, now)
     excesses = []
@@ -96,17 +104,19 @@ def reserve(db: Database, asked: Reservation, caps: Sequence[Cap]) -> list[Exces
     if asked.holds_anything:
         amounts = {"cost": asked.cost, "tokens": asked.tokens, "running": asked.running}
         row = {"id": asked.id, "tenant": tenant, "holder": user, "leased_until": now + asked.lease}
-        estimate = {"estimate": ledger.estimate_text(asked.estimate)}
+        estimate = {"estimate": asked.estimate and json.dumps(asked.estimate)}
         db.insert(models.Reservation, [row | amounts | estimate], replacing="id")
     return []
 
 
 def renew(db: Database, reservations: Sequence[Reservation]) -> None:
+    """A reservation that is locked is being settled or ended, so the others do not wait for it."""
     now = db.now()
     for lease in {each.lease for each in reservations}:
-        for ids in batches(sorted(each.id for each in reservations if each.lease == lease)):
+        for ids in batches([each.id for each in reservations if each.lease == lease]):
             standing = db.rows(models.Reservation, id__in=ids, leased_until__gt=now)
-            standing.update(leased_until=now + lease)
+            free = list(standing.select_for_update(skip_locked=True).values_list("id", flat=True))
+            db.rows(models.Reservation, id__in=free).update(leased_until=now + lease)
 
 
 def usage(db: Database, query: UsageQuery) -> list[UsageRow]:
@@ -146,6 +156,23 @@ def _tenant_of_call(call: tuple[float, UsageRow]) -> str:
 def _lock(db: Database, tenant: str) -> bool:
     """Lock the tenant's totals, and return whether it has any."""
     return bool(db.select(models.Total, ("id",), lock=True, tenant=tenant, holder=EVERYONE, per=""))
+
+
+def _add_lock_row(db: Database, tenant_id: str | None) -> None:
+    """Add the row that `_lock` locks, and wait for the calls that are being recorded without it.
+
+    The tenant's first totals would otherwise miss those calls. SQLite has one writer at a time.
+    """
+    if db.connection.vendor == "postgresql":
+        db.run("SELECT pg_advisory_xact_lock(%s)", [gate(tenant_id)])
+    first = models.Total(tenant=tenant_id or "", holder=EVERYONE, per="")
+    db.rows(models.Total).bulk_create([first], ignore_conflicts=True)
+    if db.connection.vendor == "mysql":  # A locking read waits for rows that are not yet committed.
+        db.run(
+            f"SELECT count(*) FROM {models.ModelCall._meta.db_table} "
+            "WHERE tenant_id <=> %s AND used_at >= %s LOCK IN SHARE MODE",
+            [tenant_id, ledger.period("month", db.now())[0]],
+        )
 
 
 def _totals(db: Database, tenant: str, user: str, now: float) -> QuerySet[models.Total]:
@@ -198,7 +225,8 @@ def _reserved(db: Database, tenant: str, user: str, now: float) -> dict[tuple[st
         if until <= now:
             deleted, _ = db.rows(models.Reservation, id=id, leased_until__lte=now).delete()
             if deleted and estimate:
-                _add(db, [(until, ledger.read_estimate(estimate))], id)
+                call = Estimate(*json.loads(estimate)).row(id, tenant or None, holder or None)
+                _add(db, [(until, call)])
             continue
         for by in ("tenant", "user") if holder == user else ("tenant",):
             for measure, amount in zip(measures, amounts, strict=True):

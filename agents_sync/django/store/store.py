@@ -58,6 +58,7 @@ class DjangoStore(RelationalStore[Database]):
         erase: bool = False,
         leases_only: bool = False,
         by_a_run: bool = False,
+        bills: Sequence[str | None] = (),
     ) -> T:
         """Call `work` in a transaction, perhaps more than once.
 

@@ -26,6 +26,7 @@ _MIGRATION_STATEMENT_SECONDS = 3600.0
 DIALECT = Dialect(
     now="date_part('epoch', clock_timestamp())",
     for_update="FOR UPDATE",
+    unless_locked="FOR UPDATE SKIP LOCKED",
     join="string_agg",
     contains="position(? IN {}) > 0",
     floor="floor({})",
@@ -99,6 +100,8 @@ class Connection:
     def __init__(self, raw: RawConnection, timeout: float) -> None:
         #: The threads that the current transaction has changed.
         self.announced: set[str] = set()
+        #: The advisory lock that the current transaction took, in shared mode, as it began.
+        self.shared_lock: int | None = None
         self._raw = raw
         #: The receipt of its last write, which its next one deletes.
         self.spent_receipt = ""
@@ -113,9 +116,12 @@ class Connection:
         cursor = self._raw.execute(statement.replace("?", "%s").encode(), parameters or None)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
-    def fetch(self, statement: str, values: Mapping[str, object]) -> Any:
-        """The one row of a statement that marks its parameters as `%(name)s`."""
-        return self._raw.execute(statement.encode(), values).fetchone()
+    def change(self, statement: str, parameters: Sequence[object], /) -> int:
+        return self._raw.execute(statement.replace("?", "%s").encode(), parameters).rowcount
+
+    def execute(self, statement: str, values: Mapping[str, object]) -> Any:
+        """Run a statement that marks its parameters as `%(name)s`, and return its cursor."""
+        return self._raw.execute(statement.encode(), values)
 
     def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None:
         self._raw.cursor().executemany(statement.replace("?", "%s").encode(), rows)
@@ -139,23 +145,22 @@ class Connection:
             "WHERE written_at < now() - interval '1 day' FOR UPDATE SKIP LOCKED); COMMIT"
         )
 
-    def begin(self, receipt: str) -> bool:
+    def begin(self, receipt: str, shared_lock: int | None = None) -> bool:
         """Start a transaction. False if one with this receipt, which is hex, has committed.
 
         If that one is still under way, the INSERT waits to see how it ends.
         """
-        self.announced = set()
+        self.announced, self.shared_lock = set(), shared_lock
+        lock = f"SELECT pg_advisory_xact_lock_shared({shared_lock:d}); " if shared_lock else ""
         script = (
-            f"{self._begin}; DELETE FROM agents_sync_receipts WHERE id = '{self.spent_receipt}'; "
+            f"{self._begin}; {lock}"
+            f"DELETE FROM agents_sync_receipts WHERE id = '{self.spent_receipt}'; "
             f"INSERT INTO agents_sync_receipts VALUES ('{receipt}') ON CONFLICT DO NOTHING"
         )
         cursor = self._raw.execute(script.encode(), prepare=False)
         while cursor.nextset():
             pass
         return cursor.rowcount == 1
-
-    def has_receipt(self, receipt: str) -> bool:
-        return bool(self.run("SELECT 1 FROM agents_sync_receipts WHERE id = ?", [receipt]))
 
     def commit(self, receipt: str) -> None:
         self._raw.commit()

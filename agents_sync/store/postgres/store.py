@@ -20,6 +20,7 @@ from agents_sync.store import rules
 from agents_sync.store.ledger import Cap, Excess, Reservation, UsageRow
 from agents_sync.store.postgres import ledger
 from agents_sync.store.postgres.notifier import Notifier
+from agents_sync.store.sql import ledger as shared_ledger
 from agents_sync.store.sql.dialect import Sql
 from agents_sync.store.sql.store import SqlStore
 from agents_sync.store.watchers import Watcher, call_watchers, log
@@ -107,19 +108,22 @@ class PostgresStore(SqlStore, forks.ForkAware):
             listener.join()
         call_watchers(watchers.values(), None)
 
-    def reserve(self, reservation: Reservation, caps: Sequence[Cap]) -> list[Excess]:
+    def _reserve(self, asked: Reservation, caps: Sequence[Cap]) -> list[Excess]:
         receipt, is_repeat = os.urandom(16).hex(), False
 
         def work(connection: "Connection") -> list[Excess] | None:
             nonlocal is_repeat
-            if is_repeat and connection.has_receipt(receipt):  # Only its answer was lost.
+            if is_repeat and ledger.was_granted(connection, asked, receipt):
                 return []
             is_repeat = True
-            return ledger.try_to_reserve(connection, reservation, caps, receipt)
+            if ledger.try_to_reserve(connection, asked, caps, receipt):
+                return []
+            found = shared_ledger.check(connection, asked, caps)  # A refusal needs no lock.
+            return found[1] if found and found[1] else None
 
-        if not self._read_only and (excesses := self._call(work)) is not None:
+        if asked.writes and not self._read_only and (excesses := self._call(work)) is not None:
             return excesses
-        return self._write(partial(ledger.reserve, asked=reservation, caps=caps))
+        return self._write(partial(ledger.reserve, asked=asked, caps=caps))
 
     def _record(
         self, db: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: float
@@ -144,6 +148,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         erase: bool = False,
         leases_only: bool = False,
         by_a_run: bool = False,
+        bills: Sequence[str | None] = (),
     ) -> T:
         if self._read_only:
             raise rules.read_only()
@@ -154,7 +159,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         announced: set[str] = set()
 
         def transact(connection: "Connection") -> T:
-            if connection.begin(receipt):
+            if connection.begin(receipt, ledger.gate(bills[0]) if bills else None):
                 results.append(work(connection))
                 announced.update(connection.announced)
             connection.commit(receipt)

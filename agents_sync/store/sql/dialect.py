@@ -18,6 +18,8 @@ class Dialect:
     now: str
     #: Ends a SELECT whose rows nobody else may change before the transaction ends.
     for_update: str
+    #: Like `for_update`, but leaves out the rows that it would have to wait for.
+    unless_locked: str
     #: The aggregate function that joins texts with a separator.
     join: str
     #: Whether the column in the braces contains the bytes that are the parameter.
@@ -44,6 +46,9 @@ class Sql(Protocol):
     pack_bytes: int
 
     def run(self, statement: str, parameters: Sequence[object] = (), /) -> list[Any]: ...
+
+    def change(self, statement: str, parameters: Sequence[object], /) -> int:
+        """Run an INSERT, UPDATE or DELETE, and return how many rows it changed."""
 
     def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None: ...
 

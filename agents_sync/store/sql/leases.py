@@ -12,39 +12,43 @@ from agents_sync.store.sql.dialect import Sql, batches, marks
 
 
 def standings(sql: Sql, claims: Sequence[Claim], *, renew: bool) -> list[Standing]:
+    """Renewing waits for no row's lock, so one slow commit cannot hold up the other leases."""
     found: dict[int, Standing] = {}
-    # Everyone locks in the same order, so two transactions cannot deadlock.
-    for batch in batches(sorted(claims, key=lambda claim: claim.thread.incarnation)):
-        leases, now = _read(sql, batch, lock=renew)
-        for claim in batch:
-            fence, until, cancel_requested = leases.get(claim.thread.incarnation, (0, 0.0, 0))
-            found[id(claim)] = rules.standing(claim, fence, until > now, cancel_requested)
+    for batch in batches(claims):
+        found |= (own := _read(sql, batch, lock=renew))
         if renew:
-            _renew(sql, [claim for claim in batch if found[id(claim)] != "lost"], now)
-    return [found[id(claim)] for claim in claims]
+            _renew(sql, [claim for claim in batch if own.get(id(claim), "lost") != "lost"])
+            skipped = [claim for claim in batch if id(claim) not in own]
+            if skipped and sql.dialect.unless_locked:
+                for key, said in _read(sql, skipped, lock=False).items():
+                    found[key] = "busy" if said == "held" else said
+    return [found.get(id(claim), "lost") for claim in claims]
 
 
-def _read(
-    sql: Sql, claims: Sequence[Claim], *, lock: bool
-) -> tuple[dict[str, tuple[int, float, int]], float]:
-    """Each fence, end of lease and request to cancel, and the time once the rows were locked."""
+def _read(sql: Sql, claims: Sequence[Claim], *, lock: bool) -> dict[int, Standing]:
+    """By `id(claim)`, the standing of each claim whose row exists and, with `lock`, was free."""
     dialect, incarnations = sql.dialect, [claim.thread.incarnation for claim in claims]
     [(joined, now)] = sql.run(
         f"SELECT {dialect.join}(lease, ','), {dialect.now} FROM ("
         "SELECT incarnation || ' ' || fence || ' ' || leased_until || ' ' || cancel_requested "
         f"AS lease FROM agents_sync_threads WHERE incarnation IN ({marks(incarnations)}) "
-        f"ORDER BY incarnation {dialect.for_update if lock else ''}) AS found",
+        f"{dialect.unless_locked if lock else ''}) AS found",
         incarnations,
     )
     rows = map(str.split, joined.split(",") if joined else ())
-    return {key: (int(a), float(b), int(c)) for key, a, b, c in rows}, now
+    leases = {key: (int(fence), float(end) > now, int(asked)) for key, fence, end, asked in rows}
+    return {
+        id(claim): rules.standing(claim, *lease)
+        for claim in claims
+        if (lease := leases.get(claim.thread.incarnation))
+    }
 
 
-def _renew(sql: Sql, claims: Sequence[Claim], now: float) -> None:
+def _renew(sql: Sql, claims: Sequence[Claim]) -> None:
     for seconds in {claim.lease for claim in claims}:
         incarnations = [claim.thread.incarnation for claim in claims if claim.lease == seconds]
         sql.run(
-            "UPDATE agents_sync_threads SET leased_until = ? "
+            f"UPDATE agents_sync_threads SET leased_until = (SELECT {sql.dialect.now}) + ? "
             f"WHERE incarnation IN ({marks(incarnations)})",
-            [now + seconds, *incarnations],
+            [float(seconds), *incarnations],
         )

@@ -4,9 +4,12 @@ A tenant that has ever been checked against a cap has a row of totals with no pe
 or changes that tenant's totals locks this row first, and after any thread's row.
 """
 
+import json
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import fields
-from itertools import groupby
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from agents_sync.events import Usage
@@ -14,7 +17,9 @@ from agents_sync.store import ledger
 from agents_sync.store.ledger import (
     EVERYONE,
     Cap,
+    Estimate,
     Excess,
+    Measure,
     Period,
     Reservation,
     UsageQuery,
@@ -23,93 +28,150 @@ from agents_sync.store.ledger import (
 from agents_sync.store.sql.dialect import Sql, Where, batches, insert, marks
 
 _COUNTS = tuple(each.name for each in fields(Usage))
+_counts_of = attrgetter(*_COUNTS)
+CALL_COLUMNS = (
+    *("tenant_id", "user_id", "thread_id", "used_at", "model", "cost", "estimated", "call_id"),
+    *_COUNTS,
+)
+_INSERT_CALL = (
+    f"INSERT INTO agents_sync_usage ({', '.join(CALL_COLUMNS)}) VALUES ({marks(CALL_COLUMNS)}) "
+    "ON CONFLICT DO NOTHING"
+)
+_HOLD = (
+    "INSERT INTO agents_sync_reservations (id, tenant, holder, leased_until, cost, tokens, "
+    "running, estimate) VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+)
+_SPEND = (
+    "UPDATE agents_sync_totals SET cost = cost + ?, tokens = tokens + ?, turns = turns + ? "
+    "WHERE tenant = ? AND holder = ? AND starts_at <= ? AND ends_at > ? AND turns + ? >= 0"
+)
+
+#: What decides the form of a check's statement: each cap's `measure`, `per` and `by`.
+Shape = tuple[tuple[Measure, Period | None, str], ...]
 
 
 def record(sql: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: float) -> None:
-    if rows:
-        insert_calls(sql, [(now, row) for row in rows])
-    for tenant, calls in groupby(sorted(rows, key=_tenant_key), _tenant_key):
-        if _lock(sql, tenant) is not None:
-            for call in calls:
-                cost, tokens = call.cost or 0.0, call.usage.total_tokens
-                spend(sql, tenant, call.user_id or "", now, cost=cost, tokens=tokens)
-    for ids in batches(sorted(settles)):
-        sql.run(f"DELETE FROM agents_sync_reservations WHERE id IN ({marks(ids)})", ids)
-        retract_estimates(sql, ids)
+    spent: dict[tuple[str, str], tuple[float, int]] = {}
+    for call in _insert_new(sql, rows, now):
+        cost, tokens = spent.get(owner := (call.tenant_id or "", call.user_id or ""), (0.0, 0))
+        spent[owner] = cost + (call.cost or 0.0), tokens + call.usage.total_tokens
+    for (tenant, user), amounts in sorted(spent.items()):
+        if lock(sql, tenant):
+            spend(sql, tenant, user, now, *amounts)
+    for id in sorted(settles):
+        if not sql.change("DELETE FROM agents_sync_reservations WHERE id = ?", [id]):
+            retract_estimate(sql, id)
 
 
-def retract_estimates(sql: Sql, ids: Sequence[str]) -> None:
-    """Remove the calls that were recorded for those of these reservations that had run out."""
-    found = f"FROM agents_sync_usage WHERE reservation IN ({marks(ids)})"
-    calls = sql.run(f"SELECT tenant_id, user_id, used_at, cost, input_tokens {found}", ids)
+def _insert_new(sql: Sql, rows: Sequence[UsageRow], now: float) -> list[UsageRow]:
+    """Insert those of the calls that have not been recorded before, and return them."""
+    new = [call for call in rows if not call.call_id]
+    if new:
+        insert_calls(sql, [(now, call) for call in new])
+    for call in rows:
+        if call.call_id and sql.change(_INSERT_CALL, call_values(now, call)):
+            new.append(call)
+    return new
+
+
+def retract_estimate(sql: Sql, id: str) -> None:
+    """Remove the call that was recorded for this reservation, if it had run out."""
+    found = "FROM agents_sync_usage WHERE call_id = ?"
+    calls = sql.run(f"SELECT tenant_id, user_id, used_at, cost, input_tokens {found}", [id])
     for tenant_id, user_id, at, cost, tokens in calls:
-        _lock(sql, tenant_id or "")
-        spend(sql, tenant_id or "", user_id or "", at, cost=-(cost or 0.0), tokens=-tokens)
-    if calls:
-        sql.run(f"DELETE {found}", ids)
+        lock(sql, tenant_id or "")
+        if sql.change(f"DELETE {found}", [id]):
+            spend(sql, tenant_id or "", user_id or "", at, -(cost or 0.0), -tokens)
 
 
 def insert_calls(sql: Sql, calls: Sequence[tuple[float, UsageRow]]) -> None:
     """Add rows of usage, each with its time, and leave the totals alone."""
-    insert(sql, "usage", [call_row(at, row) for at, row in calls])
+    sql.run_many(_INSERT_CALL, [call_values(at, call) for at, call in calls])
 
 
-def call_row(at: float, call: UsageRow) -> dict[str, Any]:
-    return {
-        "tenant_id": call.tenant_id,
-        "user_id": call.user_id,
-        "thread_id": call.thread_id,
-        "used_at": at,
-        "model": ledger.model_name(call.model),
-        "cost": call.cost,
-        "estimated": call.estimated_calls,
-        **{name: getattr(call.usage, name) for name in _COUNTS},
-    }
-
-
-def reservation_row(asked: Reservation) -> dict[str, Any]:
-    """All of its columns but `leased_until`."""
-    return {
-        "id": asked.id,
-        "tenant": _tenant_key(asked),
-        "holder": asked.user_id or "",
-        "cost": float(asked.cost),
-        "tokens": asked.tokens,
-        "running": asked.running,
-        "estimate": ledger.estimate_text(asked.estimate),
-    }
+def call_values(at: float, call: UsageRow) -> list[Any]:
+    """A value for each of `CALL_COLUMNS`."""
+    owner = call.tenant_id, call.user_id, call.thread_id
+    model, counts = ledger.model_name(call.model), _counts_of(call.usage)
+    return [*owner, at, model, call.cost, call.estimated_calls, call.call_id, *counts]
 
 
 def reserve(sql: Sql, asked: Reservation, caps: Sequence[Cap]) -> list[Excess]:
-    tenant, user = _tenant_key(asked), asked.user_id or ""
-    while (now := _lock(sql, tenant)) is None:
-        sql.run(
-            "INSERT INTO agents_sync_totals (tenant, holder, per) VALUES (?, ?, '') "
-            "ON CONFLICT DO NOTHING",
-            [tenant, EVERYONE],
-        )
-    reserved, spent = _reserved(sql, tenant, user, now), _spent(sql, asked, caps, now)
-    excesses = []
-    for cap in caps:
-        total = spent[cap.by, cap.per][cap.measure] if cap.per else 0
-        excesses += ledger.excess(cap, total, reserved.get((cap.by, cap.measure), 0), now)
+    """`Store.reserve`, in a transaction that keeps others from changing the tenant's totals."""
+    tenant, user = asked.tenant_id or "", asked.user_id or ""
+    while (found := check(sql, asked, caps)) is None:
+        _bring_up_to_date(sql, asked, caps)
+    now, excesses = found
     if excesses:
         return excesses
     if asked.turns:
-        spend(sql, tenant, user, now, turns=asked.turns)
+        spend(sql, tenant, user, now, 0.0, 0, asked.turns)
     if asked.holds_anything:
-        row = reservation_row(asked) | {"leased_until": now + asked.lease}
-        insert(sql, "reservations", [row], replacing="id")
+        estimate = asked.estimate and json.dumps(asked.estimate)
+        amounts = float(asked.cost), asked.tokens, asked.running
+        sql.change(_HOLD, (asked.id, tenant, user, now + asked.lease, *amounts, estimate))
     return []
 
 
+def check(sql: Sql, asked: Reservation, caps: Sequence[Cap]) -> tuple[float, list[Excess]] | None:
+    """The time and the caps that have been reached, from one statement that writes nothing.
+
+    Returns `None` if a total has yet to be made, or if a reservation has run out.
+    """
+    statement, names = _checking(shape_of(caps), sql.dialect.now)
+    ids = {"tenant": asked.tenant_id or "", "holder": asked.user_id or ""}
+    [row] = sql.run(statement, [ids[name] for name in names])
+    return read_figures(row, caps)
+
+
+def shape_of(caps: Sequence[Cap]) -> Shape:
+    return tuple([(cap.measure, cap.per, cap.by) for cap in caps])
+
+
+def figures(shape: Shape, now: str) -> str:
+    """A query for the time, the end of the tenant's first lease, and what is spent and reserved
+    under each cap. Its parameters are `%(tenant)s` and `%(holder)s`."""
+    columns = [f"{now} AS now", "min(leased_until) AS first_end"]
+    for index, (measure, per, by) in enumerate(shape):
+        holder = "%(holder)s" if by == "user" else f"'{EVERYONE}'"
+        spent = (
+            f"(SELECT {measure} FROM agents_sync_totals WHERE tenant = %(tenant)s "
+            f"AND holder = {holder} AND per = '{per}' AND ends_at > {now})"
+        )
+        own = f"CASE WHEN holder = {holder} THEN {measure} END" if by == "user" else measure
+        reserved = f"coalesce(sum(CAST({own} AS DOUBLE PRECISION)), 0)"
+        columns.append(f"{spent if per else 0} AS spent{index}")
+        columns.append(f"{0 if measure == 'turns' else reserved} AS reserved{index}")
+    return f"SELECT {', '.join(columns)} FROM agents_sync_reservations WHERE tenant = %(tenant)s"
+
+
+def read_figures(row: Sequence[Any], caps: Sequence[Cap]) -> tuple[float, list[Excess]] | None:
+    """What `check` returns for a row of `figures`."""
+    now, first_end, *amounts = row
+    if None in amounts or (first_end is not None and first_end <= now):
+        return None
+    excesses = []
+    for index, cap in enumerate(caps):
+        excesses += ledger.excess(cap, amounts[2 * index], amounts[2 * index + 1], now)
+    return now, excesses
+
+
+@cache
+def _checking(shape: Shape, now: str) -> tuple[str, list[str]]:
+    """`figures` with a `?` for each parameter, and the names of those."""
+    parts = re.split(r"%\((\w+)\)s", figures(shape, now))
+    return "?".join(parts[::2]), parts[1::2]
+
+
 def renew(sql: Sql, reservations: Sequence[Reservation]) -> None:
+    """A reservation that is locked is being settled or ended, so the others do not wait for it."""
     now = sql.dialect.now
     for lease in {each.lease for each in reservations}:
-        for ids in batches(sorted(each.id for each in reservations if each.lease == lease)):
+        for ids in batches([each.id for each in reservations if each.lease == lease]):
             sql.run(
-                f"UPDATE agents_sync_reservations SET leased_until = {now} + ? "
-                f"WHERE id IN ({marks(ids)}) AND leased_until > {now}",
+                f"UPDATE agents_sync_reservations SET leased_until = {now} + ? WHERE id IN ("
+                f"SELECT id FROM agents_sync_reservations WHERE id IN ({marks(ids)}) "
+                f"AND leased_until > {now} {sql.dialect.unless_locked})",
                 [float(lease), *ids],
             )
 
@@ -150,89 +212,66 @@ def usage(sql: Sql, query: UsageQuery) -> list[UsageRow]:
     )
 
 
-def _tenant_key(owned: UsageRow | Reservation) -> str:
-    return owned.tenant_id or ""
+def lock(sql: Sql, tenant: str) -> bool:
+    """Lock the tenant's totals, and return whether it has any."""
+    statement = "SELECT 1 FROM agents_sync_totals WHERE tenant = ? AND holder = ? AND per = '' "
+    return bool(sql.run(statement + sql.dialect.for_update, (tenant, EVERYONE)))
 
 
-def _lock(sql: Sql, tenant: str) -> float | None:
-    """Lock the tenant's totals and return the time, or `None` if it has none."""
-    rows = sql.run(
-        f"SELECT {sql.dialect.now} FROM (SELECT 1 FROM agents_sync_totals "
-        f"WHERE tenant = ? AND holder = ? AND per = '' {sql.dialect.for_update}) AS found",
+def add_lock_row(sql: Sql, tenant: str) -> None:
+    sql.run(
+        "INSERT INTO agents_sync_totals (tenant, holder, per) VALUES (?, ?, '') "
+        "ON CONFLICT DO NOTHING",
         [tenant, EVERYONE],
     )
-    return rows[0][0] if rows else None
 
 
-def spend(sql: Sql, tenant: str, user: str, now: float, **amounts: float) -> None:
-    """Add to those totals of the tenant and of the user whose periods include `now`."""
-    changes = ", ".join(f"{name} = {name} + ?" for name in amounts)
-    sql.run(
-        f"UPDATE agents_sync_totals SET {changes} WHERE tenant = ? AND holder IN (?, ?) "
-        "AND starts_at <= ? AND ends_at > ? AND turns + ? >= 0",
-        [*amounts.values(), tenant, user, EVERYONE, now, now, amounts.get("turns", 0)],
-    )
+def spend(
+    sql: Sql, tenant: str, user: str, at: float, cost: float, tokens: int, turns: int = 0
+) -> None:
+    """Add to those totals of the tenant and of the user whose periods include the time `at`."""
+    # For one statement with `holder IN (...)`, SQLite builds a table, which takes longer than this.
+    for holder in (EVERYONE, user):
+        sql.change(_SPEND, (cost, tokens, turns, tenant, holder, at, at, turns))
 
 
-def _spent(
-    sql: Sql, asked: Reservation, caps: Sequence[Cap], now: float
-) -> dict[tuple[str, Period], dict[str, float]]:
-    """The totals that `caps` need, by their `by` and `per`. Any that is missing is made."""
-    wanted = {(cap.by, cap.per) for cap in caps if cap.per}
-    if not wanted:
-        return {}
-    tenant, user = _tenant_key(asked), asked.user_id or ""
-    rows = sql.run(
-        "SELECT holder, per, cost, tokens, turns FROM agents_sync_totals "
+def _bring_up_to_date(sql: Sql, asked: Reservation, caps: Sequence[Cap]) -> None:
+    """End the tenant's reservations that have run out, and make the totals that `caps` lack."""
+    tenant, user = asked.tenant_id or "", asked.user_id or ""
+    add_lock_row(sql, tenant)
+    [(now,)] = sql.run(f"SELECT {sql.dialect.now}")
+    _end_expired(sql, tenant, now)
+    current = sql.run(
+        "SELECT holder, per FROM agents_sync_totals "
         "WHERE tenant = ? AND holder IN (?, ?) AND ends_at > ?",
         [tenant, user, EVERYONE, now],
     )
-    spent = {
-        ("user" if holder == user else "tenant", per): {"cost": c, "tokens": t, "turns": turns}
-        for holder, per, c, t, turns in rows
-    }
-    for by, per in wanted - spent.keys():
+    wanted = {(user if cap.by == "user" else EVERYONE, cap.per) for cap in caps if cap.per}
+    for holder, per in wanted.difference(current):
         start, end = ledger.period(per, now)
-        scope = asked.user_id if by == "user" else ...
+        scope = ... if holder == EVERYONE else asked.user_id
         calls = usage(sql, UsageQuery(asked.tenant_id, user_id=scope, since=start))
-        total = spent[by, per] = {
+        row = {
+            "tenant": tenant,
+            "holder": holder,
+            "per": per,
+            "starts_at": start,
+            "ends_at": end,
             "cost": sum(call.cost or 0.0 for call in calls),
             "tokens": sum(call.usage.total_tokens for call in calls),
             "turns": 0,
         }
-        key = {"tenant": tenant, "holder": user if by == "user" else EVERYONE, "per": per}
-        row = {**key, "starts_at": start, "ends_at": end, **total}
         insert(sql, "totals", [row], replacing="tenant, holder, per")
-    return spent
-
-
-def _reserved(sql: Sql, tenant: str, user: str, now: float) -> dict[tuple[str, str], float]:
-    """What is reserved, by a cap's `by` and `measure`. Reservations that have run out go."""
-    reserved: dict[tuple[str, str], float] = {}
-    for stands, own, *amounts in sql.run(
-        "SELECT leased_until > ?, holder = ?, sum(cost), sum(tokens), sum(running) "
-        "FROM agents_sync_reservations WHERE tenant = ? GROUP BY 1, 2",
-        [now, user, tenant],
-    ):
-        if not stands:
-            _end_expired(sql, tenant, now)
-            continue
-        for by in ("tenant", "user") if own else ("tenant",):
-            for measure, amount in zip(("cost", "tokens", "running"), amounts, strict=True):
-                reserved[by, measure] = reserved.get((by, measure), 0) + float(amount)
-    return reserved
 
 
 def _end_expired(sql: Sql, tenant: str, now: float) -> None:
     """Delete the tenant's reservations that have run out, and record their estimates."""
-    for id, at, estimate in sql.run(
-        "SELECT id, leased_until, estimate FROM agents_sync_reservations "
+    for id, user, at, estimate in sql.run(
+        "SELECT id, holder, leased_until, estimate FROM agents_sync_reservations "
         f"WHERE tenant = ? AND leased_until <= ? {sql.dialect.for_update}",
         [tenant, now],
     ):
         sql.run("DELETE FROM agents_sync_reservations WHERE id = ?", [id])
         if estimate:
-            call = ledger.read_estimate(estimate)
-            insert(sql, "usage", [call_row(at, call) | {"reservation": id}])
-            cost, tokens = call.cost or 0.0, call.usage.total_tokens
-            spend(sql, tenant, call.user_id or "", at, cost=cost, tokens=tokens)
+            call = Estimate(*json.loads(estimate)).row(id, tenant or None, user or None)
+            record(sql, [call], (), at)

@@ -87,6 +87,7 @@ class RelationalStore(Store, Generic[C]):
         erase: bool = False,
         leases_only: bool = False,
         by_a_run: bool = False,
+        bills: Sequence[str | None] = (),
     ) -> T:
         """Call `work` in a transaction, perhaps more than once, and commit exactly one call.
 
@@ -95,6 +96,7 @@ class RelationalStore(Store, Generic[C]):
         - `erase`: what it removes should leave no trace in the database's files.
         - `leases_only`: it writes nothing that matters once the store's clients have died.
         - `by_a_run`: a run that has begun makes it, and it touches only that run's rows.
+        - `bills`: it will probably record usage for these tenants.
         """
 
     @abstractmethod
@@ -171,7 +173,8 @@ class RelationalStore(Store, Generic[C]):
                 self._announce(db, row.thread_id)
             return row
 
-        return self._write(work, erase=write.erases, by_a_run=True)
+        bills = [claim.thread.tenant_id] if write.usage else []
+        return self._write(work, erase=write.erases, by_a_run=True, bills=bills)
 
     def standing(self, claims: Sequence[Claim], *, renew: bool) -> list[Standing]:
         work = partial(self._standings, claims=claims, renew=renew)
@@ -253,7 +256,8 @@ class RelationalStore(Store, Generic[C]):
         def work(db: C) -> None:
             self._record(db, rows, settles, self._now(db))
 
-        self._write(work, leases_only=not rows, by_a_run=True)
+        bills = [row.tenant_id for row in rows]
+        self._write(work, leases_only=not rows, by_a_run=True, bills=bills)
 
     def usage(self, query: UsageQuery) -> list[UsageRow]:
         return self._read(lambda db: self._ledger.usage(db, query), slow=True)

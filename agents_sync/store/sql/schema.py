@@ -116,7 +116,7 @@ TABLES = {
             "user_id": "TEXT",
             "thread_id": "TEXT",
             "estimated": "INTEGER NOT NULL DEFAULT 0",
-            "reservation": "TEXT",
+            "call_id": "TEXT",
         },
     ),
     "agents_sync_totals": Table(
@@ -164,9 +164,10 @@ INDEXES = {
     "usage_by_tenant": "usage (tenant_id, used_at)",
     "usage_by_user": "usage (tenant_id, user_id, used_at) WHERE user_id IS NOT NULL",
     "usage_by_thread": "usage (thread_id, tenant_id) WHERE thread_id IS NOT NULL",
-    "usage_by_reservation": "usage (reservation) WHERE reservation IS NOT NULL",
+    "usage_by_call": "usage (call_id) WHERE call_id IS NOT NULL",
     "reservations_by_tenant": "reservations (tenant)",
 }
+UNIQUE_INDEXES = {"usage_by_call"}
 
 
 def version(sql: Sql, place: str) -> int:

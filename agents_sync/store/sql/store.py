@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from agents_sync.store.base import Claim, Rating, Selection, Standing
-from agents_sync.store.ledger import UsageRow
+from agents_sync.store.ledger import Cap, Excess, Reservation, UsageRow
 from agents_sync.store.sql import content, leases, ledger, threads
 from agents_sync.store.sql.content import THREAD
 from agents_sync.store.sql.dialect import BATCH, MAX_INTEGER, Sql, Where, insert, with_content
@@ -27,6 +27,17 @@ class SqlStore(RelationalStore[Sql]):
         self, db: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: float
     ) -> None:
         ledger.record(db, rows, settles, now)
+
+    def reserve(self, reservation: Reservation, caps: Sequence[Cap]) -> list[Excess]:
+        """A reservation that asks for nothing is only a check, which usually needs no lock."""
+        if not reservation.writes and (
+            found := self._read(lambda sql: ledger.check(sql, reservation, caps))
+        ):
+            return found[1]
+        return self._reserve(reservation, caps)
+
+    def _reserve(self, asked: Reservation, caps: Sequence[Cap]) -> list[Excess]:
+        return self._write(lambda sql: ledger.reserve(sql, asked, caps), leases_only=True)
 
     def _query(self, statement: str, parameters: Sequence[object]) -> list[Any]:
         return self._read(lambda sql: sql.run(statement, parameters))

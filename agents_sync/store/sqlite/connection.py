@@ -86,6 +86,9 @@ class Connection:
     def run(self, statement: str, parameters: Sequence[object] = (), /) -> list[Any]:
         return self._raw.execute(statement, parameters).fetchall()
 
+    def change(self, statement: str, parameters: Sequence[object], /) -> int:
+        return self._raw.execute(statement, parameters).rowcount
+
     def run_many(self, statement: str, rows: Iterable[Sequence[object]], /) -> None:
         self._raw.executemany(statement, rows)
 

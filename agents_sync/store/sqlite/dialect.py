@@ -34,6 +34,7 @@ def _add_columns(sql: Sql, name: str, columns: Sequence[str]) -> None:
 DIALECT = Dialect(
     now="agents_sync_now()",
     for_update="",
+    unless_locked="",
     join="group_concat",
     contains="instr({}, ?) > 0",
     floor="CAST({} AS INTEGER)",

@@ -8,7 +8,7 @@ Only reads that may take seconds, such as a report of usage, get a connection of
 import os
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
@@ -102,6 +102,7 @@ class SqliteStore(SqlStore, forks.ForkAware):
         erase: bool = False,
         leases_only: bool = False,
         by_a_run: bool = False,
+        bills: Sequence[str | None] = (),
     ) -> T:
         def transact(connection: "Connection") -> T:
             # A power cut ends every process that uses the file, so no lease need survive one.

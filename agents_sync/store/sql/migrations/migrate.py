@@ -30,7 +30,8 @@ def bring_up_to_date(sql: Sql, place: str) -> None:
             sql.run(f"CREATE TABLE {name} ({columns})")
         sql.run("INSERT INTO agents_sync_schema VALUES (?)", [schema.VERSION])
     for name, definition in schema.INDEXES.items():
-        sql.run(f"CREATE INDEX agents_sync_{name} ON agents_sync_{definition}")
+        unique = "UNIQUE " if name in schema.UNIQUE_INDEXES else ""
+        sql.run(f"CREATE {unique}INDEX agents_sync_{name} ON agents_sync_{definition}")
 
 
 def _migrate(sql: Sql, found: int) -> None:
