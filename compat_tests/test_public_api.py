@@ -7,6 +7,8 @@ the file, then read the diff.
 import enum
 import inspect
 import re
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import Unpack, get_args, get_origin
@@ -19,6 +21,10 @@ MODULES += ["web.django", "web.flask", "celery", "evals"]
 # Only the library makes these, so their constructors are its own business.
 HANDED_OUT = {"McpServer", "RunContext", "Session", "Stream", "Subscription", "ThreadTrace"}
 HANDED_OUT |= {"PassRate", "Report"}
+# The Django app's classes have many members that only Django and the store use. These are public.
+ADMIN_METHODS = ["get_tenants", "has_action_permission", "is_for_staff", "is_own"]
+MODEL_FIELDS = ["about", "about_key", "created_at", "tenant_id", "thread_id", "title", "updated_at"]
+MODEL_FIELDS += ["user", "user_key"]
 PUBLIC = re.compile(r"[a-z].*|__(init|call|or|add|await|a?(enter|exit|iter|next))__")
 
 
@@ -86,9 +92,51 @@ def public_api():
             yield name + (signature(value) if inspect.isfunction(value) else "")
 
 
+def django_app_api():
+    """Setting Django up changes the whole process, so this runs in one of its own."""
+    import django
+    from django.conf import settings
+
+    apps = [f"django.contrib.{name}" for name in ("admin", "auth", "contenttypes")]
+    settings.configure(INSTALLED_APPS=[*apps, "agents_sync.django"])
+    django.setup()
+    from agents_sync.django import admin, models
+    from agents_sync.django.templatetags.agents_sync import agent_chat
+
+    for module in (admin, models):
+        for name in sorted(module.__all__):
+            value, path = getattr(module, name), module.__name__.removeprefix("agents_sync.")
+            if inspect.isclass(value):
+                yield f"class {path}.{name}({value.__base__.__name__})"
+            else:
+                yield f"{path}.{name}{signature(value)}"
+    for name in ADMIN_METHODS:
+        method = getattr(admin.ConversationAdmin, name)
+        yield f"django.admin.ConversationAdmin.{name}{signature(method)}"
+    meta = models.Conversation._meta
+    for name in MODEL_FIELDS:
+        yield f"django.models.Conversation.{name}: {type(meta.get_field(name)).__name__}"
+    yield f"django: user.{meta.get_field('user').remote_field.related_name}"
+    for model in django.apps.apps.get_app_config("agents_sync").get_models():
+        meta = model._meta
+        names = [f"{action}_{meta.model_name}" for action in meta.default_permissions]
+        for name in sorted([*names, *dict(meta.permissions)]):
+            yield f"django: permission {meta.app_label}.{name}"
+    yield f"django: template tag agent_chat{signature(agent_chat)}"
+
+
+def snapshot():
+    command = [sys.executable, __file__, "--django"]
+    app = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return [*public_api(), *app.splitlines()]
+
+
 def test_names_and_signatures_are_those_of_the_snapshot():
-    assert list(public_api()) == SNAPSHOT.read_text(encoding="utf-8").splitlines()
+    assert snapshot() == SNAPSHOT.read_text(encoding="utf-8").splitlines()
 
 
 if __name__ == "__main__":
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in public_api()), encoding="utf-8")
+    if sys.argv[1:] == ["--django"]:
+        print(*django_app_api(), sep="\n")
+    else:
+        SNAPSHOT.write_text("".join(f"{line}\n" for line in snapshot()), encoding="utf-8")

@@ -33,7 +33,7 @@ PAGES = {
     "cli": "Terminal",
 }
 #: Parts with no page of their own. The rest of those go with the runtime.
-OTHER_PARTS = {"hooks": "agent", "django": "web"}
+OTHER_PARTS = {"hooks": "agent"}
 #: A line's module (if any), name and member (if any).
 LINE = re.compile(r"(?:class |async )?((?:[a-z]+\.)*)(\w+)(?:\.(\w+))?")
 
@@ -42,6 +42,9 @@ def public_names():
     """Each public name in full, with its public methods and properties."""
     names = defaultdict(list)
     for line in SNAPSHOT.read_text(encoding="utf-8").splitlines():
+        if line.removeprefix("class ").startswith("django"):
+            # The app can be imported only in a Django project. api.md links to its source.
+            continue
         module, name, member = LINE.match(line).groups()
         names[f"agents_sync.{module}{name}"] += [member] if member else []
     return names
