@@ -1,13 +1,14 @@
 """The REPL: its commands, and running each turn to its end."""
 
+import os
 import re
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from agents_sync._text import cancelled_text, error_text, one_line
 from agents_sync.cli import transcript
-from agents_sync.cli.attachments import read_files, typed_paths
 from agents_sync.cli.conversation import Conversation, new_thread_id
 from agents_sync.cli.display import Display
 from agents_sync.cli.prompts import Prompts
@@ -43,7 +44,7 @@ class Chat:
         self._conversation = conversation
         self._screen = Screen()
         self._prompts = Prompts(self._screen)
-        self._files = list(files)  # For the next message.
+        self._files = list(files)  # These go with the next message.
 
     def once(self, input: object) -> Any:
         """Show one turn, and return its output. If nobody answers it, it stays suspended."""
@@ -101,7 +102,8 @@ class Chat:
             case ["/attach"]:
                 self._screen.say("Type /attach and the path of a file.", "yellow")
             case ["/attach", _]:
-                self._files += read_files(typed_paths(line.split(maxsplit=1)[1]))
+                paths = _typed_paths(line.split(maxsplit=1)[1])
+                self._files += [File.from_path(path) for path in paths]
                 self._show_files()
             case ["/detach"]:
                 self._files = []
@@ -123,7 +125,7 @@ class Chat:
                 self._send(line)
 
     def _send(self, line: str) -> None:
-        """If the turn is refused, its files stay attached."""
+        """Send a message with the attached files. They stay attached if the turn is refused."""
         conversation = self._conversation
         self._take_turn(lambda: conversation.turn(conversation.read(line), self._files))
         self._files = []
@@ -214,6 +216,16 @@ class Chat:
                 now = self._conversation.follow(self._conversation.status().last_seq)
                 outcome = _watch(display, now)
         return outcome
+
+
+def _typed_paths(text: str) -> list[str]:
+    """Read one path as typed, or several with a shell's quotes, as dragging files in gives."""
+    if os.path.exists(os.path.expanduser(text)):
+        return [text]
+    try:
+        return shlex.split(text)
+    except ValueError:  # A quotation mark is not closed, so it is part of the name.
+        return [text]
 
 
 def _watch(display: Display, step: _Step) -> Event:

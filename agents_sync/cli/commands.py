@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from agents_sync._text import error_text
-from agents_sync.cli.attachments import read_files
+from agents_sync._version import VERSION
 from agents_sync.cli.conversation import (
     Conversation,
     choose_runnable,
@@ -23,10 +23,11 @@ from agents_sync.cli.pipes import prepare_streams, reserved_stdout
 from agents_sync.cli.run import run_once, whole_prompt
 from agents_sync.cli.thread_commands import threads
 from agents_sync.errors import ConfigurationError, InputError
+from agents_sync.model import File
 from agents_sync.store import open_store
 from agents_sync.store.rules import OlderFormatError
 
-# As a shell reports death by these signals.
+# The exit statuses that a shell gives for SIGINT, SIGPIPE and SIGTERM.
 _INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
 
 
@@ -54,6 +55,7 @@ class _Commands(click.Group):
 
 
 @click.group("agents-sync", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, message="agents-sync %(version)s")
 def main() -> None:
     """Talk to an agent, run it from a script, or manage its stored threads."""
 
@@ -95,7 +97,7 @@ def chat(paths: tuple[str, ...], **flags: Any) -> None:
     """Talk to a model or an agent, and watch it work."""
     from agents_sync.cli.chat import Chat
 
-    files = read_files(paths)
+    files = [File.from_path(path) for path in paths]
     with _open_from_flags(**flags) as conversation:
         Chat(conversation, files).repl()
 
@@ -115,7 +117,7 @@ def run(
     """
     if flags["store"] is not None and flags["thread"] is None:
         raise click.UsageError("--store needs a --thread to keep the turn in.")
-    files = read_files(paths)
+    files = [File.from_path(path) for path in paths]
     with reserved_stdout() as out, _open_from_flags(**flags) as conversation:
         run_once(
             conversation, whole_prompt(prompt), files, out, as_json=as_json, stream=not no_stream
@@ -145,8 +147,9 @@ def eval_command(target: str, save: str | None, fail_under: float | None) -> Non
     from agents_sync.cli.screen import Screen
     from agents_sync.evals import Report
 
+    # Check this first, since the evaluation costs money.
     if save and not os.path.isdir(os.path.dirname(os.path.expanduser(save)) or "."):
-        raise click.UsageError(f"There is no folder for {save!r}.")  # Before anything is paid for.
+        raise click.UsageError(f"There is no folder for {save!r}.")
     found = imported("eval", target)
     report = found() if callable(found) else found
     if not isinstance(report, Report):
@@ -157,11 +160,12 @@ def eval_command(target: str, save: str | None, fail_under: float | None) -> Non
     if save:
         report.save(save)
     *others, last = report._variants
-    least = fail_under if fail_under is not None else 0 if others or not report.pass_rates else 1
+    if fail_under is None:  # A lone variant has nothing to be compared with, so it must pass fully.
+        fail_under = 1 if report.pass_rates and not others else 0
     if report.regressions or report.errors:
         sys.exit(1)
-    if report.pass_rates.get(last, 0) < least:
-        raise click.ClickException(f"The pass rate is below {least:g}.")
+    if report.pass_rates.get(last, 0) < fail_under:
+        raise click.ClickException(f"The pass rate is below {fail_under:g}.")
     if all(each.error for each in report.results if each.variant == last):
         raise click.ClickException("No run gave an answer.")
 

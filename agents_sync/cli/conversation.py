@@ -1,4 +1,4 @@
-"""What a command works on: the runnable, the store and the thread."""
+"""Opening the runnable, the store and the conversation that a command's flags name."""
 
 import os
 import pkgutil
@@ -44,13 +44,13 @@ def choose_runnable(
     return found
 
 
-def imported(taker: str, spec: str) -> object:
-    """What MODULE:ATTRIBUTE names. `taker` is the flag or command that was given it."""
+def imported(flag: str, spec: str) -> object:
+    """Import the object that MODULE:ATTRIBUTE names. `flag` is how errors name its source."""
     module, _, attribute = spec.strip().rpartition(":")
     module = re.sub(r"[/\\]", ".", os.path.normpath(module).removesuffix(".py"))
     if not all(word.isidentifier() for word in f"{module}.{attribute}".split(".")):
         raise ConfigurationError(
-            f"{taker} takes MODULE:ATTRIBUTE, such as myapp.agents:helper, for a module that "
+            f"{flag} takes MODULE:ATTRIBUTE, such as myapp.agents:helper, for a module that "
             f"Python can import from this folder; not {spec!r}."
         )
     sys.path.insert(0, os.getcwd())
@@ -81,7 +81,7 @@ def new_thread_id() -> str:
 
 @dataclass
 class Conversation:
-    """A runnable on a thread. Unless it is `stored`, the thread ends with the process."""
+    """A runnable and its conversation. Unless `stored`, the conversation is only in memory."""
 
     runnable: Runnable[Any, Any]
     thread_id: str
@@ -156,7 +156,11 @@ def open_conversation(
     timeout: float | None,
     context: object = None,
 ) -> Iterator[Conversation]:
-    """A thread in `store`, or a named one in the runnable's own store, or else one in memory."""
+    """Open a conversation in `store`.
+
+    With no `store`, a `thread_id` names one in the runnable's own store. With neither, the
+    conversation is kept in memory.
+    """
     if timeout is not None:
         check_seconds("timeout", timeout, InputError)
     check_id("about", about)

@@ -32,7 +32,7 @@ _PROMPT = "dim"
 
 @dataclass(eq=False)
 class _Speaker:
-    """The agent at one place in the composition."""
+    """An agent whose text is drawn. There is one for each path in the composition."""
 
     label: str
     #: Its reply is complete and called no tool, but may still be rewritten or asked for again.
@@ -185,7 +185,8 @@ class Display:
     def _complete(self, root: _Speaker, outcome: events.Completed[Any]) -> None:
         output, console = outcome.output, self._screen.console
         draft = self._writing.get(root)
-        if draft and not draft.style and draft.text != output:  # It is typed, or was rewritten.
+        # The output is not text, or a guardrail rewrote it.
+        if draft and not draft.style and draft.text != output:
             del self._writing[root]
             if draft.partly_printed:
                 self._note(root, Text("↻ the answer, in place of the text above", "yellow"))

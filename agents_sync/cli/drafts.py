@@ -1,4 +1,4 @@
-"""`run` in a terminal, where text that may not be the answer can be shown and wiped again."""
+"""A live preview for `run` in a terminal, of text that may not turn out to be the answer."""
 
 from collections.abc import Iterable
 from typing import TextIO

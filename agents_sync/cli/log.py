@@ -1,4 +1,4 @@
-"""`log`: a thread's durable events, so far or as they come."""
+"""The `log` command, which prints a conversation's durable events and can follow new ones."""
 
 import queue
 import sys
@@ -29,7 +29,7 @@ def show_log(
             screen.print(timeline.lines(batch))
 
     try:
-        # Before the log, so that a run that ends in between does not pass for interrupted.
+        # Read the state before the log, or a run that ends in between would look interrupted.
         state = runtime.status(thread_id, **owner).state
     except ThreadNotFoundError:
         if not follow:

@@ -1,4 +1,4 @@
-"""Markdown that is still being written, at a cost that is linear in its length."""
+"""Drawing Markdown while it streams in, in time that is linear in its length."""
 
 from collections.abc import Iterator
 
@@ -66,7 +66,7 @@ def lines_of(console: Console, renderable: RenderableType) -> list[Text]:
 
 
 def markdown_lines(console: Console, source: str, style: str = "") -> list[Text]:
-    """A link shows its address, and is never a terminal hyperlink that could hide it."""
+    """Render Markdown. A link shows its address, since a terminal hyperlink could hide it."""
     markdown = _Markdown("", code_theme="ansi_dark", hyperlinks=False, style=style or "none")
     markdown.parsed = _PARSER.parse(terminal_safe(source))
     if any(token.level >= _PARSER.options["maxNesting"] - 1 for token in markdown.parsed):
@@ -88,7 +88,7 @@ class MarkdownStream:
         self._screenful = self._width * height
         self._raw: list[str] = []
         self._open: list[str] = []  # What has not been printed.
-        self._recent = ""  # As much of its end as a preview needs.
+        self._recent = ""  # The end of that text, as far back as a preview needs.
         self._cells = 0  # Roughly how many cells of the screen it would fill.
         self._look_at = self._screenful // 2
         self._preview: list[Text] | None = None
@@ -117,7 +117,7 @@ class MarkdownStream:
         return self._preview
 
     def _draft(self) -> list[Text]:
-        """A block too long to format for every frame shows its end, plain, until it is whole."""
+        """Render the unprinted text. If it is too long to format each frame, show its end plain."""
         if self._cells <= _PREVIEW_SCREENS * self._screenful:
             return self._lines(self._recent)
         end = "\n".join(self._recent.split("\n")[-self._console.height :])

@@ -12,7 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 STORE_HELP = "sqlite:///runs.db, or postgresql://..."
 
-# There is no "m": someone who meant months would delete all but the last few minutes.
+# A bare "m" is refused: someone who meant months would delete all but the last few minutes.
 _AGE = re.compile(r"(\d+(?:\.\d+)?) *(s|seconds?|min|minutes?|h|hours?|d|days?|w|weeks?)")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 

@@ -60,7 +60,7 @@ class Prompts:
 
 
 def _decision(id: str, line: str) -> Answer | None:
-    """Only a bare yes approves: "yes, but only the first" is not one."""
+    """Parse a typed decision. Only a bare yes approves, so "yes, but only one" gives `None`."""
     word, _, rest = line.strip().partition(" ")
     match word.lower().rstrip(",.:"), rest.strip():
         case "y" | "yes", "":

@@ -26,13 +26,14 @@ class _Console(Console):
 class Screen:
     def __init__(self, out: TextIO | None = None) -> None:
         self.console: Console = _Console(file=out, markup=False, emoji=False, highlight=False)
-        # Held to draw, and to change whatever `frame` reads. rich works out how far to move the
-        # cursor up before it locks the terminal, so two drawing threads would leave stale lines.
+        # Hold this to draw, or to change anything that `frame` reads. rich works out how far to
+        # move the cursor up before it locks the terminal, so two drawing threads would leave stale
+        # lines.
         self.lock = threading.RLock()
         self._update: Callable[[], None] = lambda: None
 
     def print(self, lines: Iterable[Text]) -> None:
-        """Long lines are left for the terminal to wrap."""
+        """Print lines above the live frame. The terminal wraps those that are too long."""
         if lines := list(lines):
             with self.lock, self.console:  # One write, so that nothing flickers.
                 self._update()
@@ -54,7 +55,7 @@ class Screen:
             console=self.console,
             auto_refresh=False,
             transient=True,
-            # What others print goes above the frame, unless it is bound for a file.
+            # What others print goes above the frame, unless it is redirected to a file.
             redirect_stdout=sys.stdout.isatty(),
             redirect_stderr=sys.stderr.isatty(),
         )

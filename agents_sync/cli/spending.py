@@ -1,4 +1,4 @@
-"""Adding up model calls."""
+"""The running total of tokens and cost that `chat` and `log` show."""
 
 from dataclasses import dataclass
 

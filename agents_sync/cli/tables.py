@@ -90,7 +90,7 @@ def print_usage(rows: Sequence[UsageRow], by: Sequence[str]) -> None:
         "OUTPUT": [f"{row.usage.output_tokens:,}" for row in rows],
         "COST": ["-" if row.cost is None else cost_text(row.cost) for row in rows],
     }
-    # A cost that leaves calls out, or guesses at them, must not pass for the whole.
+    # Say so if the cost leaves out calls that had no price, or includes estimates.
     if rows[-1].unpriced_calls and rows[-1].cost is not None:
         numbers["UNPRICED CALLS"] = [f"{row.unpriced_calls:,}" for row in rows]
     if rows[-1].estimated_calls:
@@ -105,7 +105,7 @@ def _id_text(id: str | None) -> str:
 def _print_table(
     columns: Mapping[str, Sequence[str | Text]], right_aligned: Sequence[str] = ()
 ) -> None:
-    """No cell is cut or wrapped, so that an id can be copied and a line searched."""
+    """Print aligned columns. No cell is cut or wrapped, so ids can be copied and searched for."""
     aligned = []
     for heading, values in columns.items():
         cells = [Text(heading, "bold"), *[Text.assemble(value) for value in values]]

@@ -1,13 +1,14 @@
 """`agents-sync threads` and its subcommands, which read and change stored conversations."""
 
+import re
 import sys
 from datetime import datetime
 from typing import Any, get_args
+from urllib.parse import quote, unquote
 
 import click
 
 from agents_sync._text import clock_text, count_text, whose_text
-from agents_sync.cli import cursors
 from agents_sync.cli.conversation import existing_store
 from agents_sync.cli.options import (
     STORE_HELP,
@@ -27,7 +28,7 @@ from agents_sync.runtime import conversation_of
 from agents_sync.store import rules
 from agents_sync.store.ledger import Grouping
 
-#: What `threads --json` prints, for the scripts that rely on exactly these.
+#: The fields that `threads --json` prints. `threads list --json` prints them all.
 _BRIEF_FIELDS = ("thread_id", "state", "agent_id", "run_id", "last_seq", "updated_at")
 
 _RATINGS: dict[str, Any] = {"up": 1, "down": -1}
@@ -40,6 +41,19 @@ _many_threads = options(
     click.option("--all-tenants", is_flag=True, help="Every tenant, and no tenant."),
     user_option,
 )
+
+
+def _cursor_of(status: ThreadStatus) -> str:
+    """A thread's position in a list, as one word that a shell needs no quotes for."""
+    return f"{status.updated_at!r}:{quote(status.thread_id, safe='')}"
+
+
+def _parse_cursor(text: str) -> ThreadStatus:
+    """Turn a cursor back into as much of a status as `Runtime.threads(before=)` needs."""
+    found = re.fullmatch(r"(\d{1,12}\.\d+):(\S+)", text.strip())
+    if found is None:
+        raise click.BadParameter("It must be a cursor that the previous page printed.")
+    return ThreadStatus(thread_id=unquote(found[2]), state="new", updated_at=float(found[1]))
 
 
 @click.group(invoke_without_command=True)
@@ -86,7 +100,7 @@ def threads(ctx: click.Context, store: str | None, tenant_id: str | None, as_jso
     help="Only those with an answer rated so.",
 )
 @click.option("--limit", metavar="N", type=click.IntRange(1), default=50, help="Default: 50.")
-@click.option("--before", metavar="CURSOR", type=cursors.parse, help="The page after this cursor.")
+@click.option("--before", metavar="CURSOR", type=_parse_cursor, help="The page after this cursor.")
 @json_option
 def list_(
     store: str,
@@ -115,14 +129,14 @@ def list_(
         )
     page = found[:limit]
     if as_json:
-        tables.print_json({**tables.status_data(e), "cursor": cursors.of(e)} for e in page)
+        tables.print_json({**tables.status_data(e), "cursor": _cursor_of(e)} for e in page)
     elif page:
         tables.print_threads(page, with_tenants=scope["all_tenants"])
     else:
         such = "such" if search or about or rating else ""
         _say_none(f"{'more' if before else ''} {such} {state or ''} threads", scope)
     if len(found) > limit:
-        write(sys.stderr, f"For the next page, add --before {cursors.of(page[-1])}\n")
+        write(sys.stderr, f"For the next page, add --before {_cursor_of(page[-1])}\n")
 
 
 @threads.command()

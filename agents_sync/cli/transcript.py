@@ -47,7 +47,7 @@ def print_removed(screen: Screen, messages: Sequence[Message], agent: str | None
 
 
 def print_messages(screen: Screen, messages: Sequence[Message], agent: str | None) -> None:
-    """`agent` is the speaker until a message names one."""
+    """Print a conversation's messages. `agent` is the speaker until a message names another."""
     speaker = None
     for message in messages:
         agent = message.agent or agent

@@ -22,7 +22,7 @@ def check_setup(**kwargs: Any) -> list[checks.CheckMessage]:
 
 @checks.register(checks.Tags.database)
 def check_subjects(databases: Sequence[str] | None = None, **kwargs: Any) -> list[checks.Warning]:
-    """Runs with `migrate`, and with `check --database`."""
+    """Warn of `about` models with no `GenericRelation`. `migrate` and `check --database` run it."""
     alias = runtimes.database()
     if alias not in (databases or ()) or router.db_for_write(ContentType) != alias:
         return []

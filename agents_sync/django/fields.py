@@ -16,7 +16,7 @@ _LATEST_TIME = 2.5e11  # In the year 9892, which every database and time zone ca
 
 
 def _exact(parameters: Any, connection: Any) -> Any:
-    """MariaDB's default collation ignores case, accents and trailing spaces."""
+    """Choose a binary collation. MariaDB's default ignores case, accents and trailing spaces."""
     if connection.vendor == "mysql":
         mariadb = connection.mysql_is_mariadb
         parameters["collation"] = "utf8mb4_nopad_bin" if mariadb else "utf8mb4_0900_bin"

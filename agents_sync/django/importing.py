@@ -85,7 +85,7 @@ class _Import:
         self._source = source
         self._target = target
         self._assign = assign
-        # Where each conversation went, and where those of each old tenant and user did.
+        # The new owner of each conversation, and the new owners of each old owner's conversations.
         self._threads: dict[tuple[str | None, str], _Ids] = {}
         self._owners: dict[_Ids, set[_Ids]] = {}
 
@@ -145,7 +145,11 @@ class _Import:
         return record
 
     def _new_owner(self, tenant_id: str | None, user_id: str | None, thread_id: Any = None) -> _Ids:
-        """A row that names no conversation goes where all of its owner's conversations went."""
+        """The tenant and user that a row of usage, or a saved result, gets here.
+
+        It follows its conversation. If it has none, it goes where all of its old owner's
+        conversations went.
+        """
         if not self._assign:
             return tenant_id, user_id
         if known := self._threads.get((tenant_id, thread_id)):
@@ -157,7 +161,11 @@ class _Import:
         return (tenants.pop() if len(tenants) == 1 else tenant_id), user_id
 
     def copy_usage(self) -> None:
-        """Usage has no key, so a row is known by its values and by how many like it came before."""
+        """Copy the usage rows.
+
+        They have no key, so each is identified by its values and by how many equal rows came before
+        it.
+        """
         columns = "used_at, tenant_id, user_id, thread_id, model, cost, estimated"
         select = (
             f"SELECT {columns}, {', '.join(ledger.COUNTS)} FROM agents_sync_usage WHERE used_at"
@@ -201,9 +209,10 @@ class _Import:
 
 
 def _version(record: ThreadRecord, ratings: Mapping[str, Rating]) -> str:
-    """It changes with all that a run or a user can change. A migration leaves it alone.
+    """A digest that changes whenever a run or a user changes the conversation.
 
-    A conversation's mark is its version in the old store, and then its version here.
+    A migration does not change it. `Imported.version` is the digest in the old store followed by
+    the digest here.
     """
     rated = sorted((id, each.value, each.comment) for id, each in ratings.items())
     progress = [record.last_seq, record.inbox_version, record.title, record.metadata]
@@ -254,7 +263,7 @@ def _write_conversation(
 
 
 def _unmarked(db: Database, by_digest: dict[str, Any]) -> list[Any]:
-    """Those that have not been imported. They are now marked."""
+    """Return the values that have not been imported before, and mark them as imported."""
     done = _marks(db, list(by_digest))
     new = {digest: value for digest, value in by_digest.items() if digest not in done}
     db.insert(models.Imported, [{"digest": digest, "version": ""} for digest in new])

@@ -32,7 +32,7 @@ _copies = itertools.count(1)
 
 
 def under_test() -> bool:
-    """Django's test runner and pytest-django both make the outbox."""
+    """Whether tests are running. Django's runner and pytest-django both create `mail.outbox`."""
     return hasattr(mail, "outbox")
 
 
@@ -44,18 +44,21 @@ def in_transaction(wrapper: Any) -> bool:
 
 
 def has_outlived_test(wrapper: Any) -> bool:
-    """While a copy has a savepoint it has the lock, so the test cannot yet have rolled back."""
+    """Whether `wrapper` is a copy whose test has ended.
+
+    A copy that has a savepoint holds the lock, so its test cannot have rolled back yet.
+    """
     is_free = isinstance(wrapper, _Copy) and not wrapper.held
     return is_free and wrapper.block not in wrapper.lender.atomic_blocks
 
 
 def is_worth_logging(record: object) -> bool:
-    """A log's filter. A worker that is still tidying up when its test ends is no fault."""
+    """A logging filter that drops what a worker logs after its test has ended."""
     return not (under_test() and any(map(has_outlived_test, connections.all(True))))
 
 
 def note_connection(connection: Any, **kwargs: Any) -> None:
-    """Receives `connection_created`, since a thread cannot look up another's connections."""
+    """Remember each new connection, since a thread cannot look up another thread's."""
     with _wrappers_lock:
         _wrappers.add(connection)
     in_memory = connection.vendor == "sqlite" and connection.is_in_memory_db()
@@ -101,7 +104,7 @@ def borrow(test: Any) -> Iterator[None]:
 
 @contextmanager
 def in_test(alias: str) -> Iterator[bool]:
-    """Whether there is a test to work for. If so, the block is a savepoint in its transaction."""
+    """Yield whether a `TestCase` is running. If so, the block is a savepoint in its transaction."""
     with ExitStack() as stack:
         if lender(alias):
             _acquire()  # The test cannot end between here and the savepoint.
@@ -156,7 +159,7 @@ class _Copy:
     held: set[str]
 
     def close(self) -> None:
-        """The connection is the test's."""
+        """Do nothing, since the connection belongs to the test."""
 
     def ensure_connection(self) -> None:
         if has_outlived_test(self):
@@ -179,7 +182,7 @@ class _Copy:
             self._let_go(name)
 
     def savepoint_rollback(self, name: str) -> None:
-        """After a rollback that works, `atomic` also calls `savepoint_commit`."""
+        """Roll back. If that works, `atomic` calls `savepoint_commit`, which releases the lock."""
         try:
             super().savepoint_rollback(name)  # type: ignore[misc]
         except BaseException:
@@ -274,7 +277,7 @@ class _Fetched:
 
 
 def _wait_for_table(execute: Any, sql: str, params: Any, many: bool, context: Any) -> Any:
-    """In memory, SQLite locks tables and not files, and its time-out does not apply to them."""
+    """Retry a statement while a table is locked. In-memory SQLite has no time-out for that."""
     deadline = time.monotonic() + _LOCKED_TABLE_SECONDS
     while True:
         try:

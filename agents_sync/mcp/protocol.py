@@ -7,9 +7,9 @@ From 2026-07-28 there is no handshake, and every request carries the revision in
 import json
 import math
 import re
-from functools import cache
 from typing import Any
 
+from agents_sync._version import VERSION
 from agents_sync.mcp.failures import Failure
 
 Json = dict[str, Any]
@@ -107,9 +107,5 @@ def stateless_meta() -> Json:
     }
 
 
-@cache
 def _client_info() -> Json:
-    from importlib.metadata import distributions
-
-    installed = (each.version for each in distributions(name="agents-sync-runtime"))
-    return {"name": "agents_sync", "version": next(installed, "unknown")}
+    return {"name": "agents_sync", "version": VERSION}

@@ -26,7 +26,8 @@ from agents_sync.store.base import (
 #: New values, by the names of a record's fields.
 Changes = dict[str, Any]
 
-# How far behind a commit may leave the lease, as a part of its length, and `updated_at`.
+# A commit may skip updating a lease that is this fraction of its length out of date, and an
+# `updated_at` that is this many seconds out of date.
 _LEASE_SLACK = 0.02
 _STALE_SECONDS = 1.0
 
@@ -110,7 +111,7 @@ class ThreadRecord:
         return rules.standing(claim, self.fence, self.is_held(now), self.cancel_requested)
 
     def matches(self, selection: Selection, now: float) -> bool:
-        """Whether it passes the filters, but for `search` and `rating`, which need its content."""
+        """Whether it passes the filters, except `search` and `rating`, which need its content."""
         position = (self.updated_at, self.thread_id)
         return (
             (selection.all_tenants or self.tenant_id == selection.tenant_id)
@@ -135,12 +136,12 @@ class ThreadRecord:
     def for_claim(
         self, tenant_id: str | None, user_id: UserScope, lease: float, now: float
     ) -> Changes:
-        """Raises as `Store.claim` does."""
+        """The changes that `Store.claim` makes. Raises as that does."""
         rules.check_claimable(self.row(now), tenant_id, user_id)
         return {"fence": self.fence + 1, "leased_until": self.lease_end(lease, now)}
 
     def for_commit(self, claim: Claim, write: Write, now: float) -> Changes:
-        """Raises as `Store.commit` does."""
+        """The changes that `Store.commit` makes. Raises as that does."""
         if self.standing(claim, now) == "lost":
             raise rules.claim_lost(claim)
         for expected, (seq, _) in enumerate(write.events, self.last_seq + 1):
@@ -178,7 +179,7 @@ class ThreadRecord:
         return changes
 
     def for_inbox(self, inbox: InboxWrite) -> Changes:
-        """Nothing, if the write is based on another version."""
+        """The changes that replace the inbox, or none if the write is based on another version."""
         if inbox.version != self.inbox_version:
             return {}
         return {"inbox": inbox.text, "inbox_version": inbox.version + 1, "due_at": inbox.due_at}

@@ -1,4 +1,4 @@
-"""A model that says what it is told to."""
+"""A fake model for tests, which plays a script of replies."""
 
 import json
 import re
@@ -64,7 +64,7 @@ class ScriptedModel(ModelClient):
         self._replies = replies
         self._delay = delay
         self._usage = usage
-        self._lock = threading.RLock()  # so that each request takes its own reply
+        self._lock = threading.RLock()  # Guards `requests`, so no two take the same reply.
 
     def chat(self, request: LlmRequest) -> LlmResponse:
         return from_chunks(self.chat_stream(request))
@@ -113,7 +113,8 @@ class ScriptedModel(ModelClient):
         if isinstance(reply, list | tuple):
             return reply
         if not isinstance(reply, ToolCall | BaseException | threading.Event | LlmChunk):
-            raise _unplayable(reply)  # a number is far likelier a mistaken answer than a pause
+            # A bare number is more likely a mistaken answer than a pause.
+            raise _unplayable(reply)
         return [reply]
 
 

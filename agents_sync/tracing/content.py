@@ -47,7 +47,7 @@ def _parts(message: Message) -> list[dict[str, Any]]:
 
 
 def content_attributes(messages: Sequence[Message], finish_reason: str | None) -> dict[str, str]:
-    """With a `finish_reason`, the last message is the answer. All before it is input."""
+    """The input and output attributes. With a `finish_reason`, the last message is the output."""
     data = [{"role": each.role, "parts": _parts(each)} for each in messages]
     attributes = {}
     if data and finish_reason:
@@ -90,7 +90,10 @@ def stored_turn(
 
 
 def _shows_every_turn(log: Sequence[DurableEvent]) -> bool:
-    """Whether its runs match the history's turns, as they may not after a change with no run."""
+    """Whether the log's runs match the history's turns.
+
+    A rewind, an appended message or a turn that is still queued changes the history with no run.
+    """
     taken_up = events.RunStarted | events.RunResumed | events.RunRecovered
     return not any(
         isinstance(event, events.ThreadRewound | events.MessageAppended)

@@ -3,7 +3,6 @@
 That happens on the subscription's dispatcher thread, or in `ThreadTrace.close`; never in the run.
 """
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +11,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from agents_sync import events
+from agents_sync._log import logger
 from agents_sync.checks import UserScope
 from agents_sync.errors import AgentsError, GuardrailError, ThreadNotFoundError
 from agents_sync.events import DurableEvent, Event, EventHandlers
@@ -28,7 +28,7 @@ except ImportError as error:
 OUT = TypeVar("OUT")
 Log = Sequence[DurableEvent]
 
-_logger = logging.getLogger("agents_sync")
+
 _CAPACITY = 2**20  # Tokens are not queued, so a slow exporter needs little memory.
 _ENDINGS: dict[type[Event], str] = {
     events.RunCompleted: "completed",
@@ -57,7 +57,7 @@ _WANTED = (
 
 
 def _listener(handle: Callable[[Event], None]) -> EventHandlers[None]:
-    """Naming the events keeps tokens from being queued at all."""
+    """A listener for only the events that spans need, so that no token is queued for it."""
     handlers: EventHandlers[None] = EventHandlers()
     for kind in _WANTED:
         handlers = handlers.on(kind, handle)
@@ -65,7 +65,7 @@ def _listener(handle: Callable[[Event], None]) -> EventHandlers[None]:
 
 
 class _Exporter:
-    """Made in the caller's thread, whose current span becomes the parent."""
+    """Turns a run's events into spans. Their parent is the span that is current at its creation."""
 
     def __init__(self, provider: trace.TracerProvider | None, thread_id: str | None) -> None:
         self._tracer = trace.get_tracer("agents_sync", tracer_provider=provider)
@@ -75,7 +75,10 @@ class _Exporter:
     def export(
         self, log: Log, ending: Event | str, content: Callable[[], dict[str, str]] | None
     ) -> None:
-        """`ending` is the last event or, if there is none, the outcome. This never raises."""
+        """Export one run. This never raises.
+
+        `ending` is the event that ended the run or, if there is none, the name of its outcome.
+        """
         if not log:
             return
         try:
@@ -88,11 +91,11 @@ class _Exporter:
                 ending if isinstance(ending, str) else _ENDINGS[type(ending)]
             )
             if content:
-                with suppress(AgentsError):  # the store has closed, or the thread is gone
+                with suppress(AgentsError):  # The store has closed, or the thread is gone.
                     root.attributes |= content()
             self._emit(root, self._parent)
         except Exception:
-            _logger.exception("Run %s could not be traced", log[0].run_id)
+            logger.exception("Run %s could not be traced", log[0].run_id)
 
     def _emit(self, node: Node, parent: context.Context) -> None:
         attributes: dict[str, Any] = {
@@ -201,7 +204,7 @@ class ThreadTrace:
                 return
             if isinstance(event, events.Disconnected):
                 why = f"{event.reason} ({event.error})" if event.error else event.reason
-                _logger.warning("Thread %r is no longer traced: %s", self._thread_id, why)
+                logger.warning("Thread %r is no longer traced: %s", self._thread_id, why)
                 self._closed = True
                 self._export(event)
             elif isinstance(event, DurableEvent) and event.seq > self._seen:
@@ -227,7 +230,7 @@ class ThreadTrace:
         """Stop following. Blocks until all that has been committed so far is in ended spans."""
         self._subscription.cancel()
         ending = "unknown"
-        with suppress(AgentsError):  # the runtime has closed, or the thread is gone
+        with suppress(AgentsError):  # The runtime has closed, or the thread is gone.
             state = self._runtime.status(self._thread_id, **self._owner).state
             ending = state if state == "interrupted" else ending
             unread = self._runtime.events(self._thread_id, after_seq=self._seen, **self._owner)

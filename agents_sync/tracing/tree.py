@@ -27,7 +27,7 @@ class Node:
 
 
 def tree_of(log: Sequence[DurableEvent], name: str) -> Node:
-    """`name` is the outermost runnable's. Any part of the run's log may be missing."""
+    """Build a run's spans. `name` names the outermost runnable. Part of the log may be missing."""
     return _Builder(log, name).root
 
 
@@ -53,17 +53,20 @@ def _chat(event: events.ModelCallCompleted | events.TaskFailed) -> Node:
 
 
 class _Builder:
-    """A member's path begins with the path of the agent, or the key of the task, that runs it."""
+    """Builds the tree from the events' paths.
+
+    A member's path begins with the path of the agent, or the key of the task, that runs it.
+    """
 
     def __init__(self, log: Sequence[DurableEvent], name: str) -> None:
         self.root = _node("invoke_agent", name, log[0])
         self._places: dict[Path, Node] = {(): self.root}
-        self._tools: dict[str, Path] = {}  # by task_id
-        self._chats: dict[str, Node] = {}  # the last of each task
+        self._tools: dict[str, Path] = {}  # Each tool call's path, by its task_id.
+        self._chats: dict[str, Node] = {}  # The last model call of each task.
         for event in log:
             agent = self._agent(event.path, event.agent_id, event)
             self._add_tool(agent, event)
-        for event in log:  # a task's own event comes after those of what it ran
+        for event in log:  # A second pass, since a tool's event follows those of what it ran.
             self._add_rest(self._places[event.path], event)
         self._add_subagents([each for each in log if isinstance(each, events.SubagentEnded)])
         for path, node in self._places.items():
@@ -131,7 +134,7 @@ class _Builder:
             if key := self._tools.get(event.task_id):
                 path = (*key, str(begun[key]))
                 begun[key] += 1
-            else:  # cancelled, so the call that ran it left no event
+            else:  # It was cancelled, so the tool call that ran it left no event.
                 open_ones = (
                     path
                     for path, node in self._places.items()

@@ -1,4 +1,4 @@
-"""The queue of what waits for staff, the longest wait first."""
+"""The admin page of tool calls that wait for approval, with the oldest first."""
 
 import time
 from typing import Any

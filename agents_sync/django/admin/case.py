@@ -32,7 +32,7 @@ class Case:
 
     @property
     def runnable(self) -> Any:
-        """What had the latest turn, or `None` if it is not registered."""
+        """The runnable that ran the latest turn, or `None` if it is not registered."""
         registered = self.runtime._queue.registered.get(self.status.agent_id or "")
         return registered and registered.runnable
 
@@ -51,7 +51,7 @@ class Case:
         return shown, decisions(shown, self._answered())
 
     def answer(self, pending: Pending, answer: Answer) -> Callable[[], Call | None]:
-        """Store an answer. The returned function waits a little for the call that it decides."""
+        """Store an answer, and return a function that waits briefly for the tool call's result."""
         thread_id, tenant_id = self.ids.values()
         self.runnable.submit_answers(thread_id, [answer], tenant_id=tenant_id)
 

@@ -41,7 +41,7 @@ _PERMISSIONS = {
     "reply": "reply",
     "stop": "stop",
 }
-#: A filter in the address could spell out what these hold and no page shows.
+#: No page shows these columns, so a URL must not filter on them. That would reveal their text.
 _PRIVATE_COLUMNS = ("head", "inbox", "metadata", "compaction", "search")
 _STOPPABLE = ("running", "queued", "suspended", "interrupted")
 
@@ -126,7 +126,10 @@ class ConversationAdmin(BaseAdmin):
         return False
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        """Django also asks this before it deletes a user, who may be in several tenants."""
+        """Allow deleting only within the visible tenants.
+
+        Django also asks this for each conversation of a user that is being deleted.
+        """
         tenants = None if obj is None else self._tenant_ids(request)
         is_theirs = tenants is None or obj.tenant_id in tenants
         return is_theirs and super().has_delete_permission(request, obj)
@@ -190,7 +193,7 @@ class ConversationAdmin(BaseAdmin):
             return redirect(self._url("changelist"))
         state = display.status(conversation).state
         version = f"{conversation.last_seq}-{conversation.inbox_version}-{state}"
-        if request.GET.get("unless") == version:  # The page asks, to keep itself up to date.
+        if request.GET.get("unless") == version:  # The open page polls for changes.
             return HttpResponse(status=204)
 
         case = Case(conversation)
@@ -223,7 +226,7 @@ class ConversationAdmin(BaseAdmin):
     def item(
         self, request: HttpRequest, summary: display.Summary, pending: Pending
     ) -> display.Item:
-        """A pending item, with what keeps this member of staff from deciding it."""
+        """A pending item, with the reason why this member of staff cannot decide it, if any."""
         obstacle = ""
         if pending.kind != "approval" or not self.is_for_staff(pending):
             obstacle = gettext("This is for the user to answer.")
@@ -342,7 +345,7 @@ class ConversationAdmin(BaseAdmin):
 
 
 def _untitled(conversation: Conversation) -> Conversation:
-    """The admin's log outlives a conversation, so it must not have the user's words."""
+    """A copy with no title, for the admin's log, which must not keep a deleted user's words."""
     untitled = copy(conversation)
     untitled.title = ""
     return untitled

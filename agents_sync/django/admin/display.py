@@ -1,4 +1,4 @@
-"""What the admin's pages show of conversations. A page of them takes a fixed number of queries."""
+"""Summaries of conversations for the admin. A whole page takes a fixed number of queries."""
 
 import json
 import time
@@ -42,7 +42,7 @@ NOTHING = "–"
 
 
 class Spending(NamedTuple):
-    """A sum of model calls. `cost` is that of those that had a price."""
+    """A sum of model calls. `cost` covers only the calls that had a price."""
 
     cost: float | None
     tokens: int
@@ -50,10 +50,14 @@ class Spending(NamedTuple):
 
     @classmethod
     def of(cls, rows: Iterable[UsageRow]) -> "Spending":
-        rows = list(rows)
-        costs = [row.cost for row in rows if row.cost is not None]
-        tokens = sum(row.usage.total_tokens for row in rows)
-        return cls(sum(costs) if costs else None, tokens, sum(row.unpriced_calls for row in rows))
+        return cls.total(cls(row.cost, row.usage.total_tokens, row.unpriced_calls) for row in rows)
+
+    @classmethod
+    def total(cls, parts: Iterable["Spending"]) -> "Spending":
+        parts = list(parts)
+        costs = [part.cost for part in parts if part.cost is not None]
+        tokens, unpriced = sum(p.tokens for p in parts), sum(p.unpriced_calls for p in parts)
+        return cls(sum(costs) if costs else None, tokens, unpriced)
 
     @property
     def cost_text(self) -> str:
@@ -83,7 +87,7 @@ class Summary:
 
 
 class Item(NamedTuple):
-    """Something that a conversation waits for."""
+    """An approval or a question that a conversation waits for."""
 
     summary: Summary
     pending: Pending
@@ -128,7 +132,11 @@ def summaries(
 
 
 def spending(conversations: Sequence[Conversation]) -> dict[str, Spending]:
-    """By thread id. An id can be used again, so calls from before a conversation do not count."""
+    """What each conversation has spent, by its thread id.
+
+    An id can be used again after a deletion, so calls from before the conversation began are left
+    out.
+    """
     own = Q(pk=None)
     for each in conversations:
         own |= Q(thread_id=each.thread_id, used_at__gte=each.created_at.timestamp())
@@ -177,18 +185,18 @@ def named_values(values: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def value_text(value: object) -> str:
-    """Staff decide from this text, so nothing in it may be hidden or shown in another order."""
+    """A value as text, with invisible characters spelled out, since staff decide from it."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return "\n".join(map(spelled_out, text.replace("\r\n", "\n").split("\n")))
 
 
 def printable(text: str) -> str:
-    """A lone surrogate, which JSON can carry, cannot be written to a page."""
+    """Replace lone surrogates, which JSON can carry but a page cannot be encoded with."""
     return text.encode(errors="replace").decode()
 
 
 class PrintableResponse(TemplateResponse):
-    """A page that no stored text can keep from being sent."""
+    """A page that is still sent if stored text has a lone surrogate in it."""
 
     @property
     def rendered_content(self) -> str:

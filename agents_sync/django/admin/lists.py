@@ -59,7 +59,10 @@ class RatingFilter(admin.SimpleListFilter):
 
 
 def search(request: HttpRequest, queryset: QuerySet[Any], text: str) -> QuerySet[Any]:
-    """Those that have every word, or whose id, tenant, or user's name or address is `text`."""
+    """Filter to conversations that contain every word of `text`.
+
+    A conversation also matches if `text` is its id, its tenant, or its user's name or email.
+    """
     if not (text := text.strip()):
         return queryset
     if len(words(text)) > _MAX_WORDS:
@@ -81,7 +84,7 @@ def search(request: HttpRequest, queryset: QuerySet[Any], text: str) -> QuerySet
 
 
 def _unshown(found: QuerySet[Any], selection: Selection) -> list[int]:
-    """Those that match only by what their history leaves out, as during an edit."""
+    """The keys of conversations that match only by hidden messages, as during an edit."""
     store = runtimes.store()
     doubtful = found.filter(Q(head__contains='"replaces"') | Q(head__contains='"carried"'))
     return [

@@ -1,8 +1,7 @@
-"""What the models have cost: a chart by day, and the largest models, tenants and users."""
+"""The usage page: a chart of cost by day, and the models, tenants and users that cost most."""
 
 import math
 import time
-from collections.abc import Iterable
 from datetime import date, timedelta
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ _LABELS = 7
 
 
 class Bar(NamedTuple):
-    """`height` is a percentage, as text that no locale changes."""
+    """One day of the chart. `height` is a percentage, as text so that no locale reformats it."""
 
     day: date
     spending: Spending
@@ -42,7 +41,7 @@ class UsageAdmin(Page):
         by_day = dict(_sums(calls, "day"))
         users = _sums(calls.exclude(user_key=None), "user_key", _TOP)
         names = display.user_names(self.admin_site, request, dict(users))
-        total = _total(by_day.values())
+        total = Spending.total(by_day.values())
         return {
             "periods": _PERIODS,
             "period": period,
@@ -67,13 +66,6 @@ def _sums(
     )
     rows = rows.order_by(F("spent").desc(nulls_last=True), "-tokens")
     return [(value, Spending(*amounts)) for value, *amounts in rows[:limit]]
-
-
-def _total(parts: Iterable[Spending]) -> Spending:
-    parts = list(parts)
-    costs = [part.cost for part in parts if part.cost is not None]
-    tokens, unpriced = sum(p.tokens for p in parts), sum(p.unpriced_calls for p in parts)
-    return Spending(sum(costs) if costs else None, tokens, unpriced)
 
 
 def _chart(days: list[date], by_day: dict[date, Spending], has_prices: bool) -> dict[str, Any]:

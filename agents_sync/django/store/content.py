@@ -120,5 +120,5 @@ def _delete(
 
 
 def _delete_rows(rows: QuerySet[Any]) -> None:
-    """If the project listens to every deletion, Django loads the rows. It needs only their keys."""
+    """Delete rows. If a signal receiver makes Django load them first, it loads only their keys."""
     rows.only("pk").delete()

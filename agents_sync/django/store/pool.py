@@ -29,7 +29,7 @@ _CONNECTIONS = 4
 _TIMEOUT_SECONDS = 15.0
 _DEADLOCKS = (1213, "40P01")  # As MariaDB and PostgreSQL name them.
 _LOST = (1053, 1927, 2002, 2003, 2006, 2013, 4031)  # MariaDB's ways to lose a connection.
-_NO_SUCH_TABLE = (1146, 1054, "42P01", "42703")  # Or no such column.
+_NO_SUCH_TABLE = (1146, 1054, "42P01", "42703")  # These also cover a missing column.
 
 
 class Pool(forks.ForkAware):
@@ -54,7 +54,7 @@ class Pool(forks.ForkAware):
         self._origin = forks.Origin()
 
     def _before_fork(self) -> None:
-        """A child that inherited an open SQLite file would believe that it had the file's locks."""
+        """Close SQLite connections, or the child would believe that it held the file's locks."""
         if self._is_sqlite:
             self._writers.enter(self)
             for ticket in range(_CONNECTIONS):
@@ -101,7 +101,8 @@ class Pool(forks.ForkAware):
                     return work(connections[self.alias])
         slots = self._writers if atomic and self._is_sqlite else self._slots
         result, hooks = slots.hold(lambda: self._retry(work, atomic))
-        for _, hook, robust in hooks:  # They may call the store, so they must not have a slot.
+        # A hook may call the store, so it runs after the slot is free.
+        for _, hook, robust in hooks:
             transaction.on_commit(hook, self.alias, robust)
         return result
 
@@ -129,7 +130,7 @@ class Pool(forks.ForkAware):
                 may_pass = _code(error) in _DEADLOCKS or (is_broken and self._has_worked)
                 if committing or not may_pass or waited > limit:
                     raise
-            except Exception:  # A refusal, after which the transaction was rolled back.
+            except Exception:  # One of our own errors. The connection has rolled back, and is fine.
                 keep = True
                 raise
             finally:

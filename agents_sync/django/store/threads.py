@@ -24,7 +24,7 @@ from agents_sync.store.base import Selection
 from agents_sync.store.record import Changes, Found, ThreadRecord
 from agents_sync.store.sql.dialect import MAX_INTEGER, batches
 
-# The model has these names for what applications want: two relations, and plain text.
+# On the model, `user` and `about` are relations and `title` is plain text, so these are renamed.
 _RENAMED = {"user_id": "user_key", "about": "about_key", "title": "exact_title"}
 _COLUMNS = ("id", *[_RENAMED.get(each.name, each.name) for each in fields(ThreadRecord)])
 _TIMES = ("created_at", "updated_at")
@@ -126,7 +126,7 @@ def due(db: Database, until: float, limit: int, after: tuple[float, str] | None)
 
 
 def owned(rows: QuerySet[Any], scope: Any) -> QuerySet[Any]:
-    """Those of the tenant and the user that a `Selection` or a `UsageQuery` names."""
+    """Filter `rows` to the tenant and the user that a `Selection` or a `UsageQuery` names."""
     if not scope.all_tenants:
         rows = rows.filter(tenant_id=scope.tenant_id)
     return rows if scope.user_id is ... else rows.filter(user_key=scope.user_id)
@@ -153,7 +153,7 @@ def subject_of(about: str | None) -> tuple[type[Model], Any] | None:
 
 
 def primary_key(model: type[Model], key: str) -> Any:
-    """The key whose text is exactly `key`, so that a guest called "007" is not user 7."""
+    """The primary key whose text is exactly `key`, or `None`. A guest "007" is not user 7."""
     try:
         pk = model._meta.pk.to_python(key)
     except ValidationError:
@@ -197,7 +197,10 @@ def _beyond(column: str, lookup: str, value: object, thread_id: str) -> Q:
 
 
 def _has_row(model: type[Part], **conditions: object) -> Q:
-    """With `Exists`, a database may choose to read that table's rows for every conversation."""
+    """The condition that a conversation has such a row.
+
+    `Exists` is avoided, since a database may then read that table's rows for every conversation.
+    """
     rows = model._base_manager.filter(conversation=OuterRef("pk"), **conditions)
     return Q(IsNull(Subquery(rows.values("pk")[:1]), False))
 

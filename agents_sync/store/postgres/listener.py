@@ -1,7 +1,7 @@
-"""Hearing of other processes' commits, on a connection and a thread of its own.
+"""Listening for other processes' commits, on a connection and a thread of its own.
 
 The store starts a listener for its first watcher, and stops it after its last. Until then the
-thread outlives any failure. While it cannot listen, it tells the watchers to read for themselves.
+thread outlives any failure. While it cannot listen, it wakes the watchers so that they poll.
 """
 
 import selectors

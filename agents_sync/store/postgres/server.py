@@ -13,7 +13,6 @@ from agents_sync.store.postgres.url import options_in
 
 _LEAST_CONNECT_SECONDS = 2  # libpq takes no shorter time-out.
 
-# libpq takes a password to end at its first @ or /, and would quote the rest as a host or database.
 # By SQLSTATE, or its class: https://www.postgresql.org/docs/current/errcodes-appendix.html
 _TRANSIENT = ("08", "40001", "40P01", "53300", "57P", "25P03", "25006")
 _REMEDIES = {
@@ -31,7 +30,7 @@ _REMEDIES = {
 
 
 class Server:
-    """Where to connect, and as whom. No other object holds the password."""
+    """A server's address and credentials. No other object holds the password."""
 
     def __init__(self, url: str, timeout: float, read_only: bool) -> None:
         given = options_in(url)
@@ -77,7 +76,10 @@ class Server:
         return raw
 
     def give_up_if_stopped(self, since: float) -> None:
-        """Raise if the caller, who has waited since then, is a stopped run that should give up."""
+        """Raise if the caller is a stopped run, and the server has been silent for too long.
+
+        `since` is when the caller began to wait.
+        """
         now, worked_at = time.monotonic(), self.worked_at or -math.inf
         # A run that gives up makes a few more calls as it ends. They need not each wait again.
         known_hung = worked_at < self._given_up_at > now - patience.GRACE_SECONDS

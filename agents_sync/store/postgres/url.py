@@ -60,7 +60,7 @@ def _query(given: str, plus_is_space: bool) -> str:
 
 
 def _parsed(url: str) -> dict[str, Any] | None:
-    """None if libpq refuses it. Its own error messages quote the password."""
+    """The URL's options, or `None` if libpq refuses it. libpq's error would quote the password."""
     with suppress(Error, UnicodeError):
         options = conninfo_to_dict(url)
         numbers = f"{options.get('port', '')}:{options.get('connect_timeout', 0)}"

@@ -77,8 +77,9 @@ def delete(sql: Sql, ids: Sequence[int]) -> None:
 
 
 def page(sql: Sql, selection: Selection, limit: int) -> list[Found]:
-    """Take the first `limit` from each index range that applies, and then the first of those.
+    """Read a page of threads.
 
+    This takes the first `limit` from each index range that applies, and then the first of those.
     An index for each combination of filters would be simpler, but every commit would pay for it.
     """
     table, limit = _TABLE, min(limit, MAX_INTEGER)
@@ -146,7 +147,7 @@ def _index_for(selection: Selection) -> tuple[str, ...]:
 
 
 def _conditions(sql: Sql, selection: Selection) -> Where:
-    """All but those on the state and the lease, for the table under the name `t`."""
+    """The selection's conditions, except those on the state and the lease. The table is `t`."""
     where = Where()
     where.owned_by(selection.tenant_id, selection.all_tenants, selection.user_id)
     for column in ("about", "cancel_reason"):
@@ -165,7 +166,10 @@ def _conditions(sql: Sql, selection: Selection) -> Where:
 
 
 def _has_row(table: str, condition: str) -> str:
-    """With EXISTS, PostgreSQL may choose to read that table's rows for every thread there is."""
+    """The condition that a thread has such a row.
+
+    EXISTS is avoided, since PostgreSQL may then read that table's rows for every thread.
+    """
     return (
         f"(SELECT 1 FROM agents_sync_{table} AS c WHERE c.thread = t.id AND {condition} LIMIT 1) "
         "IS NOT NULL"

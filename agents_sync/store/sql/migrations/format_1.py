@@ -50,7 +50,7 @@ def _describe(sql: Sql, found: Found) -> None:
 
 
 def _title(first_message: str | None, input_task: str) -> str | None:
-    """From the thread's first message or, if its first turn is unfinished, from that input."""
+    """A title from the first message or, if the first turn is unfinished, from its input."""
     with suppress(*UNREADABLE):
         message = json.loads(first_message) if first_message else json.loads(input_task)["said"][0]
         if message["role"] == "user":

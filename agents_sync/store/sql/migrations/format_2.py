@@ -59,7 +59,7 @@ class _Event(NamedTuple):
 
 
 def upgrade(sql: Sql) -> None:
-    # The column held 1 for a request to cancel, and now holds the fence that was asked.
+    # The column held 1 for a request to cancel, and now holds the fence of the claim to cancel.
     sql.run("UPDATE agents_sync_threads SET cancel_requested = fence WHERE cancel_requested > 0")
     for id in reading.thread_ids(sql):
         [found] = threads.select(sql, "id = ?", [id])
@@ -141,7 +141,7 @@ class _Thread:
                 self._heads[head["first_message"]] = head
 
     def _find_queries(self) -> None:
-        """Each user's message began a turn. The role is the first field of a message."""
+        """Find the user's messages, each of which began a turn. The role is the first field."""
         texts = (
             text
             for batch in self._bodies("messages", "seq")
@@ -178,7 +178,10 @@ class _Thread:
             message["ending"] = ending
 
     def _upgrade_message(self, message: Json, turn: int, events: list[_Event]) -> None:
-        """No message had a time. A query gets that of its turn's start, and the rest its end."""
+        """Add an id, a turn and a time.
+
+        A query gets its turn's start time, and the rest its end.
+        """
         times = [event.time for event in events] or [self._found.record.created_at]
         message["id"] = os.urandom(12).hex()
         message["time"] = times[0 if message["role"] == "user" else -1]
@@ -194,14 +197,14 @@ class _Thread:
         return self._events_after(self._starts[turn - 1] - 1) if turn <= len(self._starts) else []
 
     def _events_after(self, seq: int) -> list[_Event]:
-        """Those of the turn that began after `seq`."""
+        """The events of the turn that began after `seq`."""
         later = bisect_right(self._turns_after, seq)
         [last] = self._turns_after[later : later + 1] or [self._found.record.last_seq]
         start, stop = (bisect_right(self._log, n, key=lambda e: e.seq) for n in (seq, last))
         return self._log[start:stop]
 
     def _upgrade_tasks(self) -> None:
-        """The tasks are those of the latest turn, if it is unfinished."""
+        """Upgrade the tasks. A thread has some only if its latest turn is unfinished."""
         keys, orders, calls, waits, answers = set(), [0], {}, {}, {}
         for batch in self._bodies("tasks", "digest", name="task_key"):
             for key, body in batch:
@@ -234,7 +237,10 @@ class _Thread:
         content.set_tasks(self._sql, self._id, began)
 
     def _drop_replaced(self) -> None:
-        """An unfinished edit kept the turns that it had replaced, although they were shown gone."""
+        """Delete the turns that an unfinished edit had replaced.
+
+        Format 2 hid them but kept them.
+        """
         self._sql.run(
             "DELETE FROM agents_sync_tasks WHERE thread = ? AND task_key = '~replaced'", [self._id]
         )
@@ -265,7 +271,7 @@ class _Thread:
             content.set_tasks(self._sql, self._id, {k: v for k, v in tasks.items() if v})
 
     def _copy_choices(self, keys: set[str]) -> None:
-        """What `select_skill` chose was the task "select", and is now a step in "choice-0".
+        """Copy what `select_skill` chose from the task "select" to a step in "choice-0".
 
         The old task stays too, since it may be one that a user's code gave that name.
         """
@@ -290,7 +296,10 @@ class _Thread:
         return len(list(takewhile(answers.__contains__, ids)))
 
     def _upgrade_own_head(self, head: Json) -> None:
-        """The output moves to the filed copy, which format 1 made only for a request's id."""
+        """Upgrade the thread's current head, and move its output to the copy under `requests`.
+
+        Format 1 made that copy only for a turn that had a request id.
+        """
         self._upgrade_head(head)
         if head.get("output") is not None:
             key = head.get("request_id") or f" {head['turn_id']}"
