@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import TextIO
 
-from agents_sync.conversion.formats import Unreadable
 from agents_sync.conversion.text import detected
 from agents_sync.errors import InputError
 
@@ -35,11 +34,7 @@ def read_line() -> str:
 def read_all() -> str:
     """All of standard input, within the limit, in any encoding that a text file may have."""
     data = sys.stdin.buffer.read(4 * (MAX_INPUT_CHARACTERS + 1))  # the most that a character takes
-    try:
-        encoding = detected(data) if data else "utf-8"
-    except Unreadable as error:
-        raise InputError(f"Standard input {error}") from None
-    if not encoding:
+    if not (encoding := detected(data) if data else "utf-8"):
         raise InputError("Standard input is not text. Attach a file with -a.")
     text = _within_limit(data.decode(encoding, errors="replace"))
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

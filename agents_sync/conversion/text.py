@@ -1,7 +1,5 @@
 """Finding the encoding of a text file."""
 
-import re
-
 from agents_sync.conversion.formats import Unreadable
 
 # What editors, Windows and Excel save. With every encoding to choose from, short files are misread.
@@ -13,34 +11,18 @@ _ENCODINGS = (
 )
 # Coloured logs and old exports have these control codes, which chardet takes for binary data.
 _CONTROLS = bytes.maketrans(b"\x01\a\b\x1a\x1b\x1c\x1d\x1e\x1f", b" " * 9)
-# Fields in plain ASCII say nothing about the encoding, and would outweigh the few that do.
-_ASCII_FIELDS = re.compile(rb"(?<![^\t\n,;])(?:[^\t\n,;\x80-\xff]*+[\t\n,;])++")
-#: In chardet's confidence: how far the likeliest encoding must lead, and the commonest's start.
-_LEAD = 0.005
-_HEAD_START: dict[str | None, float] = {"cp1252": 0.015}
 
 
 def detected(data: bytes) -> str | None:
-    """The encoding, or None if `data` is not text. Raises `Unreadable` if it is ambiguous."""
+    """The likeliest encoding, or None if `data` is not text."""
     import chardet
 
-    sample = data if b"\0" in data else _ASCII_FIELDS.sub(b"", data)  # UTF-16 must stay whole.
-    guesses = chardet.detect_all(
-        sample.translate(_CONTROLS),
-        ignore_threshold=True,
+    return chardet.detect(
+        data.translate(_CONTROLS),
         max_bytes=len(data),
         include_encodings=_ENCODINGS,
         compat_names=False,
-    )
-    scores = {e["encoding"]: e["confidence"] + _HEAD_START.get(e["encoding"], 0) for e in guesses}
-    best = max(scores, key=scores.__getitem__)
-    close = [name for name in scores if name and scores[name] > scores[best] - _LEAD]
-    if len({sample.decode(name, "replace") for name in close}) > 1:
-        raise Unreadable(
-            "has too little outside ASCII to tell its encoding, which could be "
-            f'{" or ".join(close[:3])}. Save it as UTF-8, which Excel calls "CSV UTF-8".'
-        )
-    return best
+    )["encoding"]
 
 
 def encoding_of(data: bytes, given: str | None) -> str | None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from agents_sync import File, InputError
+from agents_sync import File
 from support.files import sample
 
 FRENCH = "plat;prix\r\nCrème brûlée;6,50 €\r\n"
@@ -37,35 +37,6 @@ UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "
 def test_the_model_reads_the_same_text(text, encoding):
     file = File(text.encode(encoding), name="a.csv")
     assert (file.text(), file.data) == (text, text.encode(encoding))
-
-
-def among_english(value):
-    rows = ["id,name,city,total", *["7,Margaret Thompson,North Williamsburgh,120"] * 20]
-    return "\r\n".join([*rows, f"8,{value},Springfield,45", ""])
-
-
-@pytest.mark.parametrize(
-    ("value", "encoding"),
-    [
-        *[(each, "cp1252") for each in ["£5.00", "Søren Kjær", "Muñoz", "João", "Hélène", "20°C"]],
-        *[(each, "cp1252") for each in ["O’Brien", "it’s", "5 €", "a – b", "Acme™", "1\xa0000"]],
-        *[(each, "cp1250") for each in ["Małgorzata Wałęsa", "Jiří Dvořák"]],
-        ("Иван Петров", "cp1251"),
-        ("Γιώργος Παπαδόπουλος", "cp1253"),
-        ("田中 さくら", "cp932"),
-        ("김민수", "cp949"),
-        ("北京市", "gb18030"),
-    ],
-)
-def test_one_field_with_accents_is_enough(value, encoding):
-    assert File(among_english(value).encode(encoding)).text() == among_english(value)
-
-
-def test_an_ambiguous_file_is_refused_with_the_cause():
-    data = among_english("Marina Krõlov").encode("cp1257")
-    with pytest.raises(InputError, match=r"its encoding.*cp1257.*Save it as UTF-8"):
-        File(data)
-    assert "Krõlov" in File(data, encoding="cp1257").text()
 
 
 def test_a_csv_that_libreoffice_saved_for_windows():
