@@ -12,6 +12,7 @@ from contextlib import (
     contextmanager,
     nullcontext,
 )
+from functools import partial
 
 from agents_sync._log import logger
 
@@ -47,18 +48,17 @@ def capture_locale() -> Callable[[], None]:
 
 def capture() -> Block:
     """Capture the caller's Django state. Returns a context manager factory for a worker's use."""
-    activate_locale, borrow = capture_locale(), borrow_test_connections()
+    return partial(_with_state, capture_locale(), borrow_test_connections())
 
-    @contextmanager
-    def block() -> Iterator[None]:
-        activate_locale()
-        try:
-            with borrow():
-                yield
-        finally:
-            close_connections()
 
-    return block
+@contextmanager
+def _with_state(activate_locale: Callable[[], None], borrow: Block) -> Iterator[None]:
+    activate_locale()
+    try:
+        with borrow():
+            yield
+    finally:
+        close_connections()
 
 
 def close_connections() -> None:

@@ -30,7 +30,7 @@ from agents_sync.model.citations import may_cite
 from agents_sync.model.turns import with_notes
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TurnState:
     """What a handoff passes on. Each agent takes a copy, and adds its own budget and guardrails."""
 
@@ -150,8 +150,8 @@ class ModelLoop:
         system = prompt if isinstance(prompt, str) else _written(prompt, task)
         first = self._due_first(turn, available)
         messages += (paused,) if paused else ()
-        request = LlmRequest(
-            messages,
+        request_for = partial(
+            LlmRequest,
             system="\n\n".join(filter(None, [system, *available.notes])),
             tools=tuple([tool.spec for tool in available.tools.values()]),
             output_schema=self.output.schema,
@@ -174,8 +174,8 @@ class ModelLoop:
         client, middleware = self.model.client(task), (*task.middleware, *self.middleware)
 
         def send(messages: tuple[Message, ...]) -> LlmResponse:
-            messages = tuple(map(with_notes, messages))
-            return attempts.call(middleware, ModelCall(client, replace(request, messages=messages)))
+            request = request_for(tuple([with_notes(each) for each in messages]))
+            return attempts.call(middleware, ModelCall(client, request))
 
         if paused and self.streaming:
             task.show_draft([paused.text])

@@ -14,6 +14,8 @@ from agents_sync.frozen import frozen
 
 T = TypeVar("T")
 
+_AS_THEY_ARE = (str, bool, type(None))
+
 
 def _json(value: object, **options: Any) -> str:
     from pydantic_core import to_jsonable_python
@@ -32,8 +34,12 @@ def jsonable(value: object) -> Any:
 
     JSON has no NaN or infinity, so those become the strings "NaN" and "Infinity".
     """
-    if value is None or type(value) in (str, bool):
+    if type(value) in _AS_THEY_ARE:
         return value
+    if type(value) is dict and all(
+        type(k) is str and type(v) in _AS_THEY_ARE for k, v in value.items()
+    ):
+        return dict(value)
     return json.loads(_json(value), parse_constant=str)
 
 

@@ -33,7 +33,7 @@ class Policy(Protocol):
     def accounted(self, scope: Any, client: ModelClient) -> ModelClient: ...
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Registry(Generic[R]):
     """The runs under way, so that closing the runtime can wait for them and stop them.
 

@@ -43,7 +43,7 @@ OUT = TypeVar("OUT")
 _PENDING = Record(Pending)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Task:
     """What one execution of a task has gathered, to be committed with its result."""
 

@@ -111,7 +111,7 @@ def cloud_for(
     return None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class WireRequest:
     """A request in one protocol, and the way to read its reply."""
 
@@ -124,7 +124,7 @@ class WireRequest:
     on_end: Callable[[EndChunk], EndChunk] | None = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _Form:
     """One form of a request, ready to be sent."""
 

@@ -24,7 +24,7 @@ from agents_sync.providers.http.framing import DONE, Frames, WrittenNumber
 from agents_sync.providers.text_filters import with_think_block
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class PartialCall:
     """A tool call that is still arriving. It has an `id` once it has been announced."""
 

@@ -15,7 +15,7 @@ CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class MergedMessage:
     """What one side said before the other spoke, and the results of its calls, in order.
 

@@ -88,6 +88,8 @@ def encoded_json(
     *args: Any,
 ) -> Json:
     """The JSON of `first + encoded(messages, call_id, encode, *args)`. The text is what is kept."""
+    if len(messages) < _FEWEST_MESSAGES:
+        return Json(serialised(first + encode(merge_messages(messages, call_id), *args)))
     return joined(_as_json(first, list) + encoded(messages, call_id, _as_json, encode, *args))
 
 

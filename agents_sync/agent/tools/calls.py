@@ -112,7 +112,7 @@ class ToolRunner:
         return results
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Execution:
     """One run of a tool call's task. A call that suspends has another when it is resumed."""
 

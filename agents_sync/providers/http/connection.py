@@ -44,6 +44,7 @@ NETWORK_ERRORS = (HTTPError, http.client.HTTPException, OSError)
 _END_GRACE_SECONDS = 0.05
 _READ_BYTES = 65536
 _ERROR_BYTES = 65536
+_BLANK_RESPONSE = vars(Response())
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,8})\r\n")
 
 
@@ -329,7 +330,8 @@ class Connection(HTTPAdapter):
 
     def build_response(self, req: PreparedRequest, resp: Any) -> Response:
         """Only what the transport reads. The base would also parse cookies and copy headers."""
-        response = Response()
+        response = object.__new__(Response)  # `Response()` would make a cookie jar.
+        vars(response).update(_BLANK_RESPONSE)
         response.request, response.raw = req, resp
         response.status_code, response.headers = resp.status, resp.headers
         return response

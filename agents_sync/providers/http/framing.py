@@ -120,6 +120,9 @@ class Frames:
                 if (plain := _PLAIN_EVENT.fullmatch(text)) and _CR not in text:
                     framed = True
                     yield self._parse(plain[1])
+                elif text == b"data: [DONE]":
+                    framed = True
+                    yield DONE
                 elif text:
                     for frame in self._any_events(text):
                         framed = True

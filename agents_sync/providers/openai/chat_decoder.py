@@ -50,7 +50,7 @@ _FAILURES = (
 _STREAMED_DETAILS = ("text", "summary")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _Call(PartialCall):
     wire_id: Any = None
     renamed: bool = False  # Its name came again, and no arguments since.

@@ -44,7 +44,7 @@ _DELTAS = {
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _Item:
     kind: str
     #: The latest form in which the server sent it.
