@@ -49,7 +49,7 @@ def convert(data: bytes, declared: str, name: str | None, encoding: str | None) 
 
 @contextmanager
 def _reading(found: formats.Format) -> Iterator[None]:
-    """Translate a library's failure. On damaged input they raise errors of any class."""
+    """Turn a library's error into `Unreadable`. On damaged input, it can be of any class."""
     try:
         yield
     except (Unreadable, MemoryError):

@@ -51,7 +51,7 @@ def _sheets(package: BytesIO, *, values: bool) -> list[Any]:
 
 
 def _rows(sheet: Any, written: Any, allowance: office.Allowance) -> Iterator[office.Row]:
-    """`written` is the same sheet with its formulas, if any of them may lack a value."""
+    """A sheet's rows. `written` is the same sheet with formulas, if any may lack a value."""
     formulas = written.iter_rows(values_only=True) if written else repeat(None)
     for cells, sources in zip(sheet.iter_rows(), formulas, strict=False):
         row = {}
@@ -96,7 +96,10 @@ def _section(number_format: str, value: float) -> str:
 
 @lru_cache(maxsize=256)
 def _number_writer(section: str) -> Callable[[float], str]:
-    """Keep what a format means: a percentage, a code's zeros or a unit. Nothing is rounded."""
+    """A function that writes a number with its format's meaning, but without its rounding.
+
+    The meaning is a percent sign, a code's leading zeros or a unit.
+    """
     digits = _LITERAL.sub("", section)
     if "%" in digits:
         return lambda value: f"{value * 100:.15g}%"
@@ -126,5 +129,5 @@ def _code(value: float, pattern: str) -> str:
 
 
 def _plain(value: float) -> str:
-    """Excel keeps 15 digits, and any more are the noise of binary fractions."""
+    """A number to Excel's 15 digits. Any more would be floating-point noise."""
     return str(value) if isinstance(value, int) else f"{value:.15g}"

@@ -1,6 +1,6 @@
 """Making an image upright, free of its location, and small enough for every provider.
 
-An image that is all of that already keeps its bytes. The limits are the strictest provider's,
+An image that needs none of that keeps its bytes. The limits are the strictest provider's,
 since an image is converted once and a conversation may move to another model.
 """
 
@@ -83,7 +83,7 @@ def _png_without(png: bytes, kinds: tuple[bytes, ...]) -> bytes:
 
 
 def _opened(data: bytes, found: Format) -> "Image":
-    """Only the header is read."""
+    """Open an image and check its size. This reads only the header."""
     from PIL import Image
 
     try:
@@ -98,7 +98,7 @@ def _opened(data: bytes, found: Format) -> "Image":
 
 
 def _heic(data: bytes) -> "Image":
-    """libheif turns the image upright. Its plug-in is not registered with the host's Pillow."""
+    """Decode a HEIC photo, upright, without registering a plug-in with the host's Pillow."""
     import pi_heif
 
     photo = pi_heif.open_heif(BytesIO(data))
@@ -157,7 +157,7 @@ def _scale(image: "Image") -> float:
 
 
 def _encoded(image: "Image", is_photo: bool) -> tuple[bytes, Format]:
-    """A PNG keeps small print sharp, so any image but a photo is first tried as one."""
+    """Encode an image within `MAX_BYTES`. Unless it is a photo, try PNG first for sharp text."""
     from PIL import Image
 
     if not is_photo:

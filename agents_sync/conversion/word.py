@@ -108,7 +108,7 @@ class _Converter(MarkdownConverter):
         return ""
 
     def convert_table(self, el: Any, text: str, parent_tags: Any) -> str:
-        """markdownify ignores cells merged downwards, and so puts values in the wrong columns."""
+        """Lay a table out. markdownify ignores `rowspan`, and would shift values sideways."""
         lines = [each for each in el.find_all("tr") if each.find_parent("table") is el]
         rows: list[dict[int, str]] = []
         covered_until: dict[int, int] = {}  # For each column, the row after its merged cell.

@@ -1,4 +1,4 @@
-"""A case: written by hand, taken from a stored conversation, or read from a file."""
+"""`Case`, which is written in code, taken from a stored conversation, or read from a file."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -93,7 +93,7 @@ class Case:
         queries = [each for each in said if each.role == "user"]  # A steer is one too.
         if expected is ... and turn not in disliked:
             for head in conversation.turns():
-                # Only the copy that is filed under its key has the output.
+                # The listed heads leave out the output, so read this turn's in full.
                 if head.turn == turn and (filed := conversation.turn(head.key)) and filed.output:
                     expected = OutputCodec.plain(filed.output)
         record = [each for each in said if each.tool_calls or each.tool_results]

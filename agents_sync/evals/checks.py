@@ -23,14 +23,14 @@ class Verdict:
     passed: bool
 
 
-#: It returns `None` for a case that it has nothing to say of.
+#: A check returns `None` for a case that it does not apply to.
 Check = Callable[[Case, Result], bool | Verdict | None]
 
 
 def matches_expected(case: Case, result: Result) -> bool | None:
-    """Whether the output equals `case.expected` as JSON data, space around a text aside.
+    """Whether the output equals `case.expected` as JSON data, ignoring space around a text.
 
-    If the output is not text, `expected` may be its JSON, as a CSV file gives a number.
+    If the output is not text, `expected` may be its JSON text, such as "3" from a CSV file.
     """
     if case.expected is ...:
         return None
@@ -46,7 +46,10 @@ def matches_expected(case: Case, result: Result) -> bool | None:
 
 
 def tools_called(*names: str, never: tuple[str, ...] | list[str] = ()) -> Check:
-    """A check that the model called these tools in this order, among any others but `never`."""
+    """A check that the model called these tools in this order, and none of those in `never`.
+
+    Calls of other tools may come in between.
+    """
     check_list("A tool's name", names, str)
     check_list("never", never, str)
 

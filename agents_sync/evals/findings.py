@@ -1,4 +1,4 @@
-"""What the results of an evaluation add up to. Nothing here does I/O."""
+"""The pass rates and regressions that follow from an evaluation's results. It does no I/O."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -37,9 +37,9 @@ class Findings:
         self._rows, self._variants = rows, list(rows[0])
         #: Every run, by case and then by variant.
         self.results = [each for row in rows for runs in row.values() for each in runs]
-        #: The runs in which a check raised or the provider was down. Those are not failures.
+        #: The runs in which a check raised or the provider was down. They do not count as failed.
         self.errors = [each for each in self.results if each.scoring_error]
-        #: By variant. One that has no scored run is left out.
+        #: Each variant's pass rate. One that has no scored run is left out.
         self.pass_rates: dict[str, PassRate] = {}
         #: The cases that got worse: those that lost more than half of their runs, or more than
         #: chance explains. If a variant is worse on the whole, it is every case that lost any.

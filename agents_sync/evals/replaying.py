@@ -34,7 +34,10 @@ class Replay:
         self._used: set[int] = set()
 
     def __call__(self, tool: Tool, call: ToolInvocation, agent: str) -> ToolResult | None:
-        """The result of an equal call. Equal calls get theirs in turn, and then the last again."""
+        """The recorded result of a call with the same arguments, or `None` to run the tool.
+
+        Repeated calls get their recorded results in order, and after that the last one again.
+        """
         if isinstance(tool, Handoff):
             return None
         if matches := self._matches(tool, call):

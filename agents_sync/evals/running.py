@@ -77,7 +77,7 @@ def evaluate(
             check_replayable(variant)
 
     table = [{n: [Result(case, n) for _ in range(repeat)] for n in variants} for case in cases]
-    # The variants take turns, so that a provider's slow spell is no one variant's.
+    # The variants alternate, so that a spell when the provider is slow affects them equally.
     results = [each for row in table for runs in zip(*row.values(), strict=True) for each in runs]
     trials = _Trials(variants, results, checks, timeout)
     for _, outcome in trials.map(range(len(results)), concurrency=concurrency):
@@ -87,7 +87,7 @@ def evaluate(
 
 
 class _Trials(Runnable[int, str]):
-    """Fills in the result that has this index. Stopping it stops the variant, or the judge."""
+    """Runs and scores the result at an index. Cancelling it stops the variant or the judge."""
 
     def __init__(
         self,
@@ -151,7 +151,7 @@ def _input_for(variant: Runnable[Any, Any], case: Case, input: Any) -> Any:
     if case.record is not None and variant.input_type is not str:
         with suppress(ValueError):  # A stored query is text: the JSON of a typed input.
             return variant._input.parse(to_text(input))
-    return deepcopy(input)  # Every run gets the same one, whatever another has done to it.
+    return deepcopy(input)  # One run must not change the input of the next.
 
 
 def _run(
@@ -175,7 +175,7 @@ def _run(
             try:
                 with cancelled_with_caller(run):
                     return turn.invoke(run), journal.messages
-            except UsageError:  # As it has no conversation to wait in, a run that pauses fails.
+            except UsageError:  # A run that is not stored fails when it has to pause.
                 if not (pending := journal.pending()):
                     raise
             journal = journal.resumed([_answer(each, result.case, replies) for each in pending])

@@ -1,4 +1,4 @@
-"""How sure a pass rate is, and whether two variants differ by more than chance."""
+"""A pass rate's confidence interval, and whether two variants differ by more than chance."""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -15,7 +15,7 @@ Tone = Literal["good", "bad", "warning", "plain"]
 class Section(NamedTuple):
     title: str
     rows: list[Row]
-    #: Whether a reader must see it, as opposed to being able to look it up.
+    #: Whether it is printed in the terminal, and open on the page.
     leads: bool
 
 
@@ -83,7 +83,7 @@ def summary(report: Findings) -> list[list[str]]:
 
 
 def _percent(rate: float) -> str:
-    """Rounding never makes it all or none."""
+    """A rate as a percentage, with decimals where rounding would give 0% or 100%."""
     return f"{rate:.0%}" if rate in (0, 1) or 0.01 <= rate <= 0.99 else f"{rate:.2%}"
 
 

@@ -42,7 +42,11 @@ class Call:
     _outcome: Json | str | None = None
 
     def run(self) -> Value:
-        """A stateless server asks by returning `input_required`, and is then called again."""
+        """Call the tool, and return its result.
+
+        A stateless server asks a question by returning `input_required`, and is then called again
+        with the answer.
+        """
         extra: Json = {}
         for _ in range(MAX_ROUNDS):
             needs = self._round(extra)
@@ -85,7 +89,7 @@ class Call:
         return None
 
     def _question_handler(self) -> Callable[[Json], Json] | None:
-        """For a question that comes during the call, and that another thread answers."""
+        """The function that answers a question in mid-call. It runs on another thread."""
         if self.on_question is None:
             return None
         variables = copy_context()
@@ -114,6 +118,6 @@ class Call:
     def _answer(self, params: Json) -> Json:
         if self.on_question:
             return questions.answer(params, partial(self.on_question, self.ctx), _HOOK_TRIES)
-        if self.ctx.thread_id is None:  # The run has nowhere to wait.
+        if self.ctx.thread_id is None:  # A run that is not stored cannot be suspended.
             return DECLINED
         return questions.answer(params, self.ctx.ask, math.inf)

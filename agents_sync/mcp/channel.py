@@ -1,4 +1,4 @@
-"""What stdio and HTTP have in common: requests in flight, and what a server sends unasked."""
+"""The base of the stdio and HTTP transports: requests in flight, and the server's own requests."""
 
 import copy
 import itertools
@@ -18,7 +18,7 @@ DECLINED = {"action": "decline"}
 
 
 def start_thread(role: str, target: Callable[[], object]) -> threading.Thread:
-    """The thread outlasts the run that starts it, so it gets none of that run's context."""
+    """Start a daemon thread. It outlasts the run that starts it, so it gets none of its context."""
     origin = forks.Origin()
 
     def run() -> None:
@@ -123,7 +123,7 @@ class Channel(ABC):
             self._send(reply | {"result": DECLINED})
 
     def _only_call(self) -> Request | None:
-        """The call that a question must belong to. A guess could show it to the wrong user."""
+        """The call that a question belongs to, if that is certain. A guess could leak it."""
         calls = [r for r in list(self._requests.values()) if r.message["method"] == "tools/call"]
         if len(calls) == 1 and time.monotonic() - self._abandoned_at > calls[0].deadline.timeout:
             return calls[0]

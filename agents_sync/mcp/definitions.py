@@ -1,16 +1,14 @@
 """Reading a server's list of tools."""
 
 import hashlib
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from agents_sync._log import logger
 from agents_sync.mcp.headers import Mirrors, mirrors_in
 from agents_sync.mcp.protocol import Json, object_at
-
-logger = logging.getLogger("agents_sync")
 
 _MAX_NAME = 64
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
@@ -51,7 +49,10 @@ def _definition(listed: object) -> Definition:
 
 
 def names_for_model(names: Iterable[str], prefix: str) -> dict[str, str]:
-    """MCP allows names such as `files.read`, and longer ones, which providers refuse."""
+    """Map each tool's name to one that providers accept.
+
+    They refuse `files.read`, or a long one.
+    """
     cleaned = {name: prefix + _NOT_IN_A_NAME.sub("_", name) for name in names}
     counts = Counter(cleaned.values())
     for name, clean in cleaned.items():

@@ -58,7 +58,7 @@ class Endpoint:
         *,
         brief: bool = False,
     ) -> Iterator[HttpResponse]:
-        """Follows one redirect, if it only adds or removes the slash at the end of the path."""
+        """Send one HTTP request. Follow a redirect only if it adds or removes a trailing slash."""
         transport, url = self._brief if brief else self._patient, self._url
         try:
             for may_follow in (True, False):

@@ -17,7 +17,10 @@ class McpError(AgentsError):
 
 
 class Failure(Exception):
-    """A failure as it is first seen. `quote` and `stderr` are foreign, and may hold anything."""
+    """An internal error, which `public` turns into an `McpError`.
+
+    `quote` and `stderr` come from the server, and may hold secrets or control characters.
+    """
 
     def __init__(self, what: str, quote: str = "", remedy: str = "") -> None:
         super().__init__(what)

@@ -1,4 +1,4 @@
-"""The HTTP headers that repeat parts of a request, so that gateways can route it unread."""
+"""HTTP headers that repeat parts of a request, so that a gateway can route it without parsing."""
 
 import base64
 import re

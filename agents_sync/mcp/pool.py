@@ -76,7 +76,7 @@ class SessionPool(ForkAware):
 
 
 def _close(sessions: Sequence[Session]) -> None:
-    """Close them side by side, so that many stuck servers take no longer than a few."""
+    """Close the sessions in parallel, so that many stuck servers take no longer than a few."""
     for session in sessions:
         session.close()
     give_up_at = time.monotonic() + _CLOSE_SECONDS

@@ -23,6 +23,7 @@ UNSUPPORTED_VERSION = -32022
 
 MAX_MESSAGE_BYTES = 32 * 2**20  # Room for the largest `File` in base64.
 
+_CLIENT_INFO = {"name": "agents_sync", "version": VERSION}
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -43,8 +44,8 @@ def encode(message: Json) -> bytes:
 def decode(text: str) -> list[Json]:
     """The messages in `text`, which are several only in a batch. Other text gives none.
 
-    What stores and providers refuse is replaced: the NaN that Python servers write, and the half
-    of a character that JavaScript makes by cutting a string.
+    Two things that stores and providers refuse are replaced: the NaN that Python servers write, and
+    the lone surrogate that JavaScript makes by cutting a string.
     """
     try:
         value = _decode(text.removeprefix("\ufeff"))
@@ -95,7 +96,7 @@ def initialize_params() -> Json:
     return {
         "protocolVersion": HANDSHAKE_VERSIONS[0],
         "capabilities": {"elicitation": {"form": {}}},
-        "clientInfo": _client_info(),
+        "clientInfo": _CLIENT_INFO,
     }
 
 
@@ -103,9 +104,5 @@ def stateless_meta() -> Json:
     return {
         VERSION_KEY: STATELESS_VERSION,
         "io.modelcontextprotocol/clientCapabilities": {"elicitation": {"form": {}, "url": {}}},
-        "io.modelcontextprotocol/clientInfo": _client_info(),
+        "io.modelcontextprotocol/clientInfo": _CLIENT_INFO,
     }
-
-
-def _client_info() -> Json:
-    return {"name": "agents_sync", "version": VERSION}

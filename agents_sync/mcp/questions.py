@@ -65,7 +65,7 @@ def _result(question: Json, reply: Any) -> Json:
 
 
 def _is_yes(fields: Json, reply: object) -> bool:
-    """With no field or with several, a lone value can only be a yes or a no."""
+    """Read a lone value as a yes or a no, which is all it can be unless the form has one field."""
     if isinstance(value := _from_text("boolean", reply), bool):
         return value
     wanted = f"a JSON object with the fields {', '.join(fields)}" if fields else "yes or no"
@@ -105,7 +105,7 @@ def _checked(label: str, field: Json, value: Any) -> Any:
 
 
 def _from_text(kind: str, value: object) -> object:
-    """Terminals and pages give text, whatever was asked for."""
+    """Convert text to the field's type if possible, since terminals and pages give only text."""
     if isinstance(value, str):
         if kind == "boolean":
             return _WORDS.get(value.strip().lower(), value)

@@ -45,7 +45,7 @@ class Deadline:
 
 @dataclass(eq=False)
 class Request:
-    """The thread that makes a request waits for it. Any thread may abort it."""
+    """A JSON-RPC request. The thread that makes it waits for it, and any thread may abort it."""
 
     message: Json
     deadline: Deadline

@@ -66,7 +66,7 @@ class _RunLock:
 
 
 class Session:
-    """Connects on first use. Any thread may call any method."""
+    """A session with a server, which connects on first use. Any thread may call any method."""
 
     def __init__(self, open_channel: Callable[[], Channel], secrets: Secrets) -> None:
         self.secrets = secrets
@@ -86,7 +86,7 @@ class Session:
         self._listing: _Listing | None = None
 
     def tools(self, deadline: Deadline, build: Callable[[list[Any]], Tools]) -> Tools:
-        """What `build` makes of the server's definitions. It is called only when they change."""
+        """The server's tools, from the cache if possible. `build` runs only when they change."""
         asked_at = time.monotonic()
         if (last := self._listing) and last.is_fresh(asked_at):
             return last.tools
@@ -147,7 +147,7 @@ class Session:
                 response = channel.request(
                     Request(message, deadline, headers or {}, on_progress, on_question)
                 )
-            except (TimedOut, Interrupted):  # Runs may all be cancelled before our timeout.
+            except (TimedOut, Interrupted):  # A stuck server's callers may all cancel first.
                 self._suspect_from = min(self._suspect_from, deadline.at)
                 raise
             self._suspect_from = math.inf

@@ -16,7 +16,7 @@ from agents_sync.mcp.protocol import Json, decode, encode, is_broken_message
 from agents_sync.mcp.request import Request
 
 _STDERR_BYTES = 16384
-_MAX_STRAY_BYTES = 2**20  # Of output that is not JSON-RPC, between two messages.
+_MAX_STRAY_BYTES = 2**20  # The most output that is not JSON-RPC between two messages.
 _MAX_BACKLOG = 10_000  # Progress reports that wait for a slow caller.
 _EXIT_SECONDS = 2.0
 _DRAIN_SECONDS = 0.5
@@ -134,7 +134,7 @@ class StdioChannel(Channel):
                 request.inbox.put(message)
 
     def _skip(self, line: str) -> None:
-        """Many servers print a banner or a log line, which does no harm unless it never stops."""
+        """Ignore a line that is not JSON-RPC, such as a banner. Raise if there is too much."""
         if is_broken_message(line):
             raise Failure("sent a malformed message", line)
         self._stray_line = line.strip()[:_STDERR_BYTES] or self._stray_line
