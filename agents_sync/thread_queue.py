@@ -28,6 +28,8 @@ class ThreadQueue(ManagedQueue):
     that are running, unless the runtime was closed. The others stay in the store.
     """
 
+    _drops_repeats = True
+
     def __init__(self, workers: int = 8) -> None:
         check_limit("workers", workers)
         self._workers = workers

@@ -1,13 +1,16 @@
 """Choosing which waiting turns to send to the queue, so that a backlog does not flood it.
 
 Under `Limit(running=)` only the oldest few of an owner's turns can start, so only they are sent,
-and each turn that ends sends the next. With no such limit, every turn already has a message in the
-queue, and a sweep repeats only those that seem to be lost.
+and each turn that ends or leaves the line sends the next. With no such limit, every turn already
+has a message in the queue, and a sweep repeats only those that seem to be lost.
 """
 
+import hashlib
+import json
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import dropwhile
 
 from agents_sync._log import logger
 from agents_sync.conversations import states
@@ -19,35 +22,52 @@ Ids = tuple[str, str | None]
 #: The time since which a turn has waited, followed by its `Ids`.
 Waiting = tuple[float, str, str | None]
 
+#: The owner of the sweeps' records. No tenant's id is blank.
+_NO_TENANT = " "
 _PAGE = 200
 _MAX_REFUSED = 10_000
 
 
 class Repeats:
-    """What this process's sweeps have sent for a backlog, which workers take oldest first.
+    """One sweep's record of what has been sent for a backlog, which workers take oldest first.
 
     A turn gets one message when a sweep first finds it. It gets another if a later turn overtakes
     it, which shows that its own was lost. In case all were lost, each sweep also repeats one
     message from the end of the line.
+
+    The record is kept in the store under the `line`'s name, since the next sweep may be in another
+    process. It holds only digests. If it is deleted, or with no `line`, every turn is sent.
     """
 
-    def __init__(self) -> None:
-        self._sent: dict[Waiting, int] = {}
+    def __init__(self, store: Store, line: Sequence[str] | None) -> None:
+        self._store = store
+        self._key = _digest(line) if line else None
+        #: How often each turn has been sent, by its digest and oldest first.
+        self._sent: dict[str, int] = {}
 
     def choose(self, backlog: list[Waiting]) -> list[Waiting]:
-        """Return the turns to send now. `backlog` is all that wait, oldest first."""
-        before = self._sent
-        sent = {each: before.get(each, 0) for each in backlog}
-        overtaker = max((each[:2] for each in before.keys() - sent.keys()), default=(0.0, ""))
-        chosen = [each for each in backlog if not sent[each] or each[:2] < overtaker]
-        if backlog and not chosen:
-            chosen = [min(reversed(backlog), key=sent.__getitem__)]
-        self._sent = sent | {each: sent[each] + 1 for each in chosen}
-        return chosen
+        """Return the turns to send now. `backlog` has every waiting turn, oldest first."""
+        if not (backlog and self._key):
+            return backlog
+        before = json.loads(self._store.saved_result(self._key) or "{}")
+        turns = {_digest(each): each for each in backlog}
+        sent = self._sent = {key: before.get(key, 0) for key in turns}
+        overtaken = set(dropwhile(turns.__contains__, reversed(before)))
+        chosen = [key for key in turns if not sent[key] or key in overtaken]
+        chosen = chosen or [min(reversed(sent), key=sent.__getitem__)]
+        for key in chosen:
+            sent[key] += 1
+        return [turns[key] for key in chosen]
 
-    def forget(self) -> None:
-        """Have the next sweep send everything, since this one could not."""
-        self._sent = {}
+    def save(self, *, were_sent: bool) -> None:
+        """Store the record. Unless the chosen turns `were_sent`, the next sweep sends them all."""
+        if self._key and self._sent:
+            text = json.dumps(self._sent if were_sent else {})
+            self._store.save_result(self._key, text, tenant_id=_NO_TENANT, user_id=None)
+
+
+def _digest(values: Sequence[object]) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
 
 
 def worth_repeating(

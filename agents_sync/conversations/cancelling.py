@@ -155,5 +155,6 @@ def _end_claimed(storage: Storage, claim: Claim, error: Exception | None = None)
         storage.release(claim)
         raise
     storage.subscriptions.refresh(row.thread_id)
+    storage.note_dequeued([claim.thread])
     if row.inbox:
         storage.advance(row.thread_id)

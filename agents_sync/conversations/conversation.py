@@ -350,8 +350,11 @@ class Conversation:
         check_id("to_user", user)
         self.storage.store.update_thread(row.incarnation, owner=(tenant, user))
         self.storage.subscriptions.refresh(self.thread_id)  # Its earlier owner's followers must go.
-        if tenant != row.tenant_id and (row.due_at or states.allows(states.phase(row), "work")):
-            self.storage.tell_queue(self.thread_id, tenant)  # Earlier hints name the old tenant.
+        # Earlier messages name the old tenant, and a turn far back in its owner's line had none.
+        has_work = row.due_at or states.allows(states.phase(row), "work")
+        if row.state == "queued" or (has_work and tenant != row.tenant_id):
+            self.storage.tell_queue(self.thread_id, tenant)
+        self.storage.note_dequeued([row])
         return Conversation(self.storage, self.thread_id, tenant, user).status()
 
     def delete(self) -> bool:

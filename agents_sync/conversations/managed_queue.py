@@ -37,6 +37,9 @@ class QueueHost(Protocol):
 class ManagedQueue(ABC):
     """A queue that serves one runtime. The runtime calls the hooks, and none of them may block."""
 
+    #: Whether it ignores a message that is waiting already, so that a sweep may send them all.
+    _drops_repeats = False
+
     @abstractmethod
     def __call__(self, thread_id: str, tenant_id: str | None) -> None:
         """Have some worker call `QueueHost.work`."""

@@ -62,8 +62,7 @@ class TurnQueue:
         self.reset_backlog()
 
     def reset_backlog(self) -> None:
-        """Forget what has been sent. A forked child must, since it may have copied a held lock."""
-        self._repeats = {"queued": backlog.Repeats(), "due": backlog.Repeats()}
+        """Forget the refused turns. A forked child must, since it may have copied a held lock."""
         self._refused = backlog.WaitingForPlace()
 
     @property
@@ -195,10 +194,10 @@ class TurnQueue:
         for phase, selection in states.UNFINISHED.items():
             rows = storage.rows(selection._replace(before=waited if phase == "queued" else None))
             turns = ((row.updated_at, row) for row in rows if self._knows_turn(row))
-            count += self._dispatch(storage, turns, self._repeats.get(phase))
+            count += self._dispatch(storage, turns, phase if phase == "queued" else None)
         rows = (_tidied(storage, row) for row in _due(storage.store))
         items = ((row.due_at or 0.0, row) for row in rows if self._can_deliver(row))
-        return count + self._dispatch(storage, items, self._repeats["due"])
+        return count + self._dispatch(storage, items, "due")
 
     def _knows_turn(self, row: ThreadRow) -> bool:
         head = read_head(row.head)
@@ -212,23 +211,30 @@ class TurnQueue:
         self,
         storage: Storage,
         waiting: Iterator[tuple[float, ThreadRow]],
-        repeats: backlog.Repeats | None,
+        line: str | None,
     ) -> int:
-        """Send or run the `waiting` turns, each given with the time since which it has waited."""
+        """Send or run the `waiting` turns, each given with the time since which it has waited.
+
+        `line` names them if they may be a long backlog, whose messages should not all be repeated.
+        """
         count = 0
         if self._send is None:
             for _, row in waiting:
                 self.work(storage, row)
                 count += 1
             return count
-        repeats = repeats or backlog.Repeats()
+        if self._managed and self._managed._drops_repeats:
+            line = None
+        repeats = backlog.Repeats(storage.store, [line, *sorted(self.registered)] if line else None)
         try:
             for ids in backlog.worth_repeating(storage.ledger, repeats, waiting):
                 self._send(*ids)
                 count += 1
         except BaseException:
-            repeats.forget()
+            with suppress(errors.StoreError):
+                repeats.save(were_sent=False)
             raise
+        repeats.save(were_sent=True)
         return count
 
 

@@ -129,6 +129,20 @@ class Storage:
             self.subscriptions.refresh(row.thread_id)
         if self.relay:
             self.relay.erase(gone)
+        self.note_dequeued(rows)
+
+    def note_dequeued(self, rows: Sequence[ThreadRow]) -> None:
+        """Send for the turns behind those of these rows that were queued, and now will not run."""
+        for owner in {(row.tenant_id, row.user_id) for row in rows if row.state == "queued"}:
+            self.move_line_up(*owner)
+
+    def move_line_up(self, tenant_id: str | None, user_id: str | None) -> None:
+        """Send the queued turns for which this owner has a place under `Limit(running=)`."""
+        try:
+            if self.has_queue and (allowance := self.ledger.allowance(tenant_id, user_id)).places:
+                self.ledger.on_place_freed(self.ledger, allowance)
+        except Exception:  # The application's function for the limit may not know this tenant.
+            logger.exception("The queued turns of tenant %r wait for the next sweep", tenant_id)
 
     def rows(self, selection: Selection, page_size: int | None = None) -> Iterator[ThreadRow]:
         """Yield the rows that `selection` matches, reading a page at a time."""

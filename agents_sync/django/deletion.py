@@ -42,9 +42,12 @@ def stop_run(sender: Any, instance: Any, using: str, **kwargs: Any) -> None:
     that the run added meanwhile would make the deletion fail.
     """
     sender._base_manager.using(using).filter(pk=instance.pk).update(fence=F("fence") + 1)
-    for runtime in open_runtimes():  # Redis may still have the text of its last answer.
-        if relay := runtime._optional_storage and runtime._optional_storage.relay:
-            transaction.on_commit(partial(relay.erase, {instance.incarnation}), using)
+    for storage in filter(None, [runtime._optional_storage for runtime in open_runtimes()]):
+        if storage.relay:  # Redis may still have the text of its last answer.
+            transaction.on_commit(partial(storage.relay.erase, {instance.incarnation}), using)
+        if storage.has_queue and storage.ledger.limits and instance.state == "queued":
+            owner = instance.tenant_id, instance.user_key
+            transaction.on_commit(partial(storage.move_line_up, *owner), using)
 
 
 def erase_user(sender: Any, instance: Any, using: str, **kwargs: Any) -> None:

@@ -359,7 +359,7 @@ class Store(ABC):
     def usage(self, query: UsageQuery) -> list[UsageRow]:
         """Sums of the recorded calls, in the order of `ledger.added_up`."""
 
-    # The finished items of `map(resume=)`. They are not threads.
+    # The finished items of `map(resume=)`, and the sweeps' record of what they have sent.
 
     @abstractmethod
     def save_result(

@@ -48,6 +48,25 @@ def test_a_slow_commit_is_not_missed_by_a_first_check_and_delays_no_renewal(make
     """)
 
 
+@pytest.mark.parametrize("kind", [SQLITE])
+def test_deleting_a_queued_conversation_sends_for_the_next_in_line(make_project):
+    make_project().python("""
+        from agents_sync import Agent, Limit, Runtime
+        from agents_sync.django.models import Conversation
+        from agents_sync.testing import ScriptedModel
+
+        sent = []
+        queue = lambda thread_id, tenant_id: sent.append(thread_id)
+        with Runtime("django://default", queue=queue, limits=[Limit(running=1)]) as runtime:
+            runtime.register(agent := Agent("a", model=ScriptedModel(), runtime=runtime))
+            for name in ("first", "second"):
+                agent.submit("Hi", thread_id=name)
+            assert sent == ["first"]
+            Conversation.objects.filter(thread_id="first").delete()
+            assert sent == ["first", "second"]
+    """)
+
+
 @pytest.mark.parametrize("kind", [SQLITE, POSTGRES, PSYCOPG2, MARIADB])
 def test_crashes_races_and_limits_across_processes(make_project):
     assert run_suites(make_project(), PROCESSES) > 12

@@ -76,6 +76,27 @@ def test_sweeps_do_not_repeat_a_backlog_that_stands_or_moves(backlog, broker):
         assert backlog.sweep() == 1
 
 
+def test_a_sweep_from_a_fresh_process_does_not_repeat_a_backlog(backlog, broker, url):
+    def sweep():
+        with Runtime(url, queue=broker, lease=LONG_LEASE) as fresh:
+            fresh.register(echo(fresh))
+            return fresh.sweep()
+
+    assert [sweep(), sweep(), backlog.sweep()] == [len(NAMES), 1, 1]
+    del broker[:3]
+    broker.deliver(backlog, 2)
+    broker.clear()
+    assert (sweep(), [thread_id for thread_id, _ in broker]) == (3, NAMES[:3])
+
+
+def test_a_thread_queue_takes_up_a_backlog_at_its_first_sweep(backlog, url):
+    backlog.sweep()
+    with Runtime(url, queue=(queue := ThreadQueue()), lease=LONG_LEASE) as restarted:
+        restarted.register(echo(restarted))
+        queue.start()
+        wait_until(lambda: answered(backlog) == NAMES)
+
+
 def test_a_backlog_whose_repeated_messages_are_lost_too_is_sent_again(backlog, broker):
     for _ in range(3):
         backlog.sweep()
@@ -106,6 +127,37 @@ def test_under_a_limit_each_turn_of_a_backlog_takes_about_one_message(url, broke
         let_a_lease_pass(url)
         assert runtime.sweep() == 2
         assert broker.deliver(runtime) == completed(runtime) == len(NAMES) + 1
+
+
+@pytest.mark.parametrize("by", ["tenant", "user"])
+@pytest.mark.parametrize(
+    "remove",
+    [
+        lambda runtime, name: runtime.cancel(name),
+        lambda runtime, name: runtime.delete_thread(name),
+        lambda runtime, name: runtime.take_over(name, by="eva"),
+        lambda runtime, name: runtime.reassign(name, to_tenant="other"),
+    ],
+    ids=["cancel", "delete", "take_over", "reassign"],
+)
+def test_a_turn_is_sent_for_when_those_ahead_of_it_leave_the_line(any_url, broker, by, remove):
+    with Runtime(any_url, queue=broker, limits=[Limit(running=2, by=by)]) as runtime:
+        runtime.register(agent := echo(runtime))
+        for name in NAMES[:4]:
+            agent.submit("Hi", thread_id=name, user_id="ann")
+        for name in NAMES[:3]:
+            assert (NAMES[3], None) not in broker or name == NAMES[2]
+            remove(runtime, name)
+        assert (NAMES[3], None) in broker
+
+
+def test_a_turn_that_moves_to_a_user_with_a_free_place_is_sent_for(any_url, broker):
+    with Runtime(any_url, queue=broker, limits=[Limit(running=1, by="user")]) as runtime:
+        runtime.register(agent := echo(runtime))
+        for name in NAMES[:2]:
+            agent.submit("Hi", thread_id=name, user_id="guest")
+        runtime.reassign(NAMES[1], to_user="ann")
+        assert (NAMES[1], None) in broker
 
 
 def test_a_follow_up_that_found_no_place_goes_before_the_backlog(any_url, broker):
