@@ -32,9 +32,8 @@ from agents_sync.hooks.middleware import Middleware
 from agents_sync.hooks.policy import RuntimePolicy
 from agents_sync.kernel.context import Member
 from agents_sync.kernel.journal import Journal
-from agents_sync.kernel.registry import Registry
 from agents_sync.kernel.request import RunRequest
-from agents_sync.kernel.run import Run
+from agents_sync.kernel.run import Registry, Run
 from agents_sync.limits.ledger import Ledger
 from agents_sync.limits.limit import Limit
 from agents_sync.limits.meter import MeteredJournal
@@ -60,7 +59,7 @@ _NO_STORE = (
 )
 
 _runtimes: weakref.WeakSet["Runtime"] = weakref.WeakSet()
-_registries: weakref.WeakSet[Registry[Run]] = weakref.WeakSet()
+_registries: weakref.WeakSet[Registry] = weakref.WeakSet()
 
 
 class Runtime:
@@ -144,7 +143,7 @@ class Runtime:
             from agents_sync.conversations.relay.relay import Relay
 
             relay = Relay(self._relay_url)
-        self._registry = Registry[Run](self._policy)
+        self._registry = Registry(self._policy)
         self._optional_storage = None
         if self._store is not None:
             ledger = Ledger(self._store, self._limits, self._timing[0], self._queue.wake)

@@ -88,9 +88,9 @@ class Spending:
 
     def check_cost(self) -> None:
         """Refuse a further model call, here or in any subagent, once `max_cost` is spent."""
-        allowed = self.budget.max_cost
-        if allowed is not None and (self.scope.cost or 0) >= allowed:
-            raise self.budget._exceeded(self.scope.agent_id, "max_cost")
+        allowed, scope = self.budget.max_cost, self.scope
+        if allowed is not None and (scope.journal.spent.cost(scope.path) or 0) >= allowed:
+            raise self.budget._exceeded(scope.agent_id, "max_cost")
 
     def _check(self, limit: str, spent: int) -> None:
         allowed = getattr(self.budget, limit)

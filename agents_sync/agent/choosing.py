@@ -38,7 +38,7 @@ class Chooser:
                 name = self._checked(task, select(task, input))
             return Step(Message.assistant(""), "stop", answer=(name,))
 
-        codec = StepCodec(_NAME, scope.read_file)
+        codec = StepCodec(_NAME, scope.journal.read_file)
         tries = (scope.perform(f"choice-{number}", choose, codec) for number in count())
         return cast(str, next(step.answer[0] for step in tries if step.answer))
 

@@ -18,6 +18,7 @@ from agents_sync.agent.tools.calls import Offer, ToolRunner
 from agents_sync.agent.tools.delegation import Handoff
 from agents_sync.agent.tools.toolset import Available
 from agents_sync.codec import explain, to_text
+from agents_sync.conversations.steering import Steering
 from agents_sync.errors import AskAgain, ConfigurationError, OutputError
 from agents_sync.frozen import copy_with, frozen
 from agents_sync.hooks.callbacks import Guardrail
@@ -70,7 +71,7 @@ class ModelLoop:
     first_tool: str | None = None
 
     def run(self, scope: Scope, query: Message, turn: TurnState) -> Step | Handoff:
-        codec, number = StepCodec(self.output.codec, scope.read_file), 0
+        codec, number = StepCodec(self.output.codec, scope.journal.read_file), 0
         # Unlike the turn's exchange, these include each failed answer and what the model was told.
         messages = [query, *turn.exchange]
         resender = Resender(self.compactor.history(scope) if scope.history.length else [])
@@ -113,9 +114,10 @@ class ModelLoop:
 
         If they come after what would have been the `answer`, that is added before them.
         """
-        if self.internal or scope.steering is None:
+        steering = scope._run.extensions.get(Steering)
+        if steering is None or self.internal or not scope.answering:
             return []
-        added = read_steers(scope, number, turn.screen, last=answer is not None)
+        added = read_steers(scope, steering, number, turn.screen, last=answer is not None)
         added = [answer, *added] if answer and added else added
         turn.exchange += added
         return added
@@ -163,13 +165,14 @@ class ModelLoop:
             cancel=task.token,
         )
         hold = turn.hold_output or self.internal
+        is_answer = task.answering and self.output.codec.form == task.outermost._output.form
         attempts = Attempts(
             task,
             self.name,
             streaming=self.streaming,
             hold=hold or bool(first),  # A reply that does not make the call is not shown.
             resumes=paused.text if paused else "",
-            answer_format=self.output.format if task.may_answer_with(self.output.codec) else None,
+            answer_format=self.output.format if is_answer else None,
         )
         client, middleware = self.model.client(task), (*task.middleware, *self.middleware)
 

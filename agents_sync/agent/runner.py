@@ -77,7 +77,7 @@ class AgentRunner:
         """The agent that has the conversation, after the handoffs of earlier turns."""
         if not scope.writes_history or not self.handoffs:
             return self
-        since = (message.agent for message in reversed(scope.given) if message.agent)
+        since = (message.agent for message in reversed(scope.journal.given) if message.agent)
         name = next(since, None) or scope.history.last_agent()
         first, *others = [each for each in self._reachable() if each.agent.name == name] or [self]
         if others and first is not self:
@@ -120,7 +120,7 @@ class AgentRunner:
         active = self if so_far else self._active(scope)
         if not so_far and not scope.writes_history:
             self._screen(scope, input)
-        before = so_far or TurnState(list(scope.given[1:]))
+        before = so_far or TurnState(list(scope.journal.given[1:]) if scope.writes_history else [])
         turn = TurnState(
             list(before.exchange),
             [*before.spending, Spending(self.budget, scope)],
@@ -142,11 +142,11 @@ class AgentRunner:
 
     def _pass_to(self, active: "AgentRunner", scope: Scope, input: Any, turn: TurnState) -> Any:
         """Let the target of an earlier turn's handoff answer."""
-        place = active._scope_after(scope)
+        place, is_given = active._scope_after(scope), bool(scope.journal.given)
         for runner in self._route_to(active):
-            if scope.given:  # Any other query has passed their guardrails already.
+            if is_given:  # Any other query has passed their guardrails already.
                 input, turn = runner._guard_turn(place, input, turn)
-            runner._screen(place, input, files=bool(scope.given))
+            runner._screen(place, input, files=is_given)
             if runner is not active:
                 turn = replace(
                     turn,
@@ -162,7 +162,7 @@ class AgentRunner:
         return output if same_type else self.agent._checked_output(output)
 
     def _run_skill(self, scope: Scope, input: Any, turn: TurnState) -> Any:
-        query = scope.query(to_text(input))
+        query = _query(scope, to_text(input))
         chooser = self.chooser
         name = chooser.choose(scope, input, query, turn) if chooser else next(iter(self.skills))
         skill = self.skills[name]
@@ -173,8 +173,8 @@ class AgentRunner:
         if isinstance(result, Handoff):
             target = self.handoffs[result]()
             return self._adopt(target, target._take_over(scope, input, turn))
-        if result.finish_reason not in ("stop", "tool_calls") and not scope.depth:
-            scope.set_finish_reason(result.finish_reason)
+        if result.finish_reason not in ("stop", "tool_calls") and not scope.depth_checks:
+            scope.journal.finish_reason = result.finish_reason  # A subagent's is not the run's.
         assert result.answer
         return result.answer[0]
 
@@ -218,6 +218,13 @@ class AgentRunner:
         return scope
 
 
+def _query(scope: Scope, text: str) -> Message:
+    """Make the message that an agent answers. It is hidden if the turn's own query is."""
+    query, messages = Message.user(text, scope.attachments), scope.journal.messages
+    is_hidden = messages and messages[0].hidden and messages[0].text == text
+    return replace(query, hidden=True) if is_hidden else query
+
+
 def _around_turn(
     middleware: Sequence[Middleware],
     agent: Runnable[Any, Any],
@@ -248,11 +255,12 @@ def _around_turn(
             place = copy_with(place, prefix=(*place.prefix, "again"), begun={})
             start = replace(start, exchange=failed[1].exchange)
             failed = text, start
-        turn = replace(start, exchange=list(start.exchange))
+        turn, begun = replace(start, exchange=list(start.exchange)), dict(place.begun)
         try:
-            with place.retryable():
-                outputs.append(attempt(place, input, turn))
+            outputs.append(attempt(place, input, turn))
         except Exception:
+            place.begun.clear()  # A retry's tasks must get the same keys, so that they replay.
+            place.begun.update(begun)
             failed = text, turn
             raise
         return outputs[-1]

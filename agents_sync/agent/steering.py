@@ -16,12 +16,13 @@ from agents_sync.model.messages import FileReader, read_message
 Screen = Callable[[Scope, Message], Message]
 
 
-def read_steers(scope: Scope, number: int, screen: Screen | None, *, last: bool) -> list[Message]:
+def read_steers(
+    scope: Scope, steering: Steering, number: int, screen: Screen | None, *, last: bool
+) -> list[Message]:
     """The steers that come before model call `number`.
 
     With `last`, the agent has answered, and makes that call only if there are any.
     """
-    steering: Steering = scope.steering
     model_task = f"model-{number}"
     name = f"steer-{number}.{scope.begun.get(model_task, 0)}"
     read: list[Message] = []
@@ -32,7 +33,7 @@ def read_steers(scope: Scope, number: int, screen: Screen | None, *, last: bool)
         position = scope.begun.get(name, 0)
         try:
             work = partial(_take, steering, screen)
-            read.append(scope.perform(name, work, _MessageCodec(scope.read_file)))
+            read.append(scope.perform(name, work, _MessageCodec(scope.journal.read_file)))
         except Withdrawn:
             scope.begun[name] = position
     return read
@@ -49,7 +50,7 @@ def _take(steering: Steering, screen: Screen | None, task: Scope) -> Message:
 
 def screened(scope: Scope, exchange: Sequence[Message], screen: Screen) -> list[Message]:
     """A turn's messages after its query, as an agent that takes the turn over may read them."""
-    codec = _MessageCodec(scope.read_file)
+    codec = _MessageCodec(scope.journal.read_file)
     return [
         scope.perform("input-steer", partial(_screen, screen, each), codec)
         if each.role == "user"

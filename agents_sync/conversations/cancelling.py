@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from agents_sync.checks import UserScope
-from agents_sync.conversations import regenerating, states
+from agents_sync.conversations import regenerating, releasing, states
 from agents_sync.conversations.closing import Remains, close_turn
 from agents_sync.conversations.contents import Contents
 from agents_sync.conversations.records import read_head, with_head
@@ -18,7 +18,6 @@ from agents_sync.conversations.storage import Storage
 from agents_sync.errors import StoreError, TenantMismatchError, ThreadBusyError, ThreadNotFoundError
 from agents_sync.events import RunCancelled, RunFailed
 from agents_sync.frozen import copy_with
-from agents_sync.kernel import run
 from agents_sync.kernel.journal import new_id
 from agents_sync.store.base import Claim, Store, ThreadRow, Write
 
@@ -57,7 +56,7 @@ def cancel_thread(storage: Storage, row: ThreadRow, wait: bool) -> bool:
     if local := storage.claims.find(row):
         local.holder.cancel("requested")
         if wait:
-            local.holder.wait_until_free()
+            releasing.wait_until_free(local.holder)
     if not (local and local.holder.finished.is_set()):  # A local run may be suspending already.
         storage.store.request_cancel(row.incarnation, row.fence)
         if wait and not local:
@@ -103,10 +102,10 @@ def _cancel_at_worker(storage: Storage, row: ThreadRow, wait: bool) -> bool:
 
 
 def _wait_while_held(store: Store, thread_id: str, matches: Callable[[ThreadRow], bool]) -> None:
-    limit = time.monotonic() + run.RELEASE_SECONDS
+    limit = time.monotonic() + releasing.RELEASE_SECONDS
     while (row := store.thread(thread_id)) and states.is_held(row) and matches(row):
         if time.monotonic() > limit:
-            run.warn_still_held(thread_id)
+            releasing.warn_still_held(thread_id)
             return
         time.sleep(_POLL_SECONDS)
 

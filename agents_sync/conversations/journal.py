@@ -23,7 +23,7 @@ from agents_sync.conversations.records import read_events, with_head
 from agents_sync.conversations.regenerating import before_the_answer, worth_keeping
 from agents_sync.conversations.request import StoredRequest
 from agents_sync.conversations.states import Head
-from agents_sync.conversations.steering import InboxSteering
+from agents_sync.conversations.steering import InboxSteering, Steering
 from agents_sync.conversations.storage import Storage
 from agents_sync.errors import (
     ClaimLostError,
@@ -45,21 +45,22 @@ from agents_sync.frozen import copy_with
 from agents_sync.kernel.journal import (
     INPUT_TASK,
     Commit,
-    Journal,
     TaskResult,
     new_id,
 )
 from agents_sync.kernel.request import RequestKind
 from agents_sync.kernel.run import Run
 from agents_sync.limits.ledger import Charge, split
-from agents_sync.limits.meter import Meter
+from agents_sync.limits.meter import Meter, StoreBackedJournal
 from agents_sync.model import File, Message
 from agents_sync.store.base import Claim, Write
 
 T = TypeVar("T")
 
 
-class StoredJournal(Journal):
+class StoredJournal(StoreBackedJournal):
+    """A journal whose commits go to the store, under a claim on the conversation."""
+
     #: Whether the run only stores its request for a worker.
     submitting = False
     head: Head
@@ -74,6 +75,8 @@ class StoredJournal(Journal):
         self._is_first_commit = True
         self._is_worker = False
         self._order = 0
+        #: What to commit before the run's code begins, such as answers. `None` makes no commit.
+        self._opening_results: Mapping[str, TaskResult] | None = None
         #: The charges in the commit under way. If that fails, they go into the next.
         self._paying: list[Charge] = []
         #: The stored results of the turn's tasks, in order, and the digests of their files.
@@ -88,9 +91,9 @@ class StoredJournal(Journal):
         try:
             earlier_outcome = super().open(run)
             # An item is taken now, while finding it withdrawn can still refuse the run.
-            if self._taking and self.opening_results:
-                self.commit([], self.opening_results)
-                self.opening_results = None
+            if self._taking and self._opening_results:
+                self.commit([], self._opening_results)
+                self._opening_results = None
         except Withdrawn:
             raise ThreadBusyError("The message was withdrawn before its turn began.") from None
         except Exception as error:
@@ -119,9 +122,9 @@ class StoredJournal(Journal):
         self.head = self._first_head(opening.head, opening.kind)
         self.inbox, self._seq = ClaimedInbox(storage.store, claim), row.last_seq
         self.turn_id, self.history, self.given = self.head.turn_id, opening.history, opening.given
-        self.opening_results, self.messages = opening.results, list(opening.messages)
+        self._opening_results, self.messages = opening.results, list(opening.messages)
         if opening.continues:
-            contents, self.opening_results = opening.contents, opening.results or {}
+            contents, self._opening_results = opening.contents, opening.results or {}
             self._stored, self._order = dict(contents.results), contents.last_order
             self._digests = set(contents.task_digests)
             self.spent.add(
@@ -135,12 +138,18 @@ class StoredJournal(Journal):
             storage.relay.erase([row.incarnation], claim.fence - 1)
         run.request = copy_with(request, kind=opening.kind, user_id=row.user_id, about=row.about)
         listening = request.member._reads_steers
-        run.steering = InboxSteering(self.inbox, self.head, self._taking, listening=listening)
+        steering = InboxSteering(self.inbox, self.head, self._taking, listening=listening)
+        run.extensions[Steering] = steering
         storage.hold(claim, run, self.head)
         return None
 
     def _first_head(self, head: Head, kind: RequestKind) -> Head:
         return head
+
+    def before_executing(self, run: Run) -> None:
+        """A run that continues a turn commits at once, so that the attempt is on record."""
+        if self._opening_results is not None:
+            run.commit([], self._opening_results)
 
     # Tasks
 
@@ -236,6 +245,7 @@ class StoredJournal(Journal):
     def _with_events(self, write: Write, events: Sequence[DurableEvent], **changes: Any) -> Write:
         """`write`, ready to be committed with its events and the model calls that are unpaid."""
         self._own_claim()
+        assert self.meter is not None
         self._paying += self.meter.take_unpaid(last=changes.get("release", False))
         usage, settles = split(self._paying)
         numbered = [(event.seq, event.to_json()) for event in events]

@@ -239,8 +239,24 @@ class TurnQueue:
 
 
 class _WorkerJournal(StoredJournal):
+    """The journal of a worker's run. `make_context` gives that run its `context`."""
+
     #: Called after each commit that finishes a task.
     on_task: Callable[[], object] | None = None
+
+    def __init__(self, storage: Storage, make_context: Callable[[], object]) -> None:
+        super().__init__(storage)
+        self._make_context = make_context
+
+    def before_executing(self, run: Run) -> None:
+        """The attempt is stored first, so a crash in `make_context` counts against the turn."""
+        super().before_executing(run)
+        if (crashes := self.head.crashes) >= MAX_CRASHES:
+            raise errors.ClaimLostError(
+                f"{crashes} workers in a row died at the same point of this turn. Find out "
+                "why, then recover the thread."
+            )
+        run.request = copy_with(run.request, context=self._make_context())
 
     def commit(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> None:
         super().commit(events, results)
@@ -265,17 +281,7 @@ def worker_run(
     taken: Head | Item,
     make_context: Callable[[], object],
 ) -> Run:
-    """A run, not yet started, of the unfinished turn or the inbox's item that is `taken`."""
-    journal = _WorkerJournal(storage)
-
-    def load_context() -> object:
-        if (crashes := journal.head.crashes) >= MAX_CRASHES:
-            raise errors.ClaimLostError(
-                f"{crashes} workers in a row died at the same point of this turn. Find out "
-                "why, then recover the thread."
-            )
-        return make_context()
-
+    """Make a run, not yet started, for `taken`: an unfinished turn, or an item of the inbox."""
     request = StoredRequest(
         member=member,
         kind="work",
@@ -283,9 +289,8 @@ def worker_run(
         tenant_id=row.tenant_id,
         works_on=taken.key,
         timeout=taken.timeout,
-        load_context=load_context,
     )
-    return Run(storage.registry, request, journal)
+    return Run(storage.registry, request, _WorkerJournal(storage, make_context))
 
 
 def _crashes(store: Store, row: ThreadRow, plan: Plan) -> int:

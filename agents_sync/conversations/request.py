@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, Self
 
+from agents_sync.checks import check_id
 from agents_sync.conversations.states import request_key
 from agents_sync.errors import InputError
 from agents_sync.frozen import frozen
+from agents_sync.kernel.answers import Answer
 from agents_sync.kernel.request import RunRequest
 from agents_sync.model import File, Message
 
@@ -15,8 +17,10 @@ IfBusy = Literal["refuse", "queue", "steer"]
 
 @frozen(kw_only=True)
 class StoredRequest(RunRequest):
-    """`compose/options.py` documents the fields that are keywords of a turn."""
+    """A request on a stored conversation. `compose/options.py` documents most of its fields."""
 
+    answers: Sequence[Answer] = ()
+    request_id: str | None = None
     keep_turns: int | None = None
     edited_by: str | None = None
     last_seen: str | None = None
@@ -29,7 +33,7 @@ class StoredRequest(RunRequest):
 
     @property
     def key(self) -> str | None:
-        """What its turn is filed under, if it has a request id."""
+        """The key under which the store keeps its turn's head, if it has a request id."""
         return request_key(self.request_id, self.hidden) if self.request_id else None
 
     @property
@@ -44,6 +48,10 @@ class StoredRequest(RunRequest):
 
     def check_options(self) -> None:
         super().check_options()
+        if self.request_id is not None:
+            check_id("request_id", self.request_id)
+            if self.thread_id is None:
+                raise InputError("A request_id is remembered by a thread. Pass thread_id too.")
         if (keep := self.keep_turns) is not None and (type(keep) is not int or keep < 0):
             raise InputError(f"keep_turns is a whole number, 0 or more; not {keep!r}.")
         for name in ("edited_by", "last_seen"):

@@ -12,8 +12,7 @@ from agents_sync.conversations.parsed import ParsedHistories
 from agents_sync.conversations.states import Head
 from agents_sync.conversations.subscriptions import Subscriptions
 from agents_sync.errors import StoreError
-from agents_sync.kernel.registry import Registry
-from agents_sync.kernel.run import Run
+from agents_sync.kernel.run import Registry, Run
 from agents_sync.limits.ledger import Ledger
 from agents_sync.store.base import Claim, Selection, ThreadRow, Write
 from agents_sync.streaming.feed import Feed
@@ -45,7 +44,7 @@ class Storage:
 
     def __init__(
         self,
-        registry: Registry[Run],
+        registry: Registry,
         ledger: Ledger,
         queue: Queue,
         lease: float,

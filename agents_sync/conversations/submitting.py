@@ -21,6 +21,7 @@ from agents_sync.conversations.journal import StoredJournal
 from agents_sync.conversations.records import read_head
 from agents_sync.conversations.request import IfBusy, StoredRequest
 from agents_sync.conversations.states import Head
+from agents_sync.conversations.steering import Steering
 from agents_sync.conversations.storage import Storage
 from agents_sync.errors import (
     InputError,
@@ -33,12 +34,11 @@ from agents_sync.errors import (
 from agents_sync.events import DurableEvent, Outcome, RunOpened, RunQueued, Suspended
 from agents_sync.frozen import copy_with
 from agents_sync.kernel import turn
-from agents_sync.kernel.journal import INPUT_TASK, Journal, new_id
-from agents_sync.kernel.registry import Registry
+from agents_sync.kernel.journal import INPUT_TASK, new_id
 from agents_sync.kernel.request import RequestKind, RunRequest
-from agents_sync.kernel.run import Run
+from agents_sync.kernel.run import Registry, Run
 from agents_sync.limits.ledger import Ledger
-from agents_sync.limits.meter import Meter
+from agents_sync.limits.meter import Meter, StoreBackedJournal
 from agents_sync.model import File, Message
 from agents_sync.store import rules
 from agents_sync.store.base import Store, ThreadRow
@@ -144,7 +144,7 @@ class CheckedInput(NamedTuple):
 
 
 def check_input(
-    registry: Registry[Run], ledger: Ledger | None, request: StoredRequest, *, is_turn: bool
+    registry: Registry, ledger: Ledger | None, request: StoredRequest, *, is_turn: bool
 ) -> CheckedInput:
     """Apply the input guardrails and the limits to a message that begins no run now, or raise."""
     journal = _CheckingJournal(ledger, is_turn)
@@ -229,7 +229,7 @@ def _take_input_only(run: Run) -> None:
         run.close()
 
 
-class _Queueing(Journal):
+class _Queueing(StoreBackedJournal):
     """A run that only takes an input opens with `RunQueued`, and has no last event."""
 
     def _first_event(self, kind: RequestKind) -> RunOpened:
@@ -281,7 +281,7 @@ class _CheckingJournal(_Queueing):
 
 def steer(run: Run, text: str) -> bool:
     """Offer a message to the agent of a run of this process, and return whether it joined."""
-    steering, journal, own = run.steering, run.journal, run.request
+    steering, journal, own = run.extensions.get(Steering), run.journal, run.request
     if steering is None or run.stopping or not run.lifecycle.is_admitted:
         return False
     if not steering.offer(lambda: None):  # If it is too late, do not run the guardrails.
@@ -289,8 +289,8 @@ def steer(run: Run, text: str) -> bool:
     names = ("member", "thread_id", "tenant_id", "user_id", "about", "context")
     fields = {name: getattr(own, name) for name in names}
     request = StoredRequest(kind="new", input=text, **fields).validated()
-    ledger = journal.meter and journal.meter.ledger
-    passed = check_input(run.registry, ledger, request, is_turn=True)
+    meter = journal.meter if isinstance(journal, StoreBackedJournal) else None
+    passed = check_input(run.registry, meter.ledger if meter else None, request, is_turn=True)
 
     def add() -> None:
         if isinstance(journal, StoredJournal):

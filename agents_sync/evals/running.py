@@ -27,9 +27,8 @@ from agents_sync.kernel import turn
 from agents_sync.kernel.answers import Answer
 from agents_sync.kernel.context import RunContext
 from agents_sync.kernel.journal import Journal, answer_key
-from agents_sync.kernel.registry import Registry
 from agents_sync.kernel.request import RunRequest
-from agents_sync.kernel.run import Run
+from agents_sync.kernel.run import Registry, Run
 from agents_sync.model import Message
 from agents_sync.streaming.listeners import CAPACITY, listener_policy
 
@@ -107,7 +106,7 @@ class _Trials(Runnable[int, str]):
         with within(policy.worker_contexts):
             reset = stand_in.set(None if case.record is None else Replay(case))
             try:
-                _converse(Registry[Run](policy), variant, self._timeout, result)
+                _converse(Registry(policy), variant, self._timeout, result)
             finally:
                 stand_in.reset(reset)
             if result.error and stops_every_row(result.error):
@@ -118,7 +117,7 @@ class _Trials(Runnable[int, str]):
 
 
 def _converse(
-    registry: Registry[Run], variant: Runnable[Any, Any], timeout: float | None, result: Result
+    registry: Registry, variant: Runnable[Any, Any], timeout: float | None, result: Result
 ) -> None:
     """Run the case's turns in order, until one fails."""
     case, began = result.case, time.monotonic()
@@ -155,7 +154,7 @@ def _input_for(variant: Runnable[Any, Any], case: Case, input: Any) -> Any:
 
 
 def _run(
-    registry: Registry[Run], request: RunRequest, replies: Iterator[Any], result: Result
+    registry: Registry, request: RunRequest, replies: Iterator[Any], result: Result
 ) -> tuple[Any, list[Message]]:
     """Run one turn to its end, answering whatever it waits for. Return its output and messages."""
 

@@ -18,7 +18,7 @@ from agents_sync.events import ModelCallCompleted, Usage
 from agents_sync.hooks.middleware import Middleware, ModelCall, around_model, outside_own_call
 from agents_sync.kernel.run import callers
 from agents_sync.kernel.scope import Scope
-from agents_sync.limits.meter import Meter
+from agents_sync.limits.meter import Meter, meter_of
 from agents_sync.model import LlmChunk, LlmRequest, LlmResponse, ModelClient, Price, sizes
 from agents_sync.model.cancel import Interrupted
 from agents_sync.model.chunks import EndChunk, from_chunks, to_chunks
@@ -66,7 +66,7 @@ class CountedCall:
             "streamed": streamed,
         }
         self._price = client.price
-        self._meter: Meter | None = scope.meter
+        self._meter = meter_of(scope)
         self._reservation: str | None = None
         self._reserved: Usage | None = None
         self._is_paid = False
@@ -123,10 +123,10 @@ class CountedCall:
             response_id=response.id,
             response_model=response.model,
         )
-        scope.record(event, task_id=scope.task_id)
+        scope.record(event, task_id=_task_id(scope))
         for outer in callers(scope._run.caller):
             if not outer._run.inherited:
-                inner = outer.durable(event, task_id=outer.task_id, inner_run_id=scope.run_id)
+                inner = outer.durable(event, task_id=_task_id(outer), inner_run_id=scope.run_id)
                 outer._run.journal.defer([inner])
 
     def finish_unsent(self, response: LlmResponse) -> None:
@@ -159,7 +159,7 @@ class CountedCall:
         return Usage(_request_tokens(self._request), reply_tokens)
 
     def _pay(self, usage: Usage | None, is_estimate: bool, *, failed: bool = False) -> None:
-        meter, run, reserved = self._meter, self._scope._run, self._reserved
+        meter, reserved = self._meter, self._reserved
         if self._is_paid or not meter:
             return
         self._is_paid = True
@@ -169,7 +169,7 @@ class CountedCall:
             return meter.charge(self._reservation, can_wait=False)
         if reserved:
             meter.ledger.note_surplus(self._model, reserved, usage)
-        is_stored = run.request.thread_id is not None and meter is run.journal.meter
+        is_stored = self._scope.thread_id is not None  # A stored run always has its own meter.
         meter.charge(
             self._reservation,
             can_wait=is_stored and self._attempt > 0 and not failed,
@@ -185,6 +185,10 @@ def _is_possible(usage: Usage) -> bool:
         if not (isinstance(count, int | float) and 0 <= count <= _MOST_TOKENS):
             return False
     return True
+
+
+def _task_id(scope: Scope) -> str:
+    return scope.current.id if scope.current else ""
 
 
 def _list_price(client: ModelClient) -> Price:

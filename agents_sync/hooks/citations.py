@@ -33,11 +33,11 @@ class Note:
 _NOTE = Record(Note)
 
 
-class SourceLedger:
-    """One run's state. Each part is read from the journal when it is first needed."""
+class _Index:
+    """One run's notes and source numbers. Each is read from the journal when first needed."""
 
     def __init__(self) -> None:
-        # Guards both. It is held while the history is read, so that two tools which return
+        # Guards all below. It is held while the history is read, so that two tools which return
         # sources at once cannot be given the same number.
         self.lock = threading.RLock()
         self.notes: dict[str, Note] | None = None
@@ -57,22 +57,22 @@ class Citations:
             if run.caller._run.inherited or run.caller._run.finished.is_set():
                 break
             run, path = run.caller._run, (*run.caller.prefix, run.id, *path)
-        self._journal, shared = run.journal, run.journal.shared
-        self._ledger: SourceLedger = shared.get(NOTE) or shared.setdefault(NOTE, SourceLedger())
+        self._journal, kept = run.journal, run.extensions
+        self._index: _Index = kept.get(_Index) or kept.setdefault(_Index, _Index())
         self._path = "".join([f"{step}/" for step in path])
 
     def numbered(self, source: Source) -> Source:
         """The source with the number that it has had before, or else with the next."""
-        journal, ledger = self._journal, self._ledger
-        with ledger.lock:
-            if ledger.numbers is None:
+        journal, index = self._journal, self._index
+        with index.lock:
+            if index.numbers is None:
                 said = sources_in([*journal.history.since(0), *journal.messages])
                 known = by_number([*said, *self._noted()])
-                ledger.numbers = {each: number for number, each in known.items()}
-                ledger.highest = max(known, default=0)
-            if source not in ledger.numbers:
-                ledger.highest = ledger.numbers[source] = ledger.highest + 1
-            return replace(source, number=ledger.numbers[source])
+                index.numbers = {each: number for number, each in known.items()}
+                index.highest = max(known, default=0)
+            if source not in index.numbers:
+                index.highest = index.numbers[source] = index.highest + 1
+            return replace(source, number=index.numbers[source])
 
     def cited(self, reply: str, turn: Sequence[Message], prompt: str) -> tuple[Source, ...]:
         """The sources that a model's `reply` names, among those that the model could know of.
@@ -96,25 +96,25 @@ class Citations:
             name, note = f"{NOTE}{os.urandom(6).hex()}", Note(tuple(sources), answer)
             if is_own:
                 scope.remember(name, note, _NOTE)
-            with self._ledger.lock:
+            with self._index.lock:
                 self._notes()[f"{self._path}{name}"] = note
 
     def answers(self) -> list[Note]:
         """The answers that cite something, of the members that have run within this scope."""
-        with self._ledger.lock:
+        with self._index.lock:
             notes = self._notes().items()
             return [note for key, note in notes if note.answer and key.startswith(self._path)]
 
     def _noted(self) -> list[Source]:
-        with self._ledger.lock:
+        with self._index.lock:
             return [source for note in self._notes().values() for source in note.sources]
 
     def _notes(self) -> dict[str, Note]:
-        ledger, journal = self._ledger, self._journal
-        if ledger.notes is None:
+        index, journal = self._index, self._journal
+        if index.notes is None:
             keys = [key for key in journal.finished() if key.rpartition("/")[2].startswith(NOTE)]
-            ledger.notes = {key: note for key in keys for note in journal.recall(key, _NOTE) or ()}
-        return ledger.notes
+            index.notes = {key: note for key in keys for note in journal.recall(key, _NOTE) or ()}
+        return index.notes
 
 
 def carried(output: object, answers: Sequence[Note]) -> tuple[Source, ...]:

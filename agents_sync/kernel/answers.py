@@ -15,7 +15,7 @@ class Suspension(BaseException):
 
 
 class NoReplyError(TimeoutError):
-    """What `ctx.ask` raises when its question has expired. If a tool lets it, the model is told."""
+    """Raised by `ctx.ask` when its question has expired. If a tool raises it, the model is told."""
 
 
 @frozen()

@@ -32,7 +32,7 @@ class RunContext(ABC, Generic[CONTEXT_co]):
     #: The running agent's name, and its place in the composition.
     agent_id: str
     path: tuple[str, ...]
-    #: The files attached to the turn's query, wherever the conversation is read.
+    #: The files attached to the turn's query. A member that reads no history has none.
     attachments: tuple[File, ...] = ()
     #: In a tool that was approved, the `by=` of that answer.
     approved_by: str | None = None
@@ -148,7 +148,7 @@ class RunContext(ABC, Generic[CONTEXT_co]):
 
 
 class Member(Protocol[IN_contra, OUT_co]):
-    """All that the runtime knows of a `Runnable`."""
+    """What the runtime needs of a `Runnable`. `compose/runnable.py` documents each method."""
 
     name: str
     _input: Codec[Any]

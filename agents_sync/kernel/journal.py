@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 from agents_sync.codec import Record, Storable
@@ -53,7 +54,7 @@ class TaskResult:
     value: Any
     stored: Any = None
     messages: Sequence[Message] = ()
-    #: By agent and policy, where the task has moved a compaction's cut to.
+    #: The history's cuts that the task has moved, by their keys.
     cuts: Mapping[str, Cut] | None = None
 
 
@@ -71,28 +72,22 @@ class Journal:
     """
 
     _broadcaster: Broadcaster
-    #: The `limits.meter.Meter` that pays for the run's model calls, if it has one of its own.
-    meter: Any = None
 
     def __init__(self) -> None:
         self.turn_id = new_id()
         self.history = NO_HISTORY
         #: What this run's own guardrails raised. Another run's block is an error like any other.
         self.blocks: list[GuardrailError] = []
-        #: The one that nothing caught. It deletes the turn, even if the run was stopped meanwhile.
+        #: The block that nothing caught. It erases the turn, even if the run was stopped meanwhile.
         self.blocked_by: GuardrailError | None = None
-        #: The turn's first messages, if it was given them ready-made: a query from the inbox, or
-        #: all that a regeneration keeps. Only the outermost agent's guardrails have seen them.
+        #: The turn's first messages, if they existed before the run did. Only the outermost
+        #: agent's guardrails have seen them.
         self.given: Sequence[Message] = ()
         self.draft = Draft()
         self.answer: TaskResult | None = None
         self.finish_reason = "stop"
-        #: What code outside the kernel keeps for the whole run, such as the sources' numbers.
-        self.shared: dict[str, Any] = {}
         #: The ids of the tool calls that this run has suspended before they began.
         self.not_run: list[str] = []
-        #: If this run continues a turn: what its first commit stores, which is any answers.
-        self.opening_results: Mapping[str, TaskResult] | None = None
         self._agent_id = self._run_id = ""
         # Guards all below. It is the run's own, and is held across the write, so that events are
         # numbered, committed and published in one order however many workers commit.
@@ -111,7 +106,7 @@ class Journal:
         self._broadcaster = run.broadcaster
 
     def open(self, run: Any) -> Outcome | None:
-        """Admit the `Run`'s request, or raise. Returns the outcome of a request that has one."""
+        """Admit the `Run`'s request, or raise. A repeated request gives its first outcome."""
         self.attach(run)
         earlier_outcome = self._open(run)
         if earlier_outcome is None:
@@ -131,6 +126,13 @@ class Journal:
         self.history = History(well_formed(run.request.history or ()))
         return None
 
+    def limit_waits(self, run: Any) -> AbstractContextManager[None]:
+        """Return the block in which the run uses its journal. A subclass limits its waits there."""
+        return nullcontext()
+
+    def before_executing(self, run: Any) -> None:
+        """Do what must come before the run's own code, on the thread that will execute it."""
+
     def result(self, value: T, codec: Storable[T], messages: Sequence[Message] = ()) -> TaskResult:
         return TaskResult(value, messages=messages)
 
@@ -142,7 +144,7 @@ class Journal:
         return list(self._results)
 
     def recall(self, key: str, codec: Storable[T]) -> tuple[T] | None:
-        """A finished task's result."""
+        """Return a finished task's result in a tuple, since the result may itself be `None`."""
         return (self._results[key],) if key in self._results else None
 
     def read_file(self, record: Mapping[str, Any]) -> File:
@@ -199,7 +201,7 @@ class Journal:
             self.ending = self.draft.ending(outcome, finished=self._results)
 
     def _begin(self, events: Sequence[DurableEvent], results: Mapping[str, TaskResult]) -> Commit:
-        """Number a commit's events. The last commit may be stored although Ctrl-C made it raise."""
+        """Number a commit's events. If the previous commit raised, first see if it was written."""
         if doubt := self._in_doubt:
             if self._was_written(doubt.events):
                 self._apply(doubt)
@@ -232,7 +234,7 @@ class Journal:
         return False
 
     def _write(self, commit: Commit) -> None:
-        """Without a thread, there is nowhere to write."""
+        """Make a task's commit durable. This class keeps it only in memory."""
 
     def _write_last(self, events: Sequence[DurableEvent], outcome: Outcome) -> None:
-        """Without a thread, there is nowhere to write."""
+        """Make the run's last commit durable. This class keeps it only in memory."""

@@ -40,6 +40,8 @@ TRANSITIONS: dict[State, dict[Step, State]] = {
 
 
 class Lifecycle:
+    """One run's state, its outcome and its timers."""
+
     def __init__(self, broadcaster: Broadcaster) -> None:
         self._broadcaster = broadcaster
         # Guards all below, so that of two rival steps or outcomes only one succeeds.

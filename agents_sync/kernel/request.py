@@ -1,17 +1,16 @@
 """What a caller asks the runtime to run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 from agents_sync.checks import UserScope, check_id, check_owner, check_seconds
 from agents_sync.codec import to_text
 from agents_sync.errors import InputError
 from agents_sync.frozen import copy_with, frozen
-from agents_sync.kernel.answers import Answer
 from agents_sync.kernel.context import Member
 from agents_sync.model import File, Message
 
-#: To "work" is to do what a conversation needs next, in whichever of the other ways that is.
+#: "work" is a worker's request. Once admitted, it becomes whichever of the others the turn needs.
 RequestKind = Literal["new", "resume", "recover", "work"]
 
 
@@ -21,18 +20,14 @@ class RunRequest:
     kind: RequestKind
     input: Any = None
     attachments: Sequence[File] = ()
-    answers: Sequence[Answer] = ()
     thread_id: str | None = None
     tenant_id: str | None = None
-    #: Once a stored run is admitted, these two are its conversation's.
+    #: Admitting a stored run replaces these two with its conversation's.
     user_id: UserScope = ...
     about: str | None = None
     timeout: float | None = None
     context: Any = None
-    #: Makes the `context` of a worker's run, once the attempt is stored.
-    load_context: Callable[[], object] | None = None
     history: Sequence[Message] | None = None
-    request_id: str | None = None
 
     @property
     def user(self) -> str | None:
@@ -46,10 +41,6 @@ class RunRequest:
         check_id("thread_id", self.thread_id, optional=self.kind == "new")
         check_owner(self.tenant_id, self.user_id)
         check_id("about", self.about)
-        if self.request_id is not None:
-            check_id("request_id", self.request_id)
-            if self.thread_id is None:
-                raise InputError("A request_id is remembered by a thread. Pass thread_id too.")
         if self.timeout is not None:
             check_seconds("timeout", self.timeout, InputError)
 

@@ -1,23 +1,22 @@
-"""One run: who it is, how it is stopped, and how it ends. `turn.py` shows the order of the calls.
+"""`Run`: how one run starts, is stopped and ends. `turn.py` shows the order of the calls.
 
-It executes in the caller of `invoke`, or on the one worker that `start` makes for it. Any other
+A run executes in the caller of `invoke`, or on the one worker that `start` makes for it. Any other
 thread may `cancel` or `fail` it. `lifecycle.py` settles the races between them.
 """
 
 import threading
 import time
-import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from agents_sync._concurrency import event_loop, forks, workers
 from agents_sync._concurrency.interrupts import SHUTDOWN
-from agents_sync._concurrency.patience import give_up_when
 from agents_sync._concurrency.waits import Latch
-from agents_sync._concurrency.workers import calling_scope, spawn
+from agents_sync._concurrency.workers import WorkerContext, calling_scope, spawn
 from agents_sync._log import logger
 from agents_sync.errors import (
     ClaimLostError,
@@ -32,21 +31,18 @@ from agents_sync.frozen import copy_with
 from agents_sync.kernel.answers import Suspension
 from agents_sync.kernel.journal import Journal, TaskResult, new_id
 from agents_sync.kernel.lifecycle import Lifecycle
-from agents_sync.kernel.registry import Registry
 from agents_sync.kernel.request import RunRequest
-from agents_sync.model import CancelToken
+from agents_sync.model import CancelToken, Message, ModelClient
 from agents_sync.model.cancel import Interrupted, on_cancel_inline
 from agents_sync.streaming.broadcaster import Broadcaster
-from agents_sync.streaming.listeners import Consumers, Subscription
+from agents_sync.streaming.listeners import AnyListener, Consumers, Subscription
+from agents_sync.streaming.mailbox import MailboxPolicy
 
 E = TypeVar("E", bound=Outcome)
 
-#: How long a cancellation waits for the run to free its conversation, before it warns.
-RELEASE_SECONDS = 5.0
-
-# A stopped session's outcome waits this long for a tool to notice, and this long for anything
-# else that cannot be interrupted, such as a name lookup.
+# How long a stopped session holds its outcome back, for a tool to notice the stop.
 _TOOL_GRACE_SECONDS = 0.05
+# How long it does so for anything else that cannot be interrupted, such as a name lookup.
 _GRACE_SECONDS = 1.0
 
 _CANNOT_SUSPEND = (
@@ -55,16 +51,74 @@ _CANNOT_SUSPEND = (
 )
 
 
+class Policy(Protocol):
+    """What a `Runtime` applies to every run. `hooks/policy.py` implements it."""
+
+    @property
+    def worker_contexts(self) -> tuple[WorkerContext, ...]: ...
+
+    @property
+    def listeners(self) -> Sequence[tuple[AnyListener, MailboxPolicy]]: ...
+
+    @property
+    def middleware(self) -> tuple[Any, ...]: ...
+
+    def guard_input(self, task: Any, input: Any) -> Any: ...
+
+    def answer_message(self, root: Any, output: Any) -> Message: ...
+
+    def accounted(self, scope: Any, client: ModelClient) -> ModelClient: ...
+
+
+@dataclass(eq=False, repr=False)
+class Registry:
+    """One runtime's runs in this process, so that closing it can wait for them and stop them.
+
+    It has no lock, so that a signal handler can close it. `add` writes `runs` before it reads
+    `closed`, and `close` does the reverse. So no run starts unseen by `close`.
+    """
+
+    policy: Policy
+    origin: forks.Origin = field(default_factory=forks.Origin)
+    runs: set["Run"] = field(default_factory=set)
+    closed: bool = False
+    _when_idle: Callable[[], object] | None = None
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise UsageError("This runtime has been closed. Make a new Runtime.")
+
+    def add(self, run: "Run") -> None:
+        self.runs.add(run)
+        self.check_open()
+
+    def remove(self, run: "Run") -> None:
+        self.runs.discard(run)
+        if self._when_idle and not self.runs:
+            self._when_idle()
+
+    def close(self) -> set["Run"]:
+        """Refuse new runs, and return those under way."""
+        self.closed = True
+        return self.runs.copy()
+
+    def when_idle(self, action: Callable[[], object]) -> None:
+        """Call `action` now, or else when the last run ends. It may be called more than once."""
+        self._when_idle = action
+        if not self.runs:
+            action()
+
+
 class Run:
     """One execution of a runnable, from its admission to its outcome."""
 
-    def __init__(self, registry: "Registry[Run]", request: RunRequest, journal: Journal) -> None:
+    def __init__(self, registry: Registry, request: RunRequest, journal: Journal) -> None:
         self.id = new_id()
         self.registry = registry
         self.request = request
         self.journal = journal
         self.token = CancelToken()
-        # A weak reference, since a cycle would keep the run's files until the collector came.
+        # With a reference cycle, the run's files would stay in memory until a garbage collection.
         self.broadcaster = Broadcaster(on_stall=partial(_stalled, weakref.ref(self)))
         self.consumers = Consumers(self.broadcaster)
         self.lifecycle = Lifecycle(self.broadcaster)
@@ -72,18 +126,19 @@ class Run:
         self.finished = Latch()
         #: The `Scope` whose code started this run, if another run's did.
         self.caller: Any = None
-        #: Has an item for each tool or hook that is running. They cannot be interrupted.
+        #: One marker for each tool or hook that is running. Such code cannot be interrupted.
         self.in_user_code: set[object] = set()
         #: For each worker that Ctrl-C left running, a latch that it sets as it ends.
         self.stragglers: list[Latch] = []
-        #: The `conversations.steering.Steering` of a run that can be steered.
-        self.steering: Any = None
+        #: Objects that other packages keep for the length of the run, by their class.
+        self.extensions: dict[type, Any] = {}
         self.callers_loop = event_loop.NO_LOOP
         self.error_at_start: BaseException | None = None
         self.origin = forks.Origin()
         self._worker_contexts = registry.policy.worker_contexts
         self._invoker: int | None = None  # The thread that called `invoke`.
-        self._deadline: DeadlineExceededError | None = None
+        #: The error of the run's time-out, once that has passed.
+        self.timed_out: DeadlineExceededError | None = None
 
     @property
     def stopping(self) -> bool:
@@ -91,7 +146,7 @@ class Run:
 
     @property
     def refusal(self) -> BaseException | None:
-        """Why the run never began, unless it was cancelled first."""
+        """The error with which the request was refused, unless the run was cancelled first."""
         outcome = self.lifecycle.outcome
         refused = isinstance(outcome, Failed) and outcome.cause is self.error_at_start
         return self.error_at_start if refused else None
@@ -137,16 +192,16 @@ class Run:
                 self.request.check_options()
                 if (timeout := self.request.timeout) is not None:
                     self.lifecycle.after(timeout, self._time_out)
-                with self._patience():
+                with self.journal.limit_waits(self):
                     if earlier_outcome := self.journal.open(self):
                         return self._skip(earlier_outcome)
                 for listener, policy in self.registry.policy.listeners:
                     self.consumers.subscribe(listener, policy)
                 self.lifecycle.take("admitted")
         except BaseException as error:
-            if self._deadline and isinstance(error, StoreError):
-                self._refuse(self._deadline)
-                raise self._deadline from error
+            if self.timed_out and isinstance(error, StoreError):
+                self._refuse(self.timed_out)
+                raise self.timed_out from error
             self._refuse(error)
             raise
 
@@ -162,15 +217,12 @@ class Run:
 
     @contextmanager
     def executing(self) -> Iterator[None]:
-        """The block that the run's own code is in. A continued turn first stores its attempt."""
+        """Wrap the run's own code in its worker contexts, and tell the journal that it begins."""
         reset = calling_scope.set(calling_scope.get())
         try:
             context = nullcontext() if self._invoker else self.on_worker()
-            with context, self._patience():
-                if (results := self.journal.opening_results) is not None:
-                    self.commit([], results)
-                if self.request.load_context:
-                    self.request = copy_with(self.request, context=self.request.load_context())
+            with context, self.journal.limit_waits(self):
+                self.journal.before_executing(self)
                 yield
         finally:
             calling_scope.reset(reset)
@@ -219,29 +271,11 @@ class Run:
     def fail(self, error: BaseException) -> None:
         self._stop(Failed(cause=error))
 
-    def wait_until_free(self) -> None:
-        """Wait for a stopped run to free its conversation, if the caller can. Then warn."""
-        may_wait = not self.is_caller and self.callers_loop.may_block()
-        if may_wait and not self.finished.wait(RELEASE_SECONDS):
-            warn_still_held(self.request.thread_id)
-
     def _time_out(self) -> None:
-        self._deadline = DeadlineExceededError(
+        self.timed_out = DeadlineExceededError(
             f"The run took longer than its timeout of {self.request.timeout:g} s."
         )
-        self.fail(self._deadline)
-
-    def _patience(self) -> AbstractContextManager[None]:
-        """Lets a stopped run give up on its store. The plain `Journal` has none."""
-        return (
-            nullcontext()
-            if type(self.journal) is Journal
-            else give_up_when(self._gives_up_on_store)
-        )
-
-    def _gives_up_on_store(self) -> bool:
-        """Whether to stop waiting for a database that does not answer."""
-        return self.token.cancelled or self._deadline is not None
+        self.fail(self.timed_out)
 
     def _stamp(self, outcome: E) -> E:
         return copy_with(outcome, agent_id=self.request.member.name, run_id=self.id)
@@ -263,7 +297,7 @@ class Run:
                 self._wait_for_unwinding(time.monotonic() + _GRACE_SECONDS)
 
     def _wait_for_unwinding(self, limit: float) -> None:
-        """Send the outcome of a run that is stuck. It keeps its claim until it has unwound."""
+        """Send the outcome even if the run is stuck. A stored run stays open until it unwinds."""
 
         def check() -> None:
             if not self.in_user_code and time.monotonic() < limit:
@@ -278,7 +312,7 @@ class Run:
     # Ending
 
     def close(self) -> None:
-        """`close_now`, once any workers that Ctrl-C left running have ended."""
+        """Call `close_now`, once any workers that Ctrl-C left running have ended."""
 
         def join() -> None:
             for ended in self.stragglers:
@@ -301,8 +335,8 @@ class Run:
                 self.broadcaster.end(outcome)
             return
         try:
-            with self._patience():
-                timed_out = isinstance(outcome, Failed) and outcome.cause is self._deadline
+            with self.journal.limit_waits(self):
+                timed_out = isinstance(outcome, Failed) and outcome.cause is self.timed_out
                 self.journal.close(outcome, timed_out=timed_out)
         except BaseException as error:
             if isinstance(outcome, Completed | Suspended):
@@ -359,17 +393,8 @@ def _stalled(reference: "weakref.ref[Run]") -> None:
         run.cancel("abandoned")
 
 
-def warn_still_held(thread_id: str | None) -> None:
-    warnings.warn(
-        f"A cancelled run still holds thread {thread_id!r} after {RELEASE_SECONDS:g} s, and will "
-        "until its tool returns. Have slow tools check ctx.cancelled.",
-        RuntimeWarning,
-        stacklevel=4,
-    )
-
-
 def callers(scope: Any) -> Iterator[Any]:
-    """`scope`, the `Scope` whose code started its run, and so on outwards."""
+    """Yield `scope`, then the `Scope` whose code started its run, and so on outwards."""
     while scope:
         yield scope
         scope = scope._run.caller

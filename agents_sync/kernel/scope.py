@@ -1,8 +1,8 @@
 """`Scope`: a position in a run, and the one place where work is keyed, replayed and committed.
 
-A scope is the `RunContext` that the runtime hands out, and its methods are all that agents and
-operators know of a run. Each member and each task gets a copy of its caller's scope, with a longer
-`prefix`. A task's key is that prefix, so it is the same in every run of a turn.
+A scope is the `RunContext` that the runtime hands out. Each member and each task gets a copy of its
+caller's scope, with a longer `prefix`. A task's key is that prefix, so it is the same in every run
+of a turn.
 
 `perform` is durable execution: it returns a task's stored result if there is one, and otherwise
 does the work and commits the result together with the task's events and messages.
@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -22,16 +22,16 @@ from typing import Any, Literal, TypeVar
 from agents_sync import events
 from agents_sync._concurrency.workers import Quota, calling_scope
 from agents_sync.checks import check_expiry, own_copy
-from agents_sync.codec import Codec, Record, Storable, codec_for
+from agents_sync.codec import Record, Storable, codec_for
 from agents_sync.errors import GuardrailError, InputError, UsageError
 from agents_sync.events import DurableEvent, LiveEvent, Nested, Pending, UserEvent
 from agents_sync.events.event_type import plain_data, user_fields
 from agents_sync.frozen import copy_with
 from agents_sync.kernel.answers import Answer, NoReplyError, Suspension
 from agents_sync.kernel.context import Member, RunContext
-from agents_sync.kernel.journal import ANSWER, INPUT_TASK, Path, answer_key, new_id
+from agents_sync.kernel.journal import ANSWER, INPUT_TASK, Journal, Path, answer_key, new_id
 from agents_sync.kernel.parallel import MAX_WORKERS, on_workers
-from agents_sync.kernel.run import Run, callers
+from agents_sync.kernel.run import Run
 from agents_sync.model import CancelToken, File, Message, ModelClient
 from agents_sync.model.history import NO_HISTORY, Cut, History
 from agents_sync.model.turns import Draft
@@ -56,9 +56,9 @@ class Task:
     waited_for: Pending | None = None
     questions: int = 0
     waits_for: Pending | None = None
-    #: What a `Pending` says of the tool call that this task is, if it is one.
+    #: If this task is a tool call: the fields with which a `Pending` describes that call.
     call: dict[str, Any] = field(default_factory=dict)
-    #: Where the latest attempt went, if this task is a model call.
+    #: If this task is a model call: the provider, model and server of its latest attempt.
     destination: Mapping[str, Any] | None = None
 
     def own_events(self) -> list[DurableEvent]:
@@ -76,8 +76,8 @@ class SkillSpan:
         self._announce = announce
         self.outer = outer
         self.opened = self.replayed = False
-        # Guards `opened`, and is held while announcing: of two members that wake at once, neither
-        # may send its events ahead of the announcement. Taken inner first, then outer.
+        # Guards `opened`. It is held while `SkillStarted` is sent, so that no parallel member's
+        # event can overtake that. An inner span's lock is taken before an outer span's.
         self._lock = threading.RLock()
 
     def open(self) -> None:
@@ -171,17 +171,13 @@ class Scope(RunContext):
         return ctx
 
     @property
-    def depth(self) -> int:
-        return len(self.depth_checks)
+    def journal(self) -> Journal:
+        return self._run.journal
 
     @property
     def outermost(self) -> Member[Any, Any]:
         """The runnable that the caller invoked."""
         return self._run.request.member
-
-    def may_answer_with(self, output: Codec[Any]) -> bool:
-        """Whether a value of this type that is written here is a draft of the run's answer."""
-        return self.answering and output.form == self.outermost._output.form
 
     def call(self, work: Callable[["Scope"], T]) -> T:
         """Call `work` with this scope, which is then the caller of any run that it starts."""
@@ -268,17 +264,6 @@ class Scope(RunContext):
         result = self._run.journal.result(value, codec)
         self._run.commit([], {"/".join((*self.prefix, name)): result})
 
-    @contextmanager
-    def retryable(self) -> Iterator[None]:
-        """If the block fails, doing it again replays the tasks that it finished."""
-        begun = dict(self.begun)
-        try:
-            yield
-        except Exception:
-            self.begun.clear()
-            self.begun.update(begun)
-            raise
-
     def _position(self, name: str) -> int:
         position = self.begun.get(name, 0)
         self.begun[name] = position + 1
@@ -292,42 +277,17 @@ class Scope(RunContext):
             )
         return self.current
 
-    # The conversation
-
-    @property
-    def given(self) -> Sequence[Message]:
-        """See `Journal.given`. Only an agent that writes the history is given anything."""
-        return self._run.journal.given if self.writes_history else ()
-
-    @property
-    def steering(self) -> Any:
-        """The run's `Steering`, if it has one and the agent here gives its answer."""
-        return self._run.steering if self.answering else None
-
-    def query(self, text: str) -> Message:
-        """The message that the agent here answers. It is hidden if the turn's query is."""
-        query, said = Message.user(text, self.attachments), self._run.journal.messages
-        is_hidden = said and said[0].hidden and said[0].text == text
-        return replace(query, hidden=True) if is_hidden else query
+    # The turn's messages
 
     def add_message(self, message: Message) -> None:
         if self.writes_history:
             self.in_task().messages.append(message)
 
-    def note_not_run(self, call_id: str) -> None:
-        """Record that a call is suspending before it has begun, in case the turn is withdrawn."""
-        if self.writes_history:
-            self._run.journal.not_run.append(call_id)
-
     def show_draft(self, pieces: list[str]) -> None:
-        """Offer a model call's text as what a stopped run leaves. The caller goes on appending."""
+        """Keep `pieces` as the partial answer, in case the run stops. The caller appends to it."""
         if self.answering:
             task = self.in_task().key if self.writes_history else None
             self._run.journal.draft = Draft(pieces, not self.guarded, task)
-
-    def read_file(self, record: Mapping[str, Any]) -> File:
-        """A file of a task's stored result."""
-        return self._run.journal.read_file(record)
 
     # Suspension
 
@@ -417,9 +377,10 @@ class Scope(RunContext):
     def in_parallel(
         self, works: Sequence[Callable[["Scope"], T]], limit: int = MAX_WORKERS
     ) -> list[T]:
-        """Call each with a copy of this scope, `limit` at a time with all that they fan out to.
+        """Call each function with a copy of this scope, in parallel. A failure cancels the rest.
 
-        A failure cancels the rest. One job always has a slot: that of the caller, which only waits.
+        At most `limit` jobs run at once, counting those that they start in turn. One job can always
+        run, since it takes the place of the caller, which only waits.
         """
         quota = Quota(limit - 1, self.quota)
         scope = copy_with(self, quota=quota)
@@ -521,16 +482,9 @@ class Scope(RunContext):
 
     # Model calls
 
-    def set_finish_reason(self, reason: str) -> None:
-        self._run.journal.finish_reason = reason
-
     @property
     def usage(self) -> events.Usage | None:
         return self._run.journal.spent.usage(self.path)
-
-    @property
-    def cost(self) -> float | None:
-        return self._run.journal.spent.cost(self.path)
 
     @property
     def middleware(self) -> tuple[Any, ...]:
@@ -539,13 +493,3 @@ class Scope(RunContext):
 
     def accounted(self, client: ModelClient) -> ModelClient:
         return self._run.registry.policy.accounted(self, client)
-
-    @property
-    def meter(self) -> Any:
-        """The `limits.meter.Meter` that pays for calls made here: this run's, or a caller's."""
-        runs = [each._run for each in callers(self) if not each._run.inherited]
-        return next((run.journal.meter for run in runs if run.journal.meter), None)
-
-    @property
-    def task_id(self) -> str:
-        return self.current.id if self.current else ""

@@ -1,7 +1,6 @@
 """A turn from top to bottom, and the two ways to start one: in this thread, or on a worker."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from agents_sync._concurrency import event_loop
@@ -11,7 +10,6 @@ from agents_sync.codec.typed import OutputCodec
 from agents_sync.kernel.journal import INPUT_TASK, TaskResult
 from agents_sync.kernel.run import Run
 from agents_sync.kernel.scope import Scope
-from agents_sync.model import Message
 from agents_sync.streaming.listeners import Subscription
 
 
@@ -33,7 +31,7 @@ def run_turn(run: Run) -> None:
 
 
 def root_scope(run: Run) -> Scope:
-    """Make the scope of the outermost runnable, and the caller of any run that its code starts."""
+    """Make the outermost runnable's scope. It becomes the caller of any run started within it."""
     journal, request = run.journal, run.request
     root = Scope(run, run.token, request.member.name, history=journal.history, writes_history=True)
     root.attachments = tuple(request.attachments)
@@ -58,14 +56,12 @@ def take_input(root: Scope) -> Any:
 
 
 def _answer(root: Scope, output: Any) -> TaskResult:
-    """The output, with a message for the history if no model's reply stands for it there."""
+    """Return the output as a result, with a message unless the turn ends in a model's reply."""
     journal, codec = root._run.journal, OutputCodec(root.outermost._output)
     last = journal.messages[-1]
     if last.role == "assistant" and not last.tool_calls:
         return journal.result(output, codec)
-    cited = root._run.registry.policy.cited(root, output)
-    message = replace(Message.assistant(to_text(output)), agent=last.agent, sources=cited)
-    return journal.result(output, codec, [message])
+    return journal.result(output, codec, [root._run.registry.policy.answer_message(root, output)])
 
 
 def invoke(run: Run, body: Callable[[Run], None] = run_turn) -> Any:

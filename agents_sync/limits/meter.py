@@ -2,12 +2,15 @@
 
 import random
 import threading
+from contextlib import AbstractContextManager
 from typing import Any
 
+from agents_sync._concurrency.patience import give_up_when
 from agents_sync._concurrency.workers import on_shared_thread, spawn
 from agents_sync.events import Outcome, Usage
 from agents_sync.kernel.journal import Journal
-from agents_sync.kernel.run import Run
+from agents_sync.kernel.run import Run, callers
+from agents_sync.kernel.scope import Scope
 from agents_sync.limits.ledger import Allowance, Charge, Ledger, is_final, ordered_id
 from agents_sync.model import CancelToken, Price
 from agents_sync.store.ledger import Estimate, UsageRow
@@ -26,11 +29,11 @@ class Meter:
     def __init__(self, ledger: Ledger, run: Run, user_id: str | None) -> None:
         self.ledger = ledger
         self.thread_id: str | None = run.request.thread_id
-        tenant_id, outer = run.request.tenant_id, run.caller and run.caller.meter
+        tenant_id, outer = run.request.tenant_id, meter_of(run.caller)
         #: Whether the run is part of another's turn, whose count and place it then shares.
         self._is_nested = False
         is_related = outer and outer.ledger is ledger and tenant_id == outer.allowance.tenant_id
-        if is_related and run.request.kind != "work":
+        if outer and is_related and run.request.kind != "work":
             self._is_nested, self.thread_id = True, self.thread_id or outer.thread_id
             user_id = outer.allowance.user_id if user_id is None else user_id
         self.allowance: Allowance = ledger.allowance(tenant_id, user_id)
@@ -147,7 +150,27 @@ class Meter:
             settle()
 
 
-class MeteredJournal(Journal):
+class StoreBackedJournal(Journal):
+    """The base of every journal that uses a store, for its conversation or only for its usage."""
+
+    #: Pays for the run's model calls, if the run has a meter of its own.
+    meter: Meter | None = None
+
+    def limit_waits(self, run: Run) -> AbstractContextManager[None]:
+        """Once the run is stopped, it gives up on a database that does not answer."""
+        return give_up_when(lambda: run.token.cancelled or run.timed_out is not None)
+
+
+def meter_of(scope: Scope | None) -> Meter | None:
+    """Return the meter that pays for calls in `scope`: its run's, or else a calling run's."""
+    for each in callers(scope):
+        journal = each._run.journal
+        if isinstance(journal, StoreBackedJournal) and journal.meter and not each._run.inherited:
+            return journal.meter
+    return None
+
+
+class MeteredJournal(StoreBackedJournal):
     """The journal of a run that has no conversation, on a runtime that has a store."""
 
     def __init__(self, ledger: Ledger) -> None:
@@ -156,7 +179,7 @@ class MeteredJournal(Journal):
 
     def _open(self, run: Run) -> Outcome | None:
         super()._open(run)
-        request, outer = run.request, run.caller and run.caller.meter
+        request, outer = run.request, meter_of(run.caller)
         has_owner = request.tenant_id is not None or request.user is not None
         if has_owner or (self._ledger.limits and not (outer and outer.ledger.limits)):
             self._ledger.store.check_caller()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agents_sync._concurrency.waits import Latch
+from agents_sync.conversations.request import StoredRequest
 from agents_sync.events import Outcome
 from agents_sync.kernel import turn
 from agents_sync.sessions.session import Session
@@ -33,7 +34,8 @@ class Recording:
         self._run = run = session._run
         run.request.check_options()
         self.run_id = run.id
-        self.request = run.request
+        self.request = request = run.request
+        self.request_id = request.request_id if isinstance(request, StoredRequest) else None
         self.tape = run.broadcaster.tape or run.broadcaster.record()
         self.progress = Progress(run.broadcaster.ended, run.finished)
 

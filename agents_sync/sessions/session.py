@@ -8,6 +8,7 @@ from agents_sync import conversations
 from agents_sync._concurrency.interrupts import FINALIZER_SECONDS, SHUTDOWN, without_deadlock
 from agents_sync._concurrency.waits import Latch
 from agents_sync.checks import check_seq
+from agents_sync.conversations import releasing
 from agents_sync.conversations.steering import Steering
 from agents_sync.errors import ConfigurationError, UsageError
 from agents_sync.events import (
@@ -22,7 +23,6 @@ from agents_sync.events import (
     Usage,
 )
 from agents_sync.events.outcomes import CancelReason
-from agents_sync.kernel import run as runs
 from agents_sync.kernel import turn
 from agents_sync.kernel.run import Run
 from agents_sync.model import Message, Source
@@ -88,7 +88,7 @@ class Session(Generic[OUT_co]):
     def __init__(self, run: Run) -> None:
         self._run = run
         if run.request.thread_id is None:
-            run.steering = Steering(listening=run.request.member._reads_steers)
+            run.extensions[Steering] = Steering(listening=run.request.member._reads_steers)
 
     @property
     def _consumers(self) -> Consumers:
@@ -330,7 +330,7 @@ class Session(Generic[OUT_co]):
         if run.inherited or run.finished.is_set():
             return
         if without_deadlock(lambda: run.cancel("requested")) and wait:
-            run.wait_until_free()
+            releasing.wait_until_free(run)
 
     def __enter__(self) -> Self:
         return self
@@ -345,7 +345,7 @@ class Session(Generic[OUT_co]):
             if not run.is_caller and run.callers_loop.may_block():
                 run.finished.wait(FINALIZER_SECONDS)
         else:
-            run.wait_until_free()
+            releasing.wait_until_free(run)
 
     async def __aenter__(self) -> Self:
         return self
@@ -360,8 +360,8 @@ class Session(Generic[OUT_co]):
         run.cancel(_reason(kind))
         if kind is KeyboardInterrupt or run.is_caller or run.inherited:
             return
-        if not await until(run.finished.is_set, runs.RELEASE_SECONDS):
-            runs.warn_still_held(self.thread_id)
+        if not await until(run.finished.is_set, releasing.RELEASE_SECONDS):
+            releasing.warn_still_held(self.thread_id)
 
 
 def _reason(leaving_with: type[BaseException] | None) -> CancelReason:

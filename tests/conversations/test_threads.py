@@ -19,8 +19,7 @@ from agents_sync import (
     ThreadStateError,
     UsageError,
 )
-from agents_sync.conversations import claims, journal
-from agents_sync.kernel import run as run_module
+from agents_sync.conversations import claims, journal, releasing
 from agents_sync.store import Claim, MemoryStore, memory, open_store
 from agents_sync.testing import ScriptedModel
 from support.clocks import LONG_LEASE, Clock
@@ -241,7 +240,7 @@ def test_cancel_waits_while_a_run_drops_the_turn_that_it_suspended(store):
 
 
 def test_cancel_warns_if_the_holder_does_not_let_go(store, monkeypatch):
-    monkeypatch.setattr(run_module, "RELEASE_SECONDS", 0.01)
+    monkeypatch.setattr(releasing, "RELEASE_SECONDS", 0.01)
     store.claim("t", None, 600, create=True)
     with pytest.warns(RuntimeWarning, match="still holds"):
         assert Runtime(store).cancel("t")

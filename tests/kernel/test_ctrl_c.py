@@ -9,16 +9,14 @@ import pytest
 from agents_sync import Agent, Parallel, Runtime
 from agents_sync._concurrency import interrupts, watchdog
 from agents_sync.conversations import claims, storage
-from agents_sync.kernel import lifecycle, registry, run
+from agents_sync.kernel import lifecycle, run
 from agents_sync.testing import ScriptedModel
 from support.consumers import playing, runtime_threads
 from support.processes import run_python
 from support.signals import is_ctrl_c_point, unnoticed_ctrl_c
 from support.waiting import PATIENCE, wait_until
 
-FILES = {
-    module.__file__ for module in (claims, interrupts, lifecycle, registry, run, storage, watchdog)
-}
+FILES = {module.__file__ for module in (claims, interrupts, lifecycle, run, storage, watchdog)}
 
 
 def interrupt_somewhere_new(action, tried):

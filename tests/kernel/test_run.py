@@ -21,7 +21,7 @@ from agents_sync import (
     UsageError,
 )
 from agents_sync._concurrency.workers import worker_context
-from agents_sync.kernel import run as run_module
+from agents_sync.conversations import releasing
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from support.consumers import (
@@ -236,7 +236,7 @@ def test_a_worker_context_cannot_swallow_the_runs_error():
 
 
 def test_a_stuck_tool_holds_the_claim_but_not_the_outcome(runtime, monkeypatch):
-    monkeypatch.setattr(run_module, "RELEASE_SECONDS", 0.01)
+    monkeypatch.setattr(releasing, "RELEASE_SECONDS", 0.01)
     with Gate() as tool:
         agent = with_tool(tool, runtime=runtime)
         session = agent.session("go", thread_id="t")

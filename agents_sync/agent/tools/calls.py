@@ -73,7 +73,7 @@ class ToolRunner:
         Once one call has suspended, the later ones that nobody has answered wait for it. Those
         that need approval still ask, so that all can be answered together.
         """
-        codec = _ResultCodec(scope.read_file)
+        codec = _ResultCodec(scope.journal.read_file)
         if len(calls) == 1:
             execution = _Execution(self, offer, calls[0], is_alone=True)
             result = scope.perform(f"tool-{step}-0", execution.run, codec)
@@ -141,7 +141,7 @@ class _Execution:
         if task.waited_for or (tool and tool.gated):
             self._approval = Approval(scope, call.arguments)
         elif self.held:
-            scope.note_not_run(call.id)
+            self._note_not_run(scope)
             raise Suspension
         approval = self._approval
         arguments = loosely_parsed(approval.text if approval else call.arguments)
@@ -151,7 +151,7 @@ class _Execution:
             ending, data = self._ending(scope, tool)
         except Suspension:
             if not (self._begun or task.waited_for):
-                scope.note_not_run(call.id)
+                self._note_not_run(scope)
             if item := task.waits_for:
                 waiting: ToolOutcome = "needs_approval" if item.kind == "approval" else "asked"
                 self._record(scope, tool, waiting, began)
@@ -167,6 +167,11 @@ class _Execution:
             scope.record(events.HandedOff, source=scope.agent_id, target=next_agent)
         scope.add_message(Message("tool", (result,), next_agent))
         return result
+
+    def _note_not_run(self, scope: Scope) -> None:
+        """If the suspended turn is dropped, the history will say that this call never began."""
+        if scope.writes_history:
+            scope.journal.not_run.append(self.call.id)
 
     def _ending(self, scope: Scope, tool: Tool | None) -> tuple[_Ending, Any]:
         """How the call ended, and the data that the model gets."""

@@ -100,7 +100,7 @@ class Streams:
     ) -> FrameSource | None:
         """The frames of a new run, or of the run that has the same request."""
         run = Recording(session)
-        conversation, request_id = _conversation_of(run), run.request.request_id
+        conversation, request_id = _conversation_of(run), run.request_id
         try:
             with slots.starting(run) if slots else nullcontext():
                 return self._start(run, conversation, visit)
