@@ -1,4 +1,4 @@
-"""The claims that this process's runs hold on stored threads, and the renewal of their leases.
+"""The claims that this process's runs hold on conversations, and the renewal of their leases.
 
 One thread lives while any claim is held. It waits on the store, which may hang, so the watchdog
 tells a run when its lease has run out by this process's own clock.
@@ -31,7 +31,7 @@ class Lease:
 
     claim: Claim
     holder: Run
-    #: The turn that the run is on, as the run began it.
+    #: The head of the run's turn, as it was when the run began.
     head: Head
     renewed_at: float
 

@@ -393,8 +393,10 @@ def _stalled(reference: "weakref.ref[Run]") -> None:
         run.cancel("abandoned")
 
 
-def callers(scope: Any) -> Iterator[Any]:
-    """Yield `scope`, then the `Scope` whose code started its run, and so on outwards."""
+def callers(scope: Any) -> list[Any]:
+    """Return `scope`, then the `Scope` whose code started its run, and so on outwards."""
+    found = []  # Not a generator: Python discards a Ctrl-C that comes while it closes one.
     while scope:
-        yield scope
+        found.append(scope)
         scope = scope._run.caller
+    return found
