@@ -50,7 +50,7 @@ def without_deadlock(action: Callable[[], object], *, wait: bool = True) -> bool
 
 
 def _try_to_spawn(work: Callable[[], None]) -> bool:
-    """No thread can start while Python exits, or once the system has run out of them."""
+    """Start a thread if possible. None can while Python exits, or if the system has run out."""
     if not sys.is_finalizing():
         with suppress(RuntimeError):
             spawn("interrupt", work)

@@ -14,6 +14,7 @@ from agents_sync.cli.display import Display
 from agents_sync.cli.prompts import Prompts
 from agents_sync.cli.screen import Screen
 from agents_sync.codec import to_text
+from agents_sync.conversations import is_under_way
 from agents_sync.errors import AgentsError, AnswerError
 from agents_sync.events import Cancelled, Completed, Event, Failed, Suspended
 from agents_sync.events.outcomes import error_of
@@ -35,7 +36,6 @@ _HELP = """\
 /help         Show this.
 /quit         Leave. So does Ctrl-D.
 Ctrl-C cancels the turn."""
-_UNDER_WAY = ("queued", "running")
 _UNFINISHED = ("failed", "cancelled", "interrupted")
 
 
@@ -85,7 +85,7 @@ class Chat:
     def _join_open_turn(self) -> None:
         """Show a turn that is under way in another process, or ask what one is waiting for."""
         status = self._conversation.status()
-        if status.state in _UNDER_WAY:
+        if is_under_way(status):
             self._screen.say(f"Its last turn is {status.state}. Ctrl-C stops watching it.", "dim")
             self._attempt(self._conversation.follow, "Stopped watching.")
         elif status.pending:
@@ -191,7 +191,7 @@ class Chat:
     def _wait_for_thread(self) -> None:
         """Wait for another process's turn, or for the tool of a cancelled run to return."""
         status = self._conversation.status()
-        if status.state in _UNDER_WAY:
+        if is_under_way(status):
             self._screen.say("Waiting for the last run to end. Ctrl-C gives up.", "dim")
             for _ in self._conversation.follow(status.last_seq):
                 pass

@@ -33,8 +33,8 @@ class _NewTurnOptions(RegenerateOptions, total=False):
     attachments: Sequence[File]
     #: The new turn replaces those after this many.
     keep_turns: int | None
-    #: Who asks for that, or "" if they have no name. It is then refused if it would remove a
-    #: message or a decision whose `by` is anyone else.
+    #: Who is making that edit, or "" if they have no name. If given, the edit is refused when it
+    #: would remove a message or a decision whose `by` is anyone else.
     edited_by: str | None
     #: The ids of all that a suspended turn waits for. They are declined, and the new turn begins.
     declines: Sequence[str]

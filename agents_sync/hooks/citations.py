@@ -18,7 +18,7 @@ from agents_sync.kernel.scope import Scope
 from agents_sync.model import Message, Source
 from agents_sync.model.citations import by_number, named, numbers_in, sources_in, texts_in
 
-#: Begins the last part of the key under which a note is committed.
+#: The prefix of the name under which a note is committed.
 NOTE = "sources!"
 
 
@@ -62,7 +62,7 @@ class Citations:
         self._path = "".join([f"{step}/" for step in path])
 
     def numbered(self, source: Source) -> Source:
-        """The source with the number that it has had before, or else with the next."""
+        """Return the source with its number: the one that it has had before, or else the next."""
         journal, index = self._journal, self._index
         with index.lock:
             if index.numbers is None:
@@ -89,7 +89,7 @@ class Citations:
         return named(numbers, known)
 
     def note(self, sources: Sequence[Source], answer: str = "") -> None:
-        """Record what the current task found or cited, unless its message does that."""
+        """Record what the current task found or cited, unless its message in the history will."""
         scope = self._scope
         is_own = scope._run.journal is self._journal
         if sources and not (is_own and scope.writes_history):
@@ -117,7 +117,7 @@ class Citations:
         return index.notes
 
 
-def carried(output: object, answers: Sequence[Note]) -> tuple[Source, ...]:
+def still_cited(output: object, answers: Sequence[Note]) -> tuple[Source, ...]:
     """The sources of these answers that still apply to an output which was made from them.
 
     A numbered source applies if the output names it. A page from a provider's search has no number,

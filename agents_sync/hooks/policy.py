@@ -8,7 +8,7 @@ from agents_sync.codec import to_text
 from agents_sync.frozen import frozen
 from agents_sync.hooks.accounting import AccountedClient
 from agents_sync.hooks.callbacks import Guardrail
-from agents_sync.hooks.citations import Citations, carried
+from agents_sync.hooks.citations import Citations, still_cited
 from agents_sync.hooks.guardrails import guard_query
 from agents_sync.hooks.middleware import Middleware
 from agents_sync.kernel.scope import Scope
@@ -31,7 +31,10 @@ class RuntimePolicy:
 
     def answer_message(self, root: Scope, output: Any) -> Message:
         """Make the history's message for an output, with the members' sources that it cites."""
-        agent, cited = root.journal.messages[-1].agent, carried(output, Citations(root).answers())
+        agent, cited = (
+            root.journal.messages[-1].agent,
+            still_cited(output, Citations(root).answers()),
+        )
         return replace(Message.assistant(to_text(output)), agent=agent, sources=cited)
 
     def accounted(self, scope: Scope, client: ModelClient) -> ModelClient:

@@ -1,4 +1,4 @@
-"""One process's dealings with the store's ledger: its reservations, and the calls that it owes.
+"""One process's side of the store's ledger: its reservations, and the usage it has yet to record.
 
 A reservation is granted while the settled spending and the other reservations are below every cap.
 It is settled in the transaction that records what the call really used. So as long as estimates
@@ -48,7 +48,7 @@ def split(charges: Sequence[Charge]) -> tuple[list[UsageRow], list[str]]:
 
 
 class Caps:
-    """The limits' amounts for some owner, sorted by what they are checked before."""
+    """The limits' amounts for one tenant and user, grouped by what they measure."""
 
     def __init__(self, limits: Mapping[Cap, Limit]) -> None:
         #: Each cap, with the limit that it comes from.
@@ -166,7 +166,7 @@ class Ledger:
         running: int = 0,
         estimate: Estimate | None = None,
     ) -> tuple[str | None, list[Excess]]:
-        """The id of the reservation, if it was granted and holds anything; and what forbids it."""
+        """Ask the store for a reservation. Returns its id, if any, and the caps that refuse it."""
         tenant_id, user_id, _ = allowance
         if tenant_id in self._owed:  # No cap holds while the store lacks some of the spending.
             self._pay_owed(tenant_id)

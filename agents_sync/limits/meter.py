@@ -53,7 +53,7 @@ class Meter:
     def withdraw(self, *, wake_others: bool = True) -> None:
         """Stop counting a turn that was admitted, and then did not take place.
 
-        Without `wake_others`, freeing its place sends for no waiting turn.
+        Without `wake_others`, no waiting turn is sent to the queue when its place is freed.
         """
         was_counted, self._is_counted, self._wakes_others = self._is_counted, False, wake_others
         if was_counted:
@@ -96,7 +96,7 @@ class Meter:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def charge(self, reservation: str | None, *, can_wait: bool, **call: Any) -> None:
-        """Record a call, given as fields of a `UsageRow`, or with none only end its reservation.
+        """Record a call, given as fields of a `UsageRow`. With none, only end its reservation.
 
         `can_wait` says that the run's journal is about to commit.
         """
@@ -133,7 +133,7 @@ class Meter:
         return unpaid
 
     def close(self, unpaid: list[Charge]) -> None:
-        """Pay for all that no commit has, and free the run's place. This can be repeated."""
+        """Record the usage that no commit has, and free the run's place. This can be repeated."""
         if self.ledger.origin.inherited:  # A tool's forked child is unwinding through the run.
             return
         charges = [*unpaid, *self.take_unpaid(last=True)]

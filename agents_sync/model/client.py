@@ -1,4 +1,4 @@
-"""All that an agent knows of a provider."""
+"""`ModelClient`, the interface between an agent and a provider, and the request that it takes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator

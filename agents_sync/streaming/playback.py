@@ -170,7 +170,7 @@ class Playback:
         return Cursor(self._run_id, self._seq, self._live)
 
     def _gap(self) -> list[Entry]:
-        """A gap, the first time that the log has had to stand in for a run's tape."""
+        """Return one `LiveGap`, the first time that a run is read from the log and not its tape."""
         if not (self._may_gap and self._missed_live):
             return []
         self._may_gap = False

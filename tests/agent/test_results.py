@@ -22,7 +22,7 @@ import sqlalchemy
 from pydantic import BaseModel, Field, SecretStr
 
 from agents_sync import Agent, DeadlineExceededError, OutputError, tool
-from agents_sync.agent.tools.results import Gathering, NoJsonForm, result_data
+from agents_sync.agent.tools.results import Materializer, NoJsonForm, result_data
 from agents_sync.codec import jsonable
 from agents_sync.model import CancelToken
 from agents_sync.testing import ScriptedModel, call
@@ -30,7 +30,9 @@ from support.web import set_up_django
 
 
 def read(value):
-    return json.loads(json.dumps(result_data(Gathering(CancelToken()).of(value)), allow_nan=False))
+    return json.loads(
+        json.dumps(result_data(Materializer(CancelToken()).of(value)), allow_nan=False)
+    )
 
 
 class Size(enum.Enum):

@@ -93,7 +93,7 @@ class Compactor:
         return all_loaded(self._sent(scope, cut, limit))
 
     def _key(self, scope: Scope) -> str:
-        """A summary outlives a change of the limit. A plain cut is cheap to work out again."""
+        """Return the cut's key. A summary's has no limit in it, so it survives a change of that."""
         if self.summary_key:
             return self.summary_key(scope)
         return f"{scope.agent_id} within {self.max_tokens}"

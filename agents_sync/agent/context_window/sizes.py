@@ -38,7 +38,7 @@ def measured(messages: Sequence[Message], start: int = 0) -> list[Turn]:
 
 
 def cut_within(turns: Sequence[Turn], cut: Cut, room: int) -> Cut:
-    """Move the cut until `turns` fit in `room`: past the oldest files, then the oldest turns."""
+    """Move the cut until `turns` fit in `room`. Old files are left out first, then old turns."""
     excess = sum([turn.size(cut) for turn in turns]) - room
     for turn in turns:
         if excess > 0 and turn.size(cut) > turn.tokens_without_files:
@@ -52,7 +52,7 @@ def cut_within(turns: Sequence[Turn], cut: Cut, room: int) -> Cut:
 
 
 def as_cut(messages: Sequence[Message], cut: Cut) -> list[Message]:
-    """The history from `cut.start` on, which is `messages`, without the files that are cut."""
+    """Remove the files that `cut` leaves out. `messages` is the history from `cut.start` on."""
     old = max(cut.files_from - cut.start, 0)
     return [*map(without_files, messages[:old]), *messages[old:]]
 
@@ -105,7 +105,7 @@ def _note(file: File) -> str:
 
 
 def without_refused(messages: Sequence[Message]) -> list[Message]:
-    """Leave out the queries that a provider has refused, and put a note for such tool results."""
+    """Leave out the queries that a provider has refused. A refused tool result becomes a note."""
     return [
         _without_result(each) if each.refused else each
         for each in messages

@@ -91,7 +91,7 @@ class ModelArguments:
 
 
 class PlainArguments:
-    """Parameters that are only text, numbers and flags, which is all that most tools take.
+    """Parameters that are all `str`, `int`, `float` or `bool`, as those of most tools are.
 
     It needs only pydantic's core. Importing the rest would be a quarter of a program's start.
     """

@@ -112,7 +112,7 @@ class _Executor(ThreadPoolExecutor):
         super().__init__(_EXECUTOR_THREADS, "agents_sync-executor")
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Never waits, since a cancelled tool may have left a thread behind."""
+        """Shut down without waiting, since a cancelled tool may have left a thread behind."""
         super().shutdown(wait=False, cancel_futures=cancel_futures)
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:

@@ -16,13 +16,13 @@ from agents_sync.agent.tools.approval import Approval
 from agents_sync.agent.tools.arguments import loosely_parsed
 from agents_sync.agent.tools.define import Tool, handled
 from agents_sync.agent.tools.delegation import Handoff
-from agents_sync.agent.tools.results import Gathering, NoJsonForm, result_data
+from agents_sync.agent.tools.results import Materializer, NoJsonForm, result_data
 from agents_sync.agent.tools.toolset import Available, Toolbox
 from agents_sync.codec import clip, explain, to_text
 from agents_sync.errors import AskAgain, Deny, OutputError, ToolError
 from agents_sync.events.durable import ToolOutcome
 from agents_sync.frozen import frozen
-from agents_sync.hooks.citations import Citations, carried
+from agents_sync.hooks.citations import Citations, still_cited
 from agents_sync.hooks.middleware import Middleware, ToolInvocation, chain
 from agents_sync.kernel.answers import NoReplyError, Suspension
 from agents_sync.kernel.scope import Scope
@@ -207,7 +207,7 @@ class _Execution:
             data = value
             if type(value) is not str:
                 with scope.user_code():  # A lazy result does its work now.
-                    data = result_data(Gathering(scope.token, returned.take).of(value))
+                    data = result_data(Materializer(scope.token, returned.take).of(value))
         except Deny as denial:
             return "denied", f"This call was denied. {denial}".strip()
         except (ToolError, AskAgain, NoReplyError) as error:
@@ -317,7 +317,7 @@ class _Returned:
     def finish(self, data: object) -> None:
         """Add the sources that `data` cites, if an agent that the tool ran wrote it."""
         citations = self._citations
-        reported = list(map(citations.numbered, carried(data, citations.answers())))
+        reported = list(map(citations.numbered, still_cited(data, citations.answers())))
         if self._found or reported:
             self.sources = tuple(dict.fromkeys([*self._found, *reported]))
             self.note = request_to_cite(self._found, reported)

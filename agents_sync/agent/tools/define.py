@@ -9,7 +9,7 @@ from functools import wraps
 from typing import Any, TypeVar, overload
 
 from agents_sync.agent.tools.arguments import Arguments, SchemaArguments
-from agents_sync.agent.tools.results import Gathering
+from agents_sync.agent.tools.results import Materializer
 from agents_sync.agent.tools.signature import Signature, docstring_of, layers, read_docstring
 from agents_sync.checks import (
     check_expiry,
@@ -239,7 +239,7 @@ class FunctionTool(Tool):
                 return self._call(scope, arguments)
 
             def timed(worker: Scope) -> Any:
-                return Gathering(worker.token).of(self._call(worker, arguments))
+                return Materializer(worker.token).of(self._call(worker, arguments))
 
             try:
                 return scope.on_worker(timed, self._timeout)

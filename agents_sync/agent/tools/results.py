@@ -1,8 +1,8 @@
 """From what a tool returns to the plain data and the files that the model gets.
 
 Tools return what their libraries give them: arrays, tables, querysets, rows and lazy text. Each is
-known by its methods, so none of those libraries is imported. `Gathering` reads the lazy parts and
-takes the files and sources out, and `result_data` then converts what is left.
+known by its methods, so none of those libraries is imported. `Materializer` reads the lazy parts
+and takes the files and sources out, and `result_data` then converts what is left.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from agents_sync.model import CancelToken, File, Source
 MAX_LAZY_ITEMS = 10_000
 MAX_LAZY_CHARACTERS = 10_000_000
 
-_MAX_GATHERED_DEPTH = 20
+_MAX_LAZY_DEPTH = 20
 _SCALARS = frozenset({type(None), bool, int, float})
 _MAX_DEPTH = 200
 _AS_THEY_ARE = frozenset({type(None), bool, int, str})
@@ -60,11 +60,11 @@ class ResultTooLarge(ToolError):
 
 class _Seen(NamedTuple):
     part: Any
-    gathered: Any
+    result: Any
     characters: int
 
 
-class Gathering:
+class Materializer:
     """One pass over a result, which reads each iterator and queryset into a list.
 
     Each file and source is passed to `take`, and replaced by what that returns. A part that holds
@@ -83,7 +83,7 @@ class Gathering:
 
     def of(self, part: Any, depth: int = 0) -> Any:
         """Return `part` with its lazy values read. Raises `ResultTooLarge` or `NoJsonForm`."""
-        if type(part) in _SCALARS or depth > _MAX_GATHERED_DEPTH:
+        if type(part) in _SCALARS or depth > _MAX_LAZY_DEPTH:
             return part
         if type(part) in (str, bytes):
             self._characters += len(part)
@@ -93,12 +93,12 @@ class Gathering:
             return self._take(part)
         if seen := self._seen.get(id(part)):
             self._characters += seen.characters
-            return seen.gathered
+            return seen.result
         before = self._characters
         self._seen[id(part)] = _Seen(part, part, 0)
-        gathered = self._read(part, depth) if _is_lazy(part) else self._changed(part, depth)
-        self._seen[id(part)] = _Seen(part, gathered, self._characters - before)
-        return gathered
+        result = self._read(part, depth) if _is_lazy(part) else self._changed(part, depth)
+        self._seen[id(part)] = _Seen(part, result, self._characters - before)
+        return result
 
     def _within(self, step: Any, item: Any, depth: int) -> Any:
         try:
@@ -109,9 +109,9 @@ class Gathering:
 
     def _changed(self, part: Any, depth: int) -> Any:
         changed = {
-            key: gathered
+            key: result
             for key, item in _items(part).items()
-            if (gathered := self._within(key, item, depth)) is not item
+            if (result := self._within(key, item, depth)) is not item
         }
         return _with_items(part, changed) if changed else part
 
@@ -152,7 +152,7 @@ def _is_lazy(value: Any) -> bool:
 
 
 def _listed(value: Iterable[Any]) -> list[Any]:
-    """The items of an iterable that `Gathering` did not reach, within the same limit."""
+    """The items of an iterable that `Materializer` did not reach, within the same limit."""
     items = list(islice(value, MAX_LAZY_ITEMS + 1))
     if len(items) > MAX_LAZY_ITEMS:
         raise ResultTooLarge(f"{MAX_LAZY_ITEMS:,} items")
