@@ -2,10 +2,11 @@
 
 import threading
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
-from agents_sync import Block, RunContext, tool
+from agents_sync import Block, RunContext, ThreadNotFoundError, tool
 from agents_sync.conversations import inbox
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web import Owner
@@ -143,6 +144,23 @@ def test_a_follow_up_whose_context_has_gone_never_gets_that_of_staff(
     else:
         expected = "registered" if whose == "registered" else "THE USER'S"
         wait_until(lambda: site.get("status").json()["output"] == expected)
+
+
+def test_a_change_during_a_look_at_a_follow_up_is_not_missed(monkeypatch):
+    monkeypatch.setattr(follow_ups, "_OFTEN_SECONDS", 600)
+    monkeypatch.setattr(follow_ups, "_RARELY_SECONDS", 600)
+    runner, looks = follow_ups.FollowUps(None, None, None), []
+
+    def status():
+        looks.append(None)
+        if len(looks) > 1:
+            raise ThreadNotFoundError("Gone, so the message no longer waits.")
+        runner.notice(conversation)
+        return SimpleNamespace(state="queued", request_id="b", inbox=[], updated_at=0)
+
+    conversation = SimpleNamespace(thread_id="t", status=status, next_run=lambda *_: None)
+    runner.add(conversation, "b", None, SimpleNamespace(worker_context=None))
+    wait_until(lambda: len(looks) == 2)
 
 
 def test_with_workers_a_follow_up_is_theirs(serve, make_agent):

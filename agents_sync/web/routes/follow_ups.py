@@ -25,7 +25,8 @@ from agents_sync.web.routes.records import visitors_items
 from agents_sync.web.sse.slots import Slots
 from agents_sync.web.sse.streams import Streams, Visit
 
-# Behind a running turn it looks often. Behind an approval, which may take days, ever more rarely.
+# A message behind a running turn is polled often. Behind an approval, which may take days, the
+# interval grows.
 _OFTEN_SECONDS = 0.1
 _RARELY_SECONDS = 30.0
 #: A message that could have begun this long ago has lost the process that took it.
@@ -47,14 +48,14 @@ class _Waiting:
 
 
 class FollowUps:
-    """A follow-up runs to its end, like a worker's turn, whether or not a browser watches."""
+    """Starts the turns of waiting messages. Each runs to its end, even if no browser watches."""
 
     def __init__(self, agent: Runnable[Any, Any], streams: Streams, slots: Slots) -> None:
         self._agent = agent
         self._streams = streams
         self._slots = slots
         self._thread = Background("follow-ups", self._step)
-        self._lock = threading.Lock()  # Guards the one below.
+        self._lock = threading.Lock()  # Guards _waiting.
         self._waiting: dict[str, dict[str, _Waiting]] = {}
 
     def add(
@@ -65,7 +66,7 @@ class FollowUps:
         visit: Visit,
         patience: float = 0.0,
     ) -> None:
-        """Run a stored message when its turn comes. If added twice, the less patient counts."""
+        """Run a stored message when its turn comes. If added twice, the lower `patience` wins."""
         visit = Visit("POST", None, visit.worker_context)  # The request itself is not kept.
         with self._lock:
             others = self._waiting.setdefault(conversation.thread_id, {})
@@ -85,17 +86,21 @@ class FollowUps:
             self._thread.wake()
 
     def _step(self) -> float | None:
-        with self._lock:
-            everyone = [each for some in self._waiting.values() for each in some.values()]
-        for each in everyone:
+        for each in self._everyone():
             if each.due <= time.monotonic() and not self._look_at(each):
                 self._remove(each)
-        return max(min(each.due for each in everyone) - time.monotonic(), 0) if everyone else None
+        dues = [each.due for each in self._everyone()]
+        return max(min(dues) - time.monotonic(), 0) if dues else None
+
+    def _everyone(self) -> list[_Waiting]:
+        with self._lock:
+            return [each for some in self._waiting.values() for each in some.values()]
 
     def _look_at(self, waiting: _Waiting) -> bool:
         """Start the message's turn if that comes next, and return whether the message waits."""
         now, request_id = time.monotonic(), waiting.request_id
-        pause = min(max((now - waiting.since) / 20, _OFTEN_SECONDS), _RARELY_SECONDS)
+        # This comes before the read, so that a `notice` during the read is not overwritten.
+        waiting.due = now + min(max((now - waiting.since) / 20, _OFTEN_SECONDS), _RARELY_SECONDS)
         try:
             status = waiting.conversation.status()
             is_queued = (status.state, status.request_id) == ("queued", request_id)
@@ -104,7 +109,7 @@ class FollowUps:
                 return False
             idle = time.time() - max([status.updated_at, *dues])
             if status.state == "running":
-                waiting.since, pause = now, _OFTEN_SECONDS
+                waiting.since, waiting.due = now, min(waiting.due, now + _OFTEN_SECONDS)
             elif not (waiting.starting or (waiting.patience and idle < waiting.patience)):
                 run = waiting.conversation.next_run(self._agent, request_id, waiting.make_context)
                 if run:
@@ -114,11 +119,10 @@ class FollowUps:
             logger.warning("Could not see whether a follow-up may start: %s", error)
         except errors.AgentsError:  # The conversation is gone or moved, or the runtime has closed.
             return False
-        waiting.due = now + pause
         return True
 
     def _start(self, waiting: _Waiting, session: Session[Any]) -> None:
-        """If the run is refused, the message still waits, and is tried again."""
+        """Start the turn. If it is refused, the message still waits, and is tried again."""
         try:
             waiting.activate_locale()
             with suppress(Refusal, errors.AgentsError):
