@@ -342,6 +342,7 @@ def test_a_failing_store_is_a_503_that_keeps_its_message(serve, make_agent, stor
         {"may_answer": True},
         {"answered_by": "ann"},
         {"uploads": "yes"},
+        {"allow_edits": "false"},
         {"max_upload": 0},
         {"page": "Help"},
     ],

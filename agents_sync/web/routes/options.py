@@ -101,7 +101,7 @@ class Options:
         for keyword, arguments in _FUNCTIONS.items():
             if (given := getattr(self, keyword)) is not None and not callable(given):
                 raise ConfigurationError(f"{keyword} is a function of {arguments}, or None.")
-        for keyword in ("manage_threads", "uploads", "feedback", "ai_sdk", "submit"):
+        for keyword in ("allow_edits", "manage_threads", "uploads", "feedback", "ai_sdk", "submit"):
             if type(given := getattr(self, keyword)) is not bool:
                 raise ConfigurationError(f"{keyword} is True or False, not {given!r}.")
         if self.if_busy not in get_args(IfBusy):
