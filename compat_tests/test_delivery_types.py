@@ -1,14 +1,9 @@
 """Handlers and observers are typed: mypy infers them, and rejects each marked line."""
 
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-import agents_sync
+from support.type_checks import assert_rejects_only_marked_lines
 
 PROGRAM = """
 from dataclasses import dataclass
@@ -69,14 +64,4 @@ session.subscribe(print, overflow="wait")  # rejected
 
 @pytest.mark.timeout(600)
 def test_mypy_infers_what_fits_and_rejects_what_does_not(tmp_path):
-    (tmp_path / "program.py").write_text(PROGRAM)
-    done = subprocess.run(
-        [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "program.py"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(Path(agents_sync.__file__).parent.parent)},
-        capture_output=True,
-        text=True,
-    )
-    rejected = {int(line) for line in re.findall(r"^program\.py:(\d+): error", done.stdout, re.M)}
-    marked = {n for n, line in enumerate(PROGRAM.split("\n"), 1) if line.endswith("# rejected")}
-    assert rejected == marked, done.stdout + done.stderr
+    assert_rejects_only_marked_lines(PROGRAM, tmp_path)

@@ -7,6 +7,8 @@ long one, waits for the interesting point, and then moves the clock.
 import time
 from datetime import timedelta
 
+from agents_sync.model import CancelToken
+from agents_sync.providers import pacing
 from agents_sync.store import open_store
 
 LONG_LEASE = 600
@@ -28,6 +30,18 @@ class Clock:
 
     def __getattr__(self, name):
         return getattr(time, name)
+
+
+def skip_retry_waits(monkeypatch):
+    """Make a client's waits pass at once, and return the list that gets their lengths."""
+    waits, clock = [], Clock(monkeypatch, pacing)
+
+    def sleep(self, seconds):
+        waits.append(seconds)
+        clock.advance(seconds + 1)
+
+    monkeypatch.setattr(CancelToken, "sleep", sleep)
+    return waits
 
 
 def let_a_lease_pass(url):

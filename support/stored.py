@@ -24,6 +24,7 @@ from agents_sync import (
     Runtime,
     Usage,
 )
+from agents_sync.store import open_store
 from agents_sync.testing import ScriptedModel, call
 from support.waiting import PATIENCE, wait_until
 
@@ -45,6 +46,12 @@ def url(request, tmp_path):
 @pytest.fixture(params=["memory", "sqlite", POSTGRES])
 def any_url(request, tmp_path):
     return _url(request, tmp_path)
+
+
+@pytest.fixture
+def store(any_url):
+    with open_store(any_url) as store:
+        yield store
 
 
 @pytest.fixture

@@ -1,9 +1,30 @@
-"""Small members for tests of composition."""
+"""Small members and types for tests of composition."""
+
+from enum import Enum, Flag
+from typing import TypedDict
 
 import pytest
 
 from agents_sync import Agent, Answer, RunSuspendedError, Skill
 from agents_sync.testing import ScriptedModel
+
+
+class Size(Enum):
+    S = "s"
+    L = "l"
+
+
+class Right(Flag):
+    READ = 1
+    WRITE = 2
+
+
+class Named(TypedDict):
+    name: str
+
+
+class Person(Named):
+    age: int
 
 
 def code(name, function=lambda value: value, takes=str, gives=str, **options):

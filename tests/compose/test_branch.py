@@ -1,12 +1,10 @@
 from dataclasses import dataclass
-from enum import Enum, Flag
 from typing import Any, Literal
 
 import pytest
-from typing_extensions import TypedDict
 
 from agents_sync import Branch, ConfigurationError, OutputError, Parallel, StoreError
-from tests.compose.parts import code, suspend
+from tests.compose.parts import Named, Person, Right, Size, code, suspend
 
 
 @dataclass
@@ -22,24 +20,6 @@ class Dog:
 @dataclass
 class Puppy(Dog):
     pass
-
-
-class Size(Enum):
-    S = "s"
-    L = "l"
-
-
-class Right(Flag):
-    READ = 1
-    WRITE = 2
-
-
-class Named(TypedDict):
-    name: str
-
-
-class Person(Named):
-    age: int
 
 
 def source(value, gives):

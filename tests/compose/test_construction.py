@@ -1,6 +1,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, Flag
+from enum import Enum
 from typing import Annotated, Any, Literal, NewType
 
 import pytest
@@ -18,7 +18,7 @@ from agents_sync import (
 )
 from agents_sync.compose.types import fits
 from agents_sync.testing import ScriptedModel
-from tests.compose.parts import code
+from tests.compose.parts import Named, Person, Right, Size, code
 
 
 @dataclass
@@ -34,24 +34,6 @@ class RushOrder(Order):
 @dataclass
 class Invoice:
     total: int
-
-
-class Size(Enum):
-    S = "s"
-    L = "l"
-
-
-class Right(Flag):
-    READ = 1
-    WRITE = 2
-
-
-class Named(TypedDict):
-    name: str
-
-
-class Person(Named):
-    age: int
 
 
 class Numbered(TypedDict):

@@ -32,7 +32,6 @@ from agents_sync import (
     tool,
 )
 from agents_sync.conversations import subscriptions
-from agents_sync.store import open_store
 from agents_sync.testing import ScriptedModel, call
 from support.clocks import LONG_LEASE, let_a_lease_pass
 from support.consumers import Gate, in_thread, playing, runtime_threads, texts
@@ -40,12 +39,6 @@ from support.stored import COMMITS, die, echo, kinds, processes, raising, tap, w
 from support.waiting import PATIENCE, wait_until
 
 pytest_plugins = ["support.stored"]
-
-
-@pytest.fixture
-def store(any_url):
-    with open_store(any_url) as store:
-        yield store
 
 
 @pytest.fixture

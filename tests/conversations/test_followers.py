@@ -5,18 +5,12 @@ import threading
 import pytest
 
 from agents_sync import Agent, ClaimLostError, DisconnectReason, Runtime, Skill, StoreError, Token
-from agents_sync.store import Write, open_store
+from agents_sync.store import Write
 from agents_sync.testing import ScriptedModel
 from support.stored import Heard, echo, kinds, raising, tap
 from support.waiting import PATIENCE, wait_until
 
 pytest_plugins = ["support.stored"]
-
-
-@pytest.fixture
-def store(any_url):
-    with open_store(any_url) as store:
-        yield store
 
 
 @pytest.fixture

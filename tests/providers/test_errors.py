@@ -8,10 +8,10 @@ import pytest
 import responses
 
 from agents_sync import Agent, ProviderError, ToolCallFinished
-from agents_sync.model import CancelToken, LlmRequest, Message
+from agents_sync.model import LlmRequest, Message
 from agents_sync.model.chunks import refusal_error
-from agents_sync.providers import OllamaClient, pacing
-from support.clocks import Clock
+from agents_sync.providers import OllamaClient
+from support.clocks import skip_retry_waits
 from support.provider_server import Finish, HttpError, client_for
 from tests.providers.frames import DONE, checked, decode, delta, hello, sse
 
@@ -22,14 +22,7 @@ KEY = "sk-" + "secret" * 5
 
 @pytest.fixture(autouse=True)
 def waits(monkeypatch):
-    waits, clock = [], Clock(monkeypatch, pacing)
-
-    def sleep(self, seconds):
-        waits.append(seconds)
-        clock.advance(seconds + 1)
-
-    monkeypatch.setattr(CancelToken, "sleep", sleep)
-    return waits
+    return skip_retry_waits(monkeypatch)
 
 
 def failure(client, request=None):

@@ -9,9 +9,8 @@ import pytest
 import responses
 
 from agents_sync.errors import ProviderError
-from agents_sync.model import CancelToken
-from agents_sync.providers import OllamaClient, OpenAIClient, pacing
-from support.clocks import Clock
+from agents_sync.providers import OllamaClient, OpenAIClient
+from support.clocks import skip_retry_waits
 from support.provider_server import client_for
 from tests.providers.frames import delta, hello, sse
 
@@ -29,14 +28,7 @@ def mock():
 
 @pytest.fixture(autouse=True)
 def waits(monkeypatch):
-    waits, clock = [], Clock(monkeypatch, pacing)
-
-    def sleep(self, seconds):
-        waits.append(seconds)
-        clock.advance(seconds + 1)
-
-    monkeypatch.setattr(CancelToken, "sleep", sleep)
-    return waits
+    return skip_retry_waits(monkeypatch)
 
 
 def failure(client=None):
