@@ -101,7 +101,7 @@ def cloud_for(
     api_key: ApiKey | None,
     **settings: object,
 ) -> "Cloud | None":
-    """The model's place in a cloud, if `service` is one. Only clouds take `settings`."""
+    """The model's endpoint on Bedrock or Vertex, or `None` for any other `service`."""
     if service in CLOUD_NAMES:
         from agents_sync.providers.clouds import CLOUDS
 
@@ -327,7 +327,7 @@ class HttpClient(ModelClient):
     def _wait_to_send(self, cancel: CancelToken) -> tuple[Pacer, float, Mapping[str, str]]:
         """Block until a request may go out. Return its pacer, the time, and its key's header."""
         key, asked = self._credentials.fresh_headers(), time.monotonic()
-        # A client that makes no retries is meant to fail fast, so it sits out no pause.
+        # A client that makes no retries is meant to fail fast, so it does not wait after a 429.
         pacer, sent = self._pacers.wait(key, cancel, heed_refusals=self._max_retries > 0)
         if time.monotonic() - asked > _KEY_SECONDS:
             key = self._credentials.fresh_headers()

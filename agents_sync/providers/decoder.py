@@ -38,8 +38,10 @@ class PartialCall:
 
 
 class Decoder(ABC):
-    """Decodes one reply. Data that only its own host may get back is marked with `server`."""
+    """Decodes one reply from the host `server`."""
 
+    #: The key under which its parts keep their `provider_data`.
+    protocol: ClassVar[str]
     json_lines: ClassVar[bool] = False
     #: The reply that is being read. Arguments that come as an object are taken `as_written`.
     frames: Frames
@@ -57,7 +59,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def feed(self, frame: dict[str, Any]) -> Iterator[LlmChunk]:
-        """Take a frame. One of the wrong shape may raise what Python raises for it."""
+        """Yield a frame's chunks. A malformed frame may just raise `KeyError` or the like."""
 
     @abstractmethod
     def content(self) -> Iterator[Part]:
@@ -91,6 +93,10 @@ class Decoder(ABC):
             yield from self.finish()
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise malformed(f"JSON of an unexpected shape ({error})") from None
+
+    def _own(self, data: dict[str, Any]) -> dict[str, Any]:
+        """A part's `provider_data`, marked so that only this server is sent it again."""
+        return {self.protocol: {"server": self.server, **data}}
 
     def identify(self, reply: dict[str, Any]) -> None:
         """Note the reply's id, and the exact model that wrote it."""

@@ -18,7 +18,10 @@ _UNKNOWN_MODEL_CODES = {"model_not_found", "invalid_model", "deploymentnotfound"
 
 
 class Fault(ProviderError):
-    """A failure as it is first seen. `quote` is foreign text, and may hold anything."""
+    """An internal error, which `public` turns into the one that users see.
+
+    `quote` is the server's text, and may hold secrets or control characters.
+    """
 
     def __init__(
         self,

@@ -54,7 +54,7 @@ def encoded(file: File) -> str:
 
 
 def true_type(file: File) -> str:
-    """Claude refuses a wrong type, and a stored image may have the one that its name gave."""
+    """A file's media type by its bytes. A stored image's may be wrong, which Claude refuses."""
     found = by_signature(file.data) if file.is_image else None
     return found.media_type if found else file.media_type
 
@@ -64,7 +64,7 @@ def data_url(file: File) -> str:
 
 
 def pdf_name(file: File) -> str:
-    """OpenAI demands a name, and goes by its suffix."""
+    """A name that ends in .pdf. OpenAI requires one, and takes the type from its suffix."""
     return f"{re.sub(r'(?i)[.]pdf$', '', file.name or 'document')}.pdf"
 
 

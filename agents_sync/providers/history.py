@@ -116,12 +116,15 @@ def arguments_object(text: str) -> dict[str, Any] | None:
 
 
 def sendable_arguments(call: ToolCall) -> str:
-    """Servers that render a chat template parse a call's arguments, and fail on bad ones."""
+    """A call's arguments, or "{}" if they are invalid, which chat templates would fail on."""
     return "{}" if arguments_object(call.arguments) is None else call.arguments
 
 
 def result_text(result: ToolResult) -> str:
-    """Some servers refuse an empty result, and models misread one."""
+    """A result's text, or a placeholder.
+
+    Some servers refuse an empty one, and models misread it.
+    """
     if result.content.strip():
         return result.content
     return "(see the attached files)" if result.files else "(no output)"

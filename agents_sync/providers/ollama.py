@@ -63,6 +63,7 @@ _NO_THINK = without("think", r"support.{0,20}think|think.{0,40}support")
 
 
 class OllamaDecoder(Decoder):
+    protocol = "ollama"
     json_lines = True
 
     def __init__(self, server: str = "") -> None:
@@ -98,7 +99,7 @@ class OllamaDecoder(Decoder):
 
     def content(self) -> Iterator[Part]:
         if self._thinking:
-            yield Thinking("".join(self._thinking), {"ollama": {"server": self.server}})
+            yield Thinking("".join(self._thinking), self._own({}))
         if self._text:
             yield Text("".join(self._text))
         yield from [call.whole() for call in self._calls.values()]
@@ -165,7 +166,7 @@ class OllamaClient(HttpClient):
         chat_url = without_login(self._endpoint.url)
         url = chat_url._replace(path=chat_url.path.removesuffix("chat") + "show").geturl()
         body, headers = serialised({"model": self.model}), self._credentials.fresh_headers()
-        # If this fails, the call itself either says why or works through a gateway that lacks it.
+        # Ignore a failure. Either the chat call reports it too, or a gateway lacks only this route.
         with (
             suppress(Fault, LookupError, TypeError),
             self._transport.request(body, request.cancel, url=url, headers=headers) as response,

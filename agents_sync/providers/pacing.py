@@ -47,8 +47,9 @@ class Pacer(ForkAware):
         # Guards all below. Only the first in `_line` waits for the time, so none is overtaken.
         self._lock = threading.Lock()
         self._line: deque[Wakeup] = deque()
-        #: When each request of the latest second went out. Then the very latest, and its due time.
+        #: When each request of the latest second went out.
         self._sent: deque[float] = deque()
+        #: When the latest request went out, and when it was due to.
         self._last_sent = self._last_due = -math.inf
         self._refused_at = self._paused_until = -math.inf
         #: When the server last began to answer a request.
@@ -115,9 +116,9 @@ class Pacer(ForkAware):
                 self._pauses = 0
 
     def is_worth_waiting(self, began: float, refusals: int) -> bool:
-        """Whether a patient call, refused so many times since it `began`, should try again.
+        """Whether a call that waits out rate limits should try again after these `refusals`.
 
-        Under a low limit its time goes in the line, so it stays while others are being accepted.
+        Under a low limit it spends its time queueing, so it goes on while others are accepted.
         """
         since = max(began, self._accepted_at) if refusals < _MAX_REFUSALS else began
         return time.monotonic() < since + LONGEST_WAIT

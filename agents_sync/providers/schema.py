@@ -181,7 +181,7 @@ def inlined(schema: Schema, budget: int = _INLINING_BUDGET) -> Schema:
 
 
 def portable(schema: Schema, keywords: Set[str] | None) -> tuple[Schema, str]:
-    """A tool's schema in a form that servers take, and in words what its root has lost.
+    """A tool's schema in a form that servers take, and a note of what was cut from its root.
 
     It accepts all that the original accepts. With `keywords`, any other is only described.
     """

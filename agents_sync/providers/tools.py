@@ -209,7 +209,7 @@ class Aliases:
         return replace(request, messages=tuple(messages))
 
     def incoming(self, chunks: Iterable[LlmChunk]) -> Iterator[LlmChunk]:
-        """The reply, with the own names. The arguments of a call that has aliases come whole."""
+        """The reply, with the real names. The arguments of a call that has aliases come whole."""
         held = set()
         for chunk in chunks:
             if type(chunk) is CallStartedChunk and chunk.name in self._own:

@@ -99,7 +99,7 @@ def _as_json(source: list[Any], encode: Callable[..., list[Any]], *args: Any) ->
 
 
 def unseen(messages: Sequence[Message]) -> list[Message]:
-    """The messages that are in no block. Only they can have files."""
+    """The messages that are not cached. Only they can have files."""
     found, start = [], 0
     while start < len(messages):
         if block := _block_at(messages, start):

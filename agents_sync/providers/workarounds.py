@@ -100,7 +100,7 @@ class Workarounds:
                 yield needed | demoted
 
     def note_accepted(self, tools: Sequence[FittedTool]) -> None:
-        """Clear these tools of the blame for any later refusal that does not speak of tools."""
+        """Record that the server took these tools, so that a vague refusal does not blame them."""
         if len(self._accepted_tools) >= _MAX_REMEMBERED:
             self._accepted_tools = set()
         self._accepted_tools.add(_hashed(tools))

@@ -119,7 +119,7 @@ def urls(
 
 
 def _pattern(route: Route) -> str:
-    """It also matches with a trailing slash."""
+    """A route's path as a regular expression, which also matches with a trailing slash."""
     pattern = re.sub(r"<(\w+)>", r"(?P<\1>[^/]+)", route.path)
     pattern = re.sub(r"<path:(\w+)>", r"(?P<\1>.+)", pattern)
     return rf"^{pattern}/?\Z" if pattern else r"^\Z"  # Django warns of a leading slash.
@@ -139,7 +139,7 @@ def _close_idle_connections() -> None:
 
 
 def _for_later(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Under ASGI it is called on a pool's thread, whose connections no request will close."""
+    """Wrap a function so that it closes its connections. Under ASGI, no request would."""
 
     def call(*args: object) -> Any:
         try:

@@ -131,7 +131,10 @@ def agent_chat(
 
 
 def _for_later(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Flask's copy of a request's context has an empty `g`, where the user is often kept."""
+    """Wrap a function so that it runs in this request's context.
+
+    That includes `g`, where the user is often kept. Flask's own copy would leave it empty.
+    """
     kept = vars(g._get_current_object())
 
     @copy_current_request_context
@@ -162,7 +165,10 @@ def _origin(text: str) -> str:
 
 
 def _is_cross_site(trusted: Collection[str]) -> bool:
-    """A page can set neither header. A request that has neither is from no browser."""
+    """Whether a browser sent the request from an origin that is not trusted.
+
+    A page cannot forge Origin or Sec-Fetch-Site, and a request with neither is not a browser's.
+    """
     origin = request.headers.get("Origin", "").lower()
     if origin in trusted:
         return False

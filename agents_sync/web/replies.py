@@ -1,4 +1,4 @@
-"""What the core hands an adapter, and which errors are the request's fault."""
+"""Replies that any framework can send, and the errors that become HTTP refusals."""
 
 import math
 import time
@@ -41,7 +41,7 @@ def json_reply(data: Any, status: int = 200, headers: Mapping[str, str] | None =
 
 
 class Refusal(Exception):
-    """Its message goes to the browser."""
+    """An HTTP error reply, as an exception. Its message goes to the browser."""
 
     def __init__(
         self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
@@ -66,7 +66,7 @@ def forbidden() -> Refusal:
 
 
 def or_refusal(work: Callable[[], Reply]) -> Reply:
-    """Any error but a refusal is the application's, and is left to its framework."""
+    """Call `work`, and turn a refusal into its reply. Other errors are left to the framework."""
     try:
         return work()
     except Refusal as refusal:
@@ -78,14 +78,14 @@ def or_refusal(work: Callable[[], Reply]) -> Reply:
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether `or_refusal` has a reply for it."""
+    """Whether the error means that a request was refused, and not that its turn failed."""
     threads = errors.ThreadNotFoundError | errors.ThreadBusyError | errors.ThreadStateError
     others = errors.InputError | errors.TenantMismatchError | errors.StoreError
     return isinstance(error, threads | others | errors.LimitExceededError)
 
 
 def _refusal_for(error: errors.AgentsError) -> Refusal | None:
-    """An error's own message may quote a validator or a database, so each gets a new one."""
+    """The reply for an error, if it has one. It gets a new message, since its own may leak data."""
     match error:
         case errors.AnswerError():
             advice = "An answer does not fit what the thread waits for. See its status."
@@ -121,7 +121,7 @@ def _refusal_for(error: errors.AgentsError) -> Refusal | None:
 
 
 def _limit_reached(error: errors.LimitExceededError) -> Refusal:
-    """The error's own text names the amounts, so it stays on the server."""
+    """The 429 for a limit. The error's own text names the amounts, so it is not sent."""
     seconds = error.retry_at.timestamp() - time.time() if error.retry_at else 0
     message = error.message or "A usage limit has been reached. Try again later."
     return Refusal(429, "limit_reached", message, {"Retry-After": str(max(math.ceil(seconds), 1))})

@@ -12,9 +12,9 @@ from agents_sync.web.sse.streams import Visit
 
 @dataclass(frozen=True)
 class Request(Visit):
-    """An adapter makes one of these from its framework's request, and does no more."""
+    """A request, in the form that the Flask and Django adapters both give to the routes."""
 
-    #: The framework's own, for the application's functions.
+    #: The framework's own request, for the application's functions.
     native: Any
     #: The variables of the route's path, and of any prefix.
     variables: Mapping[str, Any]
@@ -34,7 +34,10 @@ class Request(Visit):
     max_body: int | None = None
 
     def json(self, limit: int, max_values: int | None = None) -> object:
-        """The body's data. A parsed value takes far more room than its text: hence `max_values`."""
+        """Parse the body, which may have `limit` bytes.
+
+        `max_values` limits the number of JSON values, which take far more memory than their text.
+        """
         if self.media_type.lower() != "application/json":
             bad("Send the body as JSON, with Content-Type: application/json.")
         limit = min(limit, self.max_body or limit)
@@ -55,7 +58,10 @@ class Request(Visit):
 
 
 def with_keys(given: object, what: str, required: list[str], optional: list[str]) -> Json:
-    """A misspelt key is refused. If it were ignored, a request could lose its `request_id`."""
+    """Check that `given` is an object with just these keys, and return it.
+
+    An unknown key is refused, since a misspelt `request_id` would otherwise be lost.
+    """
     if not isinstance(given, dict) or not {*required} <= given.keys() <= {*required, *optional}:
         extra = [key for key in optional if key not in required]
         perhaps = f", perhaps {json.dumps(extra)}," if extra else ""
@@ -79,7 +85,7 @@ def number_in(query: Mapping[str, Any], name: str, most: int) -> int | None:
 
 
 def check_size(what: str, value: object, limit: int) -> None:
-    """For part of a body that has a higher limit as a whole."""
+    """Refuse a part of a body whose JSON is over `limit` bytes."""
     try:
         text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     except RecursionError:

@@ -29,7 +29,7 @@ POST = ("POST",)
 
 @dataclass(frozen=True)
 class Route:
-    """In `path`, `<name>` stands for one segment, and `<path:name>` for all that are left."""
+    """One route. In `path`, `<name>` stands for one segment, and `<path:name>` for the rest."""
 
     name: str
     path: str
@@ -38,7 +38,7 @@ class Route:
     max_body: int
 
     def handle(self, request: Request) -> Reply:
-        """Blocks on the store. A refusal comes before any stream begins, and changes nothing."""
+        """Serve a request, blocking on the store. A refusal comes before any stream or change."""
         if request.method not in self.methods:
             allowed = ", ".join(self.methods)
             return Refusal(405, "wrong_method", f"Use {allowed}.", {"Allow": allowed}).reply
@@ -49,7 +49,7 @@ class Route:
 
 
 class Routes:
-    """Iterate over it for the routes that the options ask for."""
+    """The routes that the options ask for. Iterate over it to get them."""
 
     def __init__(self, agent: Runnable[Any, Any], **given: Unpack[RouteOptions]) -> None:
         if not isinstance(agent, Runnable):
@@ -121,7 +121,7 @@ class Routes:
             return ai_sdk.post(self._chat, self._options, request)
 
     def _reading(self, request: Request, limit: int | None) -> AbstractContextManager[None]:
-        """A large body takes several times its size to decode, so it first needs a slot."""
+        """Hold a slot while a large body is read, since decoding takes several times its size."""
         small = self._options.max_body
         size = min(request.content_length or math.inf, limit or 0)
         return self._slots.reading() if size > small else nullcontext()

@@ -46,7 +46,7 @@ _NO_THINKING_OPTION = without("thinking", r"thinking\.(type|display)|adaptive|su
 _NO_EFFORT = without("effort")
 _NO_CACHE = without("cache", r"cache_control")
 _NO_THINKING = Workaround(r"thinking|signature", scope="call")
-# Some compatible servers bind no block to its prompt, and want every one.
+# Some compatible servers do not check a thinking block against its prompt, and want them all back.
 _ALL_THINKING = Workaround(r"thinking.{0,80}must be passed back")
 _SCHEMA_IN_PROMPT = Workaround(
     r"grammar|schema.{0,20}too (complex|many)|output_config\.format|support output.format",
@@ -244,7 +244,7 @@ def _tool(tool: FittedTool) -> dict[str, Any]:
 
 
 def _search(search: WebSearch) -> dict[str, Any]:
-    """The search tool. Later versions run code, can lose citations, and are not on Vertex."""
+    """The search tool. Its later versions run code, can lose citations, and are not on Vertex."""
     limits = {"max_uses": search.max_uses, "allowed_domains": search.allowed_domains}
     return {"type": "web_search_20250305", "name": SEARCH_NAME, **present(limits)}
 

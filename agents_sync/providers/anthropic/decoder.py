@@ -59,12 +59,17 @@ class _Block:
 
 
 class AnthropicDecoder(Decoder):
-    """`unfinished` are the uses of the server's own tools whose results begin this reply."""
+    """Decodes one reply.
+
+    `unfinished` are earlier calls of the server's own tools, whose results begin this reply.
+    """
+
+    protocol = "anthropic"
 
     def __init__(self, server: str = "", unfinished: Iterable[dict[str, Any]] = ()) -> None:
         super().__init__(server)
         self._queries = {use["id"]: _query(use) for use in unfinished}
-        self._has_searched = False  # Since the last text.
+        self._has_searched = False  # Whether a search has come since the last text.
         self._blocks: list[_Block] = []
         self._by_index: dict[object, _Block] = {}
         self._counts: dict[str, Any] = {}
@@ -118,7 +123,7 @@ class AnthropicDecoder(Decoder):
             self._cite(block, citation)
 
     def _new_paragraph(self, block: _Block) -> Iterator[LlmChunk]:
-        """Part the text after a search from any before it. Claude writes no space there."""
+        """Put a blank line between the texts before and after a search. Claude writes none."""
         self._has_searched = False
         if any(each.kind == "text" and each.pieces for each in self._blocks if each is not block):
             block.follows_search = True
@@ -220,14 +225,11 @@ class AnthropicDecoder(Decoder):
             elif block.kind == "thinking":
                 signature = "".join(block.signature) or string(block.start.get("signature"))
                 yield Thinking(text, self._own({"signature": signature}) if signature else None)
-            else:  # Redacted thinking, or a server's own tool: of use only to be sent back.
+            else:  # Redacted thinking or a server-side tool, kept only to be sent back.
                 data = self._own({"block": block.whole()})
                 if "tool_use_id" in block.start:
                     data[RESULT_TOKENS] = len(serialised(block.start)) // 4
                 yield Thinking("", data)
-
-    def _own(self, data: dict[str, Any]) -> dict[str, Any]:
-        return {"anthropic": {"server": self.server, **data}}
 
 
 def _query(use: dict[str, Any]) -> str:

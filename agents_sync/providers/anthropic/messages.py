@@ -112,7 +112,7 @@ class Conversation:
         return tuple(parts)
 
     def _paired(self, items: list[_Item]) -> list[_Item]:
-        """The items, without a use of the server's own tool, a result or a citation on its own.
+        """Drop each server-side tool call, result or citation whose counterpart is missing.
 
         The server refuses those. A use may lack its result only if the reply to this request can
         begin with it, which is when no text and no file of the user's follows.
@@ -176,7 +176,7 @@ def _flattened(history: list[MergedMessage], server: str) -> list[_Item]:
 
 
 def _with_valid_ends(items: list[_Item]) -> list[_Item]:
-    """The user must speak first, and a reply to go on with may not end in space."""
+    """Make the user speak first, and strip trailing space from a reply to be continued."""
     if not items:
         return items
     role, last = items[-1]
@@ -227,7 +227,7 @@ def _file(file: File) -> Block:
 
 
 def _result(call: ToolCall, result: ToolResult) -> Block:
-    """An error's content may only be text, so its files follow the results."""
+    """A tool result's block. An error may hold only text, so its files are sent afterwards."""
     text = result_text(result)
     files = [] if result.is_error else list(map(_file, result.files))
     return {

@@ -38,7 +38,7 @@ def bedrock(
     region: str | None = None,
     project: str | None = None,
 ) -> Cloud:
-    """The model's place on Bedrock, from these arguments or else the environment."""
+    """The model's endpoint on Bedrock, from these arguments or else the environment."""
     if project is not None:
         raise ConfigurationError("project= is only for Vertex.")
     check_one_kind(api_key, credentials)

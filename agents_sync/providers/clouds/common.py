@@ -30,7 +30,7 @@ _NETWORK_ERRORS = {"TransportError", "ConnectionError", "HTTPClientError", "Time
 
 @frozen(slots=True)
 class Cloud:
-    """One model's place in a cloud."""
+    """How to reach one model on Bedrock or Vertex."""
 
     #: The service's name in OpenTelemetry's conventions.
     provider: str

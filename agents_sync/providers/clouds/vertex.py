@@ -32,7 +32,7 @@ def vertex(
     region: str | None = None,
     project: str | None = None,
 ) -> Cloud:
-    """The model's place on Vertex, from these arguments or else the environment."""
+    """The model's endpoint on Vertex, from these arguments or else the environment."""
     check_one_kind(api_key, credentials)
     check_type("project", project, str, "a project's id")
     region = region or variable(*["CLOUD_ML_REGION"] * is_claude, "GOOGLE_CLOUD_LOCATION")

@@ -248,7 +248,10 @@ class HttpResponse:
         self._holder = holder
 
     def reads(self) -> Iterator[bytes]:
-        """The body as it arrives. `iter_content` would hold back one that ends by closing."""
+        """The body as it arrives.
+
+        `iter_content` would buffer a body that has no declared length.
+        """
         compressed = "content-encoding" in self.headers
         if self._raw.chunked and not compressed and (body := self._raw._original_response):
             # Going through urllib3 adds five calls to each read. Its read below frees the socket.
@@ -329,7 +332,7 @@ class Connection(HTTPAdapter):
         """Do nothing: the TLS context has the authorities, which the base would load again."""
 
     def build_response(self, req: PreparedRequest, resp: Any) -> Response:
-        """Only what the transport reads. The base would also parse cookies and copy headers."""
+        """Build a minimal response. The base class would also parse cookies and copy headers."""
         response = object.__new__(Response)  # `Response()` would make a cookie jar.
         vars(response).update(_BLANK_RESPONSE)
         response.request, response.raw = req, resp

@@ -1,4 +1,4 @@
-"""From the reads of a body to its JSON frames, whether it is SSE, JSON lines or one document."""
+"""Splitting a response's body into JSON frames, whether it is SSE, JSON lines or one document."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from pydantic_core import from_json
-from sseclient import Event, SSEClient
+from sseclient import SSEClient
 
 from agents_sync.providers.faults import Fault, cut_short, malformed, page_summary, reported
 
@@ -60,7 +60,7 @@ class Frames:
         if self._json_lines and not _INDENTED_JSON.match(head):
             return self._lines(body)
         document = self._parse(b"".join(body))
-        if isinstance(document, list) and len(document) == 1:  # Gemini wraps errors so.
+        if isinstance(document, list) and len(document) == 1:  # Gemini wraps an error in a list.
             document = document[0]
         return iter([document])
 
@@ -68,11 +68,6 @@ class Frames:
         """The latest frame again, with each fraction as a `WrittenNumber`. This is slower."""
         frame = json.loads(self._latest, parse_float=WrittenNumber)
         return frame[0] if isinstance(frame, list) else frame
-
-    def raw_events(self) -> Iterator[Event]:
-        """The body as SSE events with their `data`, `id` and `retry`, within the same limits."""
-        for burst in self._bursts(self._within_limits(), _BLANK_LINES):
-            yield from SSEClient([burst.removeprefix(_BOM)]).events()
 
     def _within_limits(self) -> Iterator[bytes]:
         total = 0
@@ -87,7 +82,10 @@ class Frames:
             yield data
 
     def _bursts(self, reads: Iterable[bytes], ends: tuple[bytes, ...]) -> Iterator[bytes]:
-        """After each read, all that has arrived up to the last of `ends`. Then the rest."""
+        """Regroup the reads into pieces that each end in one of `ends`.
+
+        The remainder comes last.
+        """
         buffer = bytearray()
         for data in reads:
             if not buffer and data.endswith(ends):  # As nearly every read does.

@@ -81,13 +81,11 @@ class Transport:
         method: str = "POST",
         url: str | None = None,
         headers: Mapping[str, str] | None = None,
-        timeout: float | None = None,
     ) -> Iterator[HttpResponse]:
         """Block until the response's headers have come. A network failure raises `Fault`.
 
         `url` must be on the same server as the transport's own, and `headers` are added to the
-        transport's own. `timeout` replaces both of its time-outs. Leaving the block before the
-        body's end closes the connection.
+        transport's own. Leaving the block before the body's end closes the connection.
         """
         request = requests.PreparedRequest()  # The template's `copy` would copy a cookie jar too.
         request.method, request.url, request.body = method, self._template.url, body
@@ -99,15 +97,15 @@ class Transport:
         request.headers["Content-Length"] = str(len(body))
         if headers:
             request.headers.update(headers)
-        timeouts = self._timeouts if timeout is None else (timeout, timeout)
+
         connection, idle = self._take()
         response = None
         try:
             with on_cancel_inline(cancel, connection.socket.shut_down):
-                response = connection.exchange(request, timeouts, self._proxies)
+                response = connection.exchange(request, self._timeouts, self._proxies)
                 yield response
         except NETWORK_ERRORS as error:
-            raise self._fault(error, timeouts, replying=response is not None) from None
+            raise self._fault(error, replying=response is not None) from None
         finally:
             # The callback is unregistered by now, so a late cancel cannot reach the pool.
             if response is None:
@@ -125,7 +123,8 @@ class Transport:
         if self._origin.inherited:
             # Closing a copy of a descriptor tells the server nothing.
             self._idle, self._origin = deque(), forks.Origin()
-        # A connection from outside a cassette would get round it, and one from inside ends with it.
+        # Inside a vcrpy cassette, use no pool: an earlier connection would bypass the recording,
+        # and a new one must not outlive it.
         idle = deque() if in_cassette() else self._idle
         with suppress(IndexError):
             connection = idle.pop()
@@ -144,9 +143,7 @@ class Transport:
         if idle is not self._idle:  # Checked after the append, so that `close` cannot miss it.
             _close_all(idle)
 
-    def _fault(
-        self, error: BaseException, timeouts: tuple[float, float], *, replying: bool
-    ) -> Fault:
+    def _fault(self, error: BaseException, *, replying: bool) -> Fault:
         causes = [error]
         while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
             if not isinstance(cause, NETWORK_ERRORS):
@@ -154,7 +151,7 @@ class Transport:
             causes.append(cause)
         root = next((c for c in causes if _is_system_error(c)), causes[-1])
         quote = getattr(root, "strerror", None) or str(root)
-        connect, idle = timeouts
+        connect, idle = self._timeouts
         if isinstance(root, ssl.SSLCertVerificationError):
             remedy = "If a private authority signed it, pass ca_bundle= or set REQUESTS_CA_BUNDLE."
             return Fault("has a certificate that cannot be trusted", quote, remedy)
@@ -208,7 +205,11 @@ def _tls_context(bundle: str | os.PathLike[str] | None) -> ssl.SSLContext:
 
 @cache
 def _trusting(path: str, version: int) -> ssl.SSLContext:
-    """Loading authorities takes tens of milliseconds, so clients share the result."""
+    """A TLS context that trusts the authorities at `path`.
+
+    It is cached, since loading takes tens of milliseconds. `version` is the file's modification
+    time, so that a changed file is loaded again.
+    """
     context = create_urllib3_context()
     context.load_verify_locations(*((None, path) if os.path.isdir(path) else (path, None)))
     return context

@@ -65,6 +65,8 @@ class _Call(PartialCall):
 
 
 class OpenAIDecoder(Decoder):
+    protocol = "openai"
+
     def __init__(self, server: str = "") -> None:
         super().__init__(server)
         self._answered = False
@@ -116,9 +118,9 @@ class OpenAIDecoder(Decoder):
             self.reason, self.detail = _REASONS.get(name, "stop"), detail.strip()
 
     def recover(self, fault: Fault) -> Iterator[LlmChunk]:
-        """Groq checks calls and JSON itself, and reports a bad one as an error that quotes it.
+        """Turn Groq's error about a bad tool call or bad JSON back into the reply that it quotes.
 
-        Given as a reply, it meets the agent's own checks, which tell the model what was wrong.
+        The agent's own checks then tell the model what was wrong.
         """
         code, written = fault.fields.get("code"), fault.fields.get("failed_generation")
         if code not in ("tool_use_failed", "json_validate_failed"):
@@ -262,9 +264,6 @@ class OpenAIDecoder(Decoder):
         if self._text:
             yield Text("".join(self._text))
         yield from [call.whole() for call in self._order if call.id]
-
-    def _own(self, data: dict[str, Any]) -> dict[str, Any]:
-        return {"openai": {"server": self.server, **data}}
 
 
 def _has_object_arguments(delta: dict[str, Any]) -> bool:

@@ -182,7 +182,7 @@ class OpenAIClient(HttpClient):
         in_use: InUse,
     ) -> dict[str, Any]:
         dialect = self._dialect
-        # Thinking and signatures go back only to the server that wrote them, and none is "".
+        # Thinking and signatures go back only to the server that wrote them, so "" sends none.
         server = "" if _NO_REASONING in in_use else self.server
         messages = encoded_json(
             _system(request), request.messages, dialect.call_id, chat_messages, dialect, server

@@ -59,6 +59,8 @@ class _Item:
 
 
 class ResponsesDecoder(Decoder):
+    protocol = "responses"
+
     def __init__(self, server: str = "") -> None:
         super().__init__(server)
         self._items: list[_Item] = []
@@ -72,9 +74,8 @@ class ResponsesDecoder(Decoder):
         kind = frame.get("type") or ""
         if kind == "response.output_text.delta":
             item, text = self._by_id.get(frame.get("item_id")), frame["delta"]
-            if (
-                item and item.is_answer and item.pieces and text and type(text) is str
-            ):  # Nearly every frame.
+            # This is a shortcut for nearly every frame.
+            if item and item.is_answer and item.pieces and text and type(text) is str:
                 item.pieces.append(text)
                 yield TextChunk(text)
                 return
@@ -105,7 +106,10 @@ class ResponsesDecoder(Decoder):
             yield from self._end(frame, "completed")
 
     def _find(self, kind: str, item_id: object, index: object) -> _Item | None:
-        """Some gateways change an item's id in each frame, and some servers reuse an index."""
+        """The item that a frame belongs to, by its id or else its index.
+
+        Some gateways change an item's id in each frame, and some servers reuse an index.
+        """
         if (item := self._by_id.get(item_id)) and item.kind == kind:
             return item
         item = self._by_index.get(index)
@@ -265,9 +269,6 @@ class ResponsesDecoder(Decoder):
             yield Thinking(text, self._own({"item": wire, "next": following.wire.get("id")}))
         elif text:
             yield Thinking(text)
-
-    def _own(self, data: dict[str, Any]) -> dict[str, Any]:
-        return {"responses": {"server": self.server, **data}}
 
 
 def _usage(usage: dict[str, Any]) -> Usage:

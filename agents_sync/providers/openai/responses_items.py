@@ -4,8 +4,8 @@ Nothing is stored at the server, so reasoning items go back whole. The server re
 lacks the item that followed it, and refuses an item's id without the reasoning that led to it.
 So a reasoning item is sent only if its follower is unchanged, and ids only after such an item.
 
-A web search is not sent back, since the server has kept nothing for it to refer to. Nor, then, is
-the reasoning that led to it.
+A web search is not sent back, since the server has kept nothing for it to refer to. So the
+reasoning that led to the search is left out too.
 """
 
 import zlib

@@ -46,9 +46,9 @@ class Dialect:
     needs_signature: bool = False
     #: The type of part that carries a PDF in Chat Completions, if any does.
     pdf_part: Literal["file", "image_url", "document_url"] | None = "file"
-    #: If none does, whether the service's Responses API takes a PDF.
+    #: If Chat Completions takes no PDF, whether the service's Responses API takes a PDF.
     pdf_on_responses: bool = False
-    #: Whether the Responses API has a web search. Of an unknown server, that is not known.
+    #: Whether the Responses API has a web search. It is `None` for an unknown server.
     searches: bool | None = False
 
 

@@ -14,17 +14,17 @@ _STEP = {"type": "step-start"}
 
 
 class TurnMessages(NamedTuple):
-    """Turns one turn's messages, as the route `history` has them, into the SDK's."""
+    """Converts one turn's messages from the form of the route `history` to the SDK's."""
 
     turn_id: str
     own_name: str
-    #: That of the route that serves the conversation's files, if there is one.
+    #: The URL of the route that serves the conversation's files, if there is one.
     file_url: str | None
     is_typed: bool
     feedback: bool
 
     def of(self, messages: Sequence[Json]) -> list[Json]:
-        """What the agent said between two people's messages is one message."""
+        """Convert the messages. All that the agent said between two people's becomes one."""
         calls = list(stored_calls(self.turn_id, messages, self.own_name))
         shown: list[Json] = []
         ids = {"user": self.turn_id, "agent": answer_id(self.turn_id)}
@@ -83,7 +83,7 @@ def metadata_of(last: Json, *, feedback: bool) -> Json:
 
 
 def source_parts(messages: Sequence[Json]) -> Iterator[Json]:
-    """Parts, and chunks alike, for what an answer's messages cite. They come at its end."""
+    """The sources that an answer cites. The same form serves as a part and as a chunk."""
     cited = [source for message in messages for source in message.get("sources", ())]
     for id, source in {str(each["number"] or each["url"]): each for each in cited}.items():
         part = {"sourceId": id, "title": source["title"]}

@@ -33,10 +33,11 @@ _FAILURES = {
 
 
 class MessageEncoder(Encoder):
-    """`history` gives the turn's messages so far. The `earlier` frames are sent first.
+    """Encodes one turn as one of the SDK's messages.
 
-    After an answer, the browser goes on with the message that it has. Then it has the tool calls
-    that are `shown`, and `ids` has counted the calls that have ended.
+    `history` gives the turn's messages so far, and the `earlier` frames are sent first. When a turn
+    resumes, the browser goes on with the message that it has. Then `shown` are the tool calls in
+    that message, and `ids` has counted those that have ended.
     """
 
     def __init__(
@@ -115,7 +116,7 @@ class MessageEncoder(Encoder):
                 yield from getattr(self, f"_{kind}")(data)
 
     def _new_step(self) -> Iterator[Json]:
-        """The SDK can change a call's input only within its step, so open calls keep the step."""
+        """Begin a step, unless a call is open. The SDK can change a call only within its step."""
         if not self._open:
             yield from self._texts.new_step()
 
@@ -245,7 +246,7 @@ class MessageEncoder(Encoder):
 
 
 class QueuedEncoder(MessageEncoder):
-    """For a message that waits in the inbox. If its turn does not come, the page gains nothing."""
+    """Encodes the turn of a queued message. If that never comes, it adds no message to the page."""
 
     _announced = False
 
@@ -268,7 +269,7 @@ def _delivery(delivery: str) -> str:
 
 
 def _call(id: str, name: str, input: Json, *, is_ours: bool) -> Json:
-    """The SDK expects the page to answer a call, unless it is marked as the provider's."""
+    """A tool call's chunk. The page must answer it, unless it is marked as the provider's."""
     call = {"toolCallId": id, "toolName": name, "input": input, "providerExecuted": is_ours}
     return {"type": "tool-input-available", **call}
 
@@ -282,5 +283,5 @@ def _output(data: object) -> Json:
 
 
 def _error(code: str, message: str, **more: str) -> Json:
-    """The SDK makes a refusal's body its error's message, so a failure has the same form."""
+    """An error's chunk. Its text has the form of a refusal's body, so a page handles both alike."""
     return {"type": "error", "errorText": encode({"error": code, "message": message, **more})}

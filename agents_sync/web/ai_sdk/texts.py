@@ -19,7 +19,7 @@ class _ModelCall:
 
 
 class Texts:
-    """Each method yields chunks.
+    """Tracks a message's open text parts. Its methods yield the chunks that open and end them.
 
     A text that may be the answer stays open, since a guardrail can still change or block it.
     """
@@ -30,7 +30,7 @@ class Texts:
         self._in_step = False
 
     def new_step(self) -> Iterator[Json]:
-        """The SDK forgets its open parts here, so this waits while any model call goes on."""
+        """Begin a step, unless a model call is going on. A step makes the SDK forget open parts."""
         if all(call.completed for call in self._calls.values()):
             yield from self.finish()
             self._in_step = True
@@ -47,7 +47,7 @@ class Texts:
         self._calls[task_id] = _ModelCall()
 
     def add(self, task_id: str, kind: str, text: str) -> Iterator[Json]:
-        """A call whose beginning was missed is passed over. Its text is sent whole, later."""
+        """Add text to a model call. If the call's start was missed, it is sent whole later."""
         if call := self._calls.get(task_id):
             if kind not in call.parts:
                 yield from _end(call, "reasoning")
@@ -58,7 +58,7 @@ class Texts:
             yield {"type": f"{kind}-delta", "id": call.parts[kind], "delta": text}
 
     def complete(self, task_id: str) -> bool:
-        """Returns whether all of the call's text has been sent."""
+        """Mark a model call as complete, and return whether all of its text has been sent."""
         if call := self._calls.get(task_id):
             call.completed = True
         return call is not None

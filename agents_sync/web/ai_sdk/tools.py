@@ -15,7 +15,7 @@ WAITING = ("needs_approval", "asked")
 
 
 class CallIds:
-    """A model may use a call's id again. So the SDK's id also counts the earlier uses."""
+    """Gives each tool call a unique id for the SDK, although a model may use its own ids again."""
 
     def __init__(self, message_id: str, log: Iterable[Frame] = ()) -> None:
         """`log` has the turn's frames so far."""
@@ -35,7 +35,7 @@ class CallIds:
 
 
 class StoredCall(NamedTuple):
-    """Its fields are as the route `history` has them."""
+    """A stored tool call, with its message and result in the form of the route `history`."""
 
     id: str
     message: Json

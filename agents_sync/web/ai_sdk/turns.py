@@ -21,7 +21,7 @@ class Query(NamedTuple):
 
     @property
     def content(self) -> list[str]:
-        """What is equal in a query as sent and as stored, unless a guardrail has changed it."""
+        """The text and the files' digests, by which a sent query is compared with a stored one."""
         return [self.text.strip(), *map(digest_of, self.files)]
 
 
@@ -43,11 +43,11 @@ class StoredTurn:
     #: The browser's id for its query, or else the stored one.
     id: str
     number: int
-    #: There are none if a guardrail blocked the turn.
+    #: It is empty if a guardrail blocked the turn.
     messages: list[Message]
-    #: That of its query, and then those of its regenerations. It has none if no agent ran.
+    #: The head of its query, and then those of its regenerations. It is empty if no agent ran.
     heads: list[Head]
-    #: That of the latest request for this message. It is not `head` if that request was blocked.
+    #: The head of the latest request for this message. It differs from `head` if that was blocked.
     last_try: Head | None
 
     @property

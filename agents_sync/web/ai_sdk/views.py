@@ -47,7 +47,7 @@ def max_body(options: Options) -> int:
 
 
 def post(open_chat: Callable[[Request, Any], Chat], options: Options, request: Request) -> Reply:
-    """Unknown keys are passed over, since pages and versions of the SDK add their own."""
+    """Take a message or answers from `useChat`. Unknown keys are ignored, since pages add some."""
     body = request.json(max_body(options), _CONVERSATION_VALUES * options.max_body)
     if not isinstance(body, dict) or "id" not in body:
         bad('The body must be an object with the chat\'s "id", and its "messages".')
@@ -140,7 +140,10 @@ def _sent_query(chat: Chat, parts: list[Json]) -> Query:
 
 
 def _attachment(part: Json) -> Json:
-    """No URL is ever fetched."""
+    """A file part as an attachment.
+
+    It must hold its data or name a stored file: none is fetched.
+    """
     url = part.get("url")
     if isinstance(url, str) and url[:5].lower() == "data:":
         return {"data": url, "name": part.get("filename"), "media_type": part.get("mediaType")}
@@ -176,7 +179,7 @@ def _as_latest(chat: Chat, turn: StoredTurn) -> Head | None:
 
 
 def _answer(chat: Chat, parts: list[Json]) -> Reply:
-    """The browser also sends an approval's arguments back. They are ignored."""
+    """Resume with the answers in these parts. Arguments that the browser sends back are ignored."""
     head = chat.conversation.latest_turn()
     waiting = {item.id: item.kind for item in head.pending} if head else {}
     answers = {}
@@ -211,7 +214,7 @@ def _verdict(id: str, approval: Json) -> Answer:
 
 
 def resume(chat: Chat) -> Reply:
-    """With `?replay=true`, the latest turn is sent even if it has ended meanwhile."""
+    """Stream the turn that is under way. With `?replay=true`, also one that has ended."""
     head = chat.conversation.latest_turn()
     replay = chat.request.query.get("replay", "").strip().lower() in ("true", "1")
     if head and (replay or chat.conversation.is_under_way(head)):
@@ -220,7 +223,7 @@ def resume(chat: Chat) -> Reply:
 
 
 def messages(chat: Chat) -> Reply:
-    """The answer that is under way is left out, since its stream has all of it."""
+    """The history for `useChat`. An answer under way is left out, since its stream has it all."""
     conversation, options = chat.conversation, chat.options
     latest = conversation.latest_turn()
     running = bool(latest and conversation.is_under_way(latest))

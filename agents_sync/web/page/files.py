@@ -99,7 +99,7 @@ class PageFiles:
         return _reply(text.encode(), _TYPES[".json"], "no-store")
 
     def html(self, *, has_slash: bool, lang: str | None) -> Reply:
-        """Its URLs are relative, so it works under any prefix, and behind a proxy that adds one."""
+        """The chat's own page. Its URLs are relative, so it works under any prefix or proxy."""
         page = self._page
         lang = str(page.lang or lang or "")
         own_style = attributes({"rel": "stylesheet", "href": page.stylesheet})

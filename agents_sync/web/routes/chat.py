@@ -55,8 +55,8 @@ class Chat(Visitor):
     def _adopt(self, items: Sequence[InboxItem]) -> None:
         """See that waiting messages are run, even if the process that took them has gone.
 
-        Their requests' contexts went with that process. What stands in must not give a user's
-        message the rights of whoever is looking, so it is `register`'s or that same user's.
+        Their requests' contexts went with that process. A message must not get the rights of
+        whoever is looking, so it runs with `register`'s context or with that same user's.
         """
         make_context = self.conversation.registered_context(self.agent)
         is_their_own = isinstance(self.conversation.user_id, str)
@@ -197,7 +197,10 @@ class Chat(Visitor):
         return self.streams.follow(self.conversation)
 
     def _check_may_answer(self, answers: Sequence[Answer]) -> None:
-        """Refuse an item that is not pending now: it could become pending after this check."""
+        """Raise unless the visitor may give each of these answers.
+
+        An item that is not pending is refused too, since it could become pending after the check.
+        """
         status = self.conversation.status()
         if is_under_way(status):
             raise errors.ThreadBusyError(f"Thread {status.thread_id!r} is {status.state}.")

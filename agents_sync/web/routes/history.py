@@ -64,9 +64,9 @@ def check_removable(visitor: Visitor, keep_turns: int) -> None:
 class _Log:
     """What is known of some turns, by their numbers."""
 
-    #: Those with another person's message or decision, and those with a call that the visitor
-    #: approved.
+    #: The turns with another person's message or decision.
     locked: set[int] = field(default_factory=set)
+    #: The turns with a call that the visitor approved.
     confirmed: set[int] = field(default_factory=set)
     failures: dict[int, Json] = field(default_factory=dict)
     events: list[Json] = field(default_factory=list)
@@ -106,7 +106,7 @@ def _read_log(visitor: Visitor, messages: Sequence[Message]) -> _Log:
 
 
 def _events(visitor: Visitor, turns: set[int]) -> Iterator[tuple[Head, events.DurableEvent]]:
-    """The log of these turns. It also has that of removed turns, which is left out."""
+    """The events of these turns, each with its head. Those of removed turns are left out."""
     conversation = visitor.conversation
     heads = conversation.turns(turns) if turns else []
     heads = sorted([h for h in heads if h.phase != "blocked"], key=lambda h: h.seq_before_turn)

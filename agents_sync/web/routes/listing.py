@@ -25,14 +25,14 @@ def thread_page(
     query: Mapping[str, Any],
     is_allowed: Callable[[ThreadStatus], bool],
 ) -> Json:
-    """A page of those `threads` for which `is_allowed` holds. Its `next` names no other."""
+    """A page of the `threads` that `is_allowed` passes. Its cursor never names a refused one."""
     limit, before = number_in(query, "limit", MAX_LIMIT) or DEFAULT_LIMIT, _before(query)
     search = query.get("search", "").strip() or None
     shown: list[ThreadStatus] = []
-    next, refused = None, 0
+    cursor, refused = None, 0
     for status in _all(partial(threads, search=search), limit + 1, before):
         if before and refused >= MAX_REFUSED and status.updated_at != before.updated_at:
-            next = _cursor(before.updated_at, "")
+            cursor = _cursor(before.updated_at, "")
             break
         before = status
         if not is_allowed(status):
@@ -40,10 +40,10 @@ def thread_page(
         elif len(shown) < limit:
             shown.append(status)
         else:
-            next = _cursor(shown[-1].updated_at, shown[-1].thread_id)
+            cursor = _cursor(shown[-1].updated_at, shown[-1].thread_id)
             break
     listed = [{field: getattr(each, field) for field in _FIELDS} for each in shown]
-    return {"threads": listed, "next": next}
+    return {"threads": listed, "next": cursor}
 
 
 def _all(

@@ -49,7 +49,7 @@ def open_views(
 
 
 def visitor(latest: Callable[[Chat], str | None], chat: Chat) -> Reply:
-    """Lets the chat notice a change of user, so that nobody sees another's draft."""
+    """Say who the visitor is, so that the chat can drop a draft when the user changes."""
     owner = [chat.conversation.tenant_id, chat.conversation.user_id]
     data = {
         "id": hashlib.sha256(json.dumps(owner, default=repr).encode()).hexdigest()[:16],

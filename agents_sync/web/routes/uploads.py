@@ -97,7 +97,7 @@ def _served_type(file: File) -> str:
 
 
 def file_reply(query: Mapping[str, Any], shown: ShownFiles) -> Reply:
-    """Only an image is shown in place. Nothing is served as a type that a browser would run."""
+    """Serve a stored file. Only an image is inline, and no type is one that a browser would run."""
     file = _find(query, shown)
     if file is None:
         raise Refusal(404, "not_found", "This thread has no file with that digest.")

@@ -90,7 +90,7 @@ def recover(chat: Chat) -> Reply:
 
 
 def _run(chat: Chat, start: Callable[[], FrameSource | Delivery | None]) -> Reply:
-    """A request with Last-Event-ID reconnects to its run, and starts no other."""
+    """Call `start` and stream its run. A request with Last-Event-ID reconnects instead."""
     cursor = parse_id(chat.request.last_event_id)
     source = chat.streams.reconnect(chat.conversation, cursor) if cursor else start()
     if isinstance(source, str):
@@ -107,7 +107,7 @@ def events(chat: Chat) -> Reply:
 
 
 def status(chat: Chat) -> Reply:
-    """An idle chat polls this with the `version` that it has, and gets 204 until that changes."""
+    """The conversation's status, or 204 if its `version` is still the one that the chat has."""
     known = chat.request.query.get("version", "").strip()
     return NO_CONTENT if known and known == chat.version() else json_reply(chat.status_json())
 
@@ -158,7 +158,7 @@ def file(chat: Chat) -> Reply:
 
 
 def _body(chat: Chat, required: list[str], optional: Sequence[str] = ()) -> Json:
-    """A request that needs no key may have no body."""
+    """The JSON body, with these keys. It may be absent if no key is required."""
     if not (required or chat.request.content_length or chat.request.media_type):
         return {}
     return with_keys(chat.request.json(chat.options.max_body), "The body", required, [*optional])

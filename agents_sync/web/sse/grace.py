@@ -93,10 +93,10 @@ class Grace:
 
 
 class Watcher:
-    """Keeps alive the run that one response follows. `grace` is that of a run which it began.
+    """Keeps alive the run that one response follows.
 
-    Its mark outlives the browser by `seconds`, and up to half as much again. With `seconds=None`
-    nothing is written.
+    `grace` is given if this response started the run. For a run in another process it writes a
+    mark, which outlives the browser by 1 to 1.5 times `seconds`. With `None`, it writes nothing.
     """
 
     def __init__(
@@ -115,7 +115,7 @@ class Watcher:
             self._run_id, self._grace = local_run, _by_run.get(local_run or "")
             if grace := self._grace:
                 grace.arrive(self)
-                if self._left:  # Meanwhile, from another thread.
+                if self._left:  # Another thread called `leave` meanwhile.
                     grace.leave(self)
         if local_run is None and self._conversation and time.monotonic() >= self._due:
             self._due = time.monotonic() + self.interval

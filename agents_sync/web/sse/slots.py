@@ -8,17 +8,17 @@ from contextlib import contextmanager
 from agents_sync.sessions import Progress, Recording
 from agents_sync.web.replies import Refusal
 
-# A run lets go just after its outcome is sent. A browser's next request may wait that long.
+# A run frees its slot just after its outcome is sent. A browser's next request may wait that long.
 _LETTING_GO_SECONDS = 0.05
 
 
 class Slots:
-    """A run has a slot until it has let go. After a time-out, that is when its tool returns."""
+    """Limits concurrent runs. A run that has timed out keeps its slot until its tool returns."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._bodies = threading.Semaphore(size)
-        self._lock = threading.Lock()  # Guards the one below.
+        self._lock = threading.Lock()  # Guards _runs.
         self._runs: dict[str, Progress] = {}
 
     @contextmanager
