@@ -57,6 +57,8 @@ _NOTHING: object = ([], [], {}, None)
 class StoreContract:
     """Subclass this as `TestSomething`, with a `store` fixture that gives a new, empty store."""
 
+    # Claims, leases and requests to cancel
+
     def test_the_first_claim_creates_a_thread(self, store: Store) -> None:
         assert store.thread("t") is None
         row = _claim(store, tenant="a").thread
@@ -93,75 +95,22 @@ class StoreContract:
         assert _page(store, tenant_id=owner) == [before]
         assert _page(store, tenant_id=other) == []
 
-    def test_threads_come_last_written_first(self, store: Store) -> None:
-        claims = {name: _claim(store, name) for name in "abc"}
-        for name in "bca":
-            time.sleep(0.02)  # Longer than a coarse clock's tick.
-            store.commit(claims[name], Write(head="1"))
-        assert [row.thread_id for row in _page(store)] == ["a", "c", "b"]
+    def test_a_thread_keeps_its_first_user_and_subject(self, store: Store) -> None:
+        def claim(**options: Any) -> ThreadRow:
+            return store.commit(store.claim("t", "a", 600, create=True, **options), _RELEASE)
 
-    def test_ids_and_values_come_back_unchanged(self, store: Store) -> None:
-        ids = ["t", "T", "t ", "1", "01", "'; --", "%s?\\_\n", "\xe9", "e\u0301", "🧵" * 256]
-        key = "/".join(sha256(bytes([n])).hexdigest() for n in range(200))
-        for name in ids:
-            claim = _claim(store, name, name)
-            value = "\"%s ? \\u0000 ' " + "x" * (300_000 if name == "t" else 0) + '"'
-            tasks = {key + name: "1.0", key: value}
-            store.commit(claim, Write(messages=[value, "1.0"], tasks=tasks, requests={name: value}))
-            content = store.content(claim.thread.incarnation)
-            assert (list(content.messages), content.tasks) == ([value, "1.0"], tasks)
-            assert store.request(claim.thread.incarnation, name) == value
-            assert [row.thread_id for row in _page(store, tenant_id=name)] == [name]
-
-    def test_commits_append_and_set(self, store: Store) -> None:
-        claim = _claim(store)
-        store.commit(claim, _FULL)
-        store.commit(claim, Write())
-        assert (_all_of(store, claim), _row(store).head) == (_AFTER_FULL, "5")
-        later = [str(n) for n in range(20, 0, -1)]
-        store.commit(
-            claim, Write(messages=later, tasks={"k": "6", "l": "7"}, requests={"r": "8"}, head="9")
-        )
-        assert _all_of(store, claim) == (["1"], ["2", *later], {"k": "6", "l": "7"}, "8")
-        assert _row(store).head == "9"
-
-    @pytest.mark.parametrize("erase", [False, True])
-    def test_clearing_removes_only_earlier_tasks(self, store: Store, erase: bool) -> None:
-        claim, other = _claim(store), _claim(store, "other")
-        store.commit(claim, _FULL)
-        store.commit(other, _FULL)
-        store.commit(claim, Write(tasks={"new": "6"}, clear_tasks=True, erase=erase))
-        assert _all_of(store, claim) == (["1"], ["2"], {"new": "6"}, "4")
-        assert _all_of(store, other) == _AFTER_FULL
-
-    def test_content_is_a_snapshot(self, store: Store) -> None:
-        claim = _claim(store)
-        content = store.content(claim.thread.incarnation)
-        store.commit(claim, _FULL)
-        assert (list(content.messages), content.tasks) == ([], {})
-
-    def test_events_are_read_in_pages(self, store: Store) -> None:
-        claim = _claim(store)
-        store.commit(claim, Write(events=[(n, str(n)) for n in range(1, 13)]))
-        incarnation = claim.thread.incarnation
-        assert _row(store).last_seq == 12
-        assert store.events(incarnation, 8, 3) == ["9", "10", "11"]
-        assert store.events(incarnation, 11, 2**70) == ["12"]
-        assert store.events(incarnation, 12, 5) == store.events(incarnation, 2**70, 5) == []
-        assert store.events(incarnation, 0, 0) == []
-
-    @pytest.mark.parametrize("seqs", [[1], [3], [2, 2], [2, 4], [3, 2]])
-    def test_a_gap_or_repeat_changes_nothing(self, store: Store, seqs: list[int]) -> None:
-        claim = _claim(store)
-        store.commit(claim, _FULL)
-        before = _row(store)
-        events = [(seq, "0") for seq in seqs]
-        with pytest.raises(StoreError) as raised:
-            store.commit(
-                claim, Write(events=events, messages=["0"], clear_tasks=True, release=True)
-            )
-        assert not isinstance(raised.value, ClaimLostError)
-        assert (_row(store), _all_of(store, claim)) == (before, _AFTER_FULL)
+        for row in (claim(user_id="ann", about="x"), claim(user_id="ann", about="y"), claim()):
+            assert (row.user_id, row.about) == ("ann", "x")
+        for other in ("Ann", "ann ", None):
+            with pytest.raises(TenantMismatchError, match=r"^(?!.*\bann\b)"):
+                claim(user_id=other)
+        store.update_thread(row.incarnation, owner=("a", None))
+        with pytest.raises(TenantMismatchError):
+            claim(user_id="ann")
+        row = claim(user_id=None)
+        store.update_thread(row.incarnation, owner=("b", "bob"))
+        moved = replace(row, tenant_id="b", user_id="bob")
+        assert _page(store, all_tenants=True) == _page(store, tenant_id="b") == [moved]
 
     @pytest.mark.parametrize("how", ["released", "expired", "replaced", "deleted", "reused"])
     def test_a_lost_claim_can_do_nothing(self, store: Store, how: str) -> None:
@@ -213,20 +162,18 @@ class StoreContract:
         assert store.standing([later], renew=False) == ["held"]
         assert _row(store).fence == later.fence
 
-    def test_a_deleted_thread_never_reaches_its_successor(self, store: Store) -> None:
-        other, old = _claim(store, "other"), _claim(store, tenant="a")
-        store.commit(other, _FULL)
-        store.commit(old, _FULL)
-        store.delete(old.thread.incarnation)
-        assert (store.thread("t"), _page(store, tenant_id="a")) == (None, [])
-        new = _claim(store, tenant="b")
-        assert (new.thread.last_seq, new.thread.head, _all_of(store, new)) == (0, None, _NOTHING)
-        store.commit(new, _FULL)
-        store.request_cancel(old.thread.incarnation, old.fence)
-        store.delete(old.thread.incarnation)
-        assert _all_of(store, old) == _NOTHING
-        assert store.standing([new], renew=False) == ["held"]
-        assert _all_of(store, new) == _all_of(store, other) == _AFTER_FULL
+    def test_a_request_to_cancel_stays_until_a_later_claim_sets_the_state(
+        self, store: Store
+    ) -> None:
+        claim = _claim(store)
+        assert not _row(store).cancel_requested
+        store.request_cancel(claim.thread.incarnation, claim.fence)
+        assert store.commit(claim, Write(state="suspended", release=True)).cancel_requested
+        assert store.commit(_claim(store), Write(release=True)).cancel_requested
+        later = _claim(store)
+        assert later.thread.cancel_requested
+        assert store.standing([later], renew=False) == ["held"]
+        assert not store.commit(later, Write(state="cancelled")).cancel_requested
 
     def test_one_of_many_claims_wins(self, store: Store) -> None:
         def attempt(_: int) -> Claim | None:
@@ -239,6 +186,165 @@ class StoreContract:
             winners = [claim for claim in _at_once(8, attempt) if claim]
             assert len(winners) == 1
             store.commit(winners[0], Write(release=True))
+
+    # Commits, and what they store
+
+    def test_commits_append_and_set(self, store: Store) -> None:
+        claim = _claim(store)
+        store.commit(claim, _FULL)
+        store.commit(claim, Write())
+        assert (_all_of(store, claim), _row(store).head) == (_AFTER_FULL, "5")
+        later = [str(n) for n in range(20, 0, -1)]
+        store.commit(
+            claim, Write(messages=later, tasks={"k": "6", "l": "7"}, requests={"r": "8"}, head="9")
+        )
+        assert _all_of(store, claim) == (["1"], ["2", *later], {"k": "6", "l": "7"}, "8")
+        assert _row(store).head == "9"
+
+    def test_a_commit_returns_the_new_row(self, store: Store) -> None:
+        claim = _claim(store)
+        for write in (_FULL, Write(title="Hi", state="failed", release=True)):
+            row = store.commit(claim, write)
+            assert (row, row.now) == (_row(store), row.updated_at)
+
+    def test_ids_and_values_come_back_unchanged(self, store: Store) -> None:
+        ids = ["t", "T", "t ", "1", "01", "'; --", "%s?\\_\n", "\xe9", "e\u0301", "🧵" * 256]
+        key = "/".join(sha256(bytes([n])).hexdigest() for n in range(200))
+        for name in ids:
+            claim = _claim(store, name, name)
+            value = "\"%s ? \\u0000 ' " + "x" * (300_000 if name == "t" else 0) + '"'
+            tasks = {key + name: "1.0", key: value}
+            store.commit(claim, Write(messages=[value, "1.0"], tasks=tasks, requests={name: value}))
+            content = store.content(claim.thread.incarnation)
+            assert (list(content.messages), content.tasks) == ([value, "1.0"], tasks)
+            assert store.request(claim.thread.incarnation, name) == value
+            assert [row.thread_id for row in _page(store, tenant_id=name)] == [name]
+
+    def test_the_longest_ids_fit_together(self, store: Store) -> None:
+        draw = random.Random(0).randrange
+        a, b, c, d = ["".join([chr(draw(0x20000, 0x2A000)) for _ in range(256)]) for _ in range(4)]
+        claim = store.claim(a, b, 600, create=True, user_id=c, about=d)
+        assert store.reserve(Reservation("r", b, c, 600), [Cap("cost", 1, "day", "user")]) == []
+        row = store.commit(claim, Write(usage=[_call(0.25)], inbox=InboxWrite(0, "1", 5.0)))
+        assert _page(store, tenant_id=b, user_id=c, about=d) == [row]
+
+    def test_events_are_read_in_pages(self, store: Store) -> None:
+        claim = _claim(store)
+        store.commit(claim, Write(events=[(n, str(n)) for n in range(1, 13)]))
+        incarnation = claim.thread.incarnation
+        assert _row(store).last_seq == 12
+        assert store.events(incarnation, 8, 3) == ["9", "10", "11"]
+        assert store.events(incarnation, 11, 2**70) == ["12"]
+        assert store.events(incarnation, 12, 5) == store.events(incarnation, 2**70, 5) == []
+        assert store.events(incarnation, 0, 0) == []
+
+    @pytest.mark.parametrize("seqs", [[1], [3], [2, 2], [2, 4], [3, 2]])
+    def test_a_gap_or_repeat_changes_nothing(self, store: Store, seqs: list[int]) -> None:
+        claim = _claim(store)
+        store.commit(claim, _FULL)
+        before = _row(store)
+        events = [(seq, "0") for seq in seqs]
+        with pytest.raises(StoreError) as raised:
+            store.commit(
+                claim, Write(events=events, messages=["0"], clear_tasks=True, release=True)
+            )
+        assert not isinstance(raised.value, ClaimLostError)
+        assert (_row(store), _all_of(store, claim)) == (before, _AFTER_FULL)
+
+    def test_messages_are_appended_cut_and_read_like_a_list(self, store: Store) -> None:
+        chance, claim = random.Random(2), _claim(store)
+        incarnation = claim.thread.incarnation
+        store.commit(claim, Write(tasks={"k": "1"}))
+        expected: list[str] = []
+        for step in range(80):
+            keep = max(len(expected) - chance.randrange(-1, 6), 0) if step % 4 == 0 else None
+            keep = 0 if step == 60 else keep
+            sizes = chance.choices([0, 10, 300, 3000], k=chance.randrange(4))
+            added = [f'[{step},\n{n}, "{"x" * size}"]' for n, size in enumerate(sizes)]
+            store.commit(claim, Write(keep_messages=keep, messages=added))
+            expected = expected[:keep] + added
+            assert _row(store).message_count == len(expected)
+            assert list(store.content(incarnation).messages) == expected
+            for stop in (None, 2**70, chance.randrange(len(expected) + 2)):
+                start = chance.randrange(len(expected) + 2)
+                content = store.content(incarnation, start, stop)
+                assert (list(content.messages), content.tasks) == (expected[start:stop], {"k": "1"})
+
+    @pytest.mark.parametrize("erase", [False, True])
+    def test_clearing_removes_only_earlier_tasks(self, store: Store, erase: bool) -> None:
+        claim, other = _claim(store), _claim(store, "other")
+        store.commit(claim, _FULL)
+        store.commit(other, _FULL)
+        store.commit(claim, Write(tasks={"new": "6"}, clear_tasks=True, erase=erase))
+        assert _all_of(store, claim) == (["1"], ["2"], {"new": "6"}, "4")
+        assert _all_of(store, other) == _AFTER_FULL
+
+    def test_content_is_a_snapshot(self, store: Store) -> None:
+        claim = _claim(store)
+        content = store.content(claim.thread.incarnation)
+        store.commit(claim, _FULL)
+        assert (list(content.messages), content.tasks) == ([], {})
+
+    def test_requests_are_listed_and_dropped(self, store: Store) -> None:
+        claim, other = _claim(store), _claim(store, "other")
+        for each in (claim, other):
+            store.commit(each, Write(requests={"a": "1", "b": "2", "c": "3"}))
+        store.commit(claim, Write(drop_requests=["a", "b", "z"], requests={"b": "4"}))
+        assert store.requests(claim.thread.incarnation) == {"b": "4", "c": "3"}
+        assert len(store.requests(other.thread.incarnation)) == 3
+        assert store.requests("gone") == {}
+
+    def test_files_belong_to_their_thread_until_dropped(self, store: Store) -> None:
+        claim, other = _claim(store), _claim(store, "other")
+        data = bytes(range(256)) * 1000
+        store.commit(claim, Write(files={"a": data, "b": b"2", "c": b""}))
+        store.commit(other, Write(files={"b": b"2"}))
+        store.commit(claim, Write(files={"a": b"ignored"}))
+
+        def files(claim: Claim) -> list[bytes | None]:
+            return [store.file(claim.thread.incarnation, digest) for digest in "abcd"]
+
+        assert files(claim) == [data, b"2", b"", None]
+        store.commit(claim, Write(keep_files=["a", "z"], files={"d": b"4"}))
+        assert files(claim) == [data, None, None, b"4"]
+        store.commit(claim, Write(keep_files=(), erase=True))
+        assert (files(claim), files(other)) == ([None] * 4, [None, b"2", None, None])
+
+    def test_a_write_sets_the_state_and_the_compaction(self, store: Store) -> None:
+        claim = _claim(store)
+        first = claim.thread
+        assert (first.state, first.title, first.metadata, first.compaction) == ("new", *[None] * 3)
+        assert abs(first.created_at - time.time()) < 600
+        store.commit(claim, Write(state="cancelled", cancel_reason="shutdown", compaction="1"))
+        store.commit(claim, Write(head="2", messages=["3", "4"]))
+        row = _row(store)
+        assert (row.state, row.cancel_reason, row.compaction) == ("cancelled", "shutdown", "1")
+        assert (row.message_count, row.created_at) == (2, first.created_at)
+        store.commit(claim, Write(state="running", compaction="null", release=True))
+        row = _row(store)
+        assert (row.state, row.cancel_reason, row.compaction) == ("running", None, "null")
+
+    def test_a_write_gives_only_the_first_title(self, store: Store) -> None:
+        claim, odd = _claim(store), "'%s ? \0 \ud800 🧵"
+        for write, title in [
+            (Write(title=odd), odd),
+            (Write(title="second"), odd),
+            (Write(title="third", clear_title=True), "third"),
+            (Write(clear_title=True), None),
+        ]:
+            store.commit(claim, write)
+            assert _row(store).title == title
+
+    def test_a_refused_write_leaves_no_file_or_usage(self, store: Store) -> None:
+        claim = _claim(store)
+        write = Write(state="failed", files={"d": b"1"}, usage=[UsageRow(model="m", usage=_USAGE)])
+        with pytest.raises(StoreError):
+            store.commit(claim, replace(write, events=[(2, "1")]))
+        store.commit(claim, Write(release=True))
+        with pytest.raises(ClaimLostError):
+            store.commit(claim, write)
+        assert (_row(store).state, store.usage(UsageQuery())) == ("new", [])
+        assert store.file(claim.thread.incarnation, "d") is None
 
     def test_one_of_many_commits_gets_a_seq(self, store: Store) -> None:
         claim = _claim(store)
@@ -273,91 +379,7 @@ class StoreContract:
 
         assert _at_once(200, run) == [_AFTER_FULL] * 200
 
-    def test_watchers_hear_of_each_change(self, store: Store) -> None:
-        heard: SimpleQueue[str | None] = SimpleQueue()
-        unheard: list[str | None] = []
-        stop = store.watch(heard.put)
-        stop_other = store.watch(unheard.append)
-        stop_other()
-        stop_other()
-
-        def hear() -> None:
-            assert not store.notifies or heard.get(timeout=_PATIENCE) in ("t", None)
-            time.sleep(0.05)  # Let extra reports arrive, or they would count for the next change.
-            while not heard.empty():
-                heard.get()
-
-        try:
-            claim = _claim(store)
-            hear()
-            store.commit(claim, _FULL)
-            hear()
-            store.write_inbox(claim.thread.incarnation, InboxWrite(0, "1"))
-            hear()
-            store.delete(claim.thread.incarnation)
-            hear()
-            assert "t" not in unheard
-        finally:
-            stop()
-
-    def test_closing_is_final_and_tells_watchers(self, store: Store) -> None:
-        claim = _claim(store)
-        incarnation = claim.thread.incarnation
-        heard: list[str | None] = []
-        stop = store.watch(heard.append)
-        store.close()
-        store.close()
-        stop()
-        assert None in heard or not store.notifies
-        calls: list[Callable[[], object]] = [
-            lambda: store.thread("t"),
-            lambda: _page(store),
-            lambda: _claim(store, "new"),
-            lambda: store.commit(claim, _FULL),
-            lambda: store.standing([claim], renew=True),
-            lambda: store.request_cancel(incarnation, claim.fence),
-            lambda: store.delete(incarnation),
-            lambda: store.events(incarnation, 0, 1),
-            lambda: store.content(incarnation),
-            lambda: store.request(incarnation, "r"),
-            lambda: store.write_inbox(incarnation, InboxWrite(0, "1")),
-            lambda: store.reserve(Reservation("r", None, None, 600), []),
-            lambda: store.usage(UsageQuery()),
-        ]
-        for call in calls:
-            with pytest.raises(StoreError):
-                call()
-
-    def test_a_write_sets_the_state_and_the_compaction(self, store: Store) -> None:
-        claim = _claim(store)
-        first = claim.thread
-        assert (first.state, first.title, first.metadata, first.compaction) == ("new", *[None] * 3)
-        assert abs(first.created_at - time.time()) < 600
-        store.commit(claim, Write(state="cancelled", cancel_reason="shutdown", compaction="1"))
-        store.commit(claim, Write(head="2", messages=["3", "4"]))
-        row = _row(store)
-        assert (row.state, row.cancel_reason, row.compaction) == ("cancelled", "shutdown", "1")
-        assert (row.message_count, row.created_at) == (2, first.created_at)
-        store.commit(claim, Write(state="running", compaction="null", release=True))
-        row = _row(store)
-        assert (row.state, row.cancel_reason, row.compaction) == ("running", None, "null")
-
-    def test_a_commit_returns_the_new_row(self, store: Store) -> None:
-        claim = _claim(store)
-        for write in (_FULL, Write(title="Hi", state="failed", release=True)):
-            row = store.commit(claim, write)
-            assert (row, row.now) == (_row(store), row.updated_at)
-
-    def test_a_write_gives_only_the_first_title(self, store: Store) -> None:
-        claim, odd = _claim(store), "'%s ? \0 \ud800 🧵"
-        for write, title in [
-            (Write(title=odd), odd),
-            (Write(title="second"), odd),
-            (Write(title="third", clear_title=True), "third"),
-            (Write(clear_title=True), None),
-        ]:
-            store.commit(claim, write)
-            assert _row(store).title == title
+    # Writes that need no claim
 
     @pytest.mark.parametrize("title", ["Mine \0", ""])
     def test_a_title_and_metadata_change_without_a_claim(self, store: Store, title: str) -> None:
@@ -385,43 +407,70 @@ class StoreContract:
         assert row == replace(before, watched=True, watched_until=row.watched_until)
         assert 600 <= row.watched_until - row.updated_at < 1200
 
-    def test_a_request_to_cancel_stays_until_a_later_claim_sets_the_state(
-        self, store: Store
-    ) -> None:
+    def test_ratings_are_set_found_and_dropped(self, store: Store) -> None:
+        claim, other = _claim(store), _claim(store, "other")
+        row, bad = claim.thread, Rating(-1, "No \0 \ud800")
+        for message_id, rating in [
+            ("a", Rating(1)),
+            ("a", bad),
+            ("b", bad),
+            ("c", bad),
+            ("c", None),
+        ]:
+            assert store.rate(row, message_id, rating)
+        assert store.rate(other.thread, "a", Rating(1))
+        assert (store.ratings(row.incarnation), _row(store)) == ({"a": bad, "b": bad}, row)
+        assert [_ids(_page(store, rating=value)) for value in (-1, 1)] == [["t"], ["other"]]
+        store.commit(claim, Write(events=[(1, "1")], keep_ratings=["b", "z"]))
+        assert not store.rate(row, "a", bad)
+        assert store.ratings(row.incarnation) == {"b": bad}
+        store.delete(other.thread.incarnation)
+        assert not store.rate(other.thread, "a", bad)
+        assert store.ratings(_claim(store, "other").thread.incarnation) == {}
+
+    def test_an_inbox_is_replaced_only_from_its_latest_version(self, store: Store) -> None:
         claim = _claim(store)
-        assert not _row(store).cancel_requested
-        store.request_cancel(claim.thread.incarnation, claim.fence)
-        assert store.commit(claim, Write(state="suspended", release=True)).cancel_requested
-        assert store.commit(_claim(store), Write(release=True)).cancel_requested
-        later = _claim(store)
-        assert later.thread.cancel_requested
-        assert store.standing([later], renew=False) == ["held"]
-        assert not store.commit(later, Write(state="cancelled")).cancel_requested
+        before = claim.thread
+        assert (before.inbox, before.inbox_version, before.due_at) == (None, 0, None)
+        assert store.write_inbox(before.incarnation, InboxWrite(0, "1", 5.0))
+        stale = InboxWrite(0, "2", files={"inbox:a": b"1"})
+        assert not store.write_inbox(before.incarnation, stale)
+        assert not store.write_inbox("gone", stale)
+        with pytest.raises(InboxChangedError):
+            store.commit(claim, replace(_FULL, inbox=stale, release=True))
+        assert _row(store) == replace(before, inbox="1", inbox_version=1, due_at=5.0)
+        assert (_all_of(store, claim), store.file(before.incarnation, "inbox:a")) == (
+            _NOTHING,
+            None,
+        )
+        assert store.commit(claim, Write()).inbox == "1"
+        row = store.commit(claim, replace(_FULL, inbox=InboxWrite(1, None)))
+        assert (row.inbox, row.inbox_version, row.due_at, row.last_seq) == (None, 2, None, 1)
 
-    def test_a_thread_keeps_its_first_user_and_subject(self, store: Store) -> None:
-        def claim(**options: Any) -> ThreadRow:
-            return store.commit(store.claim("t", "a", 600, create=True, **options), _RELEASE)
+    def test_one_of_many_writes_to_an_inbox_wins(self, store: Store) -> None:
+        incarnation = _claim(store).thread.incarnation
+        won = _at_once(8, lambda n: store.write_inbox(incarnation, InboxWrite(0, str(n))))
+        assert (sum(won), _row(store).inbox) == (1, str(won.index(True)))
 
-        for row in (claim(user_id="ann", about="x"), claim(user_id="ann", about="y"), claim()):
-            assert (row.user_id, row.about) == ("ann", "x")
-        for other in ("Ann", "ann ", None):
-            with pytest.raises(TenantMismatchError, match=r"^(?!.*\bann\b)"):
-                claim(user_id=other)
-        store.update_thread(row.incarnation, owner=("a", None))
-        with pytest.raises(TenantMismatchError):
-            claim(user_id="ann")
-        row = claim(user_id=None)
-        store.update_thread(row.incarnation, owner=("b", "bob"))
-        moved = replace(row, tenant_id="b", user_id="bob")
-        assert _page(store, all_tenants=True) == _page(store, tenant_id="b") == [moved]
+    def test_only_the_inbox_drops_its_files(self, store: Store) -> None:
+        claim = _claim(store)
+        incarnation = claim.thread.incarnation
+        store.write_inbox(incarnation, InboxWrite(0, "1", files={"inbox:a": b"1", "inbox:b": b"2"}))
+        taken = InboxWrite(1, "2", drop_files=["inbox:a", "inbox:z"])
+        store.commit(claim, Write(keep_files=(), files={"a": b"1"}, inbox=taken))
+        files = [store.file(incarnation, key) for key in ("a", "inbox:a", "inbox:b")]
+        assert files == [b"1", None, b"2"]
+        store.write_inbox(incarnation, InboxWrite(2, None, drop_files=["inbox:b"], erase=True))
+        assert store.file(incarnation, "inbox:b") is None
 
-    def test_the_longest_ids_fit_together(self, store: Store) -> None:
-        draw = random.Random(0).randrange
-        a, b, c, d = ["".join([chr(draw(0x20000, 0x2A000)) for _ in range(256)]) for _ in range(4)]
-        claim = store.claim(a, b, 600, create=True, user_id=c, about=d)
-        assert store.reserve(Reservation("r", b, c, 600), [Cap("cost", 1, "day", "user")]) == []
-        row = store.commit(claim, Write(usage=[_call(0.25)], inbox=InboxWrite(0, "1", 5.0)))
-        assert _page(store, tenant_id=b, user_id=c, about=d) == [row]
+    # Listing and searching
+
+    def test_threads_come_last_written_first(self, store: Store) -> None:
+        claims = {name: _claim(store, name) for name in "abc"}
+        for name in "bca":
+            time.sleep(_TICK)
+            store.commit(claims[name], Write(head="1"))
+        assert [row.thread_id for row in _page(store)] == ["a", "c", "b"]
 
     def test_pages_agree_with_the_threads_under_every_filter(self, store: Store) -> None:
         choose, names, rows = random.Random(1).choice, [None, "a", "b"], []
@@ -511,62 +560,6 @@ class StoreContract:
             store.commit(claim, Write(head=json.dumps({"stopped_text": text})))
             assert found() == expected
 
-    def test_ratings_are_set_found_and_dropped(self, store: Store) -> None:
-        claim, other = _claim(store), _claim(store, "other")
-        row, bad = claim.thread, Rating(-1, "No \0 \ud800")
-        for message_id, rating in [
-            ("a", Rating(1)),
-            ("a", bad),
-            ("b", bad),
-            ("c", bad),
-            ("c", None),
-        ]:
-            assert store.rate(row, message_id, rating)
-        assert store.rate(other.thread, "a", Rating(1))
-        assert (store.ratings(row.incarnation), _row(store)) == ({"a": bad, "b": bad}, row)
-        assert [_ids(_page(store, rating=value)) for value in (-1, 1)] == [["t"], ["other"]]
-        store.commit(claim, Write(events=[(1, "1")], keep_ratings=["b", "z"]))
-        assert not store.rate(row, "a", bad)
-        assert store.ratings(row.incarnation) == {"b": bad}
-        store.delete(other.thread.incarnation)
-        assert not store.rate(other.thread, "a", bad)
-        assert store.ratings(_claim(store, "other").thread.incarnation) == {}
-
-    def test_an_inbox_is_replaced_only_from_its_latest_version(self, store: Store) -> None:
-        claim = _claim(store)
-        before = claim.thread
-        assert (before.inbox, before.inbox_version, before.due_at) == (None, 0, None)
-        assert store.write_inbox(before.incarnation, InboxWrite(0, "1", 5.0))
-        stale = InboxWrite(0, "2", files={"inbox:a": b"1"})
-        assert not store.write_inbox(before.incarnation, stale)
-        assert not store.write_inbox("gone", stale)
-        with pytest.raises(InboxChangedError):
-            store.commit(claim, replace(_FULL, inbox=stale, release=True))
-        assert _row(store) == replace(before, inbox="1", inbox_version=1, due_at=5.0)
-        assert (_all_of(store, claim), store.file(before.incarnation, "inbox:a")) == (
-            _NOTHING,
-            None,
-        )
-        assert store.commit(claim, Write()).inbox == "1"
-        row = store.commit(claim, replace(_FULL, inbox=InboxWrite(1, None)))
-        assert (row.inbox, row.inbox_version, row.due_at, row.last_seq) == (None, 2, None, 1)
-
-    def test_one_of_many_writes_to_an_inbox_wins(self, store: Store) -> None:
-        incarnation = _claim(store).thread.incarnation
-        won = _at_once(8, lambda n: store.write_inbox(incarnation, InboxWrite(0, str(n))))
-        assert (sum(won), _row(store).inbox) == (1, str(won.index(True)))
-
-    def test_only_the_inbox_drops_its_files(self, store: Store) -> None:
-        claim = _claim(store)
-        incarnation = claim.thread.incarnation
-        store.write_inbox(incarnation, InboxWrite(0, "1", files={"inbox:a": b"1", "inbox:b": b"2"}))
-        taken = InboxWrite(1, "2", drop_files=["inbox:a", "inbox:z"])
-        store.commit(claim, Write(keep_files=(), files={"a": b"1"}, inbox=taken))
-        files = [store.file(incarnation, key) for key in ("a", "inbox:a", "inbox:b")]
-        assert files == [b"1", None, b"2"]
-        store.write_inbox(incarnation, InboxWrite(2, None, drop_files=["inbox:b"], erase=True))
-        assert store.file(incarnation, "inbox:b") is None
-
     def test_due_threads_come_earliest_first(self, store: Store) -> None:
         for name, due_at in {"a": 3.0, "c": 1.0, "b": 1.0, "d": None, "e": 4.0}.items():
             store.commit(_claim(store, name, name), Write(inbox=InboxWrite(0, "1", due_at)))
@@ -576,6 +569,23 @@ class StoreContract:
 
         assert (due(0.5), due(3), due(math.inf), due(9, limit=1)) == ("", "bca", "bcae", "b")
         assert due(3, after=(1.0, "b")) == "ca"
+
+    # Deleting, and the saved results of `map`
+
+    def test_a_deleted_thread_never_reaches_its_successor(self, store: Store) -> None:
+        other, old = _claim(store, "other"), _claim(store, tenant="a")
+        store.commit(other, _FULL)
+        store.commit(old, _FULL)
+        store.delete(old.thread.incarnation)
+        assert (store.thread("t"), _page(store, tenant_id="a")) == (None, [])
+        new = _claim(store, tenant="b")
+        assert (new.thread.last_seq, new.thread.head, _all_of(store, new)) == (0, None, _NOTHING)
+        store.commit(new, _FULL)
+        store.request_cancel(old.thread.incarnation, old.fence)
+        store.delete(old.thread.incarnation)
+        assert _all_of(store, old) == _NOTHING
+        assert store.standing([new], renew=False) == ["held"]
+        assert _all_of(store, new) == _all_of(store, other) == _AFTER_FULL
 
     def test_deleting_by_age_spares_held_and_newer_threads(self, store: Store) -> None:
         for name, tenant in [("old", "a"), ("other", "b"), ("held", "a"), ("t", "a")]:
@@ -587,6 +597,18 @@ class StoreContract:
         assert _ids(store.delete_threads(old._replace(tenant_id="a"), 9)) == ["old"]
         assert _ids(store.delete_threads(old._replace(all_tenants=True), 9)) == ["other"]
         assert _ids(store.thread_page(_ALL, 9)) == ["held", "t"]
+
+    def test_deleting_a_tenant_takes_held_threads_in_batches(self, store: Store) -> None:
+        claims = [_claim(store, str(n), "a") for n in range(5)]
+        kept = _claim(store, tenant="b")
+        for claim in [*claims, kept]:
+            store.commit(claim, Write(messages=["1"], files={"d": b"2"}))
+        assert [len(store.delete_threads(Selection("a"), 2)) for _ in range(4)] == [2, 2, 1, 0]
+        assert store.standing([*claims, kept], renew=False) == [*["lost"] * 5, "held"]
+        new = _claim(store, "0", "a")
+        for claim, left in [(claims[0], None), (new, None), (kept, b"2")]:
+            assert store.file(claim.thread.incarnation, "d") == left
+            assert bool(store.content(claim.thread.incarnation).messages) == bool(left)
 
     def test_saved_results_are_kept_apart_until_deleted(self, store: Store) -> None:
         owners = {"1": ("a", "ann"), "2": ("a", None), "3": ("a", None), "4": (None, None)}
@@ -600,17 +622,7 @@ class StoreContract:
         assert [store.delete_results(Selection("a"), 1) for _ in range(3)] == [1, 1, 0]
         assert [store.saved_result(key) for key in owners] == [None, None, None, "14"]
 
-    def test_deleting_a_tenant_takes_held_threads_in_batches(self, store: Store) -> None:
-        claims = [_claim(store, str(n), "a") for n in range(5)]
-        kept = _claim(store, tenant="b")
-        for claim in [*claims, kept]:
-            store.commit(claim, Write(messages=["1"], files={"d": b"2"}))
-        assert [len(store.delete_threads(Selection("a"), 2)) for _ in range(4)] == [2, 2, 1, 0]
-        assert store.standing([*claims, kept], renew=False) == [*["lost"] * 5, "held"]
-        new = _claim(store, "0", "a")
-        for claim, left in [(claims[0], None), (new, None), (kept, b"2")]:
-            assert store.file(claim.thread.incarnation, "d") == left
-            assert bool(store.content(claim.thread.incarnation).messages) == bool(left)
+    # Usage, caps and reservations
 
     def test_usage_is_summed_and_outlives_its_threads(self, store: Store) -> None:
         priced, free = _call(0.25), replace(_call(None), model="f")
@@ -772,60 +784,62 @@ class StoreContract:
         _at_once(4, work)
         assert [check(user) for user in "0123456789"] == [[3, 30]] * 10
 
-    def test_files_belong_to_their_thread_until_dropped(self, store: Store) -> None:
-        claim, other = _claim(store), _claim(store, "other")
-        data = bytes(range(256)) * 1000
-        store.commit(claim, Write(files={"a": data, "b": b"2", "c": b""}))
-        store.commit(other, Write(files={"b": b"2"}))
-        store.commit(claim, Write(files={"a": b"ignored"}))
+    # Watching and closing
 
-        def files(claim: Claim) -> list[bytes | None]:
-            return [store.file(claim.thread.incarnation, digest) for digest in "abcd"]
+    def test_watchers_hear_of_each_change(self, store: Store) -> None:
+        heard: SimpleQueue[str | None] = SimpleQueue()
+        unheard: list[str | None] = []
+        stop = store.watch(heard.put)
+        stop_other = store.watch(unheard.append)
+        stop_other()
+        stop_other()
 
-        assert files(claim) == [data, b"2", b"", None]
-        store.commit(claim, Write(keep_files=["a", "z"], files={"d": b"4"}))
-        assert files(claim) == [data, None, None, b"4"]
-        store.commit(claim, Write(keep_files=(), erase=True))
-        assert (files(claim), files(other)) == ([None] * 4, [None, b"2", None, None])
+        def hear() -> None:
+            assert not store.notifies or heard.get(timeout=_PATIENCE) in ("t", None)
+            time.sleep(0.05)  # Let extra reports arrive, or they would count for the next change.
+            while not heard.empty():
+                heard.get()
 
-    def test_messages_are_appended_cut_and_read_like_a_list(self, store: Store) -> None:
-        chance, claim = random.Random(2), _claim(store)
-        incarnation = claim.thread.incarnation
-        store.commit(claim, Write(tasks={"k": "1"}))
-        expected: list[str] = []
-        for step in range(80):
-            keep = max(len(expected) - chance.randrange(-1, 6), 0) if step % 4 == 0 else None
-            keep = 0 if step == 60 else keep
-            sizes = chance.choices([0, 10, 300, 3000], k=chance.randrange(4))
-            added = [f'[{step},\n{n}, "{"x" * size}"]' for n, size in enumerate(sizes)]
-            store.commit(claim, Write(keep_messages=keep, messages=added))
-            expected = expected[:keep] + added
-            assert _row(store).message_count == len(expected)
-            assert list(store.content(incarnation).messages) == expected
-            for stop in (None, 2**70, chance.randrange(len(expected) + 2)):
-                start = chance.randrange(len(expected) + 2)
-                content = store.content(incarnation, start, stop)
-                assert (list(content.messages), content.tasks) == (expected[start:stop], {"k": "1"})
+        try:
+            claim = _claim(store)
+            hear()
+            store.commit(claim, _FULL)
+            hear()
+            store.write_inbox(claim.thread.incarnation, InboxWrite(0, "1"))
+            hear()
+            store.delete(claim.thread.incarnation)
+            hear()
+            assert "t" not in unheard
+        finally:
+            stop()
 
-    def test_requests_are_listed_and_dropped(self, store: Store) -> None:
-        claim, other = _claim(store), _claim(store, "other")
-        for each in (claim, other):
-            store.commit(each, Write(requests={"a": "1", "b": "2", "c": "3"}))
-        store.commit(claim, Write(drop_requests=["a", "b", "z"], requests={"b": "4"}))
-        assert store.requests(claim.thread.incarnation) == {"b": "4", "c": "3"}
-        assert len(store.requests(other.thread.incarnation)) == 3
-        assert store.requests("gone") == {}
-
-    def test_a_refused_write_leaves_no_file_or_usage(self, store: Store) -> None:
+    def test_closing_is_final_and_tells_watchers(self, store: Store) -> None:
         claim = _claim(store)
-        write = Write(state="failed", files={"d": b"1"}, usage=[UsageRow(model="m", usage=_USAGE)])
-        with pytest.raises(StoreError):
-            store.commit(claim, replace(write, events=[(2, "1")]))
-        store.commit(claim, Write(release=True))
-        with pytest.raises(ClaimLostError):
-            store.commit(claim, write)
-        assert (_row(store).state, store.usage(UsageQuery())) == ("new", [])
-        assert store.file(claim.thread.incarnation, "d") is None
+        incarnation = claim.thread.incarnation
+        heard: list[str | None] = []
+        stop = store.watch(heard.append)
+        store.close()
+        store.close()
+        stop()
+        assert None in heard or not store.notifies
+        calls: list[Callable[[], object]] = [
+            lambda: store.thread("t"),
+            lambda: _page(store),
+            lambda: _claim(store, "new"),
+            lambda: store.commit(claim, _FULL),
+            lambda: store.standing([claim], renew=True),
+            lambda: store.request_cancel(incarnation, claim.fence),
+            lambda: store.delete(incarnation),
+            lambda: store.events(incarnation, 0, 1),
+            lambda: store.content(incarnation),
+            lambda: store.request(incarnation, "r"),
+            lambda: store.write_inbox(incarnation, InboxWrite(0, "1")),
+            lambda: store.reserve(Reservation("r", None, None, 600), []),
+            lambda: store.usage(UsageQuery()),
+        ]
+        for call in calls:
+            with pytest.raises(StoreError):
+                call()
 
 
 def _claim(store: Store, name: str = "t", tenant: str | None = None, lease: float = 600) -> Claim:
