@@ -1,6 +1,5 @@
 """Handlers and observers are typed: mypy infers them, and rejects each marked line."""
 
-
 import pytest
 
 from support.type_checks import assert_rejects_only_marked_lines

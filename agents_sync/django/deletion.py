@@ -53,8 +53,9 @@ def stop_run(sender: Any, instance: Any, using: str, **kwargs: Any) -> None:
 def erase_user(sender: Any, instance: Any, using: str, **kwargs: Any) -> None:
     """Delete what the cascade misses.
 
-    That is the results of `map`, rows in another database, and a conversation that began after
-    Django listed what to delete. Most of it waits, since the user's deletion may be rolled back.
+    It misses the results of `map`, rows in another database, and a conversation that began after
+    Django listed what to delete. Most of this waits for the commit, since the user's deletion may
+    be rolled back.
     """
     alias = router.db_for_write(apps.get_model("agents_sync", "Conversation"))
     key = str(instance.pk)

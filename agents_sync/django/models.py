@@ -76,7 +76,7 @@ class Conversation(models.Model):
     inbox_version = models.BigIntegerField(default=0)
     due_at = models.FloatField(null=True)
     head = UnicodeField(null=True)
-    #: As a JSON string. `title` lacks any character that a database would refuse.
+    #: The title as a JSON string. In `title`, characters that a database refuses are replaced.
     exact_title = UnicodeField(null=True)
     metadata = UnicodeField(null=True)
     compaction = UnicodeField(null=True)
@@ -112,7 +112,7 @@ class Conversation(models.Model):
         return str(self.title or self.thread_id)
 
     def save(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Saving would put back the lease and the state as they were when the row was read."""
+        """Refuse to save, which would overwrite the lease and the state with stale values."""
         raise UsageError(
             "A Conversation cannot be saved. Start one with a turn, and change it with "
             "runtime.update_thread or runtime.reassign."
@@ -120,7 +120,7 @@ class Conversation(models.Model):
 
 
 class Approval(Conversation):
-    """Gives the admin's queue of approvals its place in the index."""
+    """A proxy that exists so that the admin's index can list the approvals page."""
 
     class Meta:
         proxy = True
@@ -187,7 +187,7 @@ class FileChunk(Part):
 class Rating(Part):
     message_id = _id()
     value = models.SmallIntegerField()
-    #: As JSON.
+    #: The comment as JSON text.
     comment = UnicodeField()
 
     class Meta(Part.Meta):
@@ -281,7 +281,7 @@ class Imported(models.Model):
     """Something that `manage.py agents import` has copied, and must not copy again."""
 
     digest = IdField(max_length=64, primary_key=True)
-    #: For a conversation, how far it had got.
+    #: For a conversation, a digest of its state when it was copied.
     version = models.CharField(max_length=64)
 
     class Meta:

@@ -61,15 +61,15 @@ class ThreadRow:
     watched_until: float = 0.0
     #: Whether `watched_until` is still to come.
     watched: bool = False
-    #: The moment itself, by the clock that all of the store's clients share.
+    #: When the row was read, by the clock that all of the store's clients share.
     now: float = field(default=0.0, compare=False)
 
     def same_claim(self, other: "ThreadRow") -> bool:
-        """Whether no claim came between the two moments."""
+        """Whether nobody claimed the thread between this row and `other`."""
         return (self.incarnation, self.fence) == (other.incarnation, other.fence)
 
     def same_log(self, other: "ThreadRow") -> bool:
-        """Whether no event came between the two moments. A new head comes with an event."""
+        """Whether no event was added between this row and `other`. A new head implies an event."""
         return (self.incarnation, self.last_seq) == (other.incarnation, other.last_seq)
 
     def belongs_to(self, tenant_id: str | None, user_id: UserScope) -> bool:
@@ -126,12 +126,12 @@ class Write:
 
     #: Each is `(seq, text)`, going on from the thread's `last_seq`.
     events: Sequence[tuple[int, str]] = ()
-    #: Appended to the thread's.
+    #: Appended to the thread's messages.
     messages: Sequence[str] = ()
     #: `tasks` and `requests` are set by key.
     tasks: Mapping[str, str] = field(default_factory=dict)
     requests: Mapping[str, str] = field(default_factory=dict)
-    #: Replaces the thread's, unless it is `None`.
+    #: Replaces the thread's head, unless it is `None`.
     head: str | None = None
     clear_tasks: bool = False
     #: Asks that no trace of what is removed stay in the store's files, where that is possible.
@@ -183,7 +183,10 @@ class Rating(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """Which threads a page or a deletion is about. A filter that has its default lets all pass."""
+    """Which threads to list or delete. `tenant_id` always applies, unless `all_tenants` is set.
+
+    Any other filter that is at its default is ignored.
+    """
 
     tenant_id: str | None = None
     all_tenants: bool = False
@@ -203,8 +206,9 @@ class Selection(NamedTuple):
 
 
 class Store(ABC):
-    """Every method blocks, is atomic, is safe from any thread, and fails with `StoreError`.
+    """Where conversations are kept. Subclass it, and pass `testing.StoreContract`.
 
+    Every method blocks, is atomic, is safe from any thread, and fails with `StoreError`.
     Reading an incarnation that does not exist gives nothing, and changing one does nothing.
     """
 
@@ -230,7 +234,7 @@ class Store(ABC):
         They are in order of `(due_at, thread_id)`, and `after` is an exclusive bound on that.
         """
 
-    # Reading one.
+    # Reading a thread.
 
     @abstractmethod
     def events(self, incarnation: str, after_seq: int, limit: int) -> list[str]:
@@ -256,7 +260,7 @@ class Store(ABC):
     def ratings(self, incarnation: str) -> Mapping[str, Rating]:
         """The thread's ratings, by the ids of their messages."""
 
-    # Writing to one under a claim.
+    # Writing to a thread under a claim.
 
     @abstractmethod
     def claim(
@@ -291,7 +295,7 @@ class Store(ABC):
         A store need not wait to renew a claim whose thread is being written to. That one is "busy".
         """
 
-    # Writing to one without a claim. These leave `updated_at` alone.
+    # Writing to a thread without a claim. These leave `updated_at` alone.
 
     @abstractmethod
     def request_cancel(self, incarnation: str, fence: int) -> None:
@@ -319,7 +323,7 @@ class Store(ABC):
     def rate(self, thread: ThreadRow, message_id: str, rating: Rating | None) -> bool:
         """Set or remove a rating. False if the thread has had an event since that row.
 
-        So a message that has just been erased cannot get one.
+        That check stops a rating from being saved for a message that has just been erased.
         """
 
     @abstractmethod
@@ -379,9 +383,12 @@ class Store(ABC):
         """
 
     def check_caller(self) -> None:  # noqa: B027
-        """Raise if this thread must not write now. A run that writes only at its end asks first."""
+        """Raise if the calling OS thread must not write now, as inside Django's `atomic()`.
 
-    # Its lifetime.
+        A run that writes only at its end calls this before it starts.
+        """
+
+    # Watching and closing.
 
     def watch(self, changed: Callable[[str | None], None]) -> Callable[[], None]:
         """Report changes until the returned function is called, if the store `notifies`.

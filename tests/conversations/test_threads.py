@@ -20,19 +20,13 @@ from agents_sync import (
     UsageError,
 )
 from agents_sync.conversations import claims, journal, releasing
-from agents_sync.store import Claim, MemoryStore, memory, open_store
+from agents_sync.store import Claim, MemoryStore, memory
 from agents_sync.testing import ScriptedModel
 from support.clocks import LONG_LEASE, Clock
 from support.stored import Heard, echo, kinds, raising, tap, texts
 from support.waiting import PATIENCE, wait_until
 
 pytest_plugins = ["support.stored"]
-
-
-@pytest.fixture
-def store(any_url):
-    with open_store(any_url) as store:
-        yield store
 
 
 class Held:

@@ -55,7 +55,11 @@ class RawConnection(psycopg.Connection[Any]):
     silence_limit = math.inf
 
     def set_up(self, silence_limit: float, while_waiting: Callable[[float], None]) -> None:
-        """`while_waiting` gets the time at which a silence began, and may raise `NoAnswerError`."""
+        """Set the limit on waits, and detect a pooler.
+
+        `while_waiting` is called during a silence with the time that it began. It may raise
+        `NoAnswerError`.
+        """
         self.silence_limit = silence_limit
         self._while_waiting = while_waiting
         try:
@@ -76,7 +80,10 @@ class RawConnection(psycopg.Connection[Any]):
             raise
 
     def _limited(self, steps: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
-        """psycopg resumes this when the socket is ready, and ten times a second while it is not."""
+        """Wrap one of psycopg's I/O generators, and raise if the server stays silent too long.
+
+        psycopg resumes it when the socket is ready, and ten times a second while it is not.
+        """
         since = time.monotonic()
         try:
             wanted = next(steps)
@@ -103,7 +110,7 @@ class Connection:
         #: The advisory lock that the current transaction took, in shared mode, as it began.
         self.shared_lock: int | None = None
         self._raw = raw
-        #: The receipt of its last write, which its next one deletes.
+        #: The receipt of this connection's last write. Its next write deletes it.
         self.spent_receipt = ""
         # A process that is paused inside a transaction loses its locks before others give up.
         self._begin = (

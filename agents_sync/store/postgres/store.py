@@ -170,7 +170,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         return self._call(transact, in_doubt=lambda: bool(results))
 
     def _notify(self, connection: "Connection", thread_ids: set[str]) -> None:
-        """The write is committed, so a failure here must not be reported as its failure."""
+        """Notify other processes. The write is already committed, so a failure is only logged."""
         from agents_sync.store.postgres.connection import Error
 
         try:

@@ -16,7 +16,7 @@ _THREAD = "BIGINT NOT NULL"
 
 
 class Table(NamedTuple):
-    """`content` is what must be erasable. It comes last in a row: see `Sql.erasable`."""
+    """A table's definition. The `content` columns must be erasable, so they come last."""
 
     since_format: int
     key: str

@@ -151,7 +151,7 @@ class Streams:
         except BaseException:
             grace.end()
             raise
-        # A run's id is in logs and traces. With no conversation to authorise, it proves nothing.
+        # A run's id is in logs and traces, so rejoining a run that is not stored needs a secret.
         secret = None if conversation else secrets.token_hex(16)
         kept_tapes.add(self._key(run, secret) if secret else run.run_id, run.run_id, run.tape)
         run.tape.on_end(lambda outcome: grace.end())
@@ -172,11 +172,11 @@ class Streams:
         return FrameSource(playback, self.reveal, Watcher(None, None), secret, had=cursor)
 
     def _key(self, run: Recording, secret: str) -> Hashable:
-        """A view for another owner, or one that reveals more, must not find the run."""
+        """The key of an unstored run's tape. A view with another owner or `Reveal` gets another."""
         return secret, run.request.tenant_id, run.request.user_id, self.reveal
 
     def _rewound(self, cursor: Cursor | None) -> Cursor | None:
-        """A draft is made from all of its model call's text, so that is read again."""
+        """With `Reveal(partial=True)`, go back to the model call's start to rebuild its draft."""
         return cursor._replace(live=0) if cursor and cursor.live and self.reveal.partial else cursor
 
 

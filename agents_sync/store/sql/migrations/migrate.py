@@ -15,7 +15,10 @@ _LEASE_COLUMNS = {1: "lease_until", 2: "held_until"}
 
 
 def bring_up_to_date(sql: Sql, place: str) -> None:
-    """Call in a transaction that keeps other processes out. One of them may have just done this."""
+    """Create or migrate the tables, unless another process has just done so.
+
+    Call it in a transaction that keeps other processes out.
+    """
     found = schema.version(sql, place)
     if found == schema.VERSION:
         return
