@@ -1,10 +1,13 @@
 # Each target sets up what it needs. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 
+# Tests and benchmarks start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test demo desk workers bench soak
 
 test: .venv-test/ready
-	.venv-test/bin/pytest --numprocesses=auto $(ARGS)
+	.venv-test/bin/pytest --numprocesses=auto --dist=worksteal $(ARGS)
 
 # With MODEL=provider:name, that model. Without, a local one, downloaded on first use.
 demo: .venv-demo/ready

@@ -1,5 +1,6 @@
 """What holds for every test in tests/, compat_tests/ and live_tests/."""
 
+import gc
 import os
 import re
 import signal
@@ -56,6 +57,17 @@ def pytest_sessionstart(session):
 
         if Path(agents_sync.__file__).parent.samefile(ROOT / "agents_sync"):
             raise pytest.UsageError("--installed: agents_sync was imported from the source tree.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep what is collected, which lives to the end, out of the garbage collector's way."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

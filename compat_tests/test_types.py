@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,13 +8,13 @@ import agents_sync
 from support import ROOT
 
 
-def test_a_type_checker_knows_the_output_and_rejects_wrong_uses(tmp_path):
+def test_a_type_checker_infers_what_fits_and_rejects_wrong_uses(tmp_path):
     # Outside the checkout, so that an installed package is the one that is read, by its py.typed.
-    sample = tmp_path / "sample.py"
-    sample.write_bytes(Path(__file__).with_name("typed_agent.py").read_bytes())
+    samples = [shutil.copy(path, tmp_path) for path in Path(__file__).parent.glob("typed_*.py")]
+    assert len(samples) == 3
     from_source = Path(agents_sync.__file__).parent.parent.samefile(ROOT)
     done = subprocess.run(
-        [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", sample.name],
+        [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", *samples],
         cwd=tmp_path,
         env={**os.environ, "MYPYPATH": str(ROOT) if from_source else ""},
         capture_output=True,

@@ -1,25 +1,39 @@
-"""Handlers and observers are typed: mypy infers them, and rejects each marked line."""
+"""Read by mypy, never run. Each `type: ignore` is a wrong use, and fails if it is not needed."""
 
-import pytest
-
-from support.type_checks import assert_rejects_only_marked_lines
-
-PROGRAM = """
 from dataclasses import dataclass
 from typing import assert_type
 
-from agents_sync import *
+from agents_sync import (
+    Agent,
+    Completed,
+    EventHandlers,
+    EventType,
+    Listener,
+    LiveGap,
+    RunContext,
+    Stream,
+    Subscription,
+    Token,
+)
+
 
 @dataclass
 class Stock:
     count: int
 
+
 Checked = EventType("shop.checked", 1, Stock)
 Names = EventType("shop.names", 1, list[str])
 session = Agent("shop", output_type=Stock).session("x")
 
-def on_stock(stock: Stock) -> int: return stock.count
-def on_token(token: Token) -> str: return token.text
+
+def on_stock(stock: Stock) -> int:
+    return stock.count
+
+
+def on_token(token: Token) -> str:
+    return token.text
+
 
 handlers = EventHandlers().on(Token, on_token).on(Checked, on_stock)
 assert_type(handlers, EventHandlers[str | int])
@@ -35,6 +49,7 @@ assert_type(session.observe(Checked, Names, LiveGap), Stream[Stock | list[str] |
 assert_type(session.start(handlers, Listener(), print).result(), Stock)
 assert_type(session.subscribe(handlers), Subscription)
 
+
 async def main() -> None:
     assert_type(await session, Stock)
     async for stock in session.observe(Checked):
@@ -45,22 +60,18 @@ async def main() -> None:
         if isinstance(event, Completed):
             assert_type(event.output, Stock)
 
+
 def work(ctx: RunContext) -> None:
     Checked.emit(ctx, Stock(1))
-    Checked.emit(ctx, 1)  # rejected
-    Names.progress(ctx, [1])  # rejected
-
-EventHandlers().on(Token, on_stock)  # rejected
-EventHandlers().on(Checked, on_token)  # rejected
-EventHandlers().on(Checked, lambda stock: stock.text)  # rejected
-EventHandlers().on(Stock, on_stock)  # rejected
-EventHandlers().otherwise(on_token)  # rejected
-session.observe("agent.token")  # rejected
-session.observe(Stock)  # rejected
-session.subscribe(print, overflow="wait")  # rejected
-"""
+    Checked.emit(ctx, 1)  # type: ignore
+    Names.progress(ctx, [1])  # type: ignore
 
 
-@pytest.mark.timeout(600)
-def test_mypy_infers_what_fits_and_rejects_what_does_not(tmp_path):
-    assert_rejects_only_marked_lines(PROGRAM, tmp_path)
+EventHandlers().on(Token, on_stock)  # type: ignore
+EventHandlers().on(Checked, on_token)  # type: ignore
+EventHandlers().on(Checked, lambda stock: stock.text)  # type: ignore
+EventHandlers().on(Stock, on_stock)  # type: ignore
+EventHandlers().otherwise(on_token)  # type: ignore
+session.observe("agent.token")  # type: ignore
+session.observe(Stock)  # type: ignore
+session.subscribe(print, overflow="wait")  # type: ignore

@@ -1,18 +1,15 @@
-"""Types flow through the operators: mypy infers them, and rejects each marked line."""
+"""Read by mypy, never run. Each `type: ignore` is a wrong use, and fails if it is not needed."""
 
-import pytest
-
-from support.type_checks import assert_rejects_only_marked_lines
-
-PROGRAM = """
 from dataclasses import dataclass
 from typing import assert_type
 
-from agents_sync import *
+from agents_sync import Agent, Branch, Forum, Graph, Loop, Parallel, Pipeline, RunContext, Runnable
+
 
 @dataclass
 class Order:
     item: str
+
 
 text = Agent("text")
 parse = Agent("parse", output_type=Order)
@@ -35,35 +32,38 @@ assert_type(Forum([text, parse], parse).invoke("x"), Order)
 assert_type(parse.absorb(price), Agent[str, Order])
 assert_type((parse | price).session("x").result(), int)
 
-def again(order: Order) -> str | None: ...
-def node(order: Order, ctx: RunContext) -> Order: return order
+
+def again(order: Order) -> str | None:
+    return None
+
+
+def node(order: Order, ctx: RunContext) -> Order:
+    return order
+
+
 assert_type(Loop(parse, again).invoke("x"), Order)
 assert_type(Graph(Order, {"node": node}).invoke(Order("x")), Order)
+
 
 class Twice(Runnable[Order, int]):
     def run(self, ctx: RunContext, input: Order) -> int:
         assert_type(ctx.task("name", lambda task: input.item, str), str)
         assert_type(ctx.run_all([(price, input)]), list[int])
-        ctx.run(price, "text")  # rejected
+        ctx.run(price, "text")  # type: ignore
         return ctx.run(price, input) * 2
+
 
 assert_type(parse | Twice("twice", input_type=Order, output_type=int), Runnable[str, int])
 
-parse | show  # rejected
-parse.then(show)  # rejected
-parse | price | price  # rejected
-Pipeline(parse, show)  # rejected
-Pipeline(parse, price, price)  # rejected
-Pipeline(parse, price, show, show)  # rejected
-(parse | price).invoke(3)  # rejected
-parse.wrap(text)  # rejected
-text.wrap(price)  # rejected
-Forum([text], price)  # rejected
-Loop(price, again)  # rejected
-Graph(Order, {"node": text})  # rejected
-"""
-
-
-@pytest.mark.timeout(600)
-def test_mypy_infers_what_fits_and_rejects_what_does_not(tmp_path):
-    assert_rejects_only_marked_lines(PROGRAM, tmp_path, "--disable-error-code=empty-body")
+parse | show  # type: ignore
+parse.then(show)  # type: ignore
+parse | price | price  # type: ignore
+Pipeline(parse, show)  # type: ignore
+Pipeline(parse, price, price)  # type: ignore
+Pipeline(parse, price, show, show)  # type: ignore
+(parse | price).invoke(3)  # type: ignore
+parse.wrap(text)  # type: ignore
+text.wrap(price)  # type: ignore
+Forum([text], price)  # type: ignore
+Loop(price, again)  # type: ignore
+Graph(Order, {"node": text})  # type: ignore
