@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from types import EllipsisType
-from typing import Any
+from typing import Any, TypeVar
 
 from agents_sync._concurrency.event_loop import running_loop
 from agents_sync.checks import (
@@ -44,6 +44,8 @@ from agents_sync.streaming.mailbox import Mailbox, MailboxPolicy
 from agents_sync.streaming.playback import Playback
 from agents_sync.streaming.stream import Stream
 from agents_sync.streaming.tape import Cursor
+
+T = TypeVar("T")
 
 MAX_TITLE_LENGTH = 200
 MAX_COMMENT_LENGTH = 2000
@@ -141,17 +143,28 @@ class Conversation:
             row = now
         return None, []
 
-    def history_with_files(self) -> list[Message]:
+    def reading_files(self, read: Callable[[], T]) -> T:
+        """Call `read`, which finds files in the conversation and reads them, and return its result.
+
+        Without a claim, an edit, a rewind, a block or a deletion may erase a file between those
+        two steps. `read` is then called again, and finds the conversation as it has become.
+        """
         while True:
-            row, messages = self._history()
+            row = self.find()
             try:
-                return list(map(loaded, messages))
-            except StoreError:  # A rewind, a block or a deletion may have taken a file meanwhile.
-                if row and self._is_current(row):
+                return read()
+            except StoreError:
+                if self._is_current(row) if row else not self.find():
                     raise
+
+    def history_with_files(self) -> list[Message]:
+        return self.reading_files(lambda: list(map(loaded, self.history())))
 
     def members_calls(self, turn: int) -> list[Message]:
         """The tool calls and results of a composition's members. Only the latest turn has them."""
+        return self.reading_files(partial(self._members_calls, turn))
+
+    def _members_calls(self, turn: int) -> list[Message]:
         row = self.find()
         while row and (head := latest(row)) and head.turn == turn:
             start = min(each.seq_before_turn for each in (head, *self.turns({turn})))

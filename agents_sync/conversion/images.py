@@ -72,14 +72,15 @@ def _without_metadata(data: bytes, found: Format) -> bytes:
 
 def _png_without(png: bytes, kinds: tuple[bytes, ...]) -> bytes:
     """Drop these chunks, and optional ones with a wrong checksum, on which Pillow gives up."""
-    kept, start = bytearray(png[:8]), 8
+    view, start = memoryview(png), 8
+    kept = [view[:8]]
     while (kind := png[start + 4 : start + 8]).isalpha():
-        chunk = png[start : start + 12 + int.from_bytes(png[start : start + 4])]
+        chunk = view[start : start + 12 + int.from_bytes(png[start : start + 4])]
         is_required = kind[:1].isupper()
         if is_required or (kind not in kinds and zlib.crc32(chunk[4:-4]).to_bytes(4) == chunk[-4:]):
-            kept += chunk
+            kept.append(chunk)
         start += len(chunk)
-    return bytes(kept) + png[start:]
+    return png if sum(map(len, kept)) == start else b"".join([*kept, view[start:]])
 
 
 def _opened(data: bytes, found: Format) -> "Image":

@@ -5,10 +5,11 @@ import hashlib
 
 import pytest
 
-from agents_sync import File, InputError
+from agents_sync import Agent, File, InputError, Runtime
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web import Reveal
 from support.files import photo, png, sample
+from support.stored import any_url, tap  # noqa: F401
 from support.web import kinds
 
 PNG = png()
@@ -150,6 +151,40 @@ def test_an_edit_keeps_a_file_by_its_digest(site, model):
     [query] = model.requests[1].messages
     assert query.files == (File(PNG, "image/png", "a.png"),)
     assert (fetch(site, PNG).status, fetch(site, JPEG).status) == (200, 404)
+
+
+@pytest.mark.parametrize("framework", ["flask"])
+@pytest.mark.parametrize("is_sent_again", [False, True])
+@pytest.mark.parametrize("wants", ["edit", "download"])
+def test_a_request_for_a_file_that_another_edit_is_erasing_comes_after_that_edit(
+    serve,
+    any_url,  # noqa: F811
+    model,
+    wants,
+    is_sent_again,
+):
+    """The other edit commits after the file is found in the history, and before it is read."""
+    with Runtime(any_url) as runtime:
+        site = serve(Agent("a", model=model, runtime=runtime), uploads=True, manage_threads=True)
+        list(send(site, upload(PNG)))
+        tap(
+            runtime._store,
+            "file",
+            before=lambda: list(send(site, text="No file", keep_turns=0)),
+            after=lambda: is_sent_again and list(send(site, upload(PNG), keep_turns=0)),
+        )
+        if wants == "download":
+            response = fetch(site, PNG)
+            assert (response.status, response.read() == PNG) == (
+                (200, True) if is_sent_again else (404, False)
+            )
+            return
+        response = send(site, {"digest": hashlib.sha256(PNG).hexdigest()}, keep_turns=0)
+        if is_sent_again:
+            assert kinds(response)[-1] == "completed"
+            assert [each.data for each in model.requests[3].messages[0].files] == [PNG]
+        else:
+            assert response.refusal() == (400, "bad_request")
 
 
 def test_two_files_with_the_same_bytes_keep_their_names(site, model):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from agents_sync import Answer, DurableEvent, File, Message, Pending
-from agents_sync.conversations import digest_of
+from agents_sync.conversations import digest_of, plain
 from agents_sync.django import models, runtimes
 from agents_sync.django.admin import display
 from agents_sync.django.admin.transcript import Call, Entry, decisions, entries
@@ -40,8 +40,11 @@ class Case:
         return conversation_of(self.runtime, **self.ids).history()
 
     def file(self, digest: str) -> File | None:
-        files = (file for message in self.history() for file in files_in(message))
-        return next((file for file in files if digest_of(file) == digest), None)
+        def read() -> File | None:
+            files = (file for message in self.history() for file in files_in(message))
+            return next((plain(file) for file in files if digest_of(file) == digest), None)
+
+        return conversation_of(self.runtime, **self.ids).reading_files(read)
 
     def transcript(
         self, url_of: Callable[[File], str] = lambda file: ""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from agents_sync import Answer, errors
@@ -76,7 +77,8 @@ class Chat(Visitor):
         if given and not self.options.uploads:
             raise Refusal(403, "forbidden", "This server takes no files. Send only text.")
         listed = [] if given is None else given
-        return uploads.attachments(listed, self.files, self.options.max_upload)
+        read = partial(uploads.attachments, listed, self.files, self.options.max_upload)
+        return self.conversation.reading_files(read) if listed else read()
 
     # Messages
 

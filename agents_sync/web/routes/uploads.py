@@ -1,6 +1,6 @@
 """Files from a browser, and back to it."""
 
-import base64
+import binascii
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
@@ -77,7 +77,7 @@ def _upload(given: object) -> _Upload:
     if url := _DATA_URL.match(text):
         text, declared = text[url.end() :], declared or url[1]
     try:
-        data = base64.b64decode("".join(text.split()), validate=True)
+        data = binascii.a2b_base64("".join(text.split()), strict_mode=True)
     except ValueError:
         bad(f"{label} did not come as base64, or as a data: URL of that.")
     return _Upload(data, declared or "", name or None)

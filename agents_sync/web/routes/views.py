@@ -154,7 +154,8 @@ def delete(chat: Chat) -> Reply:
 
 
 def file(chat: Chat) -> Reply:
-    return uploads.file_reply(chat.request.query, chat.files)
+    read = partial(uploads.file_reply, chat.request.query, chat.files)
+    return chat.conversation.reading_files(read)
 
 
 def _body(chat: Chat, required: list[str], optional: Sequence[str] = ()) -> Json:
