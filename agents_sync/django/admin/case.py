@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from agents_sync import Answer, DurableEvent, File, Message, Pending
-from agents_sync.conversations import digest_of, plain
+from agents_sync.conversations import digest_of, is_under_way, plain
 from agents_sync.django import models, runtimes
 from agents_sync.django.admin import display
 from agents_sync.django.admin.transcript import Call, Entry, decisions, entries
@@ -63,7 +63,7 @@ class Case:
                 self.runtime.work(thread_id, tenant_id)
             deadline = time.monotonic() + _RESULT_SECONDS
             while True:
-                is_over = self.runtime.status(**self.ids).state not in ("queued", "running")
+                is_over = not is_under_way(self.runtime.status(**self.ids))
                 log = self.runtime.events(**self.ids, after_seq=self.status.last_seq)
                 if any(_ends(event, pending) for event in log):
                     calls = self.transcript()[1]
