@@ -31,12 +31,9 @@ class Fault(ProviderError):
         *,
         status: int | None = None,
         retryable: bool = False,
-        retry_after: float | None = None,
         kind: ErrorKind | None = None,
     ) -> None:
-        super().__init__(
-            what, status=status, retryable=retryable, retry_after=retry_after, kind=kind
-        )
+        super().__init__(what, status=status, retryable=retryable, kind=kind)
         self.quote = quote
         self.remedy = remedy
         #: The error object that the server sent, if it sent one.

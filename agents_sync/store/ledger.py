@@ -148,6 +148,12 @@ def period(per: Period, now: float) -> tuple[float, float]:
     return now // length * length, (now // length + 1) * length
 
 
+def first_total(calls: Collection[UsageRow]) -> dict[str, float]:
+    """What a new total begins with, given the period's calls so far. Turns leave no rows."""
+    cost = sum(call.cost or 0.0 for call in calls)
+    return {"cost": cost, "tokens": sum(call.usage.total_tokens for call in calls), "turns": 0}
+
+
 def day_of(moment: float) -> date:
     return datetime.fromtimestamp(moment, UTC).date()
 

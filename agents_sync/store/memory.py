@@ -36,8 +36,8 @@ class MemoryStore(Store, ForkAware):
     notifies = True
 
     def __init__(self) -> None:
-        # Guards the two below, and all that they hold. Take it with a bare `with`: Ctrl-C inside a
-        # context manager written in Python would leave it locked.
+        # Guards _kept and _watchers, and all that they hold. Take it with a bare `with`: Ctrl-C
+        # inside a context manager written in Python would leave it locked.
         self._lock = threading.RLock()
         self._kept: _Data | None = _Data()
         self._watchers: dict[object, Watcher] = {}
@@ -440,8 +440,7 @@ class _Ledger:
         if per not in totals or not totals[per][0] <= now < totals[per][1]:
             start, end = ledger.period(per, now)
             rows = _summed(self.calls, UsageQuery(tenant_id, user_id=user, since=start))
-            cost, tokens = sum(r.cost or 0 for r in rows), sum(r.usage.total_tokens for r in rows)
-            totals[per] = (start, end, {"cost": cost, "tokens": tokens, "turns": 0})
+            totals[per] = (start, end, ledger.first_total(rows))
         return totals[per][2]
 
     def _spend(

@@ -110,7 +110,7 @@ def reserve(db: Database, asked: Reservation, caps: Sequence[Cap]) -> list[Exces
 
 
 def renew(db: Database, reservations: Sequence[Reservation]) -> None:
-    """A reservation that is locked is being settled or ended, so the others do not wait for it."""
+    """Extend the leases. A locked reservation is skipped, since it is being settled or ended."""
     now = db.now()
     for lease in {each.lease for each in reservations}:
         for ids in batches([each.id for each in reservations if each.lease == lease]):
@@ -203,11 +203,7 @@ def _spent(
         start, end = ledger.period(per, now)
         scope = asked.user_id if by == "user" else ...
         calls = usage(db, UsageQuery(asked.tenant_id, user_id=scope, since=start))
-        total = spent[by, per] = {
-            "cost": sum(call.cost or 0.0 for call in calls),
-            "tokens": sum(call.usage.total_tokens for call in calls),
-            "turns": 0,
-        }
+        total = spent[by, per] = ledger.first_total(calls)
         key = {"tenant": tenant, "holder": user if by == "user" else EVERYONE, "per": per}
         row = {**key, "starts_at": start, "ends_at": end, **total}
         db.insert(models.Total, [row], replacing="tenant, holder, per")

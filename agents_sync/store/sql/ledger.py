@@ -164,7 +164,7 @@ def _checking(shape: Shape, now: str) -> tuple[str, list[str]]:
 
 
 def renew(sql: Sql, reservations: Sequence[Reservation]) -> None:
-    """A reservation that is locked is being settled or ended, so the others do not wait for it."""
+    """Extend the leases. A locked reservation is skipped, since it is being settled or ended."""
     now = sql.dialect.now
     for lease in {each.lease for each in reservations}:
         for ids in batches([each.id for each in reservations if each.lease == lease]):
@@ -251,16 +251,8 @@ def _bring_up_to_date(sql: Sql, asked: Reservation, caps: Sequence[Cap]) -> None
         start, end = ledger.period(per, now)
         scope = ... if holder == EVERYONE else asked.user_id
         calls = usage(sql, UsageQuery(asked.tenant_id, user_id=scope, since=start))
-        row = {
-            "tenant": tenant,
-            "holder": holder,
-            "per": per,
-            "starts_at": start,
-            "ends_at": end,
-            "cost": sum(call.cost or 0.0 for call in calls),
-            "tokens": sum(call.usage.total_tokens for call in calls),
-            "turns": 0,
-        }
+        key = {"tenant": tenant, "holder": holder, "per": per}
+        row = {**key, "starts_at": start, "ends_at": end, **ledger.first_total(calls)}
         insert(sql, "totals", [row], replacing="tenant, holder, per")
 
 

@@ -450,7 +450,7 @@ export class Conversation extends EventTarget {
     return this.#client.memory.get(`conversation:${this.id}`);
   }
 
-  /** Files are too large to keep. */
+  /** Save what a reload needs to go on. Files are left out, since they are too large. */
   #remember() {
     const unsent = this.#queue
       .filter(({ message }) => message)
