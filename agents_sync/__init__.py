@@ -1,5 +1,7 @@
 """Typed, streaming, durable agents for Python with no event loop."""
 
+from typing import TYPE_CHECKING
+
 from agents_sync.agent.agent import Agent
 from agents_sync.agent.budget import Budget
 from agents_sync.agent.context_window.compaction import KeepRecent, Summarize
@@ -7,11 +9,6 @@ from agents_sync.agent.retries import Fallback, Retry
 from agents_sync.agent.skills import Skill
 from agents_sync.agent.tools.define import tool
 from agents_sync.agent.tools.toolset import Toolset
-from agents_sync.compose.branch import Branch
-from agents_sync.compose.graph import Graph
-from agents_sync.compose.loop import Loop
-from agents_sync.compose.parallel import Discussion, Forum, Parallel
-from agents_sync.compose.pipeline import Pipeline
 from agents_sync.compose.runnable import Runnable
 from agents_sync.conversations.status import InboxItem, ThreadStatus
 from agents_sync.errors import (
@@ -103,13 +100,38 @@ from agents_sync.events import (
 from agents_sync.hooks.middleware import Middleware, ModelCall, ToolInvocation
 from agents_sync.kernel.answers import Answer
 from agents_sync.kernel.context import RunContext
+from agents_sync.lazy import lazy_names
 from agents_sync.limits.limit import Limit
 from agents_sync.model import File, Message, ModelClient, Price, Source, WebSearch
 from agents_sync.runtime import Runtime
 from agents_sync.sessions import Session
 from agents_sync.streaming.listeners import Subscription
 from agents_sync.streaming.stream import Stream
-from agents_sync.thread_queue import ThreadQueue
+
+if TYPE_CHECKING:
+    from agents_sync.compose.branch import Branch
+    from agents_sync.compose.graph import Graph
+    from agents_sync.compose.loop import Loop
+    from agents_sync.compose.parallel import Discussion, Forum, Parallel
+    from agents_sync.compose.pipeline import Pipeline
+    from agents_sync.thread_queue import ThreadQueue
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        Branch="compose.branch",
+        Discussion="compose.parallel",
+        Forum="compose.parallel",
+        Graph="compose.graph",
+        Loop="compose.loop",
+        Parallel="compose.parallel",
+        Pipeline="compose.pipeline",
+        ThreadQueue="thread_queue",
+    )
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Agent",

@@ -7,12 +7,16 @@ sixth is `__init__`, which is compiled when it is first needed.
 
 import dataclasses
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import MISSING, FrozenInstanceError
 from functools import cache
 from reprlib import recursive_repr
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar, dataclass_transform
 
 T = TypeVar("T")
+
+_collecting = ContextVar("collecting", default=False)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
@@ -23,13 +27,16 @@ def frozen(
 
     def decorate(cls: Any) -> Any:
         cls.__doc__ = cls.__doc__ or f"{cls.__name__}."  # Or dataclass works out a signature.
-        # `dataclass` only collects the fields. It would refuse to if the bases were marked frozen.
-        bases = [base for base in cls.__mro__[1:] if dataclasses.is_dataclass(base)]
-        _mark_frozen(bases, False)
         options = {"kw_only": kw_only, "slots": slots, "init": False, "repr": False, "eq": False}
-        cls = dataclasses.dataclass(**options)(cls)
-        _mark_frozen([*bases, cls], True)
-        cls.__init__, cls.__repr__ = _LazyInit(cls), vars(cls).get("__repr__", _repr)
+        reset = _collecting.set(True)
+        try:
+            cls = dataclasses.dataclass(**options)(cls)  # This only collects the fields.
+        finally:
+            _collecting.reset(reset)
+        given = cls.__dataclass_params__
+        cls.__dataclass_params__ = _Params(**{key: getattr(given, key) for key in given.__slots__})
+        cls.__init__ = vars(cls).get("__init__") or _LazyInit(cls)
+        cls.__repr__ = vars(cls).get("__repr__", _repr)
         cls.__setattr__, cls.__delattr__ = _set, _delete
         if eq:
             cls.__eq__, cls.__hash__ = _eq, _hash
@@ -40,9 +47,16 @@ def frozen(
     return decorate
 
 
-def _mark_frozen(classes: list[Any], is_frozen: bool) -> None:
-    for each in classes:
-        each.__dataclass_params__.frozen = is_frozen
+class _Params(SimpleNamespace):
+    """The options of a class, which `dataclass` reads when it is given a subclass.
+
+    It refuses a subclass that differs from its base in being frozen. So the base is frozen to
+    everyone but `frozen`, which does not ask `dataclass` to freeze.
+    """
+
+    @property
+    def frozen(self) -> bool:
+        return not _collecting.get()
 
 
 class _LazyInit:

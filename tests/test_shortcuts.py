@@ -115,5 +115,11 @@ print(*sys.modules)
 """
     imported = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "agents_sync.agent.loop" in imported
-    unused = ["pydantic", "asyncio", "sqlite3", "agents_sync.store.sql.store"]
+    unused = [
+        "pydantic",
+        "asyncio",
+        "sqlite3",
+        "agents_sync.store.sql.store",
+        "agents_sync.compose.graph",
+    ]
     assert imported.isdisjoint([*unused, "agents_sync.conversations.relay.relay"])

@@ -9,6 +9,7 @@ import operator
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from fractions import Fraction
 from typing import Any
 from urllib.parse import unquote
 
@@ -163,8 +164,6 @@ def _comparable(data: Any) -> object:
 
 
 def _is_multiple(number: float, of: float) -> bool:
-    from fractions import Fraction
-
     return not of or not Fraction(str(number)) % Fraction(str(of))
 
 

@@ -177,7 +177,7 @@ class ModelLoop:
         client, middleware = self.model.client(task), (*task.middleware, *self.middleware)
 
         def send(messages: tuple[Message, ...]) -> LlmResponse:
-            request = request_for(tuple([with_notes(each) for each in messages]))
+            request = request_for(tuple(map(with_notes, messages)))
             return attempts.call(middleware, ModelCall(client, request))
 
         if paused and self.streaming:

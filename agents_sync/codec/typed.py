@@ -13,6 +13,7 @@ from agents_sync.errors import ConfigurationError, StoreError
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
+from agents_sync.frozen import frozen
 
 T = TypeVar("T")
 
@@ -164,7 +165,7 @@ class Codec(Generic[T]):
         return value
 
 
-@dataclasses.dataclass
+@frozen()
 class OutputCodec(Generic[T]):
     """Stores a turn's output, which is also read as plain data by those who lack its type.
 

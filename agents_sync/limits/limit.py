@@ -1,7 +1,6 @@
 """`Limit`: one cap, as an application declares it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from types import EllipsisType
@@ -9,6 +8,7 @@ from typing import Literal, get_args
 
 from agents_sync.checks import check_function
 from agents_sync.errors import ConfigurationError, LimitExceededError
+from agents_sync.frozen import frozen
 from agents_sync.store.ledger import Cap, Excess, Measure, Period
 
 Amount = float | Decimal | Callable[..., float | Decimal | None] | None
@@ -16,7 +16,7 @@ Amount = float | Decimal | Callable[..., float | Decimal | None] | None
 _IDS = {"tenant": ("tenant_id",), "user": ("tenant_id", "user_id")}
 
 
-@dataclass(frozen=True, init=False)
+@frozen()
 class Limit:
     """The most that each tenant, or with `by="user"` each of a tenant's users, may use.
 

@@ -183,7 +183,6 @@ class Message:
 #: Makes a `File` from its JSON form, which is not the same in a store as in `to_dict`.
 FileReader = Callable[[Mapping[str, Any]], File]
 
-_FIELDS = {each.name for each in fields(Message)}
 _PARTS: dict[str, Any] = {
     "text": Text,
     "thinking": Thinking,
@@ -203,13 +202,9 @@ def encode_with(value: object, write_file: Callable[[File], object]) -> str:
 
 def read_message(data: Mapping[str, Any], read_file: FileReader) -> Message:
     """Build a message from its JSON data. `decode` would be too slow for a long history."""
-    message = object.__new__(Message)  # A field that the record lacks has the class's default.
     parts = tuple([read_part(part, read_file) for part in data["content"]])
-    known = data if data.keys() <= _FIELDS else {name: data[name] for name in data.keys() & _FIELDS}
-    vars(message).update(known, role=data["role"], content=parts)
-    if "sources" in data:
-        vars(message)["sources"] = read_sources(data)
-    return message
+    sources = read_sources(data) if "sources" in data else ()
+    return from_fields(Message, {**data, "content": parts, "sources": sources})
 
 
 def read_part(data: Mapping[str, Any], read_file: FileReader) -> Any:

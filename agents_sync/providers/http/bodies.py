@@ -36,15 +36,14 @@ def joined(items: list[bytes]) -> Json:
 
 def payload(body: dict[str, Any]) -> bytes:
     """A body's JSON. Each field that is `Json` goes in as it is."""
-    pieces = []
+    rest = serialised({name: value for name, value in body.items() if type(value) is not Json})
+    # A body can be large, so it is copied only once.
+    pieces: list[bytes | memoryview] = [memoryview(rest)[:-1], b"}"]
     for name, value in body.items():
-        pieces += [
-            b",",
-            serialised(name),
-            b":",
-            value.text if type(value) is Json else serialised(value),
-        ]
-    return b"".join([b"{", *pieces[1:], b"}"])
+        if type(value) is Json:
+            comma = b"" if rest == b"{}" and len(pieces) == 2 else b","
+            pieces[-1:-1] = [b'%s"%s":' % (comma, name.encode()), value.text]
+    return b"".join(pieces)
 
 
 def merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
