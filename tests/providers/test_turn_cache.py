@@ -10,6 +10,7 @@ import pytest
 from agents_sync.model import File, LlmRequest, Message, Text, Thinking, ToolCall, ToolResult
 from agents_sync.providers import AnthropicClient, OllamaClient, OpenAIClient, turn_cache
 from agents_sync.providers.history import CALL_ID, merge_messages
+from agents_sync.providers.http.bodies import Json, payload
 from agents_sync.providers.openai.chat_messages import chat_messages
 from agents_sync.providers.openai.servers import Dialect
 
@@ -60,6 +61,12 @@ def test_each_protocol_sends_what_it_would_with_no_cache(make, monkeypatch):
             expected = sent(messages)
         assert sent(messages) == expected
     assert 0 < len(turn_cache.unseen(messages)) < len(messages)
+
+
+@pytest.mark.parametrize("others", [{}, {"model": "m"}])
+def test_a_body_holds_the_fields_that_were_serialised_already(others):
+    body = {"a": Json(b"[1]"), **others, "b": Json(b"2")}
+    assert json.loads(payload(body)) == {"a": [1], **others, "b": 2}
 
 
 def test_a_finished_turn_is_encoded_once_and_kept_only_as_long_as_its_messages():
