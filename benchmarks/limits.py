@@ -53,7 +53,7 @@ def compared(work, before, after, limit):
 def check(store):
     reservation = Reservation(next(_ids), "acme", "ann", 30, cost=1)
     assert not store.reserve(reservation, [Cap("cost", 1e12, "month")])
-    store.record_usage([], settles=[reservation.id])
+    store.record_usage([], settles=[reservation])
 
 
 def checks(kind, stores, calls, rounds):

@@ -55,7 +55,7 @@ def it_delays_no_other_renewal(store):
     settled, held = (Reservation(id, None, None, 600, running=1) for id in ("settled", "held"))
     assert store.reserve(settled, []) == store.reserve(held, []) == []
     ended = Claim(thread=other.thread, lease=-1)  # Renewing with a negative lease ends it.
-    with slow_commit(store, slow, Write(settles=["settled"])) as pool:
+    with slow_commit(store, slow, Write(settles=[settled])) as pool:
         renewing = pool.submit(store.standing, [slow, ended], renew=True)
         assert renewing.result(PATIENCE / 2) == ["busy", "held"]
         pool.submit(store.renew, [settled, held._replace(lease=-1)]).result(PATIENCE / 2)

@@ -22,6 +22,7 @@ from agents_sync.limits.meter import Meter, meter_of
 from agents_sync.model import LlmChunk, LlmRequest, LlmResponse, ModelClient, Price, sizes
 from agents_sync.model.cancel import Interrupted
 from agents_sync.model.chunks import EndChunk, from_chunks, to_chunks
+from agents_sync.store.ledger import Reservation
 
 #: What is reserved for the reply of a client that has no `max_tokens`.
 _REPLY_TOKENS = 32_000
@@ -67,7 +68,7 @@ class CountedCall:
         }
         self._price = client.price
         self._meter = meter_of(scope)
-        self._reservation: str | None = None
+        self._reservation: Reservation | None = None
         self._reserved: Usage | None = None
         self._is_paid = False
         self._began = time.monotonic()

@@ -31,10 +31,10 @@ _IDLE_SECONDS = 1.0
 
 
 class Charge(NamedTuple):
-    """What a call used, if anything, and the id of the reservation that this settles, if any."""
+    """What a call used, if anything, and the reservation that this settles, if any."""
 
     row: UsageRow | None
-    reservation: str | None
+    reservation: Reservation | None
 
 
 def ordered_id() -> str:
@@ -42,8 +42,8 @@ def ordered_id() -> str:
     return f"{time.time_ns() >> 20:011x}{os.urandom(8).hex()}"
 
 
-def split(charges: Sequence[Charge]) -> tuple[list[UsageRow], list[str]]:
-    """The rows and the reservations' ids, as a store takes them."""
+def split(charges: Sequence[Charge]) -> tuple[list[UsageRow], list[Reservation]]:
+    """The rows and the reservations, as a store takes them."""
     return [c.row for c in charges if c.row], [c.reservation for c in charges if c.reservation]
 
 
@@ -132,10 +132,10 @@ class Ledger:
         _, taken = self.reserve(allowance, list(full))
         return {each.cap.by: max(places[each.cap.by] - int(each.reserved), 0) for each in taken}
 
-    def admit(self, allowance: Allowance, *, is_new: bool, runs: bool) -> str | None:
+    def admit(self, allowance: Allowance, *, is_new: bool, runs: bool) -> Reservation | None:
         """Count a turn that `is_new`, and take a place for one that `runs`, or refuse it.
 
-        Returns the id of the place's reservation, if there is one.
+        Returns the place's reservation, if there is one.
         """
         turns = allowance.caps.turns if is_new else []
         running = allowance.caps.running if runs else []
@@ -144,12 +144,12 @@ class Ledger:
         if not caps:
             return None
         counts = 1 if turns else 0, 1 if running else 0
-        id, excesses = self.reserve(allowance, caps, 0.0, 0, *counts)
+        place, excesses = self.reserve(allowance, caps, 0.0, 0, *counts)
         if excesses and not any(map(is_final, excesses)):  # Its first call will wait for room.
-            id, excesses = self.reserve(allowance, own, 0.0, 0, *counts) if own else (None, [])
+            place, excesses = self.reserve(allowance, own, 0.0, 0, *counts) if own else (None, [])
         if excesses:
             raise allowance.refusal(list(filter(is_final, excesses)))
-        return id
+        return place
 
     def give_turn_back(self, allowance: Allowance) -> None:
         if allowance.caps.turns:
@@ -165,7 +165,7 @@ class Ledger:
         turns: int = 0,
         running: int = 0,
         estimate: Estimate | None = None,
-    ) -> tuple[str | None, list[Excess]]:
+    ) -> tuple[Reservation | None, list[Excess]]:
         """Ask the store for a reservation. Returns its id, if any, and the caps that refuse it."""
         tenant_id, user_id, _ = allowance
         if tenant_id in self._owed:  # No cap holds while the store lacks some of the spending.
@@ -183,7 +183,7 @@ class Ledger:
             if not self._held:
                 self._renewed_at = time.monotonic()
             self._held[asked.id] = asked
-        return asked.id, []
+        return asked, []
 
     def note_surplus(self, model: str, estimate: Usage, usage: Usage) -> None:
         more_input = usage.input_tokens - estimate.input_tokens
@@ -216,7 +216,7 @@ class Ledger:
         for charge in charges:
             if charge.reservation:
                 with self._lock:
-                    self._held.pop(charge.reservation, None)
+                    self._held.pop(charge.reservation.id, None)
 
     def _pay_owed(self, tenant_id: str | None) -> None:
         with self._lock:
@@ -230,9 +230,9 @@ class Ledger:
                 del self._owed[tenant_id]
 
     def _record(self, charges: Sequence[Charge]) -> None:
-        rows, ids = split(charges)
-        if rows or ids:
-            self.store.record_usage(rows, settles=ids)
+        rows, settles = split(charges)
+        if rows or settles:
+            self.store.record_usage(rows, settles=settles)
             self.paid(charges)
 
     def _step(self) -> float | None:

@@ -13,7 +13,7 @@ from agents_sync.kernel.run import Run, callers
 from agents_sync.kernel.scope import Scope
 from agents_sync.limits.ledger import Allowance, Charge, Ledger, is_final, ordered_id
 from agents_sync.model import CancelToken, Price
-from agents_sync.store.ledger import Estimate, UsageRow
+from agents_sync.store.ledger import Estimate, Reservation, UsageRow
 
 # A call that other calls' reservations hold back looks again after a pause that doubles.
 _FIRST_PAUSE_SECONDS = 0.01
@@ -37,7 +37,7 @@ class Meter:
             self._is_nested, self.thread_id = True, self.thread_id or outer.thread_id
             user_id = outer.allowance.user_id if user_id is None else user_id
         self.allowance: Allowance = ledger.allowance(tenant_id, user_id)
-        self._place: str | None = None
+        self._place: Reservation | None = None
         self._is_counted = False
         self._wakes_others = True
         self._lock = threading.RLock()  # Guards the two below.
@@ -68,8 +68,8 @@ class Meter:
         token: CancelToken,
         *,
         may_wait: bool,
-    ) -> str | None:
-        """Wait until a call may go out, and return its reservation's id.
+    ) -> Reservation | None:
+        """Wait until a call may go out, and return its reservation.
 
         `most` is set aside for it. If this process dies, the call counts as its `request_tokens`.
         Raises `LimitExceededError` once a cap is spent, and `StoreError` if the store cannot say.
@@ -82,11 +82,11 @@ class Meter:
         if self._unpaid:
             self._pay_unpaid()
         while True:
-            id, excesses = ledger.reserve(
+            reservation, excesses = ledger.reserve(
                 allowance, allowance.caps.spending, cost, most.total_tokens, estimate=estimate
             )
             if not excesses:
-                return id
+                return reservation
             if (spent := list(filter(is_final, excesses))) or not may_wait:
                 raise allowance.refusal(spent or excesses)
             # A finished call's commit may be waiting for this call, as when a guardrail makes it.
@@ -95,7 +95,7 @@ class Meter:
             token.sleep(pause * random.uniform(0.5, 1.5))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def charge(self, reservation: str | None, *, can_wait: bool, **call: Any) -> None:
+    def charge(self, reservation: Reservation | None, *, can_wait: bool, **call: Any) -> None:
         """Record a call, given as fields of a `UsageRow`. With none, only end its reservation.
 
         `can_wait` says that the run's journal is about to commit.

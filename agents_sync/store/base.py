@@ -150,7 +150,7 @@ class Write:
     inbox: InboxWrite | None = None
     #: As for `Store.record_usage`, but each row gets the thread's id, tenant and user.
     usage: Sequence[UsageRow] = ()
-    settles: Collection[str] = ()
+    settles: Sequence[Reservation] = ()
     #: Bytes by their digest. A digest that the thread already has is left as it is.
     files: Mapping[str, bytes] = field(default_factory=dict)
     #: Removes all of the thread's files but those with these digests, and the inbox's.
@@ -353,8 +353,10 @@ class Store(ABC):
         """Give each reservation that has neither been settled nor run out a new lease."""
 
     @abstractmethod
-    def record_usage(self, rows: Sequence[UsageRow], *, settles: Collection[str] = ()) -> None:
-        """Record each row as one call, made now, and end the reservations with these ids.
+    def record_usage(
+        self, rows: Sequence[UsageRow], *, settles: Sequence[Reservation] = ()
+    ) -> None:
+        """Record each row as one call, made now, and end these reservations.
 
         A row whose `call_id` has been recorded before is left out.
         """

@@ -3,7 +3,7 @@
 import heapq
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import NamedTuple
@@ -218,7 +218,9 @@ class MemoryStore(Store, ForkAware):
         with self._lock:
             self._data.ledger.renew(reservations)
 
-    def record_usage(self, rows: Sequence[UsageRow], *, settles: Collection[str] = ()) -> None:
+    def record_usage(
+        self, rows: Sequence[UsageRow], *, settles: Sequence[Reservation] = ()
+    ) -> None:
         with self._lock:
             self._data.ledger.record(rows, settles, time.time())
 
@@ -368,7 +370,6 @@ class _Ledger:
         self._call_ids: set[str] = set()
         #: By tenant and then by id, each with the end of its lease on the monotonic clock.
         self._reservations: dict[str | None, dict[str, tuple[Reservation, float]]] = {}
-        self._tenants: dict[str, str | None] = {}
         #: By the id of a reservation that ran out, the call that was recorded for it.
         self._estimates: dict[str, tuple[float, UsageRow]] = {}
         #: By tenant and user (`...` for all), then by period: its bounds and its spending.
@@ -398,11 +399,10 @@ class _Ledger:
                 self._spend(tenant_id, asked.user_id, now, 0, 0, asked.turns)
             if asked.holds_anything:
                 own[asked.id] = (asked, clock + asked.lease)
-                self._tenants[asked.id] = tenant_id
         return excesses
 
     def _end_expired(self, expired: Reservation, at: float) -> None:
-        del self._reservations[self._tenants.pop(expired.id)][expired.id]
+        del self._reservations[expired.tenant_id][expired.id]
         if expired.estimate:
             row = expired.estimate.row(expired.id, expired.tenant_id, expired.user_id)
             self._estimates[expired.id] = (at, row)
@@ -415,16 +415,15 @@ class _Ledger:
             if (found := own.get(each.id)) and found[1] > clock:
                 own[each.id] = (found[0], clock + each.lease)
 
-    def record(self, rows: Sequence[UsageRow], settles: Collection[str], now: float) -> None:
+    def record(self, rows: Sequence[UsageRow], settles: Sequence[Reservation], now: float) -> None:
         for row in rows:
             if row.call_id not in self._call_ids:
                 self._call_ids.add(row.call_id or "")
                 self.calls.append((now, row))
                 self._add(now, row, 1)
-        for id in settles:
-            if id in self._tenants:
-                del self._reservations[self._tenants.pop(id)][id]
-            elif call := self._estimates.pop(id, None):
+        for each in settles:
+            stood = self._reservations.get(each.tenant_id, {}).pop(each.id, None)
+            if not stood and (call := self._estimates.pop(each.id, None)):
                 self.calls.remove(call)
                 self._add(*call, -1)
 

@@ -693,9 +693,9 @@ class StoreContract:
         assert store.reserve(second._replace(id="3", tenant_id="b"), [cap]) == []
         assert store.reserve(second._replace(cost=0), [cap._replace(by="user")]) == []
         if how == "commit":
-            store.commit(_claim(store, tenant="a"), Write(usage=[_call(1)], settles=["1"]))
+            store.commit(_claim(store, tenant="a"), Write(usage=[_call(1)], settles=[first]))
         elif how == "record":
-            store.record_usage([_call(1, "a")], settles=["1", "unknown"])
+            store.record_usage([_call(1, "a")], settles=[first, first._replace(id="unknown")])
         else:
             store.renew([first._replace(lease=_BRIEF)])
             time.sleep(_TICK)
@@ -717,14 +717,15 @@ class StoreContract:
         names = ["killed", "late", "later", "refused", "quick"]
         estimate = Estimate("t", call.model, 10, 1)
         held = [Reservation(id, "a", "ann", 600, cost=9, estimate=estimate) for id in names]
+        _, late, later, refused, quick = held
         assert not any(store.reserve(each, []) for each in held)
         store.renew([each._replace(lease=_BRIEF) for each in held])
         time.sleep(_TICK)
-        store.record_usage([], settles=["quick"])
+        store.record_usage([], settles=[quick])
         assert spent() == spent() == [4, 40]
-        store.record_usage([_call(8, "a", "ann")], settles=["late"])
-        store.commit(_claim(store, tenant="a"), Write(usage=[_call(16)], settles=["later"]))
-        store.record_usage([], settles=["refused"])
+        store.record_usage([_call(8, "a", "ann")], settles=[late])
+        store.commit(_claim(store, tenant="a"), Write(usage=[_call(16)], settles=[later]))
+        store.record_usage([], settles=[refused])
         assert spent() == [25, 13]
         assert store.usage(UsageQuery("a", thread_id="t", user_id="ann")) == [
             replace(call, user_id=None, thread_id=None)
@@ -741,7 +742,7 @@ class StoreContract:
         first, second = (replace(_call(n, "a"), call_id=f"call {n}") for n in (1, 2))
         claim = _claim(store, tenant="a")
         store.commit(claim, Write(usage=[first]))
-        store.commit(claim, Write(usage=[first], settles=["gone"]))
+        store.commit(claim, Write(usage=[first], settles=[Reservation("gone", "a", None, 600)]))
         store.record_usage([first, second, _call(4, "a")])
         _at_once(4, lambda _: store.record_usage([replace(_call(8, "a"), call_id="call 8")]))
         assert spent() == [row.cost for row in store.usage(UsageQuery("a"))] == [15]
@@ -767,7 +768,7 @@ class StoreContract:
         assert not store.reserve(Reservation("check", None, None, 600), [Cap("running", 3)])
         granted = _at_once(12, enter)
         assert sum(granted) == 3
-        store.record_usage([], settles=[str(granted.index(True))])
+        store.record_usage([], settles=[Reservation(str(granted.index(True)), None, None, 600)])
         assert [enter(20), enter(21)] == [True, False]
 
     def test_no_call_is_missed_by_totals_that_are_made_meanwhile(self, store: Store) -> None:

@@ -306,3 +306,18 @@ def test_postgresql_tells_it_without_polling(postgres_url, monkeypatch):
         go.set()
         assert events()[-1].output == session.result()
         assert len(reads) < 12
+
+
+def test_a_new_follower_does_not_update_the_earlier_ones(monkeypatch):
+    def update(follower, *args):
+        if threading.current_thread() is joiner:
+            updated.append(follower)
+        return original(follower, *args)
+
+    updated, original = [], subscriptions.TurnFollower.update
+    joiner = threading.current_thread()
+    monkeypatch.setattr(subscriptions.TurnFollower, "update", update)
+    with Runtime("memory://") as runtime:
+        echo(runtime).submit("Hi", thread_id="t")
+        streams = [runtime.follow("t") for _ in range(50)]
+        assert len(streams) <= len(updated) <= 2 * len(streams)

@@ -16,6 +16,7 @@ from agents_sync.errors import StoreError
 from agents_sync.store import Cap, PostgresStore, Reservation, UsageRow, Write
 from agents_sync.store.postgres import ledger
 from agents_sync.store.postgres.connection import Connection
+from agents_sync.store.sql import ledger as shared
 from support import slow_commits
 from support.waiting import PATIENCE, assert_threads_end, wait_until
 
@@ -165,8 +166,20 @@ def test_a_check_and_a_reservation_take_one_statement_and_settling_adds_none(sto
     assert statements(lambda: reserve(store, "check")) == 1
     assert statements(lambda: reserve(store, "r", cost=2, turns=1, running=1)) == 1
     plain = statements(lambda: store.commit(held, Write()))
-    assert statements(lambda: store.commit(held, Write(usage=[CALL], settles=["r"]))) == plain + 1
+    settling = Write(usage=[CALL], settles=[Reservation("r", None, None, 600)])
+    assert statements(lambda: store.commit(held, settling)) == plain + 1
     assert figures(store) == [1, 1, 0]
+
+
+def test_a_check_does_not_visit_the_settled_reservations_again_and_again(store):
+    """They stay in the index until a vacuum, unless a scan unlinks them."""
+    for number in range(40):
+        assert reserve(store, str(number), cost=1) == []
+        store.record_usage([], settles=[Reservation(str(number), None, None, 600)])
+    query = shared.figures((("cost", "month", "user"),), Connection.dialect)
+    ids = {"tenant": "", "holder": ""}
+    plan = str(store._read(lambda sql: sql.execute(f"EXPLAIN {query}", ids).fetchall()))
+    assert "Index Scan using agents_sync_reservations_pkey" in plan and "Bitmap" not in plan
 
 
 @pytest.mark.parametrize("held", [0, 1])

@@ -5,7 +5,7 @@ changes that tenant's totals locks this row first, and after any conversation's 
 """
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 from itertools import groupby
 from typing import Any
@@ -35,11 +35,11 @@ _GROUPS = {"user": "user_key", "thread": "thread_id", "day": "day"}
 
 
 def record(
-    db: Database, calls: Sequence[tuple[float, UsageRow]], settles: Collection[str] = ()
+    db: Database, calls: Sequence[tuple[float, UsageRow]], settles: Sequence[Reservation] = ()
 ) -> None:
-    """Add calls, each with its time, and end the reservations with these ids."""
+    """Add calls, each with its time, and end these reservations."""
     _add(db, calls)
-    for id in sorted(settles):
+    for id in sorted(each.id for each in settles):
         if not db.delete(models.Reservation, "id", id):
             _retract_estimate(db, id)
 

@@ -1,6 +1,6 @@
 """The store on Django's models. Nothing tells other processes of a commit, so they poll."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from django.db import connections
@@ -14,7 +14,7 @@ from agents_sync.django.store.pool import Pool
 from agents_sync.errors import UsageError
 from agents_sync.store import rules
 from agents_sync.store.base import Claim, Rating, Selection, Standing
-from agents_sync.store.ledger import UsageRow
+from agents_sync.store.ledger import Reservation, UsageRow
 from agents_sync.store.sql.dialect import BATCH, MAX_INTEGER
 from agents_sync.store.sql.relational import RelationalStore
 
@@ -78,7 +78,7 @@ class DjangoStore(RelationalStore[Database]):
         return leases.standings(db, claims, renew=renew)
 
     def _record(
-        self, db: Database, rows: Sequence[UsageRow], settles: Collection[str], now: float
+        self, db: Database, rows: Sequence[UsageRow], settles: Sequence[Reservation], now: float
     ) -> None:
         ledger.record(db, [(now, row) for row in rows], settles)
 
@@ -111,7 +111,9 @@ class DjangoStore(RelationalStore[Database]):
         claimed = {"incarnation": incarnation, "fence": fence}
         self._write(lambda db: db.rows(Conversation, **claimed).update(cancel_requested=F("fence")))
 
-    def record_usage(self, rows: Sequence[UsageRow], *, settles: Collection[str] = ()) -> None:
+    def record_usage(
+        self, rows: Sequence[UsageRow], *, settles: Sequence[Reservation] = ()
+    ) -> None:
         # After a test has ended, this would fail and be retried, and the rows would reach the next.
         if not lending.has_outlived_test(connections[self.alias]):
             super().record_usage(rows, settles=settles)

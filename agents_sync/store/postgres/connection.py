@@ -27,6 +27,9 @@ DIALECT = Dialect(
     now="date_part('epoch', clock_timestamp())",
     for_update="FOR UPDATE",
     unless_locked="FOR UPDATE SKIP LOCKED",
+    # An order with a limit that the planner cannot know gets a plain index scan, which unlinks the
+    # deleted rows that it meets. A bitmap scan would visit them all again, until the next vacuum.
+    short_lived="(SELECT * FROM {} ORDER BY id LIMIT (SELECT NULL::bigint)) AS live",
     join="string_agg",
     contains="position(? IN {}) > 0",
     floor="floor({})",

@@ -12,13 +12,13 @@ then miss no call that was being committed.
 
 import json
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
 from agents_sync.store.ledger import EVERYONE, Cap, Excess, Reservation, UsageRow
 from agents_sync.store.sql import ledger as shared
-from agents_sync.store.sql.dialect import Sql
+from agents_sync.store.sql.dialect import Dialect, Sql
 
 if TYPE_CHECKING:
     from agents_sync.store.postgres.connection import Connection
@@ -54,7 +54,7 @@ def try_to_reserve(
     One that holds nothing leaves the `receipt`, so that `was_granted` can find it.
     """
     holds = asked.holds_anything
-    statement = _reserving(shared.shape_of(caps), connection.dialect.now, holds, bool(asked.turns))
+    statement = _reserving(shared.shape_of(caps), connection.dialect, holds, bool(asked.turns))
     values = {
         "id": asked.id,
         "tenant": asked.tenant_id or "",
@@ -78,12 +78,14 @@ def try_to_reserve(
 
 def was_granted(sql: Sql, asked: Reservation, receipt: str) -> bool:
     """Whether a `try_to_reserve` whose answer was lost has taken effect."""
-    table, id = ("reservations", asked.id) if asked.holds_anything else ("receipts", receipt)
-    return bool(sql.run(f"SELECT 1 FROM agents_sync_{table} WHERE id = ?", [id]))
+    if not asked.holds_anything:
+        return bool(sql.run("SELECT 1 FROM agents_sync_receipts WHERE id = ?", [receipt]))
+    statement = "SELECT 1 FROM agents_sync_reservations WHERE tenant = ? AND id = ?"
+    return bool(sql.run(statement, [asked.tenant_id or "", asked.id]))
 
 
 @cache
-def _reserving(shape: shared.Shape, clock: str, holds: bool, counts: bool) -> str:
+def _reserving(shape: shared.Shape, dialect: Dialect, holds: bool, counts: bool) -> str:
     """A statement that inserts one row if it grants the reservation."""
     room = [f"spent{index} + reserved{index} < %(cap{index})s" for index in range(len(shape))]
     conditions = [_LOCK_ROW, f"turns = {_VERSION}", "coalesce(first_end > now, true)", *room]
@@ -91,7 +93,7 @@ def _reserving(shape: shared.Shape, clock: str, holds: bool, counts: bool) -> st
         # This does not wait for the disk. If the server crashes, it may forget its last moment's
         # reservations, but never a call's record, whose commit also saves all that came before.
         "granted AS (UPDATE agents_sync_totals SET turns = turns + 1 "
-        f"FROM ({shared.figures(shape, clock)}) AS figures WHERE {' AND '.join(conditions)} "
+        f"FROM ({shared.figures(shape, dialect)}) AS figures WHERE {' AND '.join(conditions)} "
         "RETURNING now, set_config('synchronous_commit', 'off', true))"
     ]
     if counts:
@@ -115,14 +117,14 @@ def _reserving(shape: shared.Shape, clock: str, holds: bool, counts: bool) -> st
 
 
 def record(
-    connection: "Connection", rows: Sequence[UsageRow], settles: Collection[str], now: float
+    connection: "Connection", rows: Sequence[UsageRow], settles: Sequence[Reservation], now: float
 ) -> None:
     """`sql.ledger.record`, in a transaction."""
     for key in sorted({gate(row.tenant_id) for row in rows} - {connection.shared_lock}):
         connection.run("SELECT pg_advisory_xact_lock_shared(?)", [key])
-    if len(rows) != 1 or len(settles) > 1:
+    if len(rows) != 1 or [each.tenant_id for each in settles] not in ([], [rows[0].tenant_id]):
         return shared.record(connection, rows, settles, now)
-    [call], id = rows, next(iter(settles), None)
+    [call], id = rows, settles[0].id if settles else None
     tenant, user, tokens = call.tenant_id or "", call.user_id or "", call.usage.total_tokens
     values = dict(zip(shared.CALL_COLUMNS, shared.call_values(now, call), strict=True))
     values.update(tenant=tenant, holder=user, tokens=tokens, id=id)
@@ -151,7 +153,8 @@ def _recording(settles: bool) -> str:
     ]
     if settles:
         parts.append(
-            "settled AS (DELETE FROM agents_sync_reservations WHERE id = %(id)s RETURNING 1)"
+            "settled AS (DELETE FROM agents_sync_reservations "
+            "WHERE tenant = %(tenant)s AND id = %(id)s RETURNING 1)"
         )
     is_settled = "EXISTS (SELECT FROM settled)" if settles else "false"
     return f"WITH {', '.join(parts)} SELECT (SELECT is_current FROM locked), {is_settled}"

@@ -8,7 +8,7 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar, cast
@@ -126,7 +126,7 @@ class PostgresStore(SqlStore, forks.ForkAware):
         return self._write(partial(ledger.reserve, asked=asked, caps=caps))
 
     def _record(
-        self, db: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: float
+        self, db: Sql, rows: Sequence[UsageRow], settles: Sequence[Reservation], now: float
     ) -> None:
         ledger.record(cast("Connection", db), rows, settles, now)
 

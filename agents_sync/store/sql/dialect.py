@@ -10,7 +10,7 @@ BATCH = 500
 MAX_INTEGER = 2**63 - 1
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Dialect:
     """The SQL in which the two differ."""
 
@@ -20,6 +20,8 @@ class Dialect:
     for_update: str
     #: Like `for_update`, but leaves out the rows that it would have to wait for.
     unless_locked: str
+    #: Follows FROM, around a table and its WHERE, if rows with an `id` come and go at every call.
+    short_lived: str
     #: The aggregate function that joins texts with a separator.
     join: str
     #: Whether the column in the braces contains the bytes that are the parameter.

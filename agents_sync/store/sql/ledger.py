@@ -6,7 +6,7 @@ or changes that tenant's totals locks this row first, and after any thread's row
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 from functools import cache
 from operator import attrgetter
@@ -25,7 +25,7 @@ from agents_sync.store.ledger import (
     UsageQuery,
     UsageRow,
 )
-from agents_sync.store.sql.dialect import Sql, Where, batches, insert, marks
+from agents_sync.store.sql.dialect import Dialect, Sql, Where, batches, insert, marks
 
 _COUNTS = tuple(each.name for each in fields(Usage))
 _counts_of = attrgetter(*_COUNTS)
@@ -41,6 +41,7 @@ _HOLD = (
     "INSERT INTO agents_sync_reservations (id, tenant, holder, leased_until, cost, tokens, "
     "running, estimate) VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
 )
+_RELEASE = "DELETE FROM agents_sync_reservations WHERE tenant = ? AND id = ?"
 _SPEND = (
     "UPDATE agents_sync_totals SET cost = cost + ?, tokens = tokens + ?, turns = turns + ? "
     "WHERE tenant = ? AND holder = ? AND starts_at <= ? AND ends_at > ? AND turns + ? >= 0"
@@ -50,7 +51,7 @@ _SPEND = (
 Shape = tuple[tuple[Measure, Period | None, str], ...]
 
 
-def record(sql: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: float) -> None:
+def record(sql: Sql, rows: Sequence[UsageRow], settles: Sequence[Reservation], now: float) -> None:
     spent: dict[tuple[str, str], tuple[float, int]] = {}
     for call in _insert_new(sql, rows, now):
         cost, tokens = spent.get(owner := (call.tenant_id or "", call.user_id or ""), (0.0, 0))
@@ -58,8 +59,8 @@ def record(sql: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: fl
     for (tenant, user), amounts in sorted(spent.items()):
         if lock(sql, tenant):
             spend(sql, tenant, user, now, *amounts)
-    for id in sorted(settles):
-        if not sql.change("DELETE FROM agents_sync_reservations WHERE id = ?", [id]):
+    for tenant, id in sorted([(each.tenant_id or "", each.id) for each in settles]):
+        if not sql.change(_RELEASE, (tenant, id)):
             retract_estimate(sql, id)
 
 
@@ -118,7 +119,7 @@ def check(sql: Sql, asked: Reservation, caps: Sequence[Cap]) -> tuple[float, lis
 
     Returns `None` if a total has yet to be made, or if a reservation has run out.
     """
-    statement, names = _checking(shape_of(caps), sql.dialect.now)
+    statement, names = _checking(shape_of(caps), sql.dialect)
     ids = {"tenant": asked.tenant_id or "", "holder": asked.user_id or ""}
     [row] = sql.run(statement, [ids[name] for name in names])
     return read_figures(row, caps)
@@ -128,9 +129,11 @@ def shape_of(caps: Sequence[Cap]) -> Shape:
     return tuple([(cap.measure, cap.per, cap.by) for cap in caps])
 
 
-def figures(shape: Shape, now: str) -> str:
+def figures(shape: Shape, dialect: Dialect) -> str:
     """A query for the time, the end of the tenant's first lease, and what is spent and reserved
     under each cap. Its parameters are `%(tenant)s` and `%(holder)s`."""
+    now = dialect.now
+    reservations = dialect.short_lived.format("agents_sync_reservations WHERE tenant = %(tenant)s")
     columns = [f"{now} AS now", "min(leased_until) AS first_end"]
     for index, (measure, per, by) in enumerate(shape):
         holder = "%(holder)s" if by == "user" else f"'{EVERYONE}'"
@@ -142,7 +145,7 @@ def figures(shape: Shape, now: str) -> str:
         reserved = f"coalesce(sum(CAST({own} AS DOUBLE PRECISION)), 0)"
         columns.append(f"{spent if per else 0} AS spent{index}")
         columns.append(f"{0 if measure == 'turns' else reserved} AS reserved{index}")
-    return f"SELECT {', '.join(columns)} FROM agents_sync_reservations WHERE tenant = %(tenant)s"
+    return f"SELECT {', '.join(columns)} FROM {reservations}"
 
 
 def read_figures(row: Sequence[Any], caps: Sequence[Cap]) -> tuple[float, list[Excess]] | None:
@@ -157,9 +160,9 @@ def read_figures(row: Sequence[Any], caps: Sequence[Cap]) -> tuple[float, list[E
 
 
 @cache
-def _checking(shape: Shape, now: str) -> tuple[str, list[str]]:
+def _checking(shape: Shape, dialect: Dialect) -> tuple[str, list[str]]:
     """`figures` with a `?` for each parameter, and the names of those."""
-    parts = re.split(r"%\((\w+)\)s", figures(shape, now))
+    parts = re.split(r"%\((\w+)\)s", figures(shape, dialect))
     return "?".join(parts[::2]), parts[1::2]
 
 
@@ -167,12 +170,15 @@ def renew(sql: Sql, reservations: Sequence[Reservation]) -> None:
     """Extend the leases. A locked reservation is skipped, since it is being settled or ended."""
     now = sql.dialect.now
     for lease in {each.lease for each in reservations}:
-        for ids in batches([each.id for each in reservations if each.lease == lease]):
+        keys = [(each.tenant_id or "", each.id) for each in reservations if each.lease == lease]
+        for batch in batches([part for key in keys for part in key]):
             sql.run(
-                f"UPDATE agents_sync_reservations SET leased_until = {now} + ? WHERE id IN ("
-                f"SELECT id FROM agents_sync_reservations WHERE id IN ({marks(ids)}) "
-                f"AND leased_until > {now} {sql.dialect.unless_locked})",
-                [float(lease), *ids],
+                f"WITH wanted (tenant, id) AS (VALUES {', '.join(['(?, ?)'] * (len(batch) // 2))}) "
+                f"UPDATE agents_sync_reservations SET leased_until = {now} + ? "
+                "WHERE (tenant, id) IN (SELECT tenant, id FROM agents_sync_reservations "
+                f"WHERE (tenant, id) IN (SELECT * FROM wanted) AND leased_until > {now} "
+                f"{sql.dialect.unless_locked})",
+                [*batch, float(lease)],
             )
 
 
@@ -263,7 +269,7 @@ def _end_expired(sql: Sql, tenant: str, now: float) -> None:
         f"WHERE tenant = ? AND leased_until <= ? {sql.dialect.for_update}",
         [tenant, now],
     ):
-        sql.run("DELETE FROM agents_sync_reservations WHERE id = ?", [id])
+        sql.change(_RELEASE, (tenant, id))
         if estimate:
             call = Estimate(*json.loads(estimate)).row(id, tenant or None, user or None)
             record(sql, [call], (), at)

@@ -8,7 +8,7 @@ Each read is one statement, so it sees one moment. Each write locks its thread's
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
@@ -109,9 +109,9 @@ class RelationalStore(Store, Generic[C]):
 
     @abstractmethod
     def _record(
-        self, db: C, rows: Sequence[UsageRow], settles: Collection[str], now: float
+        self, db: C, rows: Sequence[UsageRow], settles: Sequence[Reservation], now: float
     ) -> None:
-        """Add rows of usage at the time `now`, and end the reservations with these ids."""
+        """Add rows of usage at the time `now`, and end these reservations."""
 
     def _announce(self, db: C, thread_id: str) -> None:
         """Have watchers told of this thread once the transaction has committed."""
@@ -252,7 +252,9 @@ class RelationalStore(Store, Generic[C]):
         work = partial(self._ledger.renew, reservations=reservations)
         self._write(work, leases_only=True, by_a_run=True)
 
-    def record_usage(self, rows: Sequence[UsageRow], *, settles: Collection[str] = ()) -> None:
+    def record_usage(
+        self, rows: Sequence[UsageRow], *, settles: Sequence[Reservation] = ()
+    ) -> None:
         def work(db: C) -> None:
             self._record(db, rows, settles, self._now(db))
 

@@ -135,7 +135,7 @@ TABLES = {
     ),
     "agents_sync_reservations": Table(
         3,
-        "id",
+        "tenant, id",
         {
             "id": _TEXT,
             "tenant": _TEXT,
@@ -165,7 +165,6 @@ INDEXES = {
     "usage_by_user": "usage (tenant_id, user_id, used_at) WHERE user_id IS NOT NULL",
     "usage_by_thread": "usage (thread_id, tenant_id) WHERE thread_id IS NOT NULL",
     "usage_by_call": "usage (call_id) WHERE call_id IS NOT NULL",
-    "reservations_by_tenant": "reservations (tenant)",
 }
 UNIQUE_INDEXES = {"usage_by_call"}
 

@@ -1,7 +1,7 @@
 """The store on our own SQL tables. SQLite and PostgreSQL add connections and transactions."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agents_sync.store.base import Claim, Rating, Selection, Standing
@@ -24,7 +24,7 @@ class SqlStore(RelationalStore[Sql]):
         return leases.standings(db, claims, renew=renew)
 
     def _record(
-        self, db: Sql, rows: Sequence[UsageRow], settles: Collection[str], now: float
+        self, db: Sql, rows: Sequence[UsageRow], settles: Sequence[Reservation], now: float
     ) -> None:
         ledger.record(db, rows, settles, now)
 

@@ -35,6 +35,7 @@ DIALECT = Dialect(
     now="agents_sync_now()",
     for_update="",
     unless_locked="",
+    short_lived="{}",
     join="group_concat",
     contains="instr({}, ?) > 0",
     floor="CAST({} AS INTEGER)",
