@@ -35,6 +35,10 @@ class FairSemaphore:
         self._queue: dict[object, Wakeup] = {}
         self._shared: set[object] = set()
 
+    def forget_threads(self) -> None:
+        """Free every slot. Call this in a forked child, which has none of its parent's threads."""
+        self._lock, self._queue, self._shared = threading.RLock(), {}, set()
+
     def hold(self, work: Callable[[], T]) -> T:
         """Wait for a slot, and call `work` in it."""
         ticket = object()

@@ -92,6 +92,37 @@ list(first), list(second)
         assert len(server.connections) == 3  # Two of the parent's, and one of the child's.
 
 
+def test_replies_end_a_few_at_a_time_and_a_forked_child_does_not_wait_for_its_parents():
+    code = """
+import time
+from agents_sync.providers.http import connection
+set_timeout, inside, go_on = connection.SocketHolder.set_timeout, [], threading.Event()
+def held(*args):
+    inside.append(None)
+    go_on.wait()
+connection.SocketHolder.set_timeout = held
+def start():
+    thread = threading.Thread(target=lambda: list(client.chat_stream(hello())))
+    thread.start()
+    return thread
+threads = [start() for _ in range(10)]
+while len(connection._endings._queue) < 10 or len(inside) < 4:
+    time.sleep(0.001)
+print(len(inside), flush=True)
+if not os.fork():
+    connection.SocketHolder.set_timeout = set_timeout
+    start().join()
+    os._exit(0)
+print(os.wait()[1])
+go_on.set()
+for thread in threads:
+    thread.join()
+print(len(inside))
+"""
+    with Server(answer_all) as server:
+        assert run(SET_UP + code, server.url) == ["4", "0", "10"]
+
+
 @pytest.mark.parametrize("secure", [False, True])
 def test_gevent(secure, tmp_path):
     code = """

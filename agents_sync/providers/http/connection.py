@@ -28,6 +28,7 @@ from urllib3.util import wait_for_write
 from urllib3.util.ssltransport import SSLTransport
 
 from agents_sync._concurrency import forks
+from agents_sync._concurrency.semaphore import FairSemaphore
 from agents_sync._concurrency.waits import in_main_thread, time_slices
 
 if TYPE_CHECKING:
@@ -46,6 +47,12 @@ _READ_BYTES = 65536
 _ERROR_BYTES = 65536
 _BLANK_RESPONSE = vars(Response())
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,8})\r\n")
+
+# Each thread that waits for the GIL wakes every 5 ms to ask for it. When hundreds of replies end
+# together, those wake-ups can take the whole processor, and leases go unrenewed. So each thread
+# makes its first system call after a reply in one of a few slots, and the others sleep until then.
+_endings = FairSemaphore(4)
+forks.in_child(_endings.forget_threads)
 
 
 class SocketHolder:
@@ -280,8 +287,11 @@ class HttpResponse:
 
     def _rest(self, seconds: float) -> bytes:
         rest = bytearray()
+        if in_main_thread():  # Ctrl-C could make it keep a slot for ever.
+            self._holder.set_timeout(seconds)
+        else:
+            _endings.hold(lambda: self._holder.set_timeout(seconds))
         deadline = time.monotonic() + seconds
-        self._holder.set_timeout(seconds)
         with suppress(*NETWORK_ERRORS):
             for data in self.reads():
                 rest += data
