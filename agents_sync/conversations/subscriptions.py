@@ -20,6 +20,7 @@ from agents_sync.streaming.stream import Producer, Stream
 
 #: A store that notifies is still polled this often, since a crashed run notifies nobody.
 NOTIFIED_POLL_SECONDS = 2.0
+_POLL_SLICE = 8
 
 
 class Subscriptions:
@@ -33,6 +34,7 @@ class Subscriptions:
         self._thread = Background("watch", self._step)
         self._unwatch: Callable[[], None] | None = None
         self._next_poll = 0.0
+        self._unpolled: list[str] = []  # The conversations that the current poll has yet to read.
         # Guards all below. A follower and a run each register before they refresh, so whichever
         # comes second brings the two together.
         self._lock = threading.RLock()
@@ -117,37 +119,49 @@ class Subscriptions:
                 self._changed.add(thread_id)
             self._thread.wake()
 
-    def _watched(self) -> dict[str, tuple[Follower, ...]]:
-        watched = {}
+    def _watched(self, thread_id: str) -> tuple[Follower, ...]:
+        """The conversation's followers that rely on the watch thread."""
         with self._lock:
-            everyone = [(key, tuple(each)) for key, each in self._followers.items()]
-        for thread_id, followers in everyone:
-            wanted = [each for each in followers if self._watch or each.needs_watch]
-            if active := tuple([each for each in wanted if not each.mailbox.closed]):
-                watched[thread_id] = active
-        return watched
+            followers = tuple(self._followers.get(thread_id, ()))
+        wanted = [each for each in followers if self._watch or each.needs_watch]
+        return tuple([each for each in wanted if not each.mailbox.closed])
+
+    def _followed(self) -> list[str]:
+        with self._lock:
+            return list(self._followers)
 
     def _step(self) -> float | None:
         with self._lock:
             changed, self._changed = self._changed, set()
-        watched = self._watched()
-        if not watched:
+        if not any(map(self._watched, self._followed())):
+            self._unpolled = []
             unwatch, self._unwatch = self._unwatch, None
             if unwatch:
                 unwatch()
             return None
+        if None in changed:
+            self._next_poll = 0.0
+        if not self._unpolled:
+            self._begin_poll_if_due()
+        # A poll goes in slices, so that a change does not wait for every other conversation's read.
+        size = len(changed) + _POLL_SLICE
+        polled, self._unpolled = self._unpolled[:size], self._unpolled[size:]
+        for thread_id in dict.fromkeys([*changed, *polled]):
+            if thread_id is not None:
+                self._refresh(thread_id, self._watched(thread_id))
+        if self._unpolled or not any(map(self._watched, self._followed())):
+            return 0
+        return self._next_poll - time.monotonic()
+
+    def _begin_poll_if_due(self) -> None:
         if self._unwatch is None:
             with suppress(Exception):  # Poll meanwhile. A read will say what is wrong.
                 self._unwatch = self._store.watch(self.notice)
-            changed.add(None)
-        if time.monotonic() >= self._next_poll or None in changed:
+            self._next_poll = 0.0
+        if time.monotonic() >= self._next_poll:
             notified = self._store.notifies and self._unwatch is not None
             interval = max(self._poll_interval, NOTIFIED_POLL_SECONDS if notified else 0)
-            self._next_poll, changed = time.monotonic() + interval, set(watched)
-        for thread_id, followers in watched.items():
-            if thread_id in changed:
-                self._refresh(thread_id, followers)
-        return self._next_poll - time.monotonic() if self._watched() else 0
+            self._next_poll, self._unpolled = time.monotonic() + interval, self._followed()
 
 
 @dataclass

@@ -390,6 +390,8 @@ class Mailbox:
                 self._newest = None
             if type(item) is _Burst:
                 return self._open_burst(item)
+            if type(item) is _Batch:
+                return self._open_batch(item)
             if isinstance(item, DurableEvent | _Backlog):
                 self._durable_waiting -= 1
             return self._open_other(item)
@@ -403,15 +405,20 @@ class Mailbox:
             if not (sender.muted or self.over):
                 yield event
 
+    def _open_batch(self, batch: _Batch) -> Iterator[Event]:
+        count = self.backpressure
+        count.taken += 1
+        if count.given - count.taken <= count.wake_at:
+            count.wake()
+        for event in batch.events:
+            if not (batch.sender.muted or self.over):
+                yield event
+
     def _open_other(self, item: _Item) -> Iterator[Event]:
         if isinstance(item, DurableEvent):
             yield from self._durable([item], item.seq)
         elif isinstance(item, _Backlog):
             yield from self._catch_up(item.seq)
-        elif isinstance(item, _Batch):
-            self.backpressure.taken += 1
-            self.backpressure.wake()
-            yield from (each for each in item.events if not (item.sender.muted or self.over))
         elif isinstance(item, _Gap) and not (item.sender.muted or self.over):
             yield LiveGap(dropped=item.dropped)
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from agents_sync import Agent, ClaimLostError, DisconnectReason, Runtime, Skill, StoreError, Token
-from agents_sync.store import Write
+from agents_sync.store import MemoryStore, Write
 from agents_sync.testing import ScriptedModel
 from support.stored import Heard, echo, kinds, raising, tap
 from support.waiting import PATIENCE, wait_until
@@ -235,3 +235,28 @@ def test_a_local_run_that_has_lost_its_claim_does_not_hide_its_successor(store, 
             store.commit(claims[0], Write(release=True))  # As if its lease had run out.
             echo(far).recover("t")
             assert follow(runtime).until_seq(4) == far.events("t")
+
+
+def test_a_change_does_not_wait_for_the_whole_of_a_poll():
+    read, polling, go_on = [], threading.Event(), threading.Event()
+
+    class Slow(MemoryStore):
+        def thread(self, thread_id):
+            if threading.current_thread().name == "agents_sync-watch":
+                polling.set()
+                assert go_on.wait(PATIENCE)
+                read.append(thread_id)
+            return super().thread(thread_id)
+
+    with Slow() as store, Runtime(store, poll_interval=3600) as runtime:
+        follow(runtime)
+        assert polling.wait(PATIENCE)  # The watch thread is held in its first poll, of "t" alone.
+        others = [str(number) for number in range(40)]
+        for thread_id in others:
+            runtime.subscribe(thread_id, Heard(None))
+        (changed,) = store._watchers.values()
+        tap(store, "thread", before=lambda: changed("39"))  # At the next poll's first read.
+        changed(None)
+        go_on.set()
+        wait_until(lambda: set(others) <= set(read))
+    assert read.index("39") < read.index("20")

@@ -1,4 +1,4 @@
-"""Sends the live events of all of a runtime's runs to Redis, in one call every 25 ms.
+"""Sends the live events of all of a runtime's runs to Redis, in one call every 25 to 50 ms.
 
 Its one thread lives while there is a run, or something left to send. It takes the events from each
 run's tape, so a run does nothing for the relay, and never waits for Redis.
@@ -20,7 +20,10 @@ from agents_sync.streaming.broadcaster import Broadcaster
 if TYPE_CHECKING:
     from agents_sync.conversations.relay.streams import Streams
 
-FLUSH_SECONDS = 0.025
+# Each run's entry costs more than its tokens do, here and in each follower, which it wakes. So the
+# time between two flushes grows with the number of runs, and more tokens share an entry.
+_SECONDS_PER_RUN = 0.0003
+_LEAST_SECONDS, _MOST_SECONDS = 0.025, 0.05
 
 # One call carries about this much at most, since Redis serves nobody else while it stores it.
 _CALL_BYTES = 2**20
@@ -118,7 +121,10 @@ class Flusher:
             if self._closed:
                 self._streams.disconnect()
             return None
-        return _RETRY_SECONDS if self._outage.active else began + FLUSH_SECONDS - time.monotonic()
+        if self._outage.active:
+            return _RETRY_SECONDS
+        interval = min(max(len(sources) * _SECONDS_PER_RUN, _LEAST_SECONDS), _MOST_SECONDS)
+        return began + interval - time.monotonic()
 
     def _send(
         self, sources: dict[str, _Source], ended: set[str], erasures: dict[str, tuple[int, float]]
