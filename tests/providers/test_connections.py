@@ -290,6 +290,19 @@ def test_a_connection_is_reused_and_a_late_cancel_misses_it(connect, route):
     assert all(b"Basic bWU6b3BlbiBzZXNhbWU=" in head for head in server.proxied)
 
 
+@pytest.mark.parametrize("end", [LAST_CHUNK, b"0\r\nX-Trailer: 1\r\n\r\n"])
+def test_a_connection_is_reused_however_its_body_ends(connect, end, monkeypatch):
+    def answer(sock):
+        while True:
+            read_request(sock)
+            sock.sendall(WHOLE_REPLY.removesuffix(LAST_CHUNK) + end)
+
+    monkeypatch.setattr("agents_sync.providers.http.connection._END_GRACE_SECONDS", PATIENCE)
+    server, client = connect(answer)
+    assert says_hi(client) and says_hi(client)
+    assert len(server.connections) == 1
+
+
 def test_a_connection_that_the_server_closed_is_replaced(connect):
     server, client = connect(lambda s: (read_request(s), s.sendall(WHOLE_REPLY)), answer_all)
     assert says_hi(client)

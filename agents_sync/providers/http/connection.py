@@ -46,6 +46,7 @@ _END_GRACE_SECONDS = 0.05
 _READ_BYTES = 65536
 _ERROR_BYTES = 65536
 _BLANK_RESPONSE = vars(Response())
+_LAST_CHUNK = b"0\r\n\r\n"
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,8})\r\n")
 
 # Each thread that waits for the GIL wakes every 5 ms to ask for it. When hundreds of replies end
@@ -143,6 +144,9 @@ class _BurstResponse(http.client.HTTPResponse):
             return super().read1(n)
         self.fp.read(position)
         self.chunk_left = None
+        if size and arrived[position:] == _LAST_CHUNK:
+            self.fp.read(len(_LAST_CHUNK))
+            self.close()  # So `finish` need not wait for the body's end.
         return b"".join(pieces)
 
 
@@ -273,7 +277,9 @@ class HttpResponse:
 
     def finish(self) -> None:
         """Read on to the body's end, which frees the connection, unless the server holds it."""
-        if self._raw.connection and self._raw.connection.sock:
+        if self._raw.isclosed():
+            self._raw.release_conn()
+        elif self._raw.connection and self._raw.connection.sock:
             self._rest(_END_GRACE_SECONDS)
 
     def close(self) -> None:
