@@ -69,7 +69,7 @@ class CountedCall:
         self._price = client.price
         self._meter = meter_of(scope)
         self._reservation: Reservation | None = None
-        self._reserved: Usage | None = None
+        self._size: tuple[int, int] | None = None  # Its input and output, as estimated.
         self._is_paid = False
         self._began = time.monotonic()
 
@@ -87,13 +87,13 @@ class CountedCall:
     def _reserve(self, meter: Meter) -> None:
         reply = min(self._client._max_tokens or _REPLY_TOKENS, _MOST_TOKENS)
         request = _request_tokens(self._request)
-        self._reserved = Usage(_MARGIN * request, reply)
+        self._size = _MARGIN * request, reply
         self._open: set[object] = vars(_this_thread).setdefault("open", set())
         self._reservation = meter.reserve(
             self._model,
             self._price,
             request,
-            self._reserved,
+            meter.ledger.most(self._model, *self._size),
             self._scope.token,
             may_wait=not self._open,  # It would be waiting for a call that it is inside.
         )
@@ -160,16 +160,16 @@ class CountedCall:
         return Usage(_request_tokens(self._request), reply_tokens)
 
     def _pay(self, usage: Usage | None, is_estimate: bool, *, failed: bool = False) -> None:
-        meter, reserved = self._meter, self._reserved
+        meter, size = self._meter, self._size
         if self._is_paid or not meter:
             return
         self._is_paid = True
-        if reserved:
+        if size:
             self._open.discard(self)
         if usage is None:
             return meter.charge(self._reservation, can_wait=False)
-        if reserved:
-            meter.ledger.note_surplus(self._model, reserved, usage)
+        if size:
+            meter.ledger.note_surplus(self._model, *size, usage)
         is_stored = self._scope.thread_id is not None  # A stored run always has its own meter.
         meter.charge(
             self._reservation,

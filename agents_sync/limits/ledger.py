@@ -28,6 +28,7 @@ from agents_sync.store.base import Store
 from agents_sync.store.ledger import Cap, Estimate, Excess, Reservation, UsageRow
 
 _IDLE_SECONDS = 1.0
+_NO_SURPLUS = (0, 0, 0)
 
 
 class Charge(NamedTuple):
@@ -101,8 +102,8 @@ class Ledger:
         self.limits = limits
         self.origin = forks.Origin()
         self.on_place_freed = on_place_freed
-        #: By model, the most by which a call has outgrown its estimate. Later estimates add it.
-        self.surplus: dict[str, Usage] = {}
+        #: By model, the most input, output and web searches by which a call outgrew its estimate.
+        self._surplus: dict[str, tuple[int, int, int]] = {}
         #: The meters that have a finished call whose reservation waits for a commit.
         self.meters_in_debt: set[Any] = set()
         self._lease = lease
@@ -185,16 +186,19 @@ class Ledger:
             self._held[asked.id] = asked
         return asked, []
 
-    def note_surplus(self, model: str, estimate: Usage, usage: Usage) -> None:
-        more_input = usage.input_tokens - estimate.input_tokens
-        more_output = usage.output_tokens - estimate.output_tokens
-        if more_input > 0 or more_output > 0 or usage.web_searches:
-            known = self.surplus.get(model, Usage())
-            self.surplus[model] = Usage(
-                max(known.input_tokens, more_input),
-                max(known.output_tokens, more_output),
-                web_searches=max(known.web_searches, usage.web_searches),
-            )
+    def most(self, model: str, input_tokens: int, output_tokens: int) -> Usage:
+        """What to reserve for a call of this estimated size."""
+        more_input, more_output, searches = self._surplus.get(model, _NO_SURPLUS)
+        return Usage(input_tokens + more_input, output_tokens + more_output, web_searches=searches)
+
+    def note_surplus(self, model: str, input_tokens: int, output_tokens: int, used: Usage) -> None:
+        """Reserve more for this model from now on, if a call has outgrown its estimated size."""
+        known = self._surplus.get(model, _NO_SURPLUS)
+        self._surplus[model] = (
+            max(known[0], used.input_tokens - input_tokens),
+            max(known[1], used.output_tokens - output_tokens),
+            max(known[2], used.web_searches),
+        )
 
     def pay(self, tenant_id: str | None, charges: Sequence[Charge]) -> None:
         """Record a tenant's charges now or, if the store fails, as soon as it works again.

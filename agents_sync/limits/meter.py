@@ -75,8 +75,6 @@ class Meter:
         Raises `LimitExceededError` once a cap is spent, and `StoreError` if the store cannot say.
         """
         ledger, allowance, pause = self.ledger, self.allowance, _FIRST_PAUSE_SECONDS
-        if surplus := ledger.surplus.get(model):
-            most += surplus
         cost, least = (price.of(most), price.of(Usage(request_tokens))) if price else (0.0, None)
         estimate = Estimate(self.thread_id, model, request_tokens, least)
         if self._unpaid:

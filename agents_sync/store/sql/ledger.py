@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import fields
-from functools import cache
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -119,10 +119,15 @@ def check(sql: Sql, asked: Reservation, caps: Sequence[Cap]) -> tuple[float, lis
 
     Returns `None` if a total has yet to be made, or if a reservation has run out.
     """
-    statement, names = _checking(shape_of(caps), sql.dialect)
-    ids = {"tenant": asked.tenant_id or "", "holder": asked.user_id or ""}
-    [row] = sql.run(statement, [ids[name] for name in names])
-    return read_figures(row, caps)
+    statement, is_holder = _checking(tuple(caps), sql.dialect)
+    ids = asked.tenant_id or "", asked.user_id or ""
+    [(now, first_end, *amounts)] = sql.run(statement, [*map(ids.__getitem__, is_holder)])
+    if None in amounts or (first_end is not None and first_end <= now):
+        return None
+    excesses = []
+    for cap, spent, reserved in zip(caps, amounts[::2], amounts[1::2], strict=True):
+        excesses += ledger.excess(cap, spent, reserved, now)
+    return now, excesses
 
 
 def shape_of(caps: Sequence[Cap]) -> Shape:
@@ -148,22 +153,11 @@ def figures(shape: Shape, dialect: Dialect) -> str:
     return f"SELECT {', '.join(columns)} FROM {reservations}"
 
 
-def read_figures(row: Sequence[Any], caps: Sequence[Cap]) -> tuple[float, list[Excess]] | None:
-    """What `check` returns for a row of `figures`."""
-    now, first_end, *amounts = row
-    if None in amounts or (first_end is not None and first_end <= now):
-        return None
-    excesses = []
-    for index, cap in enumerate(caps):
-        excesses += ledger.excess(cap, amounts[2 * index], amounts[2 * index + 1], now)
-    return now, excesses
-
-
-@cache
-def _checking(shape: Shape, dialect: Dialect) -> tuple[str, list[str]]:
-    """`figures` with a `?` for each parameter, and the names of those."""
-    parts = re.split(r"%\((\w+)\)s", figures(shape, dialect))
-    return "?".join(parts[::2]), parts[1::2]
+@lru_cache(maxsize=256)
+def _checking(caps: tuple[Cap, ...], dialect: Dialect) -> tuple[str, list[bool]]:
+    """`figures` with a `?` for each parameter, and whether each is the holder or the tenant."""
+    parts = re.split(r"%\((\w+)\)s", figures(shape_of(caps), dialect))
+    return "?".join(parts[::2]), [name == "holder" for name in parts[1::2]]
 
 
 def renew(sql: Sql, reservations: Sequence[Reservation]) -> None:
