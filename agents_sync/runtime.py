@@ -126,7 +126,10 @@ class Runtime:
             )
         self._limits = check_list("limits", limits, Limit)
         if self._limits and store is None:
-            raise ConfigurationError("Limits are counted in the store, so they need one.")
+            raise ConfigurationError(
+                "Limits are counted in the store, so they need one, as in "
+                'Runtime("sqlite:///runs.db", limits=...).'
+            )
         self._relay_url = relay
         self._owns_store = isinstance(store, str)
         self._store = open_store(store) if isinstance(store, str) else store

@@ -365,7 +365,7 @@ class Conversation:
         self.storage.subscriptions.refresh(self.thread_id)  # Its earlier owner's followers must go.
         # Earlier messages name the old tenant, and a turn far back in its owner's line had none.
         has_work = row.due_at or states.allows(states.phase(row), "work")
-        if row.state == "queued" or (has_work and tenant != row.tenant_id):
+        if states.is_queued(row) or (has_work and tenant != row.tenant_id):
             self.storage.tell_queue(self.thread_id, tenant)
         self.storage.note_dequeued([row])
         return Conversation(self.storage, self.thread_id, tenant, user).status()

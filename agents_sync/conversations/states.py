@@ -332,6 +332,11 @@ def is_held(row: ThreadRow) -> bool:
     return phase(row) in ("starting", "running")
 
 
+def is_queued(row: ThreadRow) -> bool:
+    """Whether its turn is in the line for a worker, even if someone has just claimed it."""
+    return row.state == "queued"
+
+
 def listed_state(row: ThreadRow) -> ListedState:
     """The state that users see. A conversation is running exactly while it is held."""
     if row.held:

@@ -9,7 +9,7 @@ from agents_sync._log import logger
 from agents_sync.checks import UserScope
 from agents_sync.conversations.claims import Claims
 from agents_sync.conversations.parsed import ParsedHistories
-from agents_sync.conversations.states import Head
+from agents_sync.conversations.states import Head, is_queued
 from agents_sync.conversations.subscriptions import Subscriptions
 from agents_sync.errors import StoreError
 from agents_sync.kernel.run import Registry, Run
@@ -132,7 +132,7 @@ class Storage:
 
     def note_dequeued(self, rows: Sequence[ThreadRow]) -> None:
         """Send for the turns behind those of these rows that were queued, and now will not run."""
-        for owner in {(row.tenant_id, row.user_id) for row in rows if row.state == "queued"}:
+        for owner in {(row.tenant_id, row.user_id) for row in rows if is_queued(row)}:
             self.move_line_up(*owner)
 
     def move_line_up(self, tenant_id: str | None, user_id: str | None) -> None:

@@ -156,14 +156,9 @@ def test_the_json_is_what_dataclasses_json_writes_and_reads(name, data):
 
 
 def test_a_typed_output_becomes_plain_data():
-    assert a.Completed(output=[a.Price(1, float("inf"))]).to_dict()["output"] == [
-        {
-            "input": 1,
-            "output": "Infinity",
-            "cached_input": None,
-            "cache_write": None,
-            "web_search": 10,
-        }
+    bounds = dataclasses.make_dataclass("Bounds", ["low", "high", "step"])(1, float("inf"), None)
+    assert a.Completed(output=[bounds]).to_dict()["output"] == [
+        {"low": 1, "high": "Infinity", "step": None}
     ]
     with pytest.raises(OutputError, match="has no JSON form"):
         a.Completed(output=object()).to_json()
