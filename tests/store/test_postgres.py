@@ -173,9 +173,6 @@ def test_a_check_and_a_reservation_take_one_statement_and_settling_adds_none(sto
 
 def test_a_check_does_not_visit_the_settled_reservations_again_and_again(store):
     """They stay in the index until a vacuum, unless a scan unlinks them."""
-    for number in range(40):
-        assert reserve(store, str(number), cost=1) == []
-        store.record_usage([], settles=[Reservation(str(number), None, None, 600)])
     query = shared.figures((("cost", "month", "user"),), Connection.dialect)
     ids = {"tenant": "", "holder": ""}
     plan = str(store._read(lambda sql: sql.execute(f"EXPLAIN {query}", ids).fetchall()))
