@@ -165,6 +165,8 @@ PROSE = [
     "See [1] and [the guide][2].",
     "2*3*4 or 2**3**4",
     "π*r*r, a[0]*b[1]*c or 5€*2*3",
+    "x**y**z, 2 *x*y or 3*单价*数量",
+    "x**n 和 y**n",
     "COUNT(*) or SUM(*)",
     "*args and x*y, or **kwargs and x**2",
     "Look in src/*/tests/*/ for *.* and **/*.py",
@@ -193,6 +195,15 @@ def test_ordinary_emphasis_is_still_formatted(make_agent, chat_with):
     chat.say("Go on.")
     chat.shows("Go on.", "a, b (c) d e f g h 中文字")
     chat.expect(".text strong").to_have_text(["a", "d", "f g h", "文"])
+
+
+@one_framework
+def test_part_of_a_word_can_be_bold(make_agent, chat_with):
+    text = "**un**seen un**believ**able **H**TML 请**注意**3天 API**调用 v2**ok **とても**OK"
+    chat = chat_with(make_agent(text))
+    chat.say("Go on.")
+    chat.shows("Go on.", text.replace("*", ""))
+    chat.expect(".text strong").to_have_text(["un", "believ", "H", "注意", "调用 v2", "とても"])
 
 
 @one_framework

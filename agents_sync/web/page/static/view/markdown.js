@@ -18,6 +18,11 @@ const MAX_DEPTH = 40;
 const OPERAND = /[\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}\p{N}\p{Sc}%)\]*_]/u;
 // So does a star before one of these, as in "*args and x*y".
 const FACTOR = /[\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}\p{N}]/u;
+// Two stars make part of a word bold if they enclose only letters, or touch Chinese or Japanese.
+const BOLD_PART =
+  /^\*{2,}(\p{L}+\*+$|[\p{sc=Han}\p{sc=Hira}\p{sc=Kana}])|[\p{sc=Han}\p{scx=Hira}\p{sc=Kana}]\*{2,}$/u;
+// Within a word, it begins at a letter. A single Latin one is an exponent, as in "x**y**z".
+const INNER_BOLD = /^\*\*(?![a-zA-Z]\*)\p{L}/u;
 // As in "COUNT(*)", "src/*/tests", "*.txt" and "**/*.py".
 const WILDCARD = /^\*([)/.,]|\*\/\*)/;
 
@@ -33,9 +38,11 @@ const marked = new Marked({
     del: (source) => (source.startsWith("~~") ? false : undefined),
     emStrong(source, whole, before) {
       const isInWord = OPERAND.test(whole.at(-source.length - 1) ?? "");
-      if (isInWord || source.startsWith("__") || WILDCARD.test(source)) return undefined;
+      const mayOpen = !isInWord || INNER_BOLD.test(source);
+      if (!mayOpen || source.startsWith("__") || WILDCARD.test(source)) return undefined;
       const token = Tokenizer.prototype.emStrong.call(this, source, whole, before);
-      return token && !FACTOR.test(source[token.raw.length] ?? "") ? token : undefined;
+      if (!token || BOLD_PART.test(token.raw)) return token;
+      return isInWord || FACTOR.test(source[token.raw.length] ?? "") ? undefined : token;
     },
     tag(source) {
       const [raw] = source.match(/^<br\s*\/?>/i) ?? []; // A table's cell has no other line break.
