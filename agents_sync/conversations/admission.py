@@ -173,7 +173,7 @@ def _plan(
             )
         plan = repeated or plan
         states.check(row.thread_id, phase, plan.action)
-        if plan.action == "begin" and inbox.items and inbox.next_turn(row.now):
+        if plan.action == "begin" and any(_goes_first(item, request) for item in inbox.items):
             raise ThreadBusyError(
                 f"Thread {row.thread_id!r} has an earlier message in its inbox. Submit this one "
                 'with if_busy="queue", or first run that one with runtime.work(), or withdraw it.'
@@ -200,6 +200,19 @@ def _plan(
             action, head, checked_answers(request.answers, head.pending, check_edit, row.now)
         )
     return plan
+
+
+def _goes_first(item: Item, request: StoredRequest) -> bool:
+    """Whether a waiting item must be delivered before the request may begin a turn.
+
+    A user waits only for messages that they can see and withdraw, and nobody waits for a timer.
+    Otherwise a late sweep would shut the user out. A steer that the new turn will read is no
+    obstacle either: `Session.steer` leaves one if its run fails, and there may be no worker.
+    """
+    if item.kind == "append" or item.timed or (item.own and not request.hidden):
+        return False
+    member = request.member
+    return not (item.kind == "steer" and item.agent_id == member.name and member._reads_steers)
 
 
 def _action(request: StoredRequest) -> Action:

@@ -95,17 +95,44 @@ def test_follow_ups_become_turns_in_order_once_the_conversation_is_free(runtime)
     assert (waiting(runtime), runtime.sweep(), len(agent.model.requests)) == ([], 0, 3)
 
 
-@pytest.mark.parametrize("options", [{}, {"hidden": True}, {"after": timedelta()}])
-def test_no_new_turn_overtakes_a_message_that_is_due(runtime, options):
-    agent = scripted(runtime, [lambda: send(agent, "Two", **options) and None, "First."])
+@pytest.mark.parametrize(("first", "second"), [(False, False), (False, True), (True, True)])
+def test_no_new_turn_overtakes_a_waiting_message(runtime, first, second):
+    agent = scripted(runtime, [lambda: send(agent, "Two", hidden=first) and None, "First."])
     agent.invoke("One", thread_id="t")
     send(agent, "Tomorrow", after=DAY)
-    for begin in (agent.invoke, agent.submit):
+    with pytest.raises(ThreadBusyError, match="earlier message"):
+        send(agent, "Three", "refuse", hidden=second)
+    if not second:
         with pytest.raises(ThreadBusyError, match="earlier message"):
-            begin("Three", thread_id="t")
+            agent.invoke("Three", thread_id="t")
     runtime.work("t")
     agent.invoke("Three", thread_id="t")
     assert said(runtime)[::2] == ["One", "Two", "Three"]
+
+
+@pytest.mark.parametrize("options", [{"hidden": True}, {"after": timedelta()}])
+def test_a_user_does_not_wait_for_the_applications_message(runtime, options):
+    agent = scripted(runtime, [lambda: send(agent, "Nudge", **options) and None, "First."])
+    agent.invoke("One", thread_id="t")
+    agent.invoke("Two", thread_id="t")
+    runtime.sweep()
+    assert said(runtime)[::2] == ["One", "Two", "Nudge"]
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "failed"])
+def test_a_steer_that_its_session_never_read_joins_the_next_turn(runtime, ending):
+    def meanwhile():
+        assert session.steer("To Bergen")
+        if ending == "failed":
+            raise ValueError("The model is down.")
+        session.cancel(wait=False)
+
+    agent = scripted(runtime, [meanwhile])
+    session = agent.session("One", thread_id="t")
+    with pytest.raises(ValueError if ending == "failed" else RunCancelledError):
+        session.result()
+    agent.invoke("Two", thread_id="t")
+    assert (said(runtime)[-3:-1], waiting(runtime)) == (["Two", "To Bergen"], [])
 
 
 def test_a_message_for_a_free_or_new_conversation_is_a_turn_at_once(runtime):

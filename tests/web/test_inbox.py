@@ -70,17 +70,17 @@ def test_a_steer_joins_the_turn_once(serve, make_agent, gate):
     assert frames[kinds(frames).index("steered")]["message_id"] == steer["id"]
 
 
-def test_a_message_waits_behind_a_timer_that_is_due(serve, make_agent):
+@pytest.mark.parametrize("if_busy", ["refuse", "queue"])
+def test_a_timer_that_no_sweep_has_found_does_not_hold_a_visitor_up(serve, make_agent, if_busy):
     agent = make_agent(lambda request: "Yes")
     agent.runtime.register(agent)
-    site = serve(agent, if_busy="queue")
+    site = serve(agent, if_busy=if_busy)
     list(site.ask())
-    [status] = agent.runtime.threads(**ANN)
-    agent.submit("Timer", thread_id=status.thread_id, after=timedelta(), **ANN)
-    assert delivery(say(site, "Later", "l")) == "queued"
+    agent.submit("Timer", thread_id="t", after=timedelta(), **ANN)
+    assert (response := say(site, "Now", "n")).status == 200
+    assert list(response)[-1]["output"] == "Yes"
     agent.runtime.sweep()
-    wait_until(lambda: len(said(site)) == 6)
-    assert [text for _, text in said(site)[::2]] == ["Hello", "Timer", "Later"]
+    assert [text for _, text in said(site)[::2]] == ["Hello", "Now", "Timer"]
 
 
 def test_follow_ups_run_in_order_with_their_own_requests_context(serve, make_agent, gate):
@@ -116,6 +116,17 @@ def test_a_follow_up_whose_process_has_gone_is_run_by_the_next_one(serve, make_a
     session.result()
     site = serve(make_agent("Two"))
     wait_until(lambda: site.get("status").json()["output"] == "Two")
+
+
+def test_a_refused_message_starts_a_follow_up_whose_process_has_gone(serve, make_agent, gate):
+    agent = make_agent(["One", gate])
+    session = agent.stream("Hello", thread_id="t", **ANN)
+    agent.submit("And?", thread_id="t", if_busy="queue", **ANN)
+    gate.set()
+    session.result()
+    site = serve(make_agent("Two"))
+    assert say(site, "Well?", "w").refusal() == (409, "busy")
+    wait_until(lambda: agent.runtime.status("t", **ANN).output == "Two")
 
 
 @pytest.mark.parametrize("whose", ["registered", "the user's", "nobody's"])

@@ -1,6 +1,5 @@
 """What an authorised request may do with a conversation, in whichever protocol it came."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +9,7 @@ from agents_sync import Answer, errors
 from agents_sync._log import logger
 from agents_sync.agent.inspection import edited, reads_steers, submit_recovery
 from agents_sync.compose.options import ContinueOptions
-from agents_sync.conversations import IfBusy, InboxItem, ThreadStatus, is_under_way, new_id
+from agents_sync.conversations import IfBusy, ThreadStatus, is_under_way, new_id
 from agents_sync.model import File
 from agents_sync.sessions import Session
 from agents_sync.web.replies import Refusal, is_refusal
@@ -49,16 +48,17 @@ class Chat(Visitor):
     def status_json(self) -> Json:
         status, data = self.status()
         self.follow_ups.notice(self.conversation)
-        if self._runs_follow_ups and (items := visitors_items(status)):
-            self._adopt(items)
+        self._adopt(status)
         return data
 
-    def _adopt(self, items: Sequence[InboxItem]) -> None:
+    def _adopt(self, status: ThreadStatus) -> None:
         """See that waiting messages are run, even if the process that took them has gone.
 
         Their requests' contexts went with that process. A message must not get the rights of
         whoever is looking, so it runs with `register`'s context or with that same user's.
         """
+        if not (self._runs_follow_ups and (items := visitors_items(status))):
+            return
         make_context = self.conversation.registered_context(self.agent)
         is_their_own = isinstance(self.conversation.user_id, str)
         if self.options.context is None or (make_context is None and is_their_own):
@@ -94,8 +94,10 @@ class Chat(Visitor):
                 # Another request came first, or the inbox has had this one already.
                 if delivery := post.request_id and self._delivery(post.request_id):
                     return delivery
-                waits_as = self._waits_as(self._status_if_any(), if_busy)
+                waits_as = self._waits_as(status := self._status_if_any(), if_busy)
                 if waits_as is None or isinstance(error, errors.MovedOnError):
+                    if status:
+                        self._adopt(status)  # A message that nobody runs would refuse all others.
                     raise
         return self._put_in_inbox(post, waits_as)
 
@@ -121,8 +123,7 @@ class Chat(Visitor):
             return None
         if status.taken_over_by or not all(map(self.may_answer, status.pending)):
             return "queue"
-        due = [item for item in status.inbox if not item.timed or item.due <= time.time()]
-        is_busy = is_under_way(status) or any(e.kind != "append" for e in due)
+        is_busy = is_under_way(status) or visitors_items(status)
         if if_busy == "refuse" or status.pending or not is_busy:
             return None
         return if_busy if reads_steers(self.agent) else "queue"
