@@ -201,7 +201,7 @@ class Tape:
 
 
 def _without_traceback(outcome: Outcome) -> Outcome:
-    """A tape may outlive its run, and a traceback would keep all of the run's objects alive."""
+    """Drop a failure's traceback, which would keep the run's objects alive as long as the tape."""
     if not isinstance(outcome, Failed):
         return outcome
     error = outcome.cause
@@ -211,7 +211,7 @@ def _without_traceback(outcome: Outcome) -> Outcome:
 
 
 def split(event: Any) -> tuple[object, str]:
-    """What an event shares with those that differ only in their text, or `None`; and its text."""
+    """Return the key of an event's group, or `None` if it cannot be grouped, and its text."""
     kind = type(event)
     if kind is Token or kind is ThinkingDelta:
         return (kind, event.task_id, event.attempt), event.text
@@ -224,7 +224,7 @@ def split(event: Any) -> tuple[object, str]:
 
 
 def with_text(event: Any, text: str) -> LiveEvent:
-    """`dataclasses.replace` would take ten times as long."""
+    """Copy an event with another text. `dataclasses.replace` would take ten times as long."""
     kind = type(event)
     copy: LiveEvent = object.__new__(kind)
     fields = copy.__dict__
