@@ -165,6 +165,20 @@ def test_a_call_that_only_reservations_hold_back_waits_for_them(limited):
     assert first.result() == second.result() == "ok"
 
 
+def test_once_a_call_has_outgrown_its_estimate_later_ones_reserve_as_much():
+    class Noting(MemoryStore):
+        def reserve(self, reservation, caps):
+            reserved.extend([reservation.cost] if reservation.cost else [])
+            return super().reserve(reservation, caps)
+
+    reserved, usage, price = [], Usage(500_000, 100_000, web_searches=3), Price(1, 5)
+    with Runtime(Noting(), limits=[Limit(cost=100, per="month")]) as runtime:
+        agent = Agent("a", model=ScriptedModel("1", "2", usage=usage, price=price), runtime=runtime)
+        for _ in range(2):
+            agent.invoke("Hi")
+    assert reserved[0] < reserved[1] == price.of(usage)
+
+
 def test_a_reservation_outlasts_its_lease_while_its_process_lives(limited):
     agent, go = held_agent(limited(Limit(running=1), lease=0.6))
     first = agent.stream("wait")
