@@ -6,6 +6,8 @@ A document holds only the rules for them. mammoth ignores those, so every list w
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import cache
+from itertools import pairwise
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
@@ -30,19 +32,32 @@ def _numbered(root: Element, counter: "_Counter") -> bytes | None:
     """The part with its numbers, or None if it has none."""
     for choice in root.findall(".//{*}AlternateContent/{*}Choice"):
         choice.clear()  # It repeats its `Fallback`, which is what mammoth reads.
+    # If a paragraph's end was deleted, mammoth joins the next one to it. The number goes first.
+    starts: dict[Element, Element] = {}
+    for before, after in (pair for parent in root.iter() for pair in pairwise(parent)):
+        if before.tag.endswith("}p") and _is_marked(before, "del"):
+            starts[after] = starts.get(before, before)
     has_numbers = False
     for paragraph in root.findall(".//{*}p"):
-        if paragraph.find("{*}pPr/{*}rPr/{*}del") is None and (label := counter.next(paragraph)):
+        is_gone = _is_marked(paragraph, "del") or _is_marked(paragraph, "moveFrom")
+        if not is_gone and (label := counter.next(paragraph)):
             namespace, has_numbers = paragraph.tag.removesuffix("p"), True
-            paragraph.insert(0, run := Element(f"{namespace}r"))
+            starts.get(paragraph, paragraph).insert(0, run := Element(f"{namespace}r"))
             ElementTree.SubElement(run, f"{namespace}t").text = f"{label} "
     return ElementTree.tostring(root) if has_numbers else None
+
+
+def _is_marked(paragraph: Element, change: str) -> bool:
+    """Whether the paragraph's end has this tracked change."""
+    return paragraph.find(f"{{*}}pPr/{{*}}rPr/{{*}}{change}") is not None
 
 
 class _Rules:
     """A document's lists, by their ids. Those with the same definition count on from each other."""
 
     def __init__(self, numbering: bytes, styles: bytes) -> None:
+        #: Every paragraph consults the same few rules, and each look-up scans a rule's children.
+        self.value = cache(_value)
         root = ElementTree.fromstring(numbering)
         self._styles = _by("styleId", ElementTree.fromstring(styles), "style")
         definitions = _by("abstractNumId", root, "abstractNum")
@@ -72,13 +87,13 @@ class _Rules:
         while style in self._styles and len(chain) < 16:
             names.append(style)
             chain.append(self._styles[style])
-            style = _value(chain[-1], "basedOn")
+            style = self.value(chain[-1], "basedOn")
         id, level = (
-            next(filter(None, (_value(each, f"pPr/{{*}}numPr/{{*}}{name}") for each in chain)), "")
-            for name in ("numId", "ilvl")
+            next(filter(None, (self.value(each, path) for each in chain)), "")
+            for path in ("pPr/{*}numPr/{*}numId", "pPr/{*}numPr/{*}ilvl")
         )
         levels = enumerate(self.levels.get(id, ()))
-        styled = (n for n, each in levels if _value(each, "pStyle") in names)
+        styled = (n for n, each in levels if self.value(each, "pStyle") in names)
         return id, int(level) if level else next(styled, 0)
 
 
@@ -90,14 +105,14 @@ class _Counter:
 
     def next(self, paragraph: Element) -> str:
         """Count a paragraph, and return its number as Word shows it, such as "2.1" or "(b)"."""
-        rules = self._rules
+        rules, value = self._rules, self._rules.value
         id, level = place = rules.place(paragraph)
         if id not in rules.levels or not 0 <= level < _LEVELS:
             return ""
         levels, counts = rules.levels[id], self._counts[rules.definition[id]]
 
         def start(n: int) -> int:
-            return rules.restarts[id].get(n, int(_value(levels[n], "start") or 0))
+            return rules.restarts[id].get(n, int(value(levels[n], "start") or 0))
 
         if level in rules.restarts[id] and place not in self._begun:
             counts.pop(level, None)
@@ -106,17 +121,17 @@ class _Counter:
             counts.setdefault(n, start(n))
         counts[level] = counts[level] + 1 if level in counts else start(level)
         for n in range(level + 1, _LEVELS):
-            if level < int(_value(levels[n], "lvlRestart") or n):
+            if level < int(value(levels[n], "lvlRestart") or n):
                 counts.pop(n, None)
-        if _value(levels[level], "numFmt") == "bullet":
+        if value(levels[level], "numFmt") == "bullet":
             return ""
-        is_legal = levels[level].find("{*}isLgl") is not None
+        is_legal = value(levels[level], "isLgl", "on") in ("on", "true", "1")
 
         def shown(found: re.Match[str]) -> str:
             n = int(found[1]) - 1
-            return _in_form(counts.get(n, 0), "" if is_legal else _value(levels[n], "numFmt"))
+            return _in_form(counts.get(n, 0), "" if is_legal else value(levels[n], "numFmt"))
 
-        return re.sub(r"%([1-9])", shown, _value(levels[level], "lvlText")[:100]).strip()
+        return re.sub(r"%([1-9])", shown, value(levels[level], "lvlText")[:100]).strip()
 
 
 def _in_form(number: int, form: str) -> str:
@@ -137,9 +152,10 @@ def _by(attribute: str, parent: Element, path: str) -> dict[str, Element]:
     return {_attribute(each, attribute): each for each in parent.findall(f"{{*}}{path}")}
 
 
-def _value(parent: Element, path: str) -> str:
+def _value(parent: Element, path: str, bare: str = "") -> str:
+    """The value of a child: "" if there is no such child, and `bare` if the child has no value."""
     found = parent.find(f"{{*}}{path}")
-    return "" if found is None else _attribute(found, "val")
+    return "" if found is None else _attribute(found, "val") or bare
 
 
 def _attribute(element: Element, name: str) -> str:

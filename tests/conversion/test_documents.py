@@ -13,7 +13,7 @@ import pytest
 from openpyxl.utils.datetime import CALENDAR_MAC_1904
 
 from agents_sync import Agent, File, InputError, Runtime
-from agents_sync.conversion import word
+from agents_sync.conversion import numbering, word
 from agents_sync.testing import ScriptedModel, call
 from support.files import PDF, photo, png, sample
 
@@ -150,6 +150,40 @@ def test_a_word_document_has_the_numbers_that_word_shows():
         *["3. Rent", "3.1 Amount", "An aside.", "3.2 Date", "(a) Cash", "IV) Coins", "(b) Card"],
         *["## 4. Pets", "4.1 Cats", "1. Annex", "2. Keys"],
     ]
+
+
+def clauses(body):
+    rules = f'<w:abstractNum w:abstractNumId="90">{level(0, "decimal", "%1.")}</w:abstractNum>'
+    rules += '<w:num w:numId="91"><w:abstractNumId w:val="90"/></w:num></w:numbering>'
+    data = edited(sample("lease.docx"), "numbering.xml", b"</w:numbering>", rules.encode())
+    text = File(edited(data, "document.xml", b"<w:body>", f"<w:body>{body}".encode())).text()
+    return [line for line in text.partition("# Lease")[0].splitlines() if line][1:]
+
+
+def test_clauses_are_numbered_as_if_tracked_changes_were_accepted():
+    def tracked(change, content):
+        mark = f"<w:rPr><w:{change}/></w:rPr></w:pPr>"
+        return clause("").replace(f"</w:pPr>{said('')}", mark + content)
+
+    body = [
+        tracked("moveFrom", f"<w:moveFrom>{said('Pets')}</w:moveFrom>"),
+        *[tracked("del", said("Rent ")), clause("and fees")],
+        f"<w:tbl><w:tr><w:trPr><w:del/></w:trPr><w:tc>{tracked('del', '')}</w:tc></w:tr></w:tbl>",
+        tracked("moveTo", f"<w:moveTo>{said('Pets')}</w:moveTo>"),
+    ]
+    assert clauses("".join(body)) == ["1. Rent and fees", "2. Pets"]
+
+
+def test_the_rules_for_numbers_are_not_read_again_for_each_clause(monkeypatch):
+    read, value = [], numbering._value
+
+    def noting(parent, *more):
+        read.append(parent.tag.rpartition("}")[2])
+        return value(parent, *more)
+
+    monkeypatch.setattr(numbering, "_value", noting)
+    assert clauses(clause("Rent") * 200)[-1] == "200. Rent"
+    assert 0 < read.count("lvl") < 200
 
 
 def test_a_workbook_keeps_what_its_cells_mean():
