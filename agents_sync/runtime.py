@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from agents_sync import conversations
 from agents_sync._concurrency import forks
@@ -531,6 +531,26 @@ def conversation_of(
     """The internal handle on a conversation. Raises `ConfigurationError` if there is no store."""
     user_id = as_id("user_id", user_id)
     return conversations.Conversation(runtime._storage, thread_id, tenant_id, user_id)
+
+
+class Setup(NamedTuple):
+    """What a runtime was given, for the adapters that have to inspect it."""
+
+    store: Store | None
+    storage: "conversations.Storage | None"
+    #: The registered runnables, by name.
+    runnables: Mapping[str, Member[Any, Any]]
+    has_workers: bool
+    #: Whether those are threads of this process, which end with it.
+    has_local_workers: bool
+
+
+def setup_of(runtime: Runtime) -> Setup:
+    """Describe a runtime. This starts no thread and makes no query."""
+    queue = runtime._queue
+    runnables = {name: each.runnable for name, each in queue.registered.copy().items()}
+    workers = queue.has_workers, queue.has_local_workers
+    return Setup(runtime._store, runtime._optional_storage, runnables, *workers)
 
 
 def open_runtimes() -> list[Runtime]:

@@ -29,6 +29,7 @@ class ThreadQueue(ManagedQueue):
     """
 
     _drops_repeats = True
+    _is_local = True
 
     def __init__(self, workers: int = 8) -> None:
         check_limit("workers", workers)

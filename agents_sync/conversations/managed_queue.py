@@ -39,6 +39,8 @@ class ManagedQueue(ABC):
 
     #: Whether it ignores a message that is waiting already, so that a sweep may send them all.
     _drops_repeats = False
+    #: Whether its workers are threads of this process, which end with it.
+    _is_local = False
 
     @abstractmethod
     def __call__(self, thread_id: str, tenant_id: str | None) -> None:

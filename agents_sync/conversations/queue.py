@@ -69,6 +69,10 @@ class TurnQueue:
     def has_workers(self) -> bool:
         return self._send is not None
 
+    @property
+    def has_local_workers(self) -> bool:
+        return self._managed is not None and self._managed._is_local
+
     def register(
         self, runnable: Member[Any, Any], context: Callable[[ThreadStatus], object] | None
     ) -> None:

@@ -11,6 +11,7 @@ from django.db import connections, router
 
 from agents_sync.django import runtimes
 from agents_sync.django.models import Conversation
+from agents_sync.runtime import setup_of
 from agents_sync.store import MemoryStore
 
 
@@ -64,7 +65,9 @@ def _database(alias: str) -> Iterator[checks.CheckMessage]:
 
 def _runtimes(alias: str) -> Iterator[checks.CheckMessage]:
     found = [
-        each for each in runtimes.discover() if not isinstance(each._store, MemoryStore | None)
+        each
+        for each in runtimes.discover()
+        if not isinstance(setup_of(each).store, MemoryStore | None)
     ]
     aliases = set(map(runtimes.alias_of, found))
     if aliases == {None}:
@@ -81,7 +84,7 @@ def _runtimes(alias: str) -> Iterator[checks.CheckMessage]:
             f"{other!r}.",
             id="agents_sync.E002",
         )
-    if any(each._queue.has_workers and not each._queue.registered for each in found):
+    if any(each.has_workers and not each.runnables for each in map(setup_of, found)):
         yield checks.Warning(
             "A Runtime has a queue, but no agent whose turns its workers could run.",
             hint="Call runtime.register(agent) in the app's agents.py.",

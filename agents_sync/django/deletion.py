@@ -9,7 +9,7 @@ from django.db import connections, models, router, transaction
 from django.db.models import F
 
 from agents_sync._log import logger
-from agents_sync.runtime import open_runtimes
+from agents_sync.runtime import open_runtimes, setup_of
 
 
 def delete_unread(collector: Any, field: Any, rows: Any, using: str) -> None:
@@ -42,7 +42,7 @@ def stop_run(sender: Any, instance: Any, using: str, **kwargs: Any) -> None:
     that the run added meanwhile would make the deletion fail.
     """
     sender._base_manager.using(using).filter(pk=instance.pk).update(fence=F("fence") + 1)
-    for storage in filter(None, [runtime._optional_storage for runtime in open_runtimes()]):
+    for storage in filter(None, [setup_of(runtime).storage for runtime in open_runtimes()]):
         if storage.relay:  # Redis may still have the text of its last answer.
             transaction.on_commit(partial(storage.relay.erase, {instance.incarnation}), using)
         if storage.has_queue and storage.ledger.limits and instance.state == "queued":

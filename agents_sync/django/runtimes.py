@@ -13,7 +13,7 @@ from django.utils.module_loading import autodiscover_modules
 
 from agents_sync.django.models import Conversation
 from agents_sync.django.store.store import DjangoStore
-from agents_sync.runtime import Runtime, open_runtimes
+from agents_sync.runtime import Runtime, open_runtimes, setup_of
 
 
 def database() -> str:
@@ -30,14 +30,15 @@ def discover() -> list[Runtime]:
 
 
 def alias_of(runtime: Runtime) -> str | None:
-    return runtime._store.alias if isinstance(runtime._store, DjangoStore) else None
+    given = setup_of(runtime).store
+    return given.alias if isinstance(given, DjangoStore) else None
 
 
 def runtime_for(agent_id: str | None) -> Runtime:
     """The runtime with which an agent is registered, or else any that has the conversations."""
     alias = database()
     runtimes = [each for each in discover() if alias_of(each) == alias] or [_spare(alias)]
-    return max(runtimes, key=lambda each: agent_id in each._queue.registered)
+    return max(runtimes, key=lambda each: agent_id in setup_of(each).runnables)
 
 
 def store() -> DjangoStore:

@@ -11,7 +11,7 @@ from agents_sync.django.admin import display
 from agents_sync.django.admin.transcript import Call, Entry, decisions, entries
 from agents_sync.events import Event, ToolExecuted
 from agents_sync.model.messages import files_in
-from agents_sync.runtime import conversation_of
+from agents_sync.runtime import conversation_of, setup_of
 
 #: How long a decision's request waits for a worker to run the tool. The page then follows it.
 _RESULT_SECONDS = 8.0
@@ -33,8 +33,7 @@ class Case:
     @property
     def runnable(self) -> Any:
         """The runnable that ran the latest turn, or `None` if it is not registered."""
-        registered = self.runtime._queue.registered.get(self.status.agent_id or "")
-        return registered and registered.runnable
+        return setup_of(self.runtime).runnables.get(self.status.agent_id or "")
 
     def history(self) -> list[Message]:
         return conversation_of(self.runtime, **self.ids).history()
@@ -59,7 +58,7 @@ class Case:
         self.runnable.submit_answers(thread_id, [answer], tenant_id=tenant_id)
 
         def result() -> Call | None:
-            if not self.runtime._queue.has_workers:
+            if not setup_of(self.runtime).has_workers:
                 self.runtime.work(thread_id, tenant_id)
             deadline = time.monotonic() + _RESULT_SECONDS
             while True:

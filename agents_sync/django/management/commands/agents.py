@@ -9,13 +9,12 @@ import click
 from django.core.management import BaseCommand, CommandError
 from django.utils.module_loading import import_string
 
-from agents_sync import ThreadQueue
 from agents_sync._text import count_text
 from agents_sync.cli import main
 from agents_sync.django import runtimes
 from agents_sync.django.importing import import_store
 from agents_sync.django.store.store import DjangoStore
-from agents_sync.runtime import with_store
+from agents_sync.runtime import setup_of, with_store
 
 
 @click.command()
@@ -26,7 +25,7 @@ def sweep() -> None:
     """
     count = 0
     for runtime in runtimes.discover():
-        if (alias := runtimes.alias_of(runtime)) and isinstance(runtime._queue._send, ThreadQueue):
+        if (alias := runtimes.alias_of(runtime)) and setup_of(runtime).has_local_workers:
             # Its threads would drop the turns that still wait when this command ends.
             with with_store(runtime, f"django://{alias}") as without_queue:
                 count += without_queue.sweep()
