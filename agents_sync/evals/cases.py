@@ -93,7 +93,7 @@ class Case:
         queries = [each for each in said if each.role == "user"]  # A steer is one too.
         if expected is ... and turn not in disliked:
             for head in conversation.turns():
-                # The listed heads leave out the output, so read this turn's in full.
+                # The latest head lacks the output, which only its filed copy has.
                 if head.turn == turn and (filed := conversation.turn(head.key)) and filed.output:
                     expected = OutputCodec.plain(filed.output)
         record = [each for each in said if each.tool_calls or each.tool_results]
