@@ -92,35 +92,33 @@ list(first), list(second)
         assert len(server.connections) == 3  # Two of the parent's, and one of the child's.
 
 
-def test_replies_end_a_few_at_a_time_and_a_forked_child_does_not_wait_for_its_parents():
+def test_replies_queue_to_end_but_not_in_the_main_thread_or_behind_a_parents():
     code = """
 import time
-from agents_sync.providers.http import connection
-set_timeout, inside, go_on = connection.SocketHolder.set_timeout, [], threading.Event()
-def held(*args):
-    inside.append(None)
-    go_on.wait()
-connection.SocketHolder.set_timeout = held
+from agents_sync.providers.http.connection import _endings
+ended = []
 def start():
-    thread = threading.Thread(target=lambda: list(client.chat_stream(hello())))
+    thread = threading.Thread(target=lambda: ended.append(list(client.chat_stream(hello()))))
     thread.start()
     return thread
-threads = [start() for _ in range(10)]
-while len(connection._endings._queue) < 10 or len(inside) < 4:
+for slot in range(4):
+    _endings.enter(slot)
+threads = [start() for _ in range(6)]
+while len(_endings._queue) + len(ended) < 10:
     time.sleep(0.001)
-print(len(inside), flush=True)
+print(len(ended), client.chat(hello()).message.text, flush=True)
 if not os.fork():
-    connection.SocketHolder.set_timeout = set_timeout
     start().join()
+    print(len(ended), flush=True)
     os._exit(0)
-print(os.wait()[1])
-go_on.set()
+os.wait()
+_endings.leave(0)
 for thread in threads:
     thread.join()
-print(len(inside))
+print(len(ended))
 """
     with Server(answer_all) as server:
-        assert run(SET_UP + code, server.url) == ["4", "0", "10"]
+        assert run(SET_UP + code, server.url) == ["0", "Hi", "1", "6"]
 
 
 @pytest.mark.parametrize("secure", [False, True])

@@ -49,9 +49,6 @@ _BLANK_RESPONSE = vars(Response())
 _LAST_CHUNK = b"0\r\n\r\n"
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,8})\r\n")
 
-# Each thread that waits for the GIL wakes every 5 ms to ask for it. When hundreds of replies end
-# together, those wake-ups can take the whole processor, and leases go unrenewed. So each thread
-# makes its first system call after a reply in one of a few slots, and the others sleep until then.
 _endings = FairSemaphore(4)
 forks.in_child(_endings.forget_threads)
 
@@ -120,11 +117,25 @@ class _SocketReader(io.RawIOBase):
         super().close()
 
 
+def _queue_to_end(sock: socket.socket) -> None:
+    """Block while many other replies are ending. Call this as soon as a body's end has been read.
+
+    Each thread that waits for the GIL wakes every 5 ms to ask for it. If hundreds of replies end
+    together, those wake-ups take the whole processor, and leases go unrenewed. So only a few
+    threads at a time go on to end their runs, and the others sleep.
+    """
+    if not in_main_thread():  # Ctrl-C could make the main thread keep a slot for ever.
+        # This call changes nothing, but it gives up the GIL. So it is slow when many threads
+        # want the GIL, and takes a microsecond when none does.
+        _endings.hold(lambda: sock.settimeout(sock.gettimeout()))
+
+
 class _BurstResponse(http.client.HTTPResponse):
     """Gives all the HTTP chunks that have arrived in one read, where the base gives one."""
 
     def __init__(self, sock: socket.socket, *args: Any, **kwargs: Any) -> None:
         super().__init__(sock, *args, **kwargs)
+        self._socket = sock
         self.fp = io.BufferedReader(_SocketReader(sock, self.fp), _READ_BYTES)
 
     def read1(self, n: int = -1) -> bytes:
@@ -145,6 +156,7 @@ class _BurstResponse(http.client.HTTPResponse):
         self.fp.read(position)
         self.chunk_left = None
         if size and arrived[position:] == _LAST_CHUNK:
+            _queue_to_end(self._socket)
             self.fp.read(len(_LAST_CHUNK))
             self.close()  # So `finish` need not wait for the body's end.
         return b"".join(pieces)
@@ -293,11 +305,8 @@ class HttpResponse:
 
     def _rest(self, seconds: float) -> bytes:
         rest = bytearray()
-        if in_main_thread():  # Ctrl-C could make it keep a slot for ever.
-            self._holder.set_timeout(seconds)
-        else:
-            _endings.hold(lambda: self._holder.set_timeout(seconds))
         deadline = time.monotonic() + seconds
+        self._holder.set_timeout(seconds)
         with suppress(*NETWORK_ERRORS):
             for data in self.reads():
                 rest += data
