@@ -110,7 +110,7 @@ def test_no_new_turn_overtakes_a_waiting_message(runtime, first, second):
     assert said(runtime)[::2] == ["One", "Two", "Three"]
 
 
-@pytest.mark.parametrize("options", [{"hidden": True}, {"after": timedelta()}])
+@pytest.mark.parametrize("options", [{"hidden": True}, {"after": datetime(2020, 1, 1, tzinfo=UTC)}])
 def test_a_user_does_not_wait_for_the_applications_message(runtime, options):
     agent = scripted(runtime, [lambda: send(agent, "Nudge", **options) and None, "First."])
     agent.invoke("One", thread_id="t")
