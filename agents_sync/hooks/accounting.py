@@ -202,9 +202,9 @@ def _list_price(client: ModelClient) -> Price:
 
 
 def _request_tokens(request: LlmRequest) -> int:
-    tools = [(each.name, each.description, each.parameters) for each in request.tools]
-    schemas = repr([tools, request.output_schema]) if tools or request.output_schema else ""
-    return sizes.tokens(request.messages) + sizes.text_tokens(request.system + schemas)
+    schema = repr(request.output_schema) if request.output_schema else ""
+    tools = sum([each._tokens for each in request.tools])
+    return sizes.tokens(request.messages) + tools + sizes.text_tokens(request.system + schema)
 
 
 class AccountedClient(ModelClient):

@@ -13,16 +13,22 @@ from agents_sync.model.cancel import CancelToken
 from agents_sync.model.chunks import LlmChunk, LlmResponse, to_chunks
 from agents_sync.model.files import File
 from agents_sync.model.messages import Message
+from agents_sync.model.sizes import text_tokens
 from agents_sync.model.web_search import WebSearch
 
 
-@frozen(slots=True)
+@frozen()
 class ToolSpec:
     """A tool as the model sees it: its name, its description and its JSON Schema."""
 
     name: str
     description: str
     parameters: dict[str, Any]
+
+    @cached_property
+    def _tokens(self) -> int:
+        """About how many tokens it adds to a request."""
+        return text_tokens(repr((self.name, self.description, self.parameters)))
 
 
 @frozen(slots=True)

@@ -1,6 +1,8 @@
 """Estimates of how many tokens messages have."""
 
+import weakref
 from collections.abc import Iterable
+from functools import partial
 
 from agents_sync.model.files import File
 from agents_sync.model.messages import RESULT_TOKENS, Message, Part, Thinking, ToolCall, ToolResult
@@ -10,8 +12,25 @@ _MESSAGE_TOKENS = 4
 _IMAGE_TOKENS = 1500
 _PDF_BYTES_PER_TOKEN = 40
 
+# Under a limit the whole history is measured before each call, so whole blocks of messages are
+# remembered. The key is a hash of their `id`s. The value is their tokens, and a reference to each,
+# whose callback drops the entry. Each use is one atomic operation, so there is no lock.
+_blocks: dict[int, tuple[int, object]] = {}
+_BLOCK_MESSAGES = 32
+
 
 def tokens(messages: Iterable[Message]) -> int:
+    """The estimated size of these messages in a request."""
+    messages, total, start = tuple(messages), 0, 0
+    while len(block := messages[start : start + _BLOCK_MESSAGES]) == _BLOCK_MESSAGES:
+        if not (known := _blocks.get(key := hash(tuple(map(id, block))))):
+            drop = partial(_blocks.pop, key)  # It is called with the reference, as the default.
+            known = _blocks[key] = _measured(block), [weakref.ref(each, drop) for each in block]
+        total, start = total + known[0], start + _BLOCK_MESSAGES
+    return total + _measured(block)
+
+
+def _measured(messages: Iterable[Message]) -> int:
     return sum([_MESSAGE_TOKENS + sum(map(part_tokens, each.content)) for each in messages])
 
 

@@ -29,7 +29,7 @@ from agents_sync import (
     Usage,
     tool,
 )
-from agents_sync.model import LlmRequest
+from agents_sync.model import LlmRequest, sizes
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from support.provider_server import Finish
@@ -177,6 +177,34 @@ def test_once_a_call_has_outgrown_its_estimate_later_ones_reserve_as_much():
         for _ in range(2):
             agent.invoke("Hi")
     assert reserved[0] < reserved[1] == price.of(usage)
+
+
+def test_a_check_does_not_measure_the_history_or_the_tools_again(monkeypatch):
+    def counted(text):
+        measured.append(text)
+        return len(text)
+
+    measured = []
+    for module in ("sizes", "client"):
+        monkeypatch.setattr(f"agents_sync.model.{module}.text_tokens", counted)
+    with Runtime("memory://", limits=[Limit(cost=1e9, per="month")]) as runtime:
+        agent = Agent("a", model=priced(), tools=[look], runtime=runtime)
+        for number in range(30):
+            measured.clear()
+            agent.invoke(f"Turn {number}.", thread_id="t")
+    assert "Turn 29." in measured
+    assert not any("Turn 0." in text or "look" in text for text in measured)
+
+
+def test_a_remembered_size_is_right_and_goes_with_its_messages(monkeypatch):
+    monkeypatch.setattr(sizes, "_blocks", remembered := {})
+    messages = [Message.user("x" * 40) for _ in range(70)]
+    assert sizes.tokens(messages) == sizes.tokens(messages) == 70 * 14
+    messages[40] = Message.user("x" * 80)
+    assert sizes.tokens(messages) == 70 * 14 + 10
+    assert len(remembered) == 2
+    messages.clear()
+    assert not remembered
 
 
 def test_a_reservation_outlasts_its_lease_while_its_process_lives(limited):
