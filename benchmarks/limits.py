@@ -2,7 +2,8 @@
 
 A check must take no longer after 1,000,000 recorded calls than after 1,000, and limits may add at
 most 15% to a stored turn. The turn has one tool call and a model that takes no time, which is the
-worst case. Each figure is a median of rounds that take turns, so that the machine's load cancels.
+worst case. The two sides alternate, so that the machine's load cancels, and each figure is the
+median of rounds.
 """
 
 import argparse
@@ -29,25 +30,25 @@ LIMITS = {
         Limit(running=4),
     ],
 }
+REPEATS = 30
 _ids = map(str, itertools.count())
 
 
-def medians(works, rounds, repeats):
-    """The seconds that each of `works` takes."""
-    times = [[] for _ in works]
+def compared(title, before, after, rounds, limit):
+    """A row of the report, for how many times as long `after` takes as `before`."""
+    times = []
     for _ in range(rounds):
-        for work, seconds in zip(works, times, strict=True):
+        spent = {before: 0.0, after: 0.0}
+        for work in (before, after) * REPEATS:
             began = time.perf_counter()
-            for _ in range(repeats):
-                work()
-            seconds.append((time.perf_counter() - began) / repeats)
-    return [statistics.median(each) for each in times]
-
-
-def compared(work, before, after, limit):
-    return row(
-        work, f"{number(before * 1000)} and {number(after * 1000)} ms", after / before, limit
-    )
+            work()
+            spent[work] += time.perf_counter() - began
+        times.append((spent[before], spent[after]))
+    figures = [
+        number(statistics.median(each) / REPEATS * 1000) for each in zip(*times, strict=True)
+    ]
+    ratio = statistics.median(second / first for first, second in times)
+    return row(title, f"{' and '.join(figures)} ms", ratio, limit)
 
 
 def check(store):
@@ -62,8 +63,8 @@ def checks(kind, stores, calls, rounds):
         for _ in range(count // 1000):
             store.record_usage(thousand)
         check(store)  # The first check in a period adds up that period's calls.
-    few, many = medians([partial(check, store) for store in stores], rounds, 20)
-    return [compared(f"{kind}: a check after 1,000 and {calls:,} calls", few, many, 1.25)]
+    few, many = (partial(check, store) for store in stores)
+    return [compared(f"{kind}: a check after 1,000 and {calls:,} calls", few, many, rounds, 1.25)]
 
 
 def look() -> str:
@@ -80,10 +81,10 @@ def turn(runtime, tenant_id):
 
 
 def turns(kind, store, rounds):
-    for name, limits in LIMITS.items():
+    for index, (name, limits) in enumerate(LIMITS.items()):
         with Runtime(store) as free, Runtime(store, limits=limits) as capped:
-            plain, limited = medians([turn(free, "free"), turn(capped, name)], rounds, 10)
-        yield compared(f"{kind}: a stored turn, and with {name}", plain, limited, 1.15)
+            plain, limited = turn(free, f"free {index}"), turn(capped, f"paid {index}")
+            yield compared(f"{kind}: a stored turn, and with {name}", plain, limited, rounds, 1.15)
 
 
 def main():
@@ -91,7 +92,7 @@ def main():
     parser.add_argument("--small", action="store_true", help="fewer calls and rounds")
     parser.add_argument("--postgres", metavar="URL", help="an empty database")
     args = parser.parse_args()
-    calls, rounds = (10_000, 7) if args.small else (1_000_000, 41)
+    calls, rounds = (10_000, 3) if args.small else (1_000_000, 41)
     rows = [["Work", "Figures", "Measured", "Aim", "Verdict"]]
     with tempfile.TemporaryDirectory() as folder:
         for kind, urls in url_pairs(folder, args.postgres):
