@@ -305,7 +305,7 @@ WORKS = {
     "async": Work(partial(per_token, bridge=True)),
     "flask": Work(partial(through_a_view, make_app=views.flask_app), (FLOOR, OURS)),
     "django": Work(partial(through_a_view, make_app=views.django_app), (FLOOR, OURS)),
-    "turn": Work(per_turn, ALL, samples=3),
+    "turn": Work(per_turn, (*ALL, THREADED_FLOOR), samples=3),
     "cold": Work(cold, ALL, samples=3),
     "crowd": Work(crowd, (*ALL, THREADED_FLOOR)),
     "stored": Work(partial(stored, turns=100), (OURS, "openai_agents", "langgraph", "agno")),

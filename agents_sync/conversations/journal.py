@@ -46,7 +46,6 @@ from agents_sync.kernel.journal import (
     INPUT_TASK,
     Commit,
     TaskResult,
-    new_id,
 )
 from agents_sync.kernel.request import RequestKind
 from agents_sync.kernel.run import Run
@@ -157,7 +156,8 @@ class StoredJournal(StoreBackedJournal):
         """This is where a message gets its id, its time and its turn."""
         now, number = time.time(), self.head.turn
         stamped = [
-            copy_with(each, id=each.id or new_id(), time=now, turn=number) for each in messages
+            copy_with(each, id=each.id or self.next_id(), time=now, turn=number)
+            for each in messages
         ]
         return TaskResult(value, codec.store(value), stamped)
 

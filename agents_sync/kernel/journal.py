@@ -1,5 +1,6 @@
 """A turn's task results and durable events: committed together, then published."""
 
+import itertools
 import os
 import threading
 import time
@@ -75,6 +76,7 @@ class Journal:
 
     def __init__(self) -> None:
         self.turn_id = new_id()
+        self._ids = itertools.count(int(new_id(), 16) >> 1)
         self.history = NO_HISTORY
         #: What this run's own guardrails raised. Another run's block is an error like any other.
         self.blocks: list[GuardrailError] = []
@@ -100,6 +102,14 @@ class Journal:
         self.spent = Spent()
         self.messages: list[Message] = []
         self.ending = Ending()
+
+    def next_id(self) -> str:
+        """Return an id for one of the run's tasks or messages. Any thread may call this.
+
+        They count up from a random number. `new_id` gives up the GIL, which in the middle of a turn
+        costs two switches of thread.
+        """
+        return f"{next(self._ids):024x}"
 
     def attach(self, run: Any) -> None:
         self._agent_id, self._run_id = run.request.member.name, run.id

@@ -29,7 +29,7 @@ from agents_sync.events.event_type import plain_data, user_fields
 from agents_sync.frozen import copy_with
 from agents_sync.kernel.answers import Answer, NoReplyError, Suspension
 from agents_sync.kernel.context import Member, RunContext
-from agents_sync.kernel.journal import ANSWER, INPUT_TASK, Journal, Path, answer_key, new_id
+from agents_sync.kernel.journal import ANSWER, INPUT_TASK, Journal, Path, answer_key
 from agents_sync.kernel.parallel import MAX_WORKERS, on_workers
 from agents_sync.kernel.run import Run
 from agents_sync.model import CancelToken, File, Message, ModelClient
@@ -48,7 +48,7 @@ class Task:
     """What one execution of a task has gathered, to be committed with its result."""
 
     key: str
-    id: str = field(default_factory=new_id)
+    id: str
     events: list[DurableEvent] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     cuts: Mapping[str, Cut] | None = None
@@ -196,7 +196,7 @@ class Scope(RunContext):
         if found := self.recall(name, codec):
             return found[0]
         prefix, journal = (*self.prefix, name), self._run.journal
-        task = Task("/".join(prefix))
+        task = Task("/".join(prefix), journal.next_id())
         waiting = journal.recall(f"{task.key}?", _PENDING)
         if waiting and not journal.recall(answer_key(waiting[0].id), ANSWER):
             raise Suspension(waiting)

@@ -71,7 +71,7 @@ def fake_context(
         run.token,
         "test",
         prefix=("tool",),
-        current=Task("tool"),
+        current=Task("tool", run.journal.next_id()),
         approved_by=approved_by,
         attachments=tuple(attachments),
     )
