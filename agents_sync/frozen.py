@@ -6,6 +6,7 @@ sixth is `__init__`, which is compiled when it is first needed.
 """
 
 import dataclasses
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import MISSING, FrozenInstanceError
@@ -96,9 +97,14 @@ def _compile_init(cls: Any) -> Any:
     if hasattr(cls, "__post_init__"):
         lines.append("self.__post_init__()")
     parameters = positional + keywords if keywords[1:] else positional
-    exec(f"def __init__({', '.join(parameters)}): {'; '.join(lines)}", names)
-    init = names["__init__"]
-    init.__module__, init.__qualname__ = cls.__module__, f"{cls.__qualname__}.__init__"
+    definition = f"def __init__({', '.join(parameters)}): {'; '.join(lines)}"
+    source = f"def make({', '.join(names)}):\n {definition}\n return __init__"
+    made: dict[str, Any] = {}
+    # In Python 3.11 and 3.12, running a string resets the exit status that Ctrl-C has set. A code
+    # object does not. The module's globals are for annotations that are strings.
+    exec(compile(source, "<string>", "exec"), vars(sys.modules[cls.__module__]), made)
+    init = made["make"](**names)
+    init.__qualname__ = f"{cls.__qualname__}.__init__"
     init.__annotations__ = {each.name: each.type for each in fields if each.init} | {"return": None}
     return init
 

@@ -5,8 +5,10 @@ import dataclasses
 import inspect
 import json
 import pickle
+import signal
 import subprocess
 import sys
+from typing import get_type_hints
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +18,7 @@ from agents_sync import Token
 from agents_sync.agent.tools.arguments import ModelArguments, PlainArguments
 from agents_sync.codec import explain
 from agents_sync.frozen import copy_with, frozen
+from support.processes import run_python
 
 NAMES = st.sampled_from(["a", "b", "model_config", "type", "_x"])
 PARAMETERS = st.sampled_from(
@@ -51,7 +54,7 @@ def define(decorator):
     class Point(Place):
         tags: list = dataclasses.field(default_factory=list, hash=False)
         _: dataclasses.KW_ONLY
-        label: str = ""
+        label: "Token | str" = ""
         size: int = dataclasses.field(default=0, init=False)
         seen: tuple = dataclasses.field(default_factory=tuple, init=False)
 
@@ -75,6 +78,7 @@ def test_a_frozen_class_behaves_as_a_frozen_dataclass(slots):
         values = [kind(1), kind(1, 5), kind(1, tags=[2], label="a"), kind(2), (1, [])]
         actions = [
             kind,
+            lambda: get_type_hints(kind.__init__),
             lambda: kind(1, 2, [], "a"),
             lambda: kind(1, size=2),
             lambda: setattr(values[0], "x", 3),
@@ -92,6 +96,17 @@ def test_a_frozen_class_behaves_as_a_frozen_dataclass(slots):
 
     ours, theirs = frozen(slots=slots), dataclasses.dataclass(frozen=True, slots=slots)
     assert behaviour(define(ours)) == behaviour(define(theirs))
+
+
+def test_a_first_instance_does_not_change_how_ctrl_c_ends_the_program():
+    program = """
+        import atexit
+        from agents_sync import Cancelled
+
+        atexit.register(Cancelled)
+        raise KeyboardInterrupt
+    """
+    assert run_python(program, check=False).returncode == -signal.SIGINT
 
 
 def test_a_quick_copy_is_what_replace_gives():
