@@ -24,12 +24,18 @@ _FEWEST_MESSAGES = 16
 _BLOCK_MESSAGES = 64
 
 
+class _Reference(weakref.ref[Message]):
+    """A block's reference to one of its messages. Its callback drops the block."""
+
+    __slots__ = ()
+
+
 class _Block(NamedTuple):
     """One or more whole turns with no file in them, and their encoding."""
 
-    #: The `id` of each message, and a reference to each, whose callback drops the block.
+    #: The `id` of each message, and a reference to each.
     ids: list[int]
-    references: "list[weakref.ref[Message]]"
+    references: list[_Reference]
     #: All that decided its encoding, besides the messages.
     form: object
     call_ids: list[str]
@@ -75,6 +81,7 @@ def encoded(
             call_ids = [call.id for each in merged for call in each.calls]
             # An id that had to be changed depends on the earlier turns.
             if call_ids == [call.id for each in turn for call in each.tool_calls]:
+                _drop_blocks_with(turn[0])
                 _keep(turn, form, call_ids, new)
         start, previous = stop, None
     return items
@@ -142,11 +149,18 @@ def _join(messages: Sequence[Message], stop: int, first: _Block, second: _Block)
     return _keep(messages[stop - size : stop], first.form, call_ids, items)
 
 
+def _drop_blocks_with(message: Message) -> None:
+    """Drop any block that has this message, or a sliding window would leave a copy at each step."""
+    for reference in weakref.getweakrefs(message):
+        if type(reference) is _Reference:
+            reference.__callback__(reference)
+
+
 def _keep(
     messages: Sequence[Message], form: object, call_ids: list[str], items: list[Any]
 ) -> _Block:
     ids = list(map(id, messages))
     drop = partial(_blocks.pop, ids[0])  # It is called with the reference, as the default.
-    references = [weakref.ref(each, drop) for each in messages]
+    references = [_Reference(each, drop) for each in messages]
     block = _blocks[ids[0]] = _Block(ids, references, form, call_ids, items)
     return block

@@ -69,17 +69,33 @@ def test_a_body_holds_the_fields_that_were_serialised_already(others):
     assert json.loads(payload(body)) == {"a": [1], **others, "b": 2}
 
 
-def test_a_finished_turn_is_encoded_once_and_kept_only_as_long_as_its_messages():
+@pytest.fixture
+def blocks(monkeypatch):
+    """An empty cache, in which no other test's messages can be freed."""
+    monkeypatch.setattr(turn_cache, "_blocks", {})
+    return turn_cache._blocks
+
+
+def test_a_window_that_slides_keeps_each_message_once(blocks):
+    messages = [make(str(n)) for n in range(100) for make in (Message.user, Message.assistant)]
+    for start in range(0, 160, 2):
+        for _ in range(2):
+            turn_cache.encoded(messages[start : start + 41], CALL_ID, list)
+    kept = [each.text for block in blocks.values() for each in block.items if each.role == "user"]
+    assert "90" in kept and len(kept) == len(set(kept))
+
+
+def test_a_finished_turn_is_encoded_once_and_kept_only_as_long_as_its_messages(blocks):
     def encode(merged):
         seen.extend(each.text for each in merged)
         return []
 
-    seen, before = [], set(turn_cache._blocks)
+    seen = []
     messages = [make(str(n)) for n in range(20) for make in (Message.user, Message.assistant)]
     turn_cache.encoded(messages, CALL_ID, encode)
     seen.clear()
     turn_cache.encoded([*messages, Message.user("New")], CALL_ID, encode)
     assert seen == ["19", "19", "New"]
-    assert len(set(turn_cache._blocks) - before) == 2  # The earlier turns, and the 19th.
+    assert len(blocks) == 2  # The earlier turns, and the 19th.
     del messages[1::2]
-    assert set(turn_cache._blocks) <= before
+    assert not blocks
