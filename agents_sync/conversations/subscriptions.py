@@ -161,7 +161,8 @@ class Subscriptions:
         if time.monotonic() >= self._next_poll:
             notified = self._store.notifies and self._unwatch is not None
             interval = max(self._poll_interval, NOTIFIED_POLL_SECONDS if notified else 0)
-            self._next_poll, self._unpolled = time.monotonic() + interval, self._followed()
+            self._next_poll = time.monotonic() + interval
+            self._unpolled = list(filter(self._watched, self._followed()))
 
 
 @dataclass

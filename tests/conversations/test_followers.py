@@ -260,3 +260,12 @@ def test_a_change_does_not_wait_for_the_whole_of_a_poll():
         go_on.set()
         wait_until(lambda: set(others) <= set(read))
     assert read.index("39") < read.index("20")
+
+
+def test_a_poll_leaves_out_the_followers_that_need_no_watch():
+    with Runtime(MemoryStore(), watch=False) as runtime:
+        for number in range(40):
+            runtime.subscribe(str(number), Heard(None))
+        subscriptions = runtime._storage.subscriptions
+        subscriptions._begin_poll_if_due()
+        assert subscriptions._unpolled == []
