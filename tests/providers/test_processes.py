@@ -31,7 +31,8 @@ hello = lambda: LlmRequest((Message.user("Hello"),))
 
 
 def run(code, *arguments):
-    command = [sys.executable, "-W", "error::ResourceWarning", "-c", code, *arguments]
+    forking = "-Wignore:This process:DeprecationWarning"  # One test forks while threads run.
+    command = [sys.executable, "-Werror::ResourceWarning", forking, "-c", code, *arguments]
     root = Path(__file__).parents[2]
     done = subprocess.run(command, capture_output=True, text=True, timeout=3 * PATIENCE, cwd=root)
     assert (done.returncode, done.stderr) == (0, "")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agents_sync import RunContext
-from agents_sync.conversations import followers
+from agents_sync.conversations import playing
 from agents_sync.runtime import conversation_of
 from agents_sync.streaming import kept_tapes, tape
 from agents_sync.testing import call
@@ -62,7 +62,7 @@ def test_every_id_is_a_place_to_come_back_to_on_any_worker(sites, elsewhere, mon
     for ids in (own_ids, other_ids):
         for index, id in enumerate(ids[:-1]):
             assert tuple(other.get("events", last_id=id)) == frames[index + 1 :]
-    monkeypatch.setattr(followers, "kept_tapes", kept_tapes)
+    monkeypatch.setattr(playing, "kept_tapes", kept_tapes)
     for index, id in enumerate(other_ids[:-1]):
         assert tuple(site.get("events", last_id=id)) == frames[index + 1 :]
 
