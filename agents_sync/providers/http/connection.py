@@ -123,6 +123,9 @@ def _queue_to_end(sock: socket.socket) -> None:
     Each thread that waits for the GIL wakes every 5 ms to ask for it. If hundreds of replies end
     together, those wake-ups take the whole processor, and leases go unrenewed. So only a few
     threads at a time go on to end their runs, and the others sleep.
+
+    Beside a thread that never blocks, this makes such a crowd slower to end. More slots would
+    help with that, but 32 were too many to prevent the overload.
     """
     if not in_main_thread():  # Ctrl-C could make the main thread keep a slot for ever.
         # This call changes nothing, but it gives up the GIL. So it is slow when many threads
