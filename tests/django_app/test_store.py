@@ -48,6 +48,31 @@ def test_a_slow_commit_is_not_missed_by_a_first_check_and_delays_no_renewal(make
     """)
 
 
+@pytest.mark.parametrize("kind", [POSTGRES, MARIADB])
+def test_a_reservation_that_is_renewed_as_it_runs_out_still_counts(make_project):
+    make_project().python("""
+        import threading
+        from agents_sync.django import models
+        from agents_sync.django.store.database import Database
+        from agents_sync.store import Cap, Reservation, open_store
+
+        def renew():
+            models.Reservation.objects.update(leased_until=1e12)
+
+        def select_then_renew(db, model, *args, select=Database.select, **options):
+            rows = select(db, model, *args, **options)
+            if model is models.Reservation:  # A renewal that began in time commits only now.
+                (renewing := threading.Thread(target=renew)).start()
+                renewing.join()
+            return rows
+
+        with open_store("django://default") as store:
+            assert store.reserve(Reservation("first", None, None, -1, running=1), []) == []
+            Database.select = select_then_renew
+            assert store.reserve(Reservation("next", None, None, 9, running=1), [Cap("running", 1)])
+    """)
+
+
 @pytest.mark.parametrize("kind", [SQLITE])
 def test_deleting_a_queued_conversation_sends_for_the_next_in_line(make_project):
     make_project().python("""

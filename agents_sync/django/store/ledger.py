@@ -218,9 +218,9 @@ def _reserved(db: Database, tenant: str, user: str, now: float) -> dict[tuple[st
     for id, holder, until, estimate, *amounts, _ in db.select(
         models.Reservation, columns, lock=False, tenant=tenant
     ):
-        if until <= now:
-            deleted, _ = db.rows(models.Reservation, id=id, leased_until__lte=now).delete()
-            if deleted and estimate:
+        # One that is not deleted may have been renewed since it was read, so it still counts.
+        if until <= now and db.rows(models.Reservation, id=id, leased_until__lte=now).delete()[0]:
+            if estimate:
                 call = Estimate(*json.loads(estimate)).row(id, tenant or None, holder or None)
                 _add(db, [(until, call)])
             continue
