@@ -68,6 +68,13 @@ class CountedCall:
         }
         self._price = client.price
         self._meter = meter_of(scope)
+        #: The runs that count this call already, because the client is from `ctx.accounted`.
+        self._counted_in: Sequence[object] = ()
+        if isinstance(client, AccountedClient):
+            self._counted_in = [each._run for each in callers(client._scope)]
+            payer = meter_of(client._scope)
+            if payer and self._meter and payer.ledger is self._meter.ledger:
+                self._meter = None
         self._reservation: Reservation | None = None
         self._size: tuple[int, int] | None = None  # Its input and output, as estimated.
         self._is_paid = False
@@ -124,14 +131,21 @@ class CountedCall:
             response_id=response.id,
             response_model=response.model,
         )
-        scope.record(event, task_id=_task_id(scope))
+        if scope._run not in self._counted_in:
+            scope.record(event, task_id=_task_id(scope))
         for outer in callers(scope._run.caller):
-            if not outer._run.inherited:
+            if not (outer._run.inherited or outer._run in self._counted_in):
                 inner = outer.durable(event, task_id=_task_id(outer), inner_run_id=scope.run_id)
                 outer._run.journal.defer([inner])
 
     def finish_unsent(self, response: LlmResponse) -> None:
-        """Count a reply that middleware gave by itself. It costs only the usage that it states."""
+        """Count a reply that middleware gave by itself. It costs only the usage that it states.
+
+        If the middleware had it from `ctx.accounted`, the task has counted that usage already.
+        """
+        recorded = self._scope.in_task().events
+        if response.usage in [each.usage for each in recorded if type(each) is ModelCallCompleted]:
+            response = replace(response, usage=None)
         self._is_paid = response.usage is None
         self.finish(response)
 
@@ -217,6 +231,9 @@ class AccountedClient(ModelClient):
         self.model = client.model
         self.provider = client.provider
         self.price = client.price
+
+    def _list_price(self) -> Price | None:
+        return self._client._auto_price
 
     def chat(self, request: LlmRequest) -> LlmResponse:
         middleware = outside_own_call(self._middleware)

@@ -1,7 +1,9 @@
 """Every model call is counted once, however it ends."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -9,9 +11,11 @@ from agents_sync import (
     Agent,
     ClaimLostError,
     Limit,
+    Middleware,
     Price,
     ProviderError,
     Retry,
+    RunContext,
     StoreError,
     Token,
     Usage,
@@ -126,6 +130,38 @@ def test_an_inner_run_on_the_same_runtime_is_its_callers_to_pay(runtime):
     agent = Agent("a", model=model(call("ask"), "ok"), tools=[ask], runtime=runtime)
     agent.invoke("x", thread_id="t", tenant_id="acme")
     assert [(row.tenant_id, row.cost) for row in runtime.usage(all_tenants=True)] == [("acme", 3)]
+
+
+@pytest.mark.parametrize("way", ["returns its reply", "passes it on", "wraps it twice"])
+def test_a_call_counts_once_if_middleware_uses_an_accounted_client(limited, way):
+    class Router(Middleware):
+        def wrap_model(self, ctx, call, call_next):
+            client = ctx.accounted(model("ok"))
+            if way == "passes it on":
+                return call_next(replace(call, client=client))
+            return (ctx.accounted(client) if way == "wraps it twice" else client).chat(call.request)
+
+    runtime = limited(Limit(cost=5, per="day"))  # One reservation takes all of it.
+    agent = Agent("a", model=model(), middleware=[Router()], runtime=runtime)
+    session = agent.session("x", thread_id="t")
+    assert session.result() == "ok"
+    assert (session.usage, [row.cost for row in runtime.usage()]) == (Usage(1), [1])
+
+
+@pytest.mark.parametrize("in_a_pool", [False, True])
+def test_a_call_counts_once_if_an_inner_agents_model_is_an_accounted_client(runtime, in_a_pool):
+    def ask(ctx: RunContext) -> str:
+        def run():
+            inner = Agent("inner", model=ctx.accounted(model("ok"))).session("x")
+            return f"{inner.result()} {inner.usage.input_tokens}"
+
+        with ThreadPoolExecutor() as pool:  # A thread of the pool knows of no calling run.
+            return pool.submit(run).result() if in_a_pool else run()
+
+    script = model(call("ask"), lambda request: request.messages[-1].tool_results[0].content)
+    session = Agent("a", model=script, tools=[ask], runtime=runtime).session("x", thread_id="t")
+    assert session.result() == "ok 1"
+    assert (session.usage, [row.cost for row in runtime.usage()]) == (Usage(3), [3])
 
 
 @pytest.mark.parametrize("limits", [(), (Limit(cost=None, per="day"), Limit(running=None))])
