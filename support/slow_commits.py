@@ -43,7 +43,7 @@ def a_first_check_counts_a_call_that_is_being_committed(store, waits):
     for tenant_id, claimed_as in (("a", "a"), ("b", None)):
         claim = store.claim(tenant_id, claimed_as, 600, create=True)
         store.update_thread(claim.thread.incarnation, owner=(tenant_id, None))
-        call = UsageRow(model="m", usage=Usage(1), cost=1, call_id=tenant_id)
+        call = UsageRow(tenant_id=tenant_id, model="m", usage=Usage(1), cost=1, call_id=tenant_id)
         with slow_commit(store, claim, Write(usage=[call])) as pool:
             check = pool.submit(spent, tenant_id)
             wait_until(lambda: check.done() or store._read(lambda db: db.run(waits)))  # noqa: B023

@@ -277,7 +277,8 @@ class StoredJournal(StoreBackedJournal):
                 end_if_stopping(self.storage, claim.thread.thread_id)
         except KeyboardInterrupt:
             if isinstance(outcome, Cancelled):  # A second Ctrl-C must not wait for the store again.
-                self._holds_claim, self.meter = False, None
+                assert self.meter is not None
+                self._holds_claim = self.meter.may_block = False
             raise
         finally:
             try:

@@ -40,6 +40,8 @@ class Meter:
         self._place: Reservation | None = None
         self._is_counted = False
         self._wakes_others = True
+        #: Whether `close` may wait for the store. If not, it leaves its work to another thread.
+        self.may_block = True
         self._lock = threading.RLock()  # Guards the two below.
         self._unpaid: list[Charge] = []
         self._closed = False
@@ -142,7 +144,8 @@ class Meter:
             if place and self._wakes_others:
                 self.ledger.on_place_freed(self.ledger, self.allowance)
 
-        if (charges or place) and on_shared_thread():  # The watchdog ends a run that is stuck.
+        must_not_block = on_shared_thread() or not self.may_block  # The watchdog ends stuck runs.
+        if (charges or place) and must_not_block:
             spawn("worker", settle)
         else:
             settle()

@@ -148,7 +148,7 @@ class Write:
     #: Replaces the thread's record of how its history was compacted, unless it is `None`.
     compaction: str | None = None
     inbox: InboxWrite | None = None
-    #: As for `Store.record_usage`, but each row gets the thread's id, tenant and user.
+    #: As for `Store.record_usage`, so each row keeps its own ids, whoever owns the thread.
     usage: Sequence[UsageRow] = ()
     settles: Sequence[Reservation] = ()
     #: Bytes by their digest. A digest that the thread already has is left as it is.

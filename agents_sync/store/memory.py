@@ -131,7 +131,7 @@ class MemoryStore(Store, ForkAware):
             thread.write_content(write)
             thread.apply(changes)
             row = thread.row(now)
-            self._data.ledger.record(rules.usage_of(row, write), write.settles, now)
+            self._data.ledger.record(write.usage, write.settles, now)
         if write.events or write.inbox:
             self._changed(row.thread_id)
         return row

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 from agents_sync.checks import UserScope
 from agents_sync.errors import (
@@ -13,7 +12,6 @@ from agents_sync.errors import (
     ThreadNotFoundError,
 )
 from agents_sync.store.base import INBOX_FILE, Claim, Standing, ThreadRow, Write
-from agents_sync.store.ledger import UsageRow
 
 
 class OlderFormatError(StoreError):
@@ -65,14 +63,6 @@ def dropped_files(digests: Iterable[str], write: Write) -> set[str]:
 
 def added_files(write: Write) -> Mapping[str, bytes]:
     return {**write.files, **write.inbox.files} if write.inbox else write.files
-
-
-def usage_of(thread: ThreadRow, write: Write) -> list[UsageRow]:
-    """The write's usage, under the ids of the thread that it goes to."""
-    return [
-        replace(row, tenant_id=thread.tenant_id, user_id=thread.user_id, thread_id=thread.thread_id)
-        for row in write.usage
-    ]
 
 
 def check_timeout(timeout: float) -> float:

@@ -225,7 +225,8 @@ class StoreContract:
         a, b, c, d = ["".join([chr(draw(0x20000, 0x2A000)) for _ in range(256)]) for _ in range(4)]
         claim = store.claim(a, b, 600, create=True, user_id=c, about=d)
         assert store.reserve(Reservation("r", b, c, 600), [Cap("cost", 1, "day", "user")]) == []
-        row = store.commit(claim, Write(usage=[_call(0.25)], inbox=InboxWrite(0, "1", 5.0)))
+        call = replace(_call(0.25, b, c), thread_id=a)
+        row = store.commit(claim, Write(usage=[call], inbox=InboxWrite(0, "1", 5.0)))
         assert _page(store, tenant_id=b, user_id=c, about=d) == [row]
 
     def test_events_are_read_in_pages(self, store: Store) -> None:
@@ -625,14 +626,14 @@ class StoreContract:
     # Usage, caps and reservations
 
     def test_usage_is_summed_and_outlives_its_threads(self, store: Store) -> None:
-        priced, free = _call(0.25), replace(_call(None), model="f")
+        priced, priced_a, free = _call(0.25), _call(0.25, "a"), replace(_call(None, "a"), model="f")
         store.commit(_claim(store, "1"), Write(usage=[priced]))
-        store.commit(_claim(store, "2", "a"), Write(usage=[priced, free]))
+        store.commit(_claim(store, "2", "a"), Write(usage=[priced_a, free]))
         time.sleep(_TICK)
-        guessed = replace(priced, cost=None, estimated_calls=1)
-        moment = store.commit(_claim(store, tenant="a"), Write(usage=[guessed, priced])).updated_at
+        guessed = replace(priced_a, cost=None, estimated_calls=1)
+        moment = store.commit(_claim(store, tenant="b"), Write(usage=[guessed, priced_a])).now
         store.delete_threads(_ALL, 9)
-        priced_a, free_a = _call(0.25, "a"), replace(free, tenant_id="a", unpriced_calls=1)
+        free_a = replace(free, unpriced_calls=1)
         later = replace(priced_a, usage=_USAGE + _USAGE, unpriced_calls=1, estimated_calls=1)
         total = replace(later, usage=later.usage + _USAGE, cost=0.5)
         assert store.usage(UsageQuery()) == [priced]
@@ -643,7 +644,8 @@ class StoreContract:
 
     def test_usage_is_filtered_and_grouped_by_user_thread_and_day(self, store: Store) -> None:
         claim = store.claim("t", "a", 600, create=True, user_id="ann")
-        today = datetime.fromtimestamp(store.commit(claim, Write(usage=[_call(1)])).now, UTC).date()
+        write = Write(usage=[replace(_call(1, "a", "ann"), thread_id="t")])
+        today = datetime.fromtimestamp(store.commit(claim, write).now, UTC).date()
         store.record_usage([_call(2, "a", "ann"), replace(_call(4, "a"), thread_id="u")])
 
         def sums(**options: Any) -> list[object]:
@@ -674,9 +676,7 @@ class StoreContract:
         _avoid_the_end_of_an_hour()
         store.record_usage([_call(1, "a", "ann"), _call(2, "a"), _call(None, "a"), _call(4)])
         assert (spent("a", "ann"), spent(None, None)) == ([3, 1, 9], [4, 4, 3])
-        store.commit(
-            store.claim("t", "a", 600, create=True, user_id="ann"), Write(usage=[_call(8)])
-        )
+        store.commit(_claim(store, tenant="a"), Write(usage=[_call(8, "a", "ann")]))
         store.record_usage([_call(16, "a"), _call(32, "b", "ann"), _call(64)])
         assert (spent("a", "ann"), spent("a", None)) == ([27, 9, 15], [27, 18, 15])
         assert spent(None, None) == [68, 68, 6]
@@ -693,7 +693,7 @@ class StoreContract:
         assert store.reserve(second._replace(id="3", tenant_id="b"), [cap]) == []
         assert store.reserve(second._replace(cost=0), [cap._replace(by="user")]) == []
         if how == "commit":
-            store.commit(_claim(store, tenant="a"), Write(usage=[_call(1)], settles=[first]))
+            store.commit(_claim(store, tenant="a"), Write(usage=[_call(1, "a")], settles=[first]))
         elif how == "record":
             store.record_usage([_call(1, "a")], settles=[first, first._replace(id="unknown")])
         else:
@@ -724,7 +724,7 @@ class StoreContract:
         store.record_usage([], settles=[quick])
         assert spent() == spent() == [4, 40]
         store.record_usage([_call(8, "a", "ann")], settles=[late])
-        store.commit(_claim(store, tenant="a"), Write(usage=[_call(16)], settles=[later]))
+        store.commit(_claim(store, tenant="a"), Write(usage=[_call(16, "a")], settles=[later]))
         store.record_usage([], settles=[refused])
         assert spent() == [25, 13]
         assert store.usage(UsageQuery("a", thread_id="t", user_id="ann")) == [

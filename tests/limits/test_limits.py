@@ -33,7 +33,7 @@ from agents_sync.model import LlmRequest, sizes
 from agents_sync.store import MemoryStore
 from agents_sync.testing import ScriptedModel, call
 from support.provider_server import Finish
-from support.stored import tap
+from support.stored import raising, tap
 from support.waiting import PATIENCE, wait_until
 
 #: Each call costs 1.
@@ -118,6 +118,33 @@ def test_a_turn_under_way_fails_before_its_next_call_and_can_be_recovered(limite
     plan["acme"] = 5
     assert agent.recover("t", tenant_id="acme") == "Done."
     assert spent(runtime) == 2
+
+
+def test_a_user_pays_for_an_inner_run_whose_conversation_has_no_user(limited):
+    runtime = limited(Limit(cost=3, per="day", by="user"))
+    inner = Agent("inner", model=priced(), runtime=runtime)
+
+    def research() -> str:
+        return "".join([inner.invoke("x", thread_id=f"inner {number}") for number in range(5)])
+
+    agent = Agent("a", model=priced(call("research"), "ok"), tools=[research], runtime=runtime)
+    with pytest.raises(LimitExceededError):
+        agent.invoke("Hi", thread_id="t", user_id="ann")
+    assert [(row.user_id, row.cost) for row in runtime.usage(by=["user"])] == [("ann", 3)]
+
+
+@pytest.mark.parametrize("by", ["tenant", "user"])
+def test_a_turn_that_is_reassigned_midway_stays_under_its_first_owners_cap(limited, by):
+    def sign_in() -> None:
+        if len(agent.model.requests) == 1:
+            runtime.reassign("t", tenant_id="acme", **{f"to_{by}": "new"})
+
+    runtime = limited(Limit(cost=3, per="day", by=by))
+    model = priced(*[call("sign_in")] * 5, "ok")
+    agent = Agent("a", model=model, tools=[sign_in], runtime=runtime)
+    with pytest.raises(LimitExceededError):
+        agent.invoke("Hi", thread_id="t", tenant_id="acme", user_id="guest")
+    assert spent(runtime) == spent(runtime, tenant_id="acme", user_id="guest") == 3
 
 
 def test_only_new_turns_count(limited):
@@ -267,6 +294,19 @@ def test_a_place_is_held_until_its_turn_ends(limited, thread_id):
     assert agent.invoke("Hi", tenant_id="acme") == "ok"
 
 
+def test_a_second_ctrl_c_leaves_no_place_taken_and_no_call_uncounted(limited):
+    def interrupt(answer):
+        tap(runtime._store, "commit", before=raising(KeyboardInterrupt()))
+        raise KeyboardInterrupt
+
+    runtime = limited(Limit(running=1), Limit(cost=3, per="day"))
+    agent = Agent("a", model=priced(), output_guardrails=[interrupt], runtime=runtime)
+    with pytest.raises(KeyboardInterrupt):
+        agent.invoke("Hi", thread_id="t")
+    assert wait_until(lambda: spent(runtime)) == 1
+    assert Agent("b", model=priced(), runtime=runtime).invoke("Hi") == "ok"
+
+
 @pytest.mark.parametrize(
     "limits",
     [
@@ -365,6 +405,16 @@ def test_under_a_cost_limit_a_client_with_no_price_has_its_list_price(provider_s
         session = Agent("a", model=model, runtime=runtime).session("Hi")
         session.result()
         assert session.cost == spent(runtime) == pytest.approx((1000 * 3 + 50 * 15) / 1e6)
+
+
+def test_an_accounted_client_has_the_list_price_of_the_one_that_it_wraps(provider_server):
+    def ask(text, ctx):
+        inner = Agent("inner", model=ctx.accounted(model), budget=Budget(max_cost=5))
+        return inner.invoke(text)
+
+    provider_server.reply("Hello.", Finish(1000, 50))
+    model = provider_server.client("anthropic", model="claude-sonnet-4-6")
+    assert Agent("a", model=priced(), input_guardrails=[ask]).invoke("Hi") == "ok"
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ class RelationalStore(Store, Generic[C]):
         - `erase`: what it removes should leave no trace in the database's files.
         - `leases_only`: it writes nothing that matters once the store's clients have died.
         - `by_a_run`: a run that has begun makes it, and it touches only that run's rows.
-        - `bills`: it will probably record usage for these tenants.
+        - `bills`: it will record usage for these tenants.
         """
 
     @abstractmethod
@@ -168,12 +168,12 @@ class RelationalStore(Store, Generic[C]):
             self._threads.update(db, found, changes)
             row = found.row()
             if write.usage or write.settles:
-                self._record(db, rules.usage_of(row, write), write.settles, row.now)
+                self._record(db, write.usage, write.settles, row.now)
             if write.events or write.inbox:
                 self._announce(db, row.thread_id)
             return row
 
-        bills = [claim.thread.tenant_id] if write.usage else []
+        bills = [call.tenant_id for call in write.usage]
         return self._write(work, erase=write.erases, by_a_run=True, bills=bills)
 
     def standing(self, claims: Sequence[Claim], *, renew: bool) -> list[Standing]:
