@@ -6,12 +6,14 @@ limits are checked, and where the call is paid for, however it ends.
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any, Self
 
+from agents_sync._concurrency.interrupts import without_deadlock
 from agents_sync._log import logger
 from agents_sync.errors import ConfigurationError, ProviderError
 from agents_sync.events import ModelCallCompleted, Usage
@@ -33,7 +35,8 @@ _MOST_TOKENS = 10**9
 
 _counts = attrgetter(*[each.name for each in fields(Usage)])
 
-# Its `open` is the set of this thread's calls that hold a reservation.
+# Its `open` has the `id` of each of this thread's calls that holds a reservation. The call itself
+# would keep alive its run, the run's error, and a stream that this error has left unread.
 _this_thread = threading.local()
 
 
@@ -95,7 +98,7 @@ class CountedCall:
         reply = min(self._client._max_tokens or _REPLY_TOKENS, _MOST_TOKENS)
         request = _request_tokens(self._request)
         self._size = _MARGIN * request, reply
-        self._open: set[object] = vars(_this_thread).setdefault("open", set())
+        self._open: set[int] = vars(_this_thread).setdefault("open", set())
         self._reservation = meter.reserve(
             self._model,
             self._price,
@@ -104,7 +107,7 @@ class CountedCall:
             self._scope.token,
             may_wait=not self._open,  # It would be waiting for a call that it is inside.
         )
-        self._open.add(self)
+        self._open.add(id(self))
 
     def finish(self, response: LlmResponse) -> None:
         """Pay for the reply, and count it in this run and in those whose code started it."""
@@ -162,11 +165,12 @@ class CountedCall:
             written = [
                 getattr(c, "text", None) or getattr(c, "delta_json", "") for c in self.chunks
             ]
-            self._pay(
-                self._estimate(sizes.text_tokens("".join([*self.texts, *written]))),
-                True,
-                failed=True,
-            )
+            usage = self._estimate(sizes.text_tokens("".join([*self.texts, *written])))
+            pay = partial(self._pay, usage, True, failed=True)
+            if isinstance(error, GeneratorExit):  # The collector may have interrupted the store.
+                without_deadlock(pay)
+            else:
+                pay()
         else:  # The provider refused the request, or never got it.
             self._pay(None, False, failed=True)
 
@@ -179,7 +183,7 @@ class CountedCall:
             return
         self._is_paid = True
         if size:
-            self._open.discard(self)
+            self._open.discard(id(self))
         if usage is None:
             return meter.charge(self._reservation, can_wait=False)
         if size:
@@ -248,6 +252,12 @@ class AccountedClient(ModelClient):
 
     def chat_stream(self, request: LlmRequest) -> Iterator[LlmChunk]:
         """Middleware may change the whole reply, so with any the chunks come only at its end."""
+        stream = self._stream(request)
+        if task := self._scope.current:
+            task.streams.append(weakref.ref(stream))
+        return stream
+
+    def _stream(self, request: LlmRequest) -> Generator[LlmChunk, None, None]:
         if outside_own_call(self._middleware):
             yield from to_chunks(self.chat(request))
             return

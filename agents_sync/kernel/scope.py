@@ -12,8 +12,8 @@ import hashlib
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -60,6 +60,15 @@ class Task:
     call: dict[str, Any] = field(default_factory=dict)
     #: If this task is a model call: the provider, model and server of its latest attempt.
     destination: Mapping[str, Any] | None = None
+    #: Weak references to the replies that its code has streamed through `ctx.accounted`.
+    streams: list[Callable[[], Generator[Any, None, None] | None]] = field(default_factory=list)
+
+    def close_streams(self) -> None:
+        """End the calls of a failed task. Its error's traceback would keep them open."""
+        for reference in self.streams:
+            if stream := reference():
+                with suppress(ValueError):  # Another thread is reading it.
+                    stream.close()
 
     def own_events(self) -> list[DurableEvent]:
         """The events to keep even if the task does not finish, such as those for tokens spent."""
@@ -228,6 +237,7 @@ class Scope(RunContext):
                     **task.destination or {},
                 )
             journal.defer(task.own_events())
+            task.close_streams()
             raise
         finally:
             calling_scope.reset(caller)

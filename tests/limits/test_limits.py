@@ -1,9 +1,11 @@
 """Limits refuse what is past them, and nothing else."""
 
+import gc
 import itertools
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import partial
@@ -19,6 +21,7 @@ from agents_sync import (
     Limit,
     LimitExceededError,
     Message,
+    Middleware,
     Price,
     RunSuspendedError,
     Runtime,
@@ -276,6 +279,34 @@ def test_a_call_inside_an_open_call_is_refused_if_it_would_wait_for_that(limited
     runtime = limited(Limit(cost=5, per="day"))
     with pytest.raises(LimitExceededError):
         Agent("a", model=priced(), input_guardrails=[nested], runtime=runtime).invoke("Hi")
+
+
+def read_and_raise(ctx):
+    """The error's traceback keeps the stream, which has begun and is never finished."""
+    stream = ctx.accounted(priced()).chat_stream(LlmRequest((Message.user("Hi"),)))
+    next(stream)
+    raise ValueError("Enough.")
+
+
+def test_a_stream_that_a_failed_task_leaves_unread_holds_no_reservation(limited):
+    runtime = limited(Limit(cost=5, per="day"))
+    guardrails = [lambda text, ctx: read_and_raise(ctx)]
+    with pytest.raises(ValueError, match="Enough") as _kept:
+        Agent("a", model=priced(), input_guardrails=guardrails, runtime=runtime).invoke("Hi")
+    assert [row.estimated_calls for row in wait_until(runtime.usage)] == [1]
+    assert Agent("b", model=priced(), runtime=runtime).invoke("Hi") == "ok"
+
+
+def test_a_stream_that_is_left_unread_outside_any_task_ends_when_it_is_collected(tmp_path):
+    class Reader(Middleware):
+        def wrap_turn(self, ctx, input, call_next):
+            read_and_raise(ctx)
+
+    with Runtime(f"sqlite:///{tmp_path}/runs.db", limits=[Limit(cost=5, per="day")]) as runtime:
+        with suppress(ValueError):
+            Agent("a", model=priced(), middleware=[Reader()], runtime=runtime).invoke("Hi")
+        runtime._store._write(lambda db: gc.collect())  # The collector may run at any point.
+        assert Agent("b", model=priced(), runtime=runtime).invoke("Hi") == "ok"
 
 
 # Turns at once
