@@ -371,6 +371,11 @@ class Agent(Runnable[IN_contra, OUT_co]):
         return faults
 
 
+def streams_only_its_answer(runnable: Runnable[Any, Any]) -> bool:
+    """Whether it is a plain `Agent`, all of whose tokens are sure to be part of its answer."""
+    return type(runnable) is Agent and runnable._runner.streams_only_its_answer
+
+
 def _name_of(tool: str | Callable[..., Any] | Runnable[Any, Any] | None) -> str | None:
     if tool is None or (isinstance(tool, str) and tool):
         return tool

@@ -159,7 +159,7 @@ def eval_command(target: str, save: str | None, fail_under: float | None) -> Non
     Screen().console.print(report)
     if save:
         report.save(save)
-    *others, last = report._variants
+    *others, last = dict.fromkeys(each.variant for each in report.results)
     if fail_under is None:  # A lone variant has nothing to be compared with, so it must pass fully.
         fail_under = 1 if report.pass_rates and not others else 0
     if report.regressions or report.errors:

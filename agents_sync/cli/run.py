@@ -12,7 +12,7 @@ from agents_sync._text import (
     source_text,
     terminal_safe,
 )
-from agents_sync.agent.agent import Agent
+from agents_sync.agent.agent import streams_only_its_answer
 from agents_sync.cli.conversation import Conversation
 from agents_sync.cli.keyboard import in_foreground
 from agents_sync.cli.pipes import on_hangup, read_all, write
@@ -52,7 +52,7 @@ def answering_path(runnable: Runnable[Any, Any]) -> tuple[str, ...] | None:
     if type(runnable).run is Pipeline.run:
         within = answering_path(runnable.members[-1])
         return None if within is None else (str(len(runnable.members) - 1), *within)
-    return () if type(runnable) is Agent and runnable._runner.streams_only_its_answer else None
+    return () if streams_only_its_answer(runnable) else None
 
 
 class _AnswerWriter:

@@ -9,6 +9,7 @@ from django.db import connections, models, router, transaction
 from django.db.models import F
 
 from agents_sync._log import logger
+from agents_sync.conversations.states import is_queued
 from agents_sync.runtime import open_runtimes, setup_of
 
 
@@ -45,7 +46,7 @@ def stop_run(sender: Any, instance: Any, using: str, **kwargs: Any) -> None:
     for storage in filter(None, [setup_of(runtime).storage for runtime in open_runtimes()]):
         if storage.relay:  # Redis may still have the text of its last answer.
             transaction.on_commit(partial(storage.relay.erase, {instance.incarnation}), using)
-        if storage.has_queue and storage.ledger.limits and instance.state == "queued":
+        if storage.has_queue and storage.ledger.limits and is_queued(instance):
             owner = instance.tenant_id, instance.user_key
             transaction.on_commit(partial(storage.move_line_up, *owner), using)
 

@@ -212,6 +212,7 @@ def test_the_table_has_every_phase_and_action():
 
 def test_only_the_states_module_reads_a_stored_state():
     package, found = Path(agents_sync.__file__).parent, []
+    rows = ("row", "head", "turn", "thread", "latest", "now", "previous", "earlier", "instance")
     for path in package.rglob("*.py"):
         if path.parts[len(package.parts)] in ("store", "testing") or path.name == "states.py":
             continue
@@ -220,8 +221,7 @@ def test_only_the_states_module_reads_a_stored_state():
                 node.attr == "cancel_requested"
                 or (
                     node.attr in ("state", "held")
-                    and ast.unparse(node.value).split(".")[-1]
-                    in ("row", "head", "turn", "thread", "latest", "now", "previous", "earlier")
+                    and ast.unparse(node.value).split(".")[-1] in rows
                 )
             ):
                 found.append(f"{path.relative_to(package)}:{node.lineno}")
