@@ -8,6 +8,7 @@ from support.django_app import MARIADB, POSTGRES, PSYCOPG2
 from support.processes import ROOT
 
 CONTRACT = ["tests/store/test_contract.py"]
+INBOX = ["tests/conversations/test_inbox.py"]
 PROCESSES = [
     "compat_tests/test_durable_processes.py",
     "compat_tests/test_durable_inbox.py",
@@ -31,6 +32,11 @@ def run_suites(project, paths):
 @pytest.mark.parametrize("kind", [SQLITE, POSTGRES, PSYCOPG2, MARIADB, PGBOUNCER])
 def test_the_contract(make_project):
     assert run_suites(make_project(), CONTRACT) > 60
+
+
+@pytest.mark.parametrize("kind", [SQLITE, POSTGRES, PSYCOPG2, MARIADB])
+def test_the_inbox_and_its_forced_races(make_project):
+    assert run_suites(make_project(), INBOX) > 60
 
 
 @pytest.mark.parametrize("kind", [POSTGRES, MARIADB])
