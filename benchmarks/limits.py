@@ -31,7 +31,7 @@ LIMITS = {
     ],
 }
 REPEATS = 30
-_ids = map(str, itertools.count())
+_ids = map("n{}".format, itertools.count())
 
 
 def compared(title, before, after, rounds, limit):
