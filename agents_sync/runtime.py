@@ -558,9 +558,9 @@ def open_runtimes() -> list[Runtime]:
     return [each for each in list(_runtimes) if not each._registry.closed]
 
 
-def with_store(runtime: Runtime, url: str) -> Runtime:
+def with_store(runtime: Runtime, store: Store | str) -> Runtime:
     """A new runtime with this one's policy and registered runnables, and no queue or relay."""
-    other = Runtime(url)
+    other = Runtime(store)
     other._policy, other._limits = runtime._policy, runtime._limits
     other._queue.registered.update(runtime._queue.registered)
     other._make_registry()

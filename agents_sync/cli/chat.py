@@ -9,7 +9,7 @@ from typing import Any
 
 from agents_sync._text import cancelled_text, error_text, one_line
 from agents_sync.cli import transcript
-from agents_sync.cli.conversation import Conversation, new_thread_id
+from agents_sync.cli.conversation import Conversation, new_thread_id, read_input
 from agents_sync.cli.display import Display
 from agents_sync.cli.prompts import Prompts
 from agents_sync.cli.screen import Screen
@@ -127,7 +127,9 @@ class Chat:
     def _send(self, line: str) -> None:
         """Send a message with the attached files. They stay attached if the turn is refused."""
         conversation = self._conversation
-        self._take_turn(lambda: conversation.turn(conversation.read(line), self._files))
+        self._take_turn(
+            lambda: conversation.turn(read_input(conversation.runnable, line), self._files)
+        )
         self._files = []
 
     def _show_files(self) -> None:

@@ -18,9 +18,18 @@ from agents_sync.cli.conversation import (
     imported,
     open_conversation,
 )
-from agents_sync.cli.options import STORE_HELP, json_option, options, owner_options, store_option
+from agents_sync.cli.options import (
+    STORE_HELP,
+    about_option,
+    attach_option,
+    json_option,
+    options,
+    owner_options,
+    store_option,
+)
 from agents_sync.cli.pipes import prepare_streams, reserved_stdout
 from agents_sync.cli.run import run_once, whole_prompt
+from agents_sync.cli.submit import submit
 from agents_sync.cli.thread_commands import threads
 from agents_sync.errors import ConfigurationError, InputError
 from agents_sync.model import File
@@ -68,11 +77,9 @@ _run_options = options(
     click.option("--store", metavar="URL", help=STORE_HELP),
     click.option("--thread", metavar="ID", help="The stored conversation to start or continue."),
     owner_options,
-    click.option("--about", metavar="TEXT", help="What a new thread concerns, such as order:7."),
+    about_option,
     click.option("--timeout", metavar="SECONDS", type=float, help="A limit for each run."),
-    click.option(
-        "-a", "paths", metavar="FILE", multiple=True, help="Attach an image, a PDF or text."
-    ),
+    attach_option,
 )
 
 
@@ -170,6 +177,7 @@ def eval_command(target: str, save: str | None, fail_under: float | None) -> Non
         raise click.ClickException("No run gave an answer.")
 
 
+main.add_command(submit)
 main.add_command(threads)
 
 

@@ -75,6 +75,22 @@ def existing_store(url: str, *, writable: bool = False) -> Iterator[Runtime]:
         yield runtime
 
 
+def read_input(runnable: Runnable[Any, Any], text: str) -> Any:
+    """The input that `text` stands for: JSON of the input type, or else the text itself."""
+    codec = codec_for(runnable.input_type)
+    if codec.form is str:
+        return text
+    try:
+        return codec.parse(text)
+    except ValueError as error:
+        try:
+            return codec.validate(text)
+        except ValueError:
+            raise InputError(
+                f"{runnable.name!r} takes {codec.name}, written as JSON: {explain(error)}"
+            ) from error
+
+
 def new_thread_id() -> str:
     return f"chat-{os.urandom(6).hex()}"
 
@@ -92,21 +108,6 @@ class Conversation:
     @property
     def _owner(self) -> dict[str, Any]:
         return {"tenant_id": self.options["tenant_id"], "user_id": self.options["user_id"]}
-
-    def read(self, text: str) -> Any:
-        """The input that `text` stands for: JSON of the input type, or else the text itself."""
-        codec = codec_for(self.runnable.input_type)
-        if codec.form is str:
-            return text
-        try:
-            return codec.parse(text)
-        except ValueError as error:
-            try:
-                return codec.validate(text)
-            except ValueError:
-                raise InputError(
-                    f"{self.runnable.name!r} takes {codec.name}, written as JSON: {explain(error)}"
-                ) from error
 
     def turn(self, input: object, files: Sequence[File] = ()) -> Session[Any]:
         return self.runnable.session(

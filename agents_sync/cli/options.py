@@ -40,22 +40,31 @@ user_option = click.option(
     help="Reach only this user's threads.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+attach_option = click.option(
+    "-a", "paths", metavar="FILE", multiple=True, help="Attach an image, a PDF or text."
+)
+about_option = click.option(
+    "--about", metavar="TEXT", help="What a new thread concerns, such as order:7."
+)
 #: A command takes these two as `**owner`, and passes them on to the `Runtime`.
 owner_options = options(tenant_option, user_option)
 
 
-def moment(text: str) -> datetime:
-    """An age such as `30d`, or an ISO date or time, which is local unless it has an offset."""
+def moment(text: str, *, ahead: bool = False) -> datetime:
+    """An age such as `30d`, or an ISO date or time, which is local unless it has an offset.
+
+    With `ahead`, `30d` is a delay from now instead.
+    """
     text = text.strip()
     try:
         if age := _AGE.fullmatch(text.lower()):
-            seconds = float(age[1]) * _UNIT_SECONDS[age[2][0]]
-            return (datetime.now(UTC) - timedelta(seconds=seconds)).astimezone()
+            span = timedelta(seconds=float(age[1]) * _UNIT_SECONDS[age[2][0]])
+            return (datetime.now(UTC) + (span if ahead else -span)).astimezone()
         return datetime.fromisoformat(text.upper()).astimezone()
     except (ValueError, OverflowError):
         raise click.BadParameter(
-            f"{text!r} is neither an age, such as 90min, 12h, 30d or 2w, nor a date or time, such "
-            "as 2026-03-01 or 2026-03-01T09:00."
+            f"{text!r} is neither {'a delay' if ahead else 'an age'}, such as 90min, 12h, 30d or "
+            "2w, nor a date or time, such as 2026-03-01 or 2026-03-01T09:00."
         ) from None
 
 

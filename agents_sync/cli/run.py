@@ -13,7 +13,7 @@ from agents_sync._text import (
     terminal_safe,
 )
 from agents_sync.agent.agent import streams_only_its_answer
-from agents_sync.cli.conversation import Conversation
+from agents_sync.cli.conversation import Conversation, read_input
 from agents_sync.cli.keyboard import in_foreground
 from agents_sync.cli.pipes import on_hangup, read_all, write
 from agents_sync.codec import to_text
@@ -118,7 +118,7 @@ def run_once(
         raise _waiting(conversation, pending)
     path = answering_path(conversation.runnable) if stream else None
     answer = _AnswerWriter(out, path)
-    session = conversation.turn(conversation.read(prompt), files)
+    session = conversation.turn(read_input(conversation.runnable, prompt), files)
     event: Event
     with on_hangup(out, lambda: session.cancel(wait=False)) as gone:
         try:

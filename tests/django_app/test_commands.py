@@ -167,4 +167,6 @@ def test_the_commands_use_the_projects_store(make_project):
     project.python(PRELUDE + code)
     run = ["run", "--agent", "shop.agents:support", "--thread", "t2", "Hi"]
     assert project.manage("agents", *run).stdout.strip() == "You said: Hi"
+    assert project.manage("agents", "submit", *run[1:], "--request-id", "r").stdout == "r\n"
+    assert project.manage("agents", "sweep").stdout == "Found 1 turn to run.\n"
     assert "sweep" in project.manage("agents", "--help").stdout

@@ -1,0 +1,59 @@
+"""`agents-sync submit`, which stores a message for the application's workers to answer."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import click
+
+from agents_sync.cli.conversation import choose_runnable, read_input
+from agents_sync.cli.options import about_option, attach_option, moment, owner_options
+from agents_sync.cli.pipes import reserved_stdout, write
+from agents_sync.cli.run import whole_prompt
+from agents_sync.errors import ConfigurationError
+from agents_sync.model import File
+from agents_sync.runtime import setup_of, with_store
+
+
+@click.command()
+@click.argument("prompt", nargs=-1)
+@click.option("--agent", metavar="MODULE:ATTRIBUTE", required=True, help="The agent to answer it.")
+@click.option("--thread", "thread_id", metavar="ID", required=True, help="The conversation.")
+@owner_options
+@about_option
+@attach_option
+@click.option(
+    "--if-busy",
+    type=click.Choice(["refuse", "queue", "steer"], case_sensitive=False),
+    default="refuse",
+    show_default=True,
+    help="What to do if a turn is under way.",
+)
+@click.option(
+    "--after",
+    metavar="WHEN",
+    type=lambda text: moment(text, ahead=True),
+    help="A delay like 1d, or a date.",
+)
+@click.option("--hidden", is_flag=True, help="It is the application's, and users never see it.")
+@click.option("--request-id", metavar="ID", help="Makes the command safe to repeat.")
+def submit(prompt: tuple[str, ...], agent: str, paths: tuple[str, ...], **options: Any) -> None:
+    """Store a message for a worker, and print its request id.
+
+    It goes to the store of the agent's own runtime. Piped input is added to PROMPT.
+    """
+    from agents_sync.store import MemoryStore
+
+    files = [File.from_path(path) for path in paths]
+    with reserved_stdout() as out, ExitStack() as stack:
+        runnable = choose_runnable(None, None, None, agent)
+        setup = setup_of(runnable.runtime)
+        if setup.store is None or isinstance(setup.store, MemoryStore):
+            raise ConfigurationError(
+                f"No worker could find the message. Give {runnable.name!r} a runtime with a "
+                "database, such as Runtime('sqlite:///runs.db')."
+            )
+        if setup.has_local_workers:  # They would start here, and take the application's turns.
+            without_queue = stack.enter_context(with_store(runnable.runtime, setup.store))
+            runnable = runnable.with_runtime(without_queue)
+        input = read_input(runnable, whole_prompt(prompt))
+        write(out, f"{runnable.submit(input, attachments=files, **options)}\n")
