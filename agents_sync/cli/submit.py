@@ -1,5 +1,6 @@
 """`agents-sync submit`, which stores a message for the application's workers to answer."""
 
+import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -57,3 +58,5 @@ def submit(prompt: tuple[str, ...], agent: str, paths: tuple[str, ...], **option
             runnable = runnable.with_runtime(without_queue)
         input = read_input(runnable, whole_prompt(prompt))
         write(out, f"{runnable.submit(input, attachments=files, **options)}\n")
+        if runnable.name not in setup.runnables:  # A worker's own module may still register it.
+            write(sys.stderr, "Warning: it waits until a worker calls runtime.register(agent).\n")

@@ -87,6 +87,13 @@ def test_a_typed_input_is_checked_before_it_is_stored(cli, helper):
     assert "Oslo" in helper.runtime.history("t")[-1].text
 
 
+def test_an_agent_that_is_not_registered_gets_a_warning(cli, submit, helper):
+    assert submit("Hello").stderr == ""
+    other = Agent("other", model=ScriptedModel(), runtime=helper.runtime)
+    result = cli("submit", "Hello", "--thread", "t2", agent=other)
+    assert result.exit_code == 0 and "runtime.register" in result.stderr
+
+
 @pytest.mark.parametrize("url", [None, "memory://"])
 def test_a_message_that_would_end_with_the_process_is_refused(cli, url):
     with Runtime(url) as runtime:
