@@ -328,9 +328,16 @@ def test_calls_do_not_wait_out_each_others_time_outs(postgres_url, held):
         assert store.thread("t")
         with psycopg.connect(postgres_url) as rival, ThreadPoolExecutor(10) as pool:
             rival.execute("SELECT * FROM agents_sync_threads FOR UPDATE")
-            commits = [pool.submit(store.commit, held, Write()) for _ in range(10)]
+
+            def queue_all():
+                # All are in line before the first one's time-out begins.
+                commits = [pool.submit(store.commit, held, Write()) for _ in range(10)]
+                wait_until(lambda: len(store._slots._queue) == 11)
+                return commits
+
+            commits = store._slots.hold(queue_all)
     assert all(isinstance(commit.exception(), StoreError) for commit in commits)
-    assert "completed no call for 1 s" in str(commits[-1].exception())
+    assert sum("completed no call for 1 s" in str(each.exception()) for each in commits) >= 9
 
 
 def test_a_process_paused_inside_a_commit_does_not_keep_the_thread_locked(store, postgres_url):
