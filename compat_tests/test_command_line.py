@@ -27,6 +27,8 @@ FLAGS = {
     "log": "--store --tenant --user --json --follow --help",
     "eval": "--save --fail-under --help",
     "migrate": "--store --help",
+    "submit": "--agent --thread --tenant --user --about --if-busy --after --hidden --request-id"
+    " --help",
 }
 
 
