@@ -104,7 +104,9 @@ class Soak(logging.Handler):
         threads = threading.active_count()
         for client in self.rig.clients.values():
             client.close()
-        self.rig.stores["memory"]._data.ledger.calls.clear()  # Usage outlives its threads.
+        ledger = self.rig.stores["memory"]._data.ledger  # Usage outlives its threads.
+        ledger.calls.clear()
+        ledger._call_ids.clear()
         descriptors = len(os.listdir("/dev/fd"))
         # The interpreter keeps up to 4,096 attribute names alive. The call was renamed in 3.13.
         getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
