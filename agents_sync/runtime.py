@@ -4,7 +4,7 @@ import atexit
 import math
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self
@@ -541,16 +541,13 @@ class Setup(NamedTuple):
     #: The registered runnables, by name.
     runnables: Mapping[str, Member[Any, Any]]
     has_workers: bool
-    #: Whether those are threads of this process, which end with it.
-    has_local_workers: bool
 
 
 def setup_of(runtime: Runtime) -> Setup:
     """Describe a runtime. This starts no thread and makes no query."""
     queue = runtime._queue
     runnables = {name: each.runnable for name, each in queue.registered.copy().items()}
-    workers = queue.has_workers, queue.has_local_workers
-    return Setup(runtime._store, runtime._optional_storage, runnables, *workers)
+    return Setup(runtime._store, runtime._optional_storage, runnables, queue.has_workers)
 
 
 def open_runtimes() -> list[Runtime]:
@@ -565,6 +562,17 @@ def with_store(runtime: Runtime, store: Store | str) -> Runtime:
     other._queue.registered.update(runtime._queue.registered)
     other._make_registry()
     return other
+
+
+def without_local_workers(runtime: Runtime) -> AbstractContextManager[Runtime]:
+    """The runtime, or a copy with no queue if its workers would be threads of this process.
+
+    It is for a command that soon exits. Such threads would take up other conversations' turns,
+    and leave those that still wait at the exit.
+    """
+    if runtime._store is not None and runtime._queue.has_local_workers:
+        return with_store(runtime, runtime._store)
+    return nullcontext(runtime)
 
 
 class _QueueHost:

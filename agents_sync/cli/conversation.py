@@ -36,6 +36,10 @@ def choose_runnable(
         raise ConfigurationError("Give one of --model PROVIDER:NAME and --agent MODULE:ATTRIBUTE.")
     if base_url is not None or system is not None:
         raise ConfigurationError("--base-url and --system go with --model. An --agent has its own.")
+    return imported_runnable(agent)
+
+
+def imported_runnable(agent: str) -> Runnable[Any, Any]:
     found = imported("--agent", agent)
     if not isinstance(found, Runnable):
         raise ConfigurationError(

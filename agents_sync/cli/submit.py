@@ -1,18 +1,18 @@
 """`agents-sync submit`, which stores a message for the application's workers to answer."""
 
 import sys
-from contextlib import ExitStack
-from typing import Any
+from typing import Any, get_args
 
 import click
 
-from agents_sync.cli.conversation import choose_runnable, read_input
+from agents_sync.cli.conversation import imported_runnable, read_input
 from agents_sync.cli.options import about_option, attach_option, moment, owner_options
 from agents_sync.cli.pipes import reserved_stdout, write
 from agents_sync.cli.run import whole_prompt
+from agents_sync.conversations import IfBusy
 from agents_sync.errors import ConfigurationError
 from agents_sync.model import File
-from agents_sync.runtime import setup_of, with_store
+from agents_sync.runtime import setup_of, without_local_workers
 
 
 @click.command()
@@ -24,7 +24,7 @@ from agents_sync.runtime import setup_of, with_store
 @attach_option
 @click.option(
     "--if-busy",
-    type=click.Choice(["refuse", "queue", "steer"], case_sensitive=False),
+    type=click.Choice(get_args(IfBusy), case_sensitive=False),
     default="refuse",
     show_default=True,
     help="What to do if a turn is under way.",
@@ -45,18 +45,17 @@ def submit(prompt: tuple[str, ...], agent: str, paths: tuple[str, ...], **option
     from agents_sync.store import MemoryStore
 
     files = [File.from_path(path) for path in paths]
-    with reserved_stdout() as out, ExitStack() as stack:
-        runnable = choose_runnable(None, None, None, agent)
+    with reserved_stdout() as out:
+        runnable = imported_runnable(agent)
         setup = setup_of(runnable.runtime)
         if setup.store is None or isinstance(setup.store, MemoryStore):
             raise ConfigurationError(
                 f"No worker could find the message. Give {runnable.name!r} a runtime with a "
                 "database, such as Runtime('sqlite:///runs.db')."
             )
-        if setup.has_local_workers:  # They would start here, and take the application's turns.
-            without_queue = stack.enter_context(with_store(runnable.runtime, setup.store))
-            runnable = runnable.with_runtime(without_queue)
         input = read_input(runnable, whole_prompt(prompt))
-        write(out, f"{runnable.submit(input, attachments=files, **options)}\n")
+        with without_local_workers(runnable.runtime) as runtime:
+            request_id = runnable.with_runtime(runtime).submit(input, attachments=files, **options)
+            write(out, f"{request_id}\n")
         if runnable.name not in setup.runnables:  # A worker's own module may still register it.
             write(sys.stderr, "Warning: it waits until a worker calls runtime.register(agent).\n")

@@ -14,7 +14,7 @@ from agents_sync.cli import main
 from agents_sync.django import runtimes
 from agents_sync.django.importing import import_store
 from agents_sync.django.store.store import DjangoStore
-from agents_sync.runtime import setup_of, with_store
+from agents_sync.runtime import without_local_workers
 
 
 @click.command()
@@ -25,12 +25,9 @@ def sweep() -> None:
     """
     count = 0
     for runtime in runtimes.discover():
-        if (alias := runtimes.alias_of(runtime)) and setup_of(runtime).has_local_workers:
-            # Its threads would drop the turns that still wait when this command ends.
-            with with_store(runtime, f"django://{alias}") as without_queue:
-                count += without_queue.sweep()
-        elif alias:
-            count += runtime.sweep()
+        if runtimes.alias_of(runtime):
+            with without_local_workers(runtime) as sweeper:
+                count += sweeper.sweep()
     click.echo(f"Found {count_text(count, 'turn')} to run.")
 
 
