@@ -41,7 +41,7 @@ user_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 attach_option = click.option(
-    "-a", "paths", metavar="FILE", multiple=True, help="Attach an image, a PDF or text."
+    "-a", "paths", metavar="FILE", multiple=True, help="Attach an image or a document."
 )
 about_option = click.option(
     "--about", metavar="TEXT", help="What a new thread concerns, such as order:7."

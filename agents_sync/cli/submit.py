@@ -35,7 +35,7 @@ from agents_sync.runtime import setup_of, without_local_workers
     type=lambda text: moment(text, ahead=True),
     help="A delay like 1d, or a date.",
 )
-@click.option("--hidden", is_flag=True, help="It is the application's, and users never see it.")
+@click.option("--hidden", is_flag=True, help="Show it to the model, but not to users.")
 @click.option("--request-id", metavar="ID", help="Makes the command safe to repeat.")
 def submit(prompt: tuple[str, ...], agent: str, paths: tuple[str, ...], **options: Any) -> None:
     """Store a message for a worker, and print its request id.

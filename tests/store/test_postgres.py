@@ -330,7 +330,7 @@ def test_calls_do_not_wait_out_each_others_time_outs(postgres_url, held):
             rival.execute("SELECT * FROM agents_sync_threads FOR UPDATE")
 
             def queue_all():
-                # All are in line before the first one's time-out begins.
+                # The test holds the only connection's slot, so all ten queue before any starts.
                 commits = [pool.submit(store.commit, held, Write()) for _ in range(10)]
                 wait_until(lambda: len(store._slots._queue) == 11)
                 return commits
