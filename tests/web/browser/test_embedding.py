@@ -11,6 +11,7 @@ from agents_sync.testing import call
 from agents_sync.web import Owner, Page, Reveal
 from scripts.vendor_page import download
 from support.browser import PHONE
+from support.waiting import wait_until
 
 from .shop import RUN_AXE, echo, find_order, host_page, one_framework
 
@@ -114,6 +115,21 @@ def test_the_site_hears_of_a_run_that_came_and_went_between_two_polls(make_agent
     chat.expect(".new-chat, .menu").to_have_count(0)
     agent.invoke("Pack it.", thread_id="order-7", tenant_id="ann")
     chat.page.wait_for_function("() => types.includes('shop.packed')")
+
+
+def test_a_chat_waits_no_longer_for_a_conversation_that_has_yet_to_begin(make_agent, embedded):
+    agent = make_agent("It has shipped.")
+    chat = embedded(agent, '{{ agent_chat(thread="order-7") }}')
+    chat.page.evaluate("""() => {
+        window.waits = [];
+        const set = setTimeout;
+        window.setTimeout = (action, ms) => (waits.push(ms), set(action, ms));
+    }""")
+    # The longer timers are the time-outs of its requests.
+    wait = wait_until(lambda: chat.page.evaluate("waits.find((ms) => ms > 1000 && ms < 20_000)"))
+    assert wait == 1500
+    agent.invoke("Any news?", thread_id="order-7", tenant_id="ann")
+    chat.shows("Any news?", "It has shipped.")
 
 
 def test_a_pages_script_gets_the_element(make_agent, site_of, visit):

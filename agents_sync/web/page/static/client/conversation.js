@@ -717,7 +717,7 @@ export class Conversation extends EventTarget {
   async #waitForChange(signal) {
     let refusal = this.status.version ? null : this.refusal;
     for (;;) {
-      const isSlow = refusal || this.status === NO_THREAD;
+      const isSlow = refusal || this.#isDenied;
       await this.#client.http.pause(
         Math.max(isSlow ? SLOW_POLL_MS : POLL_MS, refusal?.waitMs ?? 0),
         signal,
