@@ -22,6 +22,7 @@ from agents_sync import (
 )
 from agents_sync.model import EndChunk
 from agents_sync.testing import ScriptedModel, call
+from support.files import sample
 
 CARD = "4111111111111111"
 
@@ -200,6 +201,17 @@ def test_the_runtimes_guardrail_keeps_a_files_secret_out_of_the_store(tmp_path):
         ]
         assert not any(CARD.encode() in each.read_bytes() for each in tmp_path.iterdir())
     assert model.requests[0].messages[0].files[0].data == b"card,[card]"
+
+
+@pytest.mark.parametrize(("secret", "name"), [("Fjord", "lease.docx.md"), ("Absent", "lease.docx")])
+def test_a_documents_original_is_kept_only_if_its_text_passed_unchanged(runtime, secret, name):
+    model, original = ok(), sample("lease.docx")
+    hide = [lambda text: text.replace(secret, "***")]
+    agent = Agent("a", model=model, input_guardrails=hide, runtime=runtime)
+    agent.invoke("See.", thread_id="t", attachments=[File(original, name="lease.docx")])
+    [read], [kept] = model.requests[0].messages[0].files, runtime.history("t")[0].files
+    assert "Lettings" in read.text() and secret not in read.text()
+    assert (kept.name, kept.data == original) == (name, name == "lease.docx")
 
 
 def test_a_file_can_block_the_turn(runtime):

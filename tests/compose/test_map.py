@@ -395,6 +395,12 @@ def test_a_name_is_refused_after_a_change(runtime, change, what):
         (shouter() | agent.replace(**change)).map(["a"], resume="night")
 
 
+def test_another_context_resumes_the_same_job(runtime):
+    agent = Agent("a", model=ScriptedModel("First.", "Second."), runtime=runtime)
+    for context in ("monday", "tuesday"):
+        assert outputs(agent.map(["a"], resume="night", context=context)) == ["First."]
+
+
 def test_a_job_that_finished_nothing_leaves_its_name_free(runtime):
     mistyped = ScriptedModel(ProviderError("No such model.", status=404), model="lama")
     with pytest.raises(ProviderError):

@@ -364,6 +364,15 @@ def test_only_the_member_that_answers_reads_a_steer_and_through_its_own_guardrai
     assert "digest" not in filed(runtime)
 
 
+def test_an_answer_that_is_steered_over_is_never_shown_or_stored_unchecked(runtime):
+    steer = lambda: send(agent, "Two", "steer")  # noqa: E731
+    mask = [lambda text: text.replace("1234", "****")]
+    agent = scripted(runtime, ["PIN 1234", steer], "Done.", output_guardrails=mask)
+    events = list(agent.session("One", thread_id="t").iter_events())
+    assert said(runtime) == ["One", "PIN ****", "Two", "Done."]
+    assert not any("1234" in getattr(event, "text", "") for event in events)
+
+
 def test_a_blocked_turn_leaves_no_digest_of_its_steer(runtime):
     def guard(answer):
         if "Darn" in answer:

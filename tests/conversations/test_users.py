@@ -70,6 +70,26 @@ def test_a_call_that_names_a_user_reaches_only_that_users(name, owner, others):
             CALLS[name](agent, tenant_id="acme", **allowed)
 
 
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda a, **who: a.runtime.withdraw("t", "r", **who),
+        lambda a, **who: a.runtime.append("t", "Hi", by="eva", **who),
+        lambda a, **who: a.runtime.take_over("t", by="eva", **who),
+        lambda a, **who: a.runtime.hand_back("t", **who),
+        lambda a, **who: a.regenerate("t", **who),
+        lambda a, **who: a.recover("t", **who),
+    ],
+)
+def test_no_other_user_reaches_its_inbox_or_runs_its_turn_again(runtime, act):
+    agent = echo(runtime)
+    agent.invoke("Hi", thread_id="t", **ANN)
+    before = runtime.status("t", **ANN)
+    with pytest.raises(TenantMismatchError, match="not belong to this user"):
+        act(agent, tenant_id="acme", user_id="bob")
+    assert runtime.status("t", **ANN) == before
+
+
 def test_every_run_sees_the_conversations_user_and_subject(any_url):
     seen, opened = [], queue.SimpleQueue()
 

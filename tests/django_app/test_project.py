@@ -143,6 +143,12 @@ def test_the_checks_name_the_usual_mistakes(make_project, request, tmp_path):
         with Runtime("sqlite:///old.db"):
             assert found() == {"W001", "W002"}
 
+        from unittest.mock import patch
+        from django.db import connections
+
+        with patch.object(connections["default"], "vendor", "oracle"):
+            assert found(tags=["agents_sync"]) == {"E001"}
+
         class Apart:
             def db_for_write(self, model, **hints):
                 return "other" if model._meta.app_label == "agents_sync" else None

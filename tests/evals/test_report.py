@@ -75,6 +75,14 @@ def test_the_page_leads_with_what_got_worse_loads_nothing_and_keeps_text_as_text
     assert requests == [path.as_uri()]
 
 
+def test_the_summary_has_the_total_cost_and_the_median_time(tmp_path):
+    runs = [Result(Case("a"), "v", "A", passed=True, cost=0.25, seconds=n) for n in (1, 2, 9)]
+    report = Report([{"v": runs}])
+    report.save(tmp_path / "report.html")
+    for text in str(report), (tmp_path / "report.html").read_text():
+        assert "$0.75" in text and "2.0 s" in text
+
+
 SUITE = """
 from agents_sync import Agent, Skill
 from agents_sync.evals import Case, evaluate

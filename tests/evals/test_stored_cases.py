@@ -21,7 +21,7 @@ from agents_sync import (
     TenantMismatchError,
     tool,
 )
-from agents_sync.evals import Case, evaluate
+from agents_sync.evals import Case, Report, evaluate
 from agents_sync.model import Message, ThinkingChunk
 from agents_sync.testing import ScriptedModel, call
 
@@ -95,6 +95,8 @@ def test_a_call_that_was_not_recorded_is_reported_and_does_not_run(shop):
     result = shop.replay(shop.case(), call("refund", order=8), "Sorry.")
     assert [each.arguments for each in result.unrecorded] == [{"order": 8}]
     assert (result.passed, shop.effects) == (False, [])
+    printed = str(Report([{result.variant: [result]}]))
+    assert "1 run made a tool call" in printed and "Not in the record: refund(order=8)" in printed
 
 
 @pytest.mark.parametrize("way", ["subagents", "handoffs"])

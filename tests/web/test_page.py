@@ -79,6 +79,11 @@ def test_the_applications_words_stay_text_and_may_be_lazy(make_agent, serve):
 
 
 @one_framework
+def test_the_page_is_in_the_language_that_it_is_given(make_agent, serve):
+    assert b'<html lang="de"' in get(serve(make_agent(), page=Page(lang="de")), "ui").read()
+
+
+@one_framework
 def test_the_words_of_the_nearest_language_win(make_agent, serve):
     words = {"pt_BR": {"send": "Mandar"}, "pt": {"send": "Enviar", "stop": "Parar"}, "send": "Go"}
     site = serve(make_agent(), page=Page(words=words))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 from agents_sync import Agent, ProviderError, Retry
-from agents_sync.model import ThinkingChunk
+from agents_sync.model import EndChunk, ThinkingChunk
 from agents_sync.testing import ScriptedModel, call
 from agents_sync.web import Reveal
 from support.waiting import wait_until
@@ -247,3 +247,13 @@ def test_no_mixture_of_syntax_loses_a_number(make_agent, chat_with):
     shown = chat_with(make_agent()).page.evaluate(DRAW_EACH, texts)
     for text, drawn in zip(texts, shown, strict=True):
         assert re.findall(r"\d", drawn) == re.findall(r"\d", text), text
+
+
+@one_framework
+def test_a_cut_off_answer_keeps_its_text_and_notice_after_a_reload(make_agent, chat_with):
+    chat = chat_with(make_agent(["It is", EndChunk(finish_reason="length")]))
+    chat.say("Go.")
+    for _ in range(2):
+        chat.shows("Go.", "It is")
+        chat.expect(".window").to_contain_text("The answer reached its limit of length.")
+        chat.page.reload()

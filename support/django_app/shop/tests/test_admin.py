@@ -69,6 +69,7 @@ class Admin(Shop, TestCase):
         self.assertContains(act(eva, conversation, "approve", id=two.id), f"ticket {other.pk}.")
         act(eva, conversation, "reject", id=one.id, reason="Too soon.")
         self.assertIn("Too soon.", str(runtime.history("t1", tenant_id="1")))
+        self.assertEqual(logged(), ["Approved close.", "Rejected close."])
         self.assertEqual(list(Ticket.objects.filter(closed=True)), [other])
 
     def test_nobody_decides_their_own_request(self):
